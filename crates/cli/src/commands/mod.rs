@@ -1,0 +1,65 @@
+//! The subcommands, and what they share.
+
+pub mod eval;
+pub mod plan;
+pub mod train;
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tightfit_model::Architecture;
+use tightfit_planner::Ceiling;
+use tightfit_trainer::{DataReport, Dataset, Tokenizer};
+
+use crate::terminal::{self, count};
+
+/// Runs all of `work` inside a pool, so that the thread that hands out tasks also takes them.
+fn in_pool(threads: usize, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    pool.with_context(|| format!("cannot start {threads} threads"))?.install(work)
+}
+
+fn ceiling(budget: Option<usize>) -> Result<Ceiling> {
+    budget
+        .map(Ceiling::budget)
+        .or_else(Ceiling::this_machine)
+        .context("cannot tell how much memory is free. Pass --budget")
+}
+
+/// Reads a data file, and says what was found.
+fn read_data(
+    path: &Path,
+    (tokenizer, architecture): (&Tokenizer, &Architecture),
+    seq_len: usize,
+    max_rows: Option<NonZeroUsize>,
+) -> Result<(Dataset, DataReport)> {
+    let (data, report) = Dataset::read(path, tokenizer, seq_len, max_rows.map(usize::from))?;
+    let (rows, tokens, targets) = (count(data.rows()), count(data.tokens()), count(data.target_tokens()));
+    note!("{}: {rows} rows, {tokens} tokens, {targets} of them targets; {}", path.display(), report.mapping);
+    if report.truncated_rows > 0 {
+        note!(
+            "warning: {} rows were cut at {seq_len} tokens. Raise --seq-len to keep their ends",
+            count(report.truncated_rows)
+        );
+    }
+    if report.dropped_rows > 0 {
+        note!(
+            "warning: {} rows were left out, as their answers start beyond {seq_len} tokens. Raise --seq-len",
+            count(report.dropped_rows)
+        );
+    }
+    let longest = (0..data.rows()).map(|row| data.row(row).len()).max().unwrap_or(0);
+    if let Some(limit) = architecture.max_positions().filter(|&limit| longest > limit) {
+        note!("warning: a row has {longest} tokens, but the model was made for at most {limit}");
+    }
+    Ok((data, report))
+}
+
+/// Runs an evaluation of `rows` under a progress bar.
+fn with_row_progress<T>(rows: usize, work: impl FnOnce(&mut dyn FnMut(usize)) -> T) -> T {
+    let bar = terminal::progress_bar("Evaluating", rows as u64, "{pos} of {len} rows");
+    let result = work(&mut |done| bar.set_position(done as u64));
+    bar.finish_and_clear();
+    result
+}

@@ -1,0 +1,72 @@
+//! The `tightfit` command as a library: arguments, downloads, progress and tables.
+
+#[macro_use]
+mod terminal;
+
+mod args;
+mod commands;
+mod hub;
+mod output;
+mod process;
+mod report;
+mod source;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use args::{Arguments, Command};
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+const WILL_NOT_FIT: u8 = 3;
+
+/// A failure that has its own exit code.
+#[derive(Debug)]
+struct Refusal {
+    code: u8,
+    message: String,
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// Runs the command, whose name is the first argument, and returns its exit code: 0 done, 1 failed, 2 bad usage,
+/// 3 will not fit.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let arguments = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { BAD_USAGE } else { 0 };
+        }
+    };
+    process::return_large_blocks();
+    let result = match &arguments.command {
+        Command::Plan(options) => commands::plan::run(options, arguments.json),
+        Command::Train(options) => commands::train::run(options, arguments.json),
+        Command::Eval(options) => commands::eval::run(options, arguments.json),
+    };
+    result.map_or_else(
+        |error| {
+            note!("error: {error:#}");
+            exit_code(&error)
+        },
+        |()| 0,
+    )
+}
+
+fn exit_code(error: &anyhow::Error) -> u8 {
+    let bad_job = error.is::<tightfit_planner::Error>();
+    let bad_setting = matches!(error.downcast_ref(), Some(tightfit_trainer::Error::Setting { .. }));
+    match error.downcast_ref::<Refusal>() {
+        Some(refusal) => refusal.code,
+        None if bad_job || bad_setting => BAD_USAGE,
+        None => FAILED,
+    }
+}

@@ -1,0 +1,5 @@
+//! The `tightfit` command.
+
+fn main() -> std::process::ExitCode {
+    tightfit::run(std::env::args_os()).into()
+}

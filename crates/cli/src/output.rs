@@ -1,0 +1,48 @@
+//! The folder that a command writes to.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tightfit_store::AtomicFile;
+
+/// A folder that is known, before any work, to be ours and writable.
+pub struct OutputFolder {
+    path: PathBuf,
+    is_new: bool,
+    _lock: Option<File>,
+}
+
+impl OutputFolder {
+    pub fn claim(path: &Path, overwrite: bool) -> Result<Self> {
+        let (is_new, name) = (!path.exists(), path.display());
+        if !is_new && !path.is_dir() {
+            bail!("{name} is a file, but --out must be a folder. Choose another");
+        }
+        fs::create_dir_all(path).with_context(|| format!("cannot create {name}"))?;
+        // Not every system can lock a folder; there, only the check for emptiness protects it.
+        let lock = File::open(path).ok();
+        if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
+            bail!("another run is writing to {name}. Choose another --out");
+        }
+        if !overwrite && fs::read_dir(path).with_context(|| format!("cannot read {name}"))?.next().is_some() {
+            bail!("{name} already exists and is not empty. Choose another --out, or pass --overwrite");
+        }
+        let folder = Self { path: path.into(), is_new, _lock: lock };
+        AtomicFile::create(&path.join("a file"))?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for OutputFolder {
+    fn drop(&mut self) {
+        if self.is_new {
+            // Fails, as it should, once anything has been written.
+            let _ = fs::remove_dir(&self.path);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A model named on the command line: a folder, a config file or a hub id.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use tightfit_model::{Architecture, CONFIG_FILE, Checkpoint, INDEX_FILE, WEIGHTS_FILE, shard_names};
+use tightfit_trainer::{TEXT_FILES, Tokenizer};
+
+use crate::hub::Repository;
+
+/// Files are downloaded only when they are asked for.
+pub enum Source {
+    Folder(PathBuf),
+    Config(PathBuf),
+    Hub(Repository),
+}
+
+impl Source {
+    pub fn resolve(name: &str) -> Result<Self> {
+        let path = Path::new(name);
+        if path.is_dir() {
+            if !path.join(CONFIG_FILE).exists() {
+                let hint = match path.join("adapter_config.json").exists() {
+                    true => "It is an adapter: name its base model, and pass the adapter with --adapter",
+                    false => "Name a folder that transformers saved, or a Hugging Face id",
+                };
+                bail!("{name} has no {CONFIG_FILE}. {hint}");
+            }
+            Ok(Self::Folder(path.into()))
+        } else if path.is_file() {
+            Ok(Self::Config(path.into()))
+        } else if Repository::is_id(name) {
+            Ok(Self::Hub(Repository::open(name)?))
+        } else {
+            bail!("{name} does not exist, and is not a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct")
+        }
+    }
+
+    /// What an adapter records as its base: the id, or a path that works from anywhere.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Hub(repository) => repository.id().into(),
+            Self::Folder(path) | Self::Config(path) => {
+                std::path::absolute(path).unwrap_or(path.clone()).display().to_string()
+            }
+        }
+    }
+
+    fn folder(&self) -> Result<&Path> {
+        match self {
+            Self::Folder(path) => Ok(path),
+            Self::Hub(repository) => Ok(repository.snapshot()),
+            Self::Config(path) => bail!("{} is a file. Name the model's folder, or a Hugging Face id", path.display()),
+        }
+    }
+
+    /// The model as far as is known without downloading weights. Weights at hand give each tensor's true type.
+    pub fn architecture(&self) -> Result<Architecture> {
+        if let Self::Config(path) = self {
+            return Ok(Architecture::read(path)?);
+        }
+        let folder = self.folder()?;
+        let has_shards = |names: Vec<String>| names.iter().all(|name| folder.join(name).exists());
+        if folder.join(WEIGHTS_FILE).exists() || shard_names(&folder.join(INDEX_FILE)).is_ok_and(has_shards) {
+            return Ok(Checkpoint::open(folder)?.architecture().clone());
+        }
+        Ok(Architecture::read(&folder.join(CONFIG_FILE))?)
+    }
+
+    pub fn tokenizer(&self, architecture: &Architecture) -> Result<Tokenizer> {
+        if let Self::Hub(repository) = self {
+            TEXT_FILES.iter().try_for_each(|file| repository.fetch_if_present(file).map(drop))?;
+        }
+        Ok(Tokenizer::load(self.folder()?, architecture.dimensions().vocabulary)?)
+    }
+
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        if let Self::Hub(repository) = self {
+            let index = repository.snapshot().join(INDEX_FILE);
+            if index.exists() || !repository.fetch_if_present(WEIGHTS_FILE)? {
+                if !repository.fetch_if_present(INDEX_FILE)? {
+                    return Err(repository.missing(WEIGHTS_FILE));
+                }
+                shard_names(&index)?.iter().try_for_each(|shard| repository.fetch(shard))?;
+            }
+        }
+        Ok(Checkpoint::open(self.folder()?)?)
+    }
+}

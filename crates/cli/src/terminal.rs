@@ -1,0 +1,50 @@
+//! Printing, and the units that it uses.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// A line of progress, on stderr. Unlike `eprintln!`, it does not end a run when its reader has gone.
+macro_rules! note {
+    ($($format:tt)*) => {{
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), $($format)*);
+    }};
+}
+
+/// A result, on stdout.
+pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    use std::io::{ErrorKind, Write};
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => anyhow::bail!("cannot write the result: {error}"),
+        _ => Ok(()),
+    }
+}
+
+/// A bar on stderr, drawn only on a terminal. `counts` is an indicatif template.
+pub fn progress_bar(message: &str, total: u64, counts: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} [{{bar:30}}] {counts}, {{eta}} left"))
+        .expect("a fixed template");
+    ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_message(message.to_owned())
+}
+
+/// In powers of 1,000, as `--budget 4GB` reads them.
+pub fn bytes(bytes: usize) -> String {
+    match bytes as f64 {
+        size @ ..1e6 => format!("{:.1} kB", size / 1e3),
+        size @ ..1e9 => format!("{:.1} MB", size / 1e6),
+        size => format!("{:.2} GB", size / 1e9),
+    }
+}
+
+pub fn count(number: usize) -> String {
+    if number < 1000 { number.to_string() } else { format!("{},{:03}", count(number / 1000), number % 1000) }
+}
+
+pub fn duration(time: Duration) -> String {
+    match time.as_secs_f64().round() as u64 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}

@@ -1,0 +1,66 @@
+//! The command as a user runs it, on the tiny fixture models and with no network.
+
+mod hub;
+mod plan;
+mod train;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+/// A working folder with the tiny model as `model`, the chats as `chats.jsonl`, and its own empty hub cache.
+struct Sandbox {
+    folder: tempfile::TempDir,
+    environment: Vec<(&'static str, String)>,
+}
+
+struct Outcome {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Sandbox {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        tightfit_testkit::copy_fixture("llama", &folder.path().join("model"));
+        std::fs::copy(tightfit_testkit::fixture("chats.jsonl"), folder.path().join("chats.jsonl")).unwrap();
+        let environment =
+            vec![("HF_HOME", folder.path().join("hf").display().to_string()), ("HF_HUB_OFFLINE", "1".into())];
+        Self { folder, environment }
+    }
+
+    fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn run(&self, arguments: &str) -> Outcome {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tightfit"));
+        command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        let output = command.env_clear().envs(self.environment.iter().cloned()).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    fn json(&self, arguments: &str) -> Value {
+        let outcome = self.run(&format!("{arguments} --json"));
+        assert_eq!(outcome.code, 0, "{}", outcome.stderr);
+        serde_json::from_str(&outcome.stdout).unwrap()
+    }
+
+    /// Checks for the exit code, and for one message that has all of `words`.
+    #[track_caller]
+    fn fails(&self, arguments: &str, code: i32, words: &[&str]) -> Outcome {
+        let outcome = self.run(arguments);
+        let errors: Vec<_> = outcome.stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+        assert!(outcome.code == code && errors.len() == 1, "{arguments}: exit {}: {}", outcome.code, outcome.stderr);
+        assert!(words.iter().all(|word| errors[0].contains(word)), "expected {words:?} in: {}", errors[0]);
+        outcome
+    }
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}

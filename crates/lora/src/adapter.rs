@@ -1,0 +1,133 @@
+use tightfit_quant_core::ndarray::{Array2, ArrayView2};
+use tightfit_quant_core::{Format, Random};
+
+use crate::Error;
+
+/// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Adapter {
+    pub(crate) matrices: Matrices,
+    alpha: f64,
+}
+
+/// Accumulated gradients of an [`Adapter`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gradients(pub(crate) Matrices);
+
+/// Both in row-major order.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Matrices {
+    pub a: Array2<f32>,
+    pub b: Array2<f32>,
+}
+
+impl Matrices {
+    fn slices(&self) -> impl Iterator<Item = &[f32]> + Clone {
+        [&self.a, &self.b].into_iter().map(|matrix| matrix.as_slice().expect("row-major"))
+    }
+
+    fn slices_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        [&mut self.a, &mut self.b].into_iter().map(|matrix| matrix.as_slice_mut().expect("row-major"))
+    }
+}
+
+fn check_settings(rank: usize, alpha: f64) -> Result<(), Error> {
+    if rank == 0 {
+        return Err(Error::Setting { name: "the rank", value: rank.to_string(), needed: "at least 1" });
+    }
+    if !(alpha as f32).is_finite() {
+        return Err(Error::Setting { name: "alpha", value: alpha.to_string(), needed: "finite" });
+    }
+    Ok(())
+}
+
+impl Adapter {
+    /// Bytes that an adapter takes. Its [`Gradients`] take as many again.
+    pub fn footprint(inputs: usize, outputs: usize, rank: usize) -> Result<usize, Error> {
+        Ok(Format::F32.footprint(&[rank, inputs])? + Format::F32.footprint(&[outputs, rank])?)
+    }
+
+    /// An adapter that changes nothing yet, started as PEFT starts one: `A` uniform in ±1/√inputs, and `B` zero.
+    pub fn new(inputs: usize, outputs: usize, rank: usize, alpha: f64, random: Random) -> Result<Self, Error> {
+        check_settings(rank, alpha)?;
+        Self::footprint(inputs, outputs, rank)?;
+        let bound = (inputs as f32).sqrt().recip();
+        let draw = |(row, column)| (2.0 * random.uniform((row * inputs + column) as u64) - 1.0) * bound;
+        let matrices = Matrices { a: Array2::from_shape_fn((rank, inputs), draw), b: Array2::zeros((outputs, rank)) };
+        Ok(Self { matrices, alpha })
+    }
+
+    /// An adapter with the given matrices.
+    pub fn from_matrices(a: Array2<f32>, b: Array2<f32>, alpha: f64) -> Result<Self, Error> {
+        check_settings(a.nrows(), alpha)?;
+        tightfit_quant_core::Error::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
+        let row_major = |m: Array2<f32>| if m.is_standard_layout() { m } else { m.as_standard_layout().into_owned() };
+        Ok(Self { matrices: Matrices { a: row_major(a), b: row_major(b) }, alpha })
+    }
+
+    /// `A`.
+    pub fn a(&self) -> ArrayView2<'_, f32> {
+        self.matrices.a.view()
+    }
+
+    /// `B`.
+    pub fn b(&self) -> ArrayView2<'_, f32> {
+        self.matrices.b.view()
+    }
+
+    /// The inner dimension of `B·A`.
+    pub fn rank(&self) -> usize {
+        self.matrices.a.nrows()
+    }
+
+    /// The update is `B·A` times this over the rank.
+    pub fn alpha(&self) -> f64 {
+        self.alpha
+    }
+
+    pub(crate) fn scale(&self) -> f32 {
+        (self.alpha / self.rank() as f64) as f32
+    }
+
+    /// Floats that a forward pass over `rows` saves for its backward pass.
+    pub fn saved_len(&self, rows: usize) -> usize {
+        rows.saturating_mul(self.rank())
+    }
+
+    /// The trainable tensors, `A` then `B`.
+    pub fn tensors(&self) -> impl Iterator<Item = &[f32]> + Clone {
+        self.matrices.slices()
+    }
+
+    /// The trainable tensors, for an optimizer.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        self.matrices.slices_mut()
+    }
+
+    /// Gradients of this adapter's shape, all zero.
+    pub fn zero_gradients(&self) -> Gradients {
+        Gradients(Matrices { a: Array2::zeros(self.a().dim()), b: Array2::zeros(self.b().dim()) })
+    }
+}
+
+impl Gradients {
+    /// The gradient of `A`.
+    pub fn a(&self) -> ArrayView2<'_, f32> {
+        self.0.a.view()
+    }
+
+    /// The gradient of `B`.
+    pub fn b(&self) -> ArrayView2<'_, f32> {
+        self.0.b.view()
+    }
+
+    /// In the order of [`Adapter::tensors`].
+    pub fn tensors(&self) -> impl Iterator<Item = &[f32]> + Clone {
+        self.0.slices()
+    }
+
+    /// In the order of [`Adapter::tensors`], to scale, reduce or clear.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        self.0.slices_mut()
+    }
+}

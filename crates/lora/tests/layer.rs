@@ -1,0 +1,69 @@
+//! The layer against its definition.
+
+use proptest::prelude::*;
+use tightfit_lora::ndarray::Array2;
+use tightfit_lora::quant::{Code, Format, Output, PackedTensor, Random, Scheme, Scratch};
+use tightfit_lora::{Adapter, LoraLinear};
+use tightfit_testkit::{assert_close, assert_error, matrix, naive_product};
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn both_passes_and_the_merge_match_the_dense_sum(
+        format in prop::sample::select(vec![Format::Bf16, Scheme::new(Code::Nf4).with_double_quant(true).into(), Scheme::new(Code::Int8).into()]),
+        rows in 1..40usize, inputs in 1..90usize, outputs in 1..90usize, rank in 1..20usize,
+    ) {
+        let base = PackedTensor::pack(&matrix(outputs, inputs, 1), format).unwrap();
+        let (a, b, scale) = (matrix(rank, inputs, 2), matrix(rank, outputs, 3).reversed_axes(), 1.5 / rank as f32);
+        let whole = base.to_array().into_shape_with_order((outputs, inputs)).unwrap() + naive_product(b.view(), a.view()) * scale;
+        let adapter = Adapter::from_matrices(a.clone(), b.clone(), 1.5).unwrap();
+        let (layer, scratch) = (LoraLinear::new(&base, &adapter).unwrap(), &mut Scratch::default());
+        assert_close("merged", &layer.merge(scratch).unwrap(), &whole, 1e-5);
+
+        // Two passes are outstanding at once, and their gradients add up.
+        let passes = [4, 6].map(|seed| (matrix(rows, inputs, seed), matrix(rows, outputs, seed + 1)));
+        let mut saved = [(); 2].map(|()| vec![f32::NAN; adapter.saved_len(rows)]);
+        for ((x, _), saved) in passes.iter().zip(&mut saved) {
+            let mut y = Array2::from_elem((rows, outputs), f32::NAN);
+            layer.forward(x.view(), Output::Set(y.view_mut()), saved, scratch).unwrap();
+            assert_close("y", &y, &naive_product(x.view(), whole.t()), 1e-4);
+        }
+        let (mut gradients, mut d_whole) = (adapter.zero_gradients(), Array2::zeros(whole.dim()));
+        for ((x, dy), saved) in passes.iter().zip(&mut saved) {
+            let mut dx = Array2::ones(x.dim());
+            layer.backward(x.view(), dy.view(), Some(Output::Add(dx.view_mut())), saved, &mut gradients, scratch).unwrap();
+            assert_close("dx", &dx, &(naive_product(dy.view(), whole.view()) + 1.0), 1e-4);
+            d_whole += &(naive_product(dy.t(), x.view()) * scale);
+        }
+        assert_close("dA", gradients.a(), &naive_product(b.t(), d_whole.view()), 1e-4);
+        assert_close("dB", gradients.b(), &naive_product(d_whole.view(), a.t()), 1e-4);
+    }
+}
+
+#[test]
+fn a_new_adapter_starts_as_peft_starts_one() {
+    let adapter = Adapter::new(400, 7, 8, 16.0, Random::new(3)).unwrap();
+    assert!(adapter.b().iter().all(|&value| value == 0.0));
+    assert!(adapter.a().iter().all(|value| value.abs() <= 0.05));
+    assert!((adapter.a().std(0.0) - 0.05 / 3f32.sqrt()).abs() < 1e-3);
+    assert_eq!(adapter.tensors().map(size_of_val).sum::<usize>(), Adapter::footprint(400, 7, 8).unwrap());
+}
+
+#[test]
+fn bad_shapes_and_settings_are_refused_before_anything_changes() {
+    assert_error(Adapter::new(4, 4, 0, 1.0, Random::new(0)), &["rank", "at least 1"]);
+    assert_error(Adapter::new(4, 4, 2, f64::NAN, Random::new(0)), &["alpha"]);
+    assert_error(Adapter::new(usize::MAX, 4, 2, 1.0, Random::new(0)), &["overflows"]);
+    let (base, adapter) = (matrix(3, 4, 1), Adapter::from_matrices(matrix(2, 4, 2), matrix(3, 2, 3), 1.0).unwrap());
+    assert_error(LoraLinear::new(base.t(), &adapter), &["[3, 4]", "[4, 3]"]);
+
+    let (layer, mut gradients) = (LoraLinear::new(base.view(), &adapter).unwrap(), adapter.zero_gradients());
+    let (x, dy, mut dx) = (matrix(5, 4, 4), matrix(5, 3, 5), Array2::zeros((5, 5)));
+    let dx = Some(Output::Set(dx.view_mut()));
+    assert_error(
+        layer.backward(x.view(), dy.view(), dx, &mut [1.0; 10], &mut gradients, &mut Scratch::new(1)),
+        &["dx"],
+    );
+    assert_eq!(gradients, adapter.zero_gradients());
+}

@@ -1,0 +1,101 @@
+//! Adapter folders, starting from one that PEFT wrote.
+
+use serde_json::{Value, json};
+use tightfit_lora::{Adapter, Error, PeftAdapter, save_peft};
+use tightfit_testkit::{Tensors, assert_close, assert_error, copy_fixture, edit_json, fixture, matrix};
+
+const QUERY: &str = "model.layers.1.self_attn.q_proj";
+const WEIGHTS: &str = "adapter_model.safetensors";
+
+fn open_with(changes: Value) -> Result<PeftAdapter, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    copy_fixture("llama-adapter", folder.path());
+    edit_json(folder.path().join("adapter_config.json"), |config| {
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    });
+    PeftAdapter::open(folder.path())
+}
+
+#[test]
+fn what_peft_wrote_is_read_and_written_back_the_same() {
+    let theirs = PeftAdapter::open(&fixture("llama-adapter")).unwrap();
+    assert_eq!((theirs.modules().len(), theirs.base_model()), (14, Some("llama")));
+    let adapters: Vec<_> = theirs.modules().iter().map(|module| theirs.read(&module.name).unwrap()).collect();
+    let modules: Vec<_> = theirs.modules().iter().map(|module| &module.name).zip(&adapters).collect();
+    assert_eq!((adapters[0].rank(), adapters[0].alpha()), (3, 5.0));
+
+    let folder = tempfile::tempdir().unwrap();
+    save_peft(folder.path(), "llama", &modules).unwrap();
+    let (ours, theirs) =
+        (Tensors::open(folder.path().join(WEIGHTS)), Tensors::open(fixture("llama-adapter").join(WEIGHTS)));
+    assert_eq!(ours.names(), theirs.names());
+    for name in theirs.names() {
+        assert_eq!(ours.describe(&name), theirs.describe(&name));
+        assert_close(&name, &ours.floats(&name), &theirs.floats(&name), 0.0);
+    }
+}
+
+#[test]
+fn each_module_keeps_its_own_rank_and_alpha() {
+    let adapter = |rank, alpha| Adapter::from_matrices(matrix(rank, 4, 1), matrix(5, rank, 2), alpha).unwrap();
+    let modules = [("x.a.b", &adapter(2, 4.0)), ("a.b", &adapter(3, 0.25))];
+    let folder = tempfile::tempdir().unwrap();
+    save_peft(folder.path(), "base", &modules).unwrap();
+    for (name, adapter) in modules {
+        assert_eq!(&PeftAdapter::open(folder.path()).unwrap().read(name).unwrap(), adapter);
+    }
+}
+
+#[test]
+fn settings_that_change_the_scale_are_honoured() {
+    let alpha = |changes, module| open_with(changes).unwrap().read(module).unwrap().alpha();
+    assert_eq!(alpha(json!({"use_rslora": true}), QUERY), 5.0 * 3f64.sqrt());
+    let patterns = json!({"alpha_pattern": {"1.self_attn.q_proj": 7, "q_proj": 9, "proj": 11}});
+    assert_eq!(alpha(patterns.clone(), QUERY), 7.0);
+    assert_eq!(alpha(patterns.clone(), "model.layers.0.self_attn.q_proj"), 9.0);
+    assert_eq!(alpha(patterns, "model.layers.0.mlp.up_proj"), 5.0);
+    assert!(open_with(json!({"target_modules": ".*_proj"})).unwrap().targets(QUERY));
+}
+
+#[test]
+fn other_settings_are_refused_by_name() {
+    let cases = [
+        ("use_dora", json!(true)),
+        ("peft_type", json!("IA3")),
+        ("bias", json!("all")),
+        ("init_lora_weights", json!("pissa")),
+        ("modules_to_save", json!(["lm_head"])),
+        ("a_future_field", json!(1)),
+        ("target_modules", json!(null)),
+    ];
+    for (field, value) in cases {
+        assert_error(open_with(json!({ field: value })), &["adapter_config.json", field]);
+    }
+    assert_error(open_with(json!({"r": 4})), &["ranks 3 and 3", "says 4"]);
+    assert_error(open_with(json!({"target_modules": ["q_proj"]})), &["not among the targets"]);
+    assert_error(open_with(json!({"exclude_modules": ["q_proj"]})), &["q_proj", "not among the targets"]);
+    let all = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+    assert_error(open_with(json!({"target_modules": all, "layers_to_transform": 0})), &["layers.1"]);
+}
+
+#[test]
+fn missing_and_foreign_tensors_and_pickles_are_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    copy_fixture("llama-adapter", folder.path());
+    let (path, b) = (folder.path().join(WEIGHTS), format!("base_model.model.{QUERY}.lora_B.weight"));
+    let tensors = Tensors::open(&path);
+    tensors.save_renamed(&path, |name| if name == b { vec![] } else { vec![name.into()] });
+    assert_error(PeftAdapter::open(folder.path()), &[&b, "missing"]);
+    tensors.save_renamed(&path, |name| vec![format!("model.{name}")]);
+    assert_error(PeftAdapter::open(folder.path()), &["model.base_model", "not a LoRA"]);
+    std::fs::rename(&path, folder.path().join("adapter_model.bin")).unwrap();
+    assert_error(PeftAdapter::open(folder.path()), &["pickle", "save_pretrained"]);
+}
+
+#[test]
+fn an_adapter_that_holds_nan_is_never_written() {
+    let adapter = Adapter::from_matrices(matrix(2, 4, 1), matrix(5, 2, 2) * f32::NAN, 1.0).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    assert_error(save_peft(folder.path(), "base", &[("layer", &adapter)]), &["`layer`", "NaN"]);
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}

@@ -1,0 +1,16 @@
+use std::path::PathBuf;
+
+/// Why a model could not be described or loaded.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] tightfit_store::Error),
+    #[error(transparent)]
+    Format(#[from] tightfit_quant_core::Error),
+    #[error("{}: `{field}` {problem}", path.display())]
+    Config { path: PathBuf, field: String, problem: String },
+    #[error("{}: {problem}", path.display())]
+    Folder { path: PathBuf, problem: String },
+}

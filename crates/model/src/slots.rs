@@ -1,0 +1,149 @@
+//! The places that tensors have in a decoder, and a container with one entry for each.
+
+use crate::Architecture;
+
+/// A linear layer of a decoder layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Projection {
+    Query,
+    Key,
+    Value,
+    Output,
+    Gate,
+    Up,
+    Down,
+}
+
+impl Projection {
+    /// In the order of the forward pass.
+    pub const ALL: &[Projection] =
+        &[Self::Query, Self::Key, Self::Value, Self::Output, Self::Gate, Self::Up, Self::Down];
+}
+
+/// A tensor's place in a decoder layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum LayerSlot {
+    AttentionNorm,
+    MlpNorm,
+    Weight(Projection),
+    Bias(Projection),
+}
+
+const LAYER_SLOTS: usize = 2 + 2 * Projection::ALL.len();
+
+impl LayerSlot {
+    fn index(self) -> usize {
+        match self {
+            Self::AttentionNorm => 0,
+            Self::MlpNorm => 1,
+            Self::Weight(projection) => 2 + 2 * projection as usize,
+            Self::Bias(projection) => 3 + 2 * projection as usize,
+        }
+    }
+}
+
+/// A tensor's place in a decoder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Slot {
+    /// The table of token vectors.
+    Embedding,
+    /// In the layer with this index.
+    Layer(usize, LayerSlot),
+    /// The norm before the head.
+    FinalNorm,
+    /// The output matrix, unless it is tied to the embedding.
+    Head,
+}
+
+/// A value for some of a layer's slots.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer<T>([Option<T>; LAYER_SLOTS]);
+
+impl<T> Layer<T> {
+    /// The value at `slot`.
+    pub fn get(&self, slot: LayerSlot) -> Option<&T> {
+        self.0[slot.index()].as_ref()
+    }
+
+    /// The value at `slot`.
+    pub fn get_mut(&mut self, slot: LayerSlot) -> Option<&mut T> {
+        self.0[slot.index()].as_mut()
+    }
+
+    /// The values that are there.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten()
+    }
+}
+
+/// A value for some of a decoder's slots: weights, adapters or gradients.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slots<T> {
+    outer: [Option<T>; 3],
+    layers: Vec<Layer<T>>,
+}
+
+impl<T> Slots<T> {
+    /// Heap bytes of the container itself.
+    pub fn footprint(architecture: &Architecture) -> usize {
+        architecture.dimensions().layers * size_of::<Layer<T>>()
+    }
+
+    /// A container with every slot empty.
+    pub fn new(architecture: &Architecture) -> Self {
+        let layers = (0..architecture.dimensions().layers).map(|_| Layer(Default::default())).collect();
+        Self { outer: Default::default(), layers }
+    }
+
+    /// The value at `slot`.
+    pub fn get(&self, slot: Slot) -> Option<&T> {
+        match slot {
+            Slot::Embedding => self.outer[0].as_ref(),
+            Slot::FinalNorm => self.outer[1].as_ref(),
+            Slot::Head => self.outer[2].as_ref(),
+            Slot::Layer(layer, slot) => self.layers.get(layer)?.get(slot),
+        }
+    }
+
+    /// The value at `slot`.
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut T> {
+        self.entry(slot)?.as_mut()
+    }
+
+    /// Fills a slot.
+    ///
+    /// # Panics
+    /// If the slot's layer is not one of the architecture's.
+    pub fn insert(&mut self, slot: Slot, value: T) {
+        *self.entry(slot).expect("the layer exists") = Some(value);
+    }
+
+    fn entry(&mut self, slot: Slot) -> Option<&mut Option<T>> {
+        Some(match slot {
+            Slot::Embedding => &mut self.outer[0],
+            Slot::FinalNorm => &mut self.outer[1],
+            Slot::Head => &mut self.outer[2],
+            Slot::Layer(layer, slot) => &mut self.layers.get_mut(layer)?.0[slot.index()],
+        })
+    }
+
+    /// Each layer's values.
+    pub fn layers(&self) -> &[Layer<T>] {
+        &self.layers
+    }
+
+    /// The values that are there, in a fixed order of slots.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.outer.iter().flatten().chain(self.layers.iter().flat_map(Layer::values))
+    }
+
+    /// In the same order as [`values`](Self::values).
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.outer.iter_mut().chain(self.layers.iter_mut().flat_map(|layer| &mut layer.0)).flatten()
+    }
+}

@@ -1,0 +1,65 @@
+//! Weights in memory, and the choice of their formats.
+
+use tightfit_quant_core::ndarray::Array2;
+use tightfit_quant_core::{Format, Matrix, PackedTensor, Scheme};
+
+use crate::{Error, Slots, TensorSpec};
+
+/// A whole model's weights.
+pub type Weights = Slots<Tensor>;
+
+/// One weight in memory.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Tensor {
+    /// A frozen matrix.
+    Packed(Box<PackedTensor<'static>>),
+    /// Row-major floats. A vector is one row.
+    Dense(Array2<f32>),
+}
+
+impl Tensor {
+    /// The tensor as an operand of a product.
+    pub fn matrix(&self) -> Matrix<'_> {
+        match self {
+            Self::Packed(tensor) => tensor.matrix(),
+            Self::Dense(values) => values.view().into(),
+        }
+    }
+
+    /// Its values, if they are plain floats.
+    pub fn floats(&self) -> Option<&[f32]> {
+        if let Self::Dense(values) = self { values.as_slice() } else { None }
+    }
+}
+
+/// The formats that weights take in memory. By default, those of the checkpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Storage {
+    /// For the layers' projections.
+    pub quantization: Option<Scheme>,
+    /// For the matrices that are not quantized. Norms and biases are always f32.
+    pub floats: Option<Format>,
+}
+
+impl Storage {
+    /// Quantizes the projections with `quantization`, and converts the other matrices to `floats`.
+    pub fn new(quantization: Option<Scheme>, floats: Option<Format>) -> Self {
+        Self { quantization, floats }
+    }
+
+    /// The format that a tensor takes.
+    pub fn format_of(&self, spec: &TensorSpec) -> Format {
+        match self.quantization {
+            _ if spec.shape.len() == 1 => Format::F32,
+            Some(scheme) if spec.is_projection() => scheme.into(),
+            _ => self.floats.unwrap_or(spec.stored),
+        }
+    }
+
+    /// Bytes that a tensor's values take.
+    pub fn footprint(&self, spec: &TensorSpec) -> Result<usize, Error> {
+        Ok(self.format_of(spec).footprint(&spec.shape)?)
+    }
+}

@@ -1,0 +1,116 @@
+//! Configs and checkpoints, starting from those that transformers wrote.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tightfit_model::{Architecture, Checkpoint, Error, Slot, Storage};
+use tightfit_testkit::{Tensors, assert_close, assert_error, copy_fixture, edit_json, fixture, read_json};
+
+fn llama_with(changes: Value) -> Result<Architecture, Error> {
+    let mut config = read_json(fixture("llama/config.json")).as_object().unwrap().clone();
+    config.extend(changes.as_object().unwrap().clone());
+    Architecture::from_config(&config, Path::new("config.json"))
+}
+
+fn copy_of(name: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    copy_fixture(name, folder.path());
+    folder
+}
+
+#[test]
+fn the_config_alone_gives_the_files_parameter_count() {
+    for name in ["llama", "llama-biased"] {
+        let files = std::fs::read_dir(fixture(name)).unwrap().map(|entry| entry.unwrap().path());
+        let files = files.filter(|path| path.extension().unwrap() == "safetensors").map(Tensors::open);
+        let count: usize =
+            files.map(|file| file.names().iter().map(|name| file.floats(name).len()).sum::<usize>()).sum();
+        assert_eq!(Architecture::read(&fixture(name).join("config.json")).unwrap().parameters(), count);
+    }
+}
+
+#[test]
+fn both_spellings_of_the_rotary_settings_are_read() {
+    let frequencies = |changes| llama_with(changes).unwrap().rope_frequencies().collect::<Vec<_>>();
+    let expected: Vec<f32> = (0..8).map(|pair| 500_000f32.powf(-pair as f32 / 8.0)).collect();
+    assert_close("new", &frequencies(json!({"rope_parameters": {"rope_theta": 500_000}})), &expected, 1e-7);
+    assert_close("old", &frequencies(json!({"rope_parameters": null, "rope_theta": 500_000})), &expected, 1e-7);
+    assert_eq!(frequencies(json!({"rope_scaling": {"type": "linear", "factor": 4}}))[0], 0.25);
+    assert_error(llama_with(json!({"rope_theta": 500_000})), &["rope_theta", "500000", "10000"]);
+}
+
+#[test]
+fn fields_that_are_absurd_or_unsupported_are_refused_by_name() {
+    let cases = [
+        ("model_type", json!("mamba")),
+        ("hidden_act", json!("gelu")),
+        ("attention_dropout", json!(0.1)),
+        ("partial_rotary_factor", json!(0.5)),
+        ("rope_scaling", json!({"rope_type": "dynamic", "factor": 2})),
+        ("hidden_size", json!(u64::MAX)),
+        ("hidden_size", json!(null)),
+        ("num_hidden_layers", json!(0)),
+        ("num_key_value_heads", json!(3)),
+        ("head_dim", json!(7)),
+        ("rms_norm_eps", json!("small")),
+    ];
+    for (field, value) in cases {
+        assert_error(llama_with(json!({ field: value })), &["config.json", field]);
+    }
+}
+
+#[test]
+fn missing_extra_and_misshapen_tensors_are_named() {
+    let folder = copy_of("llama");
+    let path = folder.path().join("model.safetensors");
+    let (tensors, norm) = (Tensors::open(&path), "model.norm.weight");
+    let open_with = |names: &[&str]| {
+        let names = || names.iter().map(|name| name.to_string()).collect();
+        tensors.save_renamed(&path, |name| if name == norm { names() } else { vec![name.into()] });
+        Checkpoint::open(folder.path())
+    };
+    assert_error(open_with(&[]), &[norm, "missing"]);
+    assert_error(open_with(&[norm, "model.norm.bias"]), &["model.safetensors", "model.norm.bias", "no place"]);
+    open_with(&[norm, "model.layers.0.self_attn.rotary_emb.inv_freq"]).unwrap();
+    edit_json(folder.path().join("config.json"), |config| config["intermediate_size"] = json!(70));
+    assert_error(Checkpoint::open(folder.path()), &["gate_proj.weight", "[128, 64]", "[70, 64]"]);
+    std::fs::remove_file(&path).unwrap();
+    assert_error(Checkpoint::open(folder.path()), &["no model.safetensors"]);
+    std::fs::write(folder.path().join("pytorch_model.bin"), "").unwrap();
+    assert_error(Checkpoint::open(folder.path()), &["pickle", "save_pretrained"]);
+}
+
+#[test]
+fn a_stored_head_is_tied_only_if_it_equals_the_embedding() {
+    let folder = copy_of("llama");
+    let path = folder.path().join("model.safetensors");
+    Tensors::open(&path).save_renamed(&path, |name| match name {
+        "model.embed_tokens.weight" => vec![name.into(), "lm_head.weight".into()],
+        _ => vec![name.into()],
+    });
+    assert_eq!(Checkpoint::open(folder.path()).unwrap().architecture().head_slot(), Slot::Embedding);
+
+    let folder = copy_of("llama-biased");
+    edit_json(folder.path().join("config.json"), |config| config["tie_word_embeddings"] = json!(true));
+    assert_eq!(Checkpoint::open(folder.path()).unwrap().architecture().head_slot(), Slot::Head);
+}
+
+#[test]
+fn a_shard_index_cannot_reach_outside_the_folder() {
+    let folder = copy_of("llama-biased");
+    let index = folder.path().join("model.safetensors.index.json");
+    edit_json(index, |index| index["weight_map"]["lm_head.weight"] = json!("../other.safetensors"));
+    assert_error(Checkpoint::open(folder.path()), &["../other.safetensors", "own folder"]);
+}
+
+#[test]
+fn a_weight_that_is_not_finite_is_named_with_its_position() {
+    let folder = copy_of("llama");
+    let path = folder.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let first_tensor = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+    bytes[first_tensor + 2 * 66..][..2].copy_from_slice(&[0xC0, 0x7F]);
+    std::fs::write(&path, bytes).unwrap();
+    let loaded = Checkpoint::open(folder.path()).unwrap().load(&Storage::default());
+    assert_error(loaded, &["model.safetensors", "model.embed_tokens.weight", "[1, 2]", "NaN"]);
+}

@@ -1,0 +1,22 @@
+/// Why a job could not be planned.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("--{option} {problem}")]
+    Option { option: &'static str, problem: String },
+    #[error(transparent)]
+    Format(#[from] tightfit_quant_core::Error),
+    #[error(transparent)]
+    Model(#[from] tightfit_model::Error),
+    #[error(transparent)]
+    Adapter(#[from] tightfit_lora::Error),
+    #[error(transparent)]
+    Optimizer(#[from] tightfit_optim4bit::Error),
+    #[error(transparent)]
+    Decoder(#[from] tightfit_transformer::Error),
+}
+
+pub(crate) fn refuse<T>(option: &'static str, problem: impl ToString) -> Result<T, Error> {
+    Err(Error::Option { option, problem: problem.to_string() })
+}

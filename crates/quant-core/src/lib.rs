@@ -1,0 +1,28 @@
+#![doc = include_str!("../README.md")]
+
+#[cfg(target_endian = "big")]
+compile_error!("tightfit reads packed bytes as little-endian");
+
+mod error;
+mod format;
+mod levels;
+mod matmul;
+mod random;
+mod tensor;
+
+// Shared with the other tightfit crates, and free to change with them.
+#[doc(hidden)]
+pub mod parallel;
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod simd;
+
+pub use error::Error;
+pub use format::{Code, Format, Grouping, Part, Scheme, Symmetry};
+#[doc(hidden)]
+pub use matmul::Worker;
+pub use matmul::{Matrix, Output, Product, Scratch, matmul};
+pub use random::Random;
+pub use simd::Isa;
+pub use tensor::{PackedTensor, Quantizer};
+pub use {half, ndarray};

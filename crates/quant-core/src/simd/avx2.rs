@@ -1,0 +1,196 @@
+//! AVX2 with FMA and F16C: a vector is two registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::must_cast as cast;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+/// Defines methods of a detected instruction set whose bodies call register-only intrinsics.
+macro_rules! intrinsics {
+    ($($visibility:vis fn $name:ident($this:ident $(, $argument:ident: $type:ty)*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        $visibility fn $name($this, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only after detection of the instructions, and the body takes no pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(super) use intrinsics;
+
+/// Each operation is given as its result in half `$h`.
+macro_rules! halfwise {
+    ($h:ident; $($name:ident($($argument:ident: $type:ty),*) = $half:expr;)*) => {
+        intrinsics! {$(
+            fn $name(self, $($argument: $type),*) -> Raw {
+                [cast({ let $h = 0; $half }), cast({ let $h = 1; $half })]
+            }
+        )*}
+    };
+}
+
+type Raw = [__m256; 2];
+
+/// The eight bytes of half `h`, in the low end of a register.
+#[inline(always)]
+fn eight_bytes(bytes: &[u8; 16], h: usize) -> __m128i {
+    cast([cast::<_, [u64; 2]>(*bytes)[h], 0])
+}
+
+impl Avx2 {
+    intrinsics! {
+        fn transpose_eight(self, r: [__m256; 8]) -> [__m256; 8] {
+            let mut pairs = r;
+            for i in [0, 2, 4, 6] {
+                pairs[i] = _mm256_unpacklo_ps(r[i], r[i + 1]);
+                pairs[i + 1] = _mm256_unpackhi_ps(r[i], r[i + 1]);
+            }
+            let mut quads = r;
+            for i in [0, 4] {
+                for j in 0..2 {
+                    quads[i + 2 * j] = _mm256_shuffle_ps::<0x44>(pairs[i + j], pairs[i + j + 2]);
+                    quads[i + 2 * j + 1] = _mm256_shuffle_ps::<0xEE>(pairs[i + j], pairs[i + j + 2]);
+                }
+            }
+            let mut columns = r;
+            for i in 0..4 {
+                columns[i] = _mm256_permute2f128_ps::<0x20>(quads[i], quads[i + 4]);
+                columns[i + 4] = _mm256_permute2f128_ps::<0x31>(quads[i], quads[i + 4]);
+            }
+            columns
+        }
+
+        pub(super) fn pair_nibbles(self, bytes: [u8; 16]) -> [u8; 8] {
+            let pairs = _mm_maddubs_epi16(cast(bytes), _mm_set1_epi16(0x0110));
+            cast(_mm_cvtsi128_si64(_mm_packus_epi16(pairs, pairs)))
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Raw = Raw;
+    const TILE_VECTORS: usize = 1;
+
+    #[inline(always)]
+    fn enable<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` exists only after `detect` has found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn raw_load(self, bytes: &[u8; 64]) -> Raw {
+        // SAFETY: AVX was detected, and both unaligned loads lie inside the 64 bytes.
+        unsafe { [_mm256_loadu_ps(bytes.as_ptr().cast()), _mm256_loadu_ps(bytes[32..].as_ptr().cast())] }
+    }
+
+    #[inline(always)]
+    fn raw_store(self, a: Raw) -> [u32; LANES] {
+        cast(a)
+    }
+
+    halfwise! { h;
+        raw_from_u8(bytes: &[u8; 16]) = _mm256_cvtepu8_epi32(eight_bytes(bytes, h));
+        raw_from_i8(bytes: &[u8; 16]) = _mm256_cvtepi8_epi32(eight_bytes(bytes, h));
+        raw_from_u16(bytes: &[u8; 32]) = _mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(*bytes)[h]);
+        raw_from_f16(bytes: &[u8; 32]) = _mm256_cvtph_ps(cast::<_, [__m128i; 2]>(*bytes)[h]);
+        raw_from_nibbles(bytes: &[u8; 8]) = _mm256_srlv_epi32(
+            _mm256_set1_epi32(cast::<_, [i32; 2]>(*bytes)[h]),
+            _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24),
+        );
+        add(a: Raw, b: Raw) = _mm256_add_ps(a[h], b[h]);
+        sub(a: Raw, b: Raw) = _mm256_sub_ps(a[h], b[h]);
+        mul(a: Raw, b: Raw) = _mm256_mul_ps(a[h], b[h]);
+        div(a: Raw, b: Raw) = _mm256_div_ps(a[h], b[h]);
+        min(a: Raw, b: Raw) = _mm256_min_ps(a[h], b[h]);
+        max(a: Raw, b: Raw) = _mm256_max_ps(a[h], b[h]);
+        sqrt(a: Raw) = _mm256_sqrt_ps(a[h]);
+        mul_add(a: Raw, b: Raw, c: Raw) = _mm256_fmadd_ps(a[h], b[h], c[h]);
+        select_greater(a: Raw, b: Raw, yes: Raw, no: Raw) =
+            _mm256_blendv_ps(no[h], yes[h], _mm256_cmp_ps::<_CMP_GT_OQ>(a[h], b[h]));
+        round_to_int(a: Raw) = _mm256_cvtps_epi32(a[h]);
+        int_to_float(a: Raw) = _mm256_cvtepi32_ps(cast(a[h]));
+        int_add(a: Raw, b: Raw) = _mm256_add_epi32(cast(a[h]), cast(b[h]));
+        int_mul(a: Raw, b: Raw) = _mm256_mullo_epi32(cast(a[h]), cast(b[h]));
+        and(a: Raw, b: Raw) = _mm256_and_ps(a[h], b[h]);
+        xor(a: Raw, b: Raw) = _mm256_xor_ps(a[h], b[h]);
+        shift_left(a: Raw, bits: u32) = _mm256_sllv_epi32(cast(a[h]), _mm256_set1_epi32(bits as i32));
+        shift_right(a: Raw, bits: u32) = _mm256_srlv_epi32(cast(a[h]), _mm256_set1_epi32(bits as i32));
+        lookup(table: Raw, index: Raw) = _mm256_blendv_ps(
+            _mm256_permutevar8x32_ps(table[0], cast(index[h])),
+            _mm256_permutevar8x32_ps(table[1], cast(index[h])),
+            cast(_mm256_slli_epi32::<28>(cast(index[h]))),
+        );
+    }
+
+    #[inline(always)]
+    fn raw_to_nibbles(self, a: Raw) -> [u8; 8] {
+        self.pair_nibbles(self.raw_to_u8(a))
+    }
+
+    intrinsics! {
+        fn raw_splat(self, bits: u32) -> Raw {
+            [_mm256_set1_ps(f32::from_bits(bits)); 2]
+        }
+
+        fn raw_to_u8(self, a: Raw) -> [u8; 16] {
+            let [low, high]: [__m128i; 2] = cast(self.raw_to_u16(a));
+            cast(_mm_packus_epi16(low, high))
+        }
+
+        fn raw_to_u16(self, a: Raw) -> [u8; 32] {
+            cast(_mm256_permute4x64_epi64::<0xD8>(_mm256_packus_epi32(cast(a[0]), cast(a[1]))))
+        }
+
+        fn raw_to_f16(self, a: Raw) -> [u8; 32] {
+            cast([_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[0]), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[1])])
+        }
+
+        fn sum_lanes(self, a: Raw) -> f32 {
+            let eight = _mm256_add_ps(a[0], a[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn max_lane(self, a: Raw) -> f32 {
+            let eight = _mm256_max_ps(a[0], a[1]);
+            let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: [Raw; LANES]) -> [Raw; LANES] {
+        let mut columns = rows;
+        for down in 0..2 {
+            for across in 0..2 {
+                let mut quarter = [rows[0][0]; 8];
+                for i in 0..8 {
+                    quarter[i] = rows[8 * down + i][across];
+                }
+                let quarter = self.transpose_eight(quarter);
+                for i in 0..8 {
+                    columns[8 * across + i][down] = quarter[i];
+                }
+            }
+        }
+        columns
+    }
+}

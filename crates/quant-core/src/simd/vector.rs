@@ -1,0 +1,263 @@
+//! Typed vectors with operators.
+
+use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
+
+use super::{LANES, Line, Simd, put};
+
+/// Sixteen `f32` lanes.
+#[derive(Clone, Copy)]
+pub struct Floats<S: Simd> {
+    pub(super) s: S,
+    raw: S::Raw,
+}
+
+/// Sixteen 32-bit integer lanes. Arithmetic wraps, and right shifts are logical.
+#[derive(Clone, Copy)]
+pub struct Ints<S: Simd> {
+    s: S,
+    raw: S::Raw,
+}
+
+macro_rules! operators {
+    ($vector:ident, $scalar:ty, $splat:ident: $($operator:ident $method:ident $raw:ident),*) => {$(
+        impl<S: Simd> $operator for $vector<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self::new(self.s, self.s.$raw(self.raw, other.raw))
+            }
+        }
+
+        impl<S: Simd> $operator<$scalar> for $vector<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: $scalar) -> Self {
+                $operator::$method(self, self.s.$splat(other))
+            }
+        }
+    )*};
+}
+
+operators!(Floats, f32, splat: Add add add, Sub sub sub, Mul mul mul, Div div div);
+operators!(Ints, u32, splat_int: Add add int_add, Mul mul int_mul, BitAnd bitand and, BitXor bitxor xor);
+
+impl<S: Simd> Shl<u32> for Ints<S> {
+    type Output = Self;
+    #[inline(always)]
+    fn shl(self, bits: u32) -> Self {
+        Self::new(self.s, self.s.shift_left(self.raw, bits))
+    }
+}
+
+impl<S: Simd> Shr<u32> for Ints<S> {
+    type Output = Self;
+    #[inline(always)]
+    fn shr(self, bits: u32) -> Self {
+        Self::new(self.s, self.s.shift_right(self.raw, bits))
+    }
+}
+
+impl<S: Simd> Floats<S> {
+    #[inline(always)]
+    pub(super) fn new(s: S, raw: S::Raw) -> Self {
+        Self { s, raw }
+    }
+
+    #[inline(always)]
+    pub fn from_f32(s: S, bytes: &[u8; 64]) -> Self {
+        Self::new(s, s.raw_load(bytes))
+    }
+
+    #[inline(always)]
+    pub fn from_f16(s: S, bytes: &[u8; 32]) -> Self {
+        Self::new(s, s.raw_from_f16(bytes))
+    }
+
+    #[inline(always)]
+    pub fn from_bf16(s: S, bytes: &[u8; 32]) -> Self {
+        (Ints::new(s, s.raw_from_u16(bytes)) << 16).as_floats()
+    }
+
+    #[inline(always)]
+    pub fn to_array(self) -> Line {
+        bytemuck::must_cast(self.s.raw_store(self.raw))
+    }
+
+    #[inline(always)]
+    pub fn to_f16(self) -> [u8; 32] {
+        self.s.raw_to_f16(self.raw)
+    }
+
+    /// Rounds to nearest, ties to even.
+    #[inline(always)]
+    pub fn to_bf16(self) -> [u8; 32] {
+        self.to_bf16_adding((self.bits() >> 16 & 1) + 0x7FFF)
+    }
+
+    /// Adds `carry`, which is below 2¹⁶, to the bits and keeps the upper half. NaN stays NaN.
+    #[inline(always)]
+    pub fn to_bf16_adding(self, carry: Ints<S>) -> [u8; 32] {
+        let rounded = (self.bits() + carry).as_floats();
+        let kept = self.abs().if_greater(self.s.splat(-1.0), rounded, self.s.splat(f32::NAN));
+        self.s.raw_to_u16((kept.bits() >> 16).raw)
+    }
+
+    /// Stores as many lanes as fit at the start of `out`.
+    #[inline(always)]
+    pub fn write(self, out: &mut [f32]) {
+        put(self.to_array(), out);
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> Ints<S> {
+        Ints::new(self.s, self.raw)
+    }
+
+    #[inline(always)]
+    pub fn round(self) -> Ints<S> {
+        Ints::new(self.s, self.s.round_to_int(self.raw))
+    }
+
+    /// `self * factor + addend`, fused where the CPU can.
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self::new(self.s, self.s.mul_add(self.raw, factor.raw, addend.raw))
+    }
+
+    /// `other` where either is NaN.
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self::new(self.s, self.s.min(self.raw, other.raw))
+    }
+
+    /// `other` where either is NaN.
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self::new(self.s, self.s.max(self.raw, other.raw))
+    }
+
+    /// NaN stays NaN.
+    #[inline(always)]
+    pub fn clamp(self, low: f32, high: f32) -> Self {
+        self.s.splat(high).min(self.s.splat(low).max(self))
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        (self.bits() & 0x7FFF_FFFF).as_floats()
+    }
+
+    #[inline(always)]
+    pub fn sqrt(self) -> Self {
+        Self::new(self.s, self.s.sqrt(self.raw))
+    }
+
+    #[inline(always)]
+    pub fn if_greater(self, other: Self, yes: Self, no: Self) -> Self {
+        Self::new(self.s, self.s.select_greater(self.raw, other.raw, yes.raw, no.raw))
+    }
+
+    #[inline(always)]
+    pub fn sum(self) -> f32 {
+        self.s.sum_lanes(self.raw)
+    }
+
+    #[inline(always)]
+    pub fn largest(self) -> f32 {
+        self.s.max_lane(self.raw)
+    }
+
+    #[inline(always)]
+    pub fn smallest(self) -> f32 {
+        -(self * -1.0).largest()
+    }
+
+    /// `self[index & 15]` in each lane.
+    #[inline(always)]
+    pub fn lookup(self, index: Ints<S>) -> Self {
+        Self::new(self.s, self.s.lookup(self.raw, index.raw))
+    }
+
+    /// How many of the first fifteen lanes of `self`, which ascend, lie below each of `values`.
+    #[inline(always)]
+    pub fn count_below(self, values: Self) -> Ints<S> {
+        let mut count = self.s.splat_int(0);
+        for step in [8, 4, 2, 1] {
+            let bound = self.lookup(count + (step - 1));
+            count = values.if_greater(bound, (count + step).as_floats(), count.as_floats()).bits();
+        }
+        count
+    }
+
+    #[inline(always)]
+    pub fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
+        let s = rows[0].s;
+        let mut raw = [rows[0].raw; LANES];
+        for index in 0..LANES {
+            raw[index] = rows[index].raw;
+        }
+        let (raw, mut columns) = (s.transpose(raw), rows);
+        for index in 0..LANES {
+            columns[index].raw = raw[index];
+        }
+        columns
+    }
+}
+
+impl<S: Simd> Ints<S> {
+    #[inline(always)]
+    pub(super) fn new(s: S, raw: S::Raw) -> Self {
+        Self { s, raw }
+    }
+
+    /// 0, 1, … 15.
+    #[inline(always)]
+    pub fn lane_numbers(s: S) -> Self {
+        s.load_ints(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
+    }
+
+    #[inline(always)]
+    pub fn from_u8(s: S, bytes: &[u8; 16]) -> Self {
+        Self::new(s, s.raw_from_u8(bytes))
+    }
+
+    #[inline(always)]
+    pub fn from_i8(s: S, bytes: &[u8; 16]) -> Self {
+        Self::new(s, s.raw_from_i8(bytes))
+    }
+
+    /// High nibble first. Only the low four bits of each lane are meaningful, which suits [`Floats::lookup`].
+    #[inline(always)]
+    pub fn from_nibbles(s: S, bytes: &[u8; 8]) -> Self {
+        Self::new(s, s.raw_from_nibbles(bytes))
+    }
+
+    #[inline(always)]
+    pub fn to_array(self) -> [u32; LANES] {
+        self.s.raw_store(self.raw)
+    }
+
+    /// The low byte of each lane.
+    #[inline(always)]
+    pub fn to_bytes(self) -> [u8; 16] {
+        self.s.raw_to_u8((self & 0xFF).raw)
+    }
+
+    /// The low nibble of each lane, high nibble first.
+    #[inline(always)]
+    pub fn to_nibbles(self) -> [u8; 8] {
+        self.s.raw_to_nibbles((self & 0xF).raw)
+    }
+
+    /// The lanes' signed values.
+    #[inline(always)]
+    pub fn to_floats(self) -> Floats<S> {
+        Floats::new(self.s, self.s.int_to_float(self.raw))
+    }
+
+    /// The same bits.
+    #[inline(always)]
+    pub fn as_floats(self) -> Floats<S> {
+        Floats::new(self.s, self.raw)
+    }
+}

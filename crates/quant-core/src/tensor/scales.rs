@@ -1,0 +1,162 @@
+//! The scale and offset of each group: chosen from its range, stored, and read back.
+
+use bytemuck::pod_read_unaligned;
+use half::bf16;
+
+use super::PackedTensor;
+use crate::format::NESTED_BLOCK;
+use crate::levels::DYNAMIC_MAP;
+use crate::{Code, Error, Part, Scheme, Symmetry};
+
+/// A group's values are `(level − zero) · scale + offset`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Group {
+    pub scale: f32,
+    pub zero: f32,
+    pub offset: f32,
+}
+
+#[inline(always)]
+fn f32_at(bytes: &[u8], index: usize) -> f32 {
+    pod_read_unaligned(&bytes[4 * index..][..4])
+}
+
+#[inline(always)]
+fn bf16_at(bytes: &[u8], index: usize) -> f32 {
+    f32::from_bits(u32::from(pod_read_unaligned::<u16>(&bytes[2 * index..][..2])) << 16)
+}
+
+/// The nearest bf16 at or above `value`, short of infinity.
+fn bf16_at_least(value: f32) -> f32 {
+    let carry = if value > 0.0 { 0xFFFF } else { 0 };
+    f32::from_bits((value.to_bits() + carry) & 0xFFFF_0000).min(bf16::MAX.to_f32())
+}
+
+impl Scheme {
+    /// The lowest and highest level that a code is given.
+    pub(crate) fn level_range(self) -> (f32, f32) {
+        let codes = (1 << self.code().bits()) as f32;
+        match (self.code(), self.symmetry()) {
+            (Code::Nf4 | Code::Fp4, _) => (-1.0, 1.0),
+            (_, Symmetry::Symmetric) => (1.0 - codes / 2.0, codes / 2.0 - 1.0),
+            _ => (0.0, codes - 1.0),
+        }
+    }
+
+    /// The group whose levels cover `low..=high`, as far as a scale within `limits` can.
+    pub(super) fn fit(self, low: f32, high: f32, limits: (f32, f32)) -> Group {
+        let top = self.level_range().1;
+        // A step that underflows would zero the group.
+        let step = |span: f64| {
+            let scale = ((span / f64::from(top)) as f32).max(if span > 0.0 { f32::from_bits(1) } else { 0.0 });
+            scale.clamp(limits.0, limits.1)
+        };
+        match self.symmetry() {
+            Symmetry::Symmetric => Group { scale: step(low.abs().max(high.abs()).into()), zero: 0.0, offset: 0.0 },
+            Symmetry::ZeroPoint => {
+                let (low, high) = (f64::from(low.min(0.0)), f64::from(high.max(0.0)));
+                // A share of the levels, not low / scale, so that a clamped scale clips both ends alike.
+                let zero = if low < 0.0 { (f64::from(top) * low / (low - high)).round_ties_even() } else { 0.0 };
+                Group { scale: step(high - low), zero: zero as f32, offset: 0.0 }
+            }
+            Symmetry::Affine => {
+                let offset = 0.0 - bf16_at_least(-low);
+                Group { scale: bf16_at_least(step(f64::from(high) - f64::from(offset))), zero: 0.0, offset }
+            }
+        }
+    }
+
+    /// Bytes that a group takes among the scales, before any double quantization, and among the offsets.
+    pub(super) fn group_bytes(self) -> (usize, usize) {
+        match self.symmetry() {
+            Symmetry::Symmetric => (4, 0),
+            Symmetry::ZeroPoint => (4, 1),
+            Symmetry::Affine => (2, 2),
+        }
+    }
+
+    #[inline]
+    pub(super) fn store(self, group: Group, index: usize, scales: &mut [u8], offsets: &mut [u8]) {
+        if self.symmetry() == Symmetry::Affine {
+            scales[2 * index..][..2].copy_from_slice(&bf16::from_f32(group.scale).to_le_bytes());
+            offsets[2 * index..][..2].copy_from_slice(&bf16::from_f32(group.offset).to_le_bytes());
+            return;
+        }
+        scales[4 * index..][..4].copy_from_slice(&group.scale.to_le_bytes());
+        if self.symmetry() == Symmetry::ZeroPoint {
+            offsets[index] = group.zero as u8;
+        }
+    }
+}
+
+impl PackedTensor<'_> {
+    #[inline(always)]
+    pub(crate) fn group(&self, scheme: Scheme, index: usize) -> Group {
+        let (scales, offsets) = (self.part(Part::Scales), self.part(Part::Offsets));
+        let zero = match scheme.symmetry() {
+            Symmetry::Affine => {
+                return Group { scale: bf16_at(scales, index), zero: 0.0, offset: bf16_at(offsets, index) };
+            }
+            Symmetry::ZeroPoint => offsets[index].into(),
+            Symmetry::Symmetric => 0.0,
+        };
+        let scale = if scheme.double_quant() { self.nested_scale(index) } else { f32_at(scales, index) };
+        Group { scale, zero, offset: 0.0 }
+    }
+
+    #[inline(always)]
+    fn nested_scale(&self, index: usize) -> f32 {
+        let code = usize::from(self.part(Part::Scales)[index]);
+        let level = match self.part(Part::NestedMap) {
+            [] => DYNAMIC_MAP[code],
+            map => f32_at(map, code),
+        };
+        level * f32_at(self.part(Part::NestedScales), index / NESTED_BLOCK) + f32_at(self.part(Part::NestedOffset), 0)
+    }
+
+    pub(super) fn validate_scales(&self) -> Result<(), Error> {
+        let Some(scheme) = self.format().scheme() else { return Ok(()) };
+        for part in [Part::NestedScales, Part::NestedOffset, Part::NestedMap] {
+            let bytes = self.part(part);
+            if let Some(index) = (0..bytes.len() / 4).find(|&index| !f32_at(bytes, index).is_finite()) {
+                return Err(Error::PartValue { part, index });
+            }
+        }
+        for index in 0..self.layout.groups {
+            let group = self.group(scheme, index);
+            if !group.scale.is_finite() {
+                return Err(Error::PartValue { part: Part::Scales, index });
+            }
+            if !group.offset.is_finite() || group.zero > scheme.level_range().1 {
+                return Err(Error::PartValue { part: Part::Offsets, index });
+            }
+        }
+        Ok(())
+    }
+
+    /// Quantizes f32 scales as bitsandbytes does: less their mean, in blocks of 256, to the nearest dynamic level.
+    pub(super) fn nest_scales(&mut self, scheme: Scheme) {
+        let (map, groups) = (&*DYNAMIC_MAP, self.layout.groups);
+        let plain = std::mem::take(&mut self.parts[Part::Scales as usize]);
+        let total: f64 = (0..groups).map(|index| f64::from(f32_at(&plain, index))).sum();
+        let mean = (total / groups.max(1) as f64) as f32;
+        let midpoints: [f32; 255] = std::array::from_fn(|code| (map[code] + map[code + 1]) / 2.0);
+
+        self.layout.format = scheme.with_double_quant(true).into();
+        let mut codes = vec![0; self.layout.bytes(Part::Scales)];
+        let mut nested = vec![0; self.layout.bytes(Part::NestedScales)];
+        let blocks = plain.chunks(4 * NESTED_BLOCK).zip(codes.chunks_mut(NESTED_BLOCK)).zip(nested.chunks_mut(4));
+        crate::parallel::for_each(blocks, |((plain, codes), nested)| {
+            let centred = |index| f32_at(plain, index) - mean;
+            let largest = (0..codes.len()).map(|index| centred(index).abs()).fold(0.0, f32::max);
+            nested.copy_from_slice(&largest.to_le_bytes());
+            for (index, code) in codes.iter_mut().enumerate() {
+                let level = if largest > 0.0 { centred(index) / largest } else { 0.0 };
+                *code = midpoints.partition_point(|&midpoint| midpoint < level) as u8;
+            }
+        });
+        self.parts[Part::Scales as usize] = codes.into();
+        self.parts[Part::NestedScales as usize] = nested.into();
+        self.parts[Part::NestedOffset as usize] = mean.to_le_bytes().to_vec().into();
+    }
+}

@@ -1,0 +1,94 @@
+use proptest::prelude::*;
+use tightfit_quant_core::ndarray::{Array2, ArrayView2, ShapeBuilder, s};
+use tightfit_quant_core::{Isa, Matrix, Output, PackedTensor, Product, Scratch, matmul};
+use tightfit_testkit::{assert_close, assert_error, matrix, naive_product};
+
+use crate::{NF4, any_format, seeded};
+
+fn multiply(lhs: ArrayView2<'_, f32>, rhs: Matrix<'_>, scratch: &mut Scratch) -> Array2<f32> {
+    let mut out = Array2::from_elem((lhs.nrows(), rhs.dim().1), f32::NAN);
+    matmul(&[Product::new(lhs, rhs)], Output::Set(out.view_mut()), scratch).unwrap();
+    out
+}
+
+/// Sizes on both sides of a tile, a panel and a stretch of the inner dimension.
+fn side() -> impl Strategy<Value = usize> {
+    prop_oneof![3 => 1..70usize, 1 => 250..340usize]
+}
+
+/// The same values with row-major, column-major or gapped and reversed strides.
+fn restrided(values: &Array2<f32>, kind: u8) -> Array2<f32> {
+    let (rows, columns) = values.dim();
+    let mut copy = match kind {
+        0 => Array2::zeros((rows, columns)),
+        1 => Array2::zeros((rows, columns).f()),
+        _ => Array2::zeros((2 * rows, 3 * columns)).slice_move(s![..;-2, ..;3]),
+    };
+    copy.assign(values);
+    copy
+}
+
+proptest! {
+    #![proptest_config(seeded(120))]
+
+    #[test]
+    fn packed_weights_multiply_like_their_decoded_values(format in any_format(), rows in 1..30usize, outputs in side(), inputs in side()) {
+        let weight = PackedTensor::pack(&matrix(outputs, inputs, 1), format).unwrap();
+        let dense = weight.to_array().into_shape_with_order((outputs, inputs)).unwrap();
+        let (x, dy) = (matrix(rows, inputs, 2), matrix(rows, outputs, 3));
+        let (y, dx) = (naive_product(x.view(), dense.t()), naive_product(dy.view(), dense.view()));
+        for isa in Isa::available() {
+            let scratch = &mut Scratch::with_isa(2, isa);
+            assert_close(isa.name(), &multiply(x.view(), weight.matrix().t(), scratch), &y, 3e-5);
+            assert_close(isa.name(), &multiply(dy.view(), weight.matrix(), scratch), &dx, 3e-5);
+        }
+    }
+
+    #[test]
+    fn dense_operands_and_outputs_may_have_any_strides(rows in side(), columns in side(), depth in side(), kinds in [0..3u8, 0..3u8, 0..3u8]) {
+        let (lhs, rhs) = (restrided(&matrix(rows, depth, 1), kinds[0]), restrided(&matrix(depth, columns, 2), kinds[1]));
+        let (low, high, before) = (matrix(rows, 3, 3), matrix(3, columns, 4), matrix(rows, columns, 5));
+        let expected = naive_product(lhs.view(), rhs.view()) + naive_product(low.view(), high.view()) * -0.5 + &before;
+        for isa in Isa::available() {
+            let mut out = restrided(&before, kinds[2]);
+            let terms = [Product::new(lhs.view(), rhs.view()), Product::new(low.view(), high.view()).scaled(-0.5)];
+            matmul(&terms, Output::Add(out.view_mut()), &mut Scratch::with_isa(3, isa)).unwrap();
+            assert_close(isa.name(), &out, &expected, 3e-5);
+        }
+    }
+}
+
+#[test]
+fn the_bits_depend_on_neither_threads_nor_neighbouring_rows() {
+    let (x, weight) = (matrix(101, 600, 1), PackedTensor::pack(&matrix(715, 600, 2), NF4).unwrap());
+    let alone = multiply(x.view(), weight.matrix().t(), &mut Scratch::new(1));
+    for threads in [2, 5, 32] {
+        assert_eq!(multiply(x.view(), weight.matrix().t(), &mut Scratch::new(threads)), alone);
+    }
+    let some_rows = weight.matrix().rows(33..100).unwrap();
+    assert_eq!(multiply(x.slice(s![7..8, ..]), some_rows.t(), &mut Scratch::new(2)), alone.slice(s![7..8, 33..100]));
+}
+
+#[test]
+fn rows_and_columns_read_back() {
+    let weight = PackedTensor::pack(&matrix(3, 5, 1), NF4).unwrap();
+    let (dense, mut row, mut column) = (weight.to_array(), [0.0; 5], [0.0; 3]);
+    weight.matrix().read_row(1, &mut row).unwrap();
+    weight.matrix().t().read_row(4, &mut column).unwrap();
+    assert_close("row", &row, dense.slice(s![1, ..]), 0.0);
+    assert_close("column", &column, dense.slice(s![.., 4]), 0.0);
+    assert_error(weight.matrix().read_row(3, &mut row), &["3..4"]);
+}
+
+#[test]
+fn empty_sums_are_zero_and_mismatches_name_the_shapes() {
+    let scratch = &mut Scratch::default();
+    assert_eq!(multiply(matrix(2, 0, 1).view(), matrix(0, 3, 1).view().into(), scratch), Array2::<f32>::zeros((2, 3)));
+    assert!(multiply(matrix(0, 2, 1).view(), matrix(2, 3, 1).view().into(), scratch).is_empty());
+    let (a, mut out) = (matrix(2, 3, 1), Array2::zeros((2, 3)));
+    assert_error(
+        matmul(&[Product::new(a.view(), a.view())], Output::Set(out.view_mut()), scratch),
+        &["[2, 3]", "[2, 2]"],
+    );
+    assert_error(matmul(&[Product::new(a.view(), a.t())], Output::Set(out.view_mut()), scratch), &["output", "[2, 2]"]);
+}

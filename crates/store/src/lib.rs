@@ -1,0 +1,15 @@
+//! Safetensors files, read and written a slice at a time so that no whole tensor need be in memory, and atomic writes.
+//!
+//! Files are read, not mapped: mapped pages would count against the process's memory.
+
+mod atomic;
+mod error;
+mod header;
+mod reader;
+mod writer;
+
+pub use atomic::{AtomicFile, read_json, write_json};
+pub use error::Error;
+pub use header::{Dtype, Header, TensorInfo};
+pub use reader::TensorFile;
+pub use writer::TensorWriter;

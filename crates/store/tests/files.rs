@@ -1,0 +1,91 @@
+//! Reading and writing, against Hugging Face's own crate and damaged files.
+
+use std::io::Write;
+use std::path::Path;
+
+use proptest::prelude::*;
+use tightfit_store::{AtomicFile, Dtype, Header, TensorFile, TensorInfo, TensorWriter};
+use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
+
+fn with_header(json: &str) -> Vec<u8> {
+    [&(json.len() as u64).to_le_bytes()[..], json.as_bytes()].concat()
+}
+
+#[test]
+fn slices_of_python_files_read_as_the_reference_reads_them() {
+    for (file, name) in [("llama/model.safetensors", "model.embed_tokens.weight"), ("adam.safetensors", "gradients")] {
+        let (ours, theirs) = (TensorFile::open(&fixture(file)).unwrap(), Tensors::open(fixture(file)).floats(name));
+        let mut values = vec![0.0; theirs.len() - 5];
+        ours.read_floats(ours.tensor(name).unwrap(), 5, &mut values).unwrap();
+        assert_close(name, &values, theirs.iter().skip(5), 0.0);
+        assert_error(ours.read_floats(ours.tensor(name).unwrap(), 6, &mut values), &[name, "has only"]);
+    }
+}
+
+#[test]
+fn the_reference_reads_what_we_write() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("new/tensors.safetensors");
+    let tensors = [TensorInfo::new("z \"quoted\"", Dtype::F32, &[1, 2]), TensorInfo::new("a", Dtype::F16, &[])];
+    let mut writer = TensorWriter::new(AtomicFile::create(&path).unwrap(), tensors, &[("format", "pt")]).unwrap();
+    writer.write_all(bytemuck::cast_slice(&[1.5f32, -2.0])).unwrap();
+    writer.write_all(&[0x00, 0x3C]).unwrap();
+    assert!(writer.write_all(&[0]).is_err());
+    writer.finish().unwrap().commit().unwrap();
+
+    assert_close("floats", &Tensors::open(&path).floats("z \"quoted\""), &[1.5, -2.0], 0.0);
+    let file = TensorFile::open(&path).unwrap();
+    assert_eq!(file.read_finite(file.tensor("a").unwrap()).unwrap(), [1.0]);
+    assert_eq!(file.header().metadata("format"), Some("pt"));
+    assert!(TensorWriter::new(Vec::new(), [TensorInfo::new("a", Dtype::U8, &[1])], &[]).unwrap().finish().is_err());
+}
+
+#[test]
+fn an_abandoned_write_leaves_the_old_file_and_nothing_else() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("kept");
+    std::fs::write(&path, "old").unwrap();
+    AtomicFile::create(&path).unwrap().write_all(b"new").unwrap();
+    assert_eq!(std::fs::read(&path).unwrap(), b"old");
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn damaged_files_are_named_with_their_cause() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.safetensors");
+    let whole = std::fs::read(fixture("llama/model.safetensors")).unwrap();
+    let entry =
+        |shape: &str, from, to: u64| format!(r#"{{"dtype":"F32","shape":{shape},"data_offsets":[{from},{to}]}}"#);
+    let cases = [
+        (whole[..whole.len() - 1].to_vec(), "cut off inside tensor `model.norm.weight`"),
+        (whole[..100].to_vec(), "cut off inside its header"),
+        (Vec::new(), "cut off"),
+        ([&whole[..], &[0]].concat(), "1 bytes follow"),
+        (b"version https://git-lfs.github.com/spec/v1".to_vec(), "git lfs pull"),
+        (vec![0xFF; 16], "header claims"),
+        (with_header(&format!(r#"{{"a":{}}}"#, entry("[2]", 0, 4))), "`a` is F32 [2]"),
+        (with_header(&format!(r#"{{"a":{}}}"#, entry("[4294967296,4294967296]", 0, u64::MAX))), "`a` is F32"),
+        (with_header(&format!(r#"{{"a":{},"b":{}}}"#, entry("[2]", 0, 8), entry("[1]", 4, 8))), "`b` starts at byte 4"),
+        (with_header(&format!(r#"{{"a":{},"a":{}}}"#, entry("[1]", 0, 4), entry("[1]", 4, 8))), "`a` is listed twice"),
+        (with_header(r#"{"a":{"dtype":"Q3"}}"#), "tensor `a`: unknown variant `Q3`"),
+    ];
+    for (bytes, cause) in cases {
+        std::fs::write(&path, bytes).unwrap();
+        assert_error(TensorFile::open(&path), &["model.safetensors", cause]);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_changed_header_is_refused_or_still_accounts_for_every_byte(at in 8..150usize, byte in 32..127u8) {
+        let mut bytes = std::fs::read(fixture("adam.safetensors")).unwrap();
+        bytes[at] = byte;
+        let mut rest = &bytes[..];
+        if let Ok(header) = Header::read(&mut rest, Path::new("changed")) {
+            prop_assert_eq!(header.tensors().iter().map(TensorInfo::bytes).sum::<usize>(), rest.len());
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! From a data file to a trained adapter: tokenizing, the training loop and evaluation.
+//!
+//! Everything runs in the caller's rayon pool, and nothing is printed.
+
+mod adapters;
+mod data;
+mod error;
+mod evaluation;
+mod order;
+mod record;
+mod settings;
+mod text;
+mod trainer;
+
+pub use adapters::load_adapters;
+pub use data::{DataReport, Dataset};
+pub use error::Error;
+pub use evaluation::{Evaluation, evaluate};
+pub use order::Curriculum;
+pub use record::Record;
+pub use settings::{Length, Schedule, Settings};
+pub use text::{TEXT_FILES, Tokenizer};
+pub use trainer::{Step, Trainer};

@@ -1,0 +1,107 @@
+//! Which rows each update sees.
+
+use tightfit_planner::Workload;
+use tightfit_quant_core::Random;
+
+use crate::{Dataset, Error, Length, Settings};
+
+/// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
+const MOST_ROWS_SEARCHED: usize = 1 << 22;
+
+/// A run's data and the order in which it is seen. The order of a step depends on the seed and the step alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Curriculum<'a> {
+    pub(crate) data: &'a Dataset,
+    pub(crate) evaluation: Option<&'a Dataset>,
+    pub(crate) settings: Settings,
+    batch_size: usize,
+}
+
+impl<'a> Curriculum<'a> {
+    /// `batch_size` rows go into an update; the last of an epoch may have fewer.
+    pub fn new(
+        data: &'a Dataset,
+        evaluation: Option<&'a Dataset>,
+        settings: Settings,
+        batch_size: usize,
+    ) -> Result<Self, Error> {
+        settings.validate()?;
+        if data.rows() == 0 {
+            return Err(Error::NoTargets);
+        }
+        if batch_size == 0 {
+            return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
+        }
+        Ok(Self { data, evaluation, settings, batch_size })
+    }
+
+    /// Updates in one pass over the data.
+    pub fn steps_per_epoch(&self) -> usize {
+        self.data.rows().div_ceil(self.batch_size)
+    }
+
+    /// Updates in the run.
+    pub fn steps(&self) -> usize {
+        match self.settings.length {
+            Length::Steps(steps) => steps,
+            Length::Epochs(epochs) => (epochs * self.steps_per_epoch() as f64).ceil() as usize,
+        }
+    }
+
+    /// Heap bytes of the data and its order.
+    pub fn bytes(&self) -> usize {
+        self.data.bytes() + self.evaluation.map_or(0, Dataset::bytes) + size_of::<usize>() * self.data.rows()
+    }
+
+    pub(crate) fn order(&self) -> Order<'a> {
+        Order { curriculum: *self, rows: vec![0; self.data.rows()], epoch: None }
+    }
+
+    /// The largest `measure` of any update's rows, unless the run is too long to look at.
+    fn largest(&self, measure: impl Fn(&[usize]) -> usize) -> Option<usize> {
+        let mut order = self.order();
+        let searchable = self.steps().saturating_mul(self.batch_size.min(self.data.rows())) <= MOST_ROWS_SEARCHED;
+        searchable.then(|| (0..self.steps()).map(|step| measure(order.rows(step))).max())?
+    }
+}
+
+impl Workload for Curriculum<'_> {
+    fn longest_row(&self) -> usize {
+        self.most_tokens(1)
+    }
+
+    fn most_tokens(&self, rows: usize) -> usize {
+        let tokens = |pass: &[usize]| pass.iter().map(|&row| self.data.inputs(row)).sum();
+        let largest = self.largest(|update| update.chunks(rows.max(1)).map(tokens).max().unwrap_or(0));
+        largest.unwrap_or_else(|| rows.saturating_mul(self.data.input_extent().0))
+    }
+
+    fn evaluation(&self) -> Option<(usize, usize)> {
+        self.evaluation.map(Dataset::input_extent)
+    }
+}
+
+/// The order of one epoch at a time.
+#[derive(Debug)]
+pub(crate) struct Order<'a> {
+    curriculum: Curriculum<'a>,
+    rows: Vec<usize>,
+    epoch: Option<usize>,
+}
+
+impl Order<'_> {
+    pub fn rows(&mut self, step: usize) -> &[usize] {
+        let Curriculum { settings, batch_size, .. } = self.curriculum;
+        let (epoch, within) = (step / self.curriculum.steps_per_epoch(), step % self.curriculum.steps_per_epoch());
+        if self.epoch.replace(epoch) != Some(epoch) {
+            let random = Random::new(settings.seed).named("order").fork(epoch as u64);
+            for row in 0..self.rows.len() {
+                self.rows[row] = row;
+                if settings.shuffle {
+                    self.rows.swap(row, (random.bits(row as u64) % (row as u64 + 1)) as usize);
+                }
+            }
+        }
+        self.rows.chunks(batch_size).nth(within).expect("the step lies in the epoch")
+    }
+}

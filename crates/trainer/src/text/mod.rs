@@ -1,0 +1,118 @@
+//! From messages to tokens, with the assistant's tokens marked.
+
+mod template;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::Error;
+use template::{Template, token_text};
+
+const TOKENIZER_FILE: &str = "tokenizer.json";
+const CONFIG_FILE: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+
+/// The files of a model's folder that [`Tokenizer::load`] reads. Only the first is required.
+pub const TEXT_FILES: &[&str] = &[TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Message {
+    pub role: String,
+    pub content: String,
+}
+
+/// A token id, and whether the model is trained to produce it.
+pub(crate) type Marked = (u32, bool);
+
+/// A model's tokenizer and chat template.
+#[derive(Debug)]
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Template,
+    vocabulary: usize,
+    /// What the tokenizer puts before plain text, and the stop token.
+    frame: (Vec<u32>, Option<u32>),
+}
+
+impl Tokenizer {
+    /// Reads a model's folder. Token ids must stay below `vocabulary`, the number of the model's embeddings.
+    pub fn load(folder: &Path, vocabulary: usize) -> Result<Self, Error> {
+        let path = folder.join(TOKENIZER_FILE);
+        if !path.exists() {
+            let advice = "it is missing. Load the tokenizer with transformers and call `save_pretrained` to make it";
+            return Err(Error::content(&path, advice));
+        }
+        let mut inner: tokenizers::Tokenizer = tightfit_store::read_json(&path)?;
+        let unusable = |error| Error::content(&path, format!("it cannot be used: {error}"));
+        inner.with_padding(None).with_truncation(None).map_err(unusable)?;
+        let framed = inner.encode("a", true).map_err(unusable)?;
+        let added = framed.get_ids().iter().zip(framed.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
+        let start: Vec<u32> = added.map(|(id, _)| *id).collect();
+        // Templates write their own special tokens, and post-processing would also trim the offsets that mark targets.
+        inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
+
+        let mut config = Map::new();
+        for path in [SPECIAL_TOKENS_FILE, CONFIG_FILE].map(|name| folder.join(name)).iter().filter(|path| path.exists())
+        {
+            config.extend(
+                tightfit_store::read_json::<Map<String, Value>>(path)?
+                    .into_iter()
+                    .filter(|(_, value)| !value.is_null()),
+            );
+        }
+        let stop = token_text(&config, "eos_token").and_then(|text| inner.token_to_id(text));
+        Ok(Self {
+            template: Template::load(folder, &config, !start.is_empty())?,
+            inner,
+            vocabulary,
+            frame: (start, stop),
+        })
+    }
+
+    /// Whether the model has no chat template, so that conversations take tightfit's plain format.
+    pub fn uses_plain_format(&self) -> bool {
+        self.template.is_plain
+    }
+
+    /// Each token of `text`, with the byte at which it ends.
+    pub(crate) fn encode(&self, text: &str) -> Result<Vec<(u32, usize)>, String> {
+        let encoding = self.inner.encode(text, false).map_err(|error| format!("it cannot be tokenized: {error}"))?;
+        if let Some(at) = encoding.get_ids().iter().position(|&id| id as usize >= self.vocabulary) {
+            let (token, id) = (&encoding.get_tokens()[at], encoding.get_ids()[at]);
+            return Err(format!(
+                "it has the token {token:?}, whose id {id} is beyond the model's {} embeddings",
+                self.vocabulary
+            ));
+        }
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end)).collect())
+    }
+
+    /// A document, all of it trained, ending in the stop token.
+    pub(crate) fn encode_document(&self, text: &str) -> Result<Vec<Marked>, String> {
+        let ids =
+            self.frame.0.iter().copied().chain(self.encode(text)?.into_iter().map(|(id, _)| id)).chain(self.frame.1);
+        Ok(ids.map(|id| (id, true)).collect())
+    }
+
+    /// Marks what the template adds for each assistant turn after its generation prompt. Marks go by bytes, so a token
+    /// that spans the join is trained.
+    pub(crate) fn encode_chat(&self, messages: &[Message]) -> Result<Vec<Marked>, String> {
+        let whole = self.template.render(messages, false)?;
+        let mut answers = Vec::new();
+        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
+            let (before, through) =
+                (self.template.render(&messages[..turn], true)?, self.template.render(&messages[..=turn], false)?);
+            if !(through.starts_with(&before) && whole.starts_with(&through)) {
+                return Err(format!(
+                    "the model's chat template rewrites earlier text when it adds turn {}, so that answer cannot be marked",
+                    turn + 1
+                ));
+            }
+            answers.push(before.len()..through.len());
+        }
+        let is_answer = |end: usize| answers.iter().any(|answer| answer.contains(&end.wrapping_sub(1)));
+        Ok(self.encode(&whole)?.into_iter().map(|(id, end)| (id, is_answer(end))).collect())
+    }
+}

@@ -1,0 +1,4 @@
+//! Tests of the public interface, in one program so that they link once.
+
+mod data;
+mod training;

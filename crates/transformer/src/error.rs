@@ -1,0 +1,20 @@
+use tightfit_model::Slot;
+
+/// Why a pass could not run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error(transparent)]
+    Tensor(#[from] tightfit_quant_core::Error),
+    #[error(transparent)]
+    Adapter(#[from] tightfit_lora::Error),
+    #[error("{what} is {actual}, but the most is {most}")]
+    TooLarge { what: &'static str, actual: usize, most: usize },
+    #[error("the {what} for {slot:?} is missing")]
+    Missing { what: &'static str, slot: Slot },
+}
+
+pub(crate) fn check_at_most(what: &'static str, actual: usize, most: usize) -> Result<(), Error> {
+    if actual <= most { Ok(()) } else { Err(Error::TooLarge { what, actual, most }) }
+}

@@ -1,0 +1,172 @@
+//! The loss over the vocabulary, a chunk of it at a time and for target positions only.
+//!
+//! The gradient of a row is the probability-weighted mean of the head's rows, less the target's row. That mean is
+//! accumulated against a running maximum, so one pass gives both loss and gradient, and no whole row of logits exists.
+
+use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayViewMut2, Axis, s};
+use tightfit_quant_core::simd::Simd;
+use tightfit_quant_core::{Matrix, Output, Product, Scratch, dispatch, matmul, parallel};
+
+use crate::buffers::{Buffer, Work};
+use crate::ops::softmax;
+use crate::{Batch, Error};
+
+pub(crate) const VOCABULARY_CHUNK: usize = 2048;
+/// For each target: the largest logit so far, the sum of exponentials below it, and the target's logit.
+pub(crate) const STATS: usize = 3;
+const ROWS_PER_TASK: usize = 8;
+
+pub(crate) struct Head<'a> {
+    pub weight: Matrix<'a>,
+    pub batch: &'a Batch,
+}
+
+/// What the backward pass wants from the head.
+pub(crate) struct Wanted<'a> {
+    /// The factor on every target's loss.
+    pub loss_scale: f32,
+    pub d_weight: Option<&'a mut Array2<f32>>,
+}
+
+fn flat(buffer: &mut ArrayRef2<f32>) -> &mut [f32] {
+    buffer.as_slice_mut().expect("buffers are row-major")
+}
+
+impl Head<'_> {
+    /// The summed loss of `work.normed`, which is used up. If wanted, its gradient goes to `work.d_normed`.
+    pub fn loss(
+        &self,
+        work: &mut Work<Buffer<'_>>,
+        wanted: Option<Wanted<'_>>,
+        scratch: &mut Scratch,
+    ) -> Result<f64, Error> {
+        let (targets, width) = (self.batch.targets().count(), work.normed.ncols());
+        for (row, (position, _)) in self.batch.targets().enumerate() {
+            flat(&mut work.normed).copy_within(position * width..(position + 1) * width, row * width);
+        }
+        let stats = &mut flat(&mut work.stats).as_chunks_mut().0[..targets];
+        stats.fill([f32::NEG_INFINITY, 0.0, 0.0]);
+        let hidden = work.normed.slice(s![..targets, ..]);
+        let mut mean = wanted.is_some().then(|| work.d_normed.slice_mut(s![..targets, ..]));
+        mean.iter_mut().for_each(|mean| mean.fill(0.0));
+
+        for (first, rows) in self.chunks() {
+            let mut logits = chunk_logits(&hidden, rows, &mut work.logits, scratch)?;
+            for (row, column) in self.targets_in(first, rows) {
+                stats[row][2] = logits[[row, column]];
+            }
+            let means = mean.iter_mut().flat_map(|mean| flat(mean).chunks_mut(ROWS_PER_TASK * width));
+            let tasks = flat(&mut logits).chunks_mut(ROWS_PER_TASK * rows.dim().0).zip(stats.chunks_mut(ROWS_PER_TASK));
+            parallel::for_each(
+                tasks.zip(means.map(Some).chain(std::iter::repeat_with(|| None))),
+                |((logits, stats), means)| {
+                    dispatch!(absorb_chunk(logits, stats, means));
+                },
+            );
+            if let Some(mean) = &mut mean {
+                matmul(&[Product::new(logits.view(), rows)], Output::Add(mean.view_mut()), scratch)?;
+            }
+        }
+        let loss = stats.iter().map(|&[largest, sum, target]| f64::from(largest - target) + f64::from(sum).ln()).sum();
+
+        let Some(Wanted { loss_scale, d_weight }) = wanted else { return Ok(loss) };
+        if let Some(d_weight) = d_weight {
+            self.add_weight_gradient(&hidden, stats, &mut work.logits, loss_scale, d_weight, scratch)?;
+        }
+        self.spread_gradient(stats, loss_scale, &mut work.d_normed, &mut flat(&mut work.normed)[..width])?;
+        Ok(loss)
+    }
+
+    /// Each chunk of the head's rows, with the first token in it.
+    fn chunks(&self) -> impl Iterator<Item = (usize, Matrix<'_>)> {
+        let vocabulary = self.weight.dim().0;
+        let rows = move |first| self.weight.rows(first..vocabulary.min(first + VOCABULARY_CHUNK)).expect("in range");
+        (0..vocabulary).step_by(VOCABULARY_CHUNK).map(move |first| (first, rows(first)))
+    }
+
+    /// The place in a chunk's logits of each target that falls in it.
+    fn targets_in(&self, first: usize, rows: Matrix<'_>) -> impl Iterator<Item = (usize, usize)> {
+        let chunk = first..first + rows.dim().0;
+        let targets = self.batch.targets().enumerate();
+        targets.filter_map(move |(row, (_, label))| chunk.contains(&label).then(|| (row, label - first)))
+    }
+
+    /// Needs the final statistics, and so the logits a second time.
+    fn add_weight_gradient(
+        &self,
+        hidden: &ArrayRef2<f32>,
+        stats: &[[f32; STATS]],
+        memory: &mut ArrayRef2<f32>,
+        loss_scale: f32,
+        d_weight: &mut Array2<f32>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        tightfit_quant_core::Error::check_shape(
+            "the head's gradient",
+            d_weight.shape(),
+            &<[usize; 2]>::from(self.weight.dim()),
+        )?;
+        for ((first, rows), d_rows) in self.chunks().zip(d_weight.axis_chunks_iter_mut(Axis(0), VOCABULARY_CHUNK)) {
+            let mut d_logits = chunk_logits(hidden, rows, memory, scratch)?;
+            parallel::for_each(
+                flat(&mut d_logits).chunks_mut(rows.dim().0).zip(stats),
+                |(logits, &[largest, sum, _])| {
+                    use softmax::exponentiate;
+                    dispatch!(exponentiate(logits, largest + sum.ln()));
+                },
+            );
+            self.targets_in(first, rows).for_each(|place| d_logits[place] -= 1.0);
+            matmul(&[Product::new(d_logits.t(), hidden.view()).scaled(loss_scale)], Output::Add(d_rows), scratch)?;
+        }
+        Ok(())
+    }
+
+    /// Finishes each target's gradient from its unnormalised mean, and moves it from the front to its own position.
+    fn spread_gradient(
+        &self,
+        stats: &[[f32; STATS]],
+        loss_scale: f32,
+        gradient: &mut ArrayRef2<f32>,
+        target_row: &mut [f32],
+    ) -> Result<(), Error> {
+        let (gradient, width) = (flat(gradient), target_row.len());
+        let mut end = gradient.len();
+        for ((row, [_, sum, _]), (position, label)) in stats.iter().enumerate().rev().zip(self.batch.targets().rev()) {
+            self.weight.read_row(label, target_row)?;
+            gradient.copy_within(row * width..(row + 1) * width, position * width);
+            let (own, after) = gradient[position * width..end].split_at_mut(width);
+            own.iter_mut().zip(&*target_row).for_each(|(mean, target)| *mean = (*mean / sum - target) * loss_scale);
+            after.fill(0.0);
+            end = position * width;
+        }
+        gradient[..end].fill(0.0);
+        Ok(())
+    }
+}
+
+fn chunk_logits<'a>(
+    hidden: &ArrayRef2<f32>,
+    rows: Matrix<'_>,
+    memory: &'a mut ArrayRef2<f32>,
+    scratch: &mut Scratch,
+) -> Result<ArrayViewMut2<'a, f32>, Error> {
+    let mut logits =
+        ArrayViewMut2::from_shape((hidden.nrows(), rows.dim().0), flat(memory)).expect("sized for a chunk");
+    matmul(&[Product::new(hidden.view(), rows.t())], Output::Set(logits.view_mut()), scratch)?;
+    Ok(logits)
+}
+
+/// Turns logits into exponentials below each row's new maximum, and brings its running sums to that maximum.
+#[inline(always)]
+fn absorb_chunk<S: Simd>(s: S, logits: &mut [f32], stats: &mut [[f32; STATS]], means: Option<&mut [f32]>) {
+    let rows = stats.len();
+    let mut means = means.map(|means| means.chunks_mut(means.len() / rows));
+    for (logits, [largest, sum, _]) in logits.chunks_mut(logits.len() / rows).zip(stats) {
+        let raised = softmax::largest(s, logits).max(*largest);
+        let shrink = (*largest - raised).exp();
+        (*largest, *sum) = (raised, *sum * shrink + softmax::exponentiate(s, logits, raised));
+        if let Some(mean) = means.as_mut().and_then(Iterator::next).filter(|_| shrink != 1.0) {
+            softmax::scale(s, mean, shrink);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! A projection: a weight, perhaps a bias, and perhaps an adapter.
+
+use tightfit_lora::{Adapter, LoraLinear};
+use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayView2, aview1, aview2};
+use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
+
+use crate::Error;
+
+pub(crate) struct Linear<'a> {
+    pub weight: Matrix<'a>,
+    pub bias: Option<&'a [f32]>,
+    /// With what it saves between the passes.
+    pub adapter: Option<(&'a Adapter, &'a mut [f32])>,
+}
+
+impl Linear<'_> {
+    pub fn forward(self, x: &ArrayRef2<f32>, mut y: Output<'_>, scratch: &mut Scratch) -> Result<(), Error> {
+        match self.adapter {
+            Some((adapter, saved)) => {
+                LoraLinear::new(self.weight, adapter)?.forward(x.view(), y.reborrow(), saved, scratch)?
+            }
+            None => matmul(&[Product::new(x.view(), self.weight.t())], y.reborrow(), scratch)?,
+        }
+        if let Some(bias) = self.bias {
+            let mut y = y.view_mut();
+            TensorError::check_shape("a bias", &[bias.len()], &[y.ncols()])?;
+            y += &aview1(bias);
+        }
+        Ok(())
+    }
+
+    /// Saves what the backward pass needs, without computing the output.
+    pub fn save(self, x: &ArrayRef2<f32>, scratch: &mut Scratch) -> Result<(), Error> {
+        let Some((adapter, saved)) = self.adapter else { return Ok(()) };
+        Ok(LoraLinear::new(self.weight, adapter)?.save(x.view(), saved, scratch)?)
+    }
+
+    /// The gradients of the adapter and of `x`.
+    pub fn backward(
+        self,
+        x: &ArrayRef2<f32>,
+        dy: &ArrayRef2<f32>,
+        dx: Option<Output<'_>>,
+        d_adapter: Option<&mut tightfit_lora::Gradients>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        if let Some(((adapter, saved), d_adapter)) = self.adapter.zip(d_adapter) {
+            LoraLinear::new(self.weight, adapter)?.backward(x.view(), dy.view(), dx, saved, d_adapter, scratch)?;
+        } else if let Some(dx) = dx {
+            matmul(&[Product::new(dy.view(), self.weight)], dx, scratch)?;
+        }
+        Ok(())
+    }
+}
+
+/// Adds `dyᵀ·x` to a weight's gradient, if it has one.
+pub(crate) fn add_weight_gradient(
+    x: ArrayView2<'_, f32>,
+    dy: &ArrayRef2<f32>,
+    gradient: Option<&mut Array2<f32>>,
+    scratch: &mut Scratch,
+) -> Result<(), TensorError> {
+    gradient.map_or(Ok(()), |gradient| matmul(&[Product::new(dy.t(), x)], Output::Add(gradient.view_mut()), scratch))
+}
+
+/// Adds the sum of `rows` to a vector's gradient, if it has one.
+pub(crate) fn add_row_sum(
+    rows: &ArrayRef2<f32>,
+    gradient: Option<&mut Array2<f32>>,
+    scratch: &mut Scratch,
+) -> Result<(), TensorError> {
+    let one = aview2(&[[1.0]]);
+    add_weight_gradient(
+        rows.view(),
+        &one.broadcast((rows.nrows(), 1)).expect("one value broadcasts"),
+        gradient,
+        scratch,
+    )
+}

@@ -1,0 +1,66 @@
+//! What a pass borrows: weights, adapters and gradients.
+
+use tightfit_lora::Adapter;
+use tightfit_model::{Architecture, Layer, Slot, Slots, Tensor, Weights};
+use tightfit_quant_core::ndarray::Array2;
+
+use crate::Error;
+
+/// Each adapter sits in the slot of the weight that it adapts.
+pub type Adapters = Slots<Adapter>;
+
+/// Lends weights to a pass, a layer at a time, so that they need not all be in memory.
+pub trait WeightSource {
+    /// The weights of one layer.
+    fn layer(&mut self, index: usize) -> Result<&Layer<Tensor>, Error>;
+
+    /// One tensor.
+    fn tensor(&mut self, slot: Slot) -> Result<&Tensor, Error>;
+}
+
+impl WeightSource for &Weights {
+    fn layer(&mut self, index: usize) -> Result<&Layer<Tensor>, Error> {
+        let too_large = Error::TooLarge { what: "the number of layers", actual: index + 1, most: self.layers().len() };
+        self.layers().get(index).ok_or(too_large)
+    }
+
+    fn tensor(&mut self, slot: Slot) -> Result<&Tensor, Error> {
+        self.get(slot).ok_or(Error::Missing { what: "weight", slot })
+    }
+}
+
+/// Accumulated gradients. What has no entry is frozen.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gradients {
+    /// Every adapter that a pass uses needs an entry.
+    pub adapters: Slots<tightfit_lora::Gradients>,
+    /// Any weight may have an entry. A vector's is one row.
+    pub weights: Slots<Array2<f32>>,
+}
+
+impl Gradients {
+    /// Zero gradients for every adapter, and none for the weights.
+    pub fn for_adapters(architecture: &Architecture, adapters: &Adapters) -> Self {
+        let mut gradients = Self { adapters: Slots::new(architecture), weights: Slots::new(architecture) };
+        for spec in architecture.tensors() {
+            if let Some(adapter) = adapters.get(spec.slot) {
+                gradients.adapters.insert(spec.slot, adapter.zero_gradients());
+            }
+        }
+        gradients
+    }
+
+    /// Every tensor: the adapters', then the weights'.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        let weights = self.weights.values_mut().filter_map(|gradient| gradient.as_slice_memory_order_mut());
+        self.adapters.values_mut().flat_map(tightfit_lora::Gradients::tensors_mut).chain(weights)
+    }
+
+    /// How many layers, counted from the last, the backward pass has to go through.
+    pub(crate) fn depth(&self) -> usize {
+        let layers = self.adapters.layers().iter().zip(self.weights.layers());
+        let frozen = layers.take_while(|(adapters, weights)| adapters.values().count() + weights.values().count() == 0);
+        self.adapters.layers().len() - if self.weights.get(Slot::Embedding).is_some() { 0 } else { frozen.count() }
+    }
+}

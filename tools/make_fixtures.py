@@ -1,0 +1,181 @@
+#!/usr/bin/env python3
+"""Writes `fixtures/` with transformers, PEFT and bitsandbytes. All weights and texts in it are made up here."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import bitsandbytes.functional as bnb
+import torch
+from finetune import IGNORE, collate, keep_training_layout
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+VOCAB = 300
+TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'].strip() }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+CHATS = [
+    ["What is the colour of the sky?", "The sky is blue."],
+    ["Name a fruit.", "A pear.", "And another, s'il vous plaît?", "A plum, or a crème brûlée if you must."],
+    ["2 + 2", "4"],
+]
+
+
+def save(tensors: dict[str, torch.Tensor], name: str) -> None:
+    save_file({key: value.detach().contiguous().clone() for key, value in tensors.items()}, FIXTURES / name)
+
+
+def four_bit_tensors() -> None:
+    """Inputs with the codes, scales and decoded values that bitsandbytes gives them."""
+    torch.manual_seed(0)
+    tensors = {"dynamic_map": bnb.create_dynamic_map()}
+    cases = {"one": ((1, 1), 64), "odd": ((3, 5), 64), "crossing": ((7, 45), 32), "nested": ((129, 65), 32)}
+    for case, (shape, block) in cases.items():
+        values = torch.randn(shape) * torch.rand(shape[0], 1)
+        if case == "crossing":
+            values.view(-1)[block : 2 * block] = 0
+        tensors[f"{case}.values"] = values
+        for code in ("nf4", "fp4"):
+            codes, state = bnb.quantize_4bit(values, blocksize=block, quant_type=code)
+            tensors[f"{case}.{code}.codes"], tensors[f"{case}.{code}.scales"] = codes, state.absmax
+            codes, state = bnb.quantize_4bit(values, blocksize=block, quant_type=code, compress_statistics=True)
+            tensors[f"{case}.{code}.double"] = bnb.dequantize_4bit(codes, state)
+    for code in ("nf4", "fp4"):
+        levels = bnb.get_4bit_type(code, device="cpu").sort().values
+        midpoints = (levels[:-1] + levels[1:]) / 2
+        values = torch.cat([midpoints, midpoints.nextafter(torch.tensor(1.0)), torch.tensor([1.0, -0.0])])
+        tensors[f"ties.{code}.values"] = values
+        tensors[f"ties.{code}.codes"] = bnb.quantize_4bit(values, blocksize=32, quant_type=code)[0]
+    save(tensors, "bitsandbytes.safetensors")
+
+
+def adam_runs() -> None:
+    """Weights after 100 steps of PyTorch's optimizers on fixed gradients."""
+    torch.manual_seed(0)
+    start, gradients = torch.randn(37) / 2, torch.randn(100, 37) * torch.logspace(-6, 1, 37)
+    tensors = {"start": start, "gradients": gradients}
+    for name, kind in {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}.items():
+        weights = torch.nn.Parameter(start.clone())
+        optimizer = kind([weights], lr=1e-2, weight_decay=0.1)
+        for gradient in gradients:
+            weights.grad = gradient.clone()
+            optimizer.step()
+        tensors[name] = weights
+    save(tensors, "adam.safetensors")
+
+
+def make_tokenizer() -> Any:
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCAB, special_tokens=["<|start|>", "<|end|>"], initial_alphabet=alphabet)
+    core.train_from_iterator([turn for chat in CHATS for turn in chat] + ["user", "assistant"] * 3, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def encode(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[list[int], list[int]]:
+    def ids(turns: list[dict[str, str]], prompt: bool = False) -> list[int]:
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=prompt, return_dict=False)
+
+    whole = ids(messages)
+    labels = [IGNORE] * len(whole)
+    for turn in range(1, len(messages), 2):
+        span = slice(len(ids(messages[:turn], prompt=True)), len(ids(messages[: turn + 1])))
+        labels[span] = whole[span]
+    return whole, labels
+
+
+def randomize(model: Any, part: str, mean: float, deviation: float) -> None:
+    for name, weights in model.named_parameters():
+        if part in name:
+            weights.data.normal_(mean, deviation)
+
+
+def observe(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
+    """The last row's logits, the batch's loss, and every gradient."""
+    output = model(**batch)
+    output.loss.backward()
+    seen = {f"{prefix}.loss": output.loss, f"{prefix}.logits": output.logits[-1, : batch["attention_mask"][-1].sum()]}
+    for name, weights in model.named_parameters():
+        if weights.grad is not None:
+            seen[f"{prefix}.{name.removeprefix('base_model.model.').replace('.default', '')}"] = weights.grad
+    model.zero_grad()
+    return seen
+
+
+def training_losses(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    trainable = [weights for weights in model.parameters() if weights.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-2, weight_decay=0.0)
+    losses = []
+    for _ in range(6):
+        loss = model(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
+def tiny_llama(name: str, tokenizer: Any, batch: dict[str, torch.Tensor], shard: str, **settings: Any) -> None:
+    torch.manual_seed(0)
+    folder, adapter = FIXTURES / name, FIXTURES / f"{name}-adapter"
+    config = LlamaConfig(vocab_size=VOCAB, num_hidden_layers=2, initializer_range=0.15, **settings)
+    model = LlamaForCausalLM(config)
+    randomize(model, "norm", 1.0, 0.2)
+    randomize(model, "bias", 0.0, 0.2)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard)
+    tokenizer.save_pretrained(folder)
+
+    def load(**options: Any) -> Any:
+        model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
+        keep_training_layout(model)
+        return model
+
+    expected = observe(load(), batch, "full") | {"full.training": training_losses(load(), batch)}
+    model = get_peft_model(load(), LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", task_type="CAUSAL_LM"))
+    randomize(model, "lora_B", 0.0, 0.1)
+    model.peft_config["default"].base_model_name_or_path = name
+    model.save_pretrained(adapter, save_embedding_layers=False)
+    (adapter / "README.md").unlink()
+    expected |= observe(model, batch, "lora") | {"lora.training": training_losses(model, batch)}
+    # bitsandbytes' CPU kernel decodes wrongly where blocks cross rows of even length.
+    if config.hidden_size % 64 == 0:
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = PeftModel.from_pretrained(load(quantization_config=nf4), adapter, is_trainable=True)
+        expected |= observe(model, batch, "qlora")
+    save(expected, f"{name}-expected.safetensors")
+
+
+def main() -> None:
+    for folder in FIXTURES.glob("llama*/"):
+        shutil.rmtree(folder)
+    four_bit_tensors()
+    adam_runs()
+
+    tokenizer = make_tokenizer()
+    roles = ["user", "assistant"]
+    chats = [[{"role": roles[turn % 2], "content": text} for turn, text in enumerate(chat)] for chat in CHATS]
+    (FIXTURES / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    examples = [encode(tokenizer, chat) for chat in chats]
+    rows = [{"ids": ids, "targets": [label != IGNORE for label in labels]} for ids, labels in examples]
+    (FIXTURES / "chats-tokens.json").write_text(json.dumps(rows) + "\n")
+
+    batch = collate(examples)
+    tied = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    tiny_llama("llama", tokenizer, batch, "1GB", tie_word_embeddings=True, **tied)
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope["original_max_position_embeddings"] = 32
+    biased = {"hidden_size": 30, "intermediate_size": 50, "num_attention_heads": 3, "num_key_value_heads": 1}
+    options = {"head_dim": 20, "attention_bias": True, "mlp_bias": True, "rope_parameters": rope}
+    tiny_llama("llama-biased", tokenizer, batch, "40KB", **biased, **options)
+
+
+if __name__ == "__main__":
+    main()
