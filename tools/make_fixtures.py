@@ -3,6 +3,7 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from finetune import IGNORE, collate, keep_training_layout
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 VOCAB = 300
@@ -89,6 +90,33 @@ def encode(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[list[int], l
         span = slice(len(ids(messages[:turn], prompt=True)), len(ids(messages[: turn + 1])))
         labels[span] = whole[span]
     return whole, labels
+
+
+def tokenizer_classes() -> None:
+    """Tokenizers whose files split text one way and whose classes another, with the ids that transformers gives."""
+    text = "the sky is     30 km<|end|>the sky"
+    cases = []
+    for settings in (
+        {"tokenizer_class": "GPT2Tokenizer"},
+        {"tokenizer_class": "LlamaTokenizer"},
+        {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
+        {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False},
+    ):
+        core = Tokenizer(models.BPE())
+        if settings["tokenizer_class"] == "GPT2Tokenizer":
+            steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+            core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+        else:
+            core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        core.train_from_iterator(text.split("<|end|>"), trainers.BpeTrainer(vocab_size=22, special_tokens=["<|end|>"]))
+        config = settings | dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|end|>")
+        with tempfile.TemporaryDirectory() as folder:
+            core.save(f"{folder}/tokenizer.json")
+            shutil.copy(FIXTURES / "llama/config.json", folder)
+            Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
+            ids = AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False).input_ids
+        cases.append({"tokenizer": json.loads(core.to_str()), "config": config, "text": text, "ids": ids})
+    (FIXTURES / "tokenizer-classes.json").write_text(json.dumps(cases) + "\n")
 
 
 def randomize(model: Any, part: str, mean: float, deviation: float) -> None:
@@ -175,6 +203,7 @@ def main() -> None:
     biased = {"hidden_size": 30, "intermediate_size": 50, "num_attention_heads": 3, "num_key_value_heads": 1}
     options = {"head_dim": 20, "attention_bias": True, "mlp_bias": True, "rope_parameters": rope}
     tiny_llama("llama-biased", tokenizer, batch, "40KB", **biased, **options)
+    tokenizer_classes()
 
 
 if __name__ == "__main__":

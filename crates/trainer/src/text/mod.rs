@@ -1,5 +1,6 @@
 //! From messages to tokens, with the assistant's tokens marked.
 
+mod class;
 mod template;
 
 use std::path::Path;
@@ -45,14 +46,6 @@ impl Tokenizer {
             return Err(Error::content(&path, advice));
         }
         let mut inner: tokenizers::Tokenizer = tightfit_store::read_json(&path)?;
-        let unusable = |error| Error::content(&path, format!("it cannot be used: {error}"));
-        inner.with_padding(None).with_truncation(None).map_err(unusable)?;
-        let framed = inner.encode("a", true).map_err(unusable)?;
-        let added = framed.get_ids().iter().zip(framed.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
-        let start: Vec<u32> = added.map(|(id, _)| *id).collect();
-        // Templates write their own special tokens, and post-processing would also trim the offsets that mark targets.
-        inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
-
         let mut config = Map::new();
         for path in [SPECIAL_TOKENS_FILE, CONFIG_FILE].map(|name| folder.join(name)).iter().filter(|path| path.exists())
         {
@@ -62,6 +55,15 @@ impl Tokenizer {
                     .filter(|(_, value)| !value.is_null()),
             );
         }
+        let unusable = |error| Error::content(&path, format!("it cannot be used: {error}"));
+        inner.with_padding(None).with_truncation(None).map_err(unusable)?;
+        class::split_as_class(&mut inner, &config).map_err(unusable)?;
+        let framed = inner.encode("a", true).map_err(unusable)?;
+        let added = framed.get_ids().iter().zip(framed.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
+        let start: Vec<u32> = added.map(|(id, _)| *id).collect();
+        // Templates write their own special tokens, and post-processing would also trim the offsets that mark targets.
+        inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
+
         let stop = token_text(&config, "eos_token").and_then(|text| inner.token_to_id(text));
         Ok(Self {
             template: Template::load(folder, &config, !start.is_empty())?,

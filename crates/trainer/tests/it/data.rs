@@ -63,6 +63,17 @@ fn ids_and_targets_equal_those_from_transformers() {
 }
 
 #[test]
+fn a_tokenizers_class_overrides_its_file_as_in_transformers() {
+    for case in read_json(fixture("tokenizer-classes.json")).as_array().unwrap() {
+        let folder = Folder::new();
+        edit_json(folder.path().join("tokenizer.json"), |file| *file = case["tokenizer"].clone());
+        edit_json(folder.path().join("tokenizer_config.json"), |file| *file = case["config"].clone());
+        let data = folder.read("data.txt", case["text"].as_str().unwrap(), 512).unwrap().0;
+        assert_eq!(Value::from_iter(data.row(0).map(|(id, _)| id)), case["ids"], "{}", case["config"]);
+    }
+}
+
+#[test]
 fn every_shape_of_row_gives_the_same_conversation() {
     let folder = Folder::new();
     let rows = [
