@@ -29,7 +29,7 @@ pub enum Command {
     /// Say how much memory a run needs at most, and whether it fits
     Plan(PlanOptions),
     /// Fine-tune a model and write a PEFT adapter
-    Train(TrainOptions),
+    Train(Box<TrainOptions>),
     /// Measure a model's loss on a data file
     Eval(EvalOptions),
 }

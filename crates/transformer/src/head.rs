@@ -88,7 +88,7 @@ impl Head<'_> {
     fn targets_in(&self, first: usize, rows: Matrix<'_>) -> impl Iterator<Item = (usize, usize)> {
         let chunk = first..first + rows.dim().0;
         let targets = self.batch.targets().enumerate();
-        targets.filter_map(move |(row, (_, label))| chunk.contains(&label).then(|| (row, label - first)))
+        targets.filter(move |(_, (_, label))| chunk.contains(label)).map(move |(row, (_, label))| (row, label - first))
     }
 
     /// Needs the final statistics, and so the logits a second time.

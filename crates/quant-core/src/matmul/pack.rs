@@ -83,6 +83,7 @@ fn pack_transposed<S: Simd>(s: S, source: impl Rows, panel: &mut [Line], staging
         if lanes < LANES {
             staging.fill([[0.0; LANES]; LANES]);
         }
+        #[allow(clippy::needless_range_loop, reason = "the lane is the inner index")]
         for lane in 0..lanes {
             source.read(
                 s,

@@ -18,11 +18,13 @@ pub struct Quantizer {
     scale_limits: (f32, f32),
 }
 
+type Reader<'a, E> = dyn Fn(usize, &mut [f32]) -> Result<(), E> + Sync + 'a;
+
 /// The values to pack, read a chunk at a time.
 struct Source<'a, E> {
     shape: &'a [usize],
     format: Format,
-    read: &'a (dyn Fn(usize, &mut [f32]) -> Result<(), E> + Sync),
+    read: &'a Reader<'a, E>,
 }
 
 impl<E: From<Error>> Source<'_, E> {

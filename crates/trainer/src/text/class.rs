@@ -11,7 +11,9 @@ pub(super) fn split_as_class(tokenizer: &mut Tokenizer, config: &Map<String, Val
     let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
     let is_byte_level = matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_)));
     let splitter: PreTokenizerWrapper = match (class.trim_end_matches("Fast"), tokenizer.get_model()) {
-        ("GPT2Tokenizer", ModelWrapper::BPE(_)) => ByteLevel::new(flag("add_prefix_space") == Some(true), true, true).into(),
+        ("GPT2Tokenizer", ModelWrapper::BPE(_)) => {
+            ByteLevel::new(flag("add_prefix_space") == Some(true), true, true).into()
+        }
         ("LlamaTokenizer", ModelWrapper::BPE(_)) if !is_byte_level => {
             let prepend = match (flag("add_prefix_space"), flag("legacy")) {
                 (Some(false), _) => PrependScheme::Never,
