@@ -169,7 +169,8 @@ def tiny_llama(name: str, tokenizer: Any, batch: dict[str, torch.Tensor], shard:
     expected = observe(load(), batch, "full") | {"full.training": training_losses(load(), batch)}
     model = get_peft_model(load(), LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", task_type="CAUSAL_LM"))
     randomize(model, "lora_B", 0.0, 0.1)
-    model.peft_config["default"].base_model_name_or_path = name
+    adapter_config = model.peft_config["default"]
+    adapter_config.base_model_name_or_path, adapter_config.target_modules = name, sorted(adapter_config.target_modules)
     model.save_pretrained(adapter, save_embedding_layers=False)
     (adapter / "README.md").unlink()
     expected |= observe(model, batch, "lora") | {"lora.training": training_losses(model, batch)}
@@ -179,6 +180,33 @@ def tiny_llama(name: str, tokenizer: Any, batch: dict[str, torch.Tensor], shard:
         model = PeftModel.from_pretrained(load(quantization_config=nf4), adapter, is_trainable=True)
         expected |= observe(model, batch, "qlora")
     save(expected, f"{name}-expected.safetensors")
+
+
+def prequantized(batch: dict[str, torch.Tensor]) -> None:
+    """The tiny model as transformers saves it quantized, with the losses and weights that it decodes to."""
+    four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    # bf16 storage relabels the codes' bytes, and a list of modules to skip leaves one in floats.
+    unusual = {"bnb_4bit_quant_storage": torch.bfloat16, "llm_int8_skip_modules": ["lm_head", "o_proj"]}
+    cases = {
+        "nf4": four_bit | {"bnb_4bit_use_double_quant": True},
+        "fp4": {"load_in_4bit": True},
+        "mixed": four_bit | unusual,
+        "int8": {"load_in_8bit": True},
+    }
+    expected = {}
+    for case, settings in cases.items():
+        options = {"quantization_config": BitsAndBytesConfig(**settings), "dtype": torch.float32, "device_map": "cpu"}
+        model = LlamaForCausalLM.from_pretrained(FIXTURES / "llama", **options)
+        keep_training_layout(model)
+        model.save_pretrained(FIXTURES / f"llama-{case}")
+        (FIXTURES / f"llama-{case}" / "generation_config.json").unlink()
+        weight = model.model.layers[1].self_attn.k_proj.weight
+        if case == "int8":
+            expected["int8.weight"] = bnb.int8_vectorwise_dequant(weight.data, weight.SCB)
+        else:
+            expected[f"{case}.weight"] = bnb.dequantize_4bit(weight.data, weight.quant_state)
+            expected[f"{case}.loss"] = model(**batch).loss
+    save(expected, "llama-quantized-expected.safetensors")
 
 
 def main() -> None:
@@ -204,6 +232,7 @@ def main() -> None:
     options = {"head_dim": 20, "attention_bias": True, "mlp_bias": True, "rope_parameters": rope}
     tiny_llama("llama-biased", tokenizer, batch, "40KB", **biased, **options)
     tokenizer_classes()
+    prequantized(batch)
 
 
 if __name__ == "__main__":

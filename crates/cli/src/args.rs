@@ -32,6 +32,8 @@ pub enum Command {
     Train(Box<TrainOptions>),
     /// Measure a model's loss on a data file
     Eval(EvalOptions),
+    /// Write a quantized copy of a model, by default in NF4 as bitsandbytes stores it
+    Quantize(QuantizeOptions),
 }
 
 #[derive(Args)]
@@ -83,6 +85,31 @@ pub struct EvalOptions {
     /// The most tokens in a row [default: the adapter's, or 512]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
+    #[command(flatten)]
+    pub base: BaseOptions,
+    #[command(flatten)]
+    pub threads: Threads,
+}
+
+#[derive(Args)]
+pub struct QuantizeOptions {
+    /// A Hugging Face id or a model's folder
+    pub model: String,
+    /// The folder for the quantized model
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Write into --out even if it is not empty
+    #[arg(long)]
+    pub overwrite: bool,
+    /// Choose codes and scales to keep the model's outputs close on this data: JSONL, or plain text in a .txt file
+    #[arg(long, value_name = "FILE")]
+    pub calibrate: Option<PathBuf>,
+    /// Use about this many of its tokens, in rows spread over the file
+    #[arg(long, value_name = "N", default_value = "16384", requires = "calibrate")]
+    pub calibration_tokens: NonZeroUsize,
+    /// The most tokens in one of its rows
+    #[arg(long, value_name = "N", default_value_t = Job::default().seq_len, requires = "calibrate")]
+    pub seq_len: usize,
     #[command(flatten)]
     pub base: BaseOptions,
     #[command(flatten)]

@@ -50,6 +50,7 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     let result = match &arguments.command {
         Command::Plan(options) => commands::plan::run(options, arguments.json),
         Command::Train(options) => commands::train::run(options, arguments.json),
+        Command::Quantize(options) => commands::quantize::run(options, arguments.json),
         Command::Eval(options) => commands::eval::run(options, arguments.json),
     };
     result.map_or_else(

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use tightfit_model::{Architecture, CONFIG_FILE, Checkpoint, INDEX_FILE, WEIGHTS_FILE, shard_names};
+use tightfit_model::{Architecture, COMPANION_FILES, CONFIG_FILE, Checkpoint, INDEX_FILE, WEIGHTS_FILE, shard_names};
 use tightfit_trainer::{TEXT_FILES, Tokenizer};
 
 use crate::hub::Repository;
@@ -68,10 +68,19 @@ impl Source {
     }
 
     pub fn tokenizer(&self, architecture: &Architecture) -> Result<Tokenizer> {
-        if let Self::Hub(repository) = self {
-            TEXT_FILES.iter().try_for_each(|file| repository.fetch_if_present(file).map(drop))?;
-        }
+        self.fetch_if_present(TEXT_FILES)?;
         Ok(Tokenizer::load(self.folder()?, architecture.dimensions().vocabulary)?)
+    }
+
+    /// The checkpoint with every file that a copy of it should have.
+    pub fn whole_checkpoint(&self) -> Result<Checkpoint> {
+        self.fetch_if_present(COMPANION_FILES)?;
+        self.checkpoint()
+    }
+
+    fn fetch_if_present(&self, files: &[&str]) -> Result<()> {
+        let Self::Hub(repository) = self else { return Ok(()) };
+        files.iter().try_for_each(|file| repository.fetch_if_present(file).map(drop))
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {

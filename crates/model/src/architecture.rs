@@ -1,12 +1,12 @@
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tightfit_quant_core::Format;
+use tightfit_quant_core::{Format, Scheme};
 
 use crate::config::Fields;
 use crate::family::{FAMILIES, Family};
 use crate::rope::Rope;
-use crate::{Error, LayerSlot, Projection, Slot};
+use crate::{Error, LayerSlot, Projection, Slot, quantized};
 
 const MAX_WIDTH: usize = 1 << 20;
 
@@ -78,6 +78,7 @@ pub struct TensorSpec {
     pub shape: Vec<usize>,
     /// Its format in the checkpoint, or, before one is opened, the format that the config names.
     pub stored: Format,
+    pub(crate) extra_bytes: usize,
 }
 
 impl TensorSpec {
@@ -89,6 +90,12 @@ impl TensorSpec {
     /// The number of values.
     pub fn parameters(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// Rows and columns. A vector is one row.
+    pub fn matrix_shape(&self) -> (usize, usize) {
+        let columns = self.shape.last().copied().unwrap_or(1);
+        (self.parameters() / columns.max(1), columns)
     }
 
     /// Whether it is the weight of a decoder layer's projection: what is quantized, and what adapters go on.
@@ -129,11 +136,6 @@ impl Architecture {
         config.only("hidden_act", json!("silu"))?;
         config.only("attention_dropout", json!(0.0))?;
         config.only("rope_interleaved", json!(false))?;
-        if config.get("quantization_config").is_some() {
-            return Err(
-                config.error("quantization_config", "is set. Use the unquantized model; tightfit packs it as it loads")
-            );
-        }
         let mut architecture = Self {
             family,
             dimensions: Dimensions::read(config)?,
@@ -160,8 +162,7 @@ impl Architecture {
             slots.extend([LayerSlot::AttentionNorm, LayerSlot::MlpNorm].map(|slot| Slot::Layer(layer, slot)));
             for &projection in Projection::ALL {
                 slots.push(Slot::Layer(layer, LayerSlot::Weight(projection)));
-                let in_mlp = matches!(projection, Projection::Gate | Projection::Up | Projection::Down);
-                if if in_mlp { mlp_bias } else { attention_bias } {
+                if if projection.is_in_mlp() { mlp_bias } else { attention_bias } {
                     slots.push(Slot::Layer(layer, LayerSlot::Bias(projection)));
                 }
             }
@@ -171,6 +172,9 @@ impl Architecture {
             slots.push(Slot::Head);
         }
         self.tensors = slots.into_iter().map(|slot| self.spec(slot, stored)).collect();
+        if let Some(scheme) = quantized::configured(config)? {
+            self.tensors.iter_mut().filter(|spec| spec.is_projection()).for_each(|spec| spec.stored = scheme.into());
+        }
         Ok(())
     }
 
@@ -184,7 +188,7 @@ impl Architecture {
                 ("weight", vec![sizes.hidden])
             }
         };
-        TensorSpec { slot, name: format!("{}.{suffix}", (self.family.module)(slot)), shape, stored }
+        TensorSpec { slot, name: format!("{}.{suffix}", (self.family.module)(slot)), shape, stored, extra_bytes: 0 }
     }
 
     /// The config's `model_type`.
@@ -220,6 +224,11 @@ impl Architecture {
     /// The slot of the output matrix: the embedding's, if they are tied.
     pub fn head_slot(&self) -> Slot {
         if self.tensors.last().is_some_and(|spec| spec.slot == Slot::Head) { Slot::Head } else { Slot::Embedding }
+    }
+
+    /// The scheme of its first quantized tensor, if it is stored quantized.
+    pub fn quantization(&self) -> Option<Scheme> {
+        self.tensors.iter().find_map(|spec| spec.stored.scheme())
     }
 
     /// The number of parameters. A tied head counts once.

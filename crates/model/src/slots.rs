@@ -20,6 +20,11 @@ impl Projection {
     /// In the order of the forward pass.
     pub const ALL: &[Projection] =
         &[Self::Query, Self::Key, Self::Value, Self::Output, Self::Gate, Self::Up, Self::Down];
+
+    /// Whether it is in the layer's second half, rather than in attention.
+    pub fn is_in_mlp(self) -> bool {
+        matches!(self, Self::Gate | Self::Up | Self::Down)
+    }
 }
 
 /// A tensor's place in a decoder layer.

@@ -1,7 +1,7 @@
 //! Weights in memory, and the choice of their formats.
 
 use tightfit_quant_core::ndarray::Array2;
-use tightfit_quant_core::{Format, Matrix, PackedTensor, Scheme};
+use tightfit_quant_core::{Format, Matrix, PackedTensor, Part, Quantizer, Scheme};
 
 use crate::{Error, Slots, TensorSpec};
 
@@ -33,7 +33,7 @@ impl Tensor {
     }
 }
 
-/// The formats that weights take in memory. By default, those of the checkpoint.
+/// The formats that weights take in memory. By default, those of the checkpoint. What is stored quantized stays as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Storage {
@@ -53,6 +53,7 @@ impl Storage {
     pub fn format_of(&self, spec: &TensorSpec) -> Format {
         match self.quantization {
             _ if spec.shape.len() == 1 => Format::F32,
+            _ if spec.stored.scheme().is_some() => spec.stored,
             Some(scheme) if spec.is_projection() => scheme.into(),
             _ => self.floats.unwrap_or(spec.stored),
         }
@@ -60,6 +61,15 @@ impl Storage {
 
     /// Bytes that a tensor's values take.
     pub fn footprint(&self, spec: &TensorSpec) -> Result<usize, Error> {
-        Ok(self.format_of(spec).footprint(&spec.shape)?)
+        Ok(self.format_of(spec).footprint(&spec.shape)? + spec.extra_bytes)
+    }
+
+    /// Bytes that loading a tensor takes for a moment, beyond its footprint.
+    pub fn working_bytes(&self, spec: &TensorSpec) -> Result<usize, Error> {
+        Ok(match spec.stored.scheme() {
+            // Scales are converted by their declared type, in a buffer of their own.
+            Some(_) => spec.stored.part_bytes(&spec.shape, Part::Scales)?,
+            None => Quantizer::new(self.format_of(spec)).working_bytes(&spec.shape)?,
+        })
     }
 }

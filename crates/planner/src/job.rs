@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use tightfit_model::Architecture;
 use tightfit_optim4bit::Precision;
 use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
 
@@ -78,6 +79,12 @@ choices! {
     }
 }
 
+impl From<Code> for Quant {
+    fn from(code: Code) -> Self {
+        code.to_string().parse().expect("every code is a choice")
+    }
+}
+
 impl Optimizer {
     /// The formats of its moments.
     pub fn precision(self) -> Precision {
@@ -120,6 +127,17 @@ impl Quantization {
         let scheme = scheme.with_grouping(grouping).with_symmetry(symmetry).with_double_quant(nested);
         Format::from(scheme).footprint(&[])?;
         Ok(Some(scheme))
+    }
+
+    /// The scheme to load a model in: none if it is stored quantized, in which case these settings must agree with it.
+    pub fn applied_to(&self, architecture: &Architecture, quant: Quant) -> Result<Option<Scheme>, Error> {
+        let Some(stored) = architecture.quantization() else { return self.scheme(quant) };
+        let agrees = quant == stored.code().into()
+            && self.block_size.is_none_or(|grouping| grouping == stored.grouping())
+            && self.symmetry.is_none_or(|symmetry| symmetry == stored.symmetry())
+            && !(self.no_double_quant && stored.double_quant());
+        let problem = format!("and its options cannot change a model that is stored as {}. Leave them out, or use the unquantized model", Format::from(stored));
+        if agrees { Ok(None) } else { refuse("quant", problem) }
     }
 
     /// Refuses settings that would have no effect on a base that is not being quantized.
@@ -193,8 +211,12 @@ impl Default for Job {
 
 impl Job {
     /// The bases that the method allows, the most accurate first.
-    pub(crate) fn bases(&self) -> Result<Vec<Quant>, Error> {
-        Ok(match (self.method, self.quantization.quant) {
+    pub(crate) fn bases(&self, architecture: &Architecture) -> Result<Vec<Quant>, Error> {
+        let stored = architecture.quantization().map(|scheme| Quant::from(scheme.code()));
+        Ok(match (self.method, self.quantization.quant.or(stored)) {
+            (Method::Lora, _) if stored.is_some() => {
+                return refuse("method", "lora needs a float base, but this model is stored quantized; use --method qlora");
+            }
             (Method::Lora, Some(quant)) if quant != Quant::None => {
                 return refuse("quant", format!("{quant} contradicts --method lora; use --method qlora"));
             }
@@ -213,7 +235,7 @@ impl Job {
     }
 
     /// Checks everything that does not depend on the data.
-    pub fn validate(&self, architecture: &tightfit_model::Architecture) -> Result<(), Error> {
+    pub fn validate(&self, architecture: &Architecture) -> Result<(), Error> {
         let ranges = [
             ("rank", self.rank, 1, 1 << 16),
             ("batch-size", self.batch_size, 1, 1 << 20),
@@ -233,7 +255,7 @@ impl Job {
         if self.dtype.is_some_and(|format| format.scheme().is_some()) {
             return refuse("dtype", "must be a float format");
         }
-        self.bases()?.into_iter().try_for_each(|quant| self.quantization.scheme(quant).map(drop))?;
+        self.bases(architecture)?.into_iter().try_for_each(|quant| self.quantization.applied_to(architecture, quant).map(drop))?;
         crate::recipe::adapted(self, architecture).map(drop)
     }
 }

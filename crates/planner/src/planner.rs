@@ -2,7 +2,6 @@
 
 use tightfit_lora::Adapter;
 use tightfit_model::{Architecture, Slot, Slots, Tensor, TensorSpec};
-use tightfit_quant_core::Quantizer;
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_transformer::{Batch, Capacity};
 
@@ -54,7 +53,7 @@ impl<'a> Planner<'a> {
     pub(crate) fn choose(&self, job: &Job) -> Result<Plan, Error> {
         job.validate(self.architecture)?;
         let mut chosen = None;
-        for quant in job.bases()? {
+        for quant in job.bases(self.architecture)? {
             let plan = self.count(Recipe::new(job, quant, self.architecture, self.workload)?)?;
             if chosen.insert(plan).verdict != Verdict::WontFit {
                 break;
@@ -66,7 +65,7 @@ impl<'a> Planner<'a> {
     fn count(&self, recipe: Recipe) -> Result<Plan, Error> {
         let (base, trained) = (self.base(&recipe)?, trained(&recipe)?);
         let packing = self.architecture.tensors().iter().try_fold(0, |most, spec| {
-            Quantizer::new(recipe.storage.format_of(spec)).working_bytes(&spec.shape).map(|bytes| bytes.max(most))
+            recipe.storage.working_bytes(spec).map(|bytes| bytes.max(most))
         })?;
         let mut phases = vec![
             self.phase(Phase::Prepare, &[]),

@@ -52,7 +52,7 @@ impl Recipe {
         resolved.micro_batch = Some(micro_batch);
         Ok(Self {
             job: resolved,
-            storage: Storage::new(job.quantization.scheme(quant)?, job.dtype),
+            storage: Storage::new(job.quantization.applied_to(architecture, quant)?, job.dtype),
             adapted,
             shape,
             training: capacity(shape).with_backward(depth, if job.checkpointing { depth } else { 0 }),

@@ -5,7 +5,7 @@ use crate::Part;
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error("the value at position {position:?} is {value}; only finite values can be packed")]
+    #[error("the value at position {position:?} is {value}; only finite values can be used")]
     NotFinite { position: Vec<usize>, value: f32 },
     #[error("the value at position {position:?} is {value}, which is too large for {format}")]
     TooLarge { position: Vec<usize>, value: f32, format: &'static str },
@@ -13,6 +13,8 @@ pub enum Error {
     BlockSize { size: usize, max: usize },
     #[error("the size of shape {shape:?} overflows")]
     ShapeOverflow { shape: Vec<usize> },
+    #[error("{name} is {value}, but must be {needed}")]
+    Setting { name: &'static str, value: String, needed: &'static str },
     #[error("{reason}")]
     Unsupported { reason: &'static str },
     #[error("the {part} take {actual} bytes, but shape {shape:?} needs {expected}")]

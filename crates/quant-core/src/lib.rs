@@ -3,10 +3,12 @@
 #[cfg(target_endian = "big")]
 compile_error!("tightfit reads packed bytes as little-endian");
 
+mod convert;
 mod error;
 mod format;
 mod levels;
 mod matmul;
+mod observer;
 mod random;
 mod tensor;
 
@@ -17,12 +19,14 @@ pub mod parallel;
 #[allow(missing_docs)]
 pub mod simd;
 
+pub use convert::{Conversion, Float, convert};
 pub use error::Error;
 pub use format::{Code, Format, Grouping, Part, Scheme, Symmetry};
 #[doc(hidden)]
 pub use matmul::Worker;
 pub use matmul::{Matrix, Output, Product, Scratch, matmul};
+pub use observer::Observer;
 pub use random::Random;
 pub use simd::Isa;
-pub use tensor::{PackedTensor, Quantizer};
+pub use tensor::{Calibration, Deviation, PackedTensor, Quantizer};
 pub use {half, ndarray};

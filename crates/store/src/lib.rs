@@ -6,10 +6,12 @@ mod atomic;
 mod error;
 mod header;
 mod reader;
+mod scatter;
 mod writer;
 
 pub use atomic::{AtomicFile, read_json, write_json};
 pub use error::Error;
 pub use header::{Dtype, Header, TensorInfo};
 pub use reader::TensorFile;
+pub use scatter::TensorFileWriter;
 pub use writer::TensorWriter;

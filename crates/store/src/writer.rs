@@ -1,10 +1,35 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::ops::Range;
 
 use serde::ser::{SerializeMap, Serializer};
 
 use crate::TensorInfo;
 use crate::header::{Entry, METADATA_KEY};
+
+/// Returns the bytes of the file that the tensors take.
+pub(crate) fn write_header(
+    out: &mut impl Write,
+    tensors: impl IntoIterator<Item = TensorInfo>,
+    metadata: &[(&str, &str)],
+) -> io::Result<Range<u64>> {
+    let (mut json, mut end) = (Vec::new(), 0u64);
+    let mut serializer = serde_json::Serializer::new(&mut json);
+    let mut table = serializer.serialize_map(None)?;
+    table.serialize_entry(METADATA_KEY, &metadata.iter().copied().collect::<BTreeMap<_, _>>())?;
+    for tensor in tensors {
+        let too_large = || io::Error::other(format!("tensor `{}` is too large", tensor.name()));
+        let next = end.checked_add(tensor.bytes() as u64).filter(|&next| next < u64::MAX / 2).ok_or_else(too_large)?;
+        table.serialize_entry(tensor.name(), &Entry { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets: [end, next] })?;
+        end = next;
+    }
+    table.end()?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    out.write_all(&(json.len() as u64).to_le_bytes())?;
+    out.write_all(&json)?;
+    let start = 8 + json.len() as u64;
+    Ok(start..start + end)
+}
 
 /// Writes a safetensors file whose tensors are declared first. Their bytes then follow in the same order, through
 /// [`Write`], in pieces of any size.
@@ -21,23 +46,8 @@ impl<W: Write> TensorWriter<W> {
         tensors: impl IntoIterator<Item = TensorInfo>,
         metadata: &[(&str, &str)],
     ) -> io::Result<Self> {
-        let (mut json, mut end) = (Vec::new(), 0u64);
-        let mut serializer = serde_json::Serializer::new(&mut json);
-        let mut table = serializer.serialize_map(None)?;
-        table.serialize_entry(METADATA_KEY, &metadata.iter().copied().collect::<BTreeMap<_, _>>())?;
-        for tensor in tensors {
-            let data_offsets = [end, end.saturating_add(tensor.bytes() as u64)];
-            table.serialize_entry(
-                tensor.name(),
-                &Entry { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets },
-            )?;
-            end = data_offsets[1];
-        }
-        table.end()?;
-        json.resize(json.len().next_multiple_of(8), b' ');
-        out.write_all(&(json.len() as u64).to_le_bytes())?;
-        out.write_all(&json)?;
-        Ok(Self { out, missing_bytes: end })
+        let data = write_header(&mut out, tensors, metadata)?;
+        Ok(Self { out, missing_bytes: data.end - data.start })
     }
 
     /// Checks that every declared byte was written, and returns the destination.

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use proptest::prelude::*;
-use tightfit_store::{AtomicFile, Dtype, Header, TensorFile, TensorInfo, TensorWriter};
+use tightfit_store::{AtomicFile, Dtype, Header, TensorFile, TensorFileWriter, TensorInfo, TensorWriter};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 
 fn with_header(json: &str) -> Vec<u8> {
@@ -38,6 +38,25 @@ fn the_reference_reads_what_we_write() {
     assert_eq!(file.read_finite(file.tensor("a").unwrap()).unwrap(), [1.0]);
     assert_eq!(file.header().metadata("format"), Some("pt"));
     assert!(TensorWriter::new(Vec::new(), [TensorInfo::new("a", Dtype::U8, &[1])], &[]).unwrap().finish().is_err());
+}
+
+#[test]
+fn tensors_filled_in_any_order_are_aligned_and_must_be_complete() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tensors.safetensors");
+    let start = || {
+        let tensors = vec![TensorInfo::new("odd", Dtype::U8, &[3]), TensorInfo::new("wide", Dtype::F32, &[1])];
+        let mut writer = TensorFileWriter::create(&path, tensors, &[]).unwrap();
+        writer.append("odd", &[1]).and(writer.append("wide", &2.5f32.to_le_bytes())).map(|()| writer).unwrap()
+    };
+    assert_error(start().finish(), &["`odd` was never completed"]);
+    assert_error(start().append("odd", &[0; 3]), &["`odd` has no room"]);
+    let mut writer = start();
+    writer.append("odd", &[2, 3]).unwrap();
+    writer.finish().unwrap().commit().unwrap();
+    assert_eq!(Tensors::open(&path).bytes("odd"), [1, 2, 3]);
+    assert_close("wide", &Tensors::open(&path).floats("wide"), &[2.5], 0.0);
+    assert_eq!(TensorFile::open(&path).unwrap().header().tensors()[0].name(), "wide");
 }
 
 #[test]

@@ -142,6 +142,15 @@ impl Tensors {
         ArrayD::from_shape_vec(view.shape(), values).unwrap()
     }
 
+    /// Writes a copy to `path` with one tensor's bytes replaced by a vector of `dtype`, such as `"U8"`.
+    pub fn save_replaced(&self, path: impl AsRef<Path>, name: &str, dtype: &str, bytes: &[u8]) {
+        let dtype: Dtype = serde_json::from_value(dtype.into()).unwrap();
+        let new = safetensors::tensor::TensorView::new(dtype, vec![8 * bytes.len() / dtype.bitsize()], bytes).unwrap();
+        let names = self.names();
+        let views = names.iter().map(|other| (other, if other == name { new.clone() } else { self.view(other) }));
+        std::fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+    }
+
     /// Writes a copy to `path`. `edit` gives each tensor's new names: none to drop it, two to duplicate it.
     pub fn save_renamed(&self, path: impl AsRef<Path>, edit: impl Fn(&str) -> Vec<String>) {
         let names = self.names();

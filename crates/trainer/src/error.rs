@@ -10,6 +10,10 @@ pub enum Error {
     #[error(transparent)]
     Model(#[from] tightfit_model::Error),
     #[error(transparent)]
+    Tensor(#[from] tightfit_quant_core::Error),
+    #[error("cannot calibrate `{tensor}`: {cause}")]
+    Calibration { tensor: String, cause: tightfit_quant_core::Error },
+    #[error(transparent)]
     Adapter(#[from] tightfit_lora::Error),
     #[error(transparent)]
     Optimizer(#[from] tightfit_optim4bit::Error),

@@ -1,12 +1,14 @@
-//! From a data file to a trained adapter: tokenizing, the training loop and evaluation.
+//! From a data file to a trained adapter: tokenizing, the training loop and evaluation. It also quantizes models.
 //!
 //! Everything runs in the caller's rayon pool, and nothing is printed.
 
 mod adapters;
+mod calibration;
 mod data;
 mod error;
 mod evaluation;
 mod order;
+mod quantize;
 mod record;
 mod settings;
 mod text;
@@ -17,6 +19,7 @@ pub use data::{DataReport, Dataset};
 pub use error::Error;
 pub use evaluation::{Evaluation, evaluate};
 pub use order::Curriculum;
+pub use quantize::{QuantizedTensor, quantize};
 pub use record::Record;
 pub use settings::{Length, Schedule, Settings};
 pub use text::{TEXT_FILES, Tokenizer};

@@ -1,18 +1,17 @@
-//! The loop over layers.
+//! The memory of a pass, and the ways to run one.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Slot};
-use tightfit_quant_core::ndarray::ArrayViewMut2;
+use tightfit_model::{Architecture, Projection};
+use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
 use tightfit_quant_core::parallel::AlignedFloats;
 use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul};
 
 use crate::buffers::{Buffer, Tape, Training, Work, cut, floats};
 use crate::error::check_at_most;
-use crate::head::{Head, Wanted};
-use crate::layer::{LayerPass, norm};
+use crate::head::Wanted;
+use crate::layer::LayerPass;
 use crate::ops::Cpu;
-use crate::ops::elementwise::copy;
-use crate::ops::linear::add_row_sum;
+use crate::pass::{Pass, Store};
 use crate::ops::rope::RopeTable;
 use crate::{Adapters, Batch, Capacity, Error, Gradients, WeightSource};
 
@@ -78,8 +77,70 @@ impl<'a> Decoder<'a> {
         Ok(loss)
     }
 
+    /// For calibration: writes to `out` what a projection of layer `index` is given, when `stream` enters the half of
+    /// the layer that it is in. Only that layer's weights are needed.
+    pub fn projection_input(
+        &mut self,
+        weights: &mut dyn WeightSource,
+        (index, projection): (usize, Projection),
+        (batch, stream): (&Batch, ArrayView2<'_, f32>),
+        mut out: ArrayViewMut2<'_, f32>,
+    ) -> Result<(), Error> {
+        let inputs = self.architecture.dimensions().shape_of(projection)[1];
+        TensorError::check_shape("the output", out.shape(), &[batch.tokens(), inputs])?;
+        self.in_layer(weights, index, (batch, stream), |layer, tape, work, cpu| {
+            layer.forward_to(projection, tape, work, cpu)?;
+            out.assign(match projection {
+                Projection::Output => &*tape.attended,
+                Projection::Down => &*work.activated,
+                _ => &*work.normed,
+            });
+            Ok(())
+        })
+    }
+
+    /// For calibration: writes to `out` what `stream` becomes in the half of layer `index` that `projection` is in.
+    pub fn advance(
+        &mut self,
+        weights: &mut dyn WeightSource,
+        (index, projection): (usize, Projection),
+        (batch, stream): (&Batch, ArrayView2<'_, f32>),
+        mut out: ArrayViewMut2<'_, f32>,
+    ) -> Result<(), Error> {
+        TensorError::check_shape("the output", out.shape(), stream.shape())?;
+        self.in_layer(weights, index, (batch, stream), |layer, tape, work, cpu| {
+            layer.forward_half(projection, tape, work, cpu).map(|()| out.assign(&work.stream))
+        })
+    }
+
+    fn in_layer(
+        &mut self,
+        weights: &mut dyn WeightSource,
+        index: usize,
+        (batch, stream): (&Batch, ArrayView2<'_, f32>),
+        run: impl FnOnce(&LayerPass<'_>, &mut Tape<Buffer<'_>>, &mut Work<Buffer<'_>>, &mut Cpu<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (sizes, none) = (self.architecture.dimensions(), Adapters::new(self.architecture));
+        TensorError::check_shape("the stream", stream.shape(), &[batch.tokens(), sizes.hidden])?;
+        check_at_most("the layer's index", index, sizes.layers - 1)?;
+        let Some(Pass { architecture, weights, mut work, mut store, mut cpu, .. }) = self.begin(weights, &none, batch)? else { return Ok(()) };
+        work.stream.assign(&stream);
+        let layer = LayerPass { architecture, index, weights: weights.layer(index)?, adapters: &none.layers()[index], batch };
+        run(&layer, &mut store.tape(index), &mut work, &mut cpu)
+    }
+
     /// Runs up to the final norm. `None` if the batch is empty.
     fn forward<'p>(
+        &'p mut self,
+        weights: &'p mut dyn WeightSource,
+        adapters: &'p Adapters,
+        batch: &'p Batch,
+    ) -> Result<Option<Pass<'p>>, Error> {
+        self.begin(weights, adapters, batch)?.map(|mut pass| pass.forward().map(|()| pass)).transpose()
+    }
+
+    /// Cuts the buffers for a batch. `None` if it is empty.
+    fn begin<'p>(
         &'p mut self,
         weights: &'p mut dyn WeightSource,
         adapters: &'p Adapters,
@@ -105,9 +166,7 @@ impl<'a> Decoder<'a> {
             tapes,
         };
         let cpu = Cpu { scratch: &mut self.scratch, scores: self.scores.as_mut_slice(), rope: &self.rope };
-        let mut pass = Pass { architecture, weights, adapters, batch, work, store, cpu };
-        pass.forward()?;
-        Ok(Some(pass))
+        Ok(Some(Pass { architecture, weights, adapters, batch, work, store, cpu }))
     }
 
     fn check(&self, adapters: &Adapters, batch: &Batch) -> Result<(), Error> {
@@ -122,99 +181,3 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// Where each layer's activations go. Layers that keep none share the tape of the first that does, which runs after
-/// them in the forward pass and before them in the backward pass.
-struct Store<'a> {
-    architecture: &'a Architecture,
-    capacity: &'a Capacity,
-    tokens: usize,
-    first_trained: usize,
-    first_kept: usize,
-    inputs: &'a mut [f32],
-    tapes: &'a mut [f32],
-}
-
-impl Store<'_> {
-    fn tape(&mut self, layer: usize) -> Tape<Buffer<'_>> {
-        let sizes = self.architecture.dimensions();
-        let mut memory =
-            &mut self.tapes[layer.saturating_sub(self.first_kept) * self.capacity.tape_len(sizes, self.tokens)..];
-        Tape::new(sizes, self.capacity, &mut |width| cut(&mut memory, self.tokens, width))
-    }
-
-    /// Where a recomputed layer's input waits.
-    fn input(&mut self, layer: usize) -> Option<Buffer<'_>> {
-        let number = layer.checked_sub(self.first_trained).filter(|_| layer < self.first_kept)?;
-        let hidden = self.architecture.dimensions().hidden;
-        Some(cut(&mut &mut self.inputs[number * floats(self.tokens, hidden)..], self.tokens, hidden))
-    }
-}
-
-struct Pass<'a> {
-    architecture: &'a Architecture,
-    weights: &'a mut dyn WeightSource,
-    adapters: &'a Adapters,
-    batch: &'a Batch,
-    work: Work<Buffer<'a>>,
-    store: Store<'a>,
-    cpu: Cpu<'a>,
-}
-
-impl Pass<'_> {
-    fn forward(&mut self) -> Result<(), Error> {
-        let Self { architecture, weights, adapters, batch, work, store, cpu } = self;
-        let embedding = weights.tensor(Slot::Embedding)?.matrix();
-        for (row, &token) in work.stream.rows_mut().into_iter().zip(&batch.tokens) {
-            embedding.read_row(token as usize, row.into_slice().expect("buffers are row-major"))?;
-        }
-        for (index, adapters) in adapters.layers().iter().enumerate() {
-            if let Some(mut input) = store.input(index) {
-                copy(&work.stream, &mut input);
-            }
-            let layer = LayerPass { architecture, index, weights: weights.layer(index)?, adapters, batch };
-            layer.forward(&mut store.tape(index), work, cpu)?;
-        }
-        norm(architecture, Slot::FinalNorm, Some(weights.tensor(Slot::FinalNorm)?))?
-            .forward(&work.stream, &mut work.normed);
-        Ok(())
-    }
-
-    fn head_loss(&mut self, wanted: Option<Wanted<'_>>) -> Result<f64, Error> {
-        let (weight, sizes) =
-            (self.weights.tensor(self.architecture.head_slot())?.matrix(), self.architecture.dimensions());
-        TensorError::check_shape("the head", &<[usize; 2]>::from(weight.dim()), &[sizes.vocabulary, sizes.hidden])?;
-        Head { weight, batch: self.batch }.loss(&mut self.work, wanted, self.cpu.scratch)
-    }
-
-    fn backward(&mut self, gradients: &mut Gradients) -> Result<(), Error> {
-        let Self { architecture, weights, adapters, batch, work, store, cpu } = self;
-        work.d_stream.fill(0.0);
-        let final_norm = norm(architecture, Slot::FinalNorm, Some(weights.tensor(Slot::FinalNorm)?))?;
-        final_norm.backward(&work.stream, &mut work.d_normed, &mut work.d_stream);
-        add_row_sum(&work.d_normed, gradients.weights.get_mut(Slot::FinalNorm), cpu.scratch)?;
-
-        let lowest = adapters.layers().len() - gradients.depth();
-        let trains_embedding = gradients.weights.get(Slot::Embedding).is_some();
-        for (index, adapters) in adapters.layers().iter().enumerate().skip(lowest).rev() {
-            let layer = LayerPass { architecture, index, weights: weights.layer(index)?, adapters, batch };
-            if let Some(input) = store.input(index) {
-                copy(&input, &mut work.stream);
-                layer.recompute(&mut store.tape(index), work, cpu)?;
-            }
-            layer.backward(&mut store.tape(index), work, gradients, index > lowest || trains_embedding, cpu)?;
-        }
-
-        if let Some(d_embedding) = gradients.weights.get_mut(Slot::Embedding) {
-            let sizes = architecture.dimensions();
-            TensorError::check_shape(
-                "the embedding's gradient",
-                d_embedding.shape(),
-                &[sizes.vocabulary, sizes.hidden],
-            )?;
-            for (row, &token) in work.d_stream.rows().into_iter().zip(&batch.tokens) {
-                d_embedding.row_mut(token as usize).scaled_add(1.0, &row);
-            }
-        }
-        Ok(())
-    }
-}

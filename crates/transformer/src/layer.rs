@@ -33,51 +33,62 @@ pub(crate) fn norm<'a>(architecture: &Architecture, slot: Slot, weight: Option<&
 
 impl LayerPass<'_> {
     /// Adds the layer's output to `work.stream`.
-    pub fn forward(
-        &self,
-        tape: &mut Tape<Buffer<'_>>,
-        work: &mut Work<Buffer<'_>>,
-        cpu: &mut Cpu<'_>,
-    ) -> Result<(), Error> {
-        self.forward_to_activation(tape, work, cpu)?;
-        self.linear(Down, &mut tape.adapters)?.forward(&work.activated, Add(work.stream.view_mut()), cpu.scratch)
+    pub fn forward(&self, tape: &mut Tape<Buffer<'_>>, work: &mut Work<Buffer<'_>>, cpu: &mut Cpu<'_>) -> Result<(), Error> {
+        self.forward_half(Projection::Output, tape, work, cpu)?;
+        self.forward_half(Down, tape, work, cpu)
     }
 
-    fn forward_to_activation(
-        &self,
-        tape: &mut Tape<Buffer<'_>>,
-        work: &mut Work<Buffer<'_>>,
-        cpu: &mut Cpu<'_>,
-    ) -> Result<(), Error> {
-        let saved = &mut tape.adapters;
-        keep(&work.stream, &mut tape.input);
-        self.norm(LayerSlot::AttentionNorm)?.forward(&work.stream, &mut work.normed);
-        for (projection, out) in [(Query, &mut tape.query), (Key, &mut tape.key), (Value, &mut tape.value)] {
-            self.linear(projection, saved)?.forward(&work.normed, Set(out.view_mut()), cpu.scratch)?;
-        }
-        cpu.rope.forward(&mut tape.query, &self.batch.positions);
-        cpu.rope.forward(&mut tape.key, &self.batch.positions);
-        self.attention().forward([&tape.query, &tape.key, &tape.value], &mut tape.attended, cpu);
-        self.linear(Projection::Output, saved)?.forward(&tape.attended, Add(work.stream.view_mut()), cpu.scratch)?;
-
-        keep(&work.stream, &mut tape.mlp_input);
-        self.norm(LayerSlot::MlpNorm)?.forward(&work.stream, &mut work.normed);
-        for (projection, out) in [(Gate, &mut tape.gate), (Up, &mut tape.up)] {
-            self.linear(projection, saved)?.forward(&work.normed, Set(out.view_mut()), cpu.scratch)?;
-        }
-        swiglu(&tape.gate, &tape.up, &mut work.activated);
-        Ok(())
-    }
-
-    /// Fills the tape again from the layer's input in `work.stream`. The layer's largest product, its last, is not needed.
-    pub fn recompute(
-        &self,
-        tape: &mut Tape<Buffer<'_>>,
-        work: &mut Work<Buffer<'_>>,
-        cpu: &mut Cpu<'_>,
-    ) -> Result<(), Error> {
-        self.forward_to_activation(tape, work, cpu)?;
+    /// Fills the tape again from the layer's input in `work.stream`. The layer's last product is not needed.
+    pub fn recompute(&self, tape: &mut Tape<Buffer<'_>>, work: &mut Work<Buffer<'_>>, cpu: &mut Cpu<'_>) -> Result<(), Error> {
+        self.forward_half(Projection::Output, tape, work, cpu)?;
+        self.forward_to(Down, tape, work, cpu)?;
         self.linear(Down, &mut tape.adapters)?.save(&work.activated, cpu.scratch)
+    }
+
+    /// Adds the output of the half of the layer that `projection` is in, attention or the MLP, to `work.stream`.
+    pub fn forward_half(
+        &self,
+        projection: Projection,
+        tape: &mut Tape<Buffer<'_>>,
+        work: &mut Work<Buffer<'_>>,
+        cpu: &mut Cpu<'_>,
+    ) -> Result<(), Error> {
+        let last = if projection.is_in_mlp() { Down } else { Projection::Output };
+        self.forward_to(last, tape, work, cpu)?;
+        let input = if last == Down { &work.activated } else { &tape.attended };
+        self.linear(last, &mut tape.adapters)?.forward(input, Add(work.stream.view_mut()), cpu.scratch)
+    }
+
+    /// Runs from the start of the half that `projection` is in, until its input is ready.
+    pub fn forward_to(
+        &self,
+        projection: Projection,
+        tape: &mut Tape<Buffer<'_>>,
+        work: &mut Work<Buffer<'_>>,
+        cpu: &mut Cpu<'_>,
+    ) -> Result<(), Error> {
+        let (norm, kept) = match projection.is_in_mlp() {
+            true => (LayerSlot::MlpNorm, &mut tape.mlp_input),
+            false => (LayerSlot::AttentionNorm, &mut tape.input),
+        };
+        keep(&work.stream, kept);
+        self.norm(norm)?.forward(&work.stream, &mut work.normed);
+        let mut project = |projection, out: &mut Buffer<'_>| {
+            self.linear(projection, &mut tape.adapters)?.forward(&work.normed, Set(out.view_mut()), cpu.scratch)
+        };
+        if projection == Down {
+            project(Gate, &mut tape.gate)?;
+            project(Up, &mut tape.up)?;
+            swiglu(&tape.gate, &tape.up, &mut work.activated);
+        } else if projection == Projection::Output {
+            project(Query, &mut tape.query)?;
+            project(Key, &mut tape.key)?;
+            project(Value, &mut tape.value)?;
+            cpu.rope.forward(&mut tape.query, &self.batch.positions);
+            cpu.rope.forward(&mut tape.key, &self.batch.positions);
+            self.attention().forward([&tape.query, &tape.key, &tape.value], &mut tape.attended, cpu);
+        }
+        Ok(())
     }
 
     /// Turns `work.d_stream` from the gradient of the layer's output into that of its input, if `needs_input`.

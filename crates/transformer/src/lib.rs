@@ -8,6 +8,7 @@ mod head;
 mod layer;
 mod ops;
 mod parameters;
+mod pass;
 
 pub use batch::{Batch, NO_TARGET};
 pub use buffers::{Capacity, Footprint};

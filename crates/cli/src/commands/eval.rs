@@ -1,7 +1,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tightfit_model::Storage;
-use tightfit_planner::Job;
+use tightfit_model::{Architecture, Storage};
+use tightfit_planner::{Job, Quant};
 use tightfit_trainer::{Record, evaluate, load_adapters};
 use tightfit_transformer::Adapters;
 
@@ -14,22 +14,23 @@ pub fn run(options: &EvalOptions, json: bool) -> Result<()> {
 }
 
 /// What the options ask for, or else what the adapter was trained on, or else what is stored.
-fn storage(options: &BaseOptions, record: Option<&Record>) -> Result<Storage> {
+fn storage(options: &BaseOptions, architecture: &Architecture, record: Option<&Record>) -> Result<Storage> {
     let (quantization, trained_on) = (options.quantization(), record.map(Record::storage).unwrap_or_default());
-    let asked = quantization.quant.map(|quant| quantization.scheme(quant)).transpose()?;
-    if asked.flatten().is_none() {
+    let quant = quantization.quant.or(architecture.quantization().map(|stored| stored.code().into()));
+    if quant.is_none_or(|quant| quant == Quant::None) {
         quantization.check_unused()?;
     }
-    Ok(Storage::new(asked.unwrap_or(trained_on.quantization), options.floats(trained_on.floats)))
+    let scheme = quant.map_or(Ok(trained_on.quantization), |quant| quantization.applied_to(architecture, quant))?;
+    Ok(Storage::new(scheme, options.floats(trained_on.floats)))
 }
 
 fn measure(options: &EvalOptions, json: bool) -> Result<()> {
     let record = options.adapter.as_deref().map(Record::read).transpose()?.flatten();
-    let storage = storage(&options.base, record.as_ref())?;
     let seq_len =
         options.seq_len.or(record.as_ref().map(|record| record.job.seq_len)).unwrap_or(Job::default().seq_len);
     let source = Source::resolve(&options.model)?;
     let architecture = source.architecture()?;
+    let storage = storage(&options.base, &architecture, record.as_ref())?;
     if let Some(record) = record.filter(|record| record.base_model != source.name()) {
         note!("warning: the adapter was trained on {}, not {}", record.base_model, source.name());
     }

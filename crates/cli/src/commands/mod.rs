@@ -2,6 +2,7 @@
 
 pub mod eval;
 pub mod plan;
+pub mod quantize;
 pub mod train;
 
 use std::num::NonZeroUsize;

@@ -2,6 +2,7 @@
 
 mod hub;
 mod plan;
+mod quantize;
 mod train;
 
 use std::path::{Path, PathBuf};

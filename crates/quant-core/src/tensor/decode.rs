@@ -110,8 +110,7 @@ impl PackedTensor<'_> {
                 (_, Symmetry::Symmetric) => (codes[at] as i8).into(),
                 _ => codes[at].into(),
             };
-            let group = self.group(scheme, at / self.layout.group_len);
-            *value = (level - group.zero) * group.scale + group.offset;
+            *value = self.group(scheme, at / self.layout.group_len).value(level);
         }
         line
     }

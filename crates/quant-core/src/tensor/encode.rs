@@ -54,6 +54,7 @@ pub(crate) struct Rounder<S: Simd> {
     scheme: Scheme,
     midpoints: Floats<S>,
     ascending_codes: Ints<S>,
+    levels: Floats<S>,
 }
 
 impl<S: Simd> Rounder<S> {
@@ -65,7 +66,13 @@ impl<S: Simd> Rounder<S> {
         };
         let ascending = s.load(&levels).lookup(codes);
         let midpoints = (ascending + ascending.lookup(Ints::lane_numbers(s) + 1)) * 0.5;
-        Self { scheme, midpoints, ascending_codes: codes }
+        Self { scheme, midpoints, ascending_codes: codes, levels: s.load(&scheme.levels()) }
+    }
+
+    /// The level of the code that each value gets.
+    #[inline(always)]
+    pub fn nearest_level(self, scaled: Floats<S>) -> Floats<S> {
+        if self.scheme.code().bits() == 4 { self.levels.lookup(self.codes(scaled)) } else { self.codes(scaled).to_floats() }
     }
 
     /// The codes for values already divided by their scale. Only a code's own bits are meaningful.
@@ -101,10 +108,9 @@ pub(super) fn encode_codes<S: Simd>(
         let reciprocal = 1.0 / group.scale;
         // bitsandbytes multiplies by the reciprocal, except in a short last block. A tiny scale has none.
         let divides = (index + 1) * group_len > tensor.len() || !reciprocal.is_normal();
-        let divisor = if group.scale == 0.0 { f32::INFINITY } else { group.scale };
         for line in values[done..end].chunks_mut(LANES) {
             let centred = s.read(line) - group.offset;
-            (if divides { centred / divisor } else { centred * reciprocal } + group.zero).write(line);
+            (if divides { centred / group.divisor() } else { centred * reciprocal } + group.zero).write(line);
         }
         (index, done) = (index + 1, end);
     }

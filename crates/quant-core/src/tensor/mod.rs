@@ -1,23 +1,31 @@
 //! The packed tensor: its buffers, and what can be read from them.
 
+mod calibration;
 mod decode;
 mod encode;
+mod measure;
 mod quantizer;
 mod scales;
+mod serialize;
 
 use std::borrow::Cow;
 use std::fmt;
 
-use ndarray::{ArrayD, AsArray, Dimension, IxDyn};
+use ndarray::{ArrayD, ArrayRef, AsArray, Dimension, IxDyn};
 
+pub use calibration::Calibration;
+pub use measure::Deviation;
 pub use quantizer::Quantizer;
 
+use crate::convert::first_not_finite;
 use crate::format::Layout;
 use crate::simd::{LANES, Simd};
 use crate::{Error, Format, Part, dispatch, parallel};
 
 /// Values in a slice of work: large enough to hide scheduling, small enough for the stack and the cache.
 const CHUNK: usize = 8192;
+/// Values in a task. Threads that took turns chunk by chunk would defeat the prefetcher and a file's read-ahead.
+const TASK: usize = 16 * CHUNK;
 
 /// A tensor in a [`Format`], over bytes that it owns or borrows.
 #[derive(Clone, PartialEq)]
@@ -35,7 +43,7 @@ impl PackedTensor<'static> {
 }
 
 impl<'a> PackedTensor<'a> {
-    /// A tensor over existing bytes, which need no alignment and are not copied. Lengths and scales are checked.
+    /// A tensor over existing bytes, which need no alignment and are not copied. Lengths, scales and floats are checked.
     pub fn from_parts<B: Into<Cow<'a, [u8]>>>(
         shape: &[usize],
         format: impl Into<Format>,
@@ -54,7 +62,7 @@ impl<'a> PackedTensor<'a> {
                 return Err(Error::PartLength { part, shape: shape.to_vec(), expected, actual });
             }
         }
-        tensor.validate_scales()?;
+        tensor.validate()?;
         Ok(tensor)
     }
 
@@ -109,7 +117,6 @@ impl<'a> PackedTensor<'a> {
     }
 
     fn decode_span(&self, start: usize, out: &mut [f32]) {
-        const TASK: usize = 8 * CHUNK;
         parallel::for_each(out.chunks_mut(TASK).enumerate(), |(index, out)| {
             dispatch!(decode_slice(self, start + index * TASK, out));
         });
@@ -125,6 +132,15 @@ fn decode_slice<S: Simd>(s: S, tensor: &PackedTensor<'_>, start: usize, out: &mu
         #[inline(always)]
         |line, values| values.write(&mut out[line * LANES..]),
     );
+}
+
+/// Names the first value that is NaN or infinite.
+pub(crate) fn check_finite<D: Dimension>(values: &ArrayRef<f32, D>) -> Result<(), Error> {
+    let found = match values.as_slice() {
+        Some(flat) => first_not_finite(Format::F32, bytemuck::cast_slice(flat)),
+        None => values.iter().copied().enumerate().find(|(_, value)| !value.is_finite()),
+    };
+    found.map_or(Ok(()), |(index, value)| Err(Error::NotFinite { position: position(values.shape(), index), value }))
 }
 
 /// The index along each axis of row-major position `flat`.

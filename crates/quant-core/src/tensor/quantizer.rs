@@ -3,19 +3,19 @@
 use ndarray::{ArrayViewD, AsArray, Dimension, IxDyn};
 
 use super::encode::{encode_codes, encode_floats, first_beyond, range};
-use super::{CHUNK, PackedTensor, position};
+use super::scales::ScaleTask;
+use super::{CHUNK, PackedTensor, TASK, position};
 use crate::format::Layout;
 use crate::simd::Simd;
 use crate::{Error, Format, Part, Scheme, dispatch, parallel};
 
-/// Values in a task. Threads that took turns chunk by chunk would defeat the prefetcher and a file's read-ahead.
-const TASK: usize = 16 * CHUNK;
-
 /// Packs values into a [`Format`].
 #[derive(Clone, Debug)]
 pub struct Quantizer {
-    format: Format,
-    scale_limits: (f32, f32),
+    pub(super) format: Format,
+    pub(super) scale_limits: (f32, f32),
+    /// Empty for dynamic ranges.
+    ranges: Vec<(f32, f32)>,
 }
 
 type Reader<'a, E> = dyn Fn(usize, &mut [f32]) -> Result<(), E> + Sync + 'a;
@@ -44,7 +44,40 @@ impl<E: From<Error>> Source<'_, E> {
 impl Quantizer {
     /// Takes each group's range from its own values.
     pub fn new(format: impl Into<Format>) -> Self {
-        Self { format: format.into(), scale_limits: (0.0, f32::MAX) }
+        Self { format: format.into(), scale_limits: (0.0, f32::MAX), ranges: Vec::new() }
+    }
+
+    /// Keeps every scale from `min` to `max`, before any rounding to bf16 or by double quantization. A scale is what
+    /// multiplies a level: the step of an integer code, or the largest size in NF4 and FP4. Values out of reach are
+    /// clipped.
+    pub fn with_scale_limits(self, min: f32, max: f32) -> Result<Self, Error> {
+        if !(min >= 0.0 && min.is_finite() && max >= min && max > 0.0) {
+            return Err(Error::Setting { name: "the scales' range", value: format!("{min} to {max}"), needed: "ascending, from 0 or more" });
+        }
+        Ok(Self { scale_limits: (min, max.min(f32::MAX)), ..self })
+    }
+
+    /// Uses static ranges, such as an [`Observer`](crate::Observer)'s: one for all groups, or one for each. Values
+    /// outside them are clipped.
+    pub fn with_ranges(self, ranges: impl IntoIterator<Item = (f32, f32)>) -> Result<Self, Error> {
+        let ranges: Vec<_> = ranges.into_iter().collect();
+        if let Some((low, high)) = ranges.iter().find(|(low, high)| !(low.is_finite() && high.is_finite() && low <= high)) {
+            return Err(Error::Setting { name: "a range", value: format!("{low} to {high}"), needed: "finite and ascending" });
+        }
+        Error::check_shape("the list of ranges", &[ranges.len()], &[ranges.len().max(1)])?;
+        Ok(Self { ranges, ..self })
+    }
+
+    pub(super) fn check_ranges(&self, layout: Layout) -> Result<(), Error> {
+        if self.format.scheme().is_none() && (!self.ranges.is_empty() || self.scale_limits != (0.0, f32::MAX)) {
+            return Err(Error::Unsupported { reason: "a float format has no ranges or scales to set" });
+        }
+        if self.ranges.len() > 1 { Error::check_shape("the list of ranges", &[self.ranges.len()], &[layout.groups]) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn static_range(&self, group: usize) -> Option<(f32, f32)> {
+        self.ranges.get(group).or(self.ranges.first()).copied()
     }
 
     /// Heap bytes that packing a tensor of `shape` takes for a moment, beyond the result.
@@ -69,13 +102,17 @@ impl Quantizer {
         shape: &[usize],
         read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
     ) -> Result<PackedTensor<'static>, E> {
-        let source = Source { shape, format: self.format, read: &read };
-        let layout = Layout::new(self.format, shape)?;
-        let mut tensor = PackedTensor { shape: IxDyn(shape), layout, parts: Default::default() };
+        self.pack_source(&Source { shape, format: self.format, read: &read })
+    }
+
+    fn pack_source<E: From<Error> + Send>(&self, source: &Source<'_, E>) -> Result<PackedTensor<'static>, E> {
+        let layout = Layout::new(self.format, source.shape)?;
+        self.check_ranges(layout)?;
+        let mut tensor = PackedTensor { shape: IxDyn(source.shape), layout, parts: Default::default() };
         let Some(scheme) = self.format.scheme() else {
             let codes = encode_chunks(layout, |start, values, out| {
                 source.read_checked(start, values)?;
-                dispatch!(encode_floats(self.format, values, out));
+                encode_float_chunk(self.format, values, out);
                 Ok::<(), E>(())
             })?;
             tensor.parts[Part::Codes as usize] = codes.into();
@@ -84,7 +121,17 @@ impl Quantizer {
 
         let mut stored = scheme.with_double_quant(false);
         tensor.layout.format = stored.into();
-        self.fit_scales(&mut tensor, stored, &source)?;
+        parallel::try_for_each(tensor.blank_scales(stored), |task| {
+            let span = task.groups.start * layout.group_len..layout.len.min(task.groups.end * layout.group_len);
+            let mut ranges = Ranges { quantizer: self, layout, at: span.start, open: None, task };
+            let mut buffer = [0.0; CHUNK];
+            for at in span.clone().step_by(CHUNK) {
+                let values = &mut buffer[..CHUNK.min(span.end - at)];
+                source.read_checked(at, values)?;
+                ranges.feed(values);
+            }
+            Ok::<(), E>(())
+        })?;
         // Integer codes are rounded against the scales as they will be read. bitsandbytes rounds NF4 and FP4 against
         // the exact scales, and the codes must equal its own.
         if scheme.double_quant() && scheme.code().is_integer() {
@@ -92,8 +139,8 @@ impl Quantizer {
             stored = scheme;
         }
         let codes = encode_chunks(layout, |start, values, out| {
-            read(start, values)?;
-            dispatch!(encode_codes(&tensor, stored, start, values, out));
+            (source.read)(start, values)?;
+            encode_code_chunk(&tensor, stored, start, values, out);
             Ok::<(), E>(())
         })?;
         tensor.parts[Part::Codes as usize] = codes.into();
@@ -102,63 +149,48 @@ impl Quantizer {
         }
         Ok(tensor)
     }
-
-    fn fit_scales<E: From<Error> + Send>(
-        &self,
-        tensor: &mut PackedTensor<'_>,
-        scheme: Scheme,
-        source: &Source<'_, E>,
-    ) -> Result<(), E> {
-        let layout = tensor.layout;
-        let (mut scales, mut offsets) = (vec![0; layout.bytes(Part::Scales)], vec![0; layout.bytes(Part::Offsets)]);
-        let (scale_bytes, offset_bytes) = scheme.group_bytes();
-        let groups = (TASK / layout.group_len).max(1);
-        let offset_tasks =
-            offsets.chunks_mut((groups * offset_bytes).max(1)).chain(std::iter::repeat_with(|| &mut [][..]));
-        let tasks = scales.chunks_mut(groups * scale_bytes).zip(offset_tasks).enumerate();
-        parallel::try_for_each(tasks, |(task, (scales, offsets))| {
-            let start = task * groups * layout.group_len;
-            let end = layout.len.min(start + groups * layout.group_len);
-            let mut ranges = Ranges { group_len: layout.group_len, len: end - start, seen: 0, open: None };
-            let mut buffer = [0.0; CHUNK];
-            for at in (start..end).step_by(CHUNK) {
-                let values = &mut buffer[..CHUNK.min(end - at)];
-                source.read_checked(at, values)?;
-                let store = &mut |index, low, high| {
-                    scheme.store(scheme.fit(low, high, self.scale_limits), index, scales, offsets);
-                };
-                dispatch!(feed_ranges(&mut ranges, values, store));
-            }
-            Ok::<(), E>(())
-        })?;
-        tensor.parts[Part::Scales as usize] = scales.into();
-        tensor.parts[Part::Offsets as usize] = offsets.into();
-        Ok(())
-    }
 }
 
-/// Finds the range of each group in `len` values that arrive in pieces.
-struct Ranges {
-    group_len: usize,
-    len: usize,
-    seen: usize,
+// Not generic, so that the kernels are compiled here, with this crate's optimisation, and not in each caller.
+fn encode_float_chunk(format: Format, values: &[f32], out: &mut [u8]) {
+    dispatch!(encode_floats(format, values, out));
+}
+
+pub(super) fn encode_code_chunk(tensor: &PackedTensor<'_>, scheme: Scheme, start: usize, values: &mut [f32], out: &mut [u8]) {
+    dispatch!(encode_codes(tensor, scheme, start, values, out));
+}
+
+/// Sets the scales of a task's groups from values that arrive in pieces.
+struct Ranges<'a> {
+    quantizer: &'a Quantizer,
+    layout: Layout,
+    task: ScaleTask<'a>,
+    at: usize,
+    /// The range so far of a group that is not complete.
     open: Option<(f32, f32)>,
 }
 
+impl Ranges<'_> {
+    fn feed(&mut self, values: &[f32]) {
+        dispatch!(feed_ranges(self, values));
+    }
+}
+
 #[inline(always)]
-fn feed_ranges<S: Simd>(s: S, ranges: &mut Ranges, mut values: &[f32], done: &mut impl FnMut(usize, f32, f32)) {
-    let mut index = ranges.seen / ranges.group_len;
+fn feed_ranges<S: Simd>(s: S, ranges: &mut Ranges<'_>, mut values: &[f32]) {
+    let (quantizer, Layout { len, group_len, .. }) = (ranges.quantizer, ranges.layout);
+    let mut index = ranges.at / group_len;
     while !values.is_empty() {
-        let missing = ranges.len.min((index + 1) * ranges.group_len) - ranges.seen;
+        let missing = len.min((index + 1) * group_len) - ranges.at;
         let piece;
         (piece, values) = values.split_at(missing.min(values.len()));
-        let (mut low, mut high) = range(s, piece);
+        let (mut low, mut high) = quantizer.static_range(index).unwrap_or(range(s, piece));
         if let Some(earlier) = ranges.open.take() {
             (low, high) = (low.min(earlier.0), high.max(earlier.1));
         }
-        ranges.seen += piece.len();
+        ranges.at += piece.len();
         if piece.len() == missing {
-            done(index, low, high);
+            ranges.task.store(index, ranges.task.scheme.fit(low, high, quantizer.scale_limits));
             index += 1;
         } else {
             ranges.open = Some((low, high));
@@ -167,7 +199,7 @@ fn feed_ranges<S: Simd>(s: S, ranges: &mut Ranges, mut values: &[f32], done: &mu
 }
 
 /// Builds the codes by calling `encode(start, buffer, out)` for each chunk.
-fn encode_chunks<E: Send>(
+pub(super) fn encode_chunks<E: Send>(
     layout: Layout,
     encode: impl Fn(usize, &mut [f32], &mut [u8]) -> Result<(), E> + Sync,
 ) -> Result<Vec<u8>, E> {
@@ -184,7 +216,7 @@ fn encode_chunks<E: Send>(
 }
 
 /// Copies values in row-major order from position `start`, whatever the view's strides.
-pub(crate) fn gather(values: &ArrayViewD<'_, f32>, start: usize, mut out: &mut [f32]) {
+pub(super) fn gather(values: &ArrayViewD<'_, f32>, start: usize, mut out: &mut [f32]) {
     if let Some(flat) = values.as_slice() {
         return out.copy_from_slice(&flat[start..start + out.len()]);
     }

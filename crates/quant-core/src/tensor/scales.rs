@@ -1,12 +1,15 @@
 //! The scale and offset of each group: chosen from its range, stored, and read back.
 
+use std::ops::Range;
+
 use bytemuck::pod_read_unaligned;
 use half::bf16;
 
-use super::PackedTensor;
+use super::{PackedTensor, TASK, position};
+use crate::convert::first_not_finite;
 use crate::format::NESTED_BLOCK;
 use crate::levels::DYNAMIC_MAP;
-use crate::{Code, Error, Part, Scheme, Symmetry};
+use crate::{Code, Error, Format, Part, Scheme, Symmetry};
 
 /// A group's values are `(level − zero) · scale + offset`.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +36,14 @@ fn bf16_at_least(value: f32) -> f32 {
 }
 
 impl Scheme {
+    /// The levels of double-quantized scales, unless a tensor brings its own.
+    #[doc(hidden)]
+    pub fn nested_levels() -> &'static [f32; 256] {
+        &DYNAMIC_MAP
+    }
+
     /// The lowest and highest level that a code is given.
+    #[inline(always)]
     pub(crate) fn level_range(self) -> (f32, f32) {
         let codes = (1 << self.code().bits()) as f32;
         match (self.code(), self.symmetry()) {
@@ -44,6 +54,7 @@ impl Scheme {
     }
 
     /// The group whose levels cover `low..=high`, as far as a scale within `limits` can.
+    #[inline(always)]
     pub(super) fn fit(self, low: f32, high: f32, limits: (f32, f32)) -> Group {
         let top = self.level_range().1;
         // A step that underflows would zero the group.
@@ -66,30 +77,61 @@ impl Scheme {
         }
     }
 
-    /// Bytes that a group takes among the scales, before any double quantization, and among the offsets.
-    pub(super) fn group_bytes(self) -> (usize, usize) {
-        match self.symmetry() {
-            Symmetry::Symmetric => (4, 0),
-            Symmetry::ZeroPoint => (4, 1),
-            Symmetry::Affine => (2, 2),
-        }
+}
+
+impl Group {
+    /// What to divide by in place of the scale: under a scale of zero, every value is at level zero.
+    #[inline(always)]
+    pub fn divisor(self) -> f32 {
+        if self.scale == 0.0 { f32::INFINITY } else { self.scale }
     }
 
-    #[inline]
-    pub(super) fn store(self, group: Group, index: usize, scales: &mut [u8], offsets: &mut [u8]) {
-        if self.symmetry() == Symmetry::Affine {
-            scales[2 * index..][..2].copy_from_slice(&bf16::from_f32(group.scale).to_le_bytes());
-            offsets[2 * index..][..2].copy_from_slice(&bf16::from_f32(group.offset).to_le_bytes());
+    #[inline(always)]
+    pub fn value(self, level: f32) -> f32 {
+        (level - self.zero) * self.scale + self.offset
+    }
+}
+
+/// The scales and offsets of some groups, to be filled in.
+pub(super) struct ScaleTask<'a> {
+    pub scheme: Scheme,
+    pub groups: Range<usize>,
+    scales: &'a mut [u8],
+    offsets: &'a mut [u8],
+}
+
+impl ScaleTask<'_> {
+    #[inline(always)]
+    pub fn store(&mut self, index: usize, group: Group) {
+        let index = index - self.groups.start;
+        if self.scheme.symmetry() == Symmetry::Affine {
+            self.scales[2 * index..][..2].copy_from_slice(&bf16::from_f32(group.scale).to_le_bytes());
+            self.offsets[2 * index..][..2].copy_from_slice(&bf16::from_f32(group.offset).to_le_bytes());
             return;
         }
-        scales[4 * index..][..4].copy_from_slice(&group.scale.to_le_bytes());
-        if self.symmetry() == Symmetry::ZeroPoint {
-            offsets[index] = group.zero as u8;
+        self.scales[4 * index..][..4].copy_from_slice(&group.scale.to_le_bytes());
+        if self.scheme.symmetry() == Symmetry::ZeroPoint {
+            self.offsets[index] = group.zero as u8;
         }
     }
 }
 
 impl PackedTensor<'_> {
+    /// Allocates the scales and offsets, which are not yet double-quantized, and divides them into tasks.
+    pub(super) fn blank_scales(&mut self, scheme: Scheme) -> impl Iterator<Item = ScaleTask<'_>> + Send {
+        let (layout, [_, scales, offsets, ..]) = (self.layout, &mut self.parts);
+        (*scales, *offsets) = (vec![0; layout.bytes(Part::Scales)].into(), vec![0; layout.bytes(Part::Offsets)].into());
+        let (mut scales, mut offsets) = (scales.to_mut().as_mut_slice(), offsets.to_mut().as_mut_slice());
+        let per_task = (TASK / layout.group_len).max(1);
+        (0..layout.groups).step_by(per_task).map(move |first| {
+            let groups = first..layout.groups.min(first + per_task);
+            let bytes = |part| ..layout.bytes(part) / layout.groups * groups.len();
+            let scales = scales.split_off_mut(bytes(Part::Scales)).expect("sized by the layout");
+            let offsets = offsets.split_off_mut(bytes(Part::Offsets)).expect("sized by the layout");
+            ScaleTask { scheme, groups, scales, offsets }
+        })
+    }
+
     #[inline(always)]
     pub(crate) fn group(&self, scheme: Scheme, index: usize) -> Group {
         let (scales, offsets) = (self.part(Part::Scales), self.part(Part::Offsets));
@@ -114,11 +156,14 @@ impl PackedTensor<'_> {
         level * f32_at(self.part(Part::NestedScales), index / NESTED_BLOCK) + f32_at(self.part(Part::NestedOffset), 0)
     }
 
-    pub(super) fn validate_scales(&self) -> Result<(), Error> {
-        let Some(scheme) = self.format().scheme() else { return Ok(()) };
+    /// Checks that every value decodes to something finite, short of overflow.
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        let Some(scheme) = self.format().scheme() else {
+            let Some((index, value)) = first_not_finite(self.format(), self.part(Part::Codes)) else { return Ok(()) };
+            return Err(Error::NotFinite { position: position(self.shape(), index), value });
+        };
         for part in [Part::NestedScales, Part::NestedOffset, Part::NestedMap] {
-            let bytes = self.part(part);
-            if let Some(index) = (0..bytes.len() / 4).find(|&index| !f32_at(bytes, index).is_finite()) {
+            if let Some((index, _)) = first_not_finite(Format::F32, self.part(part)) {
                 return Err(Error::PartValue { part, index });
             }
         }

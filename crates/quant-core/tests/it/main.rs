@@ -1,9 +1,13 @@
 //! Tests of the public interface, in one program so that they link once.
 
 mod bitsandbytes;
+mod calibration;
+mod conversion;
 mod packing;
 mod product;
 mod random;
+mod ranges;
+mod reports;
 mod vectors;
 
 use proptest::prelude::*;

@@ -117,6 +117,16 @@ impl Dataset {
         self.tokens[start..self.row_ends[index]].iter().map(|token| (token & !TARGET_BIT, token & TARGET_BIT != 0))
     }
 
+    /// Whole rows, spread evenly over the data, that come to about `tokens`. At least one.
+    pub fn sample(&self, tokens: usize) -> Self {
+        let count = (self.rows() as f64 * tokens as f64 / self.tokens() as f64).round() as usize;
+        let (count, mut sample) = (count.max(1).min(self.rows()), Self::default());
+        for pick in 0..count {
+            sample.push_row(self.row(pick * self.rows() / count));
+        }
+        sample
+    }
+
     /// Heap bytes.
     pub fn bytes(&self) -> usize {
         size_of::<u32>() * self.tokens.capacity() + size_of::<usize>() * self.row_ends.capacity()

@@ -1,0 +1,147 @@
+//! Quantized checkpoints, against those that transformers and bitsandbytes saved.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Error, Storage, TensorSpec};
+use tightfit_quant_core::ndarray::ArrayD;
+use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
+use tightfit_testkit::{Tensors, assert_close, assert_error, assert_relative, copy_fixture, edit_json, fixture, read_json};
+
+const KEY: &str = "model.layers.1.self_attn.k_proj.weight";
+const WEIGHTS: &str = "model.safetensors";
+const NF4: Scheme = Scheme::new(Code::Nf4).with_double_quant(true);
+
+fn key(checkpoint: &Checkpoint) -> &TensorSpec {
+    checkpoint.architecture().tensors().iter().find(|spec| spec.name == KEY).unwrap()
+}
+
+fn decoded(folder: &Path) -> Result<ArrayD<f32>, Error> {
+    let checkpoint = Checkpoint::open(folder)?;
+    let tensor = checkpoint.read_packed(key(&checkpoint), key(&checkpoint).stored)?;
+    assert_eq!(tensor.bytes(), Storage::default().footprint(key(&checkpoint))?);
+    Ok(tensor.to_array())
+}
+
+fn quantized(model: &str, scheme: Scheme) -> tempfile::TempDir {
+    let (source, folder) = (Checkpoint::open(&fixture(model)).unwrap(), tempfile::tempdir().unwrap());
+    let mut writer = CheckpointWriter::create(&source, folder.path(), Storage::new(Some(scheme), Some(Format::F32))).unwrap();
+    for spec in source.architecture().tensors() {
+        match spec.is_projection() {
+            true => writer.write_packed(spec, &source.read_packed(spec, scheme.into()).unwrap()).unwrap(),
+            false => writer.write_floats(spec, |start, out| source.read_values(spec, start, out)).unwrap(),
+        }
+    }
+    writer.finish().map(|()| folder).unwrap()
+}
+
+#[test]
+fn their_checkpoints_decode_to_their_weights() {
+    let expected = Tensors::open(fixture("llama-quantized-expected.safetensors"));
+    for case in ["nf4", "fp4", "mixed", "int8"] {
+        assert_relative(case, &decoded(&fixture(&format!("llama-{case}"))).unwrap(), &expected.floats(&format!("{case}.weight")), 1e-6);
+    }
+}
+
+#[test]
+fn ours_have_the_same_tensors_as_theirs() {
+    for (case, scheme) in [("nf4", NF4), ("fp4", Scheme::new(Code::Fp4)), ("int8", Scheme::new(Code::Int8))] {
+        let (folder, their_folder) = (quantized("llama", scheme), fixture(&format!("llama-{case}")));
+        let (ours, theirs) = (Tensors::open(folder.path().join(WEIGHTS)), Tensors::open(their_folder.join(WEIGHTS)));
+        assert_eq!(ours.names(), theirs.names());
+        for name in theirs.names() {
+            if name.contains("quant_state") {
+                let [mut ours, mut theirs] = [&ours, &theirs].map(|file| serde_json::from_slice::<Value>(file.bytes(&name)).unwrap());
+                let offsets = [&mut ours, &mut theirs].map(|state| state["nested_offset"].take().as_f64().unwrap_or(0.0) as f32);
+                assert_close(&name, &offsets[..1], &offsets[1..], 1e-7);
+                assert_eq!(ours, theirs);
+                continue;
+            }
+            assert_eq!(ours.describe(&name), theirs.describe(&name), "{name}");
+            // Double-quantized scales depend on how a mean was summed, and LLM.int8 rounds through f16.
+            let may_differ = case == "nf4" && name.ends_with("absmax") || case == "int8" && name.contains("proj");
+            assert!(may_differ || ours.bytes(&name) == theirs.bytes(&name), "{case}: {name}");
+        }
+        assert_relative(case, &decoded(folder.path()).unwrap(), &decoded(&their_folder).unwrap(), 0.008);
+
+        let [ours, theirs] = [folder.path(), &their_folder].map(|folder| read_json(folder.join("config.json"))["quantization_config"].take());
+        assert!(ours.as_object().unwrap().iter().all(|(field, value)| theirs[field] == *value), "{ours} against {theirs}");
+    }
+}
+
+#[test]
+fn every_layout_reads_back_what_was_written_and_its_config_says_so() {
+    let int4 = Scheme::new(Code::Int4);
+    let schemes = [
+        NF4,
+        NF4.with_grouping(Grouping::Block(50)),
+        int4.with_symmetry(Symmetry::Affine),
+        int4.with_symmetry(Symmetry::ZeroPoint).with_double_quant(true),
+        Scheme::new(Code::Int8).with_grouping(Grouping::Tensor),
+    ];
+    for scheme in schemes {
+        let (source, folder) = (Checkpoint::open(&fixture("llama-biased")).unwrap(), quantized("llama-biased", scheme));
+        let written = Checkpoint::open(folder.path()).unwrap().load(&Storage::default()).unwrap();
+        assert!(written == source.load(&Storage::new(Some(scheme), Some(Format::F32))).unwrap(), "{scheme:?}");
+        assert_eq!(Architecture::read(&folder.path().join("config.json")).unwrap().quantization(), Some(scheme));
+    }
+}
+
+#[test]
+fn the_first_version_of_our_layout_still_loads_and_a_later_one_is_refused() {
+    let original = Tensors::open(fixture("llama-biased/model-00002-of-00002.safetensors")).floats(KEY);
+    assert_relative("int4", &decoded(&fixture("stored/checkpoint-v1")).unwrap(), &original, 0.07);
+    let folder = tempfile::tempdir().unwrap();
+    copy_fixture("stored/checkpoint-v1", folder.path());
+    edit_json(folder.path().join("config.json"), |config| config["quantization_config"]["format_version"] = json!(2));
+    assert_error(decoded(folder.path()), &["format_version", "is 2"]);
+}
+
+/// Their checkpoint with one of a weight's tensors replaced.
+fn replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> Result<ArrayD<f32>, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    copy_fixture(case, folder.path());
+    Tensors::open(folder.path().join(WEIGHTS)).save_replaced(folder.path().join(WEIGHTS), name, dtype, bytes);
+    decoded(folder.path())
+}
+
+#[test]
+fn side_tensors_are_read_by_their_declared_type_and_stored_levels_are_used() {
+    let (scales, levels) = (format!("{KEY}.absmax"), format!("{KEY}.nested_quant_map"));
+    // The weights were bf16, so their largest sizes are too.
+    let narrow: Vec<u8> = Tensors::open(fixture("llama-fp4").join(WEIGHTS)).bytes(&scales).chunks(4).flat_map(|f32| [f32[2], f32[3]]).collect();
+    assert_eq!(replaced("llama-fp4", &scales, "BF16", &narrow).unwrap(), decoded(&fixture("llama-fp4")).unwrap());
+    assert_error(replaced("llama-fp4", &scales, "I16", &narrow), &[&scales, "I16"]);
+
+    // With every level zero, every block's scale is the offset.
+    let flat = replaced("llama-nf4", &levels, "F32", &[0; 1024]).unwrap();
+    let sizes: Vec<f32> = flat.rows().into_iter().map(|block| block.abs().fold(0.0, |a, &b| b.max(a))).collect();
+    assert!(sizes[0] > 0.0 && sizes.iter().all(|&size| size == sizes[0]));
+}
+
+#[test]
+fn inconsistent_checkpoints_name_the_tensor() {
+    let name = format!("{KEY}.quant_state.bitsandbytes__nf4");
+    let state: Value = serde_json::from_slice(Tensors::open(fixture("llama-nf4").join(WEIGHTS)).bytes(&name)).unwrap();
+    let cases = [
+        ("blocksize", json!(0), "block size of 0"),
+        ("blocksize", json!(u64::MAX), "block size"),
+        ("blocksize", json!(128), "needs 16"),
+        ("shape", json!([u64::MAX, 2]), "[32, 64] is called for"),
+        ("nested_blocksize", json!(7), "nested_blocksize"),
+        ("nested_offset", json!(1e300), "second-level offsets"),
+        ("surprise", json!(1), "surprise"),
+    ];
+    for (field, value, cause) in cases {
+        let mut state = state.clone();
+        state[field] = value;
+        assert_error(replaced("llama-nf4", &name, "U8", state.to_string().as_bytes()), &[WEIGHTS, KEY, cause]);
+    }
+    let mut scales = [0; 128];
+    scales[20..24].copy_from_slice(&f32::NAN.to_le_bytes());
+    assert_error(replaced("llama-fp4", &format!("{KEY}.absmax"), "F32", &scales), &[KEY, "NaN at position 5"]);
+    assert_error(replaced("llama-fp4", KEY, "U8", &[0; 1023]), &[KEY, "1023 bytes", "needs 1024"]);
+    assert_error(replaced("llama-fp4", &format!("{KEY}.quant_map"), "F32", &[0; 64]), &["quant_map", "levels of fp4"]);
+    assert_error(replaced("llama-int8", &format!("{KEY}_format"), "U8", &[1]), &["k_proj.weight_format", "tile order"]);
+    assert_error(replaced("llama", KEY, "U8", &[0; 1024]), &[KEY, "no quantization state"]);
+}

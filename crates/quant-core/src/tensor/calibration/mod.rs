@@ -1,0 +1,89 @@
+//! Choosing scales and codes to keep a layer's *outputs* close, on inputs like those it will see.
+//!
+//! With `H = XᵀX` over the inputs, a row of errors `e` costs `eᵀHe`. Scales are searched with each column weighted by
+//! its share of that. Columns are then rounded one at a time, the most active first, and each one's error is made up
+//! for in those that remain, as in GPTQ. The result is an ordinary tensor of its format.
+
+mod factor;
+mod feedback;
+mod search;
+
+use ndarray::{Array2, ArrayView2, IxDyn, s};
+
+use super::quantizer::{encode_chunks, encode_code_chunk};
+use super::{PackedTensor, Quantizer, check_finite};
+use crate::format::Layout;
+use crate::{Error, Output, Part, Product, Scratch, matmul};
+use factor::Factor;
+
+/// What a linear layer's inputs look like, gathered a batch at a time. It takes `inputs²` floats.
+#[derive(Clone, Debug)]
+pub struct Calibration {
+    /// `XᵀX`, on and above the diagonal.
+    gram: Array2<f32>,
+}
+
+impl Calibration {
+    /// For a layer with this many inputs.
+    pub fn new(inputs: usize) -> Result<Self, Error> {
+        crate::Format::F32.footprint(&[inputs, inputs])?;
+        Ok(Self { gram: Array2::zeros((inputs, inputs)) })
+    }
+
+    /// Takes in `[samples, inputs]` values. If one is NaN or infinite, none is taken.
+    pub fn observe(&mut self, x: ArrayView2<'_, f32>, scratch: &mut Scratch) -> Result<(), Error> {
+        const BAND: usize = 192;
+        let inputs = self.gram.nrows();
+        Error::check_shape("the samples", x.shape(), &[x.nrows(), inputs])?;
+        check_finite(&x)?;
+        for start in (0..inputs).step_by(BAND) {
+            let band = start..inputs.min(start + BAND);
+            let product = Product::new(x.slice(s![.., band.clone()]).reversed_axes(), x.slice(s![.., start..]));
+            matmul(&[product], Output::Add(self.gram.slice_mut(s![band, start..])), scratch)?;
+        }
+        Ok(())
+    }
+}
+
+impl Quantizer {
+    /// Packs an `[outputs, inputs]` weight so that its outputs on the observed inputs change least.
+    ///
+    /// If the layers before it are quantized too, its outputs should also make up for their errors. For that, `drift`
+    /// is `Mᵀ·X`, where `X` is what was observed and `M` is the wanted outputs less `X·Wᵀ`.
+    pub fn pack_calibrated(
+        &self,
+        weight: ArrayView2<'_, f32>,
+        calibration: &Calibration,
+        drift: Option<ArrayView2<'_, f32>>,
+        scratch: &mut Scratch,
+    ) -> Result<PackedTensor<'static>, Error> {
+        let scheme = self.format.scheme().ok_or(Error::Unsupported { reason: "only quantized formats can be calibrated" })?;
+        Error::check_shape("the weight", weight.shape(), &[weight.nrows(), calibration.gram.nrows()])?;
+        check_finite(&weight)?;
+        let layout = Layout::new(self.format, weight.shape())?;
+        self.check_ranges(layout)?;
+        if weight.is_empty() {
+            return self.pack(weight);
+        }
+        let factor = Factor::new(&calibration.gram, scratch)?;
+        let mut target = weight.as_standard_layout().into_owned();
+        if let Some(drift) = drift {
+            Error::check_shape("the drift", drift.shape(), weight.shape())?;
+            feedback::add_solution(&factor, drift, &mut target);
+            check_finite(&target)?;
+        }
+
+        let mut tensor = PackedTensor { shape: IxDyn(weight.shape()), layout, parts: Default::default() };
+        let values = target.as_slice_mut().expect("in standard layout");
+        search::choose_scales(self, &mut tensor, scheme, values, &factor.importance());
+        feedback::round(&factor, &tensor, scheme, values);
+        // Every value now lies on a level, so the ordinary encoder finds its code.
+        let codes = encode_chunks(layout, |start, buffer, out| {
+            buffer.copy_from_slice(&values[start..start + buffer.len()]);
+            encode_code_chunk(&tensor, scheme, start, buffer, out);
+            Ok::<(), Error>(())
+        })?;
+        tensor.parts[Part::Codes as usize] = codes.into();
+        Ok(tensor)
+    }
+}

@@ -1,0 +1,131 @@
+//! Quantizing a layer at a time, with the user's data flowing through both the original and the quantized layers.
+//!
+//! Each projection is fitted on the inputs that the quantized model really gives it, to the outputs of the original
+//! model. It thereby also makes up for the errors of everything before it.
+
+use tightfit_model::Projection::{self, Down, Gate, Key, Query, Up, Value};
+use tightfit_model::{Checkpoint, LayerSlot, Slot, Storage, Tensor, TensorSpec, Weights};
+use tightfit_quant_core::ndarray::Array2;
+use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
+use tightfit_transformer::{Batch, Capacity, Decoder, NO_TARGET};
+
+use crate::{Dataset, Error};
+
+/// The projections that share an input, in the order in which inputs become ready.
+const STAGES: [&[Projection]; 4] = [&[Query, Key, Value], &[Projection::Output], &[Gate, Up], &[Down]];
+/// Short rows are packed into passes of this many tokens.
+const PASS_TOKENS: usize = 512;
+
+/// The same thing in the original model and in the quantized one.
+#[derive(Clone)]
+struct Both<T> {
+    original: T,
+    quantized: T,
+}
+
+/// Some rows, and their residual streams where the work has got to.
+struct Pass {
+    batch: Batch,
+    streams: Both<Array2<f32>>,
+}
+
+struct Calibrator<'a> {
+    checkpoint: &'a Checkpoint,
+    quantizer: Quantizer,
+    decoder: Decoder<'a>,
+    scratch: Scratch,
+    passes: Vec<Pass>,
+}
+
+type Done<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> + 'a;
+
+/// Hands `done` every projection, quantized.
+pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done: &mut Done<'_>) -> Result<(), Error> {
+    let (architecture, passes) = (checkpoint.architecture(), embed(checkpoint, data)?);
+    let tokens = passes.iter().map(|pass| pass.batch.tokens()).max().ok_or(Error::NoTargets)?;
+    let decoder = Decoder::new(architecture, Capacity::new(tokens, tokens, rayon::current_num_threads()))?;
+    let mut calibrator = Calibrator { checkpoint, quantizer: Quantizer::new(scheme), decoder, scratch: Scratch::default(), passes };
+    for layer in 0..architecture.dimensions().layers {
+        let original = checkpoint.load_some(&Storage::default(), |slot| matches!(slot, Slot::Layer(index, _) if index == layer))?;
+        let mut weights = Both { quantized: original.clone(), original };
+        for stage in STAGES {
+            calibrator.quantize_stage(layer, stage, &mut weights, done)?;
+            if writes_to_stream(stage[0]) {
+                calibrator.advance((layer, stage[0]), &weights)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn writes_to_stream(projection: Projection) -> bool {
+    matches!(projection, Projection::Output | Down)
+}
+
+/// Packs rows into passes, reading only the embeddings that they use.
+fn embed(checkpoint: &Checkpoint, data: &Dataset) -> Result<Vec<Pass>, Error> {
+    let (embedding, hidden) = (&checkpoint.architecture().tensors()[0], checkpoint.architecture().dimensions().hidden);
+    let (mut passes, mut batch, mut values) = (Vec::new(), Batch::default(), Vec::new());
+    for row in 0..data.rows() {
+        batch.push_row(data.row(row).map(|(id, _)| (id, NO_TARGET)));
+        for (id, _) in data.row(row) {
+            let start = values.len();
+            values.resize(start + hidden, 0.0);
+            checkpoint.read_values(embedding, id as usize * hidden, &mut values[start..])?;
+        }
+        if row + 1 == data.rows() || batch.tokens() + data.row(row + 1).len() > PASS_TOKENS {
+            let stream = Array2::from_shape_vec((batch.tokens(), hidden), std::mem::take(&mut values)).expect("a row for each token");
+            passes.push(Pass { batch: std::mem::take(&mut batch), streams: Both { quantized: stream.clone(), original: stream } });
+        }
+    }
+    Ok(passes)
+}
+
+impl Calibrator<'_> {
+    fn quantize_stage(&mut self, layer: usize, stage: &[Projection], weights: &mut Both<Weights>, done: &mut Done<'_>) -> Result<(), Error> {
+        let Self { checkpoint, quantizer, decoder, scratch, passes } = self;
+        let in_stage = |spec: &&TensorSpec| stage.iter().any(|&projection| spec.slot == Slot::Layer(layer, LayerSlot::Weight(projection)));
+        let specs = checkpoint.architecture().tensors().iter().filter(in_stage);
+        let mut drifts: Vec<_> = specs.map(|spec| (spec, Array2::zeros(spec.matrix_shape()))).collect();
+        let (first, place) = (drifts[0].0, (layer, stage[0]));
+        let named = |spec: &TensorSpec| {
+            let tensor = spec.name.clone();
+            move |cause| Error::Calibration { tensor, cause }
+        };
+
+        let mut calibration = Calibration::new(first.shape[1])?;
+        for Pass { batch, streams } in passes.iter() {
+            let [mut input_error, mut input] = [(); 2].map(|()| Array2::zeros((batch.tokens(), first.shape[1])));
+            decoder.projection_input(&mut &weights.original, place, (batch, streams.original.view()), input_error.view_mut())?;
+            decoder.projection_input(&mut &weights.quantized, place, (batch, streams.quantized.view()), input.view_mut())?;
+            input_error -= &input;
+            calibration.observe(input.view(), scratch).map_err(named(first))?;
+            for (spec, drift) in &mut drifts {
+                let mut missing = match writes_to_stream(stage[0]) && std::env::var("NORES").is_err() {
+                    true => &streams.original - &streams.quantized,
+                    false => Array2::zeros((batch.tokens(), spec.shape[0])),
+                };
+                let weight = weights.original.get(spec.slot).expect("the layer is loaded").matrix();
+                matmul(&[Product::new(input_error.view(), weight.t())], Output::Add(missing.view_mut()), scratch)?;
+                matmul(&[Product::new(missing.t(), input.view()).scaled(std::env::var("ALPHA").map_or(1.0, |a| a.parse().unwrap()))], Output::Add(drift.view_mut()), scratch)?;
+            }
+        }
+        for (spec, drift) in drifts {
+            let packed = quantizer.pack_calibrated(checkpoint.read_dense(spec)?.view(), &calibration, Some(drift.view()), scratch);
+            let packed = packed.map_err(named(spec))?;
+            done(spec, &packed)?;
+            weights.quantized.insert(spec.slot, Tensor::Packed(packed.into()));
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, place: (usize, Projection), weights: &Both<Weights>) -> Result<(), Error> {
+        for Pass { batch, streams } in &mut self.passes {
+            for (mut weights, stream) in [(&weights.original, &mut streams.original), (&weights.quantized, &mut streams.quantized)] {
+                let before = stream.clone();
+                self.decoder.advance(&mut weights, place, (batch, before.view()), stream.view_mut())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+#!/usr/bin/env python3
+"""Passes quantized checkpoints of a real model both ways between tightfit and transformers. Fails on a difference."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from bitsandbytes.functional import int8_vectorwise_dequant
+from finetune import keep_training_layout
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+WINDOW, WINDOWS, TOLERANCE = 512, 8, 0.003
+
+
+def load(name: str, **options: Any) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu", **options)
+    keep_training_layout(model)
+    return model
+
+
+def decoded(model: Any, name: str) -> Any:
+    """The float model with an LLM.int8 model's weights, since that one also quantizes its activations."""
+    floats = load(name)
+    for path, module in model.named_modules():
+        if getattr(getattr(module, "weight", None), "SCB", None) is not None:
+            floats.get_submodule(path).weight.data = int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
+    return floats
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--text", required=True, help="a .txt file")
+    parser.add_argument("--calibrated", help="a folder from `tightfit quantize --calibrate`, to check as well")
+    parser.add_argument("--tightfit", default="target/release/tightfit")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    ids = tokenizer(Path(args.text).read_text(encoding="utf-8"), add_special_tokens=False).input_ids
+    windows = torch.tensor(ids[: WINDOW * WINDOWS]).view(WINDOWS, 1, WINDOW)
+
+    def tightfit(*arguments: str) -> Any:
+        return json.loads(subprocess.run([args.tightfit, *arguments, "--json"], check=True, capture_output=True).stdout)
+
+    def compare(case: str, folder: str, model: Any) -> bool:
+        model = decoded(model, args.model) if "int8" in case else model
+        with torch.no_grad():
+            theirs = sum(model(window, labels=window).loss.item() for window in windows) / WINDOWS
+        ours = tightfit("eval", folder, "--data", args.text, "--eval-rows", str(WINDOWS))["loss"]
+        print(f"{case}: loss {ours:.5f} in tightfit, {theirs:.5f} in transformers")
+        return abs(ours - theirs) <= TOLERANCE
+
+    agreed = [compare("calibrated", args.calibrated, load(args.calibrated))] if args.calibrated else []
+    for code in ("nf4", "fp4", "int8"):
+        with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+            tightfit("quantize", args.model, "--quant", code, "--out", ours)
+            agreed.append(compare(f"{code}, written by tightfit", ours, load(ours)))
+            four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": code, "bnb_4bit_use_double_quant": True}
+            config = BitsAndBytesConfig(load_in_8bit=True) if code == "int8" else BitsAndBytesConfig(**four_bit)
+            model = load(args.model, quantization_config=config)
+            model.save_pretrained(theirs)
+            tokenizer.save_pretrained(theirs)
+            agreed.append(compare(f"{code}, written by transformers", theirs, model))
+    sys.exit(0 if all(agreed) else 1)
+
+
+if __name__ == "__main__":
+    main()
