@@ -8,7 +8,8 @@ mod report;
 #[cfg(feature = "trainer")]
 mod runs;
 #[cfg(feature = "trainer")]
-mod synthetic;
+#[doc(hidden)]
+pub mod synthetic;
 
 pub use allocator::{CountingAllocator, Usage};
 pub use report::{Report, Row};

@@ -18,9 +18,12 @@ fn llama([vocabulary, hidden, intermediate, layers, heads, kv_heads]: [usize; 6]
     })
 }
 
-/// Each adds one technique to the one before.
-fn techniques() -> [(&'static str, Value); 8] {
+/// Each changes the job before it.
+fn techniques() -> [(&'static str, Value); 11] {
     [
+        ("full, 32-bit moments", json!({"method": "full", "optimizer": "adamw32", "micro_batch": 4})),
+        ("+ 4-bit moments", json!({"optimizer": "adamw4"})),
+        ("+ bf16 weights", json!({"dtype": "bf16"})),
         (
             "LoRA on f32, 32-bit moments",
             json!({"method": "lora", "dtype": "f32", "optimizer": "adamw32", "micro_batch": 4}),
@@ -44,7 +47,7 @@ pub(crate) fn measure(allocator: &CountingAllocator, scale: Scale) -> Result<Vec
     let mut rows = Vec::new();
     for (model, config, longest_row) in &models[..if scale == Scale::Quick { 2 } else { 3 }] {
         let (folder, mut job) = (tempfile::tempdir()?, serde_json::Map::new());
-        synthetic::write_model(folder.path(), config)?;
+        synthetic::write_model(folder.path(), config, 0)?;
         for (technique, changes) in techniques() {
             job.extend(changes.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), value.clone())));
             let job = serde_json::from_value(job.clone().into())?;
@@ -58,8 +61,10 @@ fn run(allocator: &CountingAllocator, case: String, folder: &Path, job: &Job, lo
     let (result, whole) = allocator.measure(|| {
         let checkpoint = Checkpoint::open(folder)?;
         let architecture = checkpoint.architecture();
-        let (data, mut settings) =
-            (synthetic::data(4, longest_row, architecture.dimensions().vocabulary), Settings::for_model(architecture));
+        let (data, mut settings) = (
+            synthetic::data(4, longest_row, architecture.dimensions().vocabulary),
+            Settings::for_model(architecture, job.method),
+        );
         settings.length = Length::Steps(2);
         let curriculum = Curriculum::new(&data, Some(&data), settings, job.batch_size)?;
         let planner = Planner::new(architecture, Ceiling::budget(usize::MAX)).with_workload(&curriculum);
@@ -70,7 +75,7 @@ fn run(allocator: &CountingAllocator, case: String, folder: &Path, job: &Job, lo
         let (second, step) = allocator.measure(|| trainer.step());
         second?;
         trainer.evaluate(&mut |_| {})?;
-        trainer.save(&folder.join("adapter"), "synthetic")?;
+        trainer.save(tempfile::tempdir()?.path(), "synthetic")?;
         anyhow::Ok((plan.peak_bytes(), step))
     });
     result.map(|(estimate, step)| Row::new(case, estimate, whole, step))

@@ -12,13 +12,13 @@ use tightfit_store::{AtomicFile, Dtype, TensorInfo, TensorWriter};
 use tightfit_trainer::Dataset;
 
 /// Writes a model's folder with random bf16 weights.
-pub(crate) fn write_model(folder: &Path, config: &Value) -> Result<()> {
+pub fn write_model(folder: &Path, config: &Value, seed: u64) -> Result<()> {
     tightfit_store::write_json(&folder.join(CONFIG_FILE), config)?;
     let architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
     let tensors = architecture.tensors().iter().map(|spec| TensorInfo::new(&spec.name, Dtype::Bf16, &spec.shape));
     let mut writer = TensorWriter::new(AtomicFile::create(&folder.join(WEIGHTS_FILE))?, tensors, &[("format", "pt")])?;
     for spec in architecture.tensors() {
-        let (random, centre) = (Random::new(0).named(&spec.name), if spec.shape.len() == 1 { 1.0 } else { 0.0 });
+        let (random, centre) = (Random::new(seed).named(&spec.name), if spec.shape.len() == 1 { 1.0 } else { 0.0 });
         for at in 0..spec.parameters() as u64 {
             writer.write_all(&bf16::from_f32(centre + (random.uniform(at) - 0.5) / 16.0).to_le_bytes())?;
         }

@@ -28,7 +28,7 @@ pub struct Arguments {
 pub enum Command {
     /// Say how much memory a run needs at most, and whether it fits
     Plan(PlanOptions),
-    /// Fine-tune a model and write a PEFT adapter
+    /// Fine-tune a model and write a PEFT adapter or a whole model
     Train(Box<TrainOptions>),
     /// Measure a model's loss on a data file
     Eval(EvalOptions),
@@ -51,7 +51,7 @@ pub struct TrainOptions {
     /// Training data: JSONL, or plain text in a .txt file
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
-    /// The folder for the adapter
+    /// The folder for the adapter, or with --method full for the model
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
     /// Write into --out even if it is not empty
@@ -143,7 +143,7 @@ pub struct BaseOptions {
     /// Keep the blocks' scales as f32
     #[arg(long)]
     no_double_quant: bool,
-    /// The type of the matrices that stay floats [default: stored]
+    /// The type of the matrices that stay floats [default: stored; f32 for --method full]
     #[arg(long)]
     dtype: Option<Dtype>,
 }
@@ -199,7 +199,7 @@ impl BaseOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Job options, which decide the memory")]
 pub struct JobOptions {
-    /// auto, lora or qlora. auto takes a float base if it fits, else int8, else nf4
+    /// auto, lora, qlora or full. auto takes a float base if it fits, else int8, else nf4
     #[arg(long, default_value_t = Job::default().method)]
     method: Method,
     #[command(flatten)]
@@ -272,7 +272,7 @@ pub struct SettingsOptions {
     /// Passes over the data [default: 1]
     #[arg(long, value_name = "N")]
     epochs: Option<f64>,
-    /// The highest learning rate [default: 0.8 / the model's width, from 1e-4 to 1e-3]
+    /// The highest learning rate [default: 0.8 / the model's width, from 1e-4 to 1e-3; a tenth of that for full]
     #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
     lr: Option<f64>,
     /// How the rate falls [default: linear]
@@ -303,8 +303,8 @@ enum ScheduleName {
 }
 
 impl SettingsOptions {
-    pub fn settings(&self, architecture: &Architecture) -> Settings {
-        let mut settings = Settings::for_model(architecture);
+    pub fn settings(&self, architecture: &Architecture, method: Method) -> Settings {
+        let mut settings = Settings::for_model(architecture, method);
         settings.length = self.steps.map(Length::Steps).or(self.epochs.map(Length::Epochs)).unwrap_or(settings.length);
         settings.learning_rate = self.lr.unwrap_or(settings.learning_rate);
         settings.schedule = self.schedule.map_or(settings.schedule, |name| match name {

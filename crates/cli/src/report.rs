@@ -23,16 +23,15 @@ pub fn plan_text(model: &str, architecture: &Architecture, asked: Method, plan: 
         (Method::Auto, _, _) => " (auto)",
         _ => "",
     };
+    let trained = match job.method {
+        Method::Full => "every weight".into(),
+        _ => format!("adapters of rank {}, alpha {}, on {}", job.rank, recipe.alpha(), job.targets.join(",")),
+    };
+    let base = architecture.tensors().iter().find(|spec| spec.is_projection()).expect("a model has layers");
     let mut lines = vec![
         format!("Model      {model}: {}, {} parameters", architecture.family(), count(plan.params)),
-        format!("Method     {}{reason}, base in {}", job.method, recipe.storage.format_of(&recipe.adapted[0])),
-        format!(
-            "Adapters   rank {}, alpha {}, on {}: {} trainable parameters",
-            job.rank,
-            recipe.alpha(),
-            job.targets.join(","),
-            count(plan.trainable_params)
-        ),
+        format!("Method     {}{reason}, base in {}", job.method, recipe.storage.format_of(base)),
+        format!("Trained    {trained}: {} parameters", count(plan.trainable_params)),
         format!(
             "Optimizer  {}, with packed moments on {:.1}% of them",
             job.optimizer,

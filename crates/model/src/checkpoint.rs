@@ -118,7 +118,8 @@ fn float_format(files: &Files, spec: &TensorSpec) -> Result<Format, Error> {
         Dtype::F16 => Format::F16,
         Dtype::Bf16 => Format::Bf16,
         other => {
-            let problem = format!("is {other:?}, and has no quantization state beside it. Use a checkpoint in F32, F16 or BF16");
+            let problem =
+                format!("is {other:?}, and has no quantization state beside it. Use a checkpoint in F32, F16 or BF16");
             return Err(files.error(&spec.name, problem));
         }
     };
@@ -127,7 +128,8 @@ fn float_format(files: &Files, spec: &TensorSpec) -> Result<Format, Error> {
 
 fn refuse_others(files: &Files, mut known: HashSet<String>, family: &str) -> Result<(), Error> {
     // Old checkpoints hold the rotary frequencies, which transformers works out afresh too.
-    let other = files.tensors().find(|(_, info)| !known.remove(info.name()) && !info.name().ends_with(".rotary_emb.inv_freq"));
+    let other =
+        files.tensors().find(|(_, info)| !known.remove(info.name()) && !info.name().ends_with(".rotary_emb.inv_freq"));
     other.map_or(Ok(()), |(file, info)| {
         let problem = format!(
             "has no place in the {family} model that {CONFIG_FILE} describes, or is there twice. Check that the two \

@@ -53,7 +53,8 @@ pub(crate) struct Files {
 
 impl Files {
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let files = weight_files(folder)?.iter().map(|name| TensorFile::open(&folder.join(name))).collect::<Result<_, _>>()?;
+        let files =
+            weight_files(folder)?.iter().map(|name| TensorFile::open(&folder.join(name))).collect::<Result<_, _>>()?;
         Ok(Self { folder: folder.into(), files })
     }
 
@@ -89,7 +90,9 @@ impl Files {
         if actual == expected {
             return Ok(());
         }
-        let problem = format!("has shape {actual:?}, but {CONFIG_FILE} calls for {expected:?}. Check that the two belong together");
+        let problem = format!(
+            "has shape {actual:?}, but {CONFIG_FILE} calls for {expected:?}. Check that the two belong together"
+        );
         Err(self.error(&spec.name, problem))
     }
 

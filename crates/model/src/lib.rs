@@ -18,6 +18,6 @@ pub use config::CONFIG_FILE;
 pub use error::Error;
 pub use files::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 pub use quantized::is_bitsandbytes_scheme;
-pub use writer::{COMPANION_FILES, CheckpointWriter};
 pub use slots::{Layer, LayerSlot, Projection, Slot, Slots};
 pub use weights::{Storage, Tensor, Weights};
+pub use writer::{COMPANION_FILES, CheckpointWriter};

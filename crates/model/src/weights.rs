@@ -1,7 +1,7 @@
 //! Weights in memory, and the choice of their formats.
 
 use tightfit_quant_core::ndarray::Array2;
-use tightfit_quant_core::{Format, Matrix, PackedTensor, Part, Quantizer, Scheme};
+use tightfit_quant_core::{Float, Format, Matrix, PackedTensor, Part, Quantizer, Scheme};
 
 use crate::{Error, Slots, TensorSpec};
 
@@ -12,7 +12,7 @@ pub type Weights = Slots<Tensor>;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Tensor {
-    /// A frozen matrix.
+    /// A matrix in any format.
     Packed(Box<PackedTensor<'static>>),
     /// Row-major floats. A vector is one row.
     Dense(Array2<f32>),
@@ -24,6 +24,32 @@ impl Tensor {
         match self {
             Self::Packed(tensor) => tensor.matrix(),
             Self::Dense(values) => values.view().into(),
+        }
+    }
+
+    /// Its values to train in place, if they are of type `T`.
+    pub fn floats_mut<T: Float>(&mut self) -> Option<&mut [T]> {
+        match self {
+            Self::Packed(tensor) => tensor.floats_mut(),
+            Self::Dense(values) => {
+                values.as_slice_mut().filter(|_| T::FORMAT == Format::F32).map(bytemuck::cast_slice_mut)
+            }
+        }
+    }
+
+    /// Decodes as many values as `out` holds, from row-major position `start`.
+    pub fn decode_into(&self, start: usize, out: &mut [f32]) -> Result<(), Error> {
+        match self {
+            Self::Packed(tensor) => Ok(tensor.decode_into(start, out)?),
+            Self::Dense(values) => {
+                let (end, len) = (start.saturating_add(out.len()), values.len());
+                let span = self.floats().and_then(|values| values.get(start..end));
+                Ok(span.map(|span| out.copy_from_slice(span)).ok_or(tightfit_quant_core::Error::OutOfRange {
+                    start,
+                    end,
+                    len,
+                })?)
+            }
         }
     }
 

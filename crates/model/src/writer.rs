@@ -19,6 +19,9 @@ pub const COMPANION_FILES: &[&str] = &[
     "tokenizer.model",
 ];
 
+/// Floats that are converted and written at a time.
+const PIECE: usize = 1 << 17;
+
 /// Writes a changed copy of a checkpoint. Nothing appears until [`finish`](Self::finish).
 #[derive(Debug)]
 pub struct CheckpointWriter<'a> {
@@ -43,15 +46,29 @@ fn file_format(storage: &Storage, spec: &TensorSpec) -> Format {
 }
 
 impl<'a> CheckpointWriter<'a> {
+    /// Heap bytes that writing takes, beyond what describes the tensors.
+    pub const WORKING_BYTES: usize = 4 * PIECE;
+
+    /// The checks of [`create`](Self::create), to make before hours of work.
+    pub fn check_destination(source: &Checkpoint, folder: &Path) -> Result<(), Error> {
+        let (path, problem) = if source.architecture().quantization().is_some() {
+            (&*source.files.folder, "it is already quantized. Start from the unquantized model")
+        } else if folder
+            .canonicalize()
+            .is_ok_and(|folder| source.files.folder.canonicalize().is_ok_and(|source| source == folder))
+        {
+            (folder, "it is both the source and the output. Choose another folder for the output")
+        } else if folder.join("adapter_config.json").exists() {
+            (folder, "it holds an adapter, which transformers would load instead of the model. Choose another folder")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Folder { path: path.into(), problem: problem.into() })
+    }
+
     /// Starts a copy of `source`, which must hold floats, with the formats of `storage`.
     pub fn create(source: &'a Checkpoint, folder: &Path, storage: Storage) -> Result<Self, Error> {
-        let refuse = |problem: &str| Err(Error::Folder { path: source.files.folder.clone(), problem: problem.into() });
-        if source.architecture().quantization().is_some() {
-            return refuse("it is already quantized. Start from the unquantized model");
-        }
-        if folder.canonicalize().is_ok_and(|folder| source.files.folder.canonicalize().is_ok_and(|source| source == folder)) {
-            return refuse("it is both the source and the output. Choose another folder for the output");
-        }
+        Self::check_destination(source, folder)?;
         let mut tensors = Vec::new();
         for spec in source.architecture().tensors() {
             match file_format(&storage, spec) {
@@ -60,7 +77,8 @@ impl<'a> CheckpointWriter<'a> {
             }
         }
         let extra = storage.quantization.map(|scheme| quantized::layout(scheme).metadata(scheme)).unwrap_or_default();
-        let metadata: Vec<_> = extra.iter().map(|(key, value)| (*key, value.as_str())).chain([("format", "pt")]).collect();
+        let metadata: Vec<_> =
+            extra.iter().map(|(key, value)| (*key, value.as_str())).chain([("format", "pt")]).collect();
         let weights = TensorFileWriter::create(&folder.join(WEIGHTS_FILE), tensors, &metadata)?;
         Ok(Self { source, folder: folder.into(), storage, weights })
     }
@@ -74,7 +92,8 @@ impl<'a> CheckpointWriter<'a> {
     pub fn write_packed(&mut self, spec: &TensorSpec, tensor: &PackedTensor<'_>) -> Result<(), Error> {
         tightfit_quant_core::Error::check_shape("the tensor", tensor.shape(), &spec.shape)?;
         let scheme: Option<Scheme> = tensor.format().scheme().filter(|_| tensor.format() == self.format_of(spec));
-        let scheme = scheme.ok_or_else(|| self.error(spec, format!("is {}, not {}", tensor.format(), self.format_of(spec))))?;
+        let scheme =
+            scheme.ok_or_else(|| self.error(spec, format!("is {}, not {}", tensor.format(), self.format_of(spec))))?;
         quantized::layout(scheme).write(spec, tensor, &mut self.weights)
     }
 
@@ -84,12 +103,13 @@ impl<'a> CheckpointWriter<'a> {
         spec: &TensorSpec,
         read: impl Fn(usize, &mut [f32]) -> Result<(), Error> + Sync,
     ) -> Result<(), Error> {
-        const PIECE: usize = 1 << 18;
         let quantizer = Quantizer::new(self.format_of(spec));
         for start in (0..spec.parameters()).step_by(PIECE) {
             let piece = quantizer.pack_with(&[PIECE.min(spec.parameters() - start)], |at, out| read(start + at, out));
             let piece = piece.map_err(|error| match error {
-                Error::Format(cause) => self.error(spec, format!("cannot be written: counting from value {start}, {cause}")),
+                Error::Format(cause) => {
+                    self.error(spec, format!("cannot be written: counting from value {start}, {cause}"))
+                }
                 other => other,
             })?;
             self.weights.append(&spec.name, piece.part(tightfit_quant_core::Part::Codes))?;
@@ -108,12 +128,17 @@ impl<'a> CheckpointWriter<'a> {
         let floats = float_names(self.format_of(&architecture.tensors()[0])).1;
         config.extend(["dtype", "torch_dtype"].map(|field| (field.into(), floats.into())));
         config.insert("tie_word_embeddings".into(), (architecture.head_slot() != Slot::Head).into());
-        config.extend(self.storage.quantization.map(|scheme| (quantized::CONFIG_FIELD.into(), quantized::layout(scheme).config(scheme))));
+        config.extend(
+            self.storage
+                .quantization
+                .map(|scheme| (quantized::CONFIG_FIELD.into(), quantized::layout(scheme).config(scheme))),
+        );
 
         let mut files = vec![self.weights.finish()?];
         let (present, absent): (Vec<_>, Vec<_>) = COMPANION_FILES.iter().partition(|name| from.join(name).exists());
         for (original, path) in present.iter().map(|name: &&&str| (from.join(name), self.folder.join(name))) {
-            let (mut original, mut copy) = (File::open(&original).map_err(FileError::reading(&original))?, AtomicFile::create(&path)?);
+            let (mut original, mut copy) =
+                (File::open(&original).map_err(FileError::reading(&original))?, AtomicFile::create(&path)?);
             std::io::copy(&mut original, &mut copy).map_err(FileError::writing(&path))?;
             files.push(copy);
         }

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Error, Storage, TensorSpec};
 use tightfit_quant_core::ndarray::ArrayD;
 use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
-use tightfit_testkit::{Tensors, assert_close, assert_error, assert_relative, copy_fixture, edit_json, fixture, read_json};
+use tightfit_testkit::{
+    Tensors, assert_close, assert_error, assert_relative, copy_fixture, edit_json, fixture, read_json,
+};
 
 const KEY: &str = "model.layers.1.self_attn.k_proj.weight";
 const WEIGHTS: &str = "model.safetensors";
@@ -25,7 +27,8 @@ fn decoded(folder: &Path) -> Result<ArrayD<f32>, Error> {
 
 fn quantized(model: &str, scheme: Scheme) -> tempfile::TempDir {
     let (source, folder) = (Checkpoint::open(&fixture(model)).unwrap(), tempfile::tempdir().unwrap());
-    let mut writer = CheckpointWriter::create(&source, folder.path(), Storage::new(Some(scheme), Some(Format::F32))).unwrap();
+    let mut writer =
+        CheckpointWriter::create(&source, folder.path(), Storage::new(Some(scheme), Some(Format::F32))).unwrap();
     for spec in source.architecture().tensors() {
         match spec.is_projection() {
             true => writer.write_packed(spec, &source.read_packed(spec, scheme.into()).unwrap()).unwrap(),
@@ -39,7 +42,12 @@ fn quantized(model: &str, scheme: Scheme) -> tempfile::TempDir {
 fn their_checkpoints_decode_to_their_weights() {
     let expected = Tensors::open(fixture("llama-quantized-expected.safetensors"));
     for case in ["nf4", "fp4", "mixed", "int8"] {
-        assert_relative(case, &decoded(&fixture(&format!("llama-{case}"))).unwrap(), &expected.floats(&format!("{case}.weight")), 1e-6);
+        assert_relative(
+            case,
+            &decoded(&fixture(&format!("llama-{case}"))).unwrap(),
+            &expected.floats(&format!("{case}.weight")),
+            1e-6,
+        );
     }
 }
 
@@ -51,8 +59,10 @@ fn ours_have_the_same_tensors_as_theirs() {
         assert_eq!(ours.names(), theirs.names());
         for name in theirs.names() {
             if name.contains("quant_state") {
-                let [mut ours, mut theirs] = [&ours, &theirs].map(|file| serde_json::from_slice::<Value>(file.bytes(&name)).unwrap());
-                let offsets = [&mut ours, &mut theirs].map(|state| state["nested_offset"].take().as_f64().unwrap_or(0.0) as f32);
+                let [mut ours, mut theirs] =
+                    [&ours, &theirs].map(|file| serde_json::from_slice::<Value>(file.bytes(&name)).unwrap());
+                let offsets =
+                    [&mut ours, &mut theirs].map(|state| state["nested_offset"].take().as_f64().unwrap_or(0.0) as f32);
                 assert_close(&name, &offsets[..1], &offsets[1..], 1e-7);
                 assert_eq!(ours, theirs);
                 continue;
@@ -64,8 +74,12 @@ fn ours_have_the_same_tensors_as_theirs() {
         }
         assert_relative(case, &decoded(folder.path()).unwrap(), &decoded(&their_folder).unwrap(), 0.008);
 
-        let [ours, theirs] = [folder.path(), &their_folder].map(|folder| read_json(folder.join("config.json"))["quantization_config"].take());
-        assert!(ours.as_object().unwrap().iter().all(|(field, value)| theirs[field] == *value), "{ours} against {theirs}");
+        let [ours, theirs] = [folder.path(), &their_folder]
+            .map(|folder| read_json(folder.join("config.json"))["quantization_config"].take());
+        assert!(
+            ours.as_object().unwrap().iter().all(|(field, value)| theirs[field] == *value),
+            "{ours} against {theirs}"
+        );
     }
 }
 
@@ -109,7 +123,11 @@ fn replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> Result<ArrayD<
 fn side_tensors_are_read_by_their_declared_type_and_stored_levels_are_used() {
     let (scales, levels) = (format!("{KEY}.absmax"), format!("{KEY}.nested_quant_map"));
     // The weights were bf16, so their largest sizes are too.
-    let narrow: Vec<u8> = Tensors::open(fixture("llama-fp4").join(WEIGHTS)).bytes(&scales).chunks(4).flat_map(|f32| [f32[2], f32[3]]).collect();
+    let narrow: Vec<u8> = Tensors::open(fixture("llama-fp4").join(WEIGHTS))
+        .bytes(&scales)
+        .chunks(4)
+        .flat_map(|f32| [f32[2], f32[3]])
+        .collect();
     assert_eq!(replaced("llama-fp4", &scales, "BF16", &narrow).unwrap(), decoded(&fixture("llama-fp4")).unwrap());
     assert_error(replaced("llama-fp4", &scales, "I16", &narrow), &[&scales, "I16"]);
 

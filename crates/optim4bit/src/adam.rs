@@ -1,111 +1,203 @@
-use tightfit_quant_core::Random;
+use std::collections::BTreeMap;
 
 use crate::error::require;
-use crate::format::Moment;
-use crate::moment::Codec;
-use crate::update::Step;
-use crate::{Error, Settings, squared_norm};
+use crate::parameter::Parameter;
+use crate::values::Values;
+use crate::{Element, Error, MomentFormat, Settings, Statistics, clip_factor};
 
-/// Beyond this, a gradient's square could overflow the second moment.
-const LARGEST_NORM: f64 = 1e19;
-
-/// A parameter tensor of an [`Adam`].
+/// A parameter tensor of an [`Adam`]. It stays valid in a saved and loaded copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle(usize);
 
-/// AdamW. It owns the moments, and borrows weights and gradients for the length of a step.
-#[derive(Clone, Debug)]
-pub struct Adam {
-    settings: Settings,
-    parameters: Vec<Parameter>,
+/// Parameters that share their [`Settings`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Group(usize);
+
+impl Group {
+    /// The group with the settings that the optimizer was made with.
+    pub const FIRST: Self = Self(0);
 }
 
-#[derive(Clone, Debug)]
-struct Parameter {
-    name: String,
-    len: usize,
-    steps: u64,
-    codecs: [Codec; 2],
-    state: [Vec<u8>; 2],
+/// A parameter's [`Handle`] or name.
+#[derive(Clone, Copy, Debug)]
+pub struct Key<'a>(Result<Handle, &'a str>);
+
+impl From<Handle> for Key<'_> {
+    fn from(handle: Handle) -> Self {
+        Self(Ok(handle))
+    }
+}
+
+impl<'a, T: AsRef<str> + ?Sized> From<&'a T> for Key<'a> {
+    fn from(name: &'a T) -> Self {
+        Self(Err(name.as_ref()))
+    }
+}
+
+/// One tensor's part in a [step](Adam::step).
+#[derive(Debug)]
+pub struct Update<'a> {
+    key: Key<'a>,
+    weights: Values<&'a mut [u8]>,
+    gradient: Values<&'a [u8]>,
+    norm: f64,
+}
+
+impl<'a> Update<'a> {
+    /// Borrows a parameter's weights and gradient.
+    pub fn new(key: impl Into<Key<'a>>, weights: &'a mut [impl Element], gradient: &'a [impl Element]) -> Self {
+        Self { key: key.into(), weights: Values::new_mut(weights), gradient: Values::new(gradient), norm: 0.0 }
+    }
+}
+
+/// Adam or AdamW. It owns the moments, and borrows weights and gradients for the length of a step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Adam {
+    pub(crate) groups: Vec<Settings>,
+    pub(crate) parameters: Vec<Parameter>,
+    by_name: BTreeMap<String, usize>,
+    /// For finding a parameter that a step names twice.
+    seen: Vec<bool>,
 }
 
 impl Adam {
     /// An optimizer with no parameters yet.
     pub fn new(settings: Settings) -> Result<Self, Error> {
+        let mut adam = Self { groups: Vec::new(), parameters: Vec::new(), by_name: BTreeMap::new(), seen: Vec::new() };
+        adam.add_group(settings).map(|_| adam)
+    }
+
+    /// Starts a group with settings of its own.
+    pub fn add_group(&mut self, settings: Settings) -> Result<Group, Error> {
         settings.validate()?;
-        Ok(Self { settings, parameters: Vec::new() })
+        self.groups.push(settings);
+        Ok(Group(self.groups.len() - 1))
+    }
+
+    /// Adds a tensor of `len` values to the first group.
+    pub fn add(&mut self, name: &str, len: usize) -> Result<Handle, Error> {
+        self.add_to(Group::FIRST, name, len)
     }
 
     /// Adds a tensor of `len` values, and allocates its [`Precision::footprint`](crate::Precision::footprint).
-    pub fn add(&mut self, name: &str, len: usize) -> Result<Handle, Error> {
-        if self.handle(name).is_some() {
-            return Err(Error::Duplicate { parameter: name.into() });
+    pub fn add_to(&mut self, group: Group, name: &str, len: usize) -> Result<Handle, Error> {
+        self.insert(Parameter::new(name, len, group.0, self.settings(group.0)?)?)
+    }
+
+    pub(crate) fn insert(&mut self, parameter: Parameter) -> Result<Handle, Error> {
+        if self.by_name.contains_key(&parameter.name) {
+            return Err(Error::Duplicate { parameter: parameter.name });
         }
-        self.settings.precision.footprint(len)?;
-        let [first, second] = self.settings.precision.formats(len);
-        let codecs = [Codec { format: first, moment: Moment::First }, Codec { format: second, moment: Moment::Second }];
-        let state = codecs.map(|codec| vec![0; codec.format.bytes(codec.moment, len)]);
-        self.parameters.push(Parameter { name: name.into(), len, steps: 0, codecs, state });
+        self.by_name.insert(parameter.name.clone(), self.parameters.len());
+        self.parameters.push(parameter);
+        self.seen.push(false);
         Ok(Handle(self.parameters.len() - 1))
+    }
+
+    pub(crate) fn settings(&self, group: usize) -> Result<&Settings, Error> {
+        self.groups.get(group).ok_or_else(|| Error::Unknown { what: format!("group number {group}") })
+    }
+
+    fn index(&self, key: Key<'_>) -> Result<usize, Error> {
+        match key.0 {
+            Ok(Handle(index)) if index < self.parameters.len() => Ok(index),
+            Ok(Handle(index)) => Err(Error::Unknown { what: format!("parameter number {index}") }),
+            Err(name) => {
+                self.by_name.get(name).copied().ok_or_else(|| Error::Unknown { what: format!("parameter `{name}`") })
+            }
+        }
     }
 
     /// The parameter called `name`.
     pub fn handle(&self, name: &str) -> Option<Handle> {
-        self.parameters.iter().position(|parameter| parameter.name == name).map(Handle)
+        self.by_name.get(name).copied().map(Handle)
     }
 
-    /// Changes the learning rate for later steps.
-    pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<(), Error> {
-        self.settings.with_learning_rate(learning_rate).validate()?;
-        self.settings.learning_rate = learning_rate;
-        Ok(())
+    /// Every group, in the order added.
+    pub fn groups(&self) -> impl Iterator<Item = Group> + use<> {
+        (0..self.groups.len()).map(Group)
+    }
+
+    /// Changes a group's learning rate for later steps.
+    pub fn set_learning_rate(&mut self, group: Group, learning_rate: f64) -> Result<(), Error> {
+        let settings = self.settings(group.0)?.with_learning_rate(learning_rate);
+        settings.validate().map(|()| self.groups[group.0] = settings)
+    }
+
+    /// Updates all of `updates` or, on an error, none. With `max_norm`, their gradients are scaled down together to at
+    /// most that norm. Returns the norm before scaling.
+    pub fn step(&mut self, updates: &mut [Update<'_>], max_norm: Option<f64>) -> Result<f64, Error> {
+        max_norm.map_or(Ok(()), |max_norm| require(max_norm > 0.0, "the largest norm", max_norm, "above 0"))?;
+        self.step_scaled(updates, |norm| max_norm.map_or(1.0, |max_norm| clip_factor(norm, max_norm)))
+    }
+
+    /// Updates one tensor, as soon as its gradient is ready. That is multiplied by `gradient_scale`, such as a
+    /// [`clip_factor`]. On an error nothing changes.
+    pub fn step_tensor<'a>(
+        &mut self,
+        key: impl Into<Key<'a>>,
+        weights: &'a mut [impl Element],
+        gradient: &'a [impl Element],
+        gradient_scale: f32,
+    ) -> Result<(), Error> {
+        require(gradient_scale.is_finite(), "the gradient's scale", gradient_scale, "finite")?;
+        self.step_scaled(&mut [Update::new(key, weights, gradient)], |_| gradient_scale).map(drop)
+    }
+
+    fn step_scaled(&mut self, updates: &mut [Update<'_>], scale_for: impl FnOnce(f64) -> f32) -> Result<f64, Error> {
+        let checked = updates.iter_mut().try_for_each(|update| {
+            let index = self.index(update.key)?;
+            if std::mem::replace(&mut self.seen[index], true) {
+                return Err(Error::Duplicate { parameter: self.parameters[index].name.clone() });
+            }
+            self.parameters[index].checked_norm(update.weights.len(), update.gradient).map(|norm| update.norm = norm)
+        });
+        self.seen.fill(false);
+        checked?;
+        let norm = updates.iter().map(|update| update.norm.powi(2)).sum::<f64>().sqrt();
+        let scale = scale_for(norm);
+        updates
+            .iter()
+            .try_for_each(|update| self.parameters[self.index(update.key)?].check_size(update.norm, scale))?;
+
+        for update in updates {
+            let index = self.index(update.key)?;
+            let parameter = &mut self.parameters[index];
+            parameter.step(&self.groups[parameter.group], &mut update.weights, (update.gradient, update.norm), scale);
+        }
+        Ok(norm)
+    }
+
+    /// Forgets all moments, statistics and step counts. Groups and parameters stay.
+    pub fn reset(&mut self) {
+        self.parameters.iter_mut().for_each(|parameter| parameter.reset(&self.groups[parameter.group]));
+    }
+
+    /// How many steps a parameter has taken.
+    pub fn steps<'a>(&self, key: impl Into<Key<'a>>) -> Result<u64, Error> {
+        Ok(self.parameters[self.index(key.into())?].steps)
+    }
+
+    /// The formats that a parameter's first and second moment are in now.
+    pub fn formats<'a>(&self, key: impl Into<Key<'a>>) -> Result<[MomentFormat; 2], Error> {
+        Ok(self.parameters[self.index(key.into())?].formats)
+    }
+
+    /// The moving average of a parameter's gradient statistics, before clipping, if its settings keep one.
+    pub fn statistics<'a>(&self, key: impl Into<Key<'a>>) -> Result<Option<Statistics>, Error> {
+        Ok(self.parameters[self.index(key.into())?].statistics)
     }
 
     /// The size of all moments, from their buffers.
     pub fn state_bytes(&self) -> usize {
-        self.parameters.iter().flat_map(|parameter| &parameter.state).map(Vec::len).sum()
+        self.parameters.iter().map(|parameter| parameter.state.len()).sum()
     }
 
-    /// Updates one tensor, with its gradient multiplied by `gradient_scale`, such as a
-    /// [`clip_factor`](crate::clip_factor). On an error nothing changes.
-    pub fn step_tensor(
-        &mut self,
-        handle: Handle,
-        weights: &mut [f32],
-        gradient: &[f32],
-        gradient_scale: f32,
-    ) -> Result<(), Error> {
-        require(gradient_scale.is_finite(), "the gradient's scale", gradient_scale, "finite")?;
-        let unknown = || Error::Unknown { what: format!("parameter number {}", handle.0) };
-        let parameter = self.parameters.get_mut(handle.0).ok_or_else(unknown)?;
-        let norm = parameter.checked_squared_norm(weights.len(), gradient)?.sqrt() * f64::from(gradient_scale.abs());
-        if norm > LARGEST_NORM {
-            return Err(Error::Overflow { parameter: parameter.name.clone(), norm });
-        }
-        parameter.steps += 1;
-        let random = Random::new(self.settings.seed).named(&parameter.name);
-        let step = Step::new(&self.settings, parameter.steps, gradient_scale, random);
-        step.apply(parameter.codecs, &mut parameter.state, weights, gradient);
-        Ok(())
-    }
-}
-
-impl Parameter {
-    fn checked_squared_norm(&self, weights: usize, gradient: &[f32]) -> Result<f64, Error> {
-        if (weights, gradient.len()) != (self.len, self.len) {
-            return Err(Error::Length {
-                parameter: self.name.clone(),
-                expected: self.len,
-                weights,
-                gradient: gradient.len(),
-            });
-        }
-        let sum = squared_norm(gradient);
-        match (!sum.is_finite()).then(|| gradient.iter().position(|value| !value.is_finite())).flatten() {
-            Some(position) => {
-                Err(Error::NotFinite { parameter: self.name.clone(), position, value: gradient[position] })
-            }
-            None => Ok(sum),
+    /// The share of the bytes of 32-bit moments that is saved.
+    pub fn saving(&self) -> f64 {
+        match self.parameters.iter().map(|parameter| parameter.len).sum::<usize>() {
+            0 => 0.0,
+            values => 1.0 - self.state_bytes() as f64 / (2 * size_of::<f32>() * values) as f64,
         }
     }
 }

@@ -1,8 +1,10 @@
-/// Why an optimizer could not be set up or take a step. After a failed step, nothing has changed.
+/// Why an optimizer could not be set up, take a step, or be saved or loaded. After a failed step, nothing has changed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Error {
+    #[error(transparent)]
+    File(#[from] tightfit_store::Error),
     #[error("{name} is {value}, but must be {needed}")]
     Setting { name: &'static str, value: String, needed: &'static str },
     #[error("the gradient of `{parameter}` is {value} at position {position}")]

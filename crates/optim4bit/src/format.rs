@@ -50,6 +50,16 @@ pub struct MomentFormat {
     pub(crate) width: Width,
     pub(crate) block: usize,
     pub(crate) rounding: Rounding,
+    pub(crate) double_quant: bool,
+    pub(crate) scale_limits: (f32, f32),
+}
+
+/// Of the first and the second moment.
+pub(crate) type Formats = [MomentFormat; 2];
+
+/// Bytes of both moments for at most a span of values.
+pub(crate) fn span_bytes([first, second]: Formats, len: usize) -> usize {
+    first.span_bytes(Moment::First, len) + second.span_bytes(Moment::Second, len)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +80,7 @@ impl MomentFormat {
     }
 
     const fn new(width: Width) -> Self {
-        Self { width, block: 128, rounding: Rounding::Stochastic }
+        Self { width, block: 128, rounding: Rounding::Stochastic, double_quant: false, scale_limits: (0.0, f32::MAX) }
     }
 
     /// Sets how many values share a scale: a power of two from 16 to 2048. The default is 128.
@@ -81,6 +91,27 @@ impl MomentFormat {
     /// Sets the rounding. The default is stochastic.
     pub const fn with_rounding(self, rounding: Rounding) -> Self {
         Self { rounding, ..self }
+    }
+
+    /// Sets whether scales take one byte instead of four, which pays for smaller blocks. The default is no.
+    pub const fn with_double_quant(self, double_quant: bool) -> Self {
+        Self { double_quant, ..self }
+    }
+
+    /// Keeps each block's scale from `min` to `max`, unless the block is all zero; larger values are clipped. The scale
+    /// is the block's largest value: of the second moment, or of the first over the root of the second.
+    pub const fn with_scale_limits(self, min: f32, max: f32) -> Self {
+        Self { scale_limits: (min, if max == f32::INFINITY { f32::MAX } else { max }), ..self }
+    }
+
+    /// How many values share a scale.
+    pub const fn block_size(self) -> usize {
+        self.block
+    }
+
+    /// The levels, if it has 4 bits.
+    pub const fn levels(self) -> Option<Levels> {
+        if let Width::Bits4(levels) = self.width { Some(levels) } else { None }
     }
 
     /// Bits in a code.
@@ -94,7 +125,10 @@ impl MomentFormat {
 
     pub(crate) fn validate(self) -> Result<(), Error> {
         let valid = self.block.is_power_of_two() && (LANES..=SPAN).contains(&self.block);
-        require(valid, "the block size", self.block, "a power of two from 16 to 2048")
+        require(valid, "the block size", self.block, "a power of two from 16 to 2048")?;
+        let (min, max) = self.scale_limits;
+        let limits = format_args!("{min} to {max}");
+        require(min >= 0.0 && min <= max && max.is_normal(), "the scales' range", limits, "ascending, from 0 or more")
     }
 
     /// A block has its largest value as a scale, and on a logarithmic grid its smallest as well.
@@ -108,16 +142,16 @@ impl MomentFormat {
 
     /// Bytes of scales, and then of codes, for at most a span of values.
     pub(crate) fn span_parts(self, moment: Moment, len: usize) -> (usize, usize) {
-        (4 * len.div_ceil(self.block) * self.scales_per_block(moment), len.next_multiple_of(LANES) * self.bits() / 8)
+        let scales = len.div_ceil(self.block) * self.scales_per_block(moment);
+        (
+            if self.double_quant && scales > 0 { 4 + scales } else { 4 * scales },
+            len.next_multiple_of(LANES) * self.bits() / 8,
+        )
     }
 
     pub(crate) fn span_bytes(self, moment: Moment, len: usize) -> usize {
         let (scales, codes) = self.span_parts(moment, len);
         scales + codes
-    }
-
-    pub(crate) fn bytes(self, moment: Moment, len: usize) -> usize {
-        len / SPAN * self.span_bytes(moment, SPAN) + self.span_bytes(moment, len % SPAN)
     }
 }
 
@@ -128,6 +162,7 @@ pub struct Precision {
     pub(crate) first: MomentFormat,
     pub(crate) second: MomentFormat,
     pub(crate) packed_from: usize,
+    pub(crate) adaptive: bool,
 }
 
 impl Precision {
@@ -138,9 +173,13 @@ impl Precision {
     /// About 1.1 bytes a weight.
     pub const BITS_4: Self = Self::new(MomentFormat::bits_4(Levels::Nf4), MomentFormat::bits_4(Levels::Log));
 
+    /// In the bytes of [`BITS_4`](Self::BITS_4), each tensor gets the levels and block sizes that suit the kurtosis of
+    /// its gradients. Keeping [statistics](crate::Statistics) for that reads each gradient twice more.
+    pub const ADAPTIVE: Self = Self { adaptive: true, ..Self::BITS_4 };
+
     /// A format for each moment. Tensors of fewer than 4,096 values stay at 32 bits.
     pub const fn new(first: MomentFormat, second: MomentFormat) -> Self {
-        Self { first, second, packed_from: 4096 }
+        Self { first, second, packed_from: 4096, adaptive: false }
     }
 
     /// Sets the length below which a tensor's moments stay at 32 bits.
@@ -157,8 +196,11 @@ impl Precision {
     pub fn footprint(self, len: usize) -> Result<usize, Error> {
         self.validate()?;
         require(len < usize::MAX / 64, "the tensor's length", len, "small enough to address")?;
-        let [first, second] = self.formats(len);
-        Ok(first.bytes(Moment::First, len) + second.bytes(Moment::Second, len))
+        Ok(len / SPAN * span_bytes(self.formats(len), SPAN) + span_bytes(self.formats(len), len % SPAN))
+    }
+
+    pub(crate) fn adapts(self, len: usize) -> bool {
+        self.adaptive && len >= self.packed_from
     }
 
     pub(crate) fn validate(self) -> Result<(), Error> {

@@ -1,16 +1,21 @@
 #![doc = include_str!("../README.md")]
 
 mod adam;
+mod adaptive;
 mod error;
+mod file;
 mod format;
 mod moment;
-mod norm;
+mod parameter;
 mod settings;
+mod statistics;
 mod update;
+mod values;
 
-pub use adam::{Adam, Handle};
+pub use adam::{Adam, Group, Handle, Key, Update};
 pub use error::Error;
 pub use format::{Levels, MomentFormat, Precision, Rounding};
-pub use norm::{clip_factor, squared_norm};
 pub use settings::Settings;
+pub use statistics::{Statistics, clip_factor, squared_norm};
 pub use tightfit_quant_core::{half, ndarray};
+pub use values::Element;

@@ -11,6 +11,8 @@ pub struct Settings {
     pub(crate) betas: (f64, f64),
     pub(crate) epsilon: f64,
     pub(crate) weight_decay: f64,
+    pub(crate) l2_decay: f64,
+    statistics_rate: Option<f64>,
     pub(crate) precision: Precision,
     pub(crate) seed: u64,
 }
@@ -22,6 +24,8 @@ impl Default for Settings {
             betas: (0.9, 0.999),
             epsilon: 1e-8,
             weight_decay: 0.0,
+            l2_decay: 0.0,
+            statistics_rate: None,
             precision: Precision::BITS_4,
             seed: 0,
         }
@@ -49,6 +53,21 @@ impl Settings {
         Self { weight_decay, ..self }
     }
 
+    /// Sets Adam's weight decay, which adds this times the weights to the gradient.
+    pub fn with_l2_decay(self, l2_decay: f64) -> Self {
+        Self { l2_decay, ..self }
+    }
+
+    /// Keeps a moving average of each tensor's [statistics](crate::Statistics), in which the newest gradient weighs
+    /// `rate`. Without this they are kept only for adaptive precision, at a rate of 0.1.
+    pub fn with_statistics(self, rate: f64) -> Self {
+        Self { statistics_rate: Some(rate), ..self }
+    }
+
+    pub(crate) fn statistics_rate(&self) -> Option<f64> {
+        self.statistics_rate.or(self.precision.adaptive.then_some(0.1))
+    }
+
     /// Sets how the moments are stored.
     pub fn with_precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
@@ -60,7 +79,11 @@ impl Settings {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        for (name, value) in [("the learning rate", self.learning_rate), ("the weight decay", self.weight_decay)] {
+        for (name, value) in [
+            ("the learning rate", self.learning_rate),
+            ("the weight decay", self.weight_decay),
+            ("the L2 decay", self.l2_decay),
+        ] {
             require(value >= 0.0 && (value as f32).is_finite(), name, value, "finite and not negative")?;
         }
         for (name, value) in [("beta1", self.betas.0), ("beta2", self.betas.1)] {
@@ -72,6 +95,8 @@ impl Settings {
             self.epsilon,
             "finite and above 0",
         )?;
+        let rate = self.statistics_rate.unwrap_or(1.0);
+        require(rate > 0.0 && rate <= 1.0, "the statistics' rate", rate, "above 0 and at most 1")?;
         self.precision.validate()
     }
 }

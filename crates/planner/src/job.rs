@@ -48,6 +48,8 @@ choices! {
         Lora = "lora",
         /// Adapters on a quantized base, by default NF4.
         Qlora = "qlora",
+        /// Every weight, in f32 unless bf16 is asked for.
+        Full = "full",
     }
 }
 
@@ -136,7 +138,10 @@ impl Quantization {
             && self.block_size.is_none_or(|grouping| grouping == stored.grouping())
             && self.symmetry.is_none_or(|symmetry| symmetry == stored.symmetry())
             && !(self.no_double_quant && stored.double_quant());
-        let problem = format!("and its options cannot change a model that is stored as {}. Leave them out, or use the unquantized model", Format::from(stored));
+        let problem = format!(
+            "and its options cannot change a model that is stored as {}. Leave them out, or use the unquantized model",
+            Format::from(stored)
+        );
         if agrees { Ok(None) } else { refuse("quant", problem) }
     }
 
@@ -147,11 +152,12 @@ impl Quantization {
             ("symmetry", self.symmetry.is_some()),
             ("no-double-quant", self.no_double_quant),
         ];
-        match given.into_iter().find(|(_, is_given)| *is_given) {
-            Some((option, _)) => refuse(option, "applies to a quantized base; choose one with --quant"),
-            None => Ok(()),
-        }
+        refuse_given(given, "applies to a quantized base; choose one with --quant")
     }
+}
+
+fn refuse_given(options: impl IntoIterator<Item = (&'static str, bool)>, problem: &str) -> Result<(), Error> {
+    options.into_iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(option, _)| refuse(option, problem))
 }
 
 /// The settings that decide a run's memory. Start from `Job::default()`.
@@ -214,17 +220,20 @@ impl Job {
     pub(crate) fn bases(&self, architecture: &Architecture) -> Result<Vec<Quant>, Error> {
         let stored = architecture.quantization().map(|scheme| Quant::from(scheme.code()));
         Ok(match (self.method, self.quantization.quant.or(stored)) {
-            (Method::Lora, _) if stored.is_some() => {
-                return refuse("method", "lora needs a float base, but this model is stored quantized; use --method qlora");
+            (method @ (Method::Lora | Method::Full), _) if stored.is_some() => {
+                return refuse(
+                    "method",
+                    format!("{method} needs a float base, but this model is stored quantized; use --method qlora"),
+                );
             }
-            (Method::Lora, Some(quant)) if quant != Quant::None => {
-                return refuse("quant", format!("{quant} contradicts --method lora; use --method qlora"));
+            (method @ (Method::Lora | Method::Full), Some(quant)) if quant != Quant::None => {
+                return refuse("quant", format!("{quant} contradicts --method {method}; use --method qlora"));
             }
             (Method::Qlora, Some(Quant::None)) => {
                 return refuse("quant", "none contradicts --method qlora; use --method lora");
             }
             (Method::Qlora, None) => vec![Quant::Nf4],
-            (Method::Lora, _) | (_, Some(Quant::None)) => {
+            (Method::Lora | Method::Full, _) | (_, Some(Quant::None)) => {
                 self.quantization.check_unused().map(|()| vec![Quant::None])?
             }
             (_, Some(quant)) => vec![quant],
@@ -232,6 +241,20 @@ impl Job {
                 self.quantization.check_unused().map(|()| vec![Quant::None, Quant::Int8, Quant::Nf4])?
             }
         })
+    }
+
+    fn validate_full(&self) -> Result<(), Error> {
+        if self.dtype == Some(Format::F16) {
+            return refuse("dtype", "f16 has too little range to train in; use f32 or bf16");
+        }
+        let default = Self::default();
+        let given = [
+            ("rank", self.rank != default.rank),
+            ("alpha", self.alpha.is_some()),
+            ("targets", self.targets != default.targets),
+            ("layers", self.layers.is_some()),
+        ];
+        refuse_given(given, "applies to adapters, and --method full has none")
     }
 
     /// Checks everything that does not depend on the data.
@@ -255,7 +278,12 @@ impl Job {
         if self.dtype.is_some_and(|format| format.scheme().is_some()) {
             return refuse("dtype", "must be a float format");
         }
-        self.bases(architecture)?.into_iter().try_for_each(|quant| self.quantization.applied_to(architecture, quant).map(drop))?;
+        if self.method == Method::Full {
+            self.validate_full()?;
+        }
+        self.bases(architecture)?
+            .into_iter()
+            .try_for_each(|quant| self.quantization.applied_to(architecture, quant).map(drop))?;
         crate::recipe::adapted(self, architecture).map(drop)
     }
 }

@@ -1,7 +1,7 @@
 //! Summing footprints into phases.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Slot, Slots, Tensor, TensorSpec};
+use tightfit_model::{Architecture, CheckpointWriter, Slot, Slots, Tensor, TensorSpec};
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_transformer::{Batch, Capacity};
 
@@ -9,7 +9,7 @@ use crate::workload::FullRows;
 use crate::{Ceiling, Component, Error, Job, Phase, PhasePlan, Plan, Recipe, Verdict, Workload, remedy};
 
 /// Bounds what describes one tensor: its name and shape in file headers, the architecture and the optimizer.
-const DESCRIPTION_BYTES: usize = 768;
+const DESCRIPTION_BYTES: usize = 1024;
 /// Bounds file buffers and the thread pool's queues.
 const FIXED_BYTES: usize = 64 << 10;
 
@@ -64,9 +64,11 @@ impl<'a> Planner<'a> {
 
     fn count(&self, recipe: Recipe) -> Result<Plan, Error> {
         let (base, trained) = (self.base(&recipe)?, trained(&recipe)?);
-        let packing = self.architecture.tensors().iter().try_fold(0, |most, spec| {
-            recipe.storage.working_bytes(spec).map(|bytes| bytes.max(most))
-        })?;
+        let packing = self
+            .architecture
+            .tensors()
+            .iter()
+            .try_fold(0, |most, spec| recipe.storage.working_bytes(spec).map(|bytes| bytes.max(most)))?;
         let mut phases = vec![
             self.phase(Phase::Prepare, &[]),
             self.phase(Phase::Load, &[&base, &[("scratch", packing)]]),
@@ -75,7 +77,8 @@ impl<'a> Planner<'a> {
         if let Some(capacity) = recipe.evaluation {
             phases.push(self.phase(Phase::Evaluate, &[&base, &trained, &self.passes(capacity)?]));
         }
-        phases.push(self.phase(Phase::Save, &[&base, &trained]));
+        let writing = if recipe.trained.is_empty() { 0 } else { CheckpointWriter::WORKING_BYTES };
+        phases.push(self.phase(Phase::Save, &[&base, &trained, &[("scratch", writing)]]));
 
         let (precision, trainable_params) = (recipe.job.optimizer.precision(), recipe.trainable().sum());
         let packed: usize = recipe.trainable().filter(|&len| precision.formats(len)[0].bits() < 32).sum();
@@ -130,5 +133,9 @@ fn trained(recipe: &Recipe) -> Result<[Bytes; 3], Error> {
     let adapters = recipe.adapted.iter().map(footprint).sum::<Result<usize, _>>()?;
     let moments =
         recipe.trainable().map(|len| recipe.job.optimizer.precision().footprint(len)).sum::<Result<usize, _>>()?;
-    Ok([("adapters", adapters), ("gradients", adapters), ("optimizer", moments)])
+    Ok([
+        ("adapters", adapters),
+        ("gradients", size_of::<f32>() * recipe.trainable().sum::<usize>()),
+        ("optimizer", moments),
+    ])
 }

@@ -8,7 +8,7 @@ use tightfit_transformer::Capacity;
 use crate::error::refuse;
 use crate::job::ALL_LINEAR;
 use crate::workload::training_shape;
-use crate::{Error, Job, Method, Quant, Shape, Workload};
+use crate::{Error, Format, Job, Method, Quant, Shape, Workload};
 
 /// What a run is built from.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +20,8 @@ pub struct Recipe {
     pub storage: Storage,
     /// The weights that get adapters, in the model's order.
     pub adapted: Vec<TensorSpec>,
+    /// The weights that are trained themselves.
+    pub trained: Vec<TensorSpec>,
     /// The largest training pass.
     pub shape: Shape,
     /// The room that training needs.
@@ -35,7 +37,9 @@ impl Recipe {
         architecture: &Architecture,
         workload: &dyn Workload,
     ) -> Result<Self, Error> {
-        let adapted: Vec<TensorSpec> = adapted(job, architecture)?.into_iter().cloned().collect();
+        let is_full = job.method == Method::Full;
+        let adapted: Vec<TensorSpec> = adapted(job, architecture)?.into_iter().filter(|_| !is_full).cloned().collect();
+        let trained = if is_full { architecture.tensors().to_vec() } else { Vec::new() };
         let per_layer = adapted.chunk_by(|a, b| layer_of(a) == layer_of(b)).map(<[_]>::len).max().unwrap_or(0);
         let depth = architecture.dimensions().layers - adapted.first().and_then(layer_of).unwrap_or(0);
         let capacity = |shape: Shape| {
@@ -46,14 +50,19 @@ impl Recipe {
             workload.evaluation().map(|(longest, total)| Shape::for_evaluation(longest, total, job.seq_len));
 
         let mut resolved = job.clone();
-        resolved.method = if quant == Quant::None { Method::Lora } else { Method::Qlora };
         resolved.quantization.quant = Some(quant);
-        resolved.alpha = job.alpha.or(Some(2.0 * job.rank as f64));
+        if is_full {
+            resolved.dtype = job.dtype.or(Some(Format::F32));
+        } else {
+            resolved.method = if quant == Quant::None { Method::Lora } else { Method::Qlora };
+            resolved.alpha = job.alpha.or(Some(2.0 * job.rank as f64));
+        }
         resolved.micro_batch = Some(micro_batch);
         Ok(Self {
+            storage: Storage::new(job.quantization.applied_to(architecture, quant)?, resolved.dtype),
             job: resolved,
-            storage: Storage::new(job.quantization.applied_to(architecture, quant)?, job.dtype),
             adapted,
+            trained,
             shape,
             training: capacity(shape).with_backward(depth, if job.checkpointing { depth } else { 0 }),
             evaluation: evaluation.map(capacity),
@@ -72,7 +81,11 @@ impl Recipe {
 
     /// The length of each trainable tensor.
     pub(crate) fn trainable(&self) -> impl Iterator<Item = usize> {
-        self.adapted.iter().flat_map(|spec| &spec.shape).map(|side| side * self.job.rank)
+        self.adapted
+            .iter()
+            .flat_map(|spec| &spec.shape)
+            .map(|side| side * self.job.rank)
+            .chain(self.trained.iter().map(TensorSpec::parameters))
     }
 }
 

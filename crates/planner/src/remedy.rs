@@ -1,6 +1,6 @@
 //! Changes that lower a job's peak, each planned afresh.
 
-use crate::{Job, Method, Optimizer, Plan, Planner, Quant, Remedy, Verdict};
+use crate::{Format, Job, Method, Optimizer, Plan, Planner, Quant, Remedy, Verdict};
 
 struct Change {
     description: &'static str,
@@ -20,6 +20,8 @@ fn changes(job: &Job, model_layers: usize) -> Vec<Change> {
         Box::new(|job| job.checkpointing = true),
     );
     add("4-bit moments", "--optimizer adamw4".into(), Box::new(|job| job.optimizer = Optimizer::Adamw4));
+    add("weights in bf16", "--dtype bf16".into(), Box::new(|job| job.dtype = Some(Format::Bf16)));
+    add("adapters, not every weight", "--method lora".into(), Box::new(|job| job.method = Method::Lora));
     for (description, quant) in [("an 8-bit base", Quant::Int8), ("a 4-bit base", Quant::Nf4)] {
         let apply = move |job: &mut Job| (job.method, job.quantization.quant) = (Method::Qlora, Some(quant));
         add(description, format!("--method qlora --quant {quant}"), Box::new(apply));

@@ -9,6 +9,7 @@ mod format;
 mod levels;
 mod matmul;
 mod observer;
+mod pages;
 mod random;
 mod tensor;
 

@@ -35,7 +35,11 @@ impl Observer {
     /// The range is from the `100 − percentile`th to the `percentile`th percentile, such as 99.9, widened by under 1%.
     pub fn percentile(percentile: f64) -> Result<Self, Error> {
         if !(percentile > 50.0 && percentile <= 100.0) {
-            return Err(Error::Setting { name: "the percentile", value: percentile.to_string(), needed: "above 50 and at most 100" });
+            return Err(Error::Setting {
+                name: "the percentile",
+                value: percentile.to_string(),
+                needed: "above 50 and at most 100",
+            });
         }
         Ok(Self { extremes: None, percentile: Some(((100.0 - percentile) / 100.0, vec![0; BINS])) })
     }

@@ -74,7 +74,7 @@ impl AlignedFloats {
 
     /// `len` zeros.
     pub fn new(len: usize) -> Self {
-        Self { storage: vec![0.0; len + Self::SLACK] }
+        Self { storage: crate::pages::zeros(len + Self::SLACK) }
     }
 
     /// The floats.

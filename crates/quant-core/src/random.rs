@@ -57,9 +57,9 @@ impl Random {
 }
 
 impl<S: Simd> Ints<S> {
-    /// The low sixteen bits of each lane as a fraction strictly between 0 and 1.
+    /// Lanes below 2¹⁶ as a fraction strictly between 0 and 1.
     #[inline(always)]
     pub fn fraction(self) -> Floats<S> {
-        ((self & 0xFFFF).to_floats() + 0.5) * (1.0 / 65536.0)
+        (self.to_floats() + 0.5) * (1.0 / 65536.0)
     }
 }

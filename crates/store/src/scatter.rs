@@ -33,11 +33,13 @@ impl TensorFileWriter {
     /// Adds `bytes` to what the tensor called `name` has so far.
     pub fn append(&mut self, name: &str, bytes: &[u8]) -> Result<(), Error> {
         let room = self.unwritten.get_mut(name).filter(|room| bytes.len() as u64 <= room.end - room.start);
-        let written = room.ok_or_else(|| io::Error::other(format!("tensor `{name}` has no room for more bytes"))).and_then(|room| {
-            self.file.seek(SeekFrom::Start(room.start))?;
-            room.start += bytes.len() as u64;
-            self.file.write_all(bytes)
-        });
+        let written = room
+            .ok_or_else(|| io::Error::other(format!("tensor `{name}` has no room for more bytes")))
+            .and_then(|room| {
+                self.file.seek(SeekFrom::Start(room.start))?;
+                room.start += bytes.len() as u64;
+                self.file.write_all(bytes)
+            });
         written.map_err(Error::writing(&self.path))
     }
 

@@ -20,7 +20,10 @@ pub(crate) fn write_header(
     for tensor in tensors {
         let too_large = || io::Error::other(format!("tensor `{}` is too large", tensor.name()));
         let next = end.checked_add(tensor.bytes() as u64).filter(|&next| next < u64::MAX / 2).ok_or_else(too_large)?;
-        table.serialize_entry(tensor.name(), &Entry { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets: [end, next] })?;
+        table.serialize_entry(
+            tensor.name(),
+            &Entry { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets: [end, next] },
+        )?;
         end = next;
     }
     table.end()?;

@@ -5,7 +5,7 @@
 
 use tightfit_model::Projection::{self, Down, Gate, Key, Query, Up, Value};
 use tightfit_model::{Checkpoint, LayerSlot, Slot, Storage, Tensor, TensorSpec, Weights};
-use tightfit_quant_core::ndarray::Array2;
+use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2};
 use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
 use tightfit_transformer::{Batch, Capacity, Decoder, NO_TARGET};
 
@@ -15,6 +15,8 @@ use crate::{Dataset, Error};
 const STAGES: [&[Projection]; 4] = [&[Query, Key, Value], &[Projection::Output], &[Gate, Up], &[Down]];
 /// Short rows are packed into passes of this many tokens.
 const PASS_TOKENS: usize = 512;
+/// How much of the earlier layers' error a projection makes up for. All of it fits the sample too closely.
+const CORRECTED_SHARE: f32 = 0.5;
 
 /// The same thing in the original model and in the quantized one.
 #[derive(Clone)]
@@ -35,6 +37,7 @@ struct Calibrator<'a> {
     decoder: Decoder<'a>,
     scratch: Scratch,
     passes: Vec<Pass>,
+    buffers: [Vec<f32>; 3],
 }
 
 type Done<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> + 'a;
@@ -44,9 +47,17 @@ pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done:
     let (architecture, passes) = (checkpoint.architecture(), embed(checkpoint, data)?);
     let tokens = passes.iter().map(|pass| pass.batch.tokens()).max().ok_or(Error::NoTargets)?;
     let decoder = Decoder::new(architecture, Capacity::new(tokens, tokens, rayon::current_num_threads()))?;
-    let mut calibrator = Calibrator { checkpoint, quantizer: Quantizer::new(scheme), decoder, scratch: Scratch::default(), passes };
+    let mut calibrator = Calibrator {
+        checkpoint,
+        quantizer: Quantizer::new(scheme),
+        decoder,
+        scratch: Scratch::default(),
+        passes,
+        buffers: Default::default(),
+    };
     for layer in 0..architecture.dimensions().layers {
-        let original = checkpoint.load_some(&Storage::default(), |slot| matches!(slot, Slot::Layer(index, _) if index == layer))?;
+        let original = checkpoint
+            .load_some(&Storage::default(), |slot| matches!(slot, Slot::Layer(index, _) if index == layer))?;
         let mut weights = Both { quantized: original.clone(), original };
         for stage in STAGES {
             calibrator.quantize_stage(layer, stage, &mut weights, done)?;
@@ -56,6 +67,12 @@ pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done:
         }
     }
     Ok(())
+}
+
+/// A row for each token, in memory that is used again from pass to pass.
+fn matrix<'a>(buffer: &'a mut Vec<f32>, batch: &Batch, width: usize) -> ArrayViewMut2<'a, f32> {
+    buffer.resize(buffer.len().max(batch.tokens() * width), 0.0);
+    ArrayViewMut2::from_shape((batch.tokens(), width), buffer).expect("the buffer is this large")
 }
 
 fn writes_to_stream(projection: Projection) -> bool {
@@ -74,17 +91,29 @@ fn embed(checkpoint: &Checkpoint, data: &Dataset) -> Result<Vec<Pass>, Error> {
             checkpoint.read_values(embedding, id as usize * hidden, &mut values[start..])?;
         }
         if row + 1 == data.rows() || batch.tokens() + data.row(row + 1).len() > PASS_TOKENS {
-            let stream = Array2::from_shape_vec((batch.tokens(), hidden), std::mem::take(&mut values)).expect("a row for each token");
-            passes.push(Pass { batch: std::mem::take(&mut batch), streams: Both { quantized: stream.clone(), original: stream } });
+            let stream = Array2::from_shape_vec((batch.tokens(), hidden), std::mem::take(&mut values))
+                .expect("a row for each token");
+            passes.push(Pass {
+                batch: std::mem::take(&mut batch),
+                streams: Both { quantized: stream.clone(), original: stream },
+            });
         }
     }
     Ok(passes)
 }
 
 impl Calibrator<'_> {
-    fn quantize_stage(&mut self, layer: usize, stage: &[Projection], weights: &mut Both<Weights>, done: &mut Done<'_>) -> Result<(), Error> {
-        let Self { checkpoint, quantizer, decoder, scratch, passes } = self;
-        let in_stage = |spec: &&TensorSpec| stage.iter().any(|&projection| spec.slot == Slot::Layer(layer, LayerSlot::Weight(projection)));
+    fn quantize_stage(
+        &mut self,
+        layer: usize,
+        stage: &[Projection],
+        weights: &mut Both<Weights>,
+        done: &mut Done<'_>,
+    ) -> Result<(), Error> {
+        let Self { checkpoint, quantizer, decoder, scratch, passes, buffers } = self;
+        let in_stage = |spec: &&TensorSpec| {
+            stage.iter().any(|&projection| spec.slot == Slot::Layer(layer, LayerSlot::Weight(projection)))
+        };
         let specs = checkpoint.architecture().tensors().iter().filter(in_stage);
         let mut drifts: Vec<_> = specs.map(|spec| (spec, Array2::zeros(spec.matrix_shape()))).collect();
         let (first, place) = (drifts[0].0, (layer, stage[0]));
@@ -94,24 +123,46 @@ impl Calibrator<'_> {
         };
 
         let mut calibration = Calibration::new(first.shape[1])?;
+        let [input, input_error, missing] = buffers;
         for Pass { batch, streams } in passes.iter() {
-            let [mut input_error, mut input] = [(); 2].map(|()| Array2::zeros((batch.tokens(), first.shape[1])));
-            decoder.projection_input(&mut &weights.original, place, (batch, streams.original.view()), input_error.view_mut())?;
-            decoder.projection_input(&mut &weights.quantized, place, (batch, streams.quantized.view()), input.view_mut())?;
+            let [mut input, mut input_error] =
+                [&mut *input, &mut *input_error].map(|buffer| matrix(buffer, batch, first.shape[1]));
+            decoder.projection_input(
+                &mut &weights.original,
+                place,
+                (batch, streams.original.view()),
+                input_error.view_mut(),
+            )?;
+            decoder.projection_input(
+                &mut &weights.quantized,
+                place,
+                (batch, streams.quantized.view()),
+                input.view_mut(),
+            )?;
             input_error -= &input;
             calibration.observe(input.view(), scratch).map_err(named(first))?;
             for (spec, drift) in &mut drifts {
-                let mut missing = match writes_to_stream(stage[0]) && std::env::var("NORES").is_err() {
-                    true => &streams.original - &streams.quantized,
-                    false => Array2::zeros((batch.tokens(), spec.shape[0])),
-                };
-                let weight = weights.original.get(spec.slot).expect("the layer is loaded").matrix();
-                matmul(&[Product::new(input_error.view(), weight.t())], Output::Add(missing.view_mut()), scratch)?;
-                matmul(&[Product::new(missing.t(), input.view()).scaled(std::env::var("ALPHA").map_or(1.0, |a| a.parse().unwrap()))], Output::Add(drift.view_mut()), scratch)?;
+                let (mut missing, weight) = (matrix(missing, batch, spec.shape[0]), weights.original.get(spec.slot));
+                let from_input = Product::new(input_error.view(), weight.expect("the layer is loaded").matrix().t());
+                matmul(&[from_input], Output::Set(missing.view_mut()), scratch)?;
+                if writes_to_stream(stage[0]) {
+                    missing += &streams.original;
+                    missing -= &streams.quantized;
+                }
+                matmul(
+                    &[Product::new(missing.t(), input.view()).scaled(CORRECTED_SHARE)],
+                    Output::Add(drift.view_mut()),
+                    scratch,
+                )?;
             }
         }
         for (spec, drift) in drifts {
-            let packed = quantizer.pack_calibrated(checkpoint.read_dense(spec)?.view(), &calibration, Some(drift.view()), scratch);
+            let packed = quantizer.pack_calibrated(
+                checkpoint.read_dense(spec)?.view(),
+                &calibration,
+                Some(drift.view()),
+                scratch,
+            );
             let packed = packed.map_err(named(spec))?;
             done(spec, &packed)?;
             weights.quantized.insert(spec.slot, Tensor::Packed(packed.into()));
@@ -121,8 +172,11 @@ impl Calibrator<'_> {
 
     fn advance(&mut self, place: (usize, Projection), weights: &Both<Weights>) -> Result<(), Error> {
         for Pass { batch, streams } in &mut self.passes {
-            for (mut weights, stream) in [(&weights.original, &mut streams.original), (&weights.quantized, &mut streams.quantized)] {
-                let before = stream.clone();
+            for (mut weights, stream) in
+                [(&weights.original, &mut streams.original), (&weights.quantized, &mut streams.quantized)]
+            {
+                let mut before = matrix(&mut self.buffers[0], batch, stream.ncols());
+                before.assign(stream);
                 self.decoder.advance(&mut weights, place, (batch, before.view()), stream.view_mut())?;
             }
         }

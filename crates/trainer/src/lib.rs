@@ -1,4 +1,4 @@
-//! From a data file to a trained adapter: tokenizing, the training loop and evaluation. It also quantizes models.
+//! From a data file to a trained adapter or model: tokenizing, the training loop and evaluation. It also quantizes models.
 //!
 //! Everything runs in the caller's rayon pool, and nothing is printed.
 
@@ -8,6 +8,7 @@ mod data;
 mod error;
 mod evaluation;
 mod order;
+mod parameters;
 mod quantize;
 mod record;
 mod settings;

@@ -35,7 +35,13 @@ pub fn quantize(
     let mut writer = CheckpointWriter::create(checkpoint, folder, Storage::new(Some(scheme), floats))?;
     let mut report = |spec: &TensorSpec, bytes_after, deviation| -> Result<(), Error> {
         let bytes_before = spec.stored.footprint(&spec.shape)?;
-        progress(QuantizedTensor { name: spec.name.clone(), parameters: spec.parameters(), bytes_before, bytes_after, deviation });
+        progress(QuantizedTensor {
+            name: spec.name.clone(),
+            parameters: spec.parameters(),
+            bytes_before,
+            bytes_after,
+            deviation,
+        });
         Ok(())
     };
     let specs = checkpoint.architecture().tensors();
@@ -45,7 +51,11 @@ pub fn quantize(
     }
     let mut write = |spec: &TensorSpec, tensor: &PackedTensor<'_>| {
         writer.write_packed(spec, tensor)?;
-        report(spec, tensor.bytes(), Some(tensor.deviation_with(|start, out| checkpoint.read_values(spec, start, out))?))
+        report(
+            spec,
+            tensor.bytes(),
+            Some(tensor.deviation_with(|start, out| checkpoint.read_values(spec, start, out))?),
+        )
     };
     match data {
         Some(data) => calibration::run(checkpoint, scheme, data, &mut write)?,

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::Architecture;
+use tightfit_planner::Method;
 
 use crate::Error;
 
@@ -50,7 +51,7 @@ pub struct Settings {
     pub schedule: Schedule,
     /// Updates over which it first rises; unset, a twentieth of the run.
     pub warmup_steps: Option<usize>,
-    /// AdamW's weight decay.
+    /// AdamW's weight decay. Norms and biases have none.
     pub weight_decay: f64,
     /// Gradients are scaled down to this norm; 0 leaves them alone.
     pub max_grad_norm: f64,
@@ -62,11 +63,12 @@ pub struct Settings {
 
 impl Settings {
     /// The defaults. The rate falls with the model's width: 1e-3 up to 800, 2e-4 at 4,096, and never below 1e-4.
-    pub fn for_model(architecture: &Architecture) -> Self {
+    /// For full fine-tuning it is a tenth of that.
+    pub fn for_model(architecture: &Architecture, method: Method) -> Self {
         let rate = (0.8 / architecture.dimensions().hidden as f64).clamp(1e-4, 1e-3);
         Self {
             length: Length::Epochs(1.0),
-            learning_rate: (rate * 1e4).round() / 1e4,
+            learning_rate: (rate * 1e4).round() / if method == Method::Full { 1e5 } else { 1e4 },
             schedule: Schedule::Linear,
             warmup_steps: None,
             weight_decay: 0.0,

@@ -11,8 +11,8 @@ use crate::error::check_at_most;
 use crate::head::Wanted;
 use crate::layer::LayerPass;
 use crate::ops::Cpu;
-use crate::pass::{Pass, Store};
 use crate::ops::rope::RopeTable;
+use crate::pass::{Pass, Store};
 use crate::{Adapters, Batch, Capacity, Error, Gradients, WeightSource};
 
 /// All the memory that passes through a model work in. A pass allocates nothing, and runs in the caller's rayon pool.
@@ -123,9 +123,14 @@ impl<'a> Decoder<'a> {
         let (sizes, none) = (self.architecture.dimensions(), Adapters::new(self.architecture));
         TensorError::check_shape("the stream", stream.shape(), &[batch.tokens(), sizes.hidden])?;
         check_at_most("the layer's index", index, sizes.layers - 1)?;
-        let Some(Pass { architecture, weights, mut work, mut store, mut cpu, .. }) = self.begin(weights, &none, batch)? else { return Ok(()) };
+        let Some(Pass { architecture, weights, mut work, mut store, mut cpu, .. }) =
+            self.begin(weights, &none, batch)?
+        else {
+            return Ok(());
+        };
         work.stream.assign(&stream);
-        let layer = LayerPass { architecture, index, weights: weights.layer(index)?, adapters: &none.layers()[index], batch };
+        let layer =
+            LayerPass { architecture, index, weights: weights.layer(index)?, adapters: &none.layers()[index], batch };
         run(&layer, &mut store.tape(index), &mut work, &mut cpu)
     }
 
@@ -180,4 +185,3 @@ impl<'a> Decoder<'a> {
         check_at_most("a token id", ids.max().unwrap_or(0), sizes.vocabulary - 1)
     }
 }
-

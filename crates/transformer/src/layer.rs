@@ -33,13 +33,23 @@ pub(crate) fn norm<'a>(architecture: &Architecture, slot: Slot, weight: Option<&
 
 impl LayerPass<'_> {
     /// Adds the layer's output to `work.stream`.
-    pub fn forward(&self, tape: &mut Tape<Buffer<'_>>, work: &mut Work<Buffer<'_>>, cpu: &mut Cpu<'_>) -> Result<(), Error> {
+    pub fn forward(
+        &self,
+        tape: &mut Tape<Buffer<'_>>,
+        work: &mut Work<Buffer<'_>>,
+        cpu: &mut Cpu<'_>,
+    ) -> Result<(), Error> {
         self.forward_half(Projection::Output, tape, work, cpu)?;
         self.forward_half(Down, tape, work, cpu)
     }
 
     /// Fills the tape again from the layer's input in `work.stream`. The layer's last product is not needed.
-    pub fn recompute(&self, tape: &mut Tape<Buffer<'_>>, work: &mut Work<Buffer<'_>>, cpu: &mut Cpu<'_>) -> Result<(), Error> {
+    pub fn recompute(
+        &self,
+        tape: &mut Tape<Buffer<'_>>,
+        work: &mut Work<Buffer<'_>>,
+        cpu: &mut Cpu<'_>,
+    ) -> Result<(), Error> {
         self.forward_half(Projection::Output, tape, work, cpu)?;
         self.forward_to(Down, tape, work, cpu)?;
         self.linear(Down, &mut tape.adapters)?.save(&work.activated, cpu.scratch)

@@ -1,7 +1,7 @@
 //! What a pass borrows: weights, adapters and gradients.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Layer, Slot, Slots, Tensor, Weights};
+use tightfit_model::{Architecture, Layer, Slot, Slots, Tensor, TensorSpec, Weights};
 use tightfit_quant_core::ndarray::Array2;
 
 use crate::Error;
@@ -49,6 +49,11 @@ impl Gradients {
             }
         }
         gradients
+    }
+
+    /// Adds a zero gradient for a weight, which is then no longer frozen.
+    pub fn add_weight(&mut self, spec: &TensorSpec) {
+        self.weights.insert(spec.slot, Array2::zeros(spec.matrix_shape()));
     }
 
     /// Every tensor: the adapters', then the weights'.

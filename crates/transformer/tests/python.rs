@@ -48,7 +48,7 @@ impl Model {
     fn zero_gradients(&self, for_weights: bool) -> Gradients {
         let mut gradients = Gradients::for_adapters(&self.architecture, &self.adapters);
         for spec in self.architecture.tensors().iter().filter(|_| for_weights) {
-            gradients.weights.insert(spec.slot, Array2::zeros(self.weights.get(spec.slot).unwrap().matrix().dim()));
+            gradients.add_weight(spec);
         }
         gradients
     }

@@ -25,7 +25,8 @@ fn calibration_data(options: &QuantizeOptions, source: &Source) -> Result<Option
 
 fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
     let quantization = options.base.quantization();
-    let nothing = Refusal { code: BAD_USAGE, message: "--quant none leaves nothing to do. Choose nf4, fp4, int4 or int8".into() };
+    let nothing =
+        Refusal { code: BAD_USAGE, message: "--quant none leaves nothing to do. Choose nf4, fp4, int4 or int8".into() };
     let scheme = quantization.scheme(quantization.quant.unwrap_or(Quant::Nf4))?.ok_or(nothing)?;
     let out = OutputFolder::claim(&options.out, options.overwrite)?;
     let source = Source::resolve(&options.model)?;
@@ -36,7 +37,11 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
     let (bar, mut tensors) = (terminal::progress_bar("Quantizing", total as u64, "{pos} of {len} tensors"), Vec::new());
     quantize(&checkpoint, (scheme, options.base.floats(None)), data.as_ref(), out.path(), &mut |tensor| {
         bar.inc(tensor.deviation.is_some().into());
-        if data.is_some() && bar.is_hidden() && tensor.deviation.is_some() && bar.position().is_multiple_of(total.div_ceil(20) as u64) {
+        if data.is_some()
+            && bar.is_hidden()
+            && tensor.deviation.is_some()
+            && bar.position().is_multiple_of(total.div_ceil(20) as u64)
+        {
             note!("{} of {total} tensors, {} left", bar.position(), terminal::duration(bar.eta()));
         }
         tensors.push(tensor);
@@ -46,10 +51,13 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
     let sum = |size: fn(&QuantizedTensor) -> usize| tensors.iter().map(size).sum::<usize>();
     let (before, after) = (sum(|tensor| tensor.bytes_before), sum(|tensor| tensor.bytes_after));
     let packed: Vec<_> = tensors.iter().filter_map(|tensor| Some((tensor, tensor.deviation?))).collect();
-    let packed_sum = |size: fn(&QuantizedTensor) -> usize| packed.iter().map(|(tensor, _)| size(tensor)).sum::<usize>() as f64;
+    let packed_sum =
+        |size: fn(&QuantizedTensor) -> usize| packed.iter().map(|(tensor, _)| size(tensor)).sum::<usize>() as f64;
     let bits_per_weight = 8.0 * packed_sum(|tensor| tensor.bytes_after) / packed_sum(|tensor| tensor.parameters);
-    let mean_error = packed.iter().map(|(tensor, error)| error.relative * tensor.parameters as f64).sum::<f64>() / packed_sum(|tensor| tensor.parameters);
-    let (format, layout) = (Format::from(scheme), if is_bitsandbytes_scheme(scheme) { "bitsandbytes" } else { "tightfit" });
+    let mean_error = packed.iter().map(|(tensor, error)| error.relative * tensor.parameters as f64).sum::<f64>()
+        / packed_sum(|tensor| tensor.parameters);
+    let (format, layout) =
+        (Format::from(scheme), if is_bitsandbytes_scheme(scheme) { "bitsandbytes" } else { "tightfit" });
     if json {
         let row = |(tensor, error): &(&QuantizedTensor, tightfit_quant_core::Deviation)| {
             let QuantizedTensor { name, bytes_before, bytes_after, .. } = tensor;
@@ -68,14 +76,26 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
             "tensors": Value::from_iter(packed.iter().map(row)),
         }));
     }
-    print(format!("{} tensors in {format}, at {bits_per_weight:.3} bits a weight; the rest stay in floats", packed.len()))?;
+    print(format!(
+        "{} tensors in {format}, at {bits_per_weight:.3} bits a weight; the rest stay in floats",
+        packed.len()
+    ))?;
     print(format!("Size: {} before, {} after", bytes(before), bytes(after)))?;
     if let Some((worst, error)) = packed.iter().max_by(|a, b| a.1.relative.total_cmp(&b.1.relative)) {
-        print(format!("Relative error of the weights: {:.2}% on average, and at most {:.2}%, in {}", 100.0 * mean_error, 100.0 * error.relative, worst.name))?;
+        print(format!(
+            "Relative error of the weights: {:.2}% on average, and at most {:.2}%, in {}",
+            100.0 * mean_error,
+            100.0 * error.relative,
+            worst.name
+        ))?;
     }
     if data.is_some() {
         print("Calibration moves the weights further in order to move the outputs less: compare with `tightfit eval`")?;
     }
-    let readers = if is_bitsandbytes_scheme(scheme) { "transformers and tightfit load" } else { "only tightfit loads, as bitsandbytes lacks the format" };
+    let readers = if is_bitsandbytes_scheme(scheme) {
+        "transformers and tightfit load"
+    } else {
+        "only tightfit loads, as bitsandbytes lacks the format"
+    };
     print(format!("{} is a model that {readers}", out.path().display()))
 }

@@ -2,8 +2,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
-use tightfit_model::Architecture;
-use tightfit_planner::{Ceiling, Job, Phase, Plan, Planner, Verdict};
+use tightfit_model::{Architecture, CheckpointWriter};
+use tightfit_planner::{Ceiling, Job, Method, Phase, Plan, Planner, Verdict};
 use tightfit_quant_core::Isa;
 use tightfit_trainer::{Curriculum, DataReport, Dataset, Settings, Trainer};
 
@@ -22,7 +22,7 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
     let (ceiling, out) = (super::ceiling(options.job.budget)?, OutputFolder::claim(&options.out, options.overwrite)?);
     let source = Source::resolve(&options.model)?;
     let architecture = source.architecture()?;
-    let settings = options.settings.settings(&architecture);
+    let settings = options.settings.settings(&architecture, job.method);
     job.validate(&architecture)?;
     settings.validate()?;
 
@@ -38,7 +38,11 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
     };
     // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
     plan_for(&architecture)?;
-    let checkpoint = source.checkpoint()?;
+    let is_full = job.method == Method::Full;
+    let checkpoint = if is_full { source.whole_checkpoint()? } else { source.checkpoint()? };
+    if is_full {
+        CheckpointWriter::check_destination(&checkpoint, out.path())?;
+    }
     let plan = plan_for(checkpoint.architecture())?;
     note!("\n{}\n", report::plan_text(&options.model, checkpoint.architecture(), job.method, &plan));
     describe_run(&curriculum, &settings, job);
@@ -78,7 +82,7 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
         print(format!("Evaluation loss: {before:.4} before, {after:.4} after"))?;
     }
     print(format!("Peak memory: {} planned, {} measured", bytes(plan.peak_bytes()), peak.map_or("not".into(), bytes)))?;
-    print(format!("The adapter is in {}", out.path().display()))
+    print(format!("The {} is in {}", if is_full { "model" } else { "adapter" }, out.path().display()))
 }
 
 /// The tokenizer is gone when this returns, so that its memory and the weights' do not add up.

@@ -16,7 +16,10 @@ fn checkpoints_that_transformers_quantized_give_its_losses_and_can_be_trained_on
         copy_fixture(&format!("llama-{case}"), &sandbox.path("model"));
         assert_close(case, &[loss(&sandbox, "model") as f32], &expected.floats(&format!("{case}.loss")), 1e-5);
         let run = sandbox.json("train model --data chats.jsonl --eval-data chats.jsonl --out out --steps 2");
-        assert_eq!((number(&run["eval_loss_before"]), &run["plan"]["job"]["method"]), (loss(&sandbox, "model"), &"qlora".into()));
+        assert_eq!(
+            (number(&run["eval_loss_before"]), &run["plan"]["job"]["method"]),
+            (loss(&sandbox, "model"), &"qlora".into())
+        );
         assert_eq!(loss(&sandbox, "model --adapter out"), number(&run["eval_loss_after"]));
         sandbox.fails("plan model --quant int8", 2, &["--quant", "stored as"]);
         sandbox.fails("plan model --method lora", 2, &["stored quantized"]);
@@ -26,12 +29,22 @@ fn checkpoints_that_transformers_quantized_give_its_losses_and_can_be_trained_on
 
 #[test]
 fn a_written_model_trains_exactly_as_one_quantized_while_loading() {
-    let formats = ["nf4", "fp4 --block-size 32", "int4", "int4 --symmetry symmetric --block-size tensor", "int8 --symmetry zero-point"];
-    for (format, layout) in formats.into_iter().zip(["bitsandbytes", "bitsandbytes", "tightfit", "tightfit", "tightfit"]) {
+    let formats = [
+        "nf4",
+        "fp4 --block-size 32",
+        "int4",
+        "int4 --symmetry symmetric --block-size tensor",
+        "int8 --symmetry zero-point",
+    ];
+    for (format, layout) in
+        formats.into_iter().zip(["bitsandbytes", "bitsandbytes", "tightfit", "tightfit", "tightfit"])
+    {
         let sandbox = Sandbox::new();
         let report = sandbox.json(&format!("quantize model --out small --quant {format}"));
         assert_eq!((&report["layout"], report["tensors"].as_array().unwrap().len()), (&layout.into(), 14));
-        let losses = |model: &str| sandbox.json(&format!("train {model} --data chats.jsonl --out out --overwrite --steps 3"))["losses"].take();
+        let losses = |model: &str| {
+            sandbox.json(&format!("train {model} --data chats.jsonl --out out --overwrite --steps 3"))["losses"].take()
+        };
         assert_eq!(losses("small"), losses(&format!("model --quant {format}")), "{format}");
     }
 }
@@ -46,7 +59,13 @@ fn the_report_has_the_files_real_bytes_and_errors() {
     }
     assert_eq!(report["bits_per_weight"], 4.5);
     // Sixteen even levels over 64 normal values: a step of about 4.7σ/15, and an error of a step over √12.
-    assert!(report["tensors"].as_array().unwrap().iter().all(|tensor| (0.08..0.1).contains(&number(&tensor["relative_error"]))));
+    assert!(
+        report["tensors"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|tensor| (0.08..0.1).contains(&number(&tensor["relative_error"])))
+    );
 }
 
 #[test]
@@ -59,7 +78,10 @@ fn calibration_brings_the_loss_closer_to_the_originals_at_any_thread_count() {
     assert!(distance("fitted") < distance("plain") / 2.0, "{} against {}", distance("fitted"), distance("plain"));
 
     sandbox.json("quantize model --out again --calibrate chats.jsonl --threads 3");
-    assert!(fs::read(sandbox.path("again/model.safetensors")).unwrap() == fs::read(sandbox.path("fitted/model.safetensors")).unwrap());
+    assert!(
+        fs::read(sandbox.path("again/model.safetensors")).unwrap()
+            == fs::read(sandbox.path("fitted/model.safetensors")).unwrap()
+    );
 }
 
 #[test]

@@ -39,6 +39,25 @@ fn a_run_stays_within_its_plan_and_its_adapter_evaluates_alike() {
 }
 
 #[test]
+fn a_full_fine_tune_is_a_model_of_its_own() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.json(&format!("{TRAIN} --eval-data chats.jsonl --method full --steps 8 --lr 1e-2"));
+    assert_eq!(run["trainable_params"], run["plan"]["params"]);
+    assert_eq!(sandbox.json("eval out --data chats.jsonl")["loss"], run["eval_loss_after"]);
+    let names = |folder| Tensors::open(sandbox.path(folder).join("model.safetensors")).names();
+    assert_eq!(names("out"), names("model"));
+    sandbox.fails("plan model --method full --rank 4", 2, &["--rank", "full"]);
+    sandbox.fails("plan model --method full --quant nf4", 2, &["--quant", "full"]);
+    sandbox.fails("plan model --method full --dtype f16", 2, &["--dtype"]);
+    let refused = sandbox.fails(
+        "train model --data chats.jsonl --method full --out model --overwrite",
+        1,
+        &["source and the output"],
+    );
+    assert!(!refused.stderr.contains("step 1"));
+}
+
+#[test]
 fn the_plan_the_settings_the_progress_and_the_peak_are_printed() {
     let outcome = Sandbox::new().run(TRAIN);
     for words in

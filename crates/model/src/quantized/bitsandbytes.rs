@@ -94,10 +94,13 @@ impl FourBit {
         let state: State = serde_json::from_slice(&files.small_bytes(&state_name)?)
             .map_err(|error| files.error(&state_name, format!("is not a valid state: {error}")))?;
         if (state.quant_type, &state.shape) != (code, &spec.shape) {
-            let problem = format!("describes {} {:?}, but {code} {:?} is called for", state.quant_type, state.shape, spec.shape);
+            let problem =
+                format!("describes {} {:?}, but {code} {:?} is called for", state.quant_type, state.shape, spec.shape);
             return Err(files.error(&state_name, problem));
         }
-        let scheme = Scheme::new(code).with_grouping(Grouping::Block(state.blocksize)).with_double_quant(state.nested_offset.is_some());
+        let scheme = Scheme::new(code)
+            .with_grouping(Grouping::Block(state.blocksize))
+            .with_double_quant(state.nested_offset.is_some());
         // bitsandbytes' kernels have the levels built in, and older versions stored them rounded.
         let is_near = |(stored, ours): (&f32, f32)| (stored - ours).abs() <= 2e-3;
         if !files.table::<16>(&levels)?.iter().zip(scheme.levels()).all(is_near) {
@@ -115,7 +118,10 @@ impl FourBit {
             parts.push((Part::Scales, Origin::Bytes(scales)));
             parts.push((Part::NestedScales, Origin::Floats(nested_scales.clone(), 1.0)));
             parts.push((Part::NestedOffset, Origin::Given((offset as f32).to_le_bytes().into())));
-            parts.extend((&map != Scheme::nested_levels()).then(|| (Part::NestedMap, Origin::Given(bytemuck::bytes_of(&map).into()))));
+            parts.extend(
+                (&map != Scheme::nested_levels())
+                    .then(|| (Part::NestedMap, Origin::Given(bytemuck::bytes_of(&map).into()))),
+            );
             names.extend([nested_scales, nested_levels]);
         } else {
             parts.push((Part::Scales, Origin::Floats(scales, 1.0)));
@@ -139,7 +145,8 @@ impl Layout for FourBit {
     }
 
     fn declare(&self, spec: &TensorSpec, scheme: Scheme) -> Result<Vec<TensorInfo>, Error> {
-        let (names, bytes) = (Self::names(spec, scheme.code()), |part| Format::from(scheme).part_bytes(&spec.shape, part));
+        let (names, bytes) =
+            (Self::names(spec, scheme.code()), |part| Format::from(scheme).part_bytes(&spec.shape, part));
         let scale_type = if scheme.double_quant() { Dtype::U8 } else { Dtype::F32 };
         let mut tensors = vec![
             TensorInfo::new(&spec.name, Dtype::U8, &[bytes(Part::Codes)?, 1]),
@@ -194,9 +201,15 @@ impl EightBit {
         files.require_dtype(&spec.name, Dtype::I8)?;
         files.require_shape(spec)?;
         if files.find(&order).is_some() && files.small_bytes(&order)? != [0] {
-            return Err(files.error(&order, "is not 0, so the codes are in a GPU's tile order. Save the model again with a current bitsandbytes"));
+            return Err(files.error(
+                &order,
+                "is not 0, so the codes are in a GPU's tile order. Save the model again with a current bitsandbytes",
+            ));
         }
-        let parts = vec![(Part::Codes, Origin::Bytes(spec.name.clone())), (Part::Scales, Origin::Floats(scales.clone(), INT8_STEPS))];
+        let parts = vec![
+            (Part::Codes, Origin::Bytes(spec.name.clone())),
+            (Part::Scales, Origin::Floats(scales.clone(), INT8_STEPS)),
+        ];
         Ok(Found { scheme: INT8, names: vec![spec.name.clone(), scales, order], parts })
     }
 }

@@ -63,21 +63,28 @@ pub(crate) fn configured(config: Fields<'_>) -> Result<Option<Scheme>, Error> {
     match fields.text("quant_method")?.unwrap_or(bitsandbytes::METHOD) {
         bitsandbytes::METHOD => bitsandbytes::configured(fields).map(Some),
         native::METHOD => native::configured(fields).map(Some),
-        other => Err(fields.error("quant_method", format!("is \"{other}\", which is not supported. Use a bitsandbytes or an unquantized model"))),
+        other => Err(fields.error(
+            "quant_method",
+            format!("is \"{other}\", which is not supported. Use a bitsandbytes or an unquantized model"),
+        )),
     }
 }
 
 /// A weight's quantized form, if it has one. It is detected per tensor, as a checkpoint may leave any of them in floats.
 pub(crate) fn find(files: &Files, spec: &TensorSpec) -> Result<Option<Found>, Error> {
-    let Some(found) = bitsandbytes::find(files, spec)?.map(Ok).or_else(|| native::find(files, spec).transpose()).transpose()? else {
+    let Some(found) =
+        bitsandbytes::find(files, spec)?.map(Ok).or_else(|| native::find(files, spec).transpose()).transpose()?
+    else {
         return Ok(None);
     };
     for (part, origin) in &found.parts {
         let (Origin::Bytes(name) | Origin::Floats(name, _)) = origin else { continue };
         let (file, info) = files.locate(name)?;
         let expected = tightfit_quant_core::Format::from(found.scheme).part_bytes(&spec.shape, *part);
-        let expected = expected.map_err(|cause| file.tensor_error(&spec.name, format!("has a format that cannot be used: {cause}")))?;
-        let actual = if matches!(origin, Origin::Floats(..)) { info.bytes() / info.dtype().size() * 4 } else { info.bytes() };
+        let expected = expected
+            .map_err(|cause| file.tensor_error(&spec.name, format!("has a format that cannot be used: {cause}")))?;
+        let actual =
+            if matches!(origin, Origin::Floats(..)) { info.bytes() / info.dtype().size() * 4 } else { info.bytes() };
         if actual != expected {
             let problem = format!("gives {actual} bytes of {part}, but a weight of {:?} needs {expected}", spec.shape);
             return Err(file.tensor_error(name, problem).into());
@@ -100,8 +107,10 @@ impl Found {
                 }
             }
         };
-        let parts = self.parts.iter().map(|(part, origin)| Ok((*part, read(origin)?))).collect::<Result<Vec<_>, Error>>()?;
-        PackedTensor::from_parts(&spec.shape, self.scheme, parts).map_err(|cause| files.error(&spec.name, format!("is damaged: {cause}")))
+        let parts =
+            self.parts.iter().map(|(part, origin)| Ok((*part, read(origin)?))).collect::<Result<Vec<_>, Error>>()?;
+        PackedTensor::from_parts(&spec.shape, self.scheme, parts)
+            .map_err(|cause| files.error(&spec.name, format!("is damaged: {cause}")))
     }
 
     /// Bytes that the weight takes beyond its format's footprint.

@@ -26,14 +26,18 @@ pub(super) struct Native;
 
 /// The name and size of each part that the scheme has.
 fn parts(spec: &TensorSpec, scheme: Scheme) -> Result<Vec<(Part, String, usize)>, tightfit_quant_core::Error> {
-    let sized = |&(part, suffix)| Ok((part, format!("{}{suffix}", spec.name), Format::from(scheme).part_bytes(&spec.shape, part)?));
+    let sized = |&(part, suffix)| {
+        Ok((part, format!("{}{suffix}", spec.name), Format::from(scheme).part_bytes(&spec.shape, part)?))
+    };
     SUFFIXES.iter().map(sized).filter(|part| !matches!(part, Ok((_, _, 0)))).collect()
 }
 
 pub(super) fn configured(fields: Fields<'_>) -> Result<Scheme, Error> {
     fields.only("format_version", json!(VERSION))?;
-    let scheme = serde_json::from_value::<Scheme>(fields.get("scheme").cloned().unwrap_or_default()).map_err(|error| error.to_string());
-    let checked = scheme.and_then(|scheme| Format::from(scheme).footprint(&[]).map(|_| scheme).map_err(|error| error.to_string()));
+    let scheme = serde_json::from_value::<Scheme>(fields.get("scheme").cloned().unwrap_or_default())
+        .map_err(|error| error.to_string());
+    let checked = scheme
+        .and_then(|scheme| Format::from(scheme).footprint(&[]).map(|_| scheme).map_err(|error| error.to_string()));
     checked.map_err(|cause| fields.error("scheme", format!("is not valid: {cause}")))
 }
 
@@ -43,13 +47,20 @@ pub(super) fn find(files: &Files, spec: &TensorSpec) -> Result<Option<Found>, Er
     match file.header().metadata(VERSION_KEY) {
         None => return Ok(None),
         Some(version) if version == VERSION.to_string() => {}
-        Some(version) => return Err(refuse(format!("has format version {version}, not {VERSION}. Use a newer tightfit"))),
+        Some(version) => {
+            return Err(refuse(format!("has format version {version}, not {VERSION}. Use a newer tightfit")));
+        }
     }
     let invalid = |cause: String| refuse(format!("has a `{SCHEME_KEY}` that is not valid: {cause}"));
-    let scheme = serde_json::from_str(file.header().metadata(SCHEME_KEY).unwrap_or_default()).map_err(|error| invalid(error.to_string()))?;
+    let scheme = serde_json::from_str(file.header().metadata(SCHEME_KEY).unwrap_or_default())
+        .map_err(|error| invalid(error.to_string()))?;
     let parts = parts(spec, scheme).map_err(|error| invalid(error.to_string()))?;
     let names = parts.iter().map(|(_, name, _)| name.clone()).collect();
-    Ok(Some(Found { scheme, names, parts: parts.into_iter().map(|(part, name, _)| (part, Origin::Bytes(name))).collect() }))
+    Ok(Some(Found {
+        scheme,
+        names,
+        parts: parts.into_iter().map(|(part, name, _)| (part, Origin::Bytes(name))).collect(),
+    }))
 }
 
 impl Layout for Native {
@@ -62,12 +73,18 @@ impl Layout for Native {
     }
 
     fn declare(&self, spec: &TensorSpec, scheme: Scheme) -> Result<Vec<TensorInfo>, Error> {
-        Ok(parts(spec, scheme)?.into_iter().map(|(_, name, bytes)| TensorInfo::new(name, Dtype::U8, &[bytes])).collect())
+        Ok(parts(spec, scheme)?
+            .into_iter()
+            .map(|(_, name, bytes)| TensorInfo::new(name, Dtype::U8, &[bytes]))
+            .collect())
     }
 
     fn write(&self, spec: &TensorSpec, tensor: &PackedTensor<'_>, out: &mut TensorFileWriter) -> Result<(), Error> {
         if !tensor.part(Part::NestedMap).is_empty() {
-            return Err(tightfit_quant_core::Error::Unsupported { reason: "this layout has no place for a tensor's own nested levels" }.into());
+            return Err(tightfit_quant_core::Error::Unsupported {
+                reason: "this layout has no place for a tensor's own nested levels",
+            }
+            .into());
         }
         let parts = parts(spec, tensor.format().scheme().expect("chosen by its scheme"))?;
         Ok(parts.iter().try_for_each(|(part, name, _)| out.append(name, tensor.part(*part)))?)

@@ -4,7 +4,7 @@ use tightfit_quant_core::simd::{Floats, Ints, Line, Simd};
 use tightfit_quant_core::{Code, Scheme};
 
 use super::Codec;
-use crate::format::{Levels, Moment, Width};
+use crate::format::{Levels, Moment};
 
 const NF4: Line = Scheme::new(Code::Nf4).levels();
 const SIGNED_LINEAR: Line = {
@@ -43,7 +43,12 @@ macro_rules! with_grid {
 pub(super) use with_grid;
 
 pub(super) trait Grid<S: Simd>: Copy {
-    fn new(s: S, codec: Codec, largest: f32, smallest: f32) -> Self;
+    /// What is the same for every block.
+    type Shape: Copy;
+
+    fn shape(s: S, codec: Codec) -> Self::Shape;
+
+    fn new(s: S, shape: Self::Shape, largest: f32, smallest: f32) -> Self;
 
     fn value(self, codes: Ints<S>) -> Floats<S>;
 
@@ -62,28 +67,49 @@ pub(super) struct Table<S: Simd> {
     levels: Floats<S>,
     /// Level `i + 1` in lane `i`.
     next: Floats<S>,
+    /// The same, but infinite from lane 14, so that a search stops at the last gap.
+    bounds: Floats<S>,
+}
+
+/// How a table's unit levels become a block's.
+#[derive(Clone, Copy)]
+pub(super) enum Stretch {
+    Signed,
+    Positive,
+    /// Over the bit patterns from the smallest value to the largest.
+    Logarithmic,
 }
 
 impl<S: Simd> Grid<S> for Table<S> {
+    type Shape = (Floats<S>, Stretch);
+
     #[inline(always)]
-    fn new(s: S, codec: Codec, largest: f32, smallest: f32) -> Self {
-        let Width::Bits4(levels) = codec.format.width else { unreachable!("only 4-bit codes have a table") };
+    fn shape(s: S, codec: Codec) -> Self::Shape {
+        match (codec.moment, codec.format.levels().expect("only 4-bit codes have a table")) {
+            (Moment::First, Levels::Nf4) => (s.load(&NF4), Stretch::Signed),
+            (Moment::First, Levels::Linear) => (s.load(&SIGNED_LINEAR), Stretch::Signed),
+            (Moment::First, Levels::Dynamic) => (s.load(&SIGNED_DYNAMIC), Stretch::Signed),
+            (Moment::First, Levels::Log) => (s.load(&SIGNED_LOG), Stretch::Signed),
+            (Moment::Second, Levels::Linear) => ((Ints::lane_numbers(s) + 1).to_floats() / 16.0, Stretch::Positive),
+            (Moment::Second, Levels::Dynamic) => (s.load(&POSITIVE_DYNAMIC), Stretch::Positive),
+            (Moment::Second, Levels::Nf4 | Levels::Log) => ((s.load(&NF4) + 1.0) / 2.0, Stretch::Logarithmic),
+        }
+    }
+
+    #[inline(always)]
+    fn new(s: S, (unit, stretch): Self::Shape, largest: f32, smallest: f32) -> Self {
         let lanes = Ints::lane_numbers(s);
-        // Keeps a positive block's lowest level from underflowing to zero.
-        let floor = s.splat(largest.min(f32::MIN_POSITIVE));
-        let levels = match (codec.moment, levels) {
-            (Moment::First, Levels::Nf4) => s.load(&NF4) * largest,
-            (Moment::First, Levels::Linear) => s.load(&SIGNED_LINEAR) * largest,
-            (Moment::First, Levels::Dynamic) => s.load(&SIGNED_DYNAMIC) * largest,
-            (Moment::First, Levels::Log) => s.load(&SIGNED_LOG) * largest,
-            (Moment::Second, Levels::Linear) => ((lanes + 1).to_floats() * (largest / 16.0)).max(floor),
-            (Moment::Second, Levels::Dynamic) => (s.load(&POSITIVE_DYNAMIC) * largest).max(floor),
-            (Moment::Second, Levels::Nf4 | Levels::Log) => {
+        let levels = match stretch {
+            Stretch::Signed => unit * largest,
+            // The lowest level of a positive block must not underflow to zero.
+            Stretch::Positive => (unit * largest).max(s.splat(largest.min(f32::MIN_POSITIVE))),
+            Stretch::Logarithmic => {
                 let (lowest, width) = bit_range(largest, smallest, 4);
-                (((s.load(&NF4) + 1.0) * (width as f32 / 2.0)).round() + lowest).as_floats()
+                ((unit * width as f32).round() + lowest).as_floats()
             }
         };
-        Self { levels, next: levels.lookup(lanes + 1) }
+        let next = levels.lookup(lanes + 1);
+        Self { levels, next, bounds: lanes.to_floats().if_greater(s.splat(13.0), s.splat(f32::INFINITY), next) }
     }
 
     #[inline(always)]
@@ -93,8 +119,7 @@ impl<S: Simd> Grid<S> for Table<S> {
 
     #[inline(always)]
     fn code(self, values: Floats<S>, threshold: Floats<S>) -> Ints<S> {
-        // Lane 15 of `next` has wrapped round, so the count must stop at 14.
-        let below = self.next.count_below(values).to_floats().clamp(0.0, 14.0).round();
+        let below = self.bounds.count_below(values);
         choose(values, threshold, below, self.levels.lookup(below), self.next.lookup(below))
     }
 }
@@ -107,8 +132,12 @@ pub(super) struct Even {
 }
 
 impl<S: Simd> Grid<S> for Even {
+    type Shape = ();
+
+    fn shape(_: S, _: Codec) {}
+
     #[inline(always)]
-    fn new(_: S, _: Codec, largest: f32, _: f32) -> Self {
+    fn new(_: S, (): (), largest: f32, _: f32) -> Self {
         let step = largest / 127.0;
         Self { step, per_step: if step.is_normal() { step.recip() } else { 0.0 } }
     }
@@ -125,12 +154,17 @@ impl<S: Simd> Grid<S> for Even {
 }
 
 /// Levels evenly spaced in the floats' bit patterns, which are a piecewise linear logarithm.
+///
+/// Rounding is unbiased in the value's fourth root. Unbiased in the value itself it leaves most values low, and the
+/// median step 15% long; unbiased in the logarithm, the median step is 9% short.
 #[derive(Clone, Copy)]
 pub(super) struct Geometric {
     lowest: u32,
     step: u32,
     per_step: f32,
-    last_gap: f32,
+    last: f32,
+    /// Raises the threshold in the middle of a gap, to the second order of rounding in the fourth root.
+    bend: f32,
 }
 
 /// The bits of the lowest level, and how many bit patterns lie above it. A far smaller value is raised to that level,
@@ -138,16 +172,44 @@ pub(super) struct Geometric {
 #[inline(always)]
 fn bit_range(largest: f32, smallest: f32, code_bits: usize) -> (u32, u32) {
     let octaves = if code_bits == 4 { 24 } else { 64 };
-    let lowest = smallest.min(largest).to_bits().max(largest.to_bits().saturating_sub(octaves << 23));
-    (lowest, largest.to_bits() - lowest)
+    let lowest = smallest.to_bits().min(largest.to_bits()).max(largest.to_bits().saturating_sub(octaves << 23));
+    (lowest, largest.to_bits().saturating_sub(lowest))
+}
+
+impl Geometric {
+    /// 255 levels over about this many octaves, the highest being `largest`.
+    pub fn descending(largest: f32, octaves: u32) -> Self {
+        let step = (octaves << 15).min(largest.to_bits().saturating_sub(1) / 254);
+        Self::with_step(largest.to_bits() - 254 * step, step, 254.0)
+    }
+
+    #[inline(always)]
+    fn with_step(lowest: u32, step: u32, last: f32) -> Self {
+        const NATS_PER_BIT_PATTERN: f32 = std::f32::consts::LN_2 / (1 << 23) as f32;
+        Self {
+            lowest,
+            step,
+            per_step: 1.0 / step.max(1) as f32,
+            last,
+            bend: step as f32 * (NATS_PER_BIT_PATTERN / 8.0),
+        }
+    }
 }
 
 impl<S: Simd> Grid<S> for Geometric {
+    /// Bits in a code.
+    type Shape = usize;
+
     #[inline(always)]
-    fn new(_: S, codec: Codec, largest: f32, smallest: f32) -> Self {
-        let (lowest, width) = bit_range(largest, smallest, codec.format.bits());
-        let (step, last_gap) = if codec.format.bits() == 4 { (width / 15, 14.0) } else { (width / 255, 254.0) };
-        Self { lowest, step, per_step: 1.0 / step.max(1) as f32, last_gap }
+    fn shape(_: S, codec: Codec) -> usize {
+        codec.format.bits()
+    }
+
+    #[inline(always)]
+    fn new(_: S, bits: usize, largest: f32, smallest: f32) -> Self {
+        let (lowest, width) = bit_range(largest, smallest, bits);
+        let (step, last) = if bits == 4 { (width / 15, 15.0) } else { (width / 255, 255.0) };
+        Self::with_step(lowest, step, last)
     }
 
     #[inline(always)]
@@ -158,8 +220,7 @@ impl<S: Simd> Grid<S> for Geometric {
     #[inline(always)]
     fn code(self, values: Floats<S>, threshold: Floats<S>) -> Ints<S> {
         let steps = (values.bits() + self.lowest.wrapping_neg()).to_floats() * self.per_step;
-        let below = (steps - 0.5).clamp(0.0, self.last_gap).round();
-        let low = self.value(below);
-        choose(values, threshold, below, low, (low.bits() + self.step).as_floats())
+        let threshold = (threshold - threshold * threshold) * self.bend + threshold;
+        (steps - (threshold - 0.5)).clamp(0.0, self.last).round()
     }
 }

@@ -100,6 +100,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn prefetch(self, address: usize) {
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+    }
+
+    #[inline(always)]
     fn raw_store(self, a: Raw) -> [u32; LANES] {
         cast(a)
     }

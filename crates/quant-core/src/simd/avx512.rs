@@ -50,6 +50,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn prefetch(self, address: usize) {
+        self.0.prefetch(address);
+    }
+
+    #[inline(always)]
     fn raw_store(self, a: Raw) -> [u32; LANES] {
         cast(a)
     }

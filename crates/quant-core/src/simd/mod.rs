@@ -82,6 +82,10 @@ pub trait Simd: Copy + Send + Sync {
     fn lookup(self, table: Self::Raw, index: Self::Raw) -> Self::Raw;
     fn transpose(self, rows: [Self::Raw; LANES]) -> [Self::Raw; LANES];
 
+    /// Hints that the byte at `address`, which need not be valid, will be read soon.
+    #[inline(always)]
+    fn prefetch(self, _address: usize) {}
+
     #[inline(always)]
     fn splat(self, value: f32) -> Floats<Self> {
         Floats::new(self, self.raw_splat(value.to_bits()))

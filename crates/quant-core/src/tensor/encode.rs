@@ -72,7 +72,11 @@ impl<S: Simd> Rounder<S> {
     /// The level of the code that each value gets.
     #[inline(always)]
     pub fn nearest_level(self, scaled: Floats<S>) -> Floats<S> {
-        if self.scheme.code().bits() == 4 { self.levels.lookup(self.codes(scaled)) } else { self.codes(scaled).to_floats() }
+        if self.scheme.code().bits() == 4 {
+            self.levels.lookup(self.codes(scaled))
+        } else {
+            self.codes(scaled).to_floats()
+        }
     }
 
     /// The codes for values already divided by their scale. Only a code's own bits are meaningful.

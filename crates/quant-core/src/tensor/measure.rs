@@ -41,7 +41,10 @@ impl PackedTensor<'_> {
 
     /// Like [`deviation`](Self::deviation), for an original that is read as by
     /// [`Quantizer::pack_with`](crate::Quantizer::pack_with).
-    pub fn deviation_with<E: From<Error>>(&self, mut read: impl FnMut(usize, &mut [f32]) -> Result<(), E>) -> Result<Deviation, E> {
+    pub fn deviation_with<E: From<Error>>(
+        &self,
+        mut read: impl FnMut(usize, &mut [f32]) -> Result<(), E>,
+    ) -> Result<Deviation, E> {
         let (mut original, mut decoded) = ([0.0; CHUNK], [0.0; CHUNK]);
         let (mut error, mut size, mut largest) = (0.0, 0.0, 0.0f64);
         for start in (0..self.len()).step_by(CHUNK) {

@@ -20,7 +20,7 @@ pub use quantizer::Quantizer;
 use crate::convert::first_not_finite;
 use crate::format::Layout;
 use crate::simd::{LANES, Simd};
-use crate::{Error, Format, Part, dispatch, parallel};
+use crate::{Error, Float, Format, Part, dispatch, parallel};
 
 /// Values in a slice of work: large enough to hide scheduling, small enough for the stack and the cache.
 const CHUNK: usize = 8192;
@@ -97,6 +97,15 @@ impl<'a> PackedTensor<'a> {
         &self.parts[part as usize]
     }
 
+    /// The values of a float tensor, to train in place. `None` if `T` is not its type, or its bytes are borrowed or not
+    /// aligned.
+    pub fn floats_mut<T: Float>(&mut self) -> Option<&mut [T]> {
+        match &mut self.parts[Part::Codes as usize] {
+            Cow::Owned(bytes) if self.layout.format == T::FORMAT => bytemuck::try_cast_slice_mut(bytes).ok(),
+            _ => None,
+        }
+    }
+
     /// The size of all buffers together.
     pub fn bytes(&self) -> usize {
         self.parts.iter().map(|part| part.len()).sum()
@@ -104,9 +113,9 @@ impl<'a> PackedTensor<'a> {
 
     /// Decodes every value.
     pub fn to_array(&self) -> ArrayD<f32> {
-        let mut values = ArrayD::zeros(self.shape.clone());
-        self.decode_span(0, values.as_slice_mut().expect("a new array is contiguous"));
-        values
+        let mut values = crate::pages::zeros(self.len());
+        self.decode_span(0, &mut values);
+        ArrayD::from_shape_vec(self.shape.clone(), values).expect("one value for each position")
     }
 
     /// Decodes as many values as `out` holds, from row-major position `start`.
@@ -117,8 +126,10 @@ impl<'a> PackedTensor<'a> {
     }
 
     fn decode_span(&self, start: usize, out: &mut [f32]) {
-        parallel::for_each(out.chunks_mut(TASK).enumerate(), |(index, out)| {
-            dispatch!(decode_slice(self, start + index * TASK, out));
+        // Threads that share a fresh huge page wait for each other while it is cleared.
+        let task = (out.len() / 16).next_multiple_of(LANES).max(TASK);
+        parallel::for_each(out.chunks_mut(task).enumerate(), |(index, out)| {
+            dispatch!(decode_slice(self, start + index * task, out));
         });
     }
 }

@@ -52,7 +52,11 @@ impl Quantizer {
     /// clipped.
     pub fn with_scale_limits(self, min: f32, max: f32) -> Result<Self, Error> {
         if !(min >= 0.0 && min.is_finite() && max >= min && max > 0.0) {
-            return Err(Error::Setting { name: "the scales' range", value: format!("{min} to {max}"), needed: "ascending, from 0 or more" });
+            return Err(Error::Setting {
+                name: "the scales' range",
+                value: format!("{min} to {max}"),
+                needed: "ascending, from 0 or more",
+            });
         }
         Ok(Self { scale_limits: (min, max.min(f32::MAX)), ..self })
     }
@@ -61,8 +65,14 @@ impl Quantizer {
     /// outside them are clipped.
     pub fn with_ranges(self, ranges: impl IntoIterator<Item = (f32, f32)>) -> Result<Self, Error> {
         let ranges: Vec<_> = ranges.into_iter().collect();
-        if let Some((low, high)) = ranges.iter().find(|(low, high)| !(low.is_finite() && high.is_finite() && low <= high)) {
-            return Err(Error::Setting { name: "a range", value: format!("{low} to {high}"), needed: "finite and ascending" });
+        if let Some((low, high)) =
+            ranges.iter().find(|(low, high)| !(low.is_finite() && high.is_finite() && low <= high))
+        {
+            return Err(Error::Setting {
+                name: "a range",
+                value: format!("{low} to {high}"),
+                needed: "finite and ascending",
+            });
         }
         Error::check_shape("the list of ranges", &[ranges.len()], &[ranges.len().max(1)])?;
         Ok(Self { ranges, ..self })
@@ -72,7 +82,11 @@ impl Quantizer {
         if self.format.scheme().is_none() && (!self.ranges.is_empty() || self.scale_limits != (0.0, f32::MAX)) {
             return Err(Error::Unsupported { reason: "a float format has no ranges or scales to set" });
         }
-        if self.ranges.len() > 1 { Error::check_shape("the list of ranges", &[self.ranges.len()], &[layout.groups]) } else { Ok(()) }
+        if self.ranges.len() > 1 {
+            Error::check_shape("the list of ranges", &[self.ranges.len()], &[layout.groups])
+        } else {
+            Ok(())
+        }
     }
 
     #[inline(always)]
@@ -156,7 +170,13 @@ fn encode_float_chunk(format: Format, values: &[f32], out: &mut [u8]) {
     dispatch!(encode_floats(format, values, out));
 }
 
-pub(super) fn encode_code_chunk(tensor: &PackedTensor<'_>, scheme: Scheme, start: usize, values: &mut [f32], out: &mut [u8]) {
+pub(super) fn encode_code_chunk(
+    tensor: &PackedTensor<'_>,
+    scheme: Scheme,
+    start: usize,
+    values: &mut [f32],
+    out: &mut [u8],
+) {
     dispatch!(encode_codes(tensor, scheme, start, values, out));
 }
 
@@ -204,7 +224,7 @@ pub(super) fn encode_chunks<E: Send>(
     encode: impl Fn(usize, &mut [f32], &mut [u8]) -> Result<(), E> + Sync,
 ) -> Result<Vec<u8>, E> {
     let bits = layout.format.bits();
-    let mut codes = vec![0; layout.bytes(Part::Codes)];
+    let mut codes = crate::pages::zeros(layout.bytes(Part::Codes));
     parallel::try_for_each(codes.chunks_mut(TASK * bits / 8).enumerate(), |(task, codes)| {
         let mut buffer = [0.0; CHUNK];
         codes.chunks_mut(CHUNK * bits / 8).enumerate().try_for_each(|(chunk, out)| {

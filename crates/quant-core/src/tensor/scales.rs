@@ -76,7 +76,6 @@ impl Scheme {
             }
         }
     }
-
 }
 
 impl Group {

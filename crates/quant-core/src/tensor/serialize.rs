@@ -24,7 +24,8 @@ struct Stored<'a, B> {
 impl Serialize for PackedTensor<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let parts = self.parts.iter().map(|part| Bytes::new(part)).collect();
-        Stored { format_version: VERSION, shape: self.shape().into(), format: self.format(), parts }.serialize(serializer)
+        Stored { format_version: VERSION, shape: self.shape().into(), format: self.format(), parts }
+            .serialize(serializer)
     }
 }
 

@@ -24,17 +24,24 @@ fn dense(tensor: &PackedTensor<'_>) -> Array2<f32> {
     tensor.to_array().into_dimensionality().unwrap()
 }
 
-fn calibrated(scheme: Scheme, weight: &Array2<f32>, calibration: &Calibration, drift: Option<ArrayView2<'_, f32>>) -> PackedTensor<'static> {
+fn calibrated(
+    scheme: Scheme,
+    weight: &Array2<f32>,
+    calibration: &Calibration,
+    drift: Option<ArrayView2<'_, f32>>,
+) -> PackedTensor<'static> {
     Quantizer::new(scheme).pack_calibrated(weight.view(), calibration, drift, &mut Scratch::default()).unwrap()
 }
 
 #[test]
 fn every_format_halves_its_output_error_on_new_inputs_in_the_same_bytes() {
     let (weight, calibration, new) = (matrix(70, INPUTS, 3), observed(&inputs(1000, 10)), inputs(200, 20));
-    let error = |tensor: &PackedTensor<'_>| naive_product(new.view(), (dense(tensor) - &weight).t()).pow2().sum().sqrt();
+    let error =
+        |tensor: &PackedTensor<'_>| naive_product(new.view(), (dense(tensor) - &weight).t()).pow2().sum().sqrt();
     let others = [NF4.with_grouping(Grouping::Tensor), Scheme::new(Code::Int8)];
     for scheme in schemes().into_iter().chain(others) {
-        let (plain, fitted) = (PackedTensor::pack(&weight, scheme).unwrap(), calibrated(scheme, &weight, &calibration, None));
+        let (plain, fitted) =
+            (PackedTensor::pack(&weight, scheme).unwrap(), calibrated(scheme, &weight, &calibration, None));
         assert_eq!((fitted.format(), fitted.bytes()), (plain.format(), plain.bytes()));
         assert!(error(&fitted) < 0.5 * error(&plain), "{scheme:?}: {} against {}", error(&fitted), error(&plain));
     }
@@ -70,7 +77,10 @@ fn bad_samples_and_shapes_are_refused() {
     assert_error(calibration.observe(matrix(2, 3, 1).view(), scratch), &["samples", "[2, 3]"]);
     assert_error(calibration.observe((&weight / 0.0).view(), scratch), &["[0, 0]", "inf"]);
     assert_error(Quantizer::new(NF4).pack_calibrated(weight.t(), &calibration, None, scratch), &["weight", "[4, 2]"]);
-    assert_error(Quantizer::new(Format::F16).pack_calibrated(weight.view(), &calibration, None, scratch), &["quantized"]);
+    assert_error(
+        Quantizer::new(Format::F16).pack_calibrated(weight.view(), &calibration, None, scratch),
+        &["quantized"],
+    );
     calibration.observe((&weight * 1e30).view(), scratch).unwrap();
     assert_error(Quantizer::new(NF4).pack_calibrated(weight.view(), &calibration, None, scratch), &["overflow"]);
     assert_error(Calibration::new(usize::MAX), &["overflows"]);

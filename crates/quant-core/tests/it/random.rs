@@ -9,7 +9,7 @@ fn mean(values: impl Iterator<Item = f32>) -> f32 {
 
 #[inline(always)]
 fn fractions<S: Simd>(s: S, stream: Random) -> Vec<f32> {
-    (0..COUNT).step_by(16).flat_map(|at| stream.lanes(s, at).fraction().to_array()).collect()
+    (0..COUNT).step_by(16).flat_map(|at| (stream.lanes(s, at) >> 16).fraction().to_array()).collect()
 }
 
 #[test]

@@ -13,15 +13,25 @@ fn integer_codes_are_those_of_their_definitions() {
     assert_eq!(codes(INT8, &[127.0, -2.5, 3.5]), (vec![127, -2i8 as u8, 4], vec![]));
     assert_eq!(codes(INT8.with_symmetry(Symmetry::ZeroPoint), &[-55.0, 0.0, 200.0]), (vec![0, 55, 255], vec![55]));
     assert_eq!(codes(Scheme::new(Code::Int4), &[-7.0, 2.2, 7.0]), (vec![0x1A, 0xF8], vec![]));
-    assert_eq!(codes(Scheme::new(Code::Int4).with_symmetry(Symmetry::Affine), &[1.0, 16.0, 4.0, 9.0]), (vec![0x0F, 0x38], vec![0x80, 0x3F]));
+    assert_eq!(
+        codes(Scheme::new(Code::Int4).with_symmetry(Symmetry::Affine), &[1.0, 16.0, 4.0, 9.0]),
+        (vec![0x0F, 0x38], vec![0x80, 0x3F])
+    );
 }
 
 #[test]
 fn static_ranges_set_the_scales_and_clip_what_lies_outside() {
     let values = array![[0.5, -3.0, 9.0], [0.5, -3.0, 9.0]];
-    let decoded = |ranges: &[(f32, f32)]| Quantizer::new(INT8).with_ranges(ranges.iter().copied())?.pack(&values).map(|packed| packed.to_array());
+    let decoded = |ranges: &[(f32, f32)]| {
+        Quantizer::new(INT8).with_ranges(ranges.iter().copied())?.pack(&values).map(|packed| packed.to_array())
+    };
     assert_close("one for all", &decoded(&[(-1.0, 1.27)]).unwrap(), &[0.5, -1.27, 1.27, 0.5, -1.27, 1.27], 1e-6);
-    assert_close("one for each", &decoded(&[(-1.27, 0.0), (0.0, 12.7)]).unwrap(), &[0.5, -1.27, 1.27, 0.5, -3.0, 9.0], 1e-6);
+    assert_close(
+        "one for each",
+        &decoded(&[(-1.27, 0.0), (0.0, 12.7)]).unwrap(),
+        &[0.5, -1.27, 1.27, 0.5, -3.0, 9.0],
+        1e-6,
+    );
     assert_error(decoded(&[(0.0, 1.0); 3]), &["ranges", "[3]", "[2]"]);
     assert_error(decoded(&[]), &["ranges"]);
     assert_error(decoded(&[(1.0, f32::NAN)]), &["range", "NaN"]);
@@ -30,7 +40,11 @@ fn static_ranges_set_the_scales_and_clip_what_lies_outside() {
 
 #[test]
 fn scales_stay_within_their_limits() {
-    let packed = Quantizer::new(INT8).with_scale_limits(0.01, 0.5).unwrap().pack(&array![[0.024, 0.0], [12.7, 1.0], [1000.0, 1.0]]).unwrap();
+    let packed = Quantizer::new(INT8)
+        .with_scale_limits(0.01, 0.5)
+        .unwrap()
+        .pack(&array![[0.024, 0.0], [12.7, 1.0], [1000.0, 1.0]])
+        .unwrap();
     assert_close("values", &packed.to_array(), &[0.02, 0.0, 12.7, 1.0, 63.5, 1.0], 1e-6);
     for (min, max) in [(2.0, 1.0), (-1.0, 1.0), (f32::NAN, 1.0), (0.0, f32::NAN), (0.0, 0.0)] {
         assert_error(Quantizer::new(INT8).with_scale_limits(min, max), &["scales"]);
@@ -40,7 +54,8 @@ fn scales_stay_within_their_limits() {
 #[test]
 fn observers_find_the_extremes_and_the_percentiles_of_all_batches() {
     let mut samples: Vec<f32> = (0..10_000).map(|at| (Random::new(1).normal(at) * 2.0).exp() - 3.0).collect();
-    let (mut extremes, mut most, mut all) = (Observer::min_max(), Observer::percentile(99.9).unwrap(), Observer::percentile(100.0).unwrap());
+    let (mut extremes, mut most, mut all) =
+        (Observer::min_max(), Observer::percentile(99.9).unwrap(), Observer::percentile(100.0).unwrap());
     assert_eq!((extremes.range(), most.range()), (None, None));
     for observer in [&mut extremes, &mut most, &mut all] {
         samples.chunks(777).for_each(|batch| observer.observe(batch).unwrap());
@@ -49,6 +64,8 @@ fn observers_find_the_extremes_and_the_percentiles_of_all_batches() {
     samples.sort_by(f32::total_cmp);
     assert_eq!([extremes.range(), all.range()], [Some((samples[0], samples[9999])); 2]);
     let (low, high) = most.range().unwrap();
-    assert!((samples[10] * 1.008..=samples[10]).contains(&low) && (samples[9989]..=samples[9989] * 1.008).contains(&high));
+    assert!(
+        (samples[10] * 1.008..=samples[10]).contains(&low) && (samples[9989]..=samples[9989] * 1.008).contains(&high)
+    );
     assert_error(Observer::percentile(0.999), &["percentile", "above 50"]);
 }

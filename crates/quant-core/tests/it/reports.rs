@@ -24,7 +24,12 @@ fn the_deviation_is_that_of_the_decoded_values() {
     let (deviation, errors) = (packed.deviation(original.t()).unwrap(), (packed.to_array() - original.t()).abs());
     let rms = errors.pow2().mean().unwrap().sqrt();
     let expected = [rms, rms / original.pow2().mean().unwrap().sqrt(), errors.fold(0.0, |a, &b| b.max(a))];
-    assert_close("deviation", &[deviation.rms, deviation.relative, deviation.largest].map(|x| x as f32), &expected, 1e-6);
+    assert_close(
+        "deviation",
+        &[deviation.rms, deviation.relative, deviation.largest].map(|x| x as f32),
+        &expected,
+        1e-6,
+    );
     assert_error(packed.deviation(&original), &["[130, 70]", "[70, 130]"]);
     assert_error(packed.deviation(&(&original.t() * f32::NAN)), &["[0, 0]", "NaN"]);
 }

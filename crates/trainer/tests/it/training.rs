@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use tightfit_model::Checkpoint;
-use tightfit_planner::{Ceiling, Job, Planner};
+use tightfit_planner::{Ceiling, Job, Method, Planner};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 use tightfit_trainer::{
     Curriculum, Dataset, Length, Record, Schedule, Settings, Step, Tokenizer, Trainer, evaluate, load_adapters,
@@ -20,7 +20,7 @@ impl Run {
         let tokenizer = Tokenizer::load(&fixture(model), 300).unwrap();
         let mut job = json!({"rank": 3, "alpha": 5, "batch_size": 3, "optimizer": "adamw32"});
         job.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        let mut settings = Settings::for_model(checkpoint.architecture());
+        let mut settings = Settings::for_model(checkpoint.architecture(), Method::Auto);
         (settings.length, settings.learning_rate, settings.schedule) = (Length::Steps(6), 1e-2, Schedule::Constant);
         let data = Dataset::read(&fixture("chats.jsonl"), &tokenizer, 512, None).unwrap().0;
         Self { checkpoint, data, job: serde_json::from_value(job).unwrap(), settings }
@@ -39,7 +39,7 @@ fn finish(trainer: &mut Trainer<'_>) -> Vec<Step> {
 }
 
 fn parameters(trainer: &mut Trainer<'_>) -> Vec<f32> {
-    trainer.parameters_mut().flat_map(|values| values.to_vec()).collect()
+    trainer.adapter_tensors_mut().flat_map(|values| values.to_vec()).collect()
 }
 
 #[test]
@@ -49,12 +49,51 @@ fn six_updates_follow_peft_and_pytorch_in_any_split() {
         let start = load_adapters(&fixture(&format!("{model}-adapter")), run.checkpoint.architecture()).unwrap();
         let losses: Vec<f32> = run.with_trainer(|trainer| {
             let theirs = start.values().flat_map(|adapter| adapter.tensors());
-            trainer.parameters_mut().zip(theirs).for_each(|(ours, theirs)| ours.copy_from_slice(theirs));
+            trainer.adapter_tensors_mut().zip(theirs).for_each(|(ours, theirs)| ours.copy_from_slice(theirs));
             finish(trainer).iter().map(|step| step.loss as f32).collect()
         });
         let expected = Tensors::open(fixture(&format!("{model}-expected.safetensors"))).floats("lora.training");
         assert_close(model, &losses, &expected, 1e-4);
     }
+}
+
+fn full(model: &str, mut changes: Value) -> Run {
+    changes.as_object_mut().unwrap().extend(
+        [("method", json!("full")), ("rank", json!(16)), ("alpha", json!(null))]
+            .map(|(key, value)| (key.into(), value)),
+    );
+    Run::new(model, changes)
+}
+
+#[test]
+fn full_fine_tuning_follows_pytorch_and_saves_the_model_as_trained() {
+    for (model, checkpointing) in [("llama", false), ("llama-biased", true)] {
+        let (run, folder) =
+            (full(model, json!({"checkpointing": checkpointing, "micro_batch": 2})), tempfile::tempdir().unwrap());
+        let (steps, after) = run.with_trainer(|trainer| {
+            let steps = finish(trainer);
+            trainer.save(folder.path(), model).unwrap();
+            (steps, trainer.evaluate(&mut |_| {}).unwrap().unwrap())
+        });
+        let expected = Tensors::open(fixture(&format!("{model}-expected.safetensors"))).floats("full.training");
+        assert_close(model, &steps.iter().map(|step| step.loss as f32).collect::<Vec<_>>(), &expected, 1e-4);
+
+        let saved = Checkpoint::open(folder.path()).unwrap();
+        let (weights, none) =
+            (saved.load(&Default::default()).unwrap(), tightfit_transformer::Adapters::new(saved.architecture()));
+        assert_eq!(evaluate(saved.architecture(), &weights, &none, &run.data, &mut |_| {}).unwrap(), after);
+    }
+}
+
+#[test]
+fn bf16_weights_keep_steps_far_below_their_precision() {
+    let gain = |dtype| {
+        let mut run = full("llama", json!({"dtype": dtype}));
+        (run.settings.learning_rate, run.settings.length) = (2e-5, Length::Steps(30));
+        let steps = run.with_trainer(finish);
+        steps[0].loss - steps[29].loss
+    };
+    assert!((gain("bf16") / gain("f32") - 1.0).abs() < 0.05);
 }
 
 #[test]

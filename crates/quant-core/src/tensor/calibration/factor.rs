@@ -24,7 +24,7 @@ impl Factor {
         order.sort_by(|&a, &b| activity[a].total_cmp(&activity[b]));
         let mean = activity.iter().map(|&value| f64::from(value)).sum::<f64>() / size as f64;
         // With nothing observed, any multiple of the identity gives plain rounding.
-        let least = if mean > 1e-30 { std::env::var("DAMP").map_or(DAMPING, |d| d.parse().unwrap()) * mean } else { 1.0 };
+        let least = if mean > 1e-30 { DAMPING * mean } else { 1.0 };
 
         let mut factor = Self { matrix: Array2::zeros((size, size)), order };
         // Rounding can make a pivot negative; more damping cures that.

@@ -68,7 +68,14 @@ pub(super) fn round(factor: &Factor, tensor: &PackedTensor<'_>, scheme: Scheme, 
 }
 
 #[inline(always)]
-fn round_rows<S: Simd>(s: S, factor: &Factor, tensor: &PackedTensor<'_>, scheme: Scheme, start: usize, values: &mut [f32]) {
+fn round_rows<S: Simd>(
+    s: S,
+    factor: &Factor,
+    tensor: &PackedTensor<'_>,
+    scheme: Scheme,
+    start: usize,
+    values: &mut [f32],
+) {
     let (width, rounder) = (factor.order.len(), Rounder::new(s, scheme));
     let mut errors = vec![ZEROS; width];
     for (place, &column) in factor.order.iter().enumerate().rev() {

@@ -57,7 +57,8 @@ impl Quantizer {
         drift: Option<ArrayView2<'_, f32>>,
         scratch: &mut Scratch,
     ) -> Result<PackedTensor<'static>, Error> {
-        let scheme = self.format.scheme().ok_or(Error::Unsupported { reason: "only quantized formats can be calibrated" })?;
+        let scheme =
+            self.format.scheme().ok_or(Error::Unsupported { reason: "only quantized formats can be calibrated" })?;
         Error::check_shape("the weight", weight.shape(), &[weight.nrows(), calibration.gram.nrows()])?;
         check_finite(&weight)?;
         let layout = Layout::new(self.format, weight.shape())?;

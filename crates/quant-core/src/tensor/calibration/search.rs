@@ -9,7 +9,13 @@ use crate::{PackedTensor, Quantizer, Scheme, dispatch, parallel};
 const STRETCHES: std::ops::RangeInclusive<u8> = 32..=60;
 
 /// Sets the scales of `tensor`. `importance` has a weight for each column.
-pub(super) fn choose_scales(quantizer: &Quantizer, tensor: &mut PackedTensor<'_>, scheme: Scheme, values: &[f32], importance: &[f32]) {
+pub(super) fn choose_scales(
+    quantizer: &Quantizer,
+    tensor: &mut PackedTensor<'_>,
+    scheme: Scheme,
+    values: &[f32],
+    importance: &[f32],
+) {
     // Blocks cross rows, so a vector may start at any column and run past the last.
     let cyclic: Vec<f32> = importance.iter().copied().cycle().take(importance.len() + LANES).collect();
     let (layout, stored) = (tensor.layout, scheme.with_double_quant(false));
@@ -28,10 +34,21 @@ pub(super) fn choose_scales(quantizer: &Quantizer, tensor: &mut PackedTensor<'_>
 }
 
 #[inline(always)]
-fn best_group<S: Simd>(s: S, quantizer: &Quantizer, scheme: Scheme, index: usize, (start, values): (usize, &[f32]), cyclic: &[f32]) -> Group {
+fn best_group<S: Simd>(
+    s: S,
+    quantizer: &Quantizer,
+    scheme: Scheme,
+    index: usize,
+    (start, values): (usize, &[f32]),
+    cyclic: &[f32],
+) -> Group {
     let (rounder, width) = (Rounder::new(s, scheme), cyclic.len() - LANES);
     let (low, high) = quantizer.static_range(index).unwrap_or(range(s, values));
-    let (middle, half) = if low < 0.0 && high > 0.0 { (0.0, (low, high)) } else { (low / 2.0 + high / 2.0, (low / 2.0 - high / 2.0, high / 2.0 - low / 2.0)) };
+    let (middle, half) = if low < 0.0 && high > 0.0 {
+        (0.0, (low, high))
+    } else {
+        (low / 2.0 + high / 2.0, (low / 2.0 - high / 2.0, high / 2.0 - low / 2.0))
+    };
     let mut best = (f32::INFINITY, scheme.fit(low, high, quantizer.scale_limits));
     for stretch in STRETCHES {
         let stretch = f32::from(stretch) / 50.0;

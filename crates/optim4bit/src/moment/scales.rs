@@ -1,0 +1,92 @@
+//! A span's scales: measured, and stored as f32 or, under double quantization, as a byte each below their largest.
+
+use tightfit_quant_core::simd::{Ints, LANES, Line, Simd, padded, put};
+
+use super::grid::{Geometric, Grid};
+use super::{Codec, Dither, for_blocks};
+use crate::format::{Moment, SPAN};
+
+/// For each block its largest size and, if the format has it, its smallest positive value.
+pub(super) type Scales = [f32; 2 * SPAN / LANES];
+
+#[inline(always)]
+pub(super) fn measure<S: Simd>(s: S, codec: Codec, values: &mut [Line], scales: &mut Scales) {
+    let (zero, per_block) = (s.splat(0.0), codec.format.scales_per_block(codec.moment));
+    if per_block == 1 {
+        for_blocks(
+            codec,
+            values,
+            #[inline(always)]
+            |index, _, block| {
+                let mut high = zero;
+                for line in block {
+                    high = high.max(s.load(line).abs());
+                }
+                scales[index] = high.largest();
+            },
+        );
+    } else {
+        for_blocks(
+            codec,
+            values,
+            #[inline(always)]
+            |index, _, block| {
+                let (mut high, mut low) = (zero, s.splat(f32::MAX));
+                for line in block {
+                    // One less in the bits turns zero into a NaN, which `min` passes over.
+                    (high, low) = (high.max(s.load(line)), (s.load(line).bits() + u32::MAX).as_floats().min(low));
+                }
+                (scales[2 * index], scales[2 * index + 1]) =
+                    (high.largest(), f32::from_bits(low.smallest().to_bits() + 1));
+            },
+        );
+    }
+    // A block of zeros keeps scales of zero, whatever the limits.
+    let (least, most) = codec.format.scale_limits;
+    let largest_lanes = Ints::lane_numbers(s) & !(per_block as u32 - 1);
+    let count = values.len().div_ceil(codec.format.block / LANES) * per_block;
+    for line in &mut scales.as_chunks_mut().0[..count.div_ceil(LANES)] {
+        let largest = s.load(line).lookup(largest_lanes);
+        let limited = largest.if_greater(zero, largest.clamp(least, most), zero);
+        let is_smallest = (Ints::lane_numbers(s) ^ largest_lanes).to_floats();
+        *line = is_smallest.if_greater(zero, s.load(line).min(limited), limited).to_array();
+    }
+}
+
+/// The first moment's scales are alike, so they get finer levels over fewer octaves.
+fn nested_grid(codec: Codec, largest: f32) -> Geometric {
+    Geometric::descending(largest, if codec.moment == Moment::First { 16 } else { 32 })
+}
+
+/// Scales are rounded after the codes were chosen, and stochastically, so the decoded values stay right on average.
+#[inline(always)]
+pub(super) fn store<S: Simd>(s: S, codec: Codec, scales: &Scales, dither: Dither, bytes: &mut [u8]) {
+    if !codec.format.double_quant {
+        return bytes.copy_from_slice(&bytemuck::cast_slice(scales)[..bytes.len()]);
+    }
+    let (header, codes) = bytes.split_at_mut(4);
+    let (zero, lines) = (s.splat(0.0), &scales.as_chunks().0[..codes.len().div_ceil(LANES)]);
+    let mut largest = zero;
+    for line in lines {
+        largest = largest.max(s.load(line));
+    }
+    header.copy_from_slice(&largest.largest().to_le_bytes());
+    let (grid, mut thresholds) =
+        (nested_grid(codec, largest.largest()), dither.for_scales().thresholds(s, codec.format.rounding));
+    for (line, codes) in lines.iter().zip(codes.chunks_mut(LANES)) {
+        let code = grid.code(s.load(line), thresholds.next()) + 1;
+        put(s.load(line).if_greater(zero, code.as_floats(), zero).bits().to_bytes(), codes);
+    }
+}
+
+#[inline(always)]
+pub(super) fn load<S: Simd>(s: S, codec: Codec, bytes: &[u8], scales: &mut Scales) {
+    if !codec.format.double_quant {
+        return bytemuck::cast_slice_mut(scales)[..bytes.len()].copy_from_slice(bytes);
+    }
+    let (grid, zero) = (nested_grid(codec, f32::from_le_bytes(padded(bytes, 0))), s.splat(0.0));
+    for (codes, scales) in bytes[4..].chunks(LANES).zip(scales.chunks_mut(LANES)) {
+        let codes = Ints::from_u8(s, &padded(codes, 0));
+        codes.to_floats().if_greater(zero, grid.value(codes + u32::MAX), zero).write(scales);
+    }
+}

@@ -1,0 +1,138 @@
+//! What a step does, and when it refuses.
+
+use tightfit_optim4bit::half::bf16;
+use tightfit_optim4bit::{Adam, Group, MomentFormat, Precision, Settings, Update};
+use tightfit_testkit::{Tensors, assert_close, assert_error, fixture, values};
+
+use crate::{every_packed_precision, noisy_gradients, trajectory};
+
+#[test]
+fn thirty_two_bits_follow_pytorchs_adam_and_adamw() {
+    let (torch, settings) =
+        (Tensors::open(fixture("adam.safetensors")), Settings::default().with_precision(Precision::BITS_32));
+    for (name, settings) in [("adam", settings.with_l2_decay(0.1)), ("adamw", settings.with_weight_decay(0.1))] {
+        let (mut adam, mut weights) = (Adam::new(settings.with_learning_rate(1e-2)).unwrap(), torch.floats("start"));
+        adam.add("w", weights.len()).unwrap();
+        for gradient in torch.floats("gradients").rows() {
+            adam.step_tensor("w", weights.as_slice_mut().unwrap(), gradient.as_slice().unwrap(), 1.0).unwrap();
+        }
+        assert_close(name, &weights, &torch.floats(name), 1e-6);
+    }
+}
+
+#[test]
+fn a_refused_step_changes_nothing() {
+    let mut adam = Adam::new(Settings::default().with_statistics(0.5)).unwrap();
+    let (first, mut a, mut b) = (adam.add("a", 5000).unwrap(), vec![0.0f32; 5000], [0.0f32; 2]);
+    adam.add("b", 2).unwrap();
+    let good = values(5000, 1);
+    adam.step(&mut [Update::new(first, &mut a, &good)], None).unwrap();
+    let before = (adam.clone(), a.clone(), b);
+    let cases: [(&str, &[f32], &[&str]); 6] = [
+        ("b", &[1.0, f32::INFINITY], &["`b`", "inf", "position 1"]),
+        ("b", &[f32::NAN, 1.0], &["NaN", "position 0"]),
+        ("b", &[1.0], &["has 2 values", "1 gradient"]),
+        ("b", &[1e20, 1.0], &["overflows", "clip"]),
+        ("a", &[1.0, 1.0], &["`a`", "twice"]),
+        ("c", &[1.0, 1.0], &["no parameter `c`"]),
+    ];
+    for (name, gradient, words) in cases {
+        assert_error(
+            adam.step(&mut [Update::new(first, &mut a, &good), Update::new(name, &mut b, gradient)], None),
+            words,
+        );
+        assert!((&adam, &a, &b) == (&before.0, &before.1, &before.2));
+    }
+    // The norm is summed in f64, so clipping can save a gradient whose square overflows.
+    let norm = adam.step(&mut [Update::new("b", &mut b, &[1e20f32, 0.0])], Some(1.0)).unwrap();
+    assert_close("the first step", &[b[0], b[1], (norm / 1e20) as f32], &[-1e-3, 0.0, 1.0], 1e-7);
+    assert_eq!((adam.steps("a").unwrap(), adam.steps("b").unwrap()), (1, 1));
+}
+
+#[test]
+fn clipping_scales_all_gradients_by_their_joint_norm() {
+    // With a huge epsilon, a first step is proportional to its gradient.
+    let mut adam = Adam::new(Settings::default().with_epsilon(1e9).with_learning_rate(1e9)).unwrap();
+    let ([a, b], [mut x, mut y]) = (["a", "b"].map(|name| adam.add(name, 1).unwrap()), [[0.0f32]; 2]);
+    let norm = adam
+        .step(&mut [Update::new(a, &mut x, &[3.0f32]), Update::new(b, &mut y, &[bf16::from_f32(4.0)])], Some(0.5))
+        .unwrap();
+    assert_close("clipped", &[x[0], y[0], norm as f32], &[-0.3, -0.4, 5.0], 1e-6);
+    assert_error(adam.step(&mut [], Some(f64::NAN)), &["largest norm"]);
+}
+
+#[test]
+fn groups_have_their_own_rate_decay_and_precision_and_reset_starts_over() {
+    let mut adam = Adam::new(Settings::default()).unwrap();
+    let other = adam.add_group(Settings::default().with_precision(Precision::BITS_32).with_weight_decay(2.0)).unwrap();
+    adam.set_learning_rate(other, 0.1).unwrap();
+    let handles = [adam.add_to(Group::FIRST, "a", 4096).unwrap(), adam.add_to(other, "b", 4096).unwrap()];
+    assert_eq!(handles.map(|handle| adam.formats(handle).unwrap()[0].bits()), [4, 32]);
+    assert_eq!((adam.state_bytes(), adam.saving()), (4480 + 32768, 1.0 - 37248.0 / 65536.0));
+
+    let (fresh, mut weights) = (adam.clone(), [[1.0f32; 4096]; 2]);
+    handles
+        .iter()
+        .zip(&mut weights)
+        .for_each(|(&handle, weights)| adam.step_tensor(handle, weights, &[5.0f32; 4096], 1.0).unwrap());
+    assert_close("one step", &[weights[0][0], weights[1][0]], &[0.999, 0.8 - 0.1], 1e-6);
+    assert!(adam != fresh);
+    adam.reset();
+    assert!(adam == fresh);
+    assert_error(adam.set_learning_rate(other, -1.0), &["learning rate"]);
+    assert_error(Adam::new(Settings::default()).unwrap().add_to(other, "c", 1), &["no group"]);
+}
+
+#[test]
+fn bf16_weights_add_up_steps_far_below_their_precision() {
+    let mut adam = Adam::new(Settings::default().with_learning_rate(1e-4)).unwrap();
+    let (mut weights, mut gradient) = (vec![bf16::ONE; 5001], vec![1.0f32; 5001]);
+    gradient[5000] = 0.0;
+    adam.add("w", 5001).unwrap();
+    (0..200).for_each(|_| adam.step_tensor("w", &mut weights, &gradient, 1.0).unwrap());
+    // One unit in the last place is 39 steps, so rounding to nearest would never move.
+    let mean = weights[..5000].iter().map(|weight| weight.to_f32()).sum::<f32>() / 5000.0;
+    assert_close("mean", &[mean], &[0.98], 5e-4);
+    assert_eq!(weights[5000], bf16::ONE);
+}
+
+#[test]
+fn every_format_takes_any_length() {
+    for precision in every_packed_precision() {
+        for len in [1, 15, 17, 129, 2047, 2049] {
+            let path = trajectory(Settings::default().with_precision(precision), (0..3).map(|_| vec![-2.0; len]));
+            assert_close(&format!("{precision:?} on {len}"), &path[2], &vec![3e-3; len], 2e-4);
+        }
+    }
+}
+
+#[test]
+fn the_bits_are_the_same_at_any_thread_count() {
+    let run = |threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        pool.install(|| trajectory(Settings::default(), noisy_gradients(100_003, 3)))
+    };
+    assert_eq!(run(1), run(3));
+}
+
+#[test]
+fn state_takes_its_footprint_and_bad_settings_are_named() {
+    for precision in [Precision::BITS_4, Precision::BITS_8, Precision::BITS_32] {
+        for len in [0, 1, 4095, 4096, 10_001] {
+            let mut adam = Adam::new(Settings::default().with_precision(precision)).unwrap();
+            adam.add("w", len).unwrap();
+            assert_eq!(adam.state_bytes(), precision.footprint(len).unwrap());
+            assert_error(adam.add("w", len), &["`w`", "twice"]);
+        }
+    }
+    let (settings, odd_block) = (Settings::default(), MomentFormat::BITS_8.with_block_size(0));
+    assert_error(Adam::new(settings.with_learning_rate(f64::NAN)), &["learning rate"]);
+    assert_error(Adam::new(settings.with_betas(0.9, 1.0)), &["beta2"]);
+    assert_error(Adam::new(settings.with_l2_decay(f64::INFINITY)), &["L2 decay"]);
+    assert_error(Adam::new(settings.with_statistics(0.0)), &["statistics' rate"]);
+    let backwards = MomentFormat::BITS_8.with_scale_limits(2.0, 1.0);
+    assert_error(Adam::new(settings.with_precision(Precision::new(backwards, backwards))), &["scales' range"]);
+    assert_error(Adam::new(settings.with_epsilon(0.0)), &["epsilon"]);
+    assert_error(Adam::new(settings.with_weight_decay(-1.0)), &["weight decay"]);
+    assert_error(Adam::new(settings.with_precision(Precision::new(odd_block, odd_block))), &["block size"]);
+}

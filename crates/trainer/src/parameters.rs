@@ -1,0 +1,90 @@
+//! A run's weights, what of them is trained, and the optimizer.
+
+use std::path::Path;
+
+use tightfit_lora::{Adapter, save_peft};
+use tightfit_model::{Checkpoint, CheckpointWriter, Slots, Weights};
+use tightfit_optim4bit::half::bf16;
+use tightfit_optim4bit::{Adam, Group, Handle};
+use tightfit_planner::Recipe;
+use tightfit_quant_core::Random;
+use tightfit_transformer::{Adapters, Gradients};
+
+use crate::{Error, Settings};
+
+#[derive(Debug)]
+pub(crate) struct Parameters {
+    pub weights: Weights,
+    pub adapters: Adapters,
+    pub gradients: Gradients,
+    optimizer: Adam,
+    /// For the adapters' tensors, in order.
+    adapter_handles: Vec<Handle>,
+    /// For every weight, or for none.
+    weight_handles: Slots<Handle>,
+}
+
+impl Parameters {
+    pub fn new(checkpoint: &Checkpoint, recipe: &Recipe, settings: &Settings) -> Result<Self, Error> {
+        let (architecture, weights) = (checkpoint.architecture(), checkpoint.load(&recipe.storage)?);
+        let undecayed = tightfit_optim4bit::Settings::default()
+            .with_precision(recipe.job.optimizer.precision())
+            .with_seed(settings.seed);
+        let mut optimizer = Adam::new(undecayed.with_weight_decay(settings.weight_decay))?;
+        let vectors = optimizer.add_group(undecayed)?;
+
+        let (mut adapters, mut adapter_handles) = (Adapters::new(architecture), Vec::new());
+        for spec in &recipe.adapted {
+            let random = Random::new(settings.seed).named(spec.module());
+            let adapter = Adapter::new(spec.shape[1], spec.shape[0], recipe.job.rank, recipe.alpha(), random)?;
+            for (values, matrix) in adapter.tensors().zip(["lora_A", "lora_B"]) {
+                adapter_handles.push(optimizer.add(&format!("{}.{matrix}", spec.module()), values.len())?);
+            }
+            adapters.insert(spec.slot, adapter);
+        }
+        let (mut gradients, mut weight_handles) =
+            (Gradients::for_adapters(architecture, &adapters), Slots::new(architecture));
+        for spec in &recipe.trained {
+            let group = if spec.shape.len() == 1 { vectors } else { Group::FIRST };
+            weight_handles.insert(spec.slot, optimizer.add_to(group, &spec.name, spec.parameters())?);
+            gradients.add_weight(spec);
+        }
+        Ok(Self { weights, adapters, gradients, optimizer, adapter_handles, weight_handles })
+    }
+
+    /// Takes a step with the gradients, which must be finite, times `clip`.
+    pub fn update(&mut self, learning_rate: f64, clip: f32) -> Result<(), Error> {
+        self.optimizer.groups().try_for_each(|group| self.optimizer.set_learning_rate(group, learning_rate))?;
+        let mut gradients = self.gradients.tensors_mut();
+        let adapters = self.adapters.values_mut().flat_map(Adapter::tensors_mut);
+        for ((&handle, values), gradient) in self.adapter_handles.iter().zip(adapters).zip(&mut gradients) {
+            self.optimizer.step_tensor(handle, values, gradient, clip)?;
+        }
+        for ((&handle, weight), gradient) in self.weight_handles.values().zip(self.weights.values_mut()).zip(gradients)
+        {
+            if let Some(values) = weight.floats_mut::<bf16>() {
+                self.optimizer.step_tensor(handle, values, gradient, clip)?;
+            } else {
+                let frozen = tightfit_quant_core::Error::Unsupported {
+                    reason: "only aligned f32 and bf16 weights can be trained",
+                };
+                self.optimizer.step_tensor(handle, weight.floats_mut::<f32>().ok_or(frozen)?, gradient, clip)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a PEFT adapter or, if the weights themselves were trained, a whole model.
+    pub fn save(&self, checkpoint: &Checkpoint, recipe: &Recipe, folder: &Path, base_model: &str) -> Result<(), Error> {
+        if recipe.trained.is_empty() {
+            let modules: Vec<_> = recipe.adapted.iter().map(|spec| spec.module()).zip(self.adapters.values()).collect();
+            return Ok(save_peft(folder, base_model, &modules)?);
+        }
+        let mut writer = CheckpointWriter::create(checkpoint, folder, recipe.storage)?;
+        for spec in &recipe.trained {
+            let weight = self.weights.get(spec.slot).expect("every weight is loaded");
+            writer.write_floats(spec, |start, out| weight.decode_into(start, out))?;
+        }
+        Ok(writer.finish()?)
+    }
+}
