@@ -8,23 +8,28 @@ const PROGRAM_BYTES: usize = 20 << 20;
 const LATER_BYTES: usize = 4 << 20;
 /// A thread's stack and its share of the allocator.
 const THREAD_BYTES: usize = 512 << 10;
+/// A tensor's larger buffers are rounded up to whole pages.
+const TENSOR_BYTES: usize = 12 << 10;
 /// What reading `tokenizer.json` takes at its peak, for each token of the vocabulary.
 const TOKENIZER_BYTES_PER_TOKEN: usize = 1500;
 /// A thread's text in progress and its cache of words.
 const TOKENIZER_BYTES_PER_THREAD: usize = 4 << 20;
 
 /// A bound for a process that has not started.
-pub fn expected_overhead(threads: usize) -> usize {
-    PROGRAM_BYTES + LATER_BYTES + threads * THREAD_BYTES
+pub fn expected_overhead(architecture: &Architecture, threads: usize) -> usize {
+    PROGRAM_BYTES + overhead_to_come(architecture, threads)
+}
+
+fn overhead_to_come(architecture: &Architecture, threads: usize) -> usize {
+    LATER_BYTES + threads * THREAD_BYTES + architecture.tensors().len() * TENSOR_BYTES
 }
 
 /// A bound for this process from now on, given that `counted` of its bytes are in the plan already.
-pub fn overhead_from_now(threads: usize, counted: usize) -> usize {
+pub fn overhead_from_now(architecture: &Architecture, threads: usize, counted: usize) -> usize {
     release_free_memory();
-    let now =
-        status_bytes("VmRSS:").map(|resident| resident.saturating_sub(counted) + LATER_BYTES + threads * THREAD_BYTES);
     // Without a reading, the allocator may have kept everything that the process ever used.
-    now.unwrap_or_else(|| expected_overhead(threads) + peak_resident_bytes().unwrap_or(0))
+    let resident = status_bytes("VmRSS:").or_else(peak_resident_bytes).unwrap_or(counted + PROGRAM_BYTES);
+    resident.saturating_sub(counted) + overhead_to_come(architecture, threads)
 }
 
 pub fn expected_tokenizer_bytes(architecture: &Architecture, threads: usize) -> usize {

@@ -15,7 +15,7 @@ pub fn run(options: &PlanOptions, json: bool) -> Result<()> {
             process::expected_tokenizer_bytes(&architecture, job.threads),
             Some(Phase::Prepare),
         )
-        .with_component("process", process::expected_overhead(job.threads), None)
+        .with_component("process", process::expected_overhead(&architecture, job.threads), None)
         .plan(&job)?;
     if json {
         print(report::plan_json(&options.model, &plan))?;

@@ -103,7 +103,7 @@ fn prepare(
 }
 
 fn make_plan(architecture: &Architecture, job: &Job, curriculum: &Curriculum<'_>, ceiling: Ceiling) -> Result<Plan> {
-    let (data, overhead) = (curriculum.bytes(), process::overhead_from_now(job.threads, curriculum.bytes()));
+    let (data, overhead) = (curriculum.bytes(), process::overhead_from_now(architecture, job.threads, curriculum.bytes()));
     // Tokenizing is over, so its peak is known.
     let tokenizer = match process::peak_resident_bytes() {
         Some(peak) => peak.saturating_sub(data + overhead),

@@ -1,6 +1,6 @@
 //! A vector of sixteen lanes, whatever the CPU's register width. Kernels are written once over it, in safe code.
 //!
-//! This folder holds all of the crate's `unsafe`. A value of a [`Simd`] type exists only once its instructions have
+//! This folder holds the kernels' `unsafe`. A value of a [`Simd`] type exists only once its instructions have
 //! been detected, so holding one proves that they are safe to run.
 //!
 //! Everything beneath [`dispatch!`](crate::dispatch), closures included, must be `#[inline(always)]`: code that is not
