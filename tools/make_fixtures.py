@@ -153,7 +153,7 @@ def training_losses(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def tiny_llama(name: str, tokenizer: Any, batch: dict[str, torch.Tensor], shard: str, **settings: Any) -> None:
     torch.manual_seed(0)
-    folder, adapter = FIXTURES / name, FIXTURES / f"{name}-adapter"
+    folder = FIXTURES / name
     config = LlamaConfig(vocab_size=VOCAB, num_hidden_layers=2, initializer_range=0.15, **settings)
     model = LlamaForCausalLM(config)
     randomize(model, "norm", 1.0, 0.2)
@@ -167,18 +167,20 @@ def tiny_llama(name: str, tokenizer: Any, batch: dict[str, torch.Tensor], shard:
         return model
 
     expected = observe(load(), batch, "full") | {"full.training": training_losses(load(), batch)}
-    model = get_peft_model(load(), LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", task_type="CAUSAL_LM"))
-    randomize(model, "lora_B", 0.0, 0.1)
-    adapter_config = model.peft_config["default"]
-    adapter_config.base_model_name_or_path, adapter_config.target_modules = name, sorted(adapter_config.target_modules)
-    model.save_pretrained(adapter, save_embedding_layers=False)
-    (adapter / "README.md").unlink()
-    expected |= observe(model, batch, "lora") | {"lora.training": training_losses(model, batch)}
-    # bitsandbytes' CPU kernel decodes wrongly where blocks cross rows of even length.
-    if config.hidden_size % 64 == 0:
-        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        model = PeftModel.from_pretrained(load(quantization_config=nf4), adapter, is_trainable=True)
-        expected |= observe(model, batch, "qlora")
+    for run, adapter in {"lora": FIXTURES / f"{name}-adapter", "dora": FIXTURES / f"{name}-dora"}.items():
+        options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "use_dora": run == "dora"}
+        model = get_peft_model(load(), LoraConfig(r=3, lora_alpha=5, **options))
+        randomize(model, "lora_B", 0.0, 0.1)
+        saved = model.peft_config["default"]
+        saved.base_model_name_or_path, saved.target_modules = name, sorted(saved.target_modules)
+        model.save_pretrained(adapter, save_embedding_layers=False)
+        (adapter / "README.md").unlink()
+        expected |= observe(model, batch, run) | {f"{run}.training": training_losses(model, batch)}
+        # bitsandbytes' CPU kernel decodes wrongly where blocks cross rows of even length.
+        if config.hidden_size % 64 == 0:
+            nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+            model = PeftModel.from_pretrained(load(quantization_config=nf4), adapter, is_trainable=True)
+            expected |= observe(model, batch, f"q{run}")
     save(expected, f"{name}-expected.safetensors")
 
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use tightfit_bench::synthetic;
 use tightfit_model::Checkpoint;
 use tightfit_planner::{Ceiling, Job, Method, Optimizer, Planner};
 use tightfit_trainer::{Curriculum, Dataset, Length, Settings, Tokenizer, Trainer};
@@ -57,24 +57,20 @@ impl Options {
     fn curve(&self, [data, held_out]: &[Dataset; 2], optimizer: Optimizer, seed: u64) -> Result<Vec<(f64, f64)>> {
         let (folder, from_scratch) = (tempfile::tempdir()?, self.model.is_none());
         if from_scratch {
-            let config = json!({
-                "model_type": "llama", "vocab_size": 256, "hidden_size": 128, "intermediate_size": 384,
-                "num_hidden_layers": 2, "num_attention_heads": 4,
-            });
-            tightfit_bench::synthetic::write_model(folder.path(), &config, seed)?;
+            synthetic::write_model(folder.path(), &synthetic::llama([256, 128, 384, 2, 4, 4], false), seed)?;
         }
         let checkpoint = Checkpoint::open(self.model.as_deref().unwrap_or(folder.path()))?;
         let (mut job, mut settings) = (Job::default(), Settings::for_model(checkpoint.architecture(), Method::Full));
         (job.method, job.optimizer, settings.seed, settings.length) =
-            (Method::Full, optimizer, seed, Length::Steps(self.steps));
+            (Method::Full, Some(optimizer), seed, Length::Steps(self.steps));
         if from_scratch {
-            (job.batch_size, settings.learning_rate) = (8, 3e-3);
+            (job.batch_size, settings.learning_rate) = (Some(8), 3e-3);
         }
-        let curriculum = Curriculum::new(data, Some(held_out), settings, job.batch_size)?;
+        let curriculum = Curriculum::new(data, Some(held_out), settings, job.batch_size())?;
         let plan = Planner::new(checkpoint.architecture(), Ceiling::budget(usize::MAX))
             .with_workload(&curriculum)
             .plan(&job)?;
-        let mut trainer = Trainer::new(&checkpoint, &plan.recipe, curriculum)?;
+        let mut trainer = Trainer::new(&checkpoint, &plan, curriculum, folder.path())?;
 
         let (mut curve, every) = (Vec::new(), self.steps.div_ceil(if from_scratch { 10 } else { 5 }));
         for done in 0..=self.steps {

@@ -11,7 +11,7 @@ pub struct CountingAllocator {
 }
 
 /// What a piece of code allocated, beyond what was live when it began.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
     /// The most at any moment.

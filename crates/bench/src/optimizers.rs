@@ -5,11 +5,10 @@ use tightfit_optim4bit::{Adam, Settings};
 use tightfit_planner::Optimizer;
 use tightfit_quant_core::Random;
 
-use crate::layers::POOL_BYTES;
-use crate::{CountingAllocator, Row, Scale};
+use crate::{CountingAllocator, POOL_BYTES, Row};
 
-pub(crate) fn measure(allocator: &CountingAllocator, scale: Scale) -> Result<Vec<Row>> {
-    let side = if scale == Scale::Quick { 1023 } else { 4096 };
+pub(crate) fn measure(allocator: &CountingAllocator, quick: bool) -> Result<Vec<Row>> {
+    let side = if quick { 1023 } else { 4096 };
     let gradient: Vec<f32> = (0..side * side).map(|at| Random::new(0).uniform(at) - 0.5).collect();
     let mut weights = vec![0.0; gradient.len()];
     let mut rows = Vec::new();
@@ -21,7 +20,13 @@ pub(crate) fn measure(allocator: &CountingAllocator, scale: Scale) -> Result<Vec
             result.map(|()| step)
         });
         let estimate = optimizer.precision().footprint(weights.len())? + POOL_BYTES;
-        rows.push(Row::new(format!("state: {optimizer} on {side}x{side}"), estimate, whole, step?));
+        rows.push(Row::new(
+            &format!("Optimizer state for {side}x{side}"),
+            &optimizer.to_string(),
+            estimate,
+            whole,
+            step?,
+        ));
     }
     Ok(rows)
 }

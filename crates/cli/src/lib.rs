@@ -28,6 +28,12 @@ struct Refusal {
     message: String,
 }
 
+impl Refusal {
+    fn bad_usage(message: impl Into<String>) -> Self {
+        Self { code: BAD_USAGE, message: message.into() }
+    }
+}
+
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)

@@ -1,11 +1,13 @@
 //! The process's own memory, which the planner's footprints leave out.
 
-use tightfit_model::Architecture;
+use tightfit_planner::{Outline, Phase, Planner};
 
 /// The program's code, its libraries, and what the allocator keeps after tokenizing and downloading.
 const PROGRAM_BYTES: usize = 20 << 20;
 /// Code that first runs, and so first becomes resident, after the plan is made.
 const LATER_BYTES: usize = 4 << 20;
+/// Linux sums its per-core counts of pages lazily, so two readings of one peak can differ.
+const READING_ERROR_BYTES: usize = 1 << 20;
 /// A thread's stack and its share of the allocator.
 const THREAD_BYTES: usize = 512 << 10;
 /// A tensor's larger buffers are rounded up to whole pages.
@@ -15,25 +17,36 @@ const TOKENIZER_BYTES_PER_TOKEN: usize = 1500;
 /// A thread's text in progress and its cache of words.
 const TOKENIZER_BYTES_PER_THREAD: usize = 4 << 20;
 
-/// A bound for a process that has not started.
-pub fn expected_overhead(architecture: &Architecture, threads: usize) -> usize {
-    PROGRAM_BYTES + overhead_to_come(architecture, threads)
+/// Adds bounds for a process that has not started.
+pub fn before_start(planner: Planner<'_>, threads: usize) -> Planner<'_> {
+    planner
+        .with_component_of("tokenizer", move |model| tokenizer_bytes(model, threads), Some(Phase::Prepare))
+        .with_component_of("process", move |model| PROGRAM_BYTES + overhead_to_come(model, threads), None)
 }
 
-fn overhead_to_come(architecture: &Architecture, threads: usize) -> usize {
-    LATER_BYTES + threads * THREAD_BYTES + architecture.tensors().len() * TENSOR_BYTES
-}
-
-/// A bound for this process from now on, given that `counted` of its bytes are in the plan already.
-pub fn overhead_from_now(architecture: &Architecture, threads: usize, counted: usize) -> usize {
+/// Adds bounds for this process, which has tokenized its data. `held` are its bytes that the plan counts already.
+pub fn from_now<'a>(planner: Planner<'a>, model: &Outline, threads: usize, held: usize) -> Planner<'a> {
     release_free_memory();
     // Without a reading, the allocator may have kept everything that the process ever used.
-    let resident = status_bytes("VmRSS:").or_else(peak_resident_bytes).unwrap_or(counted + PROGRAM_BYTES);
-    resident.saturating_sub(counted) + overhead_to_come(architecture, threads)
+    let resident = status_bytes("VmRSS:").or_else(peak_resident_bytes).unwrap_or(held + PROGRAM_BYTES);
+    let overhead = resident.saturating_sub(held) + overhead_to_come(model, threads);
+    // Tokenizing is over, so its peak is known.
+    let tokenizer = match peak_resident_bytes() {
+        Some(peak) => (peak + READING_ERROR_BYTES).saturating_sub(held + overhead),
+        None => tokenizer_bytes(model, threads),
+    };
+    planner.with_component("tokenizer", tokenizer, Some(Phase::Prepare)).with_component("process", overhead, None)
 }
 
-pub fn expected_tokenizer_bytes(architecture: &Architecture, threads: usize) -> usize {
-    architecture.dimensions().vocabulary * TOKENIZER_BYTES_PER_TOKEN + threads * TOKENIZER_BYTES_PER_THREAD
+fn overhead_to_come(model: &Outline, threads: usize) -> usize {
+    // One more thread reads streamed weights.
+    LATER_BYTES + (threads + 1) * THREAD_BYTES + model.tensors().len() * TENSOR_BYTES
+}
+
+fn tokenizer_bytes(model: &Outline, threads: usize) -> usize {
+    model
+        .dimensions()
+        .map_or(0, |sizes| sizes.vocabulary * TOKENIZER_BYTES_PER_TOKEN + threads * TOKENIZER_BYTES_PER_THREAD)
 }
 
 fn status_bytes(key: &str) -> Option<usize> {

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use tightfit_model::{Architecture, COMPANION_FILES, CONFIG_FILE, Checkpoint, INDEX_FILE, WEIGHTS_FILE, shard_names};
+use tightfit_model::{
+    Architecture, COMPANION_FILES, CONFIG_FILE, Checkpoint, INDEX_FILE, Outline, WEIGHTS_FILE, has_weights, shard_names,
+};
 use tightfit_trainer::{TEXT_FILES, Tokenizer};
 
 use crate::hub::Repository;
@@ -13,6 +15,27 @@ pub enum Source {
     Folder(PathBuf),
     Config(PathBuf),
     Hub(Repository),
+}
+
+/// Any model that can be planned. Only a hub id that is not built in takes the network, and then only for its config.
+pub fn outline(name: &str) -> Result<Outline> {
+    let path = Path::new(name);
+    if path.is_dir() && has_weights(path) {
+        return Ok(Outline::open(path)?);
+    }
+    if let Some(outline) = if path.exists() { None } else { Outline::parse(name)? } {
+        return Ok(outline);
+    }
+    Ok(match Source::resolve(name)? {
+        Source::Config(path) if path.extension().is_some_and(|end| end == "safetensors") => {
+            Outline::from_header(&path)?
+        }
+        Source::Config(path) => match tightfit_store::read_json::<Vec<[usize; 2]>>(&path) {
+            Ok(shapes) => Outline::from_shapes(&shapes)?,
+            Err(_) => Outline::read(&path)?,
+        },
+        source => Outline::open(source.folder()?)?,
+    })
 }
 
 impl Source {
@@ -60,8 +83,7 @@ impl Source {
             return Ok(Architecture::read(path)?);
         }
         let folder = self.folder()?;
-        let has_shards = |names: Vec<String>| names.iter().all(|name| folder.join(name).exists());
-        if folder.join(WEIGHTS_FILE).exists() || shard_names(&folder.join(INDEX_FILE)).is_ok_and(has_shards) {
+        if has_weights(folder) {
             return Ok(Checkpoint::open(folder)?.architecture().clone());
         }
         Ok(Architecture::read(&folder.join(CONFIG_FILE))?)

@@ -1,9 +1,10 @@
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
-use tightfit_quant_core::{Format, Random};
+use tightfit_quant_core::{Format, Matrix, Random, Scratch};
 
-use crate::Error;
+use crate::{Error, LoraLinear};
 
-/// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`.
+/// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`. DoRA adds a magnitude for
+/// each output.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adapter {
     pub(crate) matrices: Matrices,
@@ -19,15 +20,20 @@ pub struct Gradients(pub(crate) Matrices);
 pub(crate) struct Matrices {
     pub a: Array2<f32>,
     pub b: Array2<f32>,
+    pub magnitudes: Option<Vec<f32>>,
 }
 
 impl Matrices {
     fn slices(&self) -> impl Iterator<Item = &[f32]> + Clone {
-        [&self.a, &self.b].into_iter().map(|matrix| matrix.as_slice().expect("row-major"))
+        [&self.a, &self.b]
+            .into_iter()
+            .map(|matrix| matrix.as_slice().expect("row-major"))
+            .chain(self.magnitudes.as_deref())
     }
 
     fn slices_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
-        [&mut self.a, &mut self.b].into_iter().map(|matrix| matrix.as_slice_mut().expect("row-major"))
+        let matrices = [&mut self.a, &mut self.b].into_iter().map(|matrix| matrix.as_slice_mut().expect("row-major"));
+        matrices.chain(self.magnitudes.as_deref_mut())
     }
 }
 
@@ -42,7 +48,7 @@ fn check_settings(rank: usize, alpha: f64) -> Result<(), Error> {
 }
 
 impl Adapter {
-    /// Bytes that an adapter takes. Its [`Gradients`] take as many again.
+    /// Bytes that an adapter takes; DoRA adds 4 for each output. Its [`Gradients`] take as many again.
     pub fn footprint(inputs: usize, outputs: usize, rank: usize) -> Result<usize, Error> {
         Ok(Format::F32.footprint(&[rank, inputs])? + Format::F32.footprint(&[outputs, rank])?)
     }
@@ -53,8 +59,7 @@ impl Adapter {
         Self::footprint(inputs, outputs, rank)?;
         let bound = (inputs as f32).sqrt().recip();
         let draw = |(row, column)| (2.0 * random.uniform((row * inputs + column) as u64) - 1.0) * bound;
-        let matrices = Matrices { a: Array2::from_shape_fn((rank, inputs), draw), b: Array2::zeros((outputs, rank)) };
-        Ok(Self { matrices, alpha })
+        Self::from_matrices(Array2::from_shape_fn((rank, inputs), draw), Array2::zeros((outputs, rank)), alpha)
     }
 
     /// An adapter with the given matrices.
@@ -62,7 +67,27 @@ impl Adapter {
         check_settings(a.nrows(), alpha)?;
         tightfit_quant_core::Error::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
         let row_major = |m: Array2<f32>| if m.is_standard_layout() { m } else { m.as_standard_layout().into_owned() };
-        Ok(Self { matrices: Matrices { a: row_major(a), b: row_major(b) }, alpha })
+        Ok(Self { matrices: Matrices { a: row_major(a), b: row_major(b), magnitudes: None }, alpha })
+    }
+
+    /// Makes it a DoRA adapter that computes the same over `base`: each magnitude is its row's length in the merge.
+    pub fn into_dora<'a>(self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<Self, Error> {
+        let (base, mut lengths) = (base.into(), vec![0.0; self.b().nrows()]);
+        LoraLinear::new(base, &self)?;
+        crate::dora::row_lengths(base, &self, &mut lengths, scratch);
+        self.with_magnitudes(lengths)
+    }
+
+    /// Makes it a DoRA adapter with the given magnitudes, one for each output.
+    pub fn with_magnitudes(mut self, magnitudes: Vec<f32>) -> Result<Self, Error> {
+        tightfit_quant_core::Error::check_shape("the magnitudes", &[magnitudes.len()], &[self.b().nrows()])?;
+        self.matrices.magnitudes = Some(magnitudes);
+        Ok(self)
+    }
+
+    /// The length that DoRA gives each row of the weight.
+    pub fn magnitudes(&self) -> Option<&[f32]> {
+        self.matrices.magnitudes.as_deref()
     }
 
     /// `A`.
@@ -91,10 +116,12 @@ impl Adapter {
 
     /// Floats that a forward pass over `rows` saves for its backward pass.
     pub fn saved_len(&self, rows: usize) -> usize {
-        rows.saturating_mul(self.rank())
+        // DoRA also saves the outputs before they are scaled, and the rows' lengths.
+        let outputs = self.magnitudes().map_or(0, <[f32]>::len);
+        rows.saturating_mul(self.rank() + outputs).saturating_add(outputs)
     }
 
-    /// The trainable tensors, `A` then `B`.
+    /// The trainable tensors: `A`, `B`, and any magnitudes.
     pub fn tensors(&self) -> impl Iterator<Item = &[f32]> + Clone {
         self.matrices.slices()
     }
@@ -106,7 +133,8 @@ impl Adapter {
 
     /// Gradients of this adapter's shape, all zero.
     pub fn zero_gradients(&self) -> Gradients {
-        Gradients(Matrices { a: Array2::zeros(self.a().dim()), b: Array2::zeros(self.b().dim()) })
+        let magnitudes = self.magnitudes().map(|magnitudes| vec![0.0; magnitudes.len()]);
+        Gradients(Matrices { a: Array2::zeros(self.a().dim()), b: Array2::zeros(self.b().dim()), magnitudes })
     }
 }
 
@@ -119,6 +147,11 @@ impl Gradients {
     /// The gradient of `B`.
     pub fn b(&self) -> ArrayView2<'_, f32> {
         self.0.b.view()
+    }
+
+    /// The gradient of DoRA's magnitudes.
+    pub fn magnitudes(&self) -> Option<&[f32]> {
+        self.0.magnitudes.as_deref()
     }
 
     /// In the order of [`Adapter::tensors`].

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod adapter;
+mod dora;
 mod error;
 mod linear;
 mod peft;

@@ -1,7 +1,7 @@
 use tightfit_quant_core::ndarray::{Array2, ArrayView2, ArrayViewMut2};
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
 
-use crate::{Adapter, Error, Gradients};
+use crate::{Adapter, Error, Gradients, dora};
 
 /// A frozen `[outputs, inputs]` weight with an adapter beside it. Over a quantized weight this is QLoRA.
 ///
@@ -21,7 +21,8 @@ impl<'a> LoraLinear<'a> {
         Ok(Self { base, adapter })
     }
 
-    /// `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`. `saved` has [`Adapter::saved_len`] floats, and is for [`backward`](Self::backward).
+    /// `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`, with DoRA scaled by each output's magnitude over its row's length.
+    /// `saved` has [`Adapter::saved_len`] floats, and is for [`backward`](Self::backward).
     pub fn forward(
         &self,
         x: ArrayView2<'_, f32>,
@@ -31,14 +32,35 @@ impl<'a> LoraLinear<'a> {
     ) -> Result<(), Error> {
         TensorError::check_shape("y", y.view_mut().shape(), &[x.nrows(), self.base.dim().0])?;
         self.save(x, saved, scratch)?;
-        let hidden = self.checked_hidden(x, saved)?;
-        Ok(matmul(&[Product::new(x, self.base.t()), Product::new(hidden.view(), self.adapter.b().t())], y, scratch)?)
+        let Saved { hidden, unscaled, inverses } = self.checked(x, saved)?;
+        match self.adapter.magnitudes() {
+            Some(magnitudes) => dora::scale(unscaled.view(), magnitudes, inverses, y),
+            None => self.sum(x, hidden.view(), y, scratch)?,
+        }
+        Ok(())
     }
 
-    /// Fills `saved` as [`forward`](Self::forward) does, without the cost of `y`.
+    /// Fills `saved` as [`forward`](Self::forward) does. Unless this is DoRA, that spares the cost of `y`.
     pub fn save(&self, x: ArrayView2<'_, f32>, saved: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
+        let Saved { mut hidden, unscaled, inverses } = self.checked(x, saved)?;
         let down = Product::new(x, self.adapter.a().reversed_axes()).scaled(self.adapter.scale());
-        Ok(matmul(&[down], Output::Set(self.checked_hidden(x, saved)?), scratch)?)
+        matmul(&[down], Output::Set(hidden.view_mut()), scratch)?;
+        if self.adapter.magnitudes().is_some() {
+            self.sum(x, hidden.view(), Output::Set(unscaled), scratch)?;
+            dora::row_lengths(self.base, self.adapter, inverses, scratch);
+            dora::invert(inverses);
+        }
+        Ok(())
+    }
+
+    fn sum(
+        &self,
+        x: ArrayView2<'_, f32>,
+        hidden: ArrayView2<'_, f32>,
+        y: Output<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), TensorError> {
+        matmul(&[Product::new(x, self.base.t()), Product::new(hidden, self.adapter.b().t())], y, scratch)
     }
 
     /// Adds the adapter's gradients to `gradients`, and writes the gradient of `x` if `dx` is given.
@@ -53,14 +75,23 @@ impl<'a> LoraLinear<'a> {
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         let (a, b) = (self.adapter.a(), self.adapter.b());
-        let mut hidden = self.checked_hidden(x, saved)?;
+        let Saved { mut hidden, mut unscaled, inverses } = self.checked(x, saved)?;
         TensorError::check_shape("dy", dy.shape(), &[x.nrows(), b.nrows()])?;
         TensorError::check_shape("the gradient of A", gradients.a().shape(), a.shape())?;
         TensorError::check_shape("the gradient of B", gradients.b().shape(), b.shape())?;
+        let magnitudes = gradients.magnitudes().map_or(0, <[f32]>::len);
+        TensorError::check_shape("the magnitudes' gradient", &[magnitudes], &[inverses.len()])?;
         if let Some(dx) = &mut dx {
             TensorError::check_shape("dx", dx.view_mut().shape(), x.shape())?;
         }
 
+        let dy = match self.adapter.magnitudes().zip(gradients.0.magnitudes.as_deref_mut()) {
+            Some((magnitudes, d_magnitudes)) => {
+                dora::scale_backward(unscaled.view_mut(), dy, (magnitudes, inverses), d_magnitudes);
+                unscaled.view()
+            }
+            None => dy.view(),
+        };
         matmul(&[Product::new(dy.t(), hidden.view())], Output::Add(gradients.0.b.view_mut()), scratch)?;
         matmul(&[Product::new(dy, b).scaled(self.adapter.scale())], Output::Set(hidden.view_mut()), scratch)?;
         let d_hidden = hidden.view();
@@ -71,7 +102,7 @@ impl<'a> LoraLinear<'a> {
         Ok(())
     }
 
-    /// `W + (α/r)·B·A` as floats. Quantizing the sum again would round most of the update away.
+    /// The one weight that computes the same, as floats. Quantizing it again would round most of the update away.
     pub fn merge(&self, scratch: &mut Scratch) -> Result<Array2<f32>, Error> {
         let mut merged = Array2::zeros(self.base.dim());
         for (index, row) in merged.rows_mut().into_iter().enumerate() {
@@ -79,18 +110,31 @@ impl<'a> LoraLinear<'a> {
         }
         let update = Product::new(self.adapter.b(), self.adapter.a()).scaled(self.adapter.scale());
         matmul(&[update], Output::Add(merged.view_mut()), scratch)?;
+        for (mut row, magnitude) in merged.rows_mut().into_iter().zip(self.adapter.magnitudes().unwrap_or_default()) {
+            let mut inverse = [row.dot(&row).sqrt()];
+            dora::invert(&mut inverse);
+            row *= magnitude * inverse[0];
+        }
         Ok(merged)
     }
 
-    /// `saved` as the `[rows, rank]` matrix between `A` and `B`, once it and `x` are known to fit.
-    fn checked_hidden<'s>(
-        &self,
-        x: ArrayView2<'_, f32>,
-        saved: &'s mut [f32],
-    ) -> Result<ArrayViewMut2<'s, f32>, TensorError> {
-        let (rows, inputs) = (x.nrows(), self.base.dim().1);
+    /// The parts of `saved`, once it and `x` are known to fit.
+    fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, TensorError> {
+        let (rows, inputs, rank) = (x.nrows(), self.base.dim().1, self.adapter.rank());
         TensorError::check_shape("x", x.shape(), &[rows, inputs])?;
         TensorError::check_shape("saved", &[saved.len()], &[self.adapter.saved_len(rows)])?;
-        Ok(ArrayViewMut2::from_shape((rows, self.adapter.rank()), saved).expect("the length was checked"))
+        let (hidden, rest) = saved.split_at_mut(rows * rank);
+        let (inverses, unscaled) = rest.split_at_mut(rest.len() / (rows + 1));
+        let matrix = |width, values| ArrayViewMut2::from_shape((rows, width), values).expect("the length was checked");
+        Ok(Saved { hidden: matrix(rank, hidden), unscaled: matrix(inverses.len(), unscaled), inverses })
     }
+}
+
+/// What a forward pass saves. Without DoRA, all but the first are empty.
+struct Saved<'a> {
+    /// Between `A` and `B`.
+    hidden: ArrayViewMut2<'a, f32>,
+    unscaled: ArrayViewMut2<'a, f32>,
+    /// The reciprocal of each row's length.
+    inverses: &'a mut [f32],
 }

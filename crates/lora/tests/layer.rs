@@ -1,10 +1,10 @@
 //! The layer against its definition.
 
 use proptest::prelude::*;
-use tightfit_lora::ndarray::Array2;
+use tightfit_lora::ndarray::{Array2, Axis};
 use tightfit_lora::quant::{Code, Format, Output, PackedTensor, Random, Scheme, Scratch};
 use tightfit_lora::{Adapter, LoraLinear};
-use tightfit_testkit::{assert_close, assert_error, matrix, naive_product};
+use tightfit_testkit::{assert_close, assert_error, assert_relative, matrix, naive_product, values};
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 60, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
@@ -38,6 +38,35 @@ proptest! {
         }
         assert_close("dA", gradients.a(), &naive_product(b.t(), d_whole.view()), 1e-4);
         assert_close("dB", gradients.b(), &naive_product(d_whole.view(), a.t()), 1e-4);
+    }
+
+    #[test]
+    fn dora_matches_the_dense_weight_with_rescaled_rows(
+        rows in 1..9usize, inputs in 2..700usize, outputs in 2..300usize, rank in 1..9usize,
+    ) {
+        let (mut weight, a, mut b) = (matrix(outputs, inputs, 1), matrix(rank, inputs, 2), matrix(outputs, rank, 3));
+        [&mut weight, &mut b].into_iter().for_each(|matrix| matrix.row_mut(0).fill(0.0));
+        let base = PackedTensor::pack(&weight, Scheme::new(Code::Nf4)).unwrap();
+        let sum = base.to_array().into_shape_with_order((outputs, inputs)).unwrap() + naive_product(b.view(), a.view());
+        let lengths = sum.map_axis(Axis(1), |row| row.dot(&row).sqrt());
+        let (plain, scratch) = (Adapter::from_matrices(a.clone(), b.clone(), rank as f64).unwrap(), &mut Scratch::default());
+        assert_relative("start", plain.clone().into_dora(&base, scratch).unwrap().magnitudes().unwrap(), &lengths, 1e-5);
+
+        let (magnitudes, inverses) = (matrix(outputs, 1, 4), lengths.mapv(|length| if length > 0.0 { 1.0 / length } else { 0.0 }));
+        let (factors, adapter) = (&magnitudes * &inverses.view().insert_axis(Axis(1)), plain.with_magnitudes(values(outputs, 4)).unwrap());
+        let (layer, whole) = (LoraLinear::new(&base, &adapter).unwrap(), &sum * &factors);
+        assert_close("merged", &layer.merge(scratch).unwrap(), &whole, 1e-5);
+
+        let (x, dy, mut y, mut dx) = (matrix(rows, inputs, 5), matrix(rows, outputs, 6), Array2::ones((rows, outputs)), Array2::ones((rows, inputs)));
+        let (mut saved, mut gradients) = (vec![f32::NAN; adapter.saved_len(rows)], adapter.zero_gradients());
+        layer.forward(x.view(), Output::Add(y.view_mut()), &mut saved, scratch).unwrap();
+        assert_close("y", &y, &(naive_product(x.view(), whole.t()) + 1.0), 1e-4);
+        layer.backward(x.view(), dy.view(), Some(Output::Set(dx.view_mut())), &mut saved, &mut gradients, scratch).unwrap();
+        assert_close("dx", &dx, &naive_product(dy.view(), whole.view()), 1e-4);
+        let d_whole = naive_product(dy.t(), x.view());
+        assert_close("dm", gradients.magnitudes().unwrap(), &((&d_whole * &sum).sum_axis(Axis(1)) * &inverses), 1e-4);
+        assert_close("dA", gradients.a(), &naive_product(b.t(), (&d_whole * &factors).view()), 1e-4);
+        assert_close("dB", gradients.b(), &naive_product((&d_whole * &factors).view(), a.t()), 1e-4);
     }
 }
 

@@ -18,7 +18,11 @@ fn open_with(changes: Value) -> Result<PeftAdapter, Error> {
 
 #[test]
 fn what_peft_wrote_is_read_and_written_back_the_same() {
-    let theirs = PeftAdapter::open(&fixture("llama-adapter")).unwrap();
+    ["llama-adapter", "llama-dora"].into_iter().for_each(read_and_write_back);
+}
+
+fn read_and_write_back(adapter: &str) {
+    let theirs = PeftAdapter::open(&fixture(adapter)).unwrap();
     assert_eq!((theirs.modules().len(), theirs.base_model()), (14, Some("llama")));
     let adapters: Vec<_> = theirs.modules().iter().map(|module| theirs.read(&module.name).unwrap()).collect();
     let modules: Vec<_> = theirs.modules().iter().map(|module| &module.name).zip(&adapters).collect();
@@ -26,8 +30,7 @@ fn what_peft_wrote_is_read_and_written_back_the_same() {
 
     let folder = tempfile::tempdir().unwrap();
     save_peft(folder.path(), "llama", &modules).unwrap();
-    let (ours, theirs) =
-        (Tensors::open(folder.path().join(WEIGHTS)), Tensors::open(fixture("llama-adapter").join(WEIGHTS)));
+    let (ours, theirs) = (Tensors::open(folder.path().join(WEIGHTS)), Tensors::open(fixture(adapter).join(WEIGHTS)));
     assert_eq!(ours.names(), theirs.names());
     for name in theirs.names() {
         assert_eq!(ours.describe(&name), theirs.describe(&name));
@@ -60,7 +63,7 @@ fn settings_that_change_the_scale_are_honoured() {
 #[test]
 fn other_settings_are_refused_by_name() {
     let cases = [
-        ("use_dora", json!(true)),
+        ("use_qalora", json!(true)),
         ("peft_type", json!("IA3")),
         ("bias", json!("all")),
         ("init_lora_weights", json!("pissa")),
@@ -71,6 +74,7 @@ fn other_settings_are_refused_by_name() {
     for (field, value) in cases {
         assert_error(open_with(json!({ field: value })), &["adapter_config.json", field]);
     }
+    assert_error(open_with(json!({"use_dora": true})), &["lora_magnitude_vector", "missing"]);
     assert_error(open_with(json!({"r": 4})), &["ranks 3 and 3", "says 4"]);
     assert_error(open_with(json!({"target_modules": ["q_proj"]})), &["not among the targets"]);
     assert_error(open_with(json!({"exclude_modules": ["q_proj"]})), &["q_proj", "not among the targets"]);

@@ -2,31 +2,33 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Format, PackedTensor, Quantizer};
-use tightfit_store::Dtype;
 
 use crate::files::Files;
+use crate::outline::HEAD;
 use crate::{Architecture, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSpec, Weights, quantized};
 
 /// An open model folder, checked to hold exactly the tensors that its config calls for.
 #[derive(Debug)]
 pub struct Checkpoint {
     architecture: Architecture,
-    pub(crate) files: Files,
+    pub(crate) files: Arc<Files>,
 }
 
 impl Checkpoint {
     /// Reads the config and the files' headers.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let mut architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
-        let (files, head) = (Files::open(folder)?, architecture.spec(Slot::Head, Format::F32));
+        let head = TensorSpec::plain(Slot::Head, HEAD.into(), &architecture.tensors()[0].shape, Format::F32);
+        let files = Files::open(folder)?;
         let has_spare_head = architecture.head_slot() != Slot::Head && files.find(&head.name).is_some();
-        architecture.tensors.extend(has_spare_head.then_some(head));
+        architecture.outline.tensors.extend(has_spare_head.then_some(head));
 
         let mut known = HashSet::new();
-        for spec in &mut architecture.tensors {
+        for spec in &mut architecture.outline.tensors {
             if let Some(found) = quantized::find(&files, spec)? {
                 (spec.stored, spec.extra_bytes) = (found.scheme.into(), found.extra_bytes());
                 known.extend(found.names);
@@ -37,12 +39,12 @@ impl Checkpoint {
         }
         refuse_others(&files, known, architecture.family())?;
 
-        let mut checkpoint = Self { architecture, files };
+        let mut checkpoint = Self { architecture, files: files.into() };
         // As in transformers, a head that differs from the embedding stays untied, whatever the config says.
         if let (true, [embedding, .., head]) = (has_spare_head, checkpoint.architecture.tensors())
             && checkpoint.are_equal(embedding, head)?
         {
-            checkpoint.architecture.tensors.pop();
+            checkpoint.architecture.outline.tensors.pop();
         }
         Ok(checkpoint)
     }
@@ -113,16 +115,10 @@ impl Checkpoint {
 }
 
 fn float_format(files: &Files, spec: &TensorSpec) -> Result<Format, Error> {
-    let format = match files.locate(&spec.name)?.1.dtype() {
-        Dtype::F32 => Format::F32,
-        Dtype::F16 => Format::F16,
-        Dtype::Bf16 => Format::Bf16,
-        other => {
-            let problem =
-                format!("is {other:?}, and has no quantization state beside it. Use a checkpoint in F32, F16 or BF16");
-            return Err(files.error(&spec.name, problem));
-        }
-    };
+    let dtype = files.locate(&spec.name)?.1.dtype();
+    let problem =
+        format!("is {dtype:?}, and has no quantization state beside it. Use a checkpoint in F32, F16 or BF16");
+    let format = files.float_format(&spec.name).ok_or_else(|| files.error(&spec.name, problem))?;
     files.require_shape(spec).map(|()| format)
 }
 

@@ -9,6 +9,32 @@ use crate::Error;
 /// The file that describes a model.
 pub const CONFIG_FILE: &str = "config.json";
 
+/// Reads a config as Python does: its JSON has a bare `Infinity` and `NaN`, which become strings.
+pub(crate) fn read_config(path: &Path) -> Result<Map<String, Value>, Error> {
+    let lenient = || {
+        let text = std::fs::read_to_string(path).ok()?;
+        serde_json::from_str(&quote_non_finite(text.trim_start_matches('\u{FEFF}'))).ok()
+    };
+    tightfit_store::read_json(path).or_else(|error| lenient().ok_or(error.into()))
+}
+
+fn quote_non_finite(mut rest: &str) -> String {
+    let (mut quoted, mut in_string, mut escaped) = (String::new(), false, false);
+    while let Some(next) = rest.chars().next() {
+        if let Some(word) = ["-Infinity", "Infinity", "NaN"].iter().find(|word| !in_string && rest.starts_with(**word))
+        {
+            quoted.extend(["\"", word, "\""]);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = next == '\\' && !escaped;
+        quoted.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    quoted
+}
+
 /// A JSON object of a config. A field that is null counts as absent.
 #[derive(Clone, Copy)]
 pub(crate) struct Fields<'a> {
@@ -37,6 +63,17 @@ impl<'a> Fields<'a> {
     pub fn count(&self, field: &str, max: usize) -> Result<Option<usize>, Error> {
         let parse = |value: &Value| value.as_u64()?.try_into().ok().filter(|count| (1..=max).contains(count));
         self.typed(field, &format!("a whole number from 1 to {max}"), parse)
+    }
+
+    /// A count that must be there.
+    pub fn size(&self, field: &str, max: usize) -> Result<usize, Error> {
+        self.required(field, |config, field| config.count(field, max))
+    }
+
+    /// A small number that may be 0, and is if absent.
+    pub fn index(&self, field: &str) -> Result<usize, Error> {
+        let parse = |value: &Value| u16::try_from(value.as_u64()?).ok().map(usize::from);
+        Ok(self.typed(field, "a whole number from 0 to 65535", parse)?.unwrap_or(0))
     }
 
     pub fn positive(&self, field: &str) -> Result<Option<f64>, Error> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use tightfit_quant_core::Format;
 use tightfit_store::{Dtype, TensorFile, TensorInfo};
 
 use crate::{CONFIG_FILE, Error, TensorSpec};
@@ -27,6 +28,11 @@ pub fn shard_names(index: &Path) -> Result<Vec<String>, Error> {
         }
         None => Ok(names.into_iter().collect()),
     }
+}
+
+/// Whether all of a model's safetensors files are in its folder.
+pub fn has_weights(folder: &Path) -> bool {
+    weight_files(folder).is_ok_and(|names| names.iter().all(|name| folder.join(name).exists()))
 }
 
 fn weight_files(folder: &Path) -> Result<Vec<String>, Error> {
@@ -56,6 +62,20 @@ impl Files {
         let files =
             weight_files(folder)?.iter().map(|name| TensorFile::open(&folder.join(name))).collect::<Result<_, _>>()?;
         Ok(Self { folder: folder.into(), files })
+    }
+
+    pub fn single(path: &Path) -> Result<Self, Error> {
+        Ok(Self { folder: path.into(), files: vec![TensorFile::open(path)?] })
+    }
+
+    /// The format of a tensor that is there, as floats.
+    pub fn float_format(&self, name: &str) -> Option<Format> {
+        match self.find(name)?.1.dtype() {
+            Dtype::F32 => Some(Format::F32),
+            Dtype::F16 => Some(Format::F16),
+            Dtype::Bf16 => Some(Format::Bf16),
+            _ => None,
+        }
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = (&TensorFile, &TensorInfo)> {

@@ -36,6 +36,8 @@ pub enum LayerSlot {
     MlpNorm,
     Weight(Projection),
     Bias(Projection),
+    /// A tensor that tightfit's decoder has no place for.
+    Other,
 }
 
 const LAYER_SLOTS: usize = 2 + 2 * Projection::ALL.len();
@@ -43,6 +45,7 @@ const LAYER_SLOTS: usize = 2 + 2 * Projection::ALL.len();
 impl LayerSlot {
     fn index(self) -> usize {
         match self {
+            Self::Other => LAYER_SLOTS,
             Self::AttentionNorm => 0,
             Self::MlpNorm => 1,
             Self::Weight(projection) => 2 + 2 * projection as usize,
@@ -63,21 +66,40 @@ pub enum Slot {
     FinalNorm,
     /// The output matrix, unless it is tied to the embedding.
     Head,
+    /// A tensor outside the layers that tightfit's decoder has no place for.
+    Other,
+}
+
+impl Slot {
+    /// The same place in another layer.
+    pub(crate) fn in_layer(self, layer: usize) -> Self {
+        if let Self::Layer(_, slot) = self { Self::Layer(layer, slot) } else { self }
+    }
 }
 
 /// A value for some of a layer's slots.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layer<T>([Option<T>; LAYER_SLOTS]);
 
+impl<T> Default for Layer<T> {
+    fn default() -> Self {
+        Self(Default::default())
+    }
+}
+
 impl<T> Layer<T> {
     /// The value at `slot`.
     pub fn get(&self, slot: LayerSlot) -> Option<&T> {
-        self.0[slot.index()].as_ref()
+        self.0.get(slot.index())?.as_ref()
     }
 
     /// The value at `slot`.
     pub fn get_mut(&mut self, slot: LayerSlot) -> Option<&mut T> {
-        self.0[slot.index()].as_mut()
+        self.entry(slot)?.as_mut()
+    }
+
+    pub(crate) fn entry(&mut self, slot: LayerSlot) -> Option<&mut Option<T>> {
+        self.0.get_mut(slot.index())
     }
 
     /// The values that are there.
@@ -94,14 +116,14 @@ pub struct Slots<T> {
 }
 
 impl<T> Slots<T> {
-    /// Heap bytes of the container itself.
-    pub fn footprint(architecture: &Architecture) -> usize {
-        architecture.dimensions().layers * size_of::<Layer<T>>()
+    /// Heap bytes of the container itself, for a model of this many layers.
+    pub fn footprint(layers: usize) -> usize {
+        layers * size_of::<Layer<T>>()
     }
 
     /// A container with every slot empty.
     pub fn new(architecture: &Architecture) -> Self {
-        let layers = (0..architecture.dimensions().layers).map(|_| Layer(Default::default())).collect();
+        let layers = (0..architecture.dimensions().layers).map(|_| Layer::default()).collect();
         Self { outer: Default::default(), layers }
     }
 
@@ -112,6 +134,7 @@ impl<T> Slots<T> {
             Slot::FinalNorm => self.outer[1].as_ref(),
             Slot::Head => self.outer[2].as_ref(),
             Slot::Layer(layer, slot) => self.layers.get(layer)?.get(slot),
+            Slot::Other => None,
         }
     }
 
@@ -123,9 +146,9 @@ impl<T> Slots<T> {
     /// Fills a slot.
     ///
     /// # Panics
-    /// If the slot's layer is not one of the architecture's.
+    /// If the decoder has no such slot.
     pub fn insert(&mut self, slot: Slot, value: T) {
-        *self.entry(slot).expect("the layer exists") = Some(value);
+        *self.entry(slot).expect("the slot exists") = Some(value);
     }
 
     fn entry(&mut self, slot: Slot) -> Option<&mut Option<T>> {
@@ -133,7 +156,8 @@ impl<T> Slots<T> {
             Slot::Embedding => &mut self.outer[0],
             Slot::FinalNorm => &mut self.outer[1],
             Slot::Head => &mut self.outer[2],
-            Slot::Layer(layer, slot) => &mut self.layers.get_mut(layer)?.0[slot.index()],
+            Slot::Layer(layer, slot) => self.layers.get_mut(layer)?.entry(slot)?,
+            Slot::Other => return None,
         })
     }
 

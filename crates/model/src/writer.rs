@@ -124,7 +124,7 @@ impl<'a> CheckpointWriter<'a> {
     /// Adds the config and the [`COMPANION_FILES`], and puts everything in place, the config last.
     pub fn finish(self) -> Result<(), Error> {
         let (from, architecture) = (&self.source.files.folder, self.source.architecture());
-        let mut config: Map<String, Value> = tightfit_store::read_json(&from.join(CONFIG_FILE))?;
+        let mut config: Map<String, Value> = crate::config::read_config(&from.join(CONFIG_FILE))?;
         let floats = float_names(self.format_of(&architecture.tensors()[0])).1;
         config.extend(["dtype", "torch_dtype"].map(|field| (field.into(), floats.into())));
         config.insert("tie_word_embeddings".into(), (architecture.head_slot() != Slot::Head).into());

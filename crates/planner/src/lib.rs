@@ -1,20 +1,32 @@
 #![doc = include_str!("../README.md")]
 
+mod advice;
 mod ceiling;
+mod census;
+mod choices;
+mod device;
 mod error;
 mod job;
+mod ledger;
 mod plan;
 mod planner;
+mod quantization;
 mod recipe;
 mod remedy;
+mod tactics;
 mod workload;
 
 pub use ceiling::{Ceiling, Verdict};
+pub use choices::{Method, Optimizer, Quant, Runtime, Sharding, Streaming, Task};
+pub use device::Device;
 pub use error::Error;
-pub use job::{Job, Method, Optimizer, Quant, Quantization};
-pub use plan::{Component, Phase, PhasePlan, Plan, Remedy};
+pub use job::Job;
+pub use plan::{Alternative, Components, Phase, PhasePlan, Plan};
 pub use planner::Planner;
+pub use quantization::Quantization;
+#[doc(hidden)]
 pub use recipe::Recipe;
-pub use tightfit_model::Architecture;
+pub use tactics::Tactics;
+pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry};
 pub use workload::{Shape, Workload};

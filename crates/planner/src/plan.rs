@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Ceiling, Recipe, Verdict};
+use crate::{Ceiling, Job, Shape, Tactics, Verdict};
 
 /// A stretch of a run with its own memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,10 +16,18 @@ pub enum Phase {
     Prepare,
     /// Reading and packing the weights.
     Load,
-    /// A training step.
+    /// One of tightfit's training steps.
     Step,
-    /// Evaluation between or after steps.
+    /// In another runtime's step, the loss and its gradient.
+    Loss,
+    /// In another runtime's step, the backward pass through the layers.
+    Backward,
+    /// In another runtime's step, the optimizer's update.
+    Update,
+    /// Evaluation.
     Evaluate,
+    /// Generation, with the context full.
+    Generate,
     /// Writing the result.
     Save,
 }
@@ -29,14 +38,55 @@ impl fmt::Display for Phase {
     }
 }
 
-/// A named share of memory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Component {
-    /// Such as `weights` or `activations`.
-    pub name: String,
-    /// Its size.
-    pub bytes: usize,
+/// Named shares of memory, such as `weights` or `activations`. It serializes as a map from names to bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Components(Vec<(String, usize)>);
+
+impl Components {
+    /// The bytes of one; 0 if there is none of that name.
+    pub fn get(&self, name: &str) -> usize {
+        self.iter().find(|(known, _)| *known == name).map_or(0, |(_, bytes)| bytes)
+    }
+
+    /// Each name and its bytes. None is empty.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.0.iter().map(|(name, bytes)| (name.as_str(), *bytes))
+    }
+
+    pub(crate) fn add(&mut self, name: &str, bytes: usize) {
+        match self.0.iter_mut().find(|(known, _)| known == name) {
+            Some((_, sum)) => *sum = sum.saturating_add(bytes),
+            None => self.0.extend((bytes > 0).then(|| (name.into(), bytes))),
+        }
+    }
+}
+
+impl Serialize for Components {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl<'de> Deserialize<'de> for Components {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct InOrder;
+        impl<'de> Visitor<'de> for InOrder {
+            type Value = Components;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a map from names to bytes")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Components, A::Error> {
+                let mut components = Components::default();
+                while let Some((name, bytes)) = map.next_entry::<String, usize>()? {
+                    components.add(&name, bytes);
+                }
+                Ok(components)
+            }
+        }
+        deserializer.deserialize_map(InOrder)
+    }
 }
 
 /// What is in memory during a phase.
@@ -45,22 +95,17 @@ pub struct Component {
 pub struct PhasePlan {
     /// Which phase.
     pub phase: Phase,
-    /// Its components, none of them empty.
-    pub components: Vec<Component>,
+    /// The sum of its components.
+    pub bytes: usize,
+    /// What it holds.
+    pub components: Components,
 }
 
-impl PhasePlan {
-    /// The sum of the components.
-    pub fn bytes(&self) -> usize {
-        self.components.iter().fold(0, |sum, component| sum.saturating_add(component.bytes))
-    }
-}
-
-/// A change to the job that lowers its peak.
+/// The job with a change, planned afresh.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Remedy {
-    /// What it does and costs.
+pub struct Alternative {
+    /// What the change does and costs.
     pub description: String,
     /// What to add to the command.
     pub flags: String,
@@ -68,38 +113,70 @@ pub struct Remedy {
     pub peak_bytes: usize,
     /// The verdict with it.
     pub verdict: Verdict,
+    /// What that peak takes.
+    pub tactics: Tactics,
 }
 
-/// The memory of a job.
-#[derive(Clone, Debug, PartialEq)]
+impl Alternative {
+    pub(crate) fn new(description: &str, flags: String, plan: &Plan) -> Self {
+        let &Plan { peak_bytes, verdict, tactics, .. } = plan;
+        Self { description: description.into(), flags, peak_bytes, verdict, tactics }
+    }
+}
+
+/// The memory of a job. It serializes as `tightfit plan --json` prints it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Plan {
-    /// The job with every choice made.
-    pub recipe: Recipe,
     /// The model's parameters.
     pub params: usize,
     /// The parameters that are trained.
     pub trainable_params: usize,
     /// The share of those whose moments are packed, from 0 to 1.
     pub packed_moments_share: f64,
+    /// Whether the model's shapes were guessed, or some are unknown.
+    pub approximate: bool,
+    /// The job, with every choice made.
+    pub job: Job,
+    /// Why `auto` chose this method, if it had to choose.
+    pub choice: Option<String>,
+    /// The format of the layers' matrices, in words.
+    pub base_format: String,
+    /// What is done to save memory without changing the results.
+    pub tactics: Tactics,
+    /// The largest pass.
+    pub shape: Shape,
+    /// The largest pass in evaluation, if there is any.
+    pub evaluation_shape: Option<Shape>,
+    /// The most memory that the run holds at once. If it does not fit, tightfit's is the least that it can run in.
+    pub peak_bytes: usize,
+    /// The phase that needs that much.
+    pub peak_phase: Phase,
+    /// What that phase holds.
+    pub components: Components,
     /// Every phase, in order.
     pub phases: Vec<PhasePlan>,
+    /// For other runtimes, what the device's context and allocator take beyond the peak. The verdict includes it.
+    pub reserve_bytes: usize,
     /// What the peak was compared with.
     pub ceiling: Ceiling,
     /// How the peak compares.
     pub verdict: Verdict,
-    /// Ways to need less, least harmful first. Empty if the verdict is `Fits`.
-    pub remedies: Vec<Remedy>,
-}
-
-impl Plan {
-    /// The phase that needs the most.
-    pub fn peak(&self) -> &PhasePlan {
-        self.phases.iter().max_by_key(|phase| phase.bytes()).expect("a plan has phases")
-    }
-
-    /// The most memory that the run holds at once.
-    pub fn peak_bytes(&self) -> usize {
-        self.peak().bytes()
-    }
+    /// The runtime's settings that the plan is for.
+    pub assumptions: Vec<String>,
+    /// What was guessed, left out or never measured.
+    pub notes: Vec<String>,
+    /// The same job under each method or, for inference, on each base.
+    pub methods: Vec<Alternative>,
+    /// How much of full fine-tuning's peak it saves, from 0 to 1.
+    pub saving_against_full: Option<f64>,
+    /// Ways to need less, least harmful first; then, if the job does not fit and one is not enough, the fewest that
+    /// are. Empty if the verdict is `Fits`.
+    pub remedies: Vec<Alternative>,
+    /// The fewest changes that make the job fit, if it does not and any do. They keep the model.
+    pub smallest_set: Option<Alternative>,
+    /// The most rows in a pass that fit, at this length.
+    pub largest_micro_batch: Option<usize>,
+    /// The longest rows that fit, at this micro-batch and within the model's positions.
+    pub largest_seq_len: Option<usize>,
 }

@@ -1,141 +1,270 @@
-//! Summing footprints into phases.
+//! From a job to its plan: choosing the base and the tactics, and adding up the phases.
 
-use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, CheckpointWriter, Slot, Slots, Tensor, TensorSpec};
-use tightfit_quant_core::ndarray::Array2;
-use tightfit_transformer::{Batch, Capacity};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use crate::workload::FullRows;
-use crate::{Ceiling, Component, Error, Job, Phase, PhasePlan, Plan, Recipe, Verdict, Workload, remedy};
+use tightfit_model::Outline;
+use tightfit_transformer::{AdapterRoom, Adapters};
 
-/// Bounds what describes one tensor: its name and shape in file headers, the architecture and the optimizer.
-const DESCRIPTION_BYTES: usize = 1024;
-/// Bounds file buffers and the thread pool's queues.
-const FIXED_BYTES: usize = 64 << 10;
+use crate::census::{Adapted, Census};
+use crate::ledger::{Case, Ledger, total};
+use crate::tactics::{Ladder, Rung};
+use crate::workload::Rows;
+use crate::{
+    Ceiling, Components, Error, Job, Method, Optimizer, Phase, PhasePlan, Plan, Quant, Runtime, Task, Workload,
+};
+
+const EXABYTE: f64 = 1e18;
+
+/// Memory that the caller holds.
+#[derive(Clone)]
+struct Extra<'a> {
+    name: String,
+    phase: Option<Phase>,
+    bytes: Rc<dyn Fn(&Outline) -> usize + 'a>,
+}
+
+type Selection = (Option<usize>, Vec<String>);
 
 /// Plans jobs for one model under one ceiling.
 pub struct Planner<'a> {
-    pub(crate) architecture: &'a Architecture,
+    pub(crate) census: Census<'a>,
+    pub(crate) rows: Rows<'a>,
     ceiling: Ceiling,
-    workload: &'a dyn Workload,
-    extras: Vec<(Option<Phase>, Component)>,
+    stored: Option<Quant>,
+    extras: Vec<Extra<'a>>,
+    loaded: AdapterRoom,
+    adapted: RefCell<BTreeMap<Selection, Rc<Adapted>>>,
 }
 
-type Bytes = (&'static str, usize);
+/// A job on one base, before its tactics are chosen.
+struct Candidate<'a> {
+    planner: &'a Planner<'a>,
+    rows: &'a Rows<'a>,
+    job: Job,
+    adapted: Rc<Adapted>,
+}
 
 impl<'a> Planner<'a> {
-    /// Plans the heap of a run whose rows are all of full length.
-    pub fn new(architecture: &'a Architecture, ceiling: Ceiling) -> Self {
-        Self { architecture, ceiling, workload: &FullRows, extras: Vec::new() }
+    /// Plans the tensors of a run whose rows are all of full length.
+    pub fn new(model: &'a impl AsRef<Outline>, ceiling: Ceiling) -> Self {
+        let outline = model.as_ref();
+        Self {
+            census: Census::new(outline),
+            rows: Rows::default(),
+            ceiling,
+            stored: outline.quantization().map(|scheme| scheme.code().into()),
+            extras: Vec::new(),
+            loaded: AdapterRoom::default(),
+            adapted: RefCell::default(),
+        }
     }
 
     /// Plans for real data instead.
     pub fn with_workload(self, workload: &'a dyn Workload) -> Self {
-        Self { workload, ..self }
+        Self { rows: Rows::of(workload), ..self }
     }
 
     /// Adds memory that the caller holds, such as a tokenizer's, in one phase or, with `None`, in all.
-    pub fn with_component(mut self, name: &str, bytes: usize, phase: Option<Phase>) -> Self {
-        self.extras.push((phase, Component { name: name.into(), bytes }));
+    pub fn with_component(self, name: &str, bytes: usize, phase: Option<Phase>) -> Self {
+        self.with_component_of(name, move |_| bytes, phase)
+    }
+
+    /// The same for memory that depends on the model, which a remedy may exchange.
+    pub fn with_component_of(
+        mut self,
+        name: &str,
+        bytes: impl Fn(&Outline) -> usize + 'a,
+        phase: Option<Phase>,
+    ) -> Self {
+        self.extras.push(Extra { name: name.into(), phase, bytes: Rc::new(bytes) });
         self
     }
 
-    /// Plans a job, choosing the method if it is `auto`.
+    /// Makes room in an evaluation's passes for adapters that were trained before. Their own bytes are the caller's.
+    #[doc(hidden)]
+    pub fn with_room_for(self, adapters: &Adapters) -> Self {
+        Self { loaded: AdapterRoom::of(adapters), ..self }
+    }
+
+    /// The same planner for another model.
+    pub(crate) fn for_model<'b>(&'b self, outline: &'b Outline) -> Planner<'b> {
+        Planner { extras: self.extras.clone(), ..Planner::new(outline, self.ceiling.clone()) }
+    }
+
+    /// Plans a job, with its alternatives, remedies and limits.
     pub fn plan(&self, job: &Job) -> Result<Plan, Error> {
-        let mut plan = self.choose(job)?;
-        if plan.verdict != Verdict::Fits {
-            plan.remedies = remedy::find(self, job, &plan);
-        }
+        let mut plan = self.plan_alone(job)?;
+        self.advise(job, &mut plan);
         Ok(plan)
     }
 
-    /// The plan on the most accurate base that fits, or else on the last.
-    pub(crate) fn choose(&self, job: &Job) -> Result<Plan, Error> {
-        job.validate(self.architecture)?;
-        let mut chosen = None;
-        for quant in job.bases(self.architecture)? {
-            let plan = self.count(Recipe::new(job, quant, self.architecture, self.workload)?)?;
-            if chosen.insert(plan).verdict != Verdict::WontFit {
+    /// Plans a job, leaving out everything from [`Plan::methods`] on.
+    pub fn plan_alone(&self, job: &Job) -> Result<Plan, Error> {
+        let (mut candidates, mut passed_over) = (self.candidates(job)?, Vec::new());
+        let (may_choose, mut chosen) = (candidates.len() > 1, candidates.pop().expect("every method has a base"));
+        for candidate in candidates {
+            // A model that has to be streamed would be read from disk at every step, and a smaller one reads faster.
+            let least = candidate.ladder().with_resident_layers().smallest(|rung| candidate.need(rung))?.1;
+            if least <= self.ceiling.bytes {
+                chosen = candidate;
                 break;
             }
+            let name = if candidate.job.is_quantized() { "an INT8" } else { "a float" };
+            passed_over.push(format!("{name} base needs {:.0} MB", least as f64 / 1e6));
         }
-        Ok(chosen.expect("every method has a base"))
-    }
-
-    fn count(&self, recipe: Recipe) -> Result<Plan, Error> {
-        let (base, trained) = (self.base(&recipe)?, trained(&recipe)?);
-        let packing = self
-            .architecture
-            .tensors()
-            .iter()
-            .try_fold(0, |most, spec| recipe.storage.working_bytes(spec).map(|bytes| bytes.max(most)))?;
-        let mut phases = vec![
-            self.phase(Phase::Prepare, &[]),
-            self.phase(Phase::Load, &[&base, &[("scratch", packing)]]),
-            self.phase(Phase::Step, &[&base, &trained, &self.passes(recipe.training)?]),
-        ];
-        if let Some(capacity) = recipe.evaluation {
-            phases.push(self.phase(Phase::Evaluate, &[&base, &trained, &self.passes(capacity)?]));
-        }
-        let writing = if recipe.trained.is_empty() { 0 } else { CheckpointWriter::WORKING_BYTES };
-        phases.push(self.phase(Phase::Save, &[&base, &trained, &[("scratch", writing)]]));
-
-        let (precision, trainable_params) = (recipe.job.optimizer.precision(), recipe.trainable().sum());
-        let packed: usize = recipe.trainable().filter(|&len| precision.formats(len)[0].bits() < 32).sum();
-        Ok(Plan {
-            params: self.architecture.parameters(),
-            trainable_params,
-            packed_moments_share: packed as f64 / trainable_params as f64,
-            verdict: self.ceiling.judge(phases.iter().map(PhasePlan::bytes).max().unwrap_or(0)),
-            ceiling: self.ceiling.clone(),
-            remedies: Vec::new(),
-            phases,
-            recipe,
-        })
-    }
-
-    fn phase(&self, phase: Phase, groups: &[&[Bytes]]) -> PhasePlan {
-        let own = groups.iter().copied().flatten().map(|&(name, bytes)| Component { name: name.into(), bytes });
-        let extras = self.extras.iter().filter(|(when, _)| when.is_none_or(|when| when == phase));
-        let components = own.chain(extras.map(|(_, component)| component.clone()));
-        PhasePlan { phase, components: components.filter(|component| component.bytes > 0).collect() }
-    }
-
-    /// What is there from loading on.
-    fn base(&self, recipe: &Recipe) -> Result<[Bytes; 4], Error> {
-        let architecture = self.architecture;
-        let sum = |has: fn(Slot) -> bool| -> Result<usize, tightfit_model::Error> {
-            architecture.tensors().iter().filter(|spec| has(spec.slot)).map(|spec| recipe.storage.footprint(spec)).sum()
+        let mut plan = chosen.plan(chosen.climb()?)?;
+        plan.choice = match (may_choose, &passed_over[..]) {
+            (true, []) => Some("the float base fits".into()),
+            (true, _) => Some(format!("{}, which is too much", passed_over.join(" and "))),
+            _ if job.method == Method::Auto && plan.job.method == Method::Full => Some("adapters need shapes".into()),
+            _ if job.method == Method::Auto && self.stored.is_some() => Some("the model is stored quantized".into()),
+            _ => None,
         };
-        let containers = Slots::<Tensor>::footprint(architecture)
-            + Slots::<Adapter>::footprint(architecture)
-            + Slots::<tightfit_lora::Gradients>::footprint(architecture)
-            + Slots::<Array2<f32>>::footprint(architecture);
-        let descriptions = DESCRIPTION_BYTES * (architecture.tensors().len() + recipe.trainable().count());
-        Ok([
-            ("weights", sum(|slot| !matches!(slot, Slot::Embedding | Slot::Head))?),
-            ("embeddings", sum(|slot| slot == Slot::Embedding)?),
-            ("head", sum(|slot| slot == Slot::Head)?),
-            ("bookkeeping", containers + descriptions + FIXED_BYTES),
-        ])
+        Ok(plan)
     }
 
-    fn passes(&self, capacity: Capacity) -> Result<[Bytes; 3], Error> {
-        let footprint = capacity.footprint(self.architecture.dimensions())?;
-        let scratch = footprint.scratch + Batch::footprint(capacity.tokens());
-        Ok([("activations", footprint.activations), ("logits", footprint.logits), ("scratch", scratch)])
+    /// Whether the job is valid and can be run under the ceiling. Much cheaper than its plan.
+    pub(crate) fn fits(&self, job: &Job) -> bool {
+        let least = |last: Candidate<'_>| last.ladder().smallest(|rung| last.need(rung)).ok();
+        let last = self.candidates(job).ok().and_then(|mut candidates| candidates.pop());
+        last.and_then(least).is_some_and(|(_, least)| least <= self.ceiling.bytes)
+    }
+
+    pub(crate) fn is_valid(&self, job: &Job) -> bool {
+        self.candidates(job).is_ok()
+    }
+
+    fn candidates(&self, job: &Job) -> Result<Vec<Candidate<'_>>, Error> {
+        let outline = self.census.outline;
+        let has_shapes = || self.census.kinds.iter().any(|kind| kind.spec.adapter_sides.is_some());
+        if job.method == Method::Auto && job.task == Task::Train && !has_shapes() {
+            return self.candidates(&Job { method: Method::Full, ..job.clone() });
+        }
+        job.validate_options(outline, self.stored)?;
+        let adapted = if job.has_adapters() { self.adapted(job)? } else { Rc::default() };
+        let candidate = |quant| Candidate {
+            planner: self,
+            rows: &self.rows,
+            job: job.resolved(quant, outline),
+            adapted: adapted.clone(),
+        };
+        Ok(job.bases(self.stored)?.into_iter().map(candidate).collect())
+    }
+
+    fn adapted(&self, job: &Job) -> Result<Rc<Adapted>, Error> {
+        let (mut known, key) = (self.adapted.borrow_mut(), (job.layers, job.targets.clone()));
+        if !known.contains_key(&key) {
+            known.insert(key.clone(), self.census.adapted(job)?.into());
+        }
+        Ok(known[&key].clone())
+    }
+
+    fn extras(&self, phase: Phase) -> impl Iterator<Item = (&str, usize)> {
+        let extras = self.extras.iter().filter(move |extra| extra.phase.is_none_or(|when| when == phase));
+        extras.map(|extra| (extra.name.as_str(), (extra.bytes)(self.census.outline)))
     }
 }
 
-/// What training adds for good.
-fn trained(recipe: &Recipe) -> Result<[Bytes; 3], Error> {
-    let footprint = |spec: &TensorSpec| Adapter::footprint(spec.shape[1], spec.shape[0], recipe.job.rank);
-    let adapters = recipe.adapted.iter().map(footprint).sum::<Result<usize, _>>()?;
-    let moments =
-        recipe.trainable().map(|len| recipe.job.optimizer.precision().footprint(len)).sum::<Result<usize, _>>()?;
-    Ok([
-        ("adapters", adapters),
-        ("gradients", size_of::<f32>() * recipe.trainable().sum::<usize>()),
-        ("optimizer", moments),
-    ])
+fn checked(bytes: f64) -> Result<usize, Error> {
+    if bytes <= EXABYTE.min(usize::MAX as f64) { Ok(bytes.ceil() as usize) } else { Err(Error::TooLarge) }
+}
+
+impl Candidate<'_> {
+    fn ladder(&self) -> Ladder {
+        let (outline, rows) = (self.planner.census.outline, self.rows.micro_batch(&self.job));
+        let depth = if self.job.trains_weights() { outline.layers().len() } else { self.adapted.layers.len() };
+        Ladder::new(&self.job, outline.dimensions().map(|_| depth), rows)
+    }
+
+    fn climb(&self) -> Result<Rung, Error> {
+        let mut limit = self.planner.ceiling.bytes;
+        // A plan for full rows is an upper bound, so shorter ones may not spend more than it on speed.
+        if self.rows.are_real() {
+            let full_rows = Rows::default();
+            let bound = Candidate { rows: &full_rows, job: self.job.clone(), adapted: self.adapted.clone(), ..*self };
+            if let Some(rung) = bound.climb().ok().filter(|&rung| rung != bound.ladder().fastest()) {
+                limit = limit.min(bound.need(rung)?);
+            }
+        }
+        self.ladder().climb(limit, |rung| self.need(rung))
+    }
+
+    fn with_case<T>(&self, (tactics, rows): Rung, work: impl FnOnce(Case<'_>) -> Result<T, Error>) -> Result<T, Error> {
+        let (job, Planner { census, loaded, .. }) =
+            (&Job { micro_batch: Some(rows), ..self.job.clone() }, self.planner);
+        let (shape, evaluation) = (self.rows.shape(job, rows), self.rows.evaluation(job));
+        work(Case { census, job, adapted: &self.adapted, loaded: *loaded, tactics, shape, evaluation })
+    }
+
+    /// The peak and the reserve.
+    fn need(&self, rung: Rung) -> Result<usize, Error> {
+        let Ledger { phases, reserve } = self.with_case(rung, |case| case.ledger())?;
+        let extras = |phase| self.planner.extras(phase).map(|(_, bytes)| bytes as f64).sum::<f64>();
+        checked(phases.iter().map(|(phase, entries)| total(entries) + extras(*phase)).fold(0.0, f64::max) + reserve)
+    }
+
+    fn plan(&self, rung: Rung) -> Result<Plan, Error> {
+        let verdict = self.planner.ceiling.judge(self.need(rung)?);
+        self.with_case(rung, |case| {
+            let (ledger, outline, mut phases) = (case.ledger()?, case.census.outline, Vec::new());
+            for (phase, entries) in ledger.phases {
+                let mut components = Components::default();
+                let own = entries.into_iter().map(|(name, bytes)| (name, bytes.ceil() as usize));
+                own.chain(self.planner.extras(phase)).for_each(|(name, bytes)| components.add(name, bytes));
+                phases.push(PhasePlan { phase, bytes: components.iter().map(|(_, bytes)| bytes).sum(), components });
+            }
+            let peak = phases.iter().rev().max_by_key(|phase| phase.bytes).expect("a plan has phases").clone();
+
+            let (tensors, optimizer) = (case.census.trainable(case.job, case.adapted), case.job.optimizer());
+            let count = |has: &dyn Fn(usize) -> bool| -> usize {
+                tensors.iter().filter(|(len, _)| has(*len)).map(|(len, count)| len * count).sum()
+            };
+            let is_packed = |len| optimizer != Optimizer::Adamw32 && optimizer.precision().formats(len)[0].bits() < 32;
+            let trainable_params = count(&|_| true);
+            Ok(Plan {
+                params: outline.parameters(),
+                trainable_params,
+                packed_moments_share: count(&is_packed) as f64 / trainable_params.max(1) as f64,
+                approximate: outline.is_approximate(),
+                job: case.job.clone(),
+                choice: None,
+                base_format: case.base_format()?,
+                tactics: case.tactics,
+                shape: case.shape,
+                evaluation_shape: case.evaluation,
+                peak_bytes: peak.bytes,
+                peak_phase: peak.phase,
+                components: peak.components,
+                phases,
+                reserve_bytes: checked(ledger.reserve)?,
+                ceiling: self.planner.ceiling.clone(),
+                verdict,
+                assumptions: case.assumptions()?,
+                notes: notes(case.job, outline),
+                methods: Vec::new(),
+                saving_against_full: None,
+                remedies: Vec::new(),
+                smallest_set: None,
+                largest_micro_batch: None,
+                largest_seq_len: None,
+            })
+        })
+    }
+}
+
+fn notes(job: &Job, outline: &Outline) -> Vec<String> {
+    let mut notes = outline.notes().to_vec();
+    match (job.runtime, outline.obstacle()) {
+        (Runtime::Tightfit, Some(obstacle)) => {
+            notes.push(format!("tightfit can plan this model but not run it, so the plan is unmeasured: {obstacle}."));
+        }
+        (Runtime::Mlx, _) => notes.push("MLX plans are unverified: none has been compared with a run.".into()),
+        _ => {}
+    }
+    if let Some(limit) = outline.max_positions().filter(|&limit| job.seq_len > limit) {
+        notes.push(format!("The model was made for at most {limit} tokens."));
+    }
+    notes
 }

@@ -1,70 +1,198 @@
 //! Changes that lower a job's peak, each planned afresh.
 
-use crate::{Format, Job, Method, Optimizer, Plan, Planner, Quant, Remedy, Verdict};
+use tightfit_model::Outline;
 
-struct Change {
-    description: &'static str,
-    flags: String,
-    apply: Box<dyn Fn(&mut Job)>,
+use crate::{
+    Alternative, Format, Job, Method, Optimizer, Plan, Planner, Quant, Runtime, Sharding, Streaming, Task, Verdict,
+};
+
+/// Built-in models that tightfit runs, from the largest down.
+const SMALLER_MODELS: [&str; 6] = [
+    "meta-llama/Llama-3.3-70B-Instruct",
+    "meta-llama/Llama-3.1-8B",
+    "meta-llama/Llama-3.2-3B",
+    "meta-llama/Llama-3.2-1B",
+    "HuggingFaceTB/SmolLM2-360M",
+    "HuggingFaceTB/SmolLM2-135M",
+];
+
+#[derive(Clone, Copy)]
+enum Change {
+    MicroBatch(usize),
+    BatchSize(usize),
+    Streaming,
+    Checkpointing,
+    Sharding,
+    Optimizer(Optimizer),
+    NoUpcast,
+    Bf16,
+    Lora,
+    Quant(Method, Quant),
+    Layers(usize),
+    Rank(usize),
+    SeqLen(usize),
 }
 
-/// Least harmful first. `job` has its choices filled in.
-fn changes(job: &Job, model_layers: usize) -> Vec<Change> {
-    let mut changes = Vec::new();
-    let mut add =
-        |description, flags: String, apply: Box<dyn Fn(&mut Job)>| changes.push(Change { description, flags, apply });
-    add("one row at a time: the same updates", "--micro-batch 1".into(), Box::new(|job| job.micro_batch = Some(1)));
-    add(
-        "recompute activations: the same updates, slower",
-        "--checkpointing".into(),
-        Box::new(|job| job.checkpointing = true),
-    );
-    add("4-bit moments", "--optimizer adamw4".into(), Box::new(|job| job.optimizer = Optimizer::Adamw4));
-    add("weights in bf16", "--dtype bf16".into(), Box::new(|job| job.dtype = Some(Format::Bf16)));
-    add("adapters, not every weight", "--method lora".into(), Box::new(|job| job.method = Method::Lora));
-    for (description, quant) in [("an 8-bit base", Quant::Int8), ("a 4-bit base", Quant::Nf4)] {
-        let apply = move |job: &mut Job| (job.method, job.quantization.quant) = (Method::Qlora, Some(quant));
-        add(description, format!("--method qlora --quant {quant}"), Box::new(apply));
-    }
-    let (layers, rank, seq_len) = (job.layers.unwrap_or(model_layers) / 2, job.rank / 2, job.seq_len / 2);
-    add("adapt half the layers", format!("--layers {layers}"), Box::new(move |job| job.layers = Some(layers)));
-    add("half the rank", format!("--rank {rank}"), Box::new(move |job| job.rank = rank));
-    add(
-        "shorter rows: longer ones are cut",
-        format!("--seq-len {seq_len}"),
-        Box::new(move |job| job.seq_len = seq_len),
-    );
-    changes
-}
-
-/// Each change that helps. If none is enough alone, also the first several together that are.
-pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Vec<Remedy> {
-    let remedy = |description: &str, flags, plan: &Plan| Remedy {
-        description: description.into(),
-        flags,
-        peak_bytes: plan.peak_bytes(),
-        verdict: plan.verdict,
-    };
-    // A change that makes the job invalid, such as halving a rank of 1, is no remedy.
-    let changed = |job: &Job, change: &Change| {
-        let mut job = job.clone();
-        (change.apply)(&mut job);
-        planner.choose(&job).ok().map(|plan| (job, plan))
-    };
-    let (mut remedies, mut together, mut flags) = (Vec::new(), (job.clone(), plan.clone()), Vec::<String>::new());
-    for change in changes(&plan.recipe.job, planner.architecture.dimensions().layers) {
-        let Some((_, alone)) = changed(job, &change).filter(|(_, alone)| alone.peak_bytes() < plan.peak_bytes()) else {
-            continue;
+impl Change {
+    /// Does to a job what its flags do to a command, and returns them.
+    fn apply(self, job: &mut Job) -> String {
+        fn set<T: Copy + ToString, F: From<T>>(flag: &str, field: &mut F, value: T) -> String {
+            *field = value.into();
+            format!("--{flag} {}", value.to_string())
+        }
+        let switch = |flag: &str, field: &mut bool| {
+            *field = true;
+            format!("--{flag}")
         };
-        remedies.push(remedy(change.description, change.flags.clone(), &alone));
-        if let Some(better) = changed(&together.0, &change).filter(|_| together.1.verdict == Verdict::WontFit) {
-            together = better;
-            flags.retain(|earlier| earlier.split(' ').next() != change.flags.split(' ').next());
-            flags.push(change.flags);
+        match self {
+            Self::MicroBatch(rows) => set("micro-batch", &mut job.micro_batch, rows),
+            Self::BatchSize(rows) => set("batch-size", &mut job.batch_size, rows),
+            Self::Streaming => set("streaming", &mut job.streaming, Streaming::On),
+            Self::Checkpointing => switch("checkpointing", &mut job.checkpointing),
+            Self::Sharding => set("sharding", &mut job.sharding, Sharding::Fsdp),
+            Self::Optimizer(optimizer) => set("optimizer", &mut job.optimizer, optimizer),
+            Self::NoUpcast => switch("no-upcast", &mut job.no_upcast),
+            Self::Bf16 => set("dtype", &mut job.dtype, Format::Bf16),
+            Self::Lora => set("method", &mut job.method, Method::Lora),
+            Self::Quant(_, quant) if job.task == Task::Evaluate => set("quant", &mut job.quantization.quant, quant),
+            Self::Quant(method, quant) => {
+                [set("method", &mut job.method, method), set("quant", &mut job.quantization.quant, quant)].join(" ")
+            }
+            Self::Layers(layers) => set("layers", &mut job.layers, layers),
+            Self::Rank(rank) => set("rank", &mut job.rank, rank),
+            Self::SeqLen(tokens) => set("seq-len", &mut job.seq_len, tokens),
         }
     }
-    if flags.len() > 1 && remedies.iter().all(|remedy| remedy.verdict == Verdict::WontFit) {
-        remedies.push(remedy("several together", flags.join(" "), &together.1));
+}
+
+/// One kind of change, in strengths from the mildest.
+struct Lever {
+    description: &'static str,
+    changes: Vec<Change>,
+}
+
+/// Least harmful first. `asked` is the job as given, and `job` has its choices filled in.
+fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
+    let halves = |value: usize, times: u32, change: fn(usize) -> Change| -> Vec<Change> {
+        (1..=times).map(|times| value >> times).filter(|&value| value > 0).map(change).collect()
+    };
+    let (trains, rows) = (job.task == Task::Train, job.micro_batch.unwrap_or(1));
+    let (on_quantized, four) = (if job.method == Method::Dora { Method::Dora } else { Method::Qlora }, job.four_bits());
+    let quants =
+        [Quant::Int8, four].into_iter().skip(job.is_quantized().into()).map(|quant| Change::Quant(on_quantized, quant));
+    let moments = [Optimizer::Adamw8, Optimizer::Adamw4].into_iter().filter(|&other| other != job.optimizer());
+    let is_smallest_base = job.is_quantized() && job.quantization.quant != Some(Quant::Int8);
+    let (is_pytorch, may_adapt) = (job.runtime == Runtime::Pytorch, trains && model_layers > 0);
+    let levers = [
+        (trains, "fewer rows at a time: the same updates", halves(rows, 20, Change::MicroBatch)),
+        (job.task == Task::Inference, "fewer sequences at a time", halves(rows, 20, Change::BatchSize)),
+        (
+            job.runtime == Runtime::Tightfit && asked.streaming != Streaming::On,
+            "read weights from disk as needed: the same results",
+            vec![Change::Streaming],
+        ),
+        (trains && !job.checkpointing, "recompute activations: the same updates, slower", vec![Change::Checkpointing]),
+        (job.gpus > 1, "share the weights out among the GPUs", vec![Change::Sharding]),
+        (
+            trains && job.optimizer() != Optimizer::Adamw4 && job.runtime != Runtime::Mlx,
+            "low-bit moments",
+            moments.map(Change::Optimizer).collect(),
+        ),
+        (trains && is_pytorch && !job.no_upcast, "leave a quantized model's floats in 16 bits", vec![Change::NoUpcast]),
+        (!matches!(job.dtype, Some(Format::Bf16 | Format::F16)), "float weights in bf16", vec![Change::Bf16]),
+        (job.trains_weights() || trains && job.method == Method::Dora, "plain adapters", vec![Change::Lora]),
+        (!is_smallest_base, "a quantized base", quants.collect()),
+        (may_adapt, "adapt fewer layers", halves(job.layers.unwrap_or(model_layers), 2, Change::Layers)),
+        (trains, "a lower rank", halves(job.rank, 2, Change::Rank)),
+        (
+            true,
+            "shorter rows: longer ones are cut",
+            halves(job.seq_len, (job.seq_len / 64).max(4).ilog2(), Change::SeqLen),
+        ),
+    ];
+    let useful = levers.into_iter().filter(|(applies, _, changes)| *applies && !changes.is_empty());
+    useful.map(|(_, description, changes)| Lever { description, changes }).collect()
+}
+
+fn changed(job: &Job, changes: &[Change]) -> (Job, String) {
+    let mut job = job.clone();
+    let flags: Vec<_> = changes.iter().map(|change| change.apply(&mut job)).collect();
+    (job, flags.join(" "))
+}
+
+/// Of `plans`, from the mildest, the first with a better verdict, or else the last that lowers the peak.
+fn mildest(than: &Plan, plans: impl Iterator<Item = Alternative>) -> Option<Alternative> {
+    let mut best: Option<Alternative> = None;
+    for other in plans {
+        if other.peak_bytes < best.as_ref().map_or(than.peak_bytes, |best| best.peak_bytes)
+            && best.insert(other).verdict < than.verdict
+        {
+            break;
+        }
     }
-    remedies
+    best
+}
+
+/// The remedies, and the smallest set of them that fits.
+pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> (Vec<Alternative>, Option<Alternative>) {
+    // A change that makes the job invalid, such as a rank for full fine-tuning, is no remedy.
+    let alternative = |description: &str, changes: &[Change]| {
+        let (job, flags) = changed(job, changes);
+        Some(Alternative::new(description, flags, &planner.plan_alone(&job).ok()?))
+    };
+    let levers = levers(job, &plan.job, planner.census.outline.layers().len());
+    let alone = |lever: &Lever| {
+        mildest(plan, lever.changes.iter().filter_map(|&change| alternative(lever.description, &[change])))
+    };
+    let mut remedies: Vec<_> = levers.iter().filter_map(alone).collect();
+    let enough = remedies.iter().find(|remedy| remedy.verdict != Verdict::WontFit).cloned();
+    remedies.extend(smaller_model(planner, job, plan));
+    if plan.verdict != Verdict::WontFit || enough.is_some() {
+        return (remedies, enough.filter(|_| plan.verdict == Verdict::WontFit));
+    }
+    let together = smallest_set(planner, job, &levers).and_then(|set| alternative("the fewest changes that fit", &set));
+    remedies.extend(together.clone());
+    (remedies, together)
+}
+
+/// The fewest levers that fit, the least harmful of those, and each as mild as the others allow.
+fn smallest_set(planner: &Planner<'_>, job: &Job, levers: &[Lever]) -> Option<Vec<Change>> {
+    let fits = |changes: &[Change]| planner.fits(&changed(job, changes).0);
+    let members =
+        |set: u32| levers.iter().enumerate().filter(move |(index, _)| set >> index & 1 == 1).map(|(_, lever)| lever);
+    let strongest = |set| -> Vec<Change> { members(set).filter_map(|lever| lever.changes.last().copied()).collect() };
+
+    // Gathering levers from the least harmful bounds the search, and ends it at once if nothing is enough.
+    let mut all = 0;
+    for index in 0..levers.len() {
+        all |= u32::from(planner.is_valid(&changed(job, &strongest(all | 1 << index)).0)) << index;
+    }
+    if !fits(&strongest(all)) {
+        return None;
+    }
+    let needed = (0..levers.len()).map(|index| 1 << index).filter(|lever| !fits(&strongest(all & !lever))).sum::<u32>();
+    let mut sets: Vec<u32> = (1..1 << levers.len()).filter(|set| set & needed == needed && set & !all == 0).collect();
+    sets.sort_by_key(|set| set.count_ones());
+    let set = sets.into_iter().find(|&set| fits(&strongest(set)))?;
+
+    let mut changes = strongest(set);
+    for (index, lever) in members(set).enumerate().collect::<Vec<_>>().into_iter().rev() {
+        let with = |change| [&changes[..index], &[change], &changes[index + 1..]].concat();
+        changes = lever.changes.iter().map(|&change| with(change)).find(|changes| fits(changes))?;
+    }
+    Some(changes)
+}
+
+/// Only for full rows: another model has another tokenizer.
+fn smaller_model(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Option<Alternative> {
+    planner.census.outline.dimensions().filter(|_| !planner.rows.are_real())?;
+    let alternative = |id: &str| {
+        let outline = Outline::built_in(id).filter(|outline| outline.parameters() < plan.params)?;
+        Some(Alternative::new(
+            "a smaller model",
+            format!("--model {id}"),
+            &planner.for_model(&outline).plan_alone(job).ok()?,
+        ))
+    };
+    mildest(plan, SMALLER_MODELS.into_iter().filter_map(alternative))
 }

@@ -13,5 +13,7 @@ pub use atomic::{AtomicFile, read_json, write_json};
 pub use error::Error;
 pub use header::{Dtype, Header, TensorInfo};
 pub use reader::TensorFile;
+#[doc(hidden)]
+pub use reader::read_exact_at;
 pub use scatter::TensorFileWriter;
 pub use writer::TensorWriter;

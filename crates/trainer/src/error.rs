@@ -14,6 +14,8 @@ pub enum Error {
     #[error("cannot calibrate `{tensor}`: {cause}")]
     Calibration { tensor: String, cause: tightfit_quant_core::Error },
     #[error(transparent)]
+    Plan(#[from] tightfit_planner::Error),
+    #[error(transparent)]
     Adapter(#[from] tightfit_lora::Error),
     #[error(transparent)]
     Optimizer(#[from] tightfit_optim4bit::Error),

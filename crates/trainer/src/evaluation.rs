@@ -1,9 +1,8 @@
 //! The loss on held-out data.
 
-use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Weights};
-use tightfit_planner::Shape;
-use tightfit_transformer::{Adapters, Batch, Capacity, Decoder};
+use tightfit_model::{Architecture, WeightSource};
+use tightfit_planner::{Shape, Workload};
+use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Decoder};
 
 use crate::{Dataset, Error};
 
@@ -19,18 +18,30 @@ pub struct Evaluation {
     pub target_tokens: usize,
 }
 
-/// Evaluates every row of `data`. `progress` is told how many rows are done.
+/// Data that is only evaluated.
+impl Workload for Dataset {
+    fn most_tokens(&self, rows: usize) -> usize {
+        rows.saturating_mul(self.input_extent().0)
+    }
+
+    fn evaluation(&self) -> Option<(usize, usize)> {
+        Some(self.input_extent())
+    }
+}
+
+/// Evaluates every row of `data`, in the passes that a plan with this `seq_len` counts. `progress` is told how many rows are done.
 pub fn evaluate(
     architecture: &Architecture,
-    weights: &Weights,
+    weights: &mut dyn WeightSource,
     adapters: &Adapters,
     data: &Dataset,
+    seq_len: usize,
     progress: &mut dyn FnMut(usize),
 ) -> Result<Evaluation, Error> {
     let (longest, total) = data.input_extent();
-    let shape = Shape::for_evaluation(longest, total, usize::MAX);
-    let ranks = adapters.layers().iter().map(|layer| layer.values().map(Adapter::rank).sum()).max().unwrap_or(0);
-    let capacity = Capacity::new(shape.tokens, shape.longest_row, rayon::current_num_threads()).with_adapters(ranks);
+    let shape = Shape::for_evaluation(longest, total, seq_len.max(longest));
+    let capacity = Capacity::new(shape.tokens, shape.longest_row, rayon::current_num_threads())
+        .with_adapters(AdapterRoom::of(adapters));
     Passes::new(architecture, capacity)?.evaluate(weights, adapters, data, progress)
 }
 
@@ -50,7 +61,7 @@ impl<'a> Passes<'a> {
 
     pub fn evaluate(
         &mut self,
-        mut weights: &Weights,
+        weights: &mut dyn WeightSource,
         adapters: &Adapters,
         data: &Dataset,
         progress: &mut dyn FnMut(usize),
@@ -59,7 +70,7 @@ impl<'a> Passes<'a> {
         for row in 0..data.rows() {
             data.add_to(&mut self.batch, row);
             if row + 1 == data.rows() || self.batch.tokens() + data.inputs(row + 1) > self.tokens {
-                total += self.decoder.loss(&mut weights, adapters, &self.batch)?;
+                total += self.decoder.loss(weights, adapters, &self.batch)?;
                 self.batch.clear();
                 progress(row + 1);
             }

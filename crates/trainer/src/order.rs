@@ -66,10 +66,6 @@ impl<'a> Curriculum<'a> {
 }
 
 impl Workload for Curriculum<'_> {
-    fn longest_row(&self) -> usize {
-        self.most_tokens(1)
-    }
-
     fn most_tokens(&self, rows: usize) -> usize {
         let tokens = |pass: &[usize]| pass.iter().map(|&row| self.data.inputs(row)).sum();
         let largest = self.largest(|update| update.chunks(rows.max(1)).map(tokens).max().unwrap_or(0));

@@ -3,18 +3,18 @@
 use std::path::Path;
 
 use tightfit_lora::{Adapter, save_peft};
-use tightfit_model::{Checkpoint, CheckpointWriter, Slots, Weights};
+use tightfit_model::{Base, Checkpoint, CheckpointWriter, Slot, Slots, TensorSpec, WeightSource};
 use tightfit_optim4bit::half::bf16;
 use tightfit_optim4bit::{Adam, Group, Handle};
-use tightfit_planner::Recipe;
-use tightfit_quant_core::Random;
+use tightfit_planner::{Method, Recipe};
+use tightfit_quant_core::{Random, Scratch};
 use tightfit_transformer::{Adapters, Gradients};
 
 use crate::{Error, Settings};
 
 #[derive(Debug)]
 pub(crate) struct Parameters {
-    pub weights: Weights,
+    pub weights: Base,
     pub adapters: Adapters,
     pub gradients: Gradients,
     optimizer: Adam,
@@ -25,26 +25,36 @@ pub(crate) struct Parameters {
 }
 
 impl Parameters {
-    pub fn new(checkpoint: &Checkpoint, recipe: &Recipe, settings: &Settings) -> Result<Self, Error> {
-        let (architecture, weights) = (checkpoint.architecture(), checkpoint.load(&recipe.storage)?);
+    pub fn new(
+        checkpoint: &Checkpoint,
+        recipe: &Recipe<'_>,
+        settings: &Settings,
+        folder: &Path,
+    ) -> Result<Self, Error> {
+        let architecture = checkpoint.architecture();
+        let mut weights = Base::load(checkpoint, &recipe.storage, recipe.tactics.streamed, folder)?;
         let undecayed = tightfit_optim4bit::Settings::default()
-            .with_precision(recipe.job.optimizer.precision())
+            .with_precision(recipe.job.optimizer().precision())
             .with_seed(settings.seed);
         let mut optimizer = Adam::new(undecayed.with_weight_decay(settings.weight_decay))?;
         let vectors = optimizer.add_group(undecayed)?;
 
         let (mut adapters, mut adapter_handles) = (Adapters::new(architecture), Vec::new());
+        let mut dora_scratch = (recipe.job.method == Method::Dora).then(|| Scratch::new(recipe.job.threads));
         for spec in &recipe.adapted {
             let random = Random::new(settings.seed).named(spec.module());
-            let adapter = Adapter::new(spec.shape[1], spec.shape[0], recipe.job.rank, recipe.alpha(), random)?;
-            for (values, matrix) in adapter.tensors().zip(["lora_A", "lora_B"]) {
+            let mut adapter = Adapter::new(spec.shape[1], spec.shape[0], recipe.job.rank, recipe.job.alpha(), random)?;
+            if let Some(scratch) = &mut dora_scratch {
+                adapter = into_dora(adapter, spec, &mut weights, scratch)?;
+            }
+            for (values, matrix) in adapter.tensors().zip(["lora_A", "lora_B", "lora_magnitude_vector"]) {
                 adapter_handles.push(optimizer.add(&format!("{}.{matrix}", spec.module()), values.len())?);
             }
             adapters.insert(spec.slot, adapter);
         }
         let (mut gradients, mut weight_handles) =
             (Gradients::for_adapters(architecture, &adapters), Slots::new(architecture));
-        for spec in &recipe.trained {
+        for spec in recipe.trained {
             let group = if spec.shape.len() == 1 { vectors } else { Group::FIRST };
             weight_handles.insert(spec.slot, optimizer.add_to(group, &spec.name, spec.parameters())?);
             gradients.add_weight(spec);
@@ -60,7 +70,8 @@ impl Parameters {
         for ((&handle, values), gradient) in self.adapter_handles.iter().zip(adapters).zip(&mut gradients) {
             self.optimizer.step_tensor(handle, values, gradient, clip)?;
         }
-        for ((&handle, weight), gradient) in self.weight_handles.values().zip(self.weights.values_mut()).zip(gradients)
+        for ((&handle, weight), gradient) in
+            self.weight_handles.values().zip(self.weights.resident().values_mut()).zip(gradients)
         {
             if let Some(values) = weight.floats_mut::<bf16>() {
                 self.optimizer.step_tensor(handle, values, gradient, clip)?;
@@ -75,16 +86,28 @@ impl Parameters {
     }
 
     /// Writes a PEFT adapter or, if the weights themselves were trained, a whole model.
-    pub fn save(&self, checkpoint: &Checkpoint, recipe: &Recipe, folder: &Path, base_model: &str) -> Result<(), Error> {
+    pub fn save(
+        &mut self,
+        checkpoint: &Checkpoint,
+        recipe: &Recipe<'_>,
+        folder: &Path,
+        base_model: &str,
+    ) -> Result<(), Error> {
         if recipe.trained.is_empty() {
             let modules: Vec<_> = recipe.adapted.iter().map(|spec| spec.module()).zip(self.adapters.values()).collect();
             return Ok(save_peft(folder, base_model, &modules)?);
         }
         let mut writer = CheckpointWriter::create(checkpoint, folder, recipe.storage)?;
-        for spec in &recipe.trained {
-            let weight = self.weights.get(spec.slot).expect("every weight is loaded");
+        for spec in recipe.trained {
+            let weight = self.weights.resident().get(spec.slot).expect("every weight is loaded");
             writer.write_floats(spec, |start, out| weight.decode_into(start, out))?;
         }
         Ok(writer.finish()?)
     }
+}
+
+fn into_dora(adapter: Adapter, spec: &TensorSpec, weights: &mut Base, scratch: &mut Scratch) -> Result<Adapter, Error> {
+    let missing = || tightfit_model::Error::NotLoaded(spec.name.clone());
+    let Slot::Layer(layer, slot) = spec.slot else { return Err(missing().into()) };
+    Ok(adapter.into_dora(weights.layer(layer, None)?.get(slot).ok_or_else(missing)?.matrix(), scratch)?)
 }

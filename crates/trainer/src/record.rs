@@ -28,7 +28,7 @@ pub struct Record {
 }
 
 impl Record {
-    pub(crate) fn new(base_model: &str, recipe: &Recipe, settings: Settings) -> Self {
+    pub(crate) fn new(base_model: &str, recipe: &Recipe<'_>, settings: Settings) -> Self {
         let Storage { quantization, floats: dtype, .. } = recipe.storage;
         Self {
             format_version: VERSION,

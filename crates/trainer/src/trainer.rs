@@ -5,7 +5,7 @@ use std::path::Path;
 use tightfit_lora::Adapter;
 use tightfit_model::Checkpoint;
 use tightfit_optim4bit::{clip_factor, squared_norm};
-use tightfit_planner::Recipe;
+use tightfit_planner::{Plan, Recipe};
 use tightfit_transformer::Gradients;
 
 use crate::evaluation::Passes;
@@ -34,11 +34,11 @@ pub struct Step {
     pub skipped: bool,
 }
 
-/// A run in progress. It allocates what its recipe's plan counted, and a step allocates nothing.
+/// A run in progress. It allocates what its plan counted, and a step allocates nothing.
 #[derive(Debug)]
 pub struct Trainer<'a> {
     checkpoint: &'a Checkpoint,
-    recipe: &'a Recipe,
+    recipe: Recipe<'a>,
     curriculum: Curriculum<'a>,
     order: Order<'a>,
     parameters: Parameters,
@@ -49,9 +49,16 @@ pub struct Trainer<'a> {
 }
 
 impl<'a> Trainer<'a> {
-    /// Loads the weights and starts any adapters. `recipe` comes from a plan for this checkpoint and curriculum.
-    pub fn new(checkpoint: &'a Checkpoint, recipe: &'a Recipe, curriculum: Curriculum<'a>) -> Result<Self, Error> {
-        let parameters = Parameters::new(checkpoint, recipe, &curriculum.settings)?;
+    /// Loads the weights and starts any adapters. `plan` is one for this checkpoint and curriculum.
+    /// If it streams weights that have to be packed first, they go into a nameless file in `folder`.
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        plan: &Plan,
+        curriculum: Curriculum<'a>,
+        folder: &Path,
+    ) -> Result<Self, Error> {
+        let recipe = Recipe::new(plan, checkpoint.architecture())?;
+        let parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder)?;
         Ok(Self {
             checkpoint,
             recipe,
@@ -64,7 +71,7 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    /// The adapters' tensors, in the model's order, with `A` before `B`.
+    /// The adapters' tensors, in the model's order, each as [`Adapter::tensors`] has them.
     pub fn adapter_tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
         self.parameters.adapters.values_mut().flat_map(Adapter::tensors_mut)
     }
@@ -110,10 +117,10 @@ impl<'a> Trainer<'a> {
         let Parameters { weights, adapters, gradients, .. } = &mut self.parameters;
         tightfit_quant_core::parallel::for_each(gradients.tensors_mut(), |gradient| gradient.fill(0.0));
         let mut loss = 0.0;
-        for pass in rows.chunks(self.recipe.micro_batch()) {
+        for pass in rows.chunks(self.recipe.job.micro_batch.unwrap_or(1)) {
             passes.batch.clear();
             pass.iter().for_each(|&row| data.add_to(&mut passes.batch, row));
-            loss += passes.decoder.accumulate(&mut &*weights, adapters, &passes.batch, scale as f32, gradients)?;
+            loss += passes.decoder.accumulate(weights, adapters, &passes.batch, scale as f32, gradients)?;
         }
         Ok((loss * scale, marks().count()))
     }
@@ -123,14 +130,14 @@ impl<'a> Trainer<'a> {
         let Some((data, capacity)) = self.curriculum.evaluation.zip(self.recipe.evaluation) else { return Ok(None) };
         self.passes = None;
         Passes::new(self.checkpoint.architecture(), capacity)?
-            .evaluate(&self.parameters.weights, &self.parameters.adapters, data, progress)
+            .evaluate(&mut self.parameters.weights, &self.parameters.adapters, data, progress)
             .map(Some)
     }
 
     /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or folder that PEFT will load.
     pub fn save(&mut self, folder: &Path, base_model: &str) -> Result<(), Error> {
         self.passes = None;
-        self.parameters.save(self.checkpoint, self.recipe, folder, base_model)?;
-        Record::new(base_model, self.recipe, self.curriculum.settings).write(folder)
+        self.parameters.save(self.checkpoint, &self.recipe, folder, base_model)?;
+        Record::new(base_model, &self.recipe, self.curriculum.settings).write(folder)
     }
 }

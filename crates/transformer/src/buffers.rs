@@ -1,15 +1,16 @@
 //! The one table of activation sizes. The same code counts the buffers for a plan and cuts them for a pass.
 
-use tightfit_model::Dimensions;
+use tightfit_lora::Adapter;
+use tightfit_model::{Dimensions, TABLE_ROWS};
 use tightfit_quant_core::Scratch;
 use tightfit_quant_core::ndarray::ArrayViewMut2;
 use tightfit_quant_core::parallel::AlignedFloats;
 use tightfit_quant_core::simd::LANES;
 
-use crate::Error;
 use crate::error::check_at_most;
-use crate::head::{STATS, VOCABULARY_CHUNK};
+use crate::head::STATS;
 use crate::ops::attention;
+use crate::{Adapters, Error};
 
 pub(crate) type Buffer<'a> = ArrayViewMut2<'a, f32>;
 
@@ -19,7 +20,7 @@ pub struct Capacity {
     pub(crate) tokens: usize,
     pub(crate) longest_row: usize,
     pub(crate) threads: usize,
-    pub(crate) ranks: usize,
+    pub(crate) adapters: AdapterRoom,
     pub(crate) training: Option<Training>,
 }
 
@@ -29,6 +30,36 @@ pub(crate) struct Training {
     pub layers: usize,
     /// The lowest this many of them keep only their input, and run forward again during the backward pass.
     pub recomputed: usize,
+}
+
+/// What the adapters of any one layer come to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AdapterRoom {
+    /// The sum of their ranks.
+    pub ranks: usize,
+    /// The sum of their DoRA magnitudes' lengths.
+    pub magnitudes: usize,
+}
+
+impl AdapterRoom {
+    /// Room for these sums.
+    pub fn new(ranks: usize, magnitudes: usize) -> Self {
+        Self { ranks, magnitudes }
+    }
+
+    /// The room that these adapters need.
+    pub fn of(adapters: &Adapters) -> Self {
+        let most = |size: fn(&Adapter) -> usize| {
+            adapters.layers().iter().map(|layer| layer.values().map(size).sum()).max().unwrap_or(0)
+        };
+        Self::new(most(Adapter::rank), most(|adapter| adapter.magnitudes().map_or(0, <[f32]>::len)))
+    }
+
+    /// The sum of their [`Adapter::saved_len`]s.
+    fn saved_len(self, tokens: usize) -> usize {
+        tokens * self.ranks + (tokens + 1) * self.magnitudes
+    }
 }
 
 /// Bytes that a [`Decoder`](crate::Decoder) takes.
@@ -46,12 +77,18 @@ pub struct Footprint {
 impl Capacity {
     /// Forward passes over batches of up to `tokens`, in rows of up to `longest_row`, on up to `threads`.
     pub fn new(tokens: usize, longest_row: usize, threads: usize) -> Self {
-        Self { tokens, longest_row: longest_row.min(tokens), threads: threads.max(1), ranks: 0, training: None }
+        Self {
+            tokens,
+            longest_row: longest_row.min(tokens),
+            threads: threads.max(1),
+            adapters: AdapterRoom::default(),
+            training: None,
+        }
     }
 
-    /// Adds room for adapters whose ranks sum to at most `ranks` in any one layer.
-    pub fn with_adapters(self, ranks: usize) -> Self {
-        Self { ranks, ..self }
+    /// Adds room for adapters.
+    pub fn with_adapters(self, adapters: AdapterRoom) -> Self {
+        Self { adapters, ..self }
     }
 
     /// Adds room for a backward pass through the last `layers`, of which `recomputed` keep only their input.
@@ -69,7 +106,8 @@ impl Capacity {
     pub fn footprint(&self, sizes: &Dimensions) -> Result<Footprint, Error> {
         // With the limits on a config, these keep every sum within 64 bits.
         check_at_most("the number of tokens in a micro-batch", self.tokens, 1 << 24)?;
-        check_at_most("the sum of a layer's ranks", self.ranks, 1 << 20)?;
+        check_at_most("the sum of a layer's ranks", self.adapters.ranks, 1 << 20)?;
+        check_at_most("the number of a layer's magnitudes", self.adapters.magnitudes, 1 << 24)?;
         check_at_most("the number of threads", self.threads, 1 << 12)?;
         check_at_most(
             "the number of trained layers",
@@ -100,13 +138,13 @@ impl Capacity {
 
     pub(crate) fn tape_len(&self, sizes: &Dimensions, tokens: usize) -> usize {
         let mut len = 0;
-        Tape::new(sizes, self, &mut |width| len += floats(tokens, width));
+        Tape::new(sizes, self, tokens, &mut |rows, width| len += floats(rows, width));
         len
     }
 }
 
 fn logits_width(sizes: &Dimensions) -> usize {
-    VOCABULARY_CHUNK.min(sizes.vocabulary)
+    TABLE_ROWS.min(sizes.vocabulary)
 }
 
 /// Floats in a buffer, rounded so that the next starts on a cache line.
@@ -135,8 +173,15 @@ pub(crate) struct Tape<B> {
 }
 
 impl<B> Tape<B> {
-    /// `take(width)` supplies a buffer of that many floats for each token.
-    pub fn new(sizes: &Dimensions, capacity: &Capacity, take: &mut impl FnMut(usize) -> B) -> Self {
+    /// `supply(rows, width)` gives a buffer of that shape.
+    pub fn new(
+        sizes: &Dimensions,
+        capacity: &Capacity,
+        tokens: usize,
+        supply: &mut impl FnMut(usize, usize) -> B,
+    ) -> Self {
+        let adapters = supply(1, capacity.adapters.saved_len(tokens));
+        let mut take = |width| supply(tokens, width);
         let (queries, keys) = (sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size);
         let backward = usize::from(capacity.training.is_some());
         Self {
@@ -148,7 +193,7 @@ impl<B> Tape<B> {
             mlp_input: take(backward * sizes.hidden),
             gate: take(sizes.intermediate),
             up: take(sizes.intermediate),
-            adapters: take(capacity.ranks),
+            adapters,
         }
     }
 }
@@ -170,6 +215,7 @@ pub(crate) struct Work<B> {
 }
 
 impl<B> Work<B> {
+    /// `take(width)` supplies a buffer of that many floats for each token.
     pub fn new(sizes: &Dimensions, capacity: &Capacity, take: &mut impl FnMut(usize) -> B) -> Self {
         let (queries, backward) = (sizes.heads * sizes.head_size, usize::from(capacity.training.is_some()));
         Self {

@@ -1,19 +1,18 @@
 //! The memory of a pass, and the ways to run one.
 
-use tightfit_lora::Adapter;
 use tightfit_model::{Architecture, Projection};
-use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
+use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, s};
 use tightfit_quant_core::parallel::AlignedFloats;
 use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul};
 
 use crate::buffers::{Buffer, Tape, Training, Work, cut, floats};
 use crate::error::check_at_most;
-use crate::head::Wanted;
+use crate::head::{Wanted, chunks};
 use crate::layer::LayerPass;
 use crate::ops::Cpu;
 use crate::ops::rope::RopeTable;
 use crate::pass::{Pass, Store};
-use crate::{Adapters, Batch, Capacity, Error, Gradients, WeightSource};
+use crate::{AdapterRoom, Adapters, Batch, Capacity, Error, Gradients, WeightSource};
 
 /// All the memory that passes through a model work in. A pass allocates nothing, and runs in the caller's rayon pool.
 #[derive(Debug)]
@@ -47,11 +46,17 @@ impl<'a> Decoder<'a> {
         weights: &mut dyn WeightSource,
         adapters: &Adapters,
         batch: &Batch,
-        out: ArrayViewMut2<'_, f32>,
+        mut out: ArrayViewMut2<'_, f32>,
     ) -> Result<(), Error> {
+        let vocabulary = self.architecture.dimensions().vocabulary;
+        TensorError::check_shape("the output", out.shape(), &[batch.tokens(), vocabulary])?;
         let Some(pass) = self.forward(weights, adapters, batch)? else { return Ok(()) };
-        let head = pass.weights.tensor(pass.architecture.head_slot())?.matrix();
-        Ok(matmul(&[Product::new(pass.work.normed.view(), head.t())], Output::Set(out), pass.cpu.scratch)?)
+        for chunk in chunks(vocabulary) {
+            let (out, head) =
+                (out.slice_mut(s![.., chunk.clone()]), pass.weights.rows(pass.architecture.head_slot(), chunk)?);
+            matmul(&[Product::new(pass.work.normed.view(), head.t())], Output::Set(out), pass.cpu.scratch)?;
+        }
+        Ok(())
     }
 
     /// The cross-entropy, summed over the batch's targets.
@@ -129,8 +134,13 @@ impl<'a> Decoder<'a> {
             return Ok(());
         };
         work.stream.assign(&stream);
-        let layer =
-            LayerPass { architecture, index, weights: weights.layer(index)?, adapters: &none.layers()[index], batch };
+        let layer = LayerPass {
+            architecture,
+            index,
+            weights: weights.layer(index, None)?,
+            adapters: &none.layers()[index],
+            batch,
+        };
         run(&layer, &mut store.tape(index), &mut work, &mut cpu)
     }
 
@@ -177,8 +187,9 @@ impl<'a> Decoder<'a> {
     fn check(&self, adapters: &Adapters, batch: &Batch) -> Result<(), Error> {
         let (sizes, capacity) = (self.architecture.dimensions(), &self.capacity);
         TensorError::check_shape("the list of adapted layers", &[adapters.layers().len()], &[sizes.layers])?;
-        let ranks = adapters.layers().iter().map(|layer| layer.values().map(Adapter::rank).sum()).max();
-        check_at_most("the sum of a layer's ranks", ranks.unwrap_or(0), capacity.ranks)?;
+        let needed = AdapterRoom::of(adapters);
+        check_at_most("the sum of a layer's ranks", needed.ranks, capacity.adapters.ranks)?;
+        check_at_most("the number of a layer's magnitudes", needed.magnitudes, capacity.adapters.magnitudes)?;
         check_at_most("the batch's length", batch.tokens.len(), capacity.tokens)?;
         check_at_most("a row's length", batch.row_lengths.iter().copied().max().unwrap_or(0), capacity.longest_row)?;
         let ids = batch.tokens.iter().map(|&token| token as usize).chain(batch.targets().map(|(_, label)| label));

@@ -9,6 +9,8 @@ pub enum Error {
     Tensor(#[from] tightfit_quant_core::Error),
     #[error(transparent)]
     Adapter(#[from] tightfit_lora::Error),
+    #[error(transparent)]
+    Weights(#[from] tightfit_model::Error),
     #[error("{what} is {actual}, but the most is {most}")]
     TooLarge { what: &'static str, actual: usize, most: usize },
     #[error("the {what} for {slot:?} is missing")]

@@ -3,6 +3,9 @@
 //! The gradient of a row is the probability-weighted mean of the head's rows, less the target's row. That mean is
 //! accumulated against a running maximum, so one pass gives both loss and gradient, and no whole row of logits exists.
 
+use std::ops::Range;
+
+use tightfit_model::{Slot, TABLE_ROWS, WeightSource};
 use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayViewMut2, Axis, s};
 use tightfit_quant_core::simd::Simd;
 use tightfit_quant_core::{Matrix, Output, Product, Scratch, dispatch, matmul, parallel};
@@ -11,13 +14,14 @@ use crate::buffers::{Buffer, Work};
 use crate::ops::softmax;
 use crate::{Batch, Error};
 
-pub(crate) const VOCABULARY_CHUNK: usize = 2048;
 /// For each target: the largest logit so far, the sum of exponentials below it, and the target's logit.
 pub(crate) const STATS: usize = 3;
 const ROWS_PER_TASK: usize = 8;
 
 pub(crate) struct Head<'a> {
-    pub weight: Matrix<'a>,
+    pub weights: &'a mut dyn WeightSource,
+    pub slot: Slot,
+    pub vocabulary: usize,
     pub batch: &'a Batch,
 }
 
@@ -35,7 +39,7 @@ fn flat(buffer: &mut ArrayRef2<f32>) -> &mut [f32] {
 impl Head<'_> {
     /// The summed loss of `work.normed`, which is used up. If wanted, its gradient goes to `work.d_normed`.
     pub fn loss(
-        &self,
+        &mut self,
         work: &mut Work<Buffer<'_>>,
         wanted: Option<Wanted<'_>>,
         scratch: &mut Scratch,
@@ -50,9 +54,10 @@ impl Head<'_> {
         let mut mean = wanted.is_some().then(|| work.d_normed.slice_mut(s![..targets, ..]));
         mean.iter_mut().for_each(|mean| mean.fill(0.0));
 
-        for (first, rows) in self.chunks() {
+        for chunk in chunks(self.vocabulary) {
+            let rows = self.weights.rows(self.slot, chunk.clone())?;
             let mut logits = chunk_logits(&hidden, rows, &mut work.logits, scratch)?;
-            for (row, column) in self.targets_in(first, rows) {
+            for (row, column) in targets_in(self.batch, chunk) {
                 stats[row][2] = logits[[row, column]];
             }
             let means = mean.iter_mut().flat_map(|mean| flat(mean).chunks_mut(ROWS_PER_TASK * width));
@@ -77,23 +82,9 @@ impl Head<'_> {
         Ok(loss)
     }
 
-    /// Each chunk of the head's rows, with the first token in it.
-    fn chunks(&self) -> impl Iterator<Item = (usize, Matrix<'_>)> {
-        let vocabulary = self.weight.dim().0;
-        let rows = move |first| self.weight.rows(first..vocabulary.min(first + VOCABULARY_CHUNK)).expect("in range");
-        (0..vocabulary).step_by(VOCABULARY_CHUNK).map(move |first| (first, rows(first)))
-    }
-
-    /// The place in a chunk's logits of each target that falls in it.
-    fn targets_in(&self, first: usize, rows: Matrix<'_>) -> impl Iterator<Item = (usize, usize)> {
-        let chunk = first..first + rows.dim().0;
-        let targets = self.batch.targets().enumerate();
-        targets.filter(move |(_, (_, label))| chunk.contains(label)).map(move |(row, (_, label))| (row, label - first))
-    }
-
     /// Needs the final statistics, and so the logits a second time.
     fn add_weight_gradient(
-        &self,
+        &mut self,
         hidden: &ArrayRef2<f32>,
         stats: &[[f32; STATS]],
         memory: &mut ArrayRef2<f32>,
@@ -104,9 +95,10 @@ impl Head<'_> {
         tightfit_quant_core::Error::check_shape(
             "the head's gradient",
             d_weight.shape(),
-            &<[usize; 2]>::from(self.weight.dim()),
+            &[self.vocabulary, hidden.ncols()],
         )?;
-        for ((first, rows), d_rows) in self.chunks().zip(d_weight.axis_chunks_iter_mut(Axis(0), VOCABULARY_CHUNK)) {
+        for (chunk, d_rows) in chunks(self.vocabulary).zip(d_weight.axis_chunks_iter_mut(Axis(0), TABLE_ROWS)) {
+            let rows = self.weights.rows(self.slot, chunk.clone())?;
             let mut d_logits = chunk_logits(hidden, rows, memory, scratch)?;
             parallel::for_each(
                 flat(&mut d_logits).chunks_mut(rows.dim().0).zip(stats),
@@ -115,7 +107,7 @@ impl Head<'_> {
                     dispatch!(exponentiate(logits, largest + sum.ln()));
                 },
             );
-            self.targets_in(first, rows).for_each(|place| d_logits[place] -= 1.0);
+            targets_in(self.batch, chunk).for_each(|place| d_logits[place] -= 1.0);
             matmul(&[Product::new(d_logits.t(), hidden.view()).scaled(loss_scale)], Output::Add(d_rows), scratch)?;
         }
         Ok(())
@@ -123,7 +115,7 @@ impl Head<'_> {
 
     /// Finishes each target's gradient from its unnormalised mean, and moves it from the front to its own position.
     fn spread_gradient(
-        &self,
+        &mut self,
         stats: &[[f32; STATS]],
         loss_scale: f32,
         gradient: &mut ArrayRef2<f32>,
@@ -132,7 +124,7 @@ impl Head<'_> {
         let (gradient, width) = (flat(gradient), target_row.len());
         let mut end = gradient.len();
         for ((row, [_, sum, _]), (position, label)) in stats.iter().enumerate().rev().zip(self.batch.targets().rev()) {
-            self.weight.read_row(label, target_row)?;
+            self.weights.rows(self.slot, label..label + 1)?.read_row(0, target_row)?;
             gradient.copy_within(row * width..(row + 1) * width, position * width);
             let (own, after) = gradient[position * width..end].split_at_mut(width);
             own.iter_mut().zip(&*target_row).for_each(|(mean, target)| *mean = (*mean / sum - target) * loss_scale);
@@ -142,6 +134,17 @@ impl Head<'_> {
         gradient[..end].fill(0.0);
         Ok(())
     }
+}
+
+/// The vocabulary, in the pieces that the head is read in.
+pub(crate) fn chunks(vocabulary: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..vocabulary).step_by(TABLE_ROWS).map(move |first| first..vocabulary.min(first + TABLE_ROWS))
+}
+
+/// The place in a chunk's logits of each target that falls in it.
+fn targets_in(batch: &Batch, chunk: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+    let targets = batch.targets().enumerate();
+    targets.filter_map(move |(row, (_, label))| chunk.contains(&label).then(|| (row, label - chunk.start)))
 }
 
 fn chunk_logits<'a>(

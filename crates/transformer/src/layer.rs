@@ -145,7 +145,7 @@ impl LayerPass<'_> {
 
     /// `saved` holds what each of the layer's adapters saves, in the order of the projections.
     fn linear<'s>(&'s self, projection: Projection, saved: &'s mut ArrayRef2<f32>) -> Result<Linear<'s>, Error> {
-        let (tokens, slot) = (saved.nrows(), LayerSlot::Weight(projection));
+        let (tokens, slot) = (self.batch.tokens(), LayerSlot::Weight(projection));
         let earlier = Projection::ALL.iter().take_while(|&&other| other != projection);
         let start =
             earlier.filter_map(|&other| self.adapters.get(LayerSlot::Weight(other))).map(|a| a.saved_len(tokens)).sum();

@@ -11,7 +11,8 @@ mod parameters;
 mod pass;
 
 pub use batch::{Batch, NO_TARGET};
-pub use buffers::{Capacity, Footprint};
+pub use buffers::{AdapterRoom, Capacity, Footprint};
 pub use decoder::Decoder;
 pub use error::Error;
-pub use parameters::{Adapters, Gradients, WeightSource};
+pub use parameters::{Adapters, Gradients};
+pub use tightfit_model::WeightSource;

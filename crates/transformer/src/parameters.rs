@@ -1,33 +1,11 @@
-//! What a pass borrows: weights, adapters and gradients.
+//! What a pass borrows besides the weights: adapters and gradients.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Layer, Slot, Slots, Tensor, TensorSpec, Weights};
+use tightfit_model::{Architecture, Slot, Slots, TensorSpec};
 use tightfit_quant_core::ndarray::Array2;
-
-use crate::Error;
 
 /// Each adapter sits in the slot of the weight that it adapts.
 pub type Adapters = Slots<Adapter>;
-
-/// Lends weights to a pass, a layer at a time, so that they need not all be in memory.
-pub trait WeightSource {
-    /// The weights of one layer.
-    fn layer(&mut self, index: usize) -> Result<&Layer<Tensor>, Error>;
-
-    /// One tensor.
-    fn tensor(&mut self, slot: Slot) -> Result<&Tensor, Error>;
-}
-
-impl WeightSource for &Weights {
-    fn layer(&mut self, index: usize) -> Result<&Layer<Tensor>, Error> {
-        let too_large = Error::TooLarge { what: "the number of layers", actual: index + 1, most: self.layers().len() };
-        self.layers().get(index).ok_or(too_large)
-    }
-
-    fn tensor(&mut self, slot: Slot) -> Result<&Tensor, Error> {
-        self.get(slot).ok_or(Error::Missing { what: "weight", slot })
-    }
-}
 
 /// Accumulated gradients. What has no entry is frozen.
 #[derive(Clone, Debug, PartialEq)]

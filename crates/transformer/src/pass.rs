@@ -28,7 +28,7 @@ impl Store<'_> {
         let sizes = self.architecture.dimensions();
         let mut memory =
             &mut self.tapes[layer.saturating_sub(self.first_kept) * self.capacity.tape_len(sizes, self.tokens)..];
-        Tape::new(sizes, self.capacity, &mut |width| cut(&mut memory, self.tokens, width))
+        Tape::new(sizes, self.capacity, self.tokens, &mut |rows, width| cut(&mut memory, rows, width))
     }
 
     /// Where a recomputed layer's input waits.
@@ -52,40 +52,47 @@ pub(crate) struct Pass<'a> {
 impl Pass<'_> {
     pub fn forward(&mut self) -> Result<(), Error> {
         let Self { architecture, weights, adapters, batch, work, store, cpu } = self;
-        let embedding = weights.tensor(Slot::Embedding)?.matrix();
         for (row, &token) in work.stream.rows_mut().into_iter().zip(&batch.tokens) {
-            embedding.read_row(token as usize, row.into_slice().expect("buffers are row-major"))?;
+            weights
+                .rows(Slot::Embedding, token as usize..token as usize + 1)?
+                .read_row(0, row.into_slice().expect("buffers are row-major"))?;
         }
         for (index, adapters) in adapters.layers().iter().enumerate() {
             if let Some(mut input) = store.input(index) {
                 copy(&work.stream, &mut input);
             }
-            let layer = LayerPass { architecture, index, weights: weights.layer(index)?, adapters, batch };
+            // After the last layer comes the backward pass, or the next batch.
+            let after = if store.capacity.training.is_some() { index.checked_sub(1) } else { Some(0) };
+            let next = Some(index + 1).filter(|&next| next < architecture.dimensions().layers).or(after);
+            let layer = LayerPass { architecture, index, weights: weights.layer(index, next)?, adapters, batch };
             layer.forward(&mut store.tape(index), work, cpu)?;
         }
-        norm(architecture, Slot::FinalNorm, Some(weights.tensor(Slot::FinalNorm)?))?
-            .forward(&work.stream, &mut work.normed);
+        norm(architecture, Slot::FinalNorm, Some(weights.final_norm()?))?.forward(&work.stream, &mut work.normed);
         Ok(())
     }
 
     pub fn head_loss(&mut self, wanted: Option<Wanted<'_>>) -> Result<f64, Error> {
-        let (weight, sizes) =
-            (self.weights.tensor(self.architecture.head_slot())?.matrix(), self.architecture.dimensions());
-        TensorError::check_shape("the head", &<[usize; 2]>::from(weight.dim()), &[sizes.vocabulary, sizes.hidden])?;
-        Head { weight, batch: self.batch }.loss(&mut self.work, wanted, self.cpu.scratch)
+        let (slot, vocabulary) = (self.architecture.head_slot(), self.architecture.dimensions().vocabulary);
+        Head { weights: self.weights, slot, vocabulary, batch: self.batch }.loss(
+            &mut self.work,
+            wanted,
+            self.cpu.scratch,
+        )
     }
 
     pub fn backward(&mut self, gradients: &mut Gradients) -> Result<(), Error> {
         let Self { architecture, weights, adapters, batch, work, store, cpu } = self;
         work.d_stream.fill(0.0);
-        let final_norm = norm(architecture, Slot::FinalNorm, Some(weights.tensor(Slot::FinalNorm)?))?;
+        let final_norm = norm(architecture, Slot::FinalNorm, Some(weights.final_norm()?))?;
         final_norm.backward(&work.stream, &mut work.d_normed, &mut work.d_stream);
         add_row_sum(&work.d_normed, gradients.weights.get_mut(Slot::FinalNorm), cpu.scratch)?;
 
         let lowest = adapters.layers().len() - gradients.depth();
         let trains_embedding = gradients.weights.get(Slot::Embedding).is_some();
         for (index, adapters) in adapters.layers().iter().enumerate().skip(lowest).rev() {
-            let layer = LayerPass { architecture, index, weights: weights.layer(index)?, adapters, batch };
+            let next = if index > lowest { index - 1 } else { usize::from(index == 0) };
+            let next = Some(next).filter(|&next| next < architecture.dimensions().layers);
+            let layer = LayerPass { architecture, index, weights: weights.layer(index, next)?, adapters, batch };
             if let Some(input) = store.input(index) {
                 copy(&input, &mut work.stream);
                 layer.recompute(&mut store.tape(index), work, cpu)?;

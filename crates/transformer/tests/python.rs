@@ -5,7 +5,7 @@ use tightfit_model::{Architecture, Checkpoint, Slot, Storage, Weights};
 use tightfit_quant_core::ndarray::{Array2, s};
 use tightfit_quant_core::{Code, Scheme};
 use tightfit_testkit::{Tensors, assert_close, assert_error, assert_relative, fixture, read_json};
-use tightfit_transformer::{Adapters, Batch, Capacity, Decoder, Gradients, NO_TARGET};
+use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Decoder, Gradients, NO_TARGET};
 
 const MODELS: [&str; 2] = ["llama", "llama-biased"];
 
@@ -35,8 +35,12 @@ struct Model {
 impl Model {
     /// `adapts` chooses the slots that get PEFT's adapter.
     fn load(name: &str, quantization: Option<Scheme>, adapts: impl Fn(Slot) -> bool) -> Self {
+        Self::load_with(name, "adapter", quantization, adapts)
+    }
+
+    fn load_with(name: &str, adapter: &str, quantization: Option<Scheme>, adapts: impl Fn(Slot) -> bool) -> Self {
         let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
-        let peft = PeftAdapter::open(&fixture(&format!("{name}-adapter"))).unwrap();
+        let peft = PeftAdapter::open(&fixture(&format!("{name}-{adapter}"))).unwrap();
         let (architecture, mut adapters) =
             (checkpoint.architecture().clone(), Adapters::new(checkpoint.architecture()));
         for spec in architecture.tensors().iter().filter(|spec| spec.is_projection() && adapts(spec.slot)) {
@@ -81,6 +85,10 @@ impl Model {
                     let (ours, module) = (gradients.adapters.get(spec.slot).unwrap(), spec.module());
                     assert_relative(module, ours.a(), &expected(&format!("{module}.lora_A.weight")), 1e-4);
                     assert_relative(module, ours.b(), &expected(&format!("{module}.lora_B.weight")), 1e-4);
+                    if run.ends_with("dora") {
+                        let theirs = expected(&format!("{module}.lora_magnitude_vector.weight"));
+                        assert_relative(module, ours.magnitudes().unwrap(), &theirs, 1e-4);
+                    }
                 }
             }
         }
@@ -88,7 +96,7 @@ impl Model {
 }
 
 fn forward(threads: usize) -> Capacity {
-    Capacity::new(200, 100, threads).with_adapters(21)
+    Capacity::new(200, 100, threads).with_adapters(AdapterRoom::new(21, 512))
 }
 
 fn training(threads: usize, recomputed: usize) -> Capacity {
@@ -111,8 +119,18 @@ fn qlora_matches_peft_on_bitsandbytes() {
 }
 
 #[test]
+fn dora_matches_peft_on_floats_and_on_bitsandbytes() {
+    MODELS.iter().for_each(|name| Model::load_with(name, "dora", None, |_| true).check(name, "dora"));
+    Model::load_with("llama", "dora", Some(Scheme::new(Code::Nf4)), |_| true).check("llama", "qdora");
+}
+
+#[test]
 fn threads_and_recomputation_do_not_change_a_bit() {
-    let model = Model::load("llama", Some(Scheme::new(Code::Nf4)), |_| true);
+    ["adapter", "dora"].into_iter().for_each(compare_threads_and_recomputation);
+}
+
+fn compare_threads_and_recomputation(adapter: &str) {
+    let model = Model::load_with("llama", adapter, Some(Scheme::new(Code::Nf4)), |_| true);
     let run = |threads, recomputed| {
         let (pool, mut gradients) =
             (rayon::ThreadPoolBuilder::new().num_threads(threads).build(), model.zero_gradients(true));
@@ -138,7 +156,7 @@ fn what_does_not_fit_is_refused() {
     };
     assert_error(loss(forward(1), vec![(1, 1); 101]), &["row's length is 101"]);
     assert_error(loss(forward(1), vec![(1, 300)]), &["token id is 300"]);
-    assert_error(loss(forward(1).with_adapters(20), vec![(1, 1)]), &["ranks is 21"]);
+    assert_error(loss(forward(1).with_adapters(AdapterRoom::new(20, 0)), vec![(1, 1)]), &["ranks is 21"]);
     assert_error(loss(Capacity::new(usize::MAX, 1, 1), vec![]), &["tokens"]);
     assert_eq!(loss(forward(1), vec![]).unwrap() + loss(forward(1), vec![(1, NO_TARGET)]).unwrap(), 0.0);
     let mut decoder = Decoder::new(&model.architecture, forward(1)).unwrap();

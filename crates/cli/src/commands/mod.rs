@@ -10,10 +10,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use tightfit_model::Architecture;
-use tightfit_planner::Ceiling;
+use tightfit_planner::{Ceiling, Plan, Verdict};
 use tightfit_trainer::{DataReport, Dataset, Tokenizer};
 
-use crate::terminal::{self, count};
+use crate::report;
+use crate::terminal::{self, count, print};
 
 /// Runs all of `work` inside a pool, so that the thread that hands out tasks also takes them.
 fn in_pool(threads: usize, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
@@ -26,6 +27,15 @@ fn ceiling(budget: Option<usize>) -> Result<Ceiling> {
         .map(Ceiling::budget)
         .or_else(Ceiling::this_machine)
         .context("cannot tell how much memory is free. Pass --budget")
+}
+
+/// The plan if it fits. Otherwise it is printed, and the command fails.
+fn fitting(model: &str, architecture: &Architecture, plan: Plan, json: bool) -> Result<Plan> {
+    if plan.verdict == Verdict::WontFit {
+        let text = report::plan_text(model, architecture.as_ref(), &plan);
+        print(if json { report::plan_json(model, &plan).to_string() } else { text })?;
+    }
+    Ok(report::require_fit(&plan).map(|()| plan)?)
 }
 
 /// Reads a data file, and says what was found.

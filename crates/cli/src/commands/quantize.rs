@@ -8,7 +8,7 @@ use crate::args::QuantizeOptions;
 use crate::output::OutputFolder;
 use crate::source::Source;
 use crate::terminal::{self, bytes, count, print};
-use crate::{BAD_USAGE, Refusal, process};
+use crate::{Refusal, process};
 
 pub fn run(options: &QuantizeOptions, json: bool) -> Result<()> {
     super::in_pool(options.threads.count(), || write(options, json))
@@ -25,8 +25,7 @@ fn calibration_data(options: &QuantizeOptions, source: &Source) -> Result<Option
 
 fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
     let quantization = options.base.quantization();
-    let nothing =
-        Refusal { code: BAD_USAGE, message: "--quant none leaves nothing to do. Choose nf4, fp4, int4 or int8".into() };
+    let nothing = Refusal::bad_usage("--quant none leaves nothing to do. Choose nf4, fp4, int4 or int8");
     let scheme = quantization.scheme(quantization.quant.unwrap_or(Quant::Nf4))?.ok_or(nothing)?;
     let out = OutputFolder::claim(&options.out, options.overwrite)?;
     let source = Source::resolve(&options.model)?;

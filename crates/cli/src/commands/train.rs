@@ -1,9 +1,9 @@
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 use tightfit_model::{Architecture, CheckpointWriter};
-use tightfit_planner::{Ceiling, Job, Method, Phase, Plan, Planner, Verdict};
+use tightfit_planner::{Ceiling, Job, Method, Plan, Planner};
 use tightfit_quant_core::Isa;
 use tightfit_trainer::{Curriculum, DataReport, Dataset, Settings, Trainer};
 
@@ -11,15 +11,21 @@ use crate::args::TrainOptions;
 use crate::output::OutputFolder;
 use crate::source::Source;
 use crate::terminal::{bytes, count, duration, print};
-use crate::{process, report};
+use crate::{Refusal, process, report};
 
 pub fn run(options: &TrainOptions, json: bool) -> Result<()> {
-    let job = options.job.job();
+    let mut jobs = options.job.jobs();
+    let (Some(job), None) = (jobs.next(), jobs.next()) else {
+        bail!(Refusal::bad_usage(
+            "train takes one --rank, --seq-len and --micro-batch. Compare lists with tightfit plan"
+        ));
+    };
     super::in_pool(job.threads, || train(options, &job, json))
 }
 
 fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
-    let (ceiling, out) = (super::ceiling(options.job.budget)?, OutputFolder::claim(&options.out, options.overwrite)?);
+    let (ceiling, out) =
+        (super::ceiling(options.job.resources.budget)?, OutputFolder::claim(&options.out, options.overwrite)?);
     let source = Source::resolve(&options.model)?;
     let architecture = source.architecture()?;
     let settings = options.settings.settings(&architecture, job.method);
@@ -27,14 +33,10 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
     settings.validate()?;
 
     let (data, data_report, held_out) = prepare(options, &source, &architecture, job.seq_len)?;
-    let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size)?;
+    let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?;
     let plan_for = |architecture: &Architecture| -> Result<Plan> {
         let plan = make_plan(architecture, job, &curriculum, ceiling.clone())?;
-        if plan.verdict == Verdict::WontFit {
-            let text = report::plan_text(&options.model, architecture, job.method, &plan);
-            print(if json { report::plan_json(&options.model, &plan).to_string() } else { text })?;
-        }
-        Ok(report::require_fit(&plan).map(|()| plan)?)
+        super::fitting(&options.model, architecture, plan, json)
     };
     // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
     plan_for(&architecture)?;
@@ -44,10 +46,10 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
         CheckpointWriter::check_destination(&checkpoint, out.path())?;
     }
     let plan = plan_for(checkpoint.architecture())?;
-    note!("\n{}\n", report::plan_text(&options.model, checkpoint.architecture(), job.method, &plan));
+    note!("\n{}\n", report::plan_text(&options.model, checkpoint.architecture().as_ref(), &plan));
     describe_run(&curriculum, &settings, job);
 
-    let mut trainer = Trainer::new(&checkpoint, &plan.recipe, curriculum)?;
+    let mut trainer = Trainer::new(&checkpoint, &plan, curriculum, out.path())?;
     let evaluate = |trainer: &mut Trainer<'_>| -> Result<Option<f64>> {
         let Some(data) = &held_out else { return Ok(None) };
         Ok(super::with_row_progress(data.rows(), |progress| trainer.evaluate(progress))?.map(|result| result.loss))
@@ -70,7 +72,7 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
             "losses": progress.losses,
             "eval_loss_before": before,
             "eval_loss_after": after,
-            "planned_peak_bytes": plan.peak_bytes(),
+            "planned_peak_bytes": plan.peak_bytes,
             "peak_rss_bytes": peak,
             "settings": settings,
             "plan": report::plan_json(&options.model, &plan),
@@ -81,7 +83,7 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
     if let Some((before, after)) = before.zip(after) {
         print(format!("Evaluation loss: {before:.4} before, {after:.4} after"))?;
     }
-    print(format!("Peak memory: {} planned, {} measured", bytes(plan.peak_bytes()), peak.map_or("not".into(), bytes)))?;
+    print(format!("Peak memory: {} planned, {} measured", bytes(plan.peak_bytes), peak.map_or("not".into(), bytes)))?;
     print(format!("The {} is in {}", if is_full { "model" } else { "adapter" }, out.path().display()))
 }
 
@@ -103,18 +105,9 @@ fn prepare(
 }
 
 fn make_plan(architecture: &Architecture, job: &Job, curriculum: &Curriculum<'_>, ceiling: Ceiling) -> Result<Plan> {
-    let (data, overhead) = (curriculum.bytes(), process::overhead_from_now(architecture, job.threads, curriculum.bytes()));
-    // Tokenizing is over, so its peak is known.
-    let tokenizer = match process::peak_resident_bytes() {
-        Some(peak) => peak.saturating_sub(data + overhead),
-        None => process::expected_tokenizer_bytes(architecture, job.threads),
-    };
-    let planner = Planner::new(architecture, ceiling)
-        .with_workload(curriculum)
-        .with_component("tokenizer", tokenizer, Some(Phase::Prepare))
-        .with_component("data", data + size_of::<f32>() * curriculum.steps(), None)
-        .with_component("process", overhead, None);
-    Ok(planner.plan(job)?)
+    let data = curriculum.bytes() + size_of::<f32>() * curriculum.steps();
+    let planner = Planner::new(architecture, ceiling).with_workload(curriculum).with_component("data", data, None);
+    Ok(process::from_now(planner, architecture.as_ref(), job.threads, curriculum.bytes()).plan(job)?)
 }
 
 fn describe_run(curriculum: &Curriculum<'_>, settings: &Settings, job: &Job) {

@@ -1,5 +1,7 @@
 //! The command as a user runs it, on the tiny fixture models and with no network.
 
+#[cfg(target_os = "linux")]
+mod budget;
 mod hub;
 mod plan;
 mod quantize;

@@ -1,3 +1,5 @@
+use serde_json::Value;
+
 use crate::{Sandbox, number};
 
 #[test]
@@ -16,18 +18,71 @@ fn a_config_alone_gives_the_folders_plan_and_the_components_sum_to_the_peak() {
 
 #[test]
 fn a_job_that_does_not_fit_exits_3_and_each_remedy_gives_its_stated_peak() {
-    let (sandbox, job) = (Sandbox::new(), "plan model --seq-len 20000 --budget 150MB --json");
-    let plan: serde_json::Value = serde_json::from_str(&sandbox.fails(job, 3, &["150.0 MB"]).stdout).unwrap();
-    assert_eq!(plan["verdict"], "wont_fit");
-    let remedies = plan["remedies"].as_array().unwrap();
-    assert!(remedies.len() > 3);
-    for remedy in remedies {
-        let again = sandbox.run(&format!("{job} {}", remedy["flags"].as_str().unwrap()));
-        assert_eq!(
-            serde_json::from_str::<serde_json::Value>(&again.stdout).unwrap()["peak_bytes"],
-            remedy["peak_bytes"]
+    let sandbox = Sandbox::new();
+    let jobs = [
+        "model --seq-len 20000 --micro-batch 4 --budget 150MB",
+        "Llama-3.1-8B --method full --optimizer adamw32 --budget 16GB",
+        "Mistral-7B-v0.1 --method dora --seq-len 4096 --device rtx3060-12gb",
+        "70B --inference --context 32768 --batch-size 8 --runtime mlx --device mac-64gb",
+    ];
+    for job in jobs {
+        let job = format!("plan {job} --json");
+        let plan: Value = serde_json::from_str(&sandbox.fails(&job, 3, &["smallest budget"]).stdout).unwrap();
+        let remedies = plan["remedies"].as_array().unwrap();
+        assert!(
+            plan["verdict"] == "wont_fit" && remedies.len() > 3 && plan["smallest_set"]["verdict"] != "wont_fit",
+            "{plan}"
         );
+        for remedy in remedies {
+            let again = sandbox.run(&format!("{job} {}", remedy["flags"].as_str().unwrap()));
+            let again: Value = serde_json::from_str(&again.stdout).unwrap();
+            assert_eq!((&again["peak_bytes"], &again["verdict"]), (&remedy["peak_bytes"], &remedy["verdict"]));
+        }
     }
+}
+
+#[test]
+fn a_prequantized_folder_is_planned_from_its_headers() {
+    let sandbox = Sandbox::new();
+    sandbox.json("quantize model --out packed --quant int8");
+    let (stored, asked) = (sandbox.json("plan packed"), sandbox.json("plan model --quant int8"));
+    assert_eq!((&stored["components"], &stored["params"]), (&asked["components"], &asked["params"]));
+}
+
+#[test]
+fn a_header_or_a_file_of_shapes_is_a_model() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.json("plan model/model.safetensors")["params"], sandbox.json("plan model")["params"]);
+    std::fs::write(sandbox.path("shapes.json"), "[[64, 32], [8, 64]]").unwrap();
+    assert_eq!(sandbox.json("plan shapes.json")["components"], sandbox.json("plan 64x32,8x64")["components"]);
+}
+
+#[test]
+fn a_gpu_implies_pytorch_and_the_ceiling_is_named() {
+    let sandbox = Sandbox::new();
+    let plan = sandbox.json("plan Qwen/Qwen3-0.6B --device rtx3060-12gb");
+    assert_eq!((&plan["job"]["runtime"], &plan["job"]["optimizer"]), (&"pytorch".into(), &"adamw32".into()));
+    assert!(
+        plan["ceiling"]["source"].as_str().unwrap().contains("rtx3060-12gb") && number(&plan["reserve_bytes"]) > 0.0
+    );
+    sandbox.fails("plan 7B --device t4 --runtime tightfit", 2, &["t4-16gb", "pytorch"]);
+    assert!(sandbox.run("plan --list-devices").stdout.contains("rtx3060-12gb"));
+    assert!(sandbox.run("plan --list-models").stdout.contains("8,030,261,248"));
+}
+
+#[test]
+fn lists_give_a_grid_of_plans() {
+    let (sandbox, lists) = (Sandbox::new(), "--rank 2,4 --seq-len 64,128,256 --micro-batch 1,8");
+    let plan = sandbox.json(&format!("plan model {lists}"));
+    let grid = plan["grid"].as_array().unwrap();
+    assert_eq!(grid.len(), 12);
+    for cell in grid {
+        let options =
+            format!("--rank {} --seq-len {} --micro-batch {}", cell["rank"], cell["seq_len"], cell["micro_batch"]);
+        assert_eq!(sandbox.json(&format!("plan model {options}"))["peak_bytes"], cell["peak_bytes"]);
+    }
+    assert!(sandbox.run(&format!("plan model {lists}")).stdout.contains("256 tokens"));
+    sandbox.fails(&format!("train model --data chats.jsonl --out out {lists}"), 2, &["one --rank"]);
 }
 
 #[test]

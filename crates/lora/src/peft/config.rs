@@ -25,6 +25,7 @@ const HARMLESS: [&str; 11] = [
 #[derive(Debug)]
 pub(super) struct Config {
     pub base_model: Option<String>,
+    pub is_dora: bool,
     rank: Overridden<usize>,
     alpha: Overridden<f64>,
     rank_stabilized: bool,
@@ -96,6 +97,7 @@ impl Config {
         }
         let mut config = Self {
             base_model: None,
+            is_dora: false,
             rank: Overridden(8, Vec::new()),
             alpha: Overridden(8.0, Vec::new()),
             rank_stabilized: false,
@@ -123,6 +125,7 @@ impl Config {
             ("lora_alpha", _) => self.alpha.0 = value.as_f64()?,
             ("rank_pattern", _) => self.rank.1 = overrides(value, count)?,
             ("alpha_pattern", _) => self.alpha.1 = overrides(value, Value::as_f64)?,
+            ("use_dora", _) => self.is_dora = value.as_bool()?,
             ("use_rslora", _) => self.rank_stabilized = value.as_bool()?,
             ("target_modules", _) => self.targets = Modules::parse(value)?,
             ("exclude_modules", _) => self.excluded = Modules::parse(value)?,
@@ -162,6 +165,11 @@ pub(super) fn describe<'a>(
 ) -> Result<Value, Error> {
     let no_modules = Error::Setting { name: "the number of adapters", value: "0".into(), needed: "at least 1" };
     let (_, first) = modules.clone().next().ok_or(no_modules)?;
+    if let Some((name, _)) =
+        modules.clone().find(|(_, other)| other.magnitudes().is_some() != first.magnitudes().is_some())
+    {
+        return Err(Error::Setting { name: "the adapter that differs", value: name.into(), needed: "DoRA if any is" });
+    }
     // Some readers insist on an integer.
     let alpha = |adapter: &Adapter| match adapter.alpha() {
         whole if whole == f64::from(whole as i32) => json!(whole as i32),
@@ -179,6 +187,7 @@ pub(super) fn describe<'a>(
         "lora_alpha": alpha(first),
         "rank_pattern": exceptions(&|adapter| json!(adapter.rank())),
         "alpha_pattern": exceptions(&alpha),
+        "use_dora": first.magnitudes().is_some(),
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": true,

@@ -14,9 +14,9 @@ use config::Config;
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
-const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+const SUFFIXES: [&str; 3] = [".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"];
 
-fn keys(module: &str) -> [String; 2] {
+fn keys(module: &str) -> [String; 3] {
     SUFFIXES.map(|suffix| format!("{PREFIX}{module}{suffix}"))
 }
 
@@ -54,9 +54,10 @@ impl PeftAdapter {
         let mut modules = Vec::new();
         for tensor in file.header().tensors() {
             let key = tensor.name();
-            let name = SUFFIXES.iter().find_map(|suffix| key.strip_prefix(PREFIX)?.strip_suffix(suffix));
+            let suffixes = &SUFFIXES[..2 + usize::from(config.is_dora)];
+            let name = suffixes.iter().find_map(|suffix| key.strip_prefix(PREFIX)?.strip_suffix(suffix));
             let name = name.ok_or_else(|| file.tensor_error(key, "is not a LoRA A or B matrix, and cannot be used"))?;
-            let [a, b] = keys(name).map(|key| file.tensor(&key));
+            let [a, b, magnitudes] = keys(name).map(|key| file.tensor(&key));
             let (a, b, rank) = (a?, b?, config.rank(name));
             let (&[a_rank, inputs], &[outputs, b_rank]) = (a.shape(), b.shape()) else {
                 return Err(file.tensor_error(key, "or its partner is not a matrix").into());
@@ -65,6 +66,9 @@ impl PeftAdapter {
                 let problem =
                     format!("and its partner have ranks {a_rank} and {b_rank}, but {CONFIG_FILE} says {rank}");
                 return Err(file.tensor_error(key, problem).into());
+            }
+            if config.is_dora && magnitudes?.shape() != [outputs] {
+                return Err(file.tensor_error(&keys(name)[2], format!("must have shape [{outputs}]")).into());
             }
             if !config.targets(name) {
                 return Err(file.tensor_error(key, format!("is not among the targets in {CONFIG_FILE}")).into());
@@ -93,12 +97,17 @@ impl PeftAdapter {
 
     /// Reads the adapter of the layer at `module`.
     pub fn read(&self, module: &str) -> Result<Adapter, Error> {
-        let [a, b] = keys(module).map(|key| {
+        let [a, b, magnitudes] = keys(module);
+        let [a, b] = [a, b].map(|key| {
             let tensor = self.file.tensor(&key)?;
             let shape = (tensor.shape()[0], tensor.shape()[1]);
             Ok::<_, Error>(Array2::from_shape_vec(shape, self.file.read_finite(tensor)?).expect("checked when opened"))
         });
-        Adapter::from_matrices(a?, b?, self.config.alpha(module))
+        let adapter = Adapter::from_matrices(a?, b?, self.config.alpha(module))?;
+        if !self.config.is_dora {
+            return Ok(adapter);
+        }
+        adapter.with_magnitudes(self.file.read_finite(self.file.tensor(&magnitudes)?)?)
     }
 }
 
@@ -113,8 +122,9 @@ pub fn save_peft(folder: &Path, base_model: &str, modules: &[(impl AsRef<str>, &
 
     let path = folder.join(WEIGHTS_FILE);
     let tensors = modules().flat_map(|(name, adapter)| {
-        let matrices = keys(name).into_iter().zip([adapter.a(), adapter.b()]);
-        matrices.map(|(key, matrix)| TensorInfo::new(key, Dtype::F32, matrix.shape()))
+        let shapes = [adapter.a().shape().to_vec(), adapter.b().shape().to_vec(), vec![adapter.b().nrows()]];
+        let tensors = keys(name).into_iter().zip(shapes).take(adapter.tensors().count());
+        tensors.map(|(key, shape)| TensorInfo::new(key, Dtype::F32, &shape))
     });
     let weights = TensorWriter::new(AtomicFile::create(&path)?, tensors, &[("format", "pt")]).and_then(|mut writer| {
         for values in modules().flat_map(|(_, adapter)| adapter.tensors()) {

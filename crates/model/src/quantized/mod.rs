@@ -4,7 +4,7 @@ mod bitsandbytes;
 mod native;
 
 use serde_json::Value;
-use tightfit_quant_core::{PackedTensor, Part, Scheme};
+use tightfit_quant_core::{Code, Grouping, PackedTensor, Part, Scheme, Symmetry};
 use tightfit_store::{TensorFileWriter, TensorInfo};
 
 use crate::config::Fields;
@@ -12,6 +12,7 @@ use crate::files::Files;
 use crate::{Error, TensorSpec};
 
 pub(crate) const CONFIG_FIELD: &str = "quantization_config";
+pub(crate) const MLX_FIELD: &str = "quantization";
 
 /// How a scheme's tensors are named and laid out.
 pub(crate) trait Layout: Sync {
@@ -68,6 +69,25 @@ pub(crate) fn configured(config: Fields<'_>) -> Result<Option<Scheme>, Error> {
             format!("is \"{other}\", which is not supported. Use a bitsandbytes or an unquantized model"),
         )),
     }
+}
+
+/// For a plan: the scheme that is nearest in size to another tool's quantization, if any is, and a note on it.
+pub(crate) fn foreign(config: Fields<'_>) -> Result<Option<(Option<Scheme>, String)>, Error> {
+    let Some(fields) = config.object(CONFIG_FIELD)?.or(config.object(MLX_FIELD)?) else { return Ok(None) };
+    let method = match fields.text("quant_method")? {
+        None if fields.get("group_size").is_some() => "mlx",
+        None | Some(bitsandbytes::METHOD | native::METHOD) => return Ok(None),
+        Some(other) => other,
+    };
+    let code = match fields.get("bits").and_then(Value::as_u64) {
+        Some(..=4) => Code::Int4,
+        Some(..=8) => Code::Int8,
+        _ => return Ok(Some((None, format!("Its {method} weights are counted as floats, as training needs them.")))),
+    };
+    let group = fields.count("group_size", 1 << 20).ok().flatten().map_or(Grouping::Channel, Grouping::Block);
+    let scheme = Scheme::new(code).with_symmetry(Symmetry::Affine).with_grouping(group);
+    let note = format!("Its {method} weights are counted as {}.", tightfit_quant_core::Format::from(scheme));
+    Ok(Some((Some(scheme), note)))
 }
 
 /// A weight's quantized form, if it has one. It is detected per tensor, as a checkpoint may leave any of them in floats.

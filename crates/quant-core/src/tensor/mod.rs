@@ -40,6 +40,20 @@ impl PackedTensor<'static> {
     pub fn pack<'v, D: Dimension>(values: impl AsArray<'v, f32, D>, format: impl Into<Format>) -> Result<Self, Error> {
         Quantizer::new(format).pack(values)
     }
+
+    /// Room to read a checked tensor's [`parts_mut`](Self::parts_mut) back into, with `map_bytes` of nested levels.
+    #[doc(hidden)]
+    pub fn blank(shape: &[usize], format: Format, map_bytes: usize) -> Result<Self, Error> {
+        let layout = Layout::new(format, shape)?;
+        let bytes = |part| if part == Part::NestedMap { map_bytes } else { layout.bytes(part) };
+        Ok(Self { shape: IxDyn(shape), layout, parts: Part::ALL.map(|part| crate::pages::zeros(bytes(part)).into()) })
+    }
+
+    /// Every buffer, the codes first. What is written to them is not checked.
+    #[doc(hidden)]
+    pub fn parts_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.parts.iter_mut().map(|part| part.to_mut().as_mut_slice())
+    }
 }
 
 impl<'a> PackedTensor<'a> {

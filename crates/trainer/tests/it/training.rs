@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use tightfit_model::Checkpoint;
-use tightfit_planner::{Ceiling, Job, Method, Planner};
+use tightfit_planner::{Ceiling, Job, Method, Planner, Streaming};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 use tightfit_trainer::{
     Curriculum, Dataset, Length, Record, Schedule, Settings, Step, Tokenizer, Trainer, evaluate, load_adapters,
@@ -27,10 +27,13 @@ impl Run {
     }
 
     fn with_trainer<R>(&self, work: impl FnOnce(&mut Trainer<'_>) -> R) -> R {
-        let curriculum = Curriculum::new(&self.data, Some(&self.data), self.settings, self.job.batch_size).unwrap();
+        let curriculum = Curriculum::new(&self.data, Some(&self.data), self.settings, self.job.batch_size()).unwrap();
         let planner =
             Planner::new(self.checkpoint.architecture(), Ceiling::budget(usize::MAX)).with_workload(&curriculum);
-        work(&mut Trainer::new(&self.checkpoint, &planner.plan(&self.job).unwrap().recipe, curriculum).unwrap())
+        work(
+            &mut Trainer::new(&self.checkpoint, &planner.plan(&self.job).unwrap(), curriculum, &std::env::temp_dir())
+                .unwrap(),
+        )
     }
 }
 
@@ -44,15 +47,20 @@ fn parameters(trainer: &mut Trainer<'_>) -> Vec<f32> {
 
 #[test]
 fn six_updates_follow_peft_and_pytorch_in_any_split() {
-    for (model, micro_batch) in [("llama", 1), ("llama", 2), ("llama-biased", 3)] {
-        let run = Run::new(model, json!({"micro_batch": micro_batch, "checkpointing": micro_batch == 2}));
-        let start = load_adapters(&fixture(&format!("{model}-adapter")), run.checkpoint.architecture()).unwrap();
+    let cases = [("llama", 1), ("llama", 2), ("llama-biased", 3)];
+    for ((model, micro_batch), (method, folder)) in
+        cases.into_iter().flat_map(|case| [(case, ("lora", "adapter")), (case, ("dora", "dora"))])
+    {
+        let run =
+            Run::new(model, json!({"method": method, "micro_batch": micro_batch, "checkpointing": micro_batch == 2}));
+        let start = load_adapters(&fixture(&format!("{model}-{folder}")), run.checkpoint.architecture()).unwrap();
         let losses: Vec<f32> = run.with_trainer(|trainer| {
             let theirs = start.values().flat_map(|adapter| adapter.tensors());
             trainer.adapter_tensors_mut().zip(theirs).for_each(|(ours, theirs)| ours.copy_from_slice(theirs));
             finish(trainer).iter().map(|step| step.loss as f32).collect()
         });
-        let expected = Tensors::open(fixture(&format!("{model}-expected.safetensors"))).floats("lora.training");
+        let expected =
+            Tensors::open(fixture(&format!("{model}-expected.safetensors"))).floats(&format!("{method}.training"));
         assert_close(model, &losses, &expected, 1e-4);
     }
 }
@@ -81,7 +89,7 @@ fn full_fine_tuning_follows_pytorch_and_saves_the_model_as_trained() {
         let saved = Checkpoint::open(folder.path()).unwrap();
         let (weights, none) =
             (saved.load(&Default::default()).unwrap(), tightfit_transformer::Adapters::new(saved.architecture()));
-        assert_eq!(evaluate(saved.architecture(), &weights, &none, &run.data, &mut |_| {}).unwrap(), after);
+        assert_eq!(evaluate(saved.architecture(), &mut &weights, &none, &run.data, 512, &mut |_| {}).unwrap(), after);
     }
 }
 
@@ -108,6 +116,36 @@ fn a_run_repeats_to_the_bit_and_the_seed_changes_it() {
         pool.install(|| run.with_trainer(|trainer| (finish(trainer), parameters(trainer))))
     };
     assert!(run(1, 0) == run(3, 0) && run(1, 0) != run(1, 1));
+}
+
+#[test]
+fn streaming_changes_no_bit() {
+    let bases = [
+        json!({"method": "lora"}),
+        json!({"dtype": "f16"}),
+        json!({"method": "qlora"}),
+        json!({"method": "dora", "quantization": {"quant": "int8"}}),
+    ];
+    for (model, base) in
+        ["llama", "llama-biased"].into_iter().flat_map(|model| bases.iter().map(move |base| (model, base)))
+    {
+        let run = |streaming, checkpointing, layers| {
+            let mut run = Run::new(model, base.clone());
+            (run.job.streaming, run.job.checkpointing, run.job.layers) = (streaming, checkpointing, layers);
+            run.with_trainer(|trainer| (finish(trainer), parameters(trainer), trainer.evaluate(&mut |_| {}).unwrap()))
+        };
+        assert!(run(Streaming::On, true, None) == run(Streaming::Off, false, None), "{model}: {base}");
+        assert!(run(Streaming::On, false, Some(1)) == run(Streaming::Off, false, Some(1)), "{model}: {base}");
+    }
+}
+
+#[test]
+fn dora_starts_as_the_base() {
+    let before = |method| {
+        Run::new("llama-biased", json!({"method": method}))
+            .with_trainer(|trainer| trainer.step().unwrap().unwrap().loss as f32)
+    };
+    assert_close("first loss", &[before("dora")], &[before("lora")], 1e-5);
 }
 
 #[test]
@@ -164,7 +202,7 @@ fn a_saved_run_evaluates_as_it_did_in_training() {
     let (architecture, record) = (run.checkpoint.architecture(), Record::read(folder.path()).unwrap().unwrap());
     let (weights, adapters) =
         (run.checkpoint.load(&record.storage()).unwrap(), load_adapters(folder.path(), architecture).unwrap());
-    assert_eq!(evaluate(architecture, &weights, &adapters, &run.data, &mut |_| {}).unwrap(), after);
+    assert_eq!(evaluate(architecture, &mut &weights, &adapters, &run.data, 512, &mut |_| {}).unwrap(), after);
     assert!(after.loss < before.loss && adapters.values().count() == 1);
 }
 

@@ -1,9 +1,10 @@
 //! Each operation against its definition in f64, and each backward pass against finite differences of that definition.
 
 use proptest::prelude::*;
+use tightfit_model::{Architecture, Slot, TABLE_ROWS, Tensor, Weights};
 use tightfit_quant_core::Scratch;
 use tightfit_quant_core::ndarray::{Array2, Axis, s};
-use tightfit_testkit::{assert_close, matrix, values};
+use tightfit_testkit::{assert_close, fixture, matrix, values};
 
 use super::Cpu;
 use super::attention::{Attention, Backward, scores_len};
@@ -11,7 +12,7 @@ use super::elementwise::{swiglu, swiglu_backward};
 use super::norm::Norm;
 use super::rope::RopeTable;
 use crate::buffers::Work;
-use crate::head::{Head, STATS, VOCABULARY_CHUNK, Wanted};
+use crate::head::{Head, STATS, Wanted};
 use crate::{Batch, NO_TARGET};
 
 type Exact = Array2<f64>;
@@ -114,12 +115,12 @@ proptest! {
     }
 
     #[test]
-    fn chunked_cross_entropy(labels in prop::collection::vec(prop::option::of(0.0..1.0f64), 1..25), vocabulary in 2..3 * VOCABULARY_CHUNK, width in 1..20usize) {
+    fn chunked_cross_entropy(labels in prop::collection::vec(prop::option::of(0.0..1.0f64), 1..25), vocabulary in 2..3 * TABLE_ROWS, width in 1..20usize) {
         let labels: Vec<_> = labels.iter().map(|label| label.map(|share| (share * vocabulary as f64) as u32)).collect();
         let mut batch = Batch::default();
         batch.push_row(labels.iter().map(|label| (0, label.unwrap_or(NO_TARGET))));
         let (hidden, weight) = (matrix(labels.len(), width, 1) * 3.0, matrix(vocabulary, width, 2));
-        let [mut normed, mut d_normed, mut logits, mut stats] = [width, width, VOCABULARY_CHUNK, STATS].map(|width| Array2::from_elem((labels.len(), width), f32::NAN));
+        let [mut normed, mut d_normed, mut logits, mut stats] = [width, width, TABLE_ROWS, STATS].map(|width| Array2::from_elem((labels.len(), width), f32::NAN));
         normed.assign(&hidden);
         let unused = || tightfit_quant_core::ndarray::ArrayViewMut2::from_shape((0, 0), &mut []).unwrap();
         let mut work = Work {
@@ -128,7 +129,9 @@ proptest! {
         };
         let mut d_weight = Array2::zeros(weight.dim());
         let wanted = Wanted { loss_scale: 0.5, d_weight: Some(&mut d_weight) };
-        let loss = Head { weight: weight.view().into(), batch: &batch }.loss(&mut work, Some(wanted), &mut Scratch::new(2)).unwrap();
+        let mut weights = Weights::new(&Architecture::read(&fixture("llama/config.json")).unwrap());
+        weights.insert(Slot::Head, Tensor::Dense(weight.clone()));
+        let loss = Head { weights: &mut &weights, slot: Slot::Head, vocabulary, batch: &batch }.loss(&mut work, Some(wanted), &mut Scratch::new(2)).unwrap();
 
         let count = labels.len() as f64;
         let definition = |[hidden, weight]: &[Exact; 2]| {

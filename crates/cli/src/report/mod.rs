@@ -1,0 +1,106 @@
+//! A plan, as text and as JSON.
+
+mod comparisons;
+
+use serde_json::{Value, json};
+use tightfit_planner::{Method, Outline, Plan, Runtime, Task, Verdict};
+
+use crate::terminal::{bytes, count};
+use crate::{Refusal, WILL_NOT_FIT};
+pub use comparisons::comparisons_text;
+
+const BAR: f64 = 40.0;
+
+fn job_lines(model: &str, outline: &Outline, plan: &Plan) -> Vec<String> {
+    let (job, rows) = (&plan.job, plan.job.micro_batch.unwrap_or(1));
+    let approximate = if plan.approximate { " (approximate)" } else { "" };
+    let mut lines =
+        vec![format!("Model      {model}: {}, {} parameters{approximate}", outline.family(), count(plan.params))];
+    if job.task == Task::Train {
+        let reason = plan.choice.as_ref().map(|reason| format!(" (auto: {reason})")).unwrap_or_default();
+        let trained = match job.method {
+            Method::Full => "every weight".into(),
+            _ => format!("adapters of rank {}, alpha {}, on {}", job.rank, job.alpha(), job.targets.join(",")),
+        };
+        let packed = format!(", with packed moments on {:.1}% of them", 100.0 * plan.packed_moments_share);
+        lines.extend([
+            format!("Method     {}, base in {}{reason}", job.method, plan.base_format),
+            format!("Trained    {trained}: {} parameters", count(plan.trainable_params)),
+            format!("Optimizer  {}{}", job.optimizer(), if plan.packed_moments_share > 0.0 { &packed } else { "" }),
+            format!(
+                "Batches    batch size {}, micro-batch {rows} (up to {} tokens), rows of up to {} tokens",
+                job.batch_size(),
+                count(plan.shape.tokens),
+                count(job.seq_len)
+            ),
+        ]);
+    } else {
+        let batch = if job.task == Task::Inference { format!("batch size {rows}, ") } else { String::new() };
+        lines.push(format!(
+            "Job        {}: {batch}{} tokens, weights in {}",
+            job.task,
+            count(job.seq_len),
+            plan.base_format
+        ));
+    }
+    lines.push(format!("Runtime    {}: {}", job.runtime, plan.tactics));
+    lines
+}
+
+pub fn plan_text(model: &str, outline: &Outline, plan: &Plan) -> String {
+    let mut lines = job_lines(model, outline, plan);
+    let each = if plan.job.gpus > 1 { format!(", on each of {} GPUs", plan.job.gpus) } else { String::new() };
+    lines.push(format!("\nMemory at its peak, in the {} phase{each}:", plan.peak_phase));
+    let line = |name: &str, size, rest: &str| format!("  {name:<14}{:>10}  {rest}", bytes(size)).trim_end().to_owned();
+    for (name, size) in plan.components.iter() {
+        lines.push(line(name, size, &"#".repeat((BAR * size as f64 / plan.peak_bytes as f64).round() as usize)));
+    }
+    lines.push(line("total", plan.peak_bytes, ""));
+    if plan.reserve_bytes > 0 {
+        lines.push(line(
+            "reserve",
+            plan.reserve_bytes,
+            "for the device's context and allocator; the verdict includes it",
+        ));
+    }
+    let (needed, ceiling) = (bytes(plan.peak_bytes + plan.reserve_bytes), &plan.ceiling);
+    lines.push(format!("\nVerdict    {}: {needed} of {} ({})", plan.verdict, bytes(ceiling.bytes), ceiling.source));
+
+    let mut section = |title: &str, items: Vec<String>| {
+        lines.extend((!items.is_empty()).then(|| format!("\n{title}\n  {}", items.join("\n  "))));
+    };
+    let remedies = plan.remedies.iter().map(|remedy| {
+        format!("{:>10}  {:<12}  {}  ({})", bytes(remedy.peak_bytes), remedy.verdict, remedy.flags, remedy.description)
+    });
+    section("To use less, least harmful first:", remedies.collect());
+    section("This assumes:", plan.assumptions.clone());
+    section("Notes:", plan.notes.clone());
+    lines.join("\n")
+}
+
+pub fn plan_json(model: &str, plan: &Plan) -> Value {
+    let mut object = json!(plan);
+    object["model"] = model.into();
+    object
+}
+
+/// Fails, with its own exit code, if the plan does not fit.
+pub fn require_fit(plan: &Plan) -> Result<(), Refusal> {
+    if plan.verdict != Verdict::WontFit {
+        return Ok(());
+    }
+    let (needed, ceiling) = (plan.peak_bytes + plan.reserve_bytes, &plan.ceiling);
+    // The process's own share is read afresh in each run, and varies a little.
+    let margin = if plan.job.runtime == Runtime::Tightfit { 2 } else { 0 };
+    let budget = format!("The smallest budget that works is --budget {}MB", needed.div_ceil(1_000_000) + margin);
+    let mut fitting =
+        plan.smallest_set.iter().chain(&plan.remedies).filter(|remedy| remedy.verdict != Verdict::WontFit);
+    let advice = fitting.next().map_or("choose a smaller model".into(), |remedy| format!("add {}", remedy.flags));
+    let message = format!(
+        "the run needs {}, but may use {} ({}). {budget}; or {advice}",
+        bytes(needed),
+        bytes(ceiling.bytes),
+        ceiling.source
+    );
+    Err(Refusal { code: WILL_NOT_FIT, message })
+}

@@ -1,0 +1,262 @@
+//! The table of families. Each is written as its differences from another.
+
+use super::When::{Always, Flag, Never};
+use super::{Attention, Experts, Family, Mlp, QueryNorms, Shared, Windows, parts};
+
+const LLAMA: Family = Family {
+    model_type: "llama",
+    runs: false,
+    defaults: "{}",
+    spellings: &[],
+    prefix: "model.",
+    embedding: "embed_tokens",
+    positions: None,
+    layers: "layers",
+    norms: &["input_layernorm", "post_attention_layernorm"],
+    final_norm: Some("norm"),
+    norms_have_biases: false,
+    has_head: true,
+    attention: Attention::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]),
+    multi_query: Never,
+    query_norms: QueryNorms::None,
+    biases: [Flag("attention_bias"), Flag("attention_bias"), Flag("mlp_bias")],
+    mlp: Mlp::Gated(["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]),
+    experts: None,
+    windows: Windows::None,
+    variant: |family, _| Ok(family),
+    layer: |builder| builder.decoder_layer(),
+    extra: |_| Ok(()),
+};
+
+const MISTRAL: Family = Family {
+    model_type: "mistral",
+    defaults: r#"{"num_key_value_heads": 8, "sliding_window": 4096}"#,
+    biases: [Never; 3],
+    windows: Windows::All,
+    ..LLAMA
+};
+
+const QWEN2: Family = Family {
+    model_type: "qwen2",
+    defaults: r#"{"sliding_window": 4096, "max_window_layers": 28}"#,
+    biases: [Always, Never, Never],
+    windows: Windows::Later,
+    ..LLAMA
+};
+
+const QWEN3: Family = Family {
+    model_type: "qwen3",
+    defaults: r#"{"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}"#,
+    query_norms: QueryNorms::EachHead,
+    windows: Windows::Later,
+    ..LLAMA
+};
+
+const GEMMA2: Family = Family {
+    model_type: "gemma2",
+    defaults: r#"{"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": true, "sliding_window": 4096,
+        "sliding_window_pattern": 2}"#,
+    norms: &["input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"],
+    windows: Windows::Pattern,
+    ..LLAMA
+};
+
+const GEMMA3: Family = Family {
+    model_type: "gemma3_text",
+    // Nested configs leave out whatever equals these.
+    defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
+        "sliding_window": 4096, "sliding_window_pattern": 6}"#,
+    query_norms: QueryNorms::EachHead,
+    ..GEMMA2
+};
+
+const GPT2: Family = Family {
+    model_type: "gpt2",
+    defaults: r#"{"tie_word_embeddings": true, "n_positions": 1024}"#,
+    spellings: &[
+        ("hidden_size", "n_embd"),
+        ("intermediate_size", "n_inner"),
+        ("num_hidden_layers", "n_layer"),
+        ("num_attention_heads", "n_head"),
+        ("max_position_embeddings", "n_positions"),
+    ],
+    prefix: "transformer.",
+    embedding: "wte",
+    positions: Some(("wpe", 0)),
+    layers: "h",
+    norms: &["ln_1", "ln_2"],
+    final_norm: Some("ln_f"),
+    norms_have_biases: true,
+    attention: Attention::Fused(["attn.c_attn", "attn.c_proj"]),
+    biases: [Always; 3],
+    mlp: Mlp::Plain(["mlp.c_fc", "mlp.c_proj"]),
+    ..LLAMA
+};
+
+const NEOX: Family = Family {
+    model_type: "gpt_neox",
+    defaults: r#"{"attention_bias": true}"#,
+    prefix: "gpt_neox.",
+    embedding: "embed_in",
+    final_norm: Some("final_layer_norm"),
+    norms_have_biases: true,
+    attention: Attention::Fused(["attention.query_key_value", "attention.dense"]),
+    biases: [Flag("attention_bias"), Flag("attention_bias"), Always],
+    mlp: Mlp::Plain(["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"]),
+    ..LLAMA
+};
+
+const MIXTRAL_EXPERTS: Experts = Experts {
+    count: "num_local_experts",
+    width: "intermediate_size",
+    shared: Shared::None,
+    has_biases: false,
+    is_adapted: true,
+};
+const QWEN_EXPERTS: Experts = Experts { count: "num_experts", width: "moe_intermediate_size", ..MIXTRAL_EXPERTS };
+
+const DEEPSEEK: Family = Family {
+    model_type: "deepseek_v2",
+    defaults: r#"{"q_lora_rank": 1536}"#,
+    attention: Attention::Latent,
+    experts: Some(Experts { count: "n_routed_experts", shared: Shared::Count("n_shared_experts"), ..QWEN_EXPERTS }),
+    ..LLAMA
+};
+
+pub(crate) const FAMILIES: &[Family] = &[
+    Family { runs: true, ..LLAMA },
+    Family { model_type: "granite", ..LLAMA },
+    Family { model_type: "smollm3", defaults: r#"{"tie_word_embeddings": true, "num_key_value_heads": 4}"#, ..LLAMA },
+    MISTRAL,
+    Family {
+        model_type: "mixtral",
+        defaults: r#"{"num_key_value_heads": 8}"#,
+        experts: Some(MIXTRAL_EXPERTS),
+        ..MISTRAL
+    },
+    QWEN2,
+    Family {
+        model_type: "qwen2_moe",
+        experts: Some(Experts { shared: Shared::GatedWidth("shared_expert_intermediate_size"), ..QWEN_EXPERTS }),
+        ..QWEN2
+    },
+    QWEN3,
+    Family { model_type: "qwen3_moe", defaults: r#"{"num_key_value_heads": 4}"#, experts: Some(QWEN_EXPERTS), ..QWEN3 },
+    Family { model_type: "gemma", defaults: r#"{"head_dim": 256, "tie_word_embeddings": true}"#, ..LLAMA },
+    GEMMA2,
+    GEMMA3,
+    Family { model_type: "gemma3", prefix: "model.language_model.", extra: parts::siglip_tower, ..GEMMA3 },
+    Family {
+        model_type: "olmo2",
+        norms: &["post_attention_layernorm", "post_feedforward_layernorm"],
+        query_norms: QueryNorms::AllHeads,
+        ..LLAMA
+    },
+    Family {
+        model_type: "phi",
+        norms: &["input_layernorm"],
+        final_norm: Some("final_layernorm"),
+        norms_have_biases: true,
+        attention: Attention::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.dense"]),
+        biases: [Always; 3],
+        mlp: Mlp::Plain(["mlp.fc1", "mlp.fc2"]),
+        extra: parts::head_bias,
+        ..LLAMA
+    },
+    Family {
+        model_type: "phi3",
+        defaults: "{}",
+        attention: Attention::Fused(["self_attn.qkv_proj", "self_attn.o_proj"]),
+        mlp: Mlp::FusedGate(["mlp.gate_up_proj", "mlp.down_proj"]),
+        ..MISTRAL
+    },
+    Family {
+        model_type: "starcoder2",
+        defaults: r#"{"tie_word_embeddings": true, "use_bias": true, "num_key_value_heads": 2}"#,
+        norms_have_biases: true,
+        biases: [Flag("use_bias"); 3],
+        mlp: GPT2.mlp,
+        ..MISTRAL
+    },
+    GPT2,
+    Family {
+        model_type: "gpt_bigcode",
+        defaults: r#"{"tie_word_embeddings": true, "n_positions": 1024, "multi_query": true}"#,
+        multi_query: Flag("multi_query"),
+        ..GPT2
+    },
+    NEOX,
+    Family {
+        model_type: "falcon",
+        defaults: r#"{"tie_word_embeddings": true, "multi_query": true, "parallel_attn": true}"#,
+        spellings: &[("intermediate_size", "ffn_hidden_size"), ("num_key_value_heads", "num_kv_heads")],
+        prefix: "transformer.",
+        embedding: "word_embeddings",
+        layers: "h",
+        final_norm: Some("ln_f"),
+        attention: Attention::Fused(["self_attention.query_key_value", "self_attention.dense"]),
+        biases: [Flag("bias"); 3],
+        variant: parts::falcon,
+        ..NEOX
+    },
+    Family {
+        model_type: "opt",
+        defaults: r#"{"tie_word_embeddings": true, "enable_bias": true, "do_layer_norm_before": true}"#,
+        spellings: &[("intermediate_size", "ffn_dim"), ("embedding_size", "word_embed_proj_dim")],
+        prefix: "model.decoder.",
+        positions: Some(("embed_positions", 2)),
+        norms: &["self_attn_layer_norm", "final_layer_norm"],
+        final_norm: Some("final_layer_norm"),
+        norms_have_biases: true,
+        attention: Attention::Separate(parts::OPT_ATTENTION),
+        biases: [Flag("enable_bias"); 3],
+        mlp: Mlp::Plain(["fc1", "fc2"]),
+        variant: parts::opt,
+        extra: parts::embedding_projections,
+        ..LLAMA
+    },
+    Family {
+        model_type: "bert",
+        defaults: r#"{"type_vocab_size": 2}"#,
+        spellings: &[],
+        prefix: "",
+        embedding: "embeddings.word_embeddings",
+        positions: Some(("embeddings.position_embeddings", 0)),
+        layers: "encoder.layer",
+        norms: &["attention.output.LayerNorm", "output.LayerNorm"],
+        final_norm: Some("embeddings.LayerNorm"),
+        has_head: false,
+        attention: Attention::Separate([
+            "attention.self.query",
+            "attention.self.key",
+            "attention.self.value",
+            "attention.output.dense",
+        ]),
+        mlp: Mlp::Plain(["intermediate.dense", "output.dense"]),
+        extra: parts::bert_pooler,
+        ..GPT2
+    },
+    DEEPSEEK,
+    Family { model_type: "deepseek_v3", ..DEEPSEEK },
+    Family {
+        model_type: "gpt_oss",
+        defaults: r#"{"head_dim": 64, "num_key_value_heads": 8, "attention_bias": true, "sliding_window": 128,
+            "sliding_window_pattern": 2}"#,
+        experts: Some(Experts { has_biases: true, is_adapted: false, ..MIXTRAL_EXPERTS }),
+        windows: Windows::Pattern,
+        layer: parts::layer_with_sinks,
+        ..LLAMA
+    },
+    Family {
+        model_type: "nemotron_h",
+        defaults: r#"{"head_dim": 128, "use_conv_bias": true}"#,
+        embedding: "embeddings",
+        norms: &["norm"],
+        final_norm: Some("norm_f"),
+        attention: Attention::Separate(["mixer.q_proj", "mixer.k_proj", "mixer.v_proj", "mixer.o_proj"]),
+        mlp: Mlp::Plain(["mixer.up_proj", "mixer.down_proj"]),
+        layer: parts::hybrid_layer,
+        ..LLAMA
+    },
+];

@@ -1,0 +1,149 @@
+//! A model's tensors by kind, so that a count costs the same at any depth, and those of them that a job adapts.
+
+use std::collections::BTreeSet;
+
+use tightfit_model::{Outline, TensorSpec};
+
+use crate::error::refuse;
+use crate::job::ALL_LINEAR;
+use crate::{Error, Job, Method};
+
+/// How far back to look for a tensor's kind. A layer has fewer tensors than this.
+const RECENT: usize = 64;
+
+/// Tensors that take the same memory.
+pub(crate) struct Kind<'a> {
+    pub spec: &'a TensorSpec,
+    pub count: usize,
+}
+
+pub(crate) struct Census<'a> {
+    pub outline: &'a Outline,
+    pub kinds: Vec<Kind<'a>>,
+    /// Each tensor's index in `kinds`.
+    kind_of: Vec<usize>,
+    /// The kinds in each different sort of layer.
+    layers: BTreeSet<Vec<usize>>,
+}
+
+impl<'a> Census<'a> {
+    pub fn new(outline: &'a Outline) -> Self {
+        let (mut kinds, mut kind_of) = (Vec::<Kind<'_>>::new(), Vec::new());
+        let mut layers = vec![Vec::new(); outline.layers().len()];
+        for spec in outline.tensors() {
+            let mut recent = (0..kinds.len()).rev().take(RECENT);
+            let index = recent.find(|&index| kinds[index].spec.is_like(spec)).unwrap_or_else(|| {
+                kinds.push(Kind { spec, count: 0 });
+                kinds.len() - 1
+            });
+            kinds[index].count += 1;
+            kind_of.push(index);
+            if let Some(layer) = spec.layer() {
+                layers[layer].push(index);
+            }
+        }
+        Self { outline, kinds, kind_of, layers: layers.into_iter().collect() }
+    }
+
+    /// The sum over all tensors of something that is given for each kind.
+    pub fn sum(&self, each: &[f64], has: impl Fn(&TensorSpec) -> bool) -> f64 {
+        self.kinds
+            .iter()
+            .zip(each)
+            .filter(|(kind, _)| has(kind.spec))
+            .map(|(kind, each)| kind.count as f64 * each)
+            .sum()
+    }
+
+    /// The same sum over the layer in which it is largest.
+    pub fn largest_layer(&self, each: &[f64]) -> f64 {
+        self.layers.iter().map(|kinds| kinds.iter().map(|&kind| each[kind]).sum()).fold(0.0, f64::max)
+    }
+
+    /// What the job's adapters come to.
+    pub fn adapted(&self, job: &Job) -> Result<Adapted, Error> {
+        let (targets, layers) = (Targets::new(job, self.outline)?, self.outline.layers().len());
+        let mut adapted = Adapted { counts: vec![0; self.kinds.len()], layers: vec![Widths::default(); layers] };
+        for (spec, &kind) in self.outline.tensors().iter().zip(&self.kind_of).filter(|(spec, _)| targets.has(spec)) {
+            adapted.counts[kind] += 1;
+            if let Some(layer) = spec.layer() {
+                let (widths, (rows, inputs), (count, active)) =
+                    (&mut adapted.layers[layer], spec.matrix_shape(), spec.experts());
+                widths.adapters += active;
+                widths.inputs += active * inputs;
+                widths.outputs += active * (rows / count);
+            }
+        }
+        adapted.layers.drain(..adapted.layers.iter().take_while(|widths| widths.adapters == 0).count());
+        Ok(adapted)
+    }
+
+    /// Each length of trainable tensor, and how many have it.
+    pub fn trainable(&self, job: &Job, adapted: &Adapted) -> Vec<(usize, usize)> {
+        if job.trains_weights() {
+            return self.kinds.iter().map(|kind| (kind.spec.parameters(), kind.count)).collect();
+        }
+        let mut tensors = Vec::new();
+        for (kind, &count) in self.kinds.iter().zip(&adapted.counts).filter(|(_, count)| **count > 0) {
+            let matrices = kind.spec.adapter_sides.into_iter().flatten().map(|side| side.saturating_mul(job.rank));
+            let magnitudes = (job.method == Method::Dora).then(|| kind.spec.matrix_shape().0);
+            tensors.extend(matrices.chain(magnitudes).map(|len| (len, count)));
+        }
+        tensors
+    }
+}
+
+/// The adapters that a token meets in one layer, and the sums of their sides.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Widths {
+    pub adapters: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Adapted {
+    /// How many tensors of each kind have an adapter.
+    pub counts: Vec<usize>,
+    /// From the lowest layer that has an adapter to the last.
+    pub layers: Vec<Widths>,
+}
+
+/// Which weights get adapters.
+pub(crate) struct Targets<'a> {
+    names: &'a [String],
+    first_layer: Option<usize>,
+}
+
+impl<'a> Targets<'a> {
+    /// Every target must name a weight.
+    pub fn new(job: &'a Job, outline: &Outline) -> Result<Self, Error> {
+        let first_layer = job.layers.map(|layers| outline.layers().len().saturating_sub(layers));
+        let targets = Self { names: &job.targets, first_layer };
+        let candidates = outline.tensors().iter().filter(|spec| targets.may_have(spec));
+        if candidates.clone().next().is_none() {
+            return refuse("method", "must be full: adapters need the shapes of linear layers, and none is known");
+        }
+        let unmatched = job.targets.iter().find(|target| !candidates.clone().any(|spec| names(target, spec)));
+        if unmatched.is_some() || job.targets.is_empty() {
+            let valid: BTreeSet<_> = candidates.filter_map(|spec| spec.module().rsplit('.').next()).collect();
+            let (target, valid) = (unmatched.map_or("", String::as_str), Vec::from_iter(valid).join(", "));
+            let problem = format!("has \"{target}\", which matches no layer. Use {ALL_LINEAR} or any of {valid}");
+            return refuse("targets", problem);
+        }
+        Ok(targets)
+    }
+
+    fn may_have(&self, spec: &TensorSpec) -> bool {
+        spec.adapter_sides.is_some() && spec.layer() >= self.first_layer
+    }
+
+    pub fn has(&self, spec: &TensorSpec) -> bool {
+        self.may_have(spec) && self.names.iter().any(|target| names(target, spec))
+    }
+}
+
+fn names(target: &str, spec: &TensorSpec) -> bool {
+    target == ALL_LINEAR
+        || spec.module().strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}

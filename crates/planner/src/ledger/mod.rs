@@ -1,0 +1,80 @@
+//! What each runtime holds, phase by phase.
+//!
+//! Bytes are summed as f64, which cannot overflow and is exact up to nine petabytes.
+
+mod assumptions;
+mod framework;
+mod native;
+
+use tightfit_model::{LayerShape, Slot, TensorSpec};
+use tightfit_transformer::AdapterRoom;
+
+use crate::census::{Adapted, Census};
+use crate::{Error, Job, Phase, Runtime, Shape, Tactics};
+
+pub(crate) type Entry = (&'static str, f64);
+
+/// A job with every choice made.
+#[derive(Clone, Copy)]
+pub(crate) struct Case<'a> {
+    pub census: &'a Census<'a>,
+    pub job: &'a Job,
+    pub adapted: &'a Adapted,
+    /// For adapters that were trained before.
+    pub loaded: AdapterRoom,
+    pub tactics: Tactics,
+    pub shape: Shape,
+    pub evaluation: Option<Shape>,
+}
+
+pub(crate) struct Ledger {
+    pub phases: Vec<(Phase, Vec<Entry>)>,
+    /// What the device needs beyond the peak.
+    pub reserve: f64,
+}
+
+impl Case<'_> {
+    pub fn ledger(&self) -> Result<Ledger, Error> {
+        if self.job.runtime == Runtime::Tightfit { self.native() } else { self.framework() }
+    }
+
+    /// The lines for the weights, given the bytes that each kind has in memory.
+    fn weights(&self, bytes: &[f64]) -> [Entry; 3] {
+        [
+            ("weights", self.census.sum(bytes, |spec| !is_table(spec))),
+            ("embeddings", self.census.sum(bytes, |spec| spec.slot == Slot::Embedding)),
+            ("head", self.census.sum(bytes, |spec| spec.slot == Slot::Head)),
+        ]
+    }
+
+    fn trainable_params(&self) -> f64 {
+        self.census.trainable(self.job, self.adapted).iter().map(|&(len, count)| len as f64 * count as f64).sum()
+    }
+
+    /// The values in generation's cache.
+    fn cached_values(&self) -> f64 {
+        let context = self.job.seq_len;
+        let of_layer = |layer: &LayerShape| {
+            layer.cached as f64 * layer.window.map_or(context, |window| window.min(context)) as f64 + layer.state as f64
+        };
+        self.job.batch_size() as f64 * self.census.outline.layers().iter().map(of_layer).sum::<f64>()
+    }
+
+    /// For a list of linear layers: the inputs of the trained ones, and what their adapters keep, in values.
+    fn linear_activations(&self) -> f64 {
+        let inputs: Vec<_> = self.census.kinds.iter().map(|kind| kind.spec.matrix_shape().1 as f64).collect();
+        let kept = match self.job.trains_weights() {
+            true => self.census.sum(&inputs, |spec| spec.layer().is_some()),
+            false => self.adapted.layers.iter().map(|layer| layer.inputs as f64 + self.job.rank as f64).sum(),
+        };
+        self.shape.tokens as f64 * (kept + self.census.largest_layer(&inputs))
+    }
+}
+
+fn is_table(spec: &TensorSpec) -> bool {
+    matches!(spec.slot, Slot::Embedding | Slot::Head)
+}
+
+pub(crate) fn total(entries: &[Entry]) -> f64 {
+    entries.iter().map(|(_, bytes)| bytes.ceil()).sum()
+}

@@ -1,0 +1,168 @@
+use serde_json::json;
+use tightfit_planner::{Ceiling, Job, Outline, Plan, Planner, Quant, Streamed, Verdict, Workload};
+use tightfit_testkit::assert_error;
+
+use crate::{peak, plan, plan_of, with};
+
+#[test]
+fn targets_and_layers_choose_the_adapters() {
+    let trainable = |job| plan(job, 0).unwrap().trainable_params;
+    assert_eq!(trainable(json!({"rank": 8, "targets": ["q_proj", "self_attn.v_proj"]})), 851_968);
+    assert_eq!(trainable(json!({"layers": 4})), 11_272_192 / 4);
+    assert_eq!(trainable(json!({"targets": ["layers.3.mlp.up_proj"]})), 16 * (2048 + 8192));
+    assert_eq!(trainable(json!({"method": "dora"})), 11_272_192 + 16 * (3 * 2048 + 2 * 512 + 2 * 8192));
+}
+
+#[test]
+fn the_verdict_turns_at_three_quarters_and_at_the_ceiling() {
+    let job = json!({"method": "lora", "streaming": "off", "checkpointing": true});
+    let bytes = peak(job.clone());
+    let roomy = (4 * bytes).div_ceil(3);
+    let verdicts = [roomy, roomy - 1, bytes, bytes - 1].map(|budget| plan(job.clone(), budget).unwrap().verdict);
+    assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::Tight, Verdict::WontFit]);
+}
+
+#[test]
+fn auto_takes_the_most_accurate_base_that_fits_in_memory_and_says_why() {
+    let cases =
+        [(3000, Quant::None, "float base fits"), (1600, Quant::Int8, "a float base needs"), (900, Quant::Nf4, "INT8")];
+    for (megabytes, quant, reason) in cases {
+        let plan = plan(json!({}), megabytes * 1_000_000).unwrap();
+        assert_eq!((plan.job.quantization.quant, plan.verdict), (Some(quant), Verdict::Tight));
+        assert!(plan.choice.unwrap().contains(reason));
+    }
+}
+
+#[test]
+fn a_falling_budget_streams_first_and_then_recomputes_a_layer_at_a_time() {
+    let (mut budget, mut rungs) = (usize::MAX, Vec::new());
+    while let Some(plan) = plan(json!({"method": "qlora"}), budget).ok().filter(|plan| plan.verdict != Verdict::WontFit)
+    {
+        rungs.push((plan.tactics.streamed, plan.tactics.recomputed_layers));
+        budget = plan.peak_bytes - 1;
+    }
+    let streams = [(Streamed::Nothing, 0), (Streamed::Tables, 0)].into_iter();
+    assert_eq!(rungs, Vec::from_iter(streams.chain((0..16).map(|layers| (Streamed::Everything, layers)))));
+    assert_eq!(plan(json!({"method": "qlora"}), 1).unwrap().peak_bytes, budget + 1);
+}
+
+struct EqualRows(usize);
+
+impl Workload for EqualRows {
+    fn most_tokens(&self, rows: usize) -> usize {
+        rows * self.0
+    }
+
+    fn evaluation(&self) -> Option<(usize, usize)> {
+        None
+    }
+}
+
+#[test]
+fn real_rows_stay_under_the_plan_for_full_ones_and_the_micro_batch_shrinks_last() {
+    let (model, job) = (Outline::built_in("Llama-3.2-1B").unwrap(), json!({"method": "qlora"}));
+    let real = |budget| {
+        let planner = Planner::new(&model, Ceiling::budget(budget)).with_workload(&EqualRows(100));
+        planner.plan(&serde_json::from_value(job.clone()).unwrap()).unwrap()
+    };
+    for budget in (300..2500).step_by(50).map(|megabytes| megabytes * 1_000_000) {
+        assert!(real(budget).peak_bytes <= plan(job.clone(), budget).unwrap().peak_bytes, "{budget}");
+    }
+    let (mut budget, mut rows) = (usize::MAX, Vec::new());
+    while let Some(plan) = Some(real(budget)).filter(|plan| plan.verdict != Verdict::WontFit) {
+        assert!(plan.job.micro_batch == Some(4) || plan.tactics.recomputed_layers == 15);
+        rows.extend(plan.job.micro_batch.filter(|&rows| rows < 4));
+        budget = plan.peak_bytes - 1;
+    }
+    assert_eq!(rows, [3, 2, 1]);
+}
+
+#[test]
+fn every_option_moves_the_peak() {
+    let base = json!({"method": "qlora"});
+    let more = [
+        json!({"rank": 17}),
+        json!({"optimizer": "adamw8"}),
+        json!({"micro_batch": 2}),
+        json!({"seq_len": 513}),
+        json!({"dtype": "f32"}),
+        json!({"threads": 4000}),
+        json!({"method": "dora", "quantization": {"quant": "nf4"}}),
+        json!({"quantization": {"quant": "int8"}}),
+        json!({"quantization": {"no_double_quant": true}}),
+        json!({"quantization": {"block_size": {"block": 32}}}),
+    ];
+    let less = [
+        json!({"layers": 15}),
+        json!({"targets": ["up_proj"]}),
+        json!({"checkpointing": true}),
+        json!({"streaming": "on"}),
+    ];
+    assert!(more.into_iter().all(|change| peak(with(base.clone(), change)) > peak(base.clone())));
+    assert!(less.into_iter().all(|change| peak(with(base.clone(), change)) < peak(base.clone())));
+}
+
+#[test]
+fn the_type_named_in_the_config_does_not_skew_a_chosen_one() {
+    let job: Job = serde_json::from_value(json!({"dtype": "f16"})).unwrap();
+    let peak = |dtype: &str| {
+        let mut config = Outline::built_in_config("Llama-3.2-1B").unwrap().1;
+        config.retain(|key, _| !key.ends_with("dtype"));
+        config.insert("torch_dtype".into(), dtype.into());
+        let model = Outline::from_config(&config, "config.json".as_ref()).unwrap();
+        Planner::new(&model, Ceiling::budget(usize::MAX)).plan(&job).unwrap().peak_bytes
+    };
+    assert_eq!(peak("float32"), peak("bfloat16"));
+}
+
+#[test]
+fn a_plan_survives_json() {
+    let plan = plan(json!({"runtime": "pytorch"}), 3_000_000_000).unwrap();
+    assert_eq!(serde_json::from_str::<Plan>(&serde_json::to_string(&plan).unwrap()).unwrap(), plan);
+}
+
+#[test]
+fn the_largest_sizes_give_a_plan_or_an_error() {
+    let most = json!({"rank": 1 << 16, "batch_size": 1 << 20, "seq_len": 1 << 24});
+    for model in ["100T", "DeepSeek-V3", "params:2.8e14", "16384x100000x100000", "1x200000000000000"] {
+        for runtime in ["tightfit", "pytorch", "mlx"] {
+            for task in ["train", "inference"] {
+                match plan_of(model, &with(most.clone(), json!({"runtime": runtime, "task": task})), 1 << 40) {
+                    Ok(plan) => assert!(plan.verdict == Verdict::WontFit && plan.peak_bytes > plan.params / 4096),
+                    Err(error) => assert!(
+                        ["large", "room", "more than", "--rank"].iter().any(|word| error.to_string().contains(word)),
+                        "{error}"
+                    ),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn contradictions_and_absurd_sizes_are_refused_by_name() {
+    let cases = [
+        (json!({"targets": ["q_proj", "v_porj"]}), &["v_porj", "v_proj", "all-linear"][..]),
+        (json!({"targets": ["proj"]}), &["\"proj\""]),
+        (json!({"targets": []}), &["--targets"]),
+        (json!({"method": "lora", "quantization": {"quant": "nf4"}}), &["--quant", "qlora"]),
+        (json!({"method": "qlora", "quantization": {"quant": "none"}}), &["--quant", "lora"]),
+        (json!({"quantization": {"block_size": {"block": 32}}}), &["--block-size", "--quant"]),
+        (json!({"method": "qlora", "quantization": {"block_size": {"block": 0}}}), &["block size of 0"]),
+        (json!({"micro_batch": 5, "batch_size": 4}), &["--micro-batch", "1 to 4"]),
+        (json!({"layers": 17}), &["--layers", "1 to 16"]),
+        (json!({"rank": usize::MAX}), &["--rank"]),
+        (json!({"gpus": 2}), &["--gpus", "pytorch"]),
+        (json!({"quantization": {"bits": 3}}), &["--bits", "mlx"]),
+        (json!({"method": "full", "streaming": "on"}), &["--streaming", "frozen"]),
+        (json!({"runtime": "pytorch", "streaming": "on"}), &["--streaming", "tightfit"]),
+        (json!({"runtime": "pytorch", "quantization": {"quant": "int4"}}), &["--quant", "bitsandbytes"]),
+        (json!({"runtime": "mlx", "quantization": {"quant": "nf4"}}), &["--quant", "MLX"]),
+        (json!({"runtime": "mlx", "optimizer": "adamw8"}), &["--optimizer", "MLX"]),
+        (json!({"alpha": -1}), &["--alpha"]),
+        (json!({"batch_size": 1 << 20, "micro_batch": 1 << 20, "seq_len": 1 << 24}), &["tokens in a micro-batch"]),
+    ];
+    for (job, words) in cases {
+        assert_error(plan(job, usize::MAX), words);
+    }
+}

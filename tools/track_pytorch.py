@@ -1,0 +1,102 @@
+#!/usr/bin/env python3
+"""Writes `fixtures/pytorch-tracker.json`: the peaks that PyTorch's memory tracker sees in transformers + PEFT.
+
+The tensors are fake, so this needs neither a GPU nor weights. Each case takes two AdamW steps in bf16.
+"""
+
+import json
+from typing import Any
+
+import torch
+from count_parameters import ROOT, built_in_configs
+from peft import LoraConfig, get_peft_model
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
+
+LLAMA, QWEN = "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-8B"
+
+
+class Tracker(MemTracker):
+    """Keeps the whole process's peak alone. Each module's takes minutes, and its hooks refuse frozen parameters."""
+
+    def _pre_fw_hook(self, *_: Any) -> None:
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+
+
+def build(model: str, job: dict[str, Any]) -> Any:
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**built_in_configs()[model]), dtype=torch.bfloat16)
+        if job["checkpointing"]:
+            network.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        if job["method"] != "full":
+            targets = job.get("targets", "all-linear")
+            network = get_peft_model(network, LoraConfig(r=16, target_modules=targets, use_dora=job["method"] == "dora"))
+    return network.train()
+
+
+def make_fake(network: Any) -> None:
+    """Moves a network from the meta device to fake CPU tensors, keeping tied weights tied."""
+    fakes: dict[int, Any] = {}
+    originals = list(network.parameters())
+    for module in network.modules():
+        for name, old in module._parameters.items():
+            if old is not None:
+                new = torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype), old.requires_grad)
+                module._parameters[name] = fakes.setdefault(id(old), new)
+        for name, old in module._buffers.items():
+            module._buffers[name] = None if old is None else torch.empty(old.shape, dtype=old.dtype)
+    assert len(fakes) == len(originals)
+
+
+def peak(model: str, job: dict[str, Any]) -> int:
+    network = build(model, job)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        make_fake(network)
+        # On a GPU, `foreach` is the default.
+        optimizer = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], foreach=True)
+        ids = torch.zeros(job["micro_batch"], job["seq_len"], dtype=torch.long)
+        tracker = Tracker()
+        tracker.track_external(optimizer, ids, *network.parameters(), *network.buffers())
+        with tracker:
+            for _ in range(2):
+                for _ in range(job["batch_size"] // job["micro_batch"]):
+                    output = network(input_ids=ids, labels=ids, use_cache=False)
+                    output.loss.backward()
+                    del output
+                optimizer.step()
+                optimizer.zero_grad()
+        return max(int(device["Total"]) for device in tracker.get_tracker_snapshot("peak").values())
+
+
+def cases() -> list[tuple[str, dict[str, Any]]]:
+    def job(method: str, seq_len: int, checkpointing: bool, **changes: Any) -> dict[str, Any]:
+        batch = {"batch_size": 1, "micro_batch": 1}
+        return {"method": method, "seq_len": seq_len, "checkpointing": checkpointing} | batch | changes
+
+    jobs = [job(method, 2048, on) for method in ("lora", "full") for on in (False, True)]
+    jobs += [job("lora", 8192, True), job("lora", 4096, False, targets=["q_proj", "v_proj"])]
+    return [(model, one) for model in (LLAMA, QWEN) for one in jobs] + [
+        (LLAMA, job("full", 8192, False, batch_size=2)),
+        (LLAMA, job("dora", 2048, False)),
+        (LLAMA, job("dora", 2048, True)),
+        ("meta-llama/Llama-3.2-1B", job("full", 4096, True, batch_size=4, micro_batch=4)),
+        ("meta-llama/Llama-2-7b-hf", job("lora", 4096, True, batch_size=4, micro_batch=4)),
+        ("google/gemma-3-1b-it", job("lora", 500, False, batch_size=4, micro_batch=4)),
+    ]
+
+
+def main() -> None:
+    # A real batch of whole rows needs no mask, but transformers cannot see that in fake values.
+    masking_utils.find_packed_sequence_indices = lambda _: None
+    rows = []
+    for model, job in cases():
+        rows.append(json.dumps({"model": model, "job": job, "peak_bytes": peak(model, job)}))
+        print(rows[-1], flush=True)
+    (ROOT / "fixtures/pytorch-tracker.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+//! Estimates against real allocations.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use tightfit_bench::{CountingAllocator, Suite, measure_memory};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only the small cases
+    #[arg(long)]
+    quick: bool,
+    /// Only these layers: [COUNTx]OUTPUTSxINPUTS, separated by commas
+    #[arg(long, value_name = "LIST")]
+    shapes: Option<String>,
+    /// The rank of their adapters
+    #[arg(long, default_value_t = 16, requires = "shapes")]
+    rank: usize,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Print Markdown
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+    /// Also draw the last table
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+pub fn run(options: &Options, allocator: &'static CountingAllocator) -> Result<()> {
+    let mut cases = tightfit_bench::Options::default();
+    cases.quick = options.quick;
+    cases.suite = options.shapes.as_deref().map(|shapes| Suite::new(shapes, options.rank)).transpose()?;
+    cases.command = vec![std::env::current_exe()?.into(), "tightfit".into()];
+    let report = measure_memory(allocator, &cases)?;
+    match (options.json, options.markdown) {
+        (true, _) => println!("{}", serde_json::to_string(&report)?),
+        (_, true) => println!("{}", report.to_markdown()),
+        _ => println!("{report}"),
+    }
+    if let Some(path) = &options.svg {
+        std::fs::write(path, report.to_svg()).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    ensure!(report.misses() == 0, "an estimate missed");
+    Ok(())
+}
