@@ -20,13 +20,16 @@ def built_in_configs() -> dict[str, Any]:
     return {model: json.loads(config) for model, config in (line.split(" ", 1) for line in lines)}
 
 
-def count(fields: dict[str, Any]) -> dict[str, int]:
+def count(fields: dict[str, Any]) -> dict[str, int | None]:
     fields = {key: value for key, value in fields.items() if key != "quantization_config"}
     with torch.device("meta"):
         network = (AutoModel if fields["model_type"] == "bert" else AutoModelForCausalLM).from_config(
             AutoConfig.for_model(**fields)
         )
         params = sum(parameter.numel() for parameter in network.parameters())
+        if fields["model_type"] == "nemotron_h":
+            # PEFT refuses all-linear for Mamba layers.
+            return {"params": params, "lora_r16": None}
         adapted = get_peft_model(network, LoraConfig(r=16, target_modules="all-linear"))
     return {"params": params, "lora_r16": adapted.get_nb_trainable_parameters()[0]}
 

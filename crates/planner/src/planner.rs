@@ -261,6 +261,9 @@ fn notes(job: &Job, outline: &Outline) -> Vec<String> {
             notes.push(format!("tightfit can plan this model but not run it, so the plan is unmeasured: {obstacle}."));
         }
         (Runtime::Mlx, _) => notes.push("MLX plans are unverified: none has been compared with a run.".into()),
+        (Runtime::Pytorch, _) if job.gpus > 1 => {
+            notes.push("Plans for several GPUs are rough: real FSDP runs have needed up to a quarter more.".into());
+        }
         _ => {}
     }
     if let Some(limit) = outline.max_positions().filter(|&limit| job.seq_len > limit) {

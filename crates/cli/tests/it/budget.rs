@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use crate::{Sandbox, number};
 
-const TRAIN: &str =
-    "train model --data long.txt --out out --overwrite --steps 1 --batch-size 2 --seq-len 2000 --rank 512";
+const TRAIN: &str = "train model --data long.txt --out out --overwrite --steps 1";
+const JOB: &str = "--batch-size 2 --seq-len 1000 --rank 512";
 
 fn with_long_rows() -> Sandbox {
     let sandbox = Sandbox::new();
@@ -15,27 +15,29 @@ fn with_long_rows() -> Sandbox {
 
 #[test]
 fn printed_remedies_run_within_their_stated_peaks() {
-    let (sandbox, job) =
-        (with_long_rows(), format!("{TRAIN} --method lora --micro-batch 2 --optimizer adamw32 --json"));
-    let least: Value = serde_json::from_str(&sandbox.fails(&format!("{job} --budget 1MB"), 3, &[]).stdout).unwrap();
-    let job = format!("{job} --budget {}", number(&least["peak_bytes"]) - 2e6);
-    let plan: Value = serde_json::from_str(&sandbox.fails(&job, 3, &[]).stdout).unwrap();
+    let (sandbox, options) = (with_long_rows(), "--method lora --micro-batch 2 --optimizer adamw32");
+    let refused = |budget: f64| -> Value {
+        let command = format!("plan model {JOB} {options} --json --budget {budget}");
+        serde_json::from_str(&sandbox.fails(&command, 3, &[]).stdout).unwrap()
+    };
+    let plan = refused(number(&refused(1e6)["peak_bytes"]) - 1.0);
     let remedies: Vec<_> =
         plan["remedies"].as_array().unwrap().iter().filter(|remedy| remedy["verdict"] != "wont_fit").collect();
     assert!(remedies.len() >= 4, "{plan}");
     for remedy in remedies {
-        // A plan that is within a reading's error of the budget may be refused next time.
-        let budget = number(&remedy["peak_bytes"]) + 1e6;
-        let run = sandbox.json(&format!("{job} {} --budget {budget}", remedy["flags"].as_str().unwrap()));
-        assert!(number(&run["peak_rss_bytes"]) <= number(&remedy["peak_bytes"]), "{remedy}: {run}");
+        let (flags, peak) = (remedy["flags"].as_str().unwrap(), number(&remedy["peak_bytes"]));
+        let run = sandbox.json(&format!("{TRAIN} {JOB} {options} {flags} --budget {peak}"));
+        assert!(number(&run["peak_rss_bytes"]) <= peak, "{remedy}: {run}");
     }
 }
 
 #[test]
 fn the_smallest_budget_that_is_named_works_and_changes_no_loss() {
     let sandbox = with_long_rows();
-    let commands =
-        [(format!("{TRAIN} --method qlora"), "losses"), ("eval model --data long.txt --adapter out".into(), "loss")];
+    let commands = [
+        (format!("{TRAIN} {JOB} --method qlora"), "losses"),
+        ("eval model --data long.txt --adapter out".into(), "loss"),
+    ];
     for (command, key) in commands {
         let refusal = sandbox.fails(&format!("{command} --budget 1MB"), 3, &["smallest budget"]).stderr;
         let megabytes = refusal.rsplit("--budget ").next().unwrap().split("MB").next().unwrap();

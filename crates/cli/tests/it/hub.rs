@@ -62,7 +62,7 @@ fn a_model_is_downloaded_once_into_the_standard_cache() {
     let (mut sandbox, log) = online();
     let downloaded = sandbox.json("eval org/tiny --data chats.jsonl");
     tightfit_testkit::copy_fixture("llama-biased", &sandbox.path("local"));
-    assert_eq!(downloaded, sandbox.json("eval local --data chats.jsonl"));
+    assert_eq!(crate::number(&downloaded["loss"]), sandbox.json("eval local --data chats.jsonl")["loss"]);
 
     let cache = sandbox.path("hf/hub/models--org--tiny");
     assert_eq!(std::fs::read_to_string(cache.join("refs/main")).unwrap(), COMMIT);

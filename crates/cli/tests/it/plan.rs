@@ -60,7 +60,7 @@ fn a_header_or_a_file_of_shapes_is_a_model() {
 #[test]
 fn a_gpu_implies_pytorch_and_the_ceiling_is_named() {
     let sandbox = Sandbox::new();
-    let plan = sandbox.json("plan Qwen/Qwen3-0.6B --device rtx3060-12gb");
+    let plan = sandbox.json("plan Qwen/Qwen3-0.6B --device rtx3060-12gb --batch-size 1");
     assert_eq!((&plan["job"]["runtime"], &plan["job"]["optimizer"]), (&"pytorch".into(), &"adamw32".into()));
     assert!(
         plan["ceiling"]["source"].as_str().unwrap().contains("rtx3060-12gb") && number(&plan["reserve_bytes"]) > 0.0

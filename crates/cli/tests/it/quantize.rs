@@ -22,7 +22,8 @@ fn checkpoints_that_transformers_quantized_give_its_losses_and_can_be_trained_on
         );
         assert_eq!(loss(&sandbox, "model --adapter out"), number(&run["eval_loss_after"]));
         sandbox.fails("plan model --quant int8", 2, &["--quant", "stored as"]);
-        sandbox.fails("plan model --method lora", 2, &["stored quantized"]);
+        sandbox.fails("plan model --method full", 2, &["stored quantized"]);
+        assert_eq!(sandbox.json("plan model --method lora")["job"]["method"], "qlora");
         sandbox.fails("quantize model --out again", 1, &["already quantized"]);
     }
 }

@@ -225,10 +225,10 @@ impl<'a> Framework<'a> {
             self.gathered(),
         ]);
 
-        // Activations give way to gradients, so the most is at the last layer or at the first.
+        // Activations give way to gradients, so the most is at the last layer or at the first. `Trainer` has let go
+        // of the logits by then.
         let in_layer = |gradients: f64, activations: f64, scratch: f64| {
-            let own = [("gradients", gradients), ("activations", activations), ("logits", self.float * logits)];
-            with(&[&own[..], &[("scratch", scratch), self.gathered()]].concat())
+            with(&[("gradients", gradients), ("activations", activations), ("scratch", scratch), self.gathered()])
         };
         let (scratch, table_gradient) = (self.decoded() + self.dora_temporaries(), if trained { tables } else { 0.0 });
         let rerun = if job.checkpointing { one_layer } else { 0.0 };
@@ -245,7 +245,9 @@ impl<'a> Framework<'a> {
     /// A tensor exists twice while it is quantized or upcast.
     fn load(&self) -> (Phase, Vec<Entry>) {
         let twice = self.decoded().max(if self.case.upcasts() { self.float * self.largest(is_table) } else { 0.0 });
-        (Phase::Load, [self.base(), vec![("scratch", twice)]].concat())
+        // bitsandbytes quantizes on the GPU, so each holds the whole model before it is sharded.
+        let base = if self.case.job.is_quantized() { self.case.weights(&self.weights).into() } else { self.base() };
+        (Phase::Load, [base, vec![("scratch", twice)]].concat())
     }
 
     fn forward_only(&self) -> Vec<(Phase, Vec<Entry>)> {

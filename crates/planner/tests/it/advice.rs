@@ -24,8 +24,9 @@ fn the_smallest_set_fits_and_needs_every_member() {
     let job = json!({"runtime": "pytorch", "method": "lora", "seq_len": 2048});
     let on_card = |changes| plan_of("Llama-3.1-8B", &with(job.clone(), changes), 16 * GB).unwrap();
     let set = on_card(json!({})).smallest_set.unwrap();
-    assert_eq!(set.flags, "--method qlora --quant nf4 --seq-len 128");
-    let (base, length) = (json!({"method": "qlora"}), json!({"seq_len": 128}));
+    assert_eq!(set.flags, "--method qlora --quant nf4 --seq-len 64");
+    let (base, length) = (json!({"method": "qlora"}), json!({"seq_len": 64}));
+    assert_eq!(on_card(with(base.clone(), json!({"seq_len": 128}))).verdict, Verdict::WontFit);
     let together = on_card(with(base.clone(), length.clone()));
     assert_eq!((together.peak_bytes, together.verdict), (set.peak_bytes, Verdict::Tight));
     assert!([base, length].into_iter().all(|alone| on_card(alone).verdict == Verdict::WontFit));

@@ -28,7 +28,7 @@ fn auto_takes_the_most_accurate_base_that_fits_in_memory_and_says_why() {
         [(3000, Quant::None, "float base fits"), (1600, Quant::Int8, "a float base needs"), (900, Quant::Nf4, "INT8")];
     for (megabytes, quant, reason) in cases {
         let plan = plan(json!({}), megabytes * 1_000_000).unwrap();
-        assert_eq!((plan.job.quantization.quant, plan.verdict), (Some(quant), Verdict::Tight));
+        assert_eq!((plan.job.quantization.quant, plan.peak_bytes <= megabytes * 1_000_000), (Some(quant), true));
         assert!(plan.choice.unwrap().contains(reason));
     }
 }
@@ -70,11 +70,11 @@ fn real_rows_stay_under_the_plan_for_full_ones_and_the_micro_batch_shrinks_last(
     }
     let (mut budget, mut rows) = (usize::MAX, Vec::new());
     while let Some(plan) = Some(real(budget)).filter(|plan| plan.verdict != Verdict::WontFit) {
-        assert!(plan.job.micro_batch == Some(4) || plan.tactics.recomputed_layers == 15);
-        rows.extend(plan.job.micro_batch.filter(|&rows| rows < 4));
+        rows.push((plan.job.micro_batch.unwrap(), plan.tactics.recomputed_layers));
         budget = plan.peak_bytes - 1;
     }
-    assert_eq!(rows, [3, 2, 1]);
+    let last_of_each: Vec<_> = rows.chunk_by(|a, b| a.0 == b.0).map(|rungs| rungs[rungs.len() - 1]).collect();
+    assert_eq!(last_of_each, [(4, 15), (3, 15), (2, 15), (1, 15)]);
 }
 
 #[test]
@@ -130,7 +130,9 @@ fn the_largest_sizes_give_a_plan_or_an_error() {
                 match plan_of(model, &with(most.clone(), json!({"runtime": runtime, "task": task})), 1 << 40) {
                     Ok(plan) => assert!(plan.verdict == Verdict::WontFit && plan.peak_bytes > plan.params / 4096),
                     Err(error) => assert!(
-                        ["large", "room", "more than", "--rank"].iter().any(|word| error.to_string().contains(word)),
+                        ["large", "room", "more than", "the most is"]
+                            .iter()
+                            .any(|word| error.to_string().contains(word)),
                         "{error}"
                     ),
                 }
@@ -160,7 +162,7 @@ fn contradictions_and_absurd_sizes_are_refused_by_name() {
         (json!({"runtime": "mlx", "quantization": {"quant": "nf4"}}), &["--quant", "MLX"]),
         (json!({"runtime": "mlx", "optimizer": "adamw8"}), &["--optimizer", "MLX"]),
         (json!({"alpha": -1}), &["--alpha"]),
-        (json!({"batch_size": 1 << 20, "micro_batch": 1 << 20, "seq_len": 1 << 24}), &["tokens in a micro-batch"]),
+        (json!({"batch_size": 1 << 20, "micro_batch": 1 << 20, "seq_len": 1 << 24}), &["too large"]),
     ];
     for (job, words) in cases {
         assert_error(plan(job, usize::MAX), words);

@@ -9,7 +9,10 @@ fn every_built_in_model_counts_as_in_transformers_and_peft() {
     let counts = read_json(fixture("parameter-counts.json"));
     for id in Outline::built_in_ids() {
         let plan = plan_of(id, &json!({}), usize::MAX).unwrap();
-        assert_eq!(json!({"params": plan.params, "lora_r16": plan.trainable_params}), counts[id], "{id}");
+        assert_eq!(counts[id]["params"], plan.params, "{id}");
+        if !counts[id]["lora_r16"].is_null() {
+            assert_eq!(counts[id]["lora_r16"], plan.trainable_params, "{id}");
+        }
     }
 }
 
