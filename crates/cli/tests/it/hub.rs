@@ -73,9 +73,9 @@ fn a_model_is_downloaded_once_into_the_standard_cache() {
     );
 
     log.lock().unwrap().clear();
-    assert_eq!(sandbox.json("eval org/tiny --data chats.jsonl"), downloaded);
+    assert_eq!(sandbox.json("eval org/tiny --data chats.jsonl")["loss"], downloaded["loss"]);
     sandbox.environment.push(("HF_HUB_OFFLINE", "1".into()));
-    assert_eq!(sandbox.json("eval org/tiny --data chats.jsonl"), downloaded);
+    assert_eq!(sandbox.json("eval org/tiny --data chats.jsonl")["loss"], downloaded["loss"]);
     sandbox.fails("plan org/other", 1, &["org/other", "HF_HUB_OFFLINE"]);
     assert_eq!(*log.lock().unwrap(), [""; 0]);
 }

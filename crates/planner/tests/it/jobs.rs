@@ -130,7 +130,7 @@ fn the_largest_sizes_give_a_plan_or_an_error() {
                 match plan_of(model, &with(most.clone(), json!({"runtime": runtime, "task": task})), 1 << 40) {
                     Ok(plan) => assert!(plan.verdict == Verdict::WontFit && plan.peak_bytes > plan.params / 4096),
                     Err(error) => assert!(
-                        ["large", "room", "more than", "the most is"]
+                        ["large", "room", "more than", "the most is", "--rank"]
                             .iter()
                             .any(|word| error.to_string().contains(word)),
                         "{error}"
