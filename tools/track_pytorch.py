@@ -6,6 +6,7 @@ The tensors are fake, so this needs neither a GPU nor weights. Each case takes t
 
 import json
 from typing import Any
+from unittest import mock
 
 import torch
 from count_parameters import ROOT, built_in_configs
@@ -17,13 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 LLAMA, QWEN = "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-8B"
 
 
-class Tracker(MemTracker):
-    """Keeps the whole process's peak alone. Each module's takes minutes, and its hooks refuse frozen parameters."""
-
-    def _pre_fw_hook(self, *_: Any) -> None:
-        pass
-
-    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+def whole_process_tracker() -> MemTracker:
+    """Without hooks on modules: they are slow, refuse frozen parameters, and keep discarded graphs alive."""
+    tracker = MemTracker()
+    tracker._mod_tracker = mock.MagicMock(is_bw=False, parents=set())
+    return tracker
 
 
 def build(model: str, job: dict[str, Any]) -> Any:
@@ -58,7 +57,7 @@ def peak(model: str, job: dict[str, Any]) -> int:
         # On a GPU, `foreach` is the default.
         optimizer = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], foreach=True)
         ids = torch.zeros(job["micro_batch"], job["seq_len"], dtype=torch.long)
-        tracker = Tracker()
+        tracker = whole_process_tracker()
         tracker.track_external(optimizer, ids, *network.parameters(), *network.buffers())
         with tracker:
             for _ in range(2):

@@ -144,7 +144,8 @@ pub(crate) fn chunks(vocabulary: usize) -> impl Iterator<Item = Range<usize>> {
 /// The place in a chunk's logits of each target that falls in it.
 fn targets_in(batch: &Batch, chunk: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
     let targets = batch.targets().enumerate();
-    targets.filter_map(move |(row, (_, label))| chunk.contains(&label).then(|| (row, label - chunk.start)))
+    let start = chunk.start;
+    targets.filter(move |(_, (_, label))| chunk.contains(label)).map(move |(row, (_, label))| (row, label - start))
 }
 
 fn chunk_logits<'a>(

@@ -145,7 +145,8 @@ impl<'a> Framework<'a> {
         let routed = (1.0 + trained) * self.hidden * layer.routed as f64;
         // PEFT copies each adapter's input to f32, except under the autocast that goes with a quantized base.
         let input = if self.is_mlx || job.is_quantized() { self.float } else { F32 };
-        let dora = if job.method == Method::Dora { 2.0 * F32 * adapted.outputs as f64 } else { 0.0 };
+        // DoRA scales the base's output and the adapter's, and keeps both.
+        let dora = if job.method == Method::Dora { (self.stream + F32) * adapted.outputs as f64 } else { 0.0 };
         let adapters = input * adapted.inputs as f64 + F32 * adapted.adapters as f64 * job.rank as f64 + dora;
         norms + attention + self.stream * (mlp + routed) + adapters
     }
