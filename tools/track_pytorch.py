@@ -27,12 +27,16 @@ def whole_process_tracker() -> MemTracker:
 
 def build(model: str, job: dict[str, Any]) -> Any:
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.for_model(**built_in_configs()[model]), dtype=torch.bfloat16)
+        network = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**built_in_configs()[model]), dtype=torch.bfloat16
+        )
         if job["checkpointing"]:
             network.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         if job["method"] != "full":
             targets = job.get("targets", "all-linear")
-            network = get_peft_model(network, LoraConfig(r=16, target_modules=targets, use_dora=job["method"] == "dora"))
+            network = get_peft_model(
+                network, LoraConfig(r=16, target_modules=targets, use_dora=job["method"] == "dora")
+            )
     return network.train()
 
 
