@@ -189,7 +189,7 @@ def prequantized(batch: dict[str, torch.Tensor]) -> None:
     four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
     # bf16 storage relabels the codes' bytes, and a list of modules to skip leaves one in floats.
     unusual = {"bnb_4bit_quant_storage": torch.bfloat16, "llm_int8_skip_modules": ["lm_head", "o_proj"]}
-    cases = {
+    cases: dict[str, dict[str, Any]] = {
         "nf4": four_bit | {"bnb_4bit_use_double_quant": True},
         "fp4": {"load_in_4bit": True},
         "mixed": four_bit | unusual,
