@@ -10,7 +10,7 @@ pub struct Options {
     /// Only the small cases
     #[arg(long)]
     quick: bool,
-    /// Only these layers: [COUNTx]OUTPUTSxINPUTS, separated by commas
+    /// Only these layers, each as outputs by inputs with an optional count: 8x4096x1024,512x4096
     #[arg(long, value_name = "LIST")]
     shapes: Option<String>,
     /// The rank of their adapters

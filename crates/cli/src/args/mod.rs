@@ -43,7 +43,7 @@ pub enum Command {
 #[derive(Args)]
 pub struct PlanOptions {
     /// A Hugging Face id, a built-in name, a folder, a config.json or a .safetensors file; a size (7B), a count
-    /// (params:1.7M), or linear layers as [COUNTx]OUTPUTSxINPUTS,...
+    /// (params:1.7M), or linear layers as outputs by inputs with an optional count (8x4096x1024,512x4096)
     #[arg(required_unless_present_any = ["instead", "list_devices", "list_models"])]
     pub model: Option<String>,
     /// Plan this model instead
