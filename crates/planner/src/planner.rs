@@ -200,7 +200,8 @@ impl Candidate<'_> {
 
     /// The peak and the reserve.
     fn need(&self, rung: Rung) -> Result<usize, Error> {
-        let Ledger { phases, reserve } = self.with_case(rung, |case| case.ledger())?;
+        let ledger = |case: Case<'_>| checked(case.trainable_params()).and_then(|_| case.ledger());
+        let Ledger { phases, reserve } = self.with_case(rung, ledger)?;
         let extras = |phase| self.planner.extras(phase).map(|(_, bytes)| bytes as f64).sum::<f64>();
         checked(phases.iter().map(|(phase, entries)| total(entries) + extras(*phase)).fold(0.0, f64::max) + reserve)
     }

@@ -47,7 +47,7 @@ impl Case<'_> {
         ]
     }
 
-    fn trainable_params(&self) -> f64 {
+    pub fn trainable_params(&self) -> f64 {
         self.census.trainable(self.job, self.adapted).iter().map(|&(len, count)| len as f64 * count as f64).sum()
     }
 
