@@ -97,7 +97,8 @@ fn pack_transposed<S: Simd>(s: S, source: impl Rows, panel: &mut [Line], staging
             for lane in 0..LANES {
                 vectors[lane] = s.load(&rows[lane]);
             }
-            for (step, values) in Floats::transpose(vectors).into_iter().enumerate() {
+            // By reference: taken by value, AVX2's vectors are copied through the stack, and the loads stall.
+            for (step, values) in Floats::transpose(vectors).iter().enumerate() {
                 let k = square * LANES + step;
                 if k < depth {
                     panel[panel_index::<S>(depth, k, line)] = values.to_array();
@@ -122,7 +123,7 @@ pub(super) fn stage_rows<'a, S: Simd>(s: S, lhs: ArrayView2<'_, f32>, staging: &
                     |_, values| *column = values,
                 );
             }
-            for (row, values) in Floats::transpose(columns).into_iter().enumerate() {
+            for (row, values) in Floats::transpose(columns).iter().enumerate() {
                 staging[(band * LANES + row) * STAGED_LINES + square] = values.to_array();
             }
         }
