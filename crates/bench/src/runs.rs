@@ -40,8 +40,8 @@ const VARIANTS: &[Case] = &[
     ("stored in NF4", "--method qlora"),
     ("long evaluation rows", "--method lora --layers 1 --targets q_proj,v_proj --eval-data long.jsonl --eval-rows 1"),
     (
-        "tiny rows, blocks of 16",
-        "--quant nf4 --block-size 16 --layers 1 --targets o_proj --rank 1 --data tiny.jsonl --eval-data tiny.jsonl --seq-len 12",
+        "tiny rows, blocks of 4",
+        "--quant nf4 --block-size 4 --layers 1 --targets o_proj --rank 1 --data tiny.jsonl --eval-data tiny.jsonl --seq-len 12",
     ),
 ];
 

@@ -32,19 +32,25 @@ pub fn comparisons_text(plan: &Plan, grid: &[Plan]) -> String {
 /// A column for each length. The cells come a line at a time.
 fn grid_lines(grid: &[Plan]) -> Vec<String> {
     let mut lines = Vec::new();
+    // `auto` chooses a base for each cell, so a larger job can have the smaller peak.
+    let bases_differ = grid.iter().any(|cell| cell.base_format != grid[0].base_format);
+    let base =
+        |cell: &Plan| cell.job.quantization.quant.filter(|_| bases_differ).map(|quant| format!(", --quant {quant}"));
+    let width = if bases_differ { 37 } else { 23 };
     for line in grid.chunk_by(|a, b| (a.job.rank, a.job.micro_batch) == (b.job.rank, b.job.micro_batch)) {
-        let cells =
-            |text: fn(&Plan) -> String| line.iter().map(|cell| format!("  {:<23}", text(cell))).collect::<String>();
+        let cells = |text: &dyn Fn(&Plan) -> String| {
+            line.iter().map(|cell| format!("  {:<width$}", text(cell))).collect::<String>()
+        };
         if lines.is_empty() {
             lines.push(format!(
                 "\n  rank  micro-batch{}",
-                cells(|cell| format!("{:>9} tokens", count(cell.job.seq_len)))
+                cells(&|cell| format!("{:>9} tokens", count(cell.job.seq_len)))
             ));
         }
         let (rank, rows) = (line[0].job.rank, line[0].job.micro_batch.unwrap_or(1));
         lines.push(format!(
             "{rank:>6}  {rows:>11}{}",
-            cells(|cell| format!("{:>9} {}", bytes(cell.peak_bytes), cell.verdict))
+            cells(&|cell| format!("{:>9} {}{}", bytes(cell.peak_bytes), cell.verdict, base(cell).unwrap_or_default()))
         ));
     }
     lines.iter().map(|line| line.trim_end().into()).collect()

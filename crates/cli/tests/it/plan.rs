@@ -82,6 +82,8 @@ fn lists_give_a_grid_of_plans() {
         assert_eq!(sandbox.json(&format!("plan model {options}"))["peak_bytes"], cell["peak_bytes"]);
     }
     assert!(sandbox.run(&format!("plan model {lists}")).stdout.contains("256 tokens"));
+    let mixed = sandbox.run("plan Llama-3.1-8B --device a100-80gb --seq-len 128,8192").stdout;
+    assert!(mixed.contains("fits, --quant none") && mixed.contains("will not fit, --quant nf4"), "{mixed}");
     sandbox.fails(&format!("train model --data chats.jsonl --out out {lists}"), 2, &["one --rank"]);
 }
 

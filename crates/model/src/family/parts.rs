@@ -74,6 +74,16 @@ pub(super) fn siglip_tower(builder: &mut Builder<'_>) -> Result<(), Error> {
     }
     builder.plain(&name("post_layernorm.weight"), &[hidden]);
     builder.plain(&name("post_layernorm.bias"), &[hidden]);
+    if vision.flag("vision_use_head")? != Some(false) {
+        builder.plain(&name("head.attention.in_proj_weight"), &[3 * hidden, hidden]);
+        builder.plain(&name("head.attention.in_proj_bias"), &[3 * hidden]);
+        builder.linear(&name("head.attention.out_proj"), [hidden, hidden], true);
+        builder.linear(&name("head.mlp.fc1"), [inner, hidden], true);
+        builder.linear(&name("head.mlp.fc2"), [hidden, inner], true);
+        for vector in ["head.probe", "head.layernorm.weight", "head.layernorm.bias"] {
+            builder.plain(&name(vector), &[hidden]);
+        }
+    }
     builder.plain("model.multi_modal_projector.mm_input_projection_weight", &[hidden, builder.sizes.hidden]);
     builder.plain("model.multi_modal_projector.mm_soft_emb_norm.weight", &[hidden]);
     builder.note("The image encoder's weights are counted, and its activations are not: the plan is for text.");

@@ -72,18 +72,19 @@ impl Outline {
         if !(1_000_000..=100_000_000_000_000).contains(&parameters) {
             return refuse("a size must be from 1M to 100T. For a smaller network, give a count: params:20k".into());
         }
-        // Llama 3's proportions: a layer for every 128 hidden units, and four queries to a key.
+        // Llama 3's proportions: a layer for every 128 hidden units, and four queries to a key, up to eight keys.
         let total = parameters as f64;
         let head_size = if total < 2e9 { 64 } else { 128 };
         let heads = (((10.0 * total).cbrt() / head_size as f64 / 4.0).round() as usize * 4).max(4);
+        let (heads, kv_heads) = if heads > 32 { (heads / 8 * 8, 8) } else { (heads, heads / 4) };
         let hidden = heads * head_size;
         let (vocabulary, is_tied) = ((parameters / 5 / hidden).min(128_256), total < 5e9);
         let in_layers = parameters - vocabulary * hidden * if is_tied { 1 } else { 2 };
         let layers = (in_layers / (13 * hidden * hidden)).clamp(1, 1024);
-        let intermediate = (in_layers / layers - 5 * hidden * hidden / 2) / (3 * hidden);
+        let intermediate = (in_layers / layers - 2 * hidden * (hidden + kv_heads * head_size)) / (3 * hidden);
         let config = json!({
             "model_type": "llama", "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
-            "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": heads / 4,
+            "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
             "tie_word_embeddings": is_tied, "dtype": "bfloat16",
         });
         let note = format!(

@@ -17,6 +17,14 @@ fn every_built_in_model_counts_as_in_transformers_and_peft() {
 }
 
 #[test]
+fn an_image_encoder_has_a_pooling_head_unless_the_config_says_otherwise() {
+    let mut config = Outline::built_in_config("gemma-3-27b-it").unwrap().1;
+    config["vision_config"].as_object_mut().unwrap().remove("vision_use_head");
+    // As transformers counts this config.
+    assert_eq!(Outline::from_config(&config, "config.json".as_ref()).unwrap().parameters(), 27_447_644_992);
+}
+
+#[test]
 fn a_tuned_model_has_its_bases_shapes_but_another_owners_does_not() {
     let params = |id| Outline::built_in(id).map(|model| model.parameters());
     assert_eq!(params("meta-llama/Llama-3.1-8B-Instruct"), Some(8_030_261_248));
@@ -35,6 +43,9 @@ fn a_bare_size_is_met_and_marked_approximate() {
         let plan = plan_of(size, &json!({}), usize::MAX).unwrap();
         assert!((plan.params as f64 / params - 1.0).abs() < 0.01 && plan.approximate, "{size}: {}", plan.params);
     }
+    let inference = |model| plan_of(model, &json!({"task": "inference", "seq_len": 32768}), usize::MAX).unwrap();
+    let [typical, real] = ["70B", "Llama-3.1-70B"].map(|model| inference(model).components.get("kv_cache") as f64);
+    assert!((typical / real - 1.0).abs() < 0.1, "{typical} against {real}");
     for absurd in ["0B", "1e30B", "params:1e30", "params:0", "99999999x8x8", "4x0", "4294967296x4294967296"] {
         assert!(Outline::parse(absurd).is_err(), "{absurd}");
     }
