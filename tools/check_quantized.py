@@ -19,6 +19,10 @@ WINDOW, WINDOWS, TOLERANCE = 512, 8, 0.003
 
 def load(name: str, **options: Any) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu", **options)
+    # In a quantized checkpoint, transformers leaves the floats as they are stored, whatever `dtype` says.
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
     keep_training_layout(model)
     return model
 
