@@ -50,7 +50,7 @@ pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Resul
     let models = [
         ("a small model", llama([4000, 256, 680, 6, 8, 2], true), &both[..]),
         ("a model that is mostly embeddings", llama([32000, 64, 170, 1, 2, 2], false), &both),
-        ("a wide model", llama([32000, 2048, 5632, 6, 32, 4], false), VARIANTS),
+        ("a wide model", llama([32000, 2048, 5632, 6, 32, 4], true), VARIANTS),
         ("SmolLM2-135M's shapes, other jobs", llama([49152, 576, 1536, 30, 9, 3], true), VARIANTS),
         ("SmolLM2-135M's shapes", llama([49152, 576, 1536, 30, 9, 3], true), TECHNIQUES),
     ];

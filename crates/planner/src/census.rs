@@ -55,7 +55,21 @@ impl<'a> Census<'a> {
             .sum()
     }
 
-    /// The same sum over the layer in which it is largest.
+    /// How far loading rises above its end. Tensors load in order, so what `passes` through one can use the room of
+    /// what `stays` of the later ones.
+    pub fn overshoot(&self, stays: &[f64], passes: &[f64]) -> f64 {
+        let (most, mut later, mut overshoot) = (passes.iter().copied().fold(0.0, f64::max), 0.0, 0.0f64);
+        for &kind in self.kind_of.iter().rev() {
+            if most - later <= overshoot {
+                break;
+            }
+            overshoot = overshoot.max(passes[kind] - later);
+            later += stays[kind];
+        }
+        overshoot
+    }
+
+    /// [`Self::sum`] over the layer in which it is largest.
     pub fn largest_layer(&self, each: &[f64]) -> f64 {
         self.layers.iter().map(|kinds| kinds.iter().map(|&kind| each[kind]).sum()).fold(0.0, f64::max)
     }

@@ -18,12 +18,8 @@ impl Case<'_> {
     pub(super) fn native(&self) -> Result<Ledger, Error> {
         let (storage, sizes) = (self.job.storage(self.census.outline)?, self.census.outline.dimensions());
         let mut held = Vec::from(self.base(&storage)?);
-        let mut packing = if self.tactics.streamed == Streamed::Nothing { 0 } else { Base::WORKING_BYTES };
-        for kind in &self.census.kinds {
-            packing = packing.max(storage.working_bytes(kind.spec)?);
-        }
-        let mut phases =
-            vec![(Phase::Prepare, vec![]), (Phase::Load, [&held[..], &[("scratch", packing as f64)]].concat())];
+        let load = [&held[..], &[("scratch", self.packing(&storage)?)]].concat();
+        let mut phases = vec![(Phase::Prepare, vec![]), (Phase::Load, load)];
         if self.job.task == Task::Train {
             held.extend(self.trained()?);
         }
@@ -102,6 +98,21 @@ impl Case<'_> {
         let trainable: usize = self.census.trainable(self.job, self.adapted).iter().map(|(_, count)| count).sum();
         let descriptions = DESCRIPTION_BYTES * (outline.tensors().len() + trainable);
         Ok([weights, embeddings, head, ("bookkeeping", (containers + descriptions + FIXED_BYTES) as f64)])
+    }
+
+    /// What loading takes for a moment, beyond the base.
+    fn packing(&self, storage: &Storage) -> Result<f64, Error> {
+        let streamed = self.tactics.streamed;
+        let mut for_disk = if streamed == Streamed::Nothing { 0 } else { Base::WORKING_BYTES };
+        let (mut stays, mut passes) = (vec![0.0; self.census.kinds.len()], vec![0.0; self.census.kinds.len()]);
+        for (index, spec) in self.census.kinds.iter().map(|kind| kind.spec).enumerate() {
+            if streamed.covers(spec) {
+                for_disk = for_disk.max(storage.working_bytes(spec)?);
+            } else {
+                (stays[index], passes[index]) = (storage.footprint(spec)? as f64, storage.working_bytes(spec)? as f64);
+            }
+        }
+        Ok(self.census.overshoot(&stays, &passes).max(for_disk as f64))
     }
 
     /// A buffer that layers are read into replaces a tensor at a time, so it may hold the largest of each slot.

@@ -1,5 +1,5 @@
 use serde_json::json;
-use tightfit_planner::{Ceiling, Job, Outline, Plan, Planner, Quant, Streamed, Verdict, Workload};
+use tightfit_planner::{Ceiling, Job, Outline, Phase, Plan, Planner, Quant, Streamed, Verdict, Workload};
 use tightfit_testkit::assert_error;
 
 use crate::{peak, plan, plan_of, with};
@@ -113,6 +113,18 @@ fn the_type_named_in_the_config_does_not_skew_a_chosen_one() {
         Planner::new(&model, Ceiling::budget(usize::MAX)).plan(&job).unwrap().peak_bytes
     };
     assert_eq!(peak("float32"), peak("bfloat16"));
+}
+
+#[test]
+fn packing_counts_only_where_later_tensors_leave_it_no_room() {
+    let packing = |model| {
+        let plan = plan_of(model, &json!({"method": "qlora"}), usize::MAX).unwrap();
+        plan.phases.iter().find(|phase| phase.phase == Phase::Load).unwrap().components.get("scratch")
+    };
+    // An untied head comes last, and is far larger than a matrix's scales in f32. Otherwise only norms follow them.
+    assert_eq!(packing("Llama-3.1-8B"), 0);
+    let scales = 4 * 2048 * 8192 / 64;
+    assert!((scales - 3 * 4 * 2048..=scales).contains(&packing("Llama-3.2-1B")));
 }
 
 #[test]
