@@ -44,8 +44,9 @@ fn answer(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
         }
         Ok(_) => format!("307 Temporary Redirect\r\nLocation: /moved{path}"),
     };
-    write!(stream, "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len()).unwrap();
-    stream.write_all(if method == "GET" { body } else { &[] }).unwrap();
+    // In one write: a client may hang up as soon as it has read a redirect's `Location`.
+    let head = format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
+    stream.write_all(&[head.as_bytes(), if method == "GET" { body } else { &[] }].concat()).unwrap();
 }
 
 /// A sandbox that uses the stand-in, and the requests that it has seen.
