@@ -96,11 +96,10 @@ impl Base {
     /// Loads what is not `streamed`. Streamed weights that need converting are packed into a nameless file in `folder`.
     pub fn load(checkpoint: &Checkpoint, storage: &Storage, streamed: Streamed, folder: &Path) -> Result<Self, Error> {
         let architecture = checkpoint.architecture();
-        let on_disk: Vec<_> = architecture.tensors().iter().filter(|s| streamed.covers(s)).map(|s| s.slot).collect();
-        let shelf = Arc::new(Shelf::new(checkpoint, storage, |slot| on_disk.contains(&slot), folder)?);
+        let shelf = Arc::new(Shelf::new(checkpoint, storage, streamed, folder)?);
         let table = |slot| shelf.table_buffer(slot, Streamed::table_rows(slot, architecture.head_slot()));
         Ok(Self {
-            resident: checkpoint.load_some(storage, |slot| !on_disk.contains(&slot))?,
+            resident: checkpoint.load_some(storage, |spec| !streamed.covers(spec))?,
             tables: [table(Slot::Embedding)?, table(Slot::Head)?],
             layers: (streamed == Streamed::Everything).then(|| ReadAhead::new(shelf.clone())).transpose()?,
             shelf,

@@ -59,10 +59,10 @@ impl Checkpoint {
         self.load_some(storage, |_| true)
     }
 
-    /// Reads the weights whose slots are `wanted`.
-    pub fn load_some(&self, storage: &Storage, wanted: impl Fn(Slot) -> bool) -> Result<Weights, Error> {
+    /// Reads the weights that are `wanted`.
+    pub fn load_some(&self, storage: &Storage, wanted: impl Fn(&TensorSpec) -> bool) -> Result<Weights, Error> {
         let mut weights = Weights::new(&self.architecture);
-        for spec in self.architecture.tensors().iter().filter(|spec| wanted(spec.slot)) {
+        for spec in self.architecture.tensors().iter().filter(|spec| wanted(spec)) {
             let tensor = match spec.shape.len() {
                 1 => Tensor::Dense(self.read_dense(spec)?),
                 _ => Tensor::Packed(self.read_packed(spec, storage.format_of(spec))?.into()),

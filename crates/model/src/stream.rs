@@ -13,7 +13,7 @@ use tightfit_quant_core::{Format, Matrix, PackedTensor, Quantizer};
 use tightfit_store::Error as FileError;
 
 use crate::files::Files;
-use crate::{Checkpoint, Error, Layer, Slot, Storage, Tensor, TensorSpec};
+use crate::{Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSpec};
 
 /// Floats that are converted or checked at a time.
 const PIECE: usize = 1 << 17;
@@ -40,16 +40,11 @@ impl Shelf {
     /// Heap bytes that [`new`](Self::new) takes for a moment, beyond one packed projection.
     pub const WORKING_BYTES: usize = 4 * PIECE;
 
-    pub fn new(
-        checkpoint: &Checkpoint,
-        storage: &Storage,
-        wanted: impl Fn(Slot) -> bool,
-        folder: &Path,
-    ) -> Result<Self, Error> {
+    pub fn new(checkpoint: &Checkpoint, storage: &Storage, streamed: Streamed, folder: &Path) -> Result<Self, Error> {
         let mut shelf =
             Self { files: checkpoint.files.clone(), spill: None, folder: folder.into(), entries: Vec::new() };
         let mut end = 0;
-        for spec in checkpoint.architecture().tensors().iter().filter(|spec| wanted(spec.slot)) {
+        for spec in checkpoint.architecture().tensors().iter().filter(|spec| streamed.covers(spec)) {
             let format = storage.format_of(spec);
             let is_spilled = spec.shape.len() > 1 && (format != spec.stored || format.scheme().is_some());
             if format.scheme().is_some() {

@@ -92,6 +92,11 @@ impl<'a> Census<'a> {
         Ok(adapted)
     }
 
+    /// The layers that the backward pass goes through.
+    pub fn depth(&self, job: &Job, adapted: &Adapted) -> usize {
+        if job.trains_weights() { self.outline.layers().len() } else { adapted.layers.len() }
+    }
+
     /// Each length of trainable tensor, and how many have it.
     pub fn trainable(&self, job: &Job, adapted: &Adapted) -> Vec<(usize, usize)> {
         if job.trains_weights() {

@@ -11,9 +11,7 @@ use crate::census::{Adapted, Census};
 use crate::ledger::{Case, Ledger, total};
 use crate::tactics::{Ladder, Rung};
 use crate::workload::Rows;
-use crate::{
-    Ceiling, Components, Error, Job, Method, Optimizer, Phase, PhasePlan, Plan, Quant, Runtime, Task, Workload,
-};
+use crate::{Ceiling, Components, Error, Job, Method, Phase, PhasePlan, Plan, Quant, Runtime, Task, Workload};
 
 const EXABYTE: f64 = 1e18;
 
@@ -173,9 +171,9 @@ fn checked(bytes: f64) -> Result<usize, Error> {
 
 impl Candidate<'_> {
     fn ladder(&self) -> Ladder {
-        let (outline, rows) = (self.planner.census.outline, self.rows.micro_batch(&self.job));
-        let depth = if self.job.trains_weights() { outline.layers().len() } else { self.adapted.layers.len() };
-        Ladder::new(&self.job, outline.dimensions().map(|_| depth), rows)
+        let census = &self.planner.census;
+        let depth = census.outline.dimensions().map(|_| census.depth(&self.job, &self.adapted));
+        Ladder::new(&self.job, depth, self.rows.micro_batch(&self.job))
     }
 
     fn climb(&self) -> Result<Rung, Error> {
@@ -222,7 +220,7 @@ impl Candidate<'_> {
             let count = |has: &dyn Fn(usize) -> bool| -> usize {
                 tensors.iter().filter(|(len, _)| has(*len)).map(|(len, count)| len * count).sum()
             };
-            let is_packed = |len| optimizer != Optimizer::Adamw32 && optimizer.precision().formats(len)[0].bits() < 32;
+            let is_packed = |len| optimizer.precision().formats(len)[0].bits() < 32;
             let trainable_params = count(&|_| true);
             Ok(Plan {
                 params: outline.parameters(),

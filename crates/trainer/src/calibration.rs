@@ -56,8 +56,7 @@ pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done:
         buffers: Default::default(),
     };
     for layer in 0..architecture.dimensions().layers {
-        let original = checkpoint
-            .load_some(&Storage::default(), |slot| matches!(slot, Slot::Layer(index, _) if index == layer))?;
+        let original = checkpoint.load_some(&Storage::default(), |spec| spec.layer() == Some(layer))?;
         let mut weights = Both { quantized: original.clone(), original };
         for stage in STAGES {
             calibrator.quantize_stage(layer, stage, &mut weights, done)?;

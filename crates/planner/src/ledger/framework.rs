@@ -5,11 +5,10 @@
 use tightfit_model::{LayerShape, TensorSpec};
 use tightfit_quant_core::Part;
 
-use super::{Case, Entry, Ledger, is_table, total};
+use super::{Case, Entry, F32, Ledger, is_table, total};
 use crate::census::Widths;
 use crate::{Error, Format, Method, Optimizer, Phase, Runtime, Sharding, Task};
 
-const F32: f64 = 4.0;
 /// What the CUDA context and its libraries take outside the allocator.
 const CONTEXT_BYTES: f64 = 500e6;
 /// The allocator keeps blocks that it cannot reuse: this share of what comes and goes within a step.
@@ -169,7 +168,7 @@ impl<'a> Framework<'a> {
             return (self.float * case.linear_activations(), 0.0);
         }
         // Checkpointing makes the embeddings' output need a gradient, and so takes the pass through every layer.
-        let depth = if case.job.checkpointing { layers.len() } else { case.depth() };
+        let depth = if case.job.checkpointing { layers.len() } else { case.census.depth(case.job, case.adapted) };
         let adapted = case.adapted.layers.iter().rev().copied().chain(std::iter::repeat(Widths::default()));
         let kept = layers.iter().rev().take(depth).zip(adapted).map(|(layer, adapted)| self.kept(layer, adapted));
         let (all, most) = kept.fold((0.0, 0.0f64), |(all, most), kept| (all + kept, most.max(kept)));

@@ -12,6 +12,8 @@ use tightfit_transformer::AdapterRoom;
 use crate::census::{Adapted, Census};
 use crate::{Error, Job, Phase, Runtime, Shape, Tactics};
 
+const F32: f64 = 4.0;
+
 pub(crate) type Entry = (&'static str, f64);
 
 /// A job with every choice made.

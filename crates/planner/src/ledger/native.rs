@@ -5,14 +5,13 @@ use tightfit_model::{Base, CheckpointWriter, Dimensions, LayerSlot, Slot, Slots,
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_transformer::{AdapterRoom, Batch, Capacity};
 
-use super::{Case, Entry, Ledger, is_table};
+use super::{Case, Entry, F32, Ledger, is_table};
 use crate::{Error, Method, Phase, Shape, Task};
 
 /// Bounds what describes one tensor: its name and shape in file headers, the architecture and the optimizer.
 const DESCRIPTION_BYTES: usize = 1024;
 /// Bounds file buffers, the plan itself and the thread pool's queues.
 const FIXED_BYTES: usize = 64 << 10;
-const F32: f64 = 4.0;
 
 impl Case<'_> {
     pub(super) fn native(&self) -> Result<Ledger, Error> {
@@ -62,12 +61,8 @@ impl Case<'_> {
     }
 
     pub fn training_capacity(&self) -> Capacity {
-        self.capacity(self.shape).with_backward(self.depth(), self.tactics.recomputed_layers)
-    }
-
-    /// The layers that the backward pass goes through.
-    pub fn depth(&self) -> usize {
-        if self.job.trains_weights() { self.census.outline.layers().len() } else { self.adapted.layers.len() }
+        self.capacity(self.shape)
+            .with_backward(self.census.depth(self.job, self.adapted), self.tactics.recomputed_layers)
     }
 
     /// What is there from loading on.
