@@ -47,9 +47,11 @@ const VARIANTS: &[Case] = &[
 
 pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Result<Vec<Row>> {
     let both = [TECHNIQUES, VARIANTS].concat();
+    let mut biased = llama([32000, 64, 170, 1, 2, 2], false);
+    biased["attention_bias"] = true.into();
     let models = [
         ("a small model", llama([4000, 256, 680, 6, 8, 2], true), &both[..]),
-        ("a model that is mostly embeddings", llama([32000, 64, 170, 1, 2, 2], false), &both),
+        ("a model that is mostly embeddings", biased, &both),
         ("a wide model", llama([32000, 2048, 5632, 6, 32, 4], true), VARIANTS),
         ("SmolLM2-135M's shapes, other jobs", llama([49152, 576, 1536, 30, 9, 3], true), VARIANTS),
         ("SmolLM2-135M's shapes", llama([49152, 576, 1536, 30, 9, 3], true), TECHNIQUES),
