@@ -1,6 +1,6 @@
 //! The microkernel: a tile of the output, summed in registers.
 
-use ndarray::{ArrayView2, ArrayViewMut2, Axis};
+use ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis};
 
 use crate::simd::{Floats, LANES, Line, Simd};
 
@@ -11,6 +11,13 @@ pub(super) const TILE_ROWS: usize = 6;
 pub(super) struct Write {
     pub scale: f32,
     pub add: bool,
+}
+
+impl Write {
+    #[inline(always)]
+    pub fn put(self, sum: f32, out: &mut f32) {
+        *out = if self.add { *out + sum * self.scale } else { sum * self.scale };
+    }
 }
 
 /// Multiplies `lhs`, whose rows are contiguous, by a packed panel as wide as `out`.
@@ -55,13 +62,35 @@ fn multiply_band<S: Simd, const ROWS: usize>(
         *row = lhs.index_axis_move(Axis(0), index).to_slice().expect("rows are contiguous");
     }
     let strips = panel.chunks(depth * S::TILE_VECTORS).zip((0..width).step_by(LANES * S::TILE_VECTORS));
+    let (lhs_pitch, out_pitch) = (byte_pitch(&lhs), byte_pitch(&out));
+    // The next band's rows are fetched a little at each strip, so that they are there when it starts.
+    let (lines, next_band) = (depth.div_ceil(LANES), lhs.as_ptr().addr().wrapping_add(lhs_pitch.wrapping_mul(ROWS)));
+    let mut ahead = 0..lines;
     for (strip, column) in strips {
+        for line in ahead.by_ref().take(S::TILE_VECTORS) {
+            prefetch_column::<S, ROWS>(s, next_band.wrapping_add(line * size_of::<Line>()), lhs_pitch);
+        }
+        for vector in 0..S::TILE_VECTORS {
+            prefetch_column::<S, ROWS>(s, out.as_ptr().addr() + 4 * (column + vector * LANES + LANES - 1), out_pitch);
+        }
         match (width - column).div_ceil(LANES).min(S::TILE_VECTORS) {
             4 => store(s, tile::<S, ROWS, 4>(s, rows, strip), &mut out, column, write),
             3 => store(s, tile::<S, ROWS, 3>(s, rows, strip), &mut out, column, write),
             2 => store(s, tile::<S, ROWS, 2>(s, rows, strip), &mut out, column, write),
             _ => store(s, tile::<S, ROWS, 1>(s, rows, strip), &mut out, column, write),
         }
+    }
+}
+
+#[inline(always)]
+fn byte_pitch(matrix: &ArrayRef2<f32>) -> usize {
+    (matrix.stride_of(Axis(0)) as usize).wrapping_mul(size_of::<f32>())
+}
+
+#[inline(always)]
+fn prefetch_column<S: Simd, const ROWS: usize>(s: S, address: usize, pitch: usize) {
+    for row in 0..ROWS {
+        s.prefetch(address.wrapping_add(pitch.wrapping_mul(row)));
     }
 }
 

@@ -2,14 +2,18 @@
 //!
 //! The output is cut into column panels. For each stretch of the inner dimension, a worker decodes the right operand's
 //! panel once, straight into the microkernel's layout, and runs every row of the left operand over it. Each output
-//! value is summed in one fixed order, so the result does not depend on how the work was cut.
+//! value is summed in one fixed order, so the result does not depend on how the work was cut. A product of a few
+//! rows has a path of its own, with another order.
 
+mod few;
 mod kernel;
 mod matrix;
 mod pack;
+mod rows;
 
 use ndarray::{ArrayBase, ArrayView2, ArrayViewMut2, Axis, Ix2, Slice, ViewRepr};
 
+use few::multiply_few;
 use kernel::multiply_rows;
 pub use matrix::Matrix;
 use pack::{pack_panel, stage_rows};
@@ -24,6 +28,8 @@ const DEPTH: usize = 256;
 const PANEL_WIDTH: usize = 320;
 /// Rows of a strided left operand that are made contiguous at a time.
 const STAGED_ROWS: usize = 48;
+/// Most rows for which a panel costs more than it saves.
+const FEW_ROWS: usize = 8;
 /// Multiply-adds below which waking another thread costs more than it saves.
 const WORK_PER_THREAD: usize = 1 << 17;
 
@@ -137,7 +143,9 @@ impl Default for Scratch {
 pub fn matmul(products: &[Product<'_>], out: Output<'_>, scratch: &mut Scratch) -> Result<(), Error> {
     let (out, add) = out.checked(products)?;
     let depth: usize = products.iter().map(|product| product.lhs.ncols()).sum();
-    let threads = (out.len().saturating_mul(depth) / WORK_PER_THREAD).clamp(1, scratch.workers.len());
+    // Decoding a weight costs as much as a few rows do.
+    let work = ((out.nrows() + 3) * out.ncols()).saturating_mul(depth);
+    let threads = (work / WORK_PER_THREAD).clamp(1, scratch.workers.len());
     for_each_task(scratch.workers[..threads].iter_mut(), blocks(out, threads), |worker, block| {
         worker.multiply(products, block, add);
     });
@@ -197,6 +205,13 @@ impl Worker {
         let (panel, staging) = self.buffer.as_mut_slice().as_chunks_mut().0.split_at_mut(DEPTH * PANEL_WIDTH / LANES);
         for product in products {
             let lhs = product.lhs.slice_axis(Axis(0), Slice::from(row..row + out.nrows()));
+            if product.lhs.nrows() <= FEW_ROWS && lhs.ncols() > 0 {
+                let rhs = product.rhs.window(0, lhs.ncols(), column, out.ncols());
+                let write = kernel::Write { scale: product.scale, add };
+                dispatch!(self.isa => multiply_few(lhs, rhs, out.view_mut(), write, panel));
+                add = true;
+                continue;
+            }
             for (stretch, lhs) in lhs.axis_chunks_iter(Axis(1), DEPTH).enumerate() {
                 let rhs = product.rhs.window(stretch * DEPTH, lhs.ncols(), column, out.ncols());
                 dispatch!(self.isa => pack_panel(rhs, panel, staging));

@@ -2,62 +2,17 @@
 
 use ndarray::{ArrayView2, Axis, s};
 
-use super::matrix::{Matrix, Source, Window};
+use super::matrix::Matrix;
+use super::rows::{Rows, with_rows};
 use super::{DEPTH, panel_index};
 use crate::simd::{Floats, LANES, Line, Simd};
 
 const STAGED_LINES: usize = DEPTH / LANES;
 
-/// A matrix that is cheapest to read a row at a time.
-trait Rows: Copy {
-    fn dim(&self) -> (usize, usize);
-
-    /// Hands `sink` each vector of the row, with its number. Lanes past the end are zero.
-    fn read<S: Simd>(&self, s: S, row: usize, sink: impl FnMut(usize, Floats<S>));
-}
-
-impl Rows for Window<'_> {
-    #[inline(always)]
-    fn dim(&self) -> (usize, usize) {
-        (self.rows, self.columns)
-    }
-
-    #[inline(always)]
-    fn read<S: Simd>(&self, s: S, row: usize, sink: impl FnMut(usize, Floats<S>)) {
-        self.tensor.decode(s, self.start + row * self.pitch, self.columns, sink);
-    }
-}
-
-impl Rows for ArrayView2<'_, f32> {
-    #[inline(always)]
-    fn dim(&self) -> (usize, usize) {
-        (self.nrows(), self.ncols())
-    }
-
-    #[inline(always)]
-    fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
-        let row = self.row(row);
-        if let Some(values) = row.as_slice() {
-            for (line, values) in values.chunks(LANES).enumerate() {
-                sink(line, s.read(values));
-            }
-            return;
-        }
-        for (line, values) in row.axis_chunks_iter(Axis(0), LANES).enumerate() {
-            sink(line, s.load(&std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0))));
-        }
-    }
-}
-
 /// Fills `panel` with `rhs`, which has at most `DEPTH` rows and `PANEL_WIDTH` columns.
 #[inline(always)]
 pub(super) fn pack_panel<S: Simd>(s: S, rhs: Matrix<'_>, panel: &mut [Line], staging: &mut [Line]) {
-    match rhs.0 {
-        Source::Packed(window) if window.transposed => pack_transposed(s, window, panel, staging),
-        Source::Packed(window) => pack_straight(s, window, panel),
-        Source::Dense(view) if view.stride_of(Axis(0)) == 1 => pack_transposed(s, view.t(), panel, staging),
-        Source::Dense(view) => pack_straight(s, view, panel),
-    }
+    with_rows!(rhs, |rows| pack_straight(s, rows, panel), pack_transposed(s, rows, panel, staging));
 }
 
 #[inline(always)]

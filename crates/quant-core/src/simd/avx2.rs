@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
 
-use super::{LANES, Simd};
+use super::intrinsics::{by_register, intrinsics};
+use super::{LANES, Levels, Simd};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx2(());
@@ -20,29 +21,6 @@ impl Avx2 {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
-}
-
-/// Defines methods of a detected instruction set whose bodies call register-only intrinsics.
-macro_rules! intrinsics {
-    ($($visibility:vis fn $name:ident($this:ident $(, $argument:ident: $type:ty)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        $visibility fn $name($this, $($argument: $type),*) -> $result {
-            // SAFETY: `self` exists only after detection of the instructions, and the body takes no pointers.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(super) use intrinsics;
-
-/// Each operation is given as its result in half `$h`.
-macro_rules! halfwise {
-    ($h:ident; $($name:ident($($argument:ident: $type:ty),*) = $half:expr;)*) => {
-        intrinsics! {$(
-            fn $name(self, $($argument: $type),*) -> Raw {
-                [cast({ let $h = 0; $half }), cast({ let $h = 1; $half })]
-            }
-        )*}
-    };
 }
 
 type Raw = [__m256; 2];
@@ -110,7 +88,7 @@ impl Simd for Avx2 {
         cast(a)
     }
 
-    halfwise! { h;
+    by_register! { h in [0, 1];
         raw_from_u8(bytes: &[u8; 16]) = _mm256_cvtepu8_epi32(eight_bytes(bytes, h));
         raw_from_i8(bytes: &[u8; 16]) = _mm256_cvtepi8_epi32(eight_bytes(bytes, h));
         raw_from_u16(bytes: &[u8; 32]) = _mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(*bytes)[h]);
@@ -152,6 +130,24 @@ impl Simd for Avx2 {
     intrinsics! {
         fn raw_splat(self, bits: u32) -> Raw {
             [_mm256_set1_ps(f32::from_bits(bits)); 2]
+        }
+
+        fn raw_decode_nibbles(self, levels: &Levels, bytes: &[u8; 16]) -> [Raw; 2] {
+            // Bytes are spread so that the unpacking below, which stays within each half of a register, ends in order.
+            const SPREAD: [i16; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
+            let spread = _mm256_or_si256(cast(SPREAD), _mm256_set1_epi16(i16::MIN));
+            let words = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*bytes)), spread);
+            let codes = _mm256_srli_epi16::<4>(_mm256_mullo_epi16(words, _mm256_set1_epi16(0x1001)));
+            let mut p = [codes; 4];
+            for (bytes, plane) in p.iter_mut().zip(&levels.planes) {
+                *bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*plane)), codes);
+            }
+            let first = (_mm256_unpacklo_epi8(p[0], p[1]), _mm256_unpacklo_epi8(p[2], p[3]));
+            let second = (_mm256_unpackhi_epi8(p[0], p[1]), _mm256_unpackhi_epi8(p[2], p[3]));
+            [
+                [cast(_mm256_unpacklo_epi16(first.0, first.1)), cast(_mm256_unpackhi_epi16(first.0, first.1))],
+                [cast(_mm256_unpacklo_epi16(second.0, second.1)), cast(_mm256_unpackhi_epi16(second.0, second.1))],
+            ]
         }
 
         fn raw_to_u8(self, a: Raw) -> [u8; 16] {

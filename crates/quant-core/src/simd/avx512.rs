@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
 
-use super::avx2::{Avx2, intrinsics};
+use super::avx2::Avx2;
+use super::intrinsics::intrinsics;
 use super::{LANES, Simd};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,7 @@
 use std::sync::OnceLock;
 
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2::Avx2, avx512::Avx512};
@@ -14,6 +16,8 @@ pub enum Backend {
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable(Portable),
 }
 
@@ -25,6 +29,8 @@ impl Isa {
             Avx512::detect().map(Backend::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Backend::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Backend::Neon),
             Some(Backend::Portable(Portable)),
         ]
         .into_iter()
@@ -42,13 +48,15 @@ impl Isa {
         })
     }
 
-    /// `avx512`, `avx2` or `portable`.
+    /// `avx512`, `avx2`, `neon` or `portable`.
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Backend::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Backend::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Backend::Neon(_) => "neon",
             Backend::Portable(_) => "portable",
         }
     }

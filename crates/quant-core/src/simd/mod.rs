@@ -12,12 +12,19 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx512;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod intrinsics;
 mod isa;
+mod levels;
 mod math;
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+mod neon;
 mod portable;
 mod vector;
 
 pub use isa::{Backend, Isa};
+pub use levels::Levels;
 pub use vector::{Floats, Ints};
 
 /// Lanes in a vector.
@@ -81,6 +88,14 @@ pub trait Simd: Copy + Send + Sync {
     /// `table[index & 15]` in each lane.
     fn lookup(self, table: Self::Raw, index: Self::Raw) -> Self::Raw;
     fn transpose(self, rows: [Self::Raw; LANES]) -> [Self::Raw; LANES];
+
+    /// The levels of thirty-two codes, high nibble first.
+    #[inline(always)]
+    fn raw_decode_nibbles(self, levels: &Levels, bytes: &[u8; 16]) -> [Self::Raw; 2] {
+        let table = self.raw_load(bytemuck::must_cast_ref(&levels.floats));
+        let [low, high]: &[[u8; 8]; 2] = bytemuck::must_cast_ref(bytes);
+        [self.lookup(table, self.raw_from_nibbles(low)), self.lookup(table, self.raw_from_nibbles(high))]
+    }
 
     /// Hints that the byte at `address`, which need not be valid, will be read soon.
     #[inline(always)]
@@ -162,6 +177,10 @@ macro_rules! dispatch {
             }
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Backend::Avx2(s) => {
+                $crate::simd::Simd::enable(s, #[inline(always)] || $kernel(s, $($argument),*))
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Backend::Neon(s) => {
                 $crate::simd::Simd::enable(s, #[inline(always)] || $kernel(s, $($argument),*))
             }
             $crate::simd::Backend::Portable(s) => {

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
 
-use super::{LANES, Line, Simd, put};
+use super::{LANES, Levels, Line, Simd, put};
 
 /// Sixteen `f32` lanes.
 #[derive(Clone, Copy)]
@@ -76,6 +76,13 @@ impl<S: Simd> Floats<S> {
     #[inline(always)]
     pub fn from_bf16(s: S, bytes: &[u8; 32]) -> Self {
         (Ints::new(s, s.raw_from_u16(bytes)) << 16).as_floats()
+    }
+
+    /// The levels of thirty-two codes, high nibble first.
+    #[inline(always)]
+    pub fn decode_nibbles(s: S, levels: &Levels, bytes: &[u8; 16]) -> [Self; 2] {
+        let [low, high] = s.raw_decode_nibbles(levels, bytes);
+        [Self::new(s, low), Self::new(s, high)]
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use super::PackedTensor;
 use super::scales::Group;
 use crate::levels::{CENTRED, COUNTING, FP4, NF4};
-use crate::simd::{Floats, Ints, LANES, Line, Simd, padded};
+use crate::simd::{Floats, Ints, LANES, Levels, Line, Simd, padded};
 use crate::{Code, Format, Part, Scheme, Symmetry};
 
 /// Symmetric INT4 is stored as its level plus eight.
@@ -14,11 +14,16 @@ impl Scheme {
     #[doc(hidden)]
     #[inline(always)]
     pub const fn levels(self) -> Line {
+        self.table().floats
+    }
+
+    #[inline(always)]
+    pub(super) const fn table(self) -> &'static Levels {
         match (self.code(), self.symmetry()) {
-            (Code::Nf4, _) => NF4,
-            (Code::Fp4, _) => FP4,
-            (_, Symmetry::Symmetric) => CENTRED,
-            _ => COUNTING,
+            (Code::Nf4, _) => const { &Levels::new(NF4) },
+            (Code::Fp4, _) => const { &Levels::new(FP4) },
+            (_, Symmetry::Symmetric) => const { &Levels::new(CENTRED) },
+            _ => const { &Levels::new(COUNTING) },
         }
     }
 }

@@ -4,6 +4,7 @@ mod calibration;
 mod decode;
 mod encode;
 mod measure;
+mod nibbles;
 mod quantizer;
 mod scales;
 mod serialize;
@@ -15,6 +16,7 @@ use ndarray::{ArrayD, ArrayRef, AsArray, Dimension, IxDyn};
 
 pub use calibration::Calibration;
 pub use measure::Deviation;
+pub(crate) use nibbles::NibbleBlocks;
 pub use quantizer::Quantizer;
 
 use crate::convert::first_not_finite;

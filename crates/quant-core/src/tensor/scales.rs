@@ -19,6 +19,34 @@ pub(crate) struct Group {
     pub offset: f32,
 }
 
+/// A tensor's scales. Floats are bytes, as they need not be aligned.
+#[derive(Clone, Copy)]
+pub(super) enum Scales<'a> {
+    Plain(&'a [[u8; 4]]),
+    Nested { codes: &'a [u8], levels: &'a [[u8; 4]; 256], scales: &'a [[u8; 4]], offset: f32 },
+}
+
+impl Scales<'_> {
+    #[inline(always)]
+    pub fn address_of(self, index: usize) -> usize {
+        match self {
+            Scales::Plain(scales) => scales.as_ptr().addr() + 4 * index,
+            Scales::Nested { codes, .. } => codes.as_ptr().addr() + index,
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(self, index: usize) -> f32 {
+        match self {
+            Scales::Plain(scales) => f32::from_le_bytes(scales[index]),
+            Scales::Nested { codes, levels, scales, offset } => {
+                let level = f32::from_le_bytes(levels[usize::from(codes[index])]);
+                level * f32::from_le_bytes(scales[index / NESTED_BLOCK]) + offset
+            }
+        }
+    }
+}
+
 #[inline(always)]
 fn f32_at(bytes: &[u8], index: usize) -> f32 {
     pod_read_unaligned(&bytes[4 * index..][..4])
@@ -141,18 +169,23 @@ impl PackedTensor<'_> {
             Symmetry::ZeroPoint => offsets[index].into(),
             Symmetry::Symmetric => 0.0,
         };
-        let scale = if scheme.double_quant() { self.nested_scale(index) } else { f32_at(scales, index) };
-        Group { scale, zero, offset: 0.0 }
+        Group { scale: self.scales(scheme).get(index), zero, offset: 0.0 }
     }
 
+    /// The scales of a scheme that is not affine.
     #[inline(always)]
-    fn nested_scale(&self, index: usize) -> f32 {
-        let code = usize::from(self.part(Part::Scales)[index]);
-        let level = match self.part(Part::NestedMap) {
-            [] => DYNAMIC_MAP[code],
-            map => f32_at(map, code),
-        };
-        level * f32_at(self.part(Part::NestedScales), index / NESTED_BLOCK) + f32_at(self.part(Part::NestedOffset), 0)
+    pub(super) fn scales(&self, scheme: Scheme) -> Scales<'_> {
+        let scales = self.part(Part::Scales);
+        if !scheme.double_quant() {
+            return Scales::Plain(scales.as_chunks().0);
+        }
+        let own_levels = self.part(Part::NestedMap).as_chunks().0.first_chunk();
+        Scales::Nested {
+            codes: scales,
+            levels: own_levels.unwrap_or_else(|| bytemuck::must_cast_ref(&*DYNAMIC_MAP)),
+            scales: self.part(Part::NestedScales).as_chunks().0,
+            offset: f32_at(self.part(Part::NestedOffset), 0),
+        }
     }
 
     /// Checks that every value decodes to something finite, short of overflow.

@@ -11,9 +11,9 @@ fn multiply(lhs: ArrayView2<'_, f32>, rhs: Matrix<'_>, scratch: &mut Scratch) ->
     out
 }
 
-/// Sizes on both sides of a tile, a panel and a stretch of the inner dimension.
+/// Sizes on both sides of a few rows, a tile, a panel and a stretch, and whole runs of 4-bit codes.
 fn side() -> impl Strategy<Value = usize> {
-    prop_oneof![3 => 1..70usize, 1 => 250..340usize]
+    prop_oneof![1 => 1..9usize, 3 => 1..70usize, 1 => 250..340usize, 2 => (1..12usize).prop_map(|runs| 32 * runs)]
 }
 
 /// The same values with row-major, column-major or gapped and reversed strides.
@@ -66,7 +66,26 @@ fn the_bits_depend_on_neither_threads_nor_neighbouring_rows() {
         assert_eq!(multiply(x.view(), weight.matrix().t(), &mut Scratch::new(threads)), alone);
     }
     let some_rows = weight.matrix().rows(33..100).unwrap();
-    assert_eq!(multiply(x.slice(s![7..8, ..]), some_rows.t(), &mut Scratch::new(2)), alone.slice(s![7..8, 33..100]));
+    assert_eq!(multiply(x.slice(s![7..30, ..]), some_rows.t(), &mut Scratch::new(2)), alone.slice(s![7..30, 33..100]));
+}
+
+#[test]
+fn a_few_long_rows_are_right_at_any_thread_count() {
+    let weight = PackedTensor::pack(&matrix(130, 4160, 2), NF4.with_double_quant(true)).unwrap();
+    let dense = weight.to_array().into_shape_with_order((130, 4160)).unwrap();
+    for (x, isa) in [1, 3, 5].into_iter().flat_map(|rows| Isa::available().map(move |isa| (matrix(rows, 4160, 1), isa)))
+    {
+        let alone = multiply(x.view(), weight.matrix().t(), &mut Scratch::with_isa(1, isa));
+        assert_close(isa.name(), &alone, &naive_product(x.view(), dense.t()), 1e-4);
+        assert_eq!(multiply(x.view(), weight.matrix().t(), &mut Scratch::with_isa(3, isa)), alone);
+        let columns = dense.t().as_standard_layout().into_owned();
+        assert_close(
+            isa.name(),
+            &multiply(x.view(), columns.view().into(), &mut Scratch::with_isa(2, isa)),
+            &alone,
+            2e-4,
+        );
+    }
 }
 
 #[test]

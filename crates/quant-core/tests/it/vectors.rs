@@ -1,7 +1,7 @@
 //! Every instruction set that this CPU has, against the portable one.
 
 use proptest::prelude::*;
-use tightfit_quant_core::simd::{Floats, Ints, Line, Simd};
+use tightfit_quant_core::simd::{Floats, Ints, Levels, Line, Simd};
 use tightfit_quant_core::{Isa, Random, dispatch};
 
 use crate::seeded;
@@ -18,6 +18,8 @@ fn exact_results<S: Simd>(s: S, a: &Line, b: &Line, bytes: &[u8; 32]) -> (Vec<[u
     let mut floats = vec![a + b, a - b, a * b, a / b, a.min(b), a.max(b), a.abs().sqrt(), a.if_greater(b, b, a)];
     floats.extend([a.lookup(j), i.to_floats(), s.splat(a.largest()), s.splat(a.smallest()), a.clamp(-3.0, 5.0)]);
     floats.extend([Floats::from_bf16(s, bytes), Floats::from_f16(s, bytes).max(s.splat(-1e9))]);
+    floats.extend(Floats::decode_nibbles(s, &Levels::new(a.to_array()), short));
+    floats.extend([a.min(s.splat(f32::NAN)), s.splat(f32::NAN).min(a), a.max(s.splat(f32::NAN))]);
     floats.extend(Floats::transpose(square));
     let mut ints = vec![i + j, i * j, i & j, i ^ j, i << 5, i >> 7, a.round(), Random::new(1).lanes(s, 48)];
     ints.extend([

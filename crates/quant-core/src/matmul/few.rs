@@ -1,0 +1,116 @@
+//! The product for a few rows, as in generation. Weights go from their codes to the multiplier with no panel between.
+
+use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
+
+use super::kernel::Write;
+use super::matrix::Matrix;
+use super::rows::{Rows, with_rows};
+use crate::simd::{LANES, Line, Simd};
+
+/// Rows that share one decoding of the weights.
+const BAND: usize = 4;
+/// Floats of the left operand that stay in the first-level cache.
+const HELD: usize = 4096;
+
+/// Multiplies `lhs` by `rhs`, which is no wider than a panel. `memory` is a worker's.
+#[inline(always)]
+pub(super) fn multiply_few<S: Simd>(
+    s: S,
+    lhs: ArrayView2<'_, f32>,
+    rhs: Matrix<'_>,
+    mut out: ArrayViewMut2<'_, f32>,
+    write: Write,
+    memory: &mut [Line],
+) {
+    for (lhs, mut out) in lhs.axis_chunks_iter(Axis(0), BAND).zip(out.axis_chunks_iter_mut(Axis(0), BAND)) {
+        let depth = if lhs.nrows() == 1 { HELD } else { HELD / BAND };
+        for (stretch, lhs) in lhs.axis_chunks_iter(Axis(1), depth).enumerate() {
+            let rhs = rhs.window(stretch * depth, lhs.ncols(), 0, out.ncols());
+            let write = Write { add: write.add || stretch > 0, ..write };
+            with_rows!(
+                rhs,
+                |rows| add_rows(s, lhs, rows, &mut out, write, memory),
+                match lhs.nrows() {
+                    1 => dot_rows::<S, 1>(s, lhs, rows, &mut out, write, memory),
+                    _ => dot_rows::<S, BAND>(s, lhs, rows, &mut out, write, memory),
+                }
+            );
+        }
+    }
+}
+
+/// Each output is the dot product of a row of `lhs` with a row of `weights`.
+#[inline(always)]
+fn dot_rows<S: Simd, const ROWS: usize>(
+    s: S,
+    lhs: ArrayView2<'_, f32>,
+    weights: impl Rows,
+    out: &mut ArrayViewMut2<'_, f32>,
+    write: Write,
+    memory: &mut [Line],
+) {
+    let held: &mut [[Line; ROWS]] = &mut memory.as_chunks_mut().0[..lhs.ncols().div_ceil(LANES)];
+    for row in 0..ROWS {
+        lhs.read(
+            s,
+            row.min(lhs.nrows() - 1),
+            #[inline(always)]
+            |line, values| held[line][row] = values.to_array(),
+        );
+    }
+    for column in 0..weights.dim().0 {
+        let (mut sums, mut resting) = ([s.splat(0.0); ROWS], s.splat(0.0));
+        weights.read(
+            s,
+            column,
+            #[inline(always)]
+            |line, values| {
+                for (sum, lhs) in sums.iter_mut().zip(&held[line]) {
+                    *sum = values.mul_add(s.load(lhs), *sum);
+                }
+                // One row alternates between two sums, so that no multiply-add waits for the one before.
+                if ROWS == 1 {
+                    std::mem::swap(&mut sums[0], &mut resting);
+                }
+            },
+        );
+        sums[0] = sums[0] + resting;
+        for (row, sum) in sums.iter().enumerate() {
+            if let Some(out) = out.get_mut((row, column)) {
+                write.put(sum.sum(), out);
+            }
+        }
+    }
+}
+
+/// Each row of the output is a weighted sum of the rows of `weights`.
+#[inline(always)]
+fn add_rows<S: Simd>(
+    s: S,
+    lhs: ArrayView2<'_, f32>,
+    weights: impl Rows,
+    out: &mut ArrayViewMut2<'_, f32>,
+    write: Write,
+    memory: &mut [Line],
+) {
+    let (rows, lines) = (lhs.nrows(), out.ncols().div_ceil(LANES));
+    let (sums, decoded) = memory[..(rows + 1) * lines].split_at_mut(rows * lines);
+    sums.fill([0.0; LANES]);
+    for k in 0..lhs.ncols() {
+        weights.read(
+            s,
+            k,
+            #[inline(always)]
+            |line, values| decoded[line] = values.to_array(),
+        );
+        for (row, sums) in sums.chunks_exact_mut(lines).enumerate() {
+            let factor = s.splat(lhs[[row, k]]);
+            for (sum, values) in sums.iter_mut().zip(&*decoded) {
+                *sum = s.load(values).mul_add(factor, s.load(sum)).to_array();
+            }
+        }
+    }
+    for (row, sums) in sums.chunks_exact(lines).enumerate() {
+        out.slice_mut(s![row, ..]).iter_mut().zip(sums.as_flattened()).for_each(|(out, &sum)| write.put(sum, out));
+    }
+}

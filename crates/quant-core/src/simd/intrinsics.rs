@@ -1,0 +1,29 @@
+//! The one place where the instruction sets' register-only intrinsics are called.
+
+/// Defines methods of a detected instruction set whose bodies call register-only intrinsics.
+macro_rules! intrinsics {
+    ($($(#[$doc:meta])* $visibility:vis fn $name:ident($this:ident $(, $argument:ident: $type:ty)*) -> $result:ty $body:block)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        $visibility fn $name($this, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only after detection of the instructions, and the body takes no pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(super) use intrinsics;
+
+/// For a vector of several registers. Each operation is given as its result in register `$r`.
+macro_rules! by_register {
+    ($r:ident in $registers:tt; $($name:ident($($argument:ident: $type:ty),*) = $value:expr;)*) => {
+        intrinsics! {$(
+            fn $name(self, $($argument: $type),*) -> Raw {
+                by_register!(@each $r $registers $value)
+            }
+        )*}
+    };
+    (@each $r:ident [$($number:literal),*] $value:expr) => {
+        [$(bytemuck::must_cast({ let $r = $number; $value })),*]
+    };
+}
+pub(super) use by_register;
