@@ -9,11 +9,12 @@ from typing import Any
 
 import bitsandbytes.functional as bnb
 import torch
+from families import MODELS, make, randomize
 from finetune import IGNORE, collate, keep_training_layout
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 VOCAB = 300
@@ -119,12 +120,6 @@ def tokenizer_classes() -> None:
     (FIXTURES / "tokenizer-classes.json").write_text(json.dumps(cases) + "\n")
 
 
-def randomize(model: Any, part: str, mean: float, deviation: float) -> None:
-    for name, weights in model.named_parameters():
-        if part in name:
-            weights.data.normal_(mean, deviation)
-
-
 def observe(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
     """The last row's logits, the batch's loss, and every gradient."""
     output = model(**batch)
@@ -151,24 +146,23 @@ def training_losses(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.tensor(losses)
 
 
-def tiny_llama(name: str, tokenizer: Any, batch: dict[str, torch.Tensor], shard: str, **settings: Any) -> None:
-    torch.manual_seed(0)
-    folder = FIXTURES / name
-    config = LlamaConfig(vocab_size=VOCAB, num_hidden_layers=2, initializer_range=0.15, **settings)
-    model = LlamaForCausalLM(config)
-    randomize(model, "norm", 1.0, 0.2)
-    randomize(model, "bias", 0.0, 0.2)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard)
+def tiny_model(name: str, tokenizer: Any, batch: dict[str, torch.Tensor]) -> None:
+    folder, (model_type, settings) = FIXTURES / name, MODELS[name]
+    tokens = {} if model_type == "llama" else {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    model = make(model_type, settings | tokens | {"vocab_size": VOCAB})
+    config = model.config
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="40KB" if name == "llama-biased" else "1GB")
     tokenizer.save_pretrained(folder)
 
     def load(**options: Any) -> Any:
-        model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
         keep_training_layout(model)
         return model
 
     expected = observe(load(), batch, "full") | {"full.training": training_losses(load(), batch)}
     for run, adapter in {"lora": FIXTURES / f"{name}-adapter", "dora": FIXTURES / f"{name}-dora"}.items():
-        options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "use_dora": run == "dora"}
+        options: dict[str, Any] = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "use_dora": run == "dora"}
+        options |= {} if model_type == "llama" else {"use_rslora": True, "rank_pattern": {"v_proj": 2, "c_fc": 2}}
         model = get_peft_model(load(), LoraConfig(r=3, lora_alpha=5, **options))
         randomize(model, "lora_B", 0.0, 0.1)
         saved = model.peft_config["default"]
@@ -198,7 +192,7 @@ def prequantized(batch: dict[str, torch.Tensor]) -> None:
     expected = {}
     for case, settings in cases.items():
         options = {"quantization_config": BitsAndBytesConfig(**settings), "dtype": torch.float32, "device_map": "cpu"}
-        model = LlamaForCausalLM.from_pretrained(FIXTURES / "llama", **options)
+        model = AutoModelForCausalLM.from_pretrained(FIXTURES / "llama", **options)
         keep_training_layout(model)
         model.save_pretrained(FIXTURES / f"llama-{case}")
         (FIXTURES / f"llama-{case}" / "generation_config.json").unlink()
@@ -212,7 +206,7 @@ def prequantized(batch: dict[str, torch.Tensor]) -> None:
 
 
 def main() -> None:
-    for folder in FIXTURES.glob("llama*/"):
+    for folder in {folder for name in MODELS for folder in FIXTURES.glob(f"{name}*/")}:
         shutil.rmtree(folder)
     four_bit_tensors()
     adam_runs()
@@ -226,13 +220,8 @@ def main() -> None:
     (FIXTURES / "chats-tokens.json").write_text(json.dumps(rows) + "\n")
 
     batch = collate(examples)
-    tied = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    tiny_llama("llama", tokenizer, batch, "1GB", tie_word_embeddings=True, **tied)
-    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    rope["original_max_position_embeddings"] = 32
-    biased = {"hidden_size": 30, "intermediate_size": 50, "num_attention_heads": 3, "num_key_value_heads": 1}
-    options = {"head_dim": 20, "attention_bias": True, "mlp_bias": True, "rope_parameters": rope}
-    tiny_llama("llama-biased", tokenizer, batch, "40KB", **biased, **options)
+    for name in MODELS:
+        tiny_model(name, tokenizer, batch)
     tokenizer_classes()
     prequantized(batch)
 

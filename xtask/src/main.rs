@@ -1,10 +1,13 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod chart;
+mod interop;
 mod make_model;
 mod memory;
 mod moments;
+mod peers;
 mod rates;
+mod speed;
 mod training;
 
 use clap::Parser;
@@ -18,6 +21,8 @@ static ALLOCATOR: CountingAllocator = CountingAllocator::new();
 enum Task {
     /// Count real allocations against their estimates; fails on a miss
     BenchMemory(memory::Options),
+    /// Time the NF4 product, training and generation against the machine's limits, and against peers
+    BenchSpeed(speed::Options),
     /// Time packing, decoding and multiplying in every format, and the optimizer's step, on 4096x4096 values
     BenchRates,
     /// Compare the steps of each format of moments with those of 32-bit Adam
@@ -26,6 +31,11 @@ enum Task {
     BenchTraining(training::Options),
     /// Write a model with a built-in Llama model's shapes and random weights, and data for it
     MakeModel(make_model::Options),
+    /// Check results and files against transformers, PEFT, llama.cpp and Ollama, installing them if need be
+    Interop(interop::Options),
+    /// A model's logits, for those checks
+    #[command(hide = true)]
+    Logits(interop::LogitsOptions),
     /// The command itself, for the benchmarks that need a process of its own
     #[command(hide = true)]
     Tightfit {
@@ -38,6 +48,9 @@ fn main() -> anyhow::Result<()> {
     let pool = || rayon::ThreadPoolBuilder::new().build();
     match Task::parse() {
         Task::BenchMemory(options) => memory::run(&options, &ALLOCATOR),
+        Task::BenchSpeed(options) => pool()?.install(|| speed::run(&options)),
+        Task::Interop(options) => interop::run(&options),
+        Task::Logits(options) => interop::print_logits(&options),
         Task::BenchRates => pool()?.install(rates::run),
         Task::BenchMoments => pool()?.install(moments::run),
         Task::BenchTraining(options) => pool()?.install(|| training::run(&options)),

@@ -21,8 +21,7 @@ fn rate<T, E: Into<anyhow::Error>>(mut work: impl FnMut() -> Result<T, E>) -> Re
         black_box(work().map_err(Into::into)?);
         *time = started.elapsed().as_secs_f64();
     }
-    seconds.sort_by(f64::total_cmp);
-    Ok((SIDE * SIDE) as f64 / 1e6 / seconds[seconds.len() / 2])
+    Ok((SIDE * SIDE) as f64 / 1e6 / crate::speed::median(seconds))
 }
 
 fn formats() -> Vec<Format> {

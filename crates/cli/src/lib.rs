@@ -10,6 +10,7 @@ mod output;
 mod process;
 mod report;
 mod source;
+mod subject;
 
 use std::ffi::OsString;
 
@@ -31,6 +32,10 @@ struct Refusal {
 impl Refusal {
     fn bad_usage(message: impl Into<String>) -> Self {
         Self { code: BAD_USAGE, message: message.into() }
+    }
+
+    fn will_not_fit(message: impl Into<String>) -> Self {
+        Self { code: WILL_NOT_FIT, message: message.into() }
     }
 }
 
@@ -58,6 +63,8 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         Command::Train(options) => commands::train::run(options, arguments.json),
         Command::Quantize(options) => commands::quantize::run(options, arguments.json),
         Command::Eval(options) => commands::eval::run(options, arguments.json),
+        Command::Generate(options) => commands::generate::run(options, arguments.json),
+        Command::Export(options) => commands::export::run(options, arguments.json),
     };
     result.map_or_else(
         |error| {

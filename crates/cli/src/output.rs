@@ -1,4 +1,4 @@
-//! The folder that a command writes to.
+//! The folder or file that a command writes to.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -45,4 +45,15 @@ impl Drop for OutputFolder {
             let _ = fs::remove_dir(&self.path);
         }
     }
+}
+
+/// Checks, before any work, that a file can be written and that nothing would be lost.
+pub fn check_file(path: &Path, overwrite: bool) -> Result<()> {
+    let name = path.display();
+    if path.is_dir() {
+        bail!("{name} is a folder, but --out must be a file. Choose another");
+    } else if path.exists() && !overwrite {
+        bail!("{name} already exists. Choose another --out, or pass --overwrite");
+    }
+    Ok(AtomicFile::create(path).map(drop)?)
 }

@@ -14,6 +14,8 @@ const THREAD_BYTES: usize = 512 << 10;
 const TENSOR_BYTES: usize = 12 << 10;
 /// What reading `tokenizer.json` takes at its peak, for each token of the vocabulary.
 const TOKENIZER_BYTES_PER_TOKEN: usize = 1500;
+/// What is kept of each token, to turn answers into text.
+const VOCABULARY_BYTES_PER_TOKEN: usize = 16;
 /// A thread's text in progress and its cache of words.
 const TOKENIZER_BYTES_PER_THREAD: usize = 4 << 20;
 
@@ -21,7 +23,11 @@ const TOKENIZER_BYTES_PER_THREAD: usize = 4 << 20;
 pub fn before_start(planner: Planner<'_>, threads: usize) -> Planner<'_> {
     planner
         .with_component_of("tokenizer", move |model| tokenizer_bytes(model, threads), Some(Phase::Prepare))
-        .with_component_of("process", move |model| PROGRAM_BYTES + overhead_to_come(model, threads), None)
+        .with_component_of(
+            "process",
+            move |model| PROGRAM_BYTES + vocabulary_bytes(model) + overhead_to_come(model, threads),
+            None,
+        )
 }
 
 /// Adds bounds for this process, which has tokenized its data. `held` are its bytes that the plan counts already.
@@ -41,6 +47,10 @@ pub fn from_now<'a>(planner: Planner<'a>, model: &Outline, threads: usize, held:
 fn overhead_to_come(model: &Outline, threads: usize) -> usize {
     // One more thread reads streamed weights.
     LATER_BYTES + (threads + 1) * THREAD_BYTES + model.tensors().len() * TENSOR_BYTES
+}
+
+fn vocabulary_bytes(model: &Outline) -> usize {
+    model.dimensions().map_or(0, |sizes| sizes.vocabulary * VOCABULARY_BYTES_PER_TOKEN)
 }
 
 fn tokenizer_bytes(model: &Outline, threads: usize) -> usize {

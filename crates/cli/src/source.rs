@@ -44,7 +44,7 @@ impl Source {
         if path.is_dir() {
             if !path.join(CONFIG_FILE).exists() {
                 let hint = match path.join("adapter_config.json").exists() {
-                    true => "It is an adapter: name its base model, and pass the adapter with --adapter",
+                    true => "It is an adapter: name its base model, or merge the two with tightfit export",
                     false => "Name a folder that transformers saved, or a Hugging Face id",
                 };
                 bail!("{name} has no {CONFIG_FILE}. {hint}");
@@ -67,6 +67,13 @@ impl Source {
                 std::path::absolute(path).unwrap_or(path.clone()).display().to_string()
             }
         }
+    }
+
+    /// Whether `name`, an id or a path, is this model.
+    pub fn is_called(&self, name: &str) -> bool {
+        let real = |path: &Path| path.canonicalize().ok();
+        name == self.name()
+            || self.folder().is_ok_and(|folder| real(folder).is_some() && real(folder) == real(name.as_ref()))
     }
 
     fn folder(&self) -> Result<&Path> {

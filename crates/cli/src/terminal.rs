@@ -48,3 +48,10 @@ pub fn duration(time: Duration) -> String {
         seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
     }
 }
+
+/// A path as one word of a command that can be pasted into a shell.
+pub fn shell_word(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-+:".contains(letter));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

@@ -7,8 +7,12 @@ use crate::{Error, LoraLinear};
 /// each output.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adapter {
-    pub(crate) matrices: Matrices,
+    matrices: Matrices,
     alpha: f64,
+    is_rank_stabilized: bool,
+    dropout: f64,
+    /// Kept by `cache_lengths` until the matrices next change.
+    pub(crate) inverse_lengths: Option<Vec<f32>>,
 }
 
 /// Accumulated gradients of an [`Adapter`].
@@ -67,7 +71,34 @@ impl Adapter {
         check_settings(a.nrows(), alpha)?;
         tightfit_quant_core::Error::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
         let row_major = |m: Array2<f32>| if m.is_standard_layout() { m } else { m.as_standard_layout().into_owned() };
-        Ok(Self { matrices: Matrices { a: row_major(a), b: row_major(b), magnitudes: None }, alpha })
+        let matrices = Matrices { a: row_major(a), b: row_major(b), magnitudes: None };
+        Ok(Self { matrices, alpha, is_rank_stabilized: false, dropout: 0.0, inverse_lengths: None })
+    }
+
+    /// rsLoRA: whether alpha is divided by the square root of the rank, not by the rank.
+    pub fn with_rank_stabilized(self, is_rank_stabilized: bool) -> Self {
+        Self { is_rank_stabilized, inverse_lengths: None, ..self }
+    }
+
+    /// Sets the share of its inputs that [`LoraLinear::with_dropout`] drops.
+    pub fn with_dropout(self, rate: f64) -> Result<Self, Error> {
+        if !(0.0..1.0).contains(&(rate as f32)) {
+            return Err(Error::Setting { name: "the dropout", value: rate.to_string(), needed: "from 0 to below 1" });
+        }
+        Ok(Self { dropout: rate, ..self })
+    }
+
+    /// For DoRA: works out the lengths of the rows over `base` now, and not in every forward pass, which for a few rows
+    /// is most of the cost. Until its tensors are next changed, the adapter is then right for that base alone.
+    pub fn cache_lengths<'a>(&mut self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<(), Error> {
+        let base = base.into();
+        LoraLinear::new(base, self)?;
+        if let Some(magnitudes) = self.magnitudes() {
+            let mut inverses = vec![0.0; magnitudes.len()];
+            crate::dora::inverse_lengths(base, self, &mut inverses, scratch);
+            self.inverse_lengths = Some(inverses);
+        }
+        Ok(())
     }
 
     /// Makes it a DoRA adapter that computes the same over `base`: each magnitude is its row's length in the merge.
@@ -105,13 +136,34 @@ impl Adapter {
         self.matrices.a.nrows()
     }
 
-    /// The update is `B·A` times this over the rank.
+    /// See [`scale`](Self::scale).
     pub fn alpha(&self) -> f64 {
         self.alpha
     }
 
-    pub(crate) fn scale(&self) -> f32 {
-        (self.alpha / self.rank() as f64) as f32
+    /// Whether it is an rsLoRA adapter.
+    pub fn is_rank_stabilized(&self) -> bool {
+        self.is_rank_stabilized
+    }
+
+    /// The share of its inputs that is dropped in training.
+    pub fn dropout(&self) -> f64 {
+        self.dropout
+    }
+
+    /// The update is `B·A` times this: alpha over the rank or, for rsLoRA, over its square root.
+    pub fn scale(&self) -> f32 {
+        (self.plain_alpha() / self.rank() as f64) as f32
+    }
+
+    /// The alpha that gives the same scale without rsLoRA.
+    pub(crate) fn plain_alpha(&self) -> f64 {
+        self.alpha * if self.is_rank_stabilized { (self.rank() as f64).sqrt() } else { 1.0 }
+    }
+
+    pub(crate) fn matrices_mut(&mut self) -> &mut Matrices {
+        self.inverse_lengths = None;
+        &mut self.matrices
     }
 
     /// Floats that a forward pass over `rows` saves for its backward pass.
@@ -128,7 +180,7 @@ impl Adapter {
 
     /// The trainable tensors, for an optimizer.
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
-        self.matrices.slices_mut()
+        self.matrices_mut().slices_mut()
     }
 
     /// Gradients of this adapter's shape, all zero.

@@ -44,6 +44,11 @@ fn add_squares<S: Simd>(s: S, tile: &[f32], sums: &mut [f32]) {
     }
 }
 
+pub(crate) fn inverse_lengths(base: Matrix<'_>, adapter: &Adapter, inverses: &mut [f32], scratch: &mut Scratch) {
+    row_lengths(base, adapter, inverses, scratch);
+    invert(inverses);
+}
+
 /// Turns lengths into their reciprocals. A row of zeros has no direction, and stays zero.
 pub(crate) fn invert(lengths: &mut [f32]) {
     lengths.iter_mut().for_each(|length| *length = if *length == 0.0 { 0.0 } else { length.recip() });

@@ -2,12 +2,17 @@
 
 mod adapter;
 mod dora;
+mod dropout;
 mod error;
 mod linear;
+mod loftq;
+mod merge;
 mod peft;
 
 pub use adapter::{Adapter, Gradients};
+pub use dropout::DropoutLinear;
 pub use error::Error;
 pub use linear::LoraLinear;
+pub use merge::Merged;
 pub use peft::{PeftAdapter, PeftModule, save_peft};
 pub use tightfit_quant_core::{self as quant, half, ndarray};

@@ -1,4 +1,4 @@
-use tightfit_quant_core::ndarray::{Array2, ArrayView2, ArrayViewMut2};
+use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
 
 use crate::{Adapter, Error, Gradients, dora};
@@ -8,8 +8,8 @@ use crate::{Adapter, Error, Gradients, dora};
 /// It only borrows the two, so any number of adapters can share one base.
 #[derive(Clone, Copy, Debug)]
 pub struct LoraLinear<'a> {
-    base: Matrix<'a>,
-    adapter: &'a Adapter,
+    pub(crate) base: Matrix<'a>,
+    pub(crate) adapter: &'a Adapter,
 }
 
 impl<'a> LoraLinear<'a> {
@@ -47,13 +47,15 @@ impl<'a> LoraLinear<'a> {
         matmul(&[down], Output::Set(hidden.view_mut()), scratch)?;
         if self.adapter.magnitudes().is_some() {
             self.sum(x, hidden.view(), Output::Set(unscaled), scratch)?;
-            dora::row_lengths(self.base, self.adapter, inverses, scratch);
-            dora::invert(inverses);
+            match &self.adapter.inverse_lengths {
+                Some(cached) => inverses.copy_from_slice(cached),
+                None => dora::inverse_lengths(self.base, self.adapter, inverses, scratch),
+            }
         }
         Ok(())
     }
 
-    fn sum(
+    pub(crate) fn sum(
         &self,
         x: ArrayView2<'_, f32>,
         hidden: ArrayView2<'_, f32>,
@@ -102,24 +104,8 @@ impl<'a> LoraLinear<'a> {
         Ok(())
     }
 
-    /// The one weight that computes the same, as floats. Quantizing it again would round most of the update away.
-    pub fn merge(&self, scratch: &mut Scratch) -> Result<Array2<f32>, Error> {
-        let mut merged = Array2::zeros(self.base.dim());
-        for (index, row) in merged.rows_mut().into_iter().enumerate() {
-            self.base.read_row(index, row.into_slice().expect("a new array is row-major"))?;
-        }
-        let update = Product::new(self.adapter.b(), self.adapter.a()).scaled(self.adapter.scale());
-        matmul(&[update], Output::Add(merged.view_mut()), scratch)?;
-        for (mut row, magnitude) in merged.rows_mut().into_iter().zip(self.adapter.magnitudes().unwrap_or_default()) {
-            let mut inverse = [row.dot(&row).sqrt()];
-            dora::invert(&mut inverse);
-            row *= magnitude * inverse[0];
-        }
-        Ok(merged)
-    }
-
     /// The parts of `saved`, once it and `x` are known to fit.
-    fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, TensorError> {
+    pub(crate) fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, TensorError> {
         let (rows, inputs, rank) = (x.nrows(), self.base.dim().1, self.adapter.rank());
         TensorError::check_shape("x", x.shape(), &[rows, inputs])?;
         TensorError::check_shape("saved", &[saved.len()], &[self.adapter.saved_len(rows)])?;
@@ -130,11 +116,11 @@ impl<'a> LoraLinear<'a> {
     }
 }
 
-/// What a forward pass saves. Without DoRA, all but the first are empty.
-struct Saved<'a> {
+/// What a forward pass saves, and the backward pass replaces with gradients. Without DoRA, all but the first are empty.
+pub(crate) struct Saved<'a> {
     /// Between `A` and `B`.
-    hidden: ArrayViewMut2<'a, f32>,
-    unscaled: ArrayViewMut2<'a, f32>,
+    pub hidden: ArrayViewMut2<'a, f32>,
+    pub unscaled: ArrayViewMut2<'a, f32>,
     /// The reciprocal of each row's length.
     inverses: &'a mut [f32],
 }

@@ -52,7 +52,11 @@ fn each_module_keeps_its_own_rank_and_alpha() {
 #[test]
 fn settings_that_change_the_scale_are_honoured() {
     let alpha = |changes, module| open_with(changes).unwrap().read(module).unwrap().alpha();
-    assert_eq!(alpha(json!({"use_rslora": true}), QUERY), 5.0 * 3f64.sqrt());
+    let stabilized = open_with(json!({"use_rslora": true, "lora_dropout": 0.05})).unwrap().read(QUERY).unwrap();
+    assert_eq!((stabilized.scale(), stabilized.dropout()), ((5.0 / 3f64.sqrt()) as f32, 0.05));
+    let folder = tempfile::tempdir().unwrap();
+    save_peft(folder.path(), "base", &[(QUERY, &stabilized)]).unwrap();
+    assert_eq!(PeftAdapter::open(folder.path()).unwrap().read(QUERY).unwrap(), stabilized);
     let patterns = json!({"alpha_pattern": {"1.self_attn.q_proj": 7, "q_proj": 9, "proj": 11}});
     assert_eq!(alpha(patterns.clone(), QUERY), 7.0);
     assert_eq!(alpha(patterns.clone(), "model.layers.0.self_attn.q_proj"), 9.0);

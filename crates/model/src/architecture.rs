@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tightfit_quant_core::Scheme;
 
 use crate::config::{Fields, read_config};
 use crate::family::Family;
 use crate::outline::Builder;
-use crate::rope::Rope;
-use crate::{Error, Outline, Projection, Slot, TensorSpec, quantized};
+use crate::{Error, Maths, Outline, Projection, Slot, TensorSpec, quantized};
 
 /// A decoder's sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +28,18 @@ pub struct Dimensions {
     pub kv_heads: usize,
     /// Width of one head.
     pub head_size: usize,
+    /// Whether the MLP has a gate.
+    pub is_gated: bool,
+    /// Whether each head's queries and keys are normalised.
+    pub has_head_norms: bool,
+    /// Whether the outputs of attention and the MLP are normalised.
+    pub has_output_norms: bool,
+    /// The sliding window of the layers that have one.
+    pub window: Option<usize>,
+    /// How many layers have it.
+    pub windowed_layers: usize,
+    /// Sets of rotary frequencies: none, one, or a second for layers with a window.
+    pub rotations: usize,
 }
 
 impl Dimensions {
@@ -37,6 +48,7 @@ impl Dimensions {
         match projection {
             Projection::Query => [self.heads * self.head_size, self.hidden],
             Projection::Key | Projection::Value => [self.kv_heads * self.head_size, self.hidden],
+            Projection::QueryKeyValue => [(self.heads + 2 * self.kv_heads) * self.head_size, self.hidden],
             Projection::Output => [self.hidden, self.heads * self.head_size],
             Projection::Gate | Projection::Up => [self.intermediate, self.hidden],
             Projection::Down => [self.hidden, self.intermediate],
@@ -49,8 +61,7 @@ impl Dimensions {
 pub struct Architecture {
     pub(crate) outline: Outline,
     dimensions: Dimensions,
-    epsilon: f32,
-    rope: Rope,
+    maths: Maths,
 }
 
 impl AsRef<Outline> for Architecture {
@@ -69,26 +80,26 @@ impl Architecture {
     pub fn from_config(config: &Map<String, Value>, path: &Path) -> Result<Self, Error> {
         let config = Fields { path, parent: None, map: config };
         let model_type = config.required("model_type", Fields::text)?;
-        if !Family::find(model_type).is_some_and(|family| family.runs) {
+        let Some(family) = Family::find(model_type).filter(|family| family.style.is_some()) else {
             let problem = format!(
-                "is \"{model_type}\", but tightfit runs only {}, such as HuggingFaceTB/SmolLM2-135M-Instruct",
-                Family::names(|family| family.runs)
+                "is \"{model_type}\", but tightfit runs only {}. HuggingFaceTB/SmolLM2-135M-Instruct is one of those",
+                Family::names(|family| family.style.is_some())
             );
             return Err(config.error("model_type", problem));
-        }
-        config.only("hidden_act", json!("silu"))?;
-        config.only("attention_dropout", json!(0.0))?;
-        config.only("rope_interleaved", json!(false))?;
+        };
         config.only(quantized::MLX_FIELD, Value::Null)?;
-        let (epsilon, rope) = (config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32, Rope::read(config)?);
+        config.only("text_config", Value::Null)?;
         let (scheme, mut outline) = (quantized::configured(config)?, Builder::build(config)?);
         outline.store_as(scheme);
         let dimensions = *outline.dimensions().expect("a config describes a decoder");
-        if dimensions.head_size % 2 != 0 {
-            let problem = format!("is {}, but rotary positions need an even size", dimensions.head_size);
-            return Err(config.error("head_dim", problem));
-        }
-        Ok(Self { outline, dimensions, epsilon, rope })
+        let mut fields = family.default_fields();
+        fields.extend(config.map.clone());
+        let maths = Maths::read(family, Fields { map: &fields, ..config }, dimensions.hidden, dimensions.head_size)?;
+        Ok(Self { outline, dimensions, maths })
+    }
+
+    pub(crate) fn table_entry(&self) -> &'static Family {
+        Family::find(self.family()).expect("it was built from this entry")
     }
 
     /// The config's `model_type`.
@@ -101,14 +112,19 @@ impl Architecture {
         &self.dimensions
     }
 
-    /// What its norms add to the mean square.
-    pub fn norm_epsilon(&self) -> f32 {
-        self.epsilon
+    /// Its constants and choices of function.
+    pub fn maths(&self) -> &Maths {
+        &self.maths
     }
 
-    /// Radians per position for each pair of a head. Pair `j` is dimensions `j` and `j + head_size / 2`.
-    pub fn rope_frequencies(&self) -> impl Iterator<Item = f32> {
-        (0..self.dimensions.head_size / 2).map(|index| self.rope.frequency(index, self.dimensions.head_size))
+    /// The most tokens that a query in this layer sees, its own included.
+    pub fn window(&self, layer: usize) -> Option<usize> {
+        self.outline.layers().get(layer)?.window
+    }
+
+    /// The most tokens that it can run, if its positions are learned.
+    pub fn position_limit(&self) -> Option<usize> {
+        self.max_positions().filter(|_| self.maths.rope.is_none())
     }
 
     /// The longest sequence that it was made for, if the config says.

@@ -19,10 +19,10 @@ pub trait WeightSource {
     /// The weights of one layer. `next` is the one that will be asked for after it, if that is known.
     fn layer(&mut self, index: usize, next: Option<usize>) -> Result<&Layer<Tensor>, Error>;
 
-    /// The weight of the norm before the head.
-    fn final_norm(&mut self) -> Result<&Tensor, Error>;
+    /// The weights that are always in memory. The norm before the head is among them.
+    fn resident(&self) -> &Weights;
 
-    /// Up to [`TABLE_ROWS`] rows of the embedding or the head.
+    /// Up to [`TABLE_ROWS`] rows of the embedding, the positions or the head.
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error>;
 }
 
@@ -41,8 +41,8 @@ impl WeightSource for &Weights {
         self.layer_at(index)
     }
 
-    fn final_norm(&mut self) -> Result<&Tensor, Error> {
-        self.tensor(Slot::FinalNorm)
+    fn resident(&self) -> &Weights {
+        self
     }
 
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error> {
@@ -95,19 +95,36 @@ impl Base {
 
     /// Loads what is not `streamed`. Streamed weights that need converting are packed into a nameless file in `folder`.
     pub fn load(checkpoint: &Checkpoint, storage: &Storage, streamed: Streamed, folder: &Path) -> Result<Self, Error> {
+        Self::load_some(checkpoint, (storage, streamed), folder, |_| true)
+    }
+
+    /// Only what lies outside the layers, with the embedding and the head left on disk.
+    pub fn tables(checkpoint: &Checkpoint) -> Result<Self, Error> {
+        // As stored, nothing needs packing into a folder.
+        Self::load_some(checkpoint, (&Storage::default(), Streamed::Tables), Path::new(""), |spec| {
+            spec.layer().is_none()
+        })
+    }
+
+    fn load_some(
+        checkpoint: &Checkpoint,
+        (storage, streamed): (&Storage, Streamed),
+        folder: &Path,
+        wanted: fn(&TensorSpec) -> bool,
+    ) -> Result<Self, Error> {
         let architecture = checkpoint.architecture();
         let shelf = Arc::new(Shelf::new(checkpoint, storage, streamed, folder)?);
         let table = |slot| shelf.table_buffer(slot, Streamed::table_rows(slot, architecture.head_slot()));
         Ok(Self {
-            resident: checkpoint.load_some(storage, |spec| !streamed.covers(spec))?,
+            resident: checkpoint.load_some(storage, |spec| wanted(spec) && !streamed.covers(spec))?,
             tables: [table(Slot::Embedding)?, table(Slot::Head)?],
             layers: (streamed == Streamed::Everything).then(|| ReadAhead::new(shelf.clone())).transpose()?,
             shelf,
         })
     }
 
-    /// The weights that are in memory.
-    pub fn resident(&mut self) -> &mut Weights {
+    /// The weights that are in memory, to train.
+    pub fn resident_mut(&mut self) -> &mut Weights {
         &mut self.resident
     }
 }
@@ -118,8 +135,8 @@ impl WeightSource for Base {
         self.layers.as_mut().map_or(Ok(resident), |layers| layers.layer(index, next))
     }
 
-    fn final_norm(&mut self) -> Result<&Tensor, Error> {
-        self.resident.tensor(Slot::FinalNorm)
+    fn resident(&self) -> &Weights {
+        &self.resident
     }
 
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error> {

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use tightfit_quant_core::ndarray::Array2;
+use tightfit_quant_core::ndarray::{Array2, ShapeBuilder};
 use tightfit_quant_core::{Format, PackedTensor, Quantizer};
 
 use crate::files::Files;
 use crate::outline::HEAD;
-use crate::{Architecture, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSpec, Weights, quantized};
+use crate::{Architecture, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSpec, Values, Weights, quantized};
 
 /// An open model folder, checked to hold exactly the tensors that its config calls for.
 #[derive(Debug)]
@@ -23,7 +23,10 @@ impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let mut architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
         let head = TensorSpec::plain(Slot::Head, HEAD.into(), &architecture.tensors()[0].shape, Format::F32);
-        let files = Files::open(folder)?;
+        let (mut files, prefix) = (Files::open(folder)?, architecture.table_entry().prefix);
+        if !files.tensors().any(|(_, info)| info.name().starts_with(prefix)) {
+            files.missing_prefix = prefix;
+        }
         let has_spare_head = architecture.head_slot() != Slot::Head && files.find(&head.name).is_some();
         architecture.outline.tensors.extend(has_spare_head.then_some(head));
 
@@ -77,7 +80,8 @@ impl Checkpoint {
         if let Some(found) = quantized::find(&self.files, spec)?.filter(|found| format == found.scheme.into()) {
             return found.read(&self.files, spec);
         }
-        let packed = Quantizer::new(format).pack_with(&spec.shape, |start, out| self.read_values(spec, start, out));
+        let values = self.values(spec)?;
+        let packed = Quantizer::new(format).pack_with(&spec.shape, |start, out| values.read(start, out));
         packed.map_err(|error| match error {
             Error::Format(cause) => self.files.error(&spec.name, format!("cannot be loaded as {format}: {cause}")),
             other => other,
@@ -86,14 +90,16 @@ impl Checkpoint {
 
     /// A tensor that is stored as floats, as a matrix. A vector is one row.
     pub fn read_dense(&self, spec: &TensorSpec) -> Result<Array2<f32>, Error> {
-        self.files.require_shape(spec)?;
-        Ok(Array2::from_shape_vec(spec.matrix_shape(), self.files.floats(&spec.name)?).expect("of this shape"))
+        self.files.require_shape(&spec.name, &spec.float_shape())?;
+        let values = self.files.floats(&spec.name)?;
+        let matrix =
+            Array2::from_shape_vec(spec.matrix_shape().set_f(spec.is_transposed), values).expect("of this shape");
+        Ok(if spec.is_transposed { matrix.as_standard_layout().into_owned() } else { matrix })
     }
 
-    /// Fills `out` from row-major position `start` of a tensor that is stored as floats.
-    pub fn read_values(&self, spec: &TensorSpec, start: usize, out: &mut [f32]) -> Result<(), Error> {
-        let (file, info) = self.files.locate(&spec.name)?;
-        Ok(file.read_floats(info, start, out)?)
+    /// A reader of a tensor that is stored as floats.
+    pub fn values(&self, spec: &TensorSpec) -> Result<Values<'_>, Error> {
+        Values::new(&self.files, spec)
     }
 
     fn are_equal(&self, one: &TensorSpec, other: &TensorSpec) -> Result<bool, Error> {
@@ -101,11 +107,12 @@ impl Checkpoint {
         if one.stored.scheme().or(other.stored.scheme()).is_some() {
             return Ok(false);
         }
+        let (first, second) = (self.values(one)?, self.values(other)?);
         let (mut ours, mut theirs) = ([0.0; CHUNK], [0.0; CHUNK]);
         for start in (0..one.parameters()).step_by(CHUNK) {
             let len = CHUNK.min(one.parameters() - start);
-            self.read_values(one, start, &mut ours[..len])?;
-            self.read_values(other, start, &mut theirs[..len])?;
+            first.read(start, &mut ours[..len])?;
+            second.read(start, &mut theirs[..len])?;
             if ours != theirs {
                 return Ok(false);
             }
@@ -119,13 +126,15 @@ fn float_format(files: &Files, spec: &TensorSpec) -> Result<Format, Error> {
     let problem =
         format!("is {dtype:?}, and has no quantization state beside it. Use a checkpoint in F32, F16 or BF16");
     let format = files.float_format(&spec.name).ok_or_else(|| files.error(&spec.name, problem))?;
-    files.require_shape(spec).map(|()| format)
+    files.require_shape(&spec.name, &spec.float_shape()).map(|()| format)
 }
 
 fn refuse_others(files: &Files, mut known: HashSet<String>, family: &str) -> Result<(), Error> {
-    // Old checkpoints hold the rotary frequencies, which transformers works out afresh too.
-    let other =
-        files.tensors().find(|(_, info)| !known.remove(info.name()) && !info.name().ends_with(".rotary_emb.inv_freq"));
+    // Old checkpoints hold the rotary frequencies or the causal mask, which transformers works out afresh too.
+    let is_constant =
+        |name: &str| [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|end| name.ends_with(end));
+    let mut is_known = |name: &str| known.remove(name) || known.remove(&format!("{}{name}", files.missing_prefix));
+    let other = files.tensors().find(|(_, info)| !is_known(info.name()) && !is_constant(info.name()));
     other.map_or(Ok(()), |(file, info)| {
         let problem = format!(
             "has no place in the {family} model that {CONFIG_FILE} describes, or is there twice. Check that the two \

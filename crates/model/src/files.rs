@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tightfit_quant_core::Format;
 use tightfit_store::{Dtype, TensorFile, TensorInfo};
 
-use crate::{CONFIG_FILE, Error, TensorSpec};
+use crate::{CONFIG_FILE, Error};
 
 /// The weights of a model in one file.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -55,17 +55,19 @@ fn weight_files(folder: &Path) -> Result<Vec<String>, Error> {
 pub(crate) struct Files {
     pub folder: PathBuf,
     files: Vec<TensorFile>,
+    /// What the names lack in a checkpoint that was saved without its head.
+    pub missing_prefix: &'static str,
 }
 
 impl Files {
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let files =
             weight_files(folder)?.iter().map(|name| TensorFile::open(&folder.join(name))).collect::<Result<_, _>>()?;
-        Ok(Self { folder: folder.into(), files })
+        Ok(Self { folder: folder.into(), files, missing_prefix: "" })
     }
 
     pub fn single(path: &Path) -> Result<Self, Error> {
-        Ok(Self { folder: path.into(), files: vec![TensorFile::open(path)?] })
+        Ok(Self { folder: path.into(), files: vec![TensorFile::open(path)?], missing_prefix: "" })
     }
 
     /// The format of a tensor that is there, as floats.
@@ -83,6 +85,7 @@ impl Files {
     }
 
     pub fn find(&self, name: &str) -> Option<(&TensorFile, &TensorInfo)> {
+        let name = name.strip_prefix(self.missing_prefix).unwrap_or(name);
         self.files.iter().find_map(|file| Some((file, file.header().get(name)?)))
     }
 
@@ -105,15 +108,15 @@ impl Files {
         }
     }
 
-    pub fn require_shape(&self, spec: &TensorSpec) -> Result<(), Error> {
-        let (actual, expected) = (self.locate(&spec.name)?.1.shape(), &spec.shape);
+    pub fn require_shape(&self, name: &str, expected: &[usize]) -> Result<(), Error> {
+        let actual = self.locate(name)?.1.shape();
         if actual == expected {
             return Ok(());
         }
         let problem = format!(
             "has shape {actual:?}, but {CONFIG_FILE} calls for {expected:?}. Check that the two belong together"
         );
-        Err(self.error(&spec.name, problem))
+        Err(self.error(name, problem))
     }
 
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>, Error> {

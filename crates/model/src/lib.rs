@@ -1,4 +1,4 @@
-//! What a model is made of, from its `config.json`, and its weights, in Hugging Face folders.
+//! What a model is made of, from its `config.json`, and its weights, in Hugging Face folders and GGUF files.
 
 mod architecture;
 mod base;
@@ -7,6 +7,8 @@ mod config;
 mod error;
 mod family;
 mod files;
+mod gguf;
+mod maths;
 mod outline;
 mod quantized;
 mod read_ahead;
@@ -14,6 +16,7 @@ mod rope;
 mod slots;
 mod spec;
 mod stream;
+mod values;
 mod weights;
 mod writer;
 
@@ -23,9 +26,13 @@ pub use checkpoint::Checkpoint;
 pub use config::CONFIG_FILE;
 pub use error::Error;
 pub use files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names};
+pub use gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter};
+pub use maths::{Activation, Maths, NormKind};
 pub use outline::{LayerShape, Outline};
 pub use quantized::is_bitsandbytes_scheme;
+pub use rope::Rope;
 pub use slots::{Layer, LayerSlot, Projection, Slot, Slots};
 pub use spec::TensorSpec;
+pub use values::Values;
 pub use weights::{Storage, Tensor, Weights};
 pub use writer::{COMPANION_FILES, CheckpointWriter};

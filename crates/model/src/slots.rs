@@ -10,6 +10,8 @@ pub enum Projection {
     Query,
     Key,
     Value,
+    /// Those three in one matrix.
+    QueryKeyValue,
     Output,
     Gate,
     Up,
@@ -19,7 +21,7 @@ pub enum Projection {
 impl Projection {
     /// In the order of the forward pass.
     pub const ALL: &[Projection] =
-        &[Self::Query, Self::Key, Self::Value, Self::Output, Self::Gate, Self::Up, Self::Down];
+        &[Self::Query, Self::Key, Self::Value, Self::QueryKeyValue, Self::Output, Self::Gate, Self::Up, Self::Down];
 
     /// Whether it is in the layer's second half, rather than in attention.
     pub fn is_in_mlp(self) -> bool {
@@ -33,23 +35,35 @@ impl Projection {
 #[allow(missing_docs)]
 pub enum LayerSlot {
     AttentionNorm,
+    AttentionNormBias,
+    QueryNorm,
+    KeyNorm,
+    AttentionOutputNorm,
     MlpNorm,
+    MlpNormBias,
+    MlpOutputNorm,
     Weight(Projection),
     Bias(Projection),
     /// A tensor that tightfit's decoder has no place for.
     Other,
 }
 
-const LAYER_SLOTS: usize = 2 + 2 * Projection::ALL.len();
+const LAYER_SLOTS: usize = 8 + 2 * Projection::ALL.len();
 
 impl LayerSlot {
     fn index(self) -> usize {
         match self {
             Self::Other => LAYER_SLOTS,
             Self::AttentionNorm => 0,
-            Self::MlpNorm => 1,
-            Self::Weight(projection) => 2 + 2 * projection as usize,
-            Self::Bias(projection) => 3 + 2 * projection as usize,
+            Self::AttentionNormBias => 1,
+            Self::QueryNorm => 2,
+            Self::KeyNorm => 3,
+            Self::AttentionOutputNorm => 4,
+            Self::MlpNorm => 5,
+            Self::MlpNormBias => 6,
+            Self::MlpOutputNorm => 7,
+            Self::Weight(projection) => 8 + 2 * projection as usize,
+            Self::Bias(projection) => 9 + 2 * projection as usize,
         }
     }
 }
@@ -60,10 +74,14 @@ impl LayerSlot {
 pub enum Slot {
     /// The table of token vectors.
     Embedding,
+    /// The table of position vectors.
+    Positions,
     /// In the layer with this index.
     Layer(usize, LayerSlot),
     /// The norm before the head.
     FinalNorm,
+    /// That norm's bias.
+    FinalNormBias,
     /// The output matrix, unless it is tied to the embedding.
     Head,
     /// A tensor outside the layers that tightfit's decoder has no place for.
@@ -111,7 +129,7 @@ impl<T> Layer<T> {
 /// A value for some of a decoder's slots: weights, adapters or gradients.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slots<T> {
-    outer: [Option<T>; 3],
+    outer: [Option<T>; 5],
     layers: Vec<Layer<T>>,
 }
 
@@ -133,6 +151,8 @@ impl<T> Slots<T> {
             Slot::Embedding => self.outer[0].as_ref(),
             Slot::FinalNorm => self.outer[1].as_ref(),
             Slot::Head => self.outer[2].as_ref(),
+            Slot::Positions => self.outer[3].as_ref(),
+            Slot::FinalNormBias => self.outer[4].as_ref(),
             Slot::Layer(layer, slot) => self.layers.get(layer)?.get(slot),
             Slot::Other => None,
         }
@@ -156,6 +176,8 @@ impl<T> Slots<T> {
             Slot::Embedding => &mut self.outer[0],
             Slot::FinalNorm => &mut self.outer[1],
             Slot::Head => &mut self.outer[2],
+            Slot::Positions => &mut self.outer[3],
+            Slot::FinalNormBias => &mut self.outer[4],
             Slot::Layer(layer, slot) => self.layers.get_mut(layer)?.entry(slot)?,
             Slot::Other => return None,
         })

@@ -31,16 +31,37 @@ pub struct TensorSpec {
     pub adapter_sides: Option<[usize; 2]>,
     pub(crate) role: Role,
     pub(crate) extra_bytes: usize,
+    /// Whether, in floats, a checkpoint has it as inputs by outputs.
+    pub(crate) is_transposed: bool,
 }
 
 impl TensorSpec {
     /// A tensor that is neither quantized nor adapted.
     pub(crate) fn plain(slot: Slot, name: String, shape: &[usize], stored: Format) -> Self {
-        Self { slot, name, shape: shape.into(), stored, adapter_sides: None, role: Role::Other, extra_bytes: 0 }
+        Self {
+            slot,
+            name,
+            shape: shape.into(),
+            stored,
+            adapter_sides: None,
+            role: Role::Other,
+            extra_bytes: 0,
+            is_transposed: false,
+        }
     }
 
     pub(crate) fn projection(slot: Slot, name: String, shape: [usize; 2], stored: Format) -> Self {
         Self { adapter_sides: Some(shape), role: Role::Projection, ..Self::plain(slot, name, &shape, stored) }
+    }
+
+    /// Its shape in a checkpoint that has it in floats.
+    pub(crate) fn float_shape(&self) -> Vec<usize> {
+        if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
+    }
+
+    /// Bytes that turning it around takes, on its way from or to a checkpoint of floats.
+    pub fn transposing_bytes(&self) -> usize {
+        if self.is_transposed { size_of::<f32>() * self.parameters() } else { 0 }
     }
 
     /// The path of the module that holds it, such as `model.layers.0.mlp.up_proj`.

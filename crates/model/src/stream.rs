@@ -13,7 +13,7 @@ use tightfit_quant_core::{Format, Matrix, PackedTensor, Quantizer};
 use tightfit_store::Error as FileError;
 
 use crate::files::Files;
-use crate::{Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSpec};
+use crate::{Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSpec, Values};
 
 /// Floats that are converted or checked at a time.
 const PIECE: usize = 1 << 17;
@@ -46,13 +46,15 @@ impl Shelf {
         let mut end = 0;
         for spec in checkpoint.architecture().tensors().iter().filter(|spec| streamed.covers(spec)) {
             let format = storage.format_of(spec);
-            let is_spilled = spec.shape.len() > 1 && (format != spec.stored || format.scheme().is_some());
+            let is_spilled =
+                spec.shape.len() > 1 && (format != spec.stored || format.scheme().is_some() || spec.is_transposed);
             if format.scheme().is_some() {
                 checkpoint.read_packed(spec, format)?.parts_mut().try_for_each(|part| shelf.append(part))?;
             } else {
                 // Even what stays in the checkpoint is read once, to refuse what loading would.
+                let values = checkpoint.values(spec)?;
                 for start in (0..spec.parameters()).step_by(PIECE) {
-                    let mut piece = read_piece(checkpoint, spec, format, start)?;
+                    let mut piece = read_piece(checkpoint, (spec, &values), format, start)?;
                     piece.parts_mut().filter(|_| is_spilled).try_for_each(|part| shelf.append(part))?;
                 }
             }
@@ -136,11 +138,11 @@ impl Shelf {
 
 fn read_piece(
     checkpoint: &Checkpoint,
-    spec: &TensorSpec,
+    (spec, values): (&TensorSpec, &Values<'_>),
     format: Format,
     start: usize,
 ) -> Result<PackedTensor<'static>, Error> {
-    let read = |at, out: &mut [f32]| checkpoint.read_values(spec, start + at, out);
+    let read = |at, out: &mut [f32]| values.read(start + at, out);
     Quantizer::new(format).pack_with(&[PIECE.min(spec.parameters() - start)], read).map_err(|error| match error {
         Error::Format(cause) => {
             checkpoint.files.error(&spec.name, format!("cannot be loaded as {format}: from value {start} on, {cause}"))

@@ -95,7 +95,7 @@ impl Storage {
         Ok(match spec.stored.scheme() {
             // Scales are converted by their declared type, in a buffer of their own.
             Some(_) => spec.stored.part_bytes(&spec.shape, Part::Scales)?,
-            None => Quantizer::new(self.format_of(spec)).working_bytes(&spec.shape)?,
+            None => Quantizer::new(self.format_of(spec)).working_bytes(&spec.shape)? + spec.transposing_bytes(),
         })
     }
 }

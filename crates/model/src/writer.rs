@@ -4,9 +4,10 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
-use tightfit_quant_core::{Format, PackedTensor, Quantizer, Scheme};
+use tightfit_quant_core::{Format, PackedTensor, Part, Scheme};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, TensorFileWriter, TensorInfo};
 
+use crate::values::read_transposed;
 use crate::{CONFIG_FILE, Checkpoint, Error, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized};
 
 /// The files that go with a model's weights, and are copied with them where they exist.
@@ -17,10 +18,19 @@ pub const COMPANION_FILES: &[&str] = &[
     "special_tokens_map.json",
     "chat_template.jinja",
     "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
 ];
 
 /// Floats that are converted and written at a time.
-const PIECE: usize = 1 << 17;
+const PIECE: usize = 1 << 16;
+
+/// The same in whole rows of a matrix.
+pub(crate) fn piece_len(spec: &TensorSpec) -> usize {
+    let width: usize = spec.shape[1..].iter().product();
+    spec.parameters().min((PIECE / width).max(1) * width)
+}
 
 /// Writes a changed copy of a checkpoint. Nothing appears until [`finish`](Self::finish).
 #[derive(Debug)]
@@ -42,18 +52,19 @@ fn float_names(format: Format) -> (Dtype, &'static str) {
 
 /// In memory vectors are f32, but in a file they take the type of the other floats.
 fn file_format(storage: &Storage, spec: &TensorSpec) -> Format {
+    if storage.quantization.is_none() && spec.stored.scheme().is_some() {
+        return storage.floats.unwrap_or(Format::F32);
+    }
     if spec.shape.len() == 1 { storage.floats.unwrap_or(spec.stored) } else { storage.format_of(spec) }
 }
 
 impl<'a> CheckpointWriter<'a> {
     /// Heap bytes that writing takes, beyond what describes the tensors.
-    pub const WORKING_BYTES: usize = 4 * PIECE;
+    pub const WORKING_BYTES: usize = 2 * size_of::<f32>() * PIECE;
 
     /// The checks of [`create`](Self::create), to make before hours of work.
     pub fn check_destination(source: &Checkpoint, folder: &Path) -> Result<(), Error> {
-        let (path, problem) = if source.architecture().quantization().is_some() {
-            (&*source.files.folder, "it is already quantized. Start from the unquantized model")
-        } else if folder
+        let (path, problem) = if folder
             .canonicalize()
             .is_ok_and(|folder| source.files.folder.canonicalize().is_ok_and(|source| source == folder))
         {
@@ -66,14 +77,18 @@ impl<'a> CheckpointWriter<'a> {
         Err(Error::Folder { path: path.into(), problem: problem.into() })
     }
 
-    /// Starts a copy of `source`, which must hold floats, with the formats of `storage`.
+    /// Starts a copy of `source` with the formats of `storage`. To be quantized, it must hold floats.
     pub fn create(source: &'a Checkpoint, folder: &Path, storage: Storage) -> Result<Self, Error> {
+        if storage.quantization.and(source.architecture().quantization()).is_some() {
+            let problem = "it is already quantized. Start from the unquantized model".into();
+            return Err(Error::Folder { path: source.files.folder.clone(), problem });
+        }
         Self::check_destination(source, folder)?;
         let mut tensors = Vec::new();
         for spec in source.architecture().tensors() {
             match file_format(&storage, spec) {
                 Format::Quantized(scheme) => tensors.extend(quantized::layout(scheme).declare(spec, scheme)?),
-                floats => tensors.push(TensorInfo::new(&spec.name, float_names(floats).0, &spec.shape)),
+                floats => tensors.push(TensorInfo::new(&spec.name, float_names(floats).0, &spec.float_shape())),
             }
         }
         let extra = storage.quantization.map(|scheme| quantized::layout(scheme).metadata(scheme)).unwrap_or_default();
@@ -97,22 +112,27 @@ impl<'a> CheckpointWriter<'a> {
         quantized::layout(scheme).write(spec, tensor, &mut self.weights)
     }
 
-    /// Writes a tensor that stays in floats. `read(start, out)` fills `out` from row-major position `start`.
-    pub fn write_floats(
+    /// Writes a tensor that stays in floats. `read(start, out)` fills `out` from row-major position `start`, in whole
+    /// rows of a matrix.
+    pub fn write_floats<E: From<Error>>(
         &mut self,
         spec: &TensorSpec,
-        read: impl Fn(usize, &mut [f32]) -> Result<(), Error> + Sync,
-    ) -> Result<(), Error> {
-        let quantizer = Quantizer::new(self.format_of(spec));
-        for start in (0..spec.parameters()).step_by(PIECE) {
-            let piece = quantizer.pack_with(&[PIECE.min(spec.parameters() - start)], |at, out| read(start + at, out));
-            let piece = piece.map_err(|error| match error {
-                Error::Format(cause) => {
-                    self.error(spec, format!("cannot be written: counting from value {start}, {cause}"))
-                }
-                other => other,
-            })?;
-            self.weights.append(&spec.name, piece.part(tightfit_quant_core::Part::Codes))?;
+        mut read: impl FnMut(usize, &mut [f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut buffer, mut whole) =
+            (vec![0.0; piece_len(spec)], vec![0.0; spec.transposing_bytes() / size_of::<f32>()]);
+        if spec.is_transposed {
+            read(0, &mut whole)?;
+        }
+        for start in (0..spec.parameters()).step_by(buffer.len()) {
+            let len = buffer.len().min(spec.parameters() - start);
+            match spec.is_transposed {
+                true => read_transposed(&whole, spec.shape[0], start, &mut buffer[..len]),
+                false => read(start, &mut buffer[..len])?,
+            }
+            let failed = |cause| self.error(spec, format!("cannot be written: counting from value {start}, {cause}"));
+            let piece = PackedTensor::pack(&buffer[..len], self.format_of(spec)).map_err(failed)?;
+            self.weights.append(&spec.name, piece.part(Part::Codes)).map_err(Error::from)?;
         }
         Ok(())
     }
@@ -123,11 +143,18 @@ impl<'a> CheckpointWriter<'a> {
 
     /// Adds the config and the [`COMPANION_FILES`], and puts everything in place, the config last.
     pub fn finish(self) -> Result<(), Error> {
+        self.finish_with(&[])
+    }
+
+    /// The same, with some of those files given by their text.
+    pub fn finish_with(self, given: &[(&str, String)]) -> Result<(), Error> {
         let (from, architecture) = (&self.source.files.folder, self.source.architecture());
         let mut config: Map<String, Value> = crate::config::read_config(&from.join(CONFIG_FILE))?;
+        crate::rope::add_old_spelling(&mut config);
         let floats = float_names(self.format_of(&architecture.tensors()[0])).1;
         config.extend(["dtype", "torch_dtype"].map(|field| (field.into(), floats.into())));
         config.insert("tie_word_embeddings".into(), (architecture.head_slot() != Slot::Head).into());
+        config.shift_remove(quantized::CONFIG_FIELD);
         config.extend(
             self.storage
                 .quantization
@@ -135,7 +162,11 @@ impl<'a> CheckpointWriter<'a> {
         );
 
         let mut files = vec![self.weights.finish()?];
-        let (present, absent): (Vec<_>, Vec<_>) = COMPANION_FILES.iter().partition(|name| from.join(name).exists());
+        for (name, text) in given {
+            files.push(AtomicFile::with_text(&self.folder.join(name), text)?);
+        }
+        let copied = COMPANION_FILES.iter().filter(|name| given.iter().all(|(other, _)| other != *name));
+        let (present, absent): (Vec<_>, Vec<_>) = copied.partition(|name| from.join(name).exists());
         for (original, path) in present.iter().map(|name: &&&str| (from.join(name), self.folder.join(name))) {
             let (mut original, mut copy) =
                 (File::open(&original).map_err(FileError::reading(&original))?, AtomicFile::create(&path)?);

@@ -31,7 +31,7 @@ fn the_config_alone_gives_the_files_parameter_count() {
 
 #[test]
 fn both_spellings_of_the_rotary_settings_are_read() {
-    let frequencies = |changes| llama_with(changes).unwrap().rope_frequencies().collect::<Vec<_>>();
+    let frequencies = |changes| Vec::from_iter(llama_with(changes).unwrap().maths().rope.unwrap().frequencies());
     let expected: Vec<f32> = (0..8).map(|pair| 500_000f32.powf(-pair as f32 / 8.0)).collect();
     assert_close("new", &frequencies(json!({"rope_parameters": {"rope_theta": 500_000}})), &expected, 1e-7);
     assert_close("old", &frequencies(json!({"rope_parameters": null, "rope_theta": 500_000})), &expected, 1e-7);
@@ -113,4 +113,30 @@ fn a_weight_that_is_not_finite_is_named_with_its_position() {
     std::fs::write(&path, bytes).unwrap();
     let loaded = Checkpoint::open(folder.path()).unwrap().load(&Storage::default());
     assert_error(loaded, &["model.safetensors", "model.embed_tokens.weight", "[1, 2]", "NaN"]);
+}
+
+#[test]
+fn gpt2_loads_without_its_prefix_and_with_its_masks() {
+    let folder = copy_of("gpt2");
+    let path = folder.path().join("model.safetensors");
+    Tensors::open(&path).save_renamed(&path, |name| {
+        let masks = name.ends_with("0.ln_1.bias").then(|| "h.0.attn.bias".into());
+        [name.replace("transformer.", "")].into_iter().chain(masks).collect()
+    });
+    let load = |folder: &Path| Checkpoint::open(folder).unwrap().load(&Storage::default()).unwrap();
+    assert!(load(folder.path()) == load(&fixture("gpt2")));
+}
+
+#[test]
+fn gemma_has_rotary_settings_for_each_kind_of_layer_in_either_spelling() {
+    let read = |changes: Value| {
+        let mut config = read_json(fixture("gemma3/config.json")).as_object().unwrap().clone();
+        config.extend(changes.as_object().unwrap().clone());
+        Architecture::from_config(&config, Path::new("config.json")).map(|architecture| *architecture.maths())
+    };
+    let scaling = json!({"rope_type": "linear", "factor": 2});
+    let old = json!({"rope_parameters": null, "rope_theta": 3000, "rope_local_base_freq": 50, "rope_scaling": scaling});
+    assert_eq!(read(old).unwrap(), read(json!({})).unwrap());
+    assert_error(read(json!({"final_logit_softcapping": 30})), &["final_logit_softcapping"]);
+    assert_error(read(json!({"rope_parameters": {"rope_theta": 5}})), &["rope_parameters"]);
 }

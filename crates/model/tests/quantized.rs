@@ -32,7 +32,7 @@ fn quantized(model: &str, scheme: Scheme) -> tempfile::TempDir {
     for spec in source.architecture().tensors() {
         match spec.is_projection() {
             true => writer.write_packed(spec, &source.read_packed(spec, scheme.into()).unwrap()).unwrap(),
-            false => writer.write_floats(spec, |start, out| source.read_values(spec, start, out)).unwrap(),
+            false => writer.write_floats(spec, |start, out| source.values(spec).unwrap().read(start, out)).unwrap(),
         }
     }
     writer.finish().map(|()| folder).unwrap()

@@ -1,11 +1,10 @@
 //! A model's tensors by kind, so that a count costs the same at any depth, and those of them that a job adapts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tightfit_model::{Outline, TensorSpec};
 
-use crate::error::refuse;
-use crate::job::ALL_LINEAR;
+use crate::targets::Targets;
 use crate::{Error, Job, Method};
 
 /// How far back to look for a tensor's kind. A layer has fewer tensors than this.
@@ -77,13 +76,16 @@ impl<'a> Census<'a> {
     /// What the job's adapters come to.
     pub fn adapted(&self, job: &Job) -> Result<Adapted, Error> {
         let (targets, layers) = (Targets::new(job, self.outline)?, self.outline.layers().len());
-        let mut adapted = Adapted { counts: vec![0; self.kinds.len()], layers: vec![Widths::default(); layers] };
+        let mut adapted = Adapted { counts: BTreeMap::new(), layers: vec![Widths::default(); layers] };
         for (spec, &kind) in self.outline.tensors().iter().zip(&self.kind_of).filter(|(spec, _)| targets.has(spec)) {
-            adapted.counts[kind] += 1;
+            let own_rank = targets.own_rank(spec);
+            *adapted.counts.entry((kind, own_rank)).or_default() += 1;
             if let Some(layer) = spec.layer() {
                 let (widths, (rows, inputs), (count, active)) =
                     (&mut adapted.layers[layer], spec.matrix_shape(), spec.experts());
                 widths.adapters += active;
+                widths.with_own_rank += active * usize::from(own_rank.is_some());
+                widths.own_ranks += active * own_rank.unwrap_or(0);
                 widths.inputs += active * inputs;
                 widths.outputs += active * (rows / count);
             }
@@ -103,9 +105,10 @@ impl<'a> Census<'a> {
             return self.kinds.iter().map(|kind| (kind.spec.parameters(), kind.count)).collect();
         }
         let mut tensors = Vec::new();
-        for (kind, &count) in self.kinds.iter().zip(&adapted.counts).filter(|(_, count)| **count > 0) {
-            let matrices = kind.spec.adapter_sides.into_iter().flatten().map(|side| side.saturating_mul(job.rank));
-            let magnitudes = (job.method == Method::Dora).then(|| kind.spec.matrix_shape().0);
+        for (&(kind, own_rank), &count) in &adapted.counts {
+            let (spec, rank) = (self.kinds[kind].spec, own_rank.unwrap_or(job.rank));
+            let matrices = spec.adapter_sides.into_iter().flatten().map(|side| side.saturating_mul(rank));
+            let magnitudes = (job.method == Method::Dora).then(|| spec.matrix_shape().0);
             tensors.extend(matrices.chain(magnitudes).map(|len| (len, count)));
         }
         tensors
@@ -118,51 +121,21 @@ pub(crate) struct Widths {
     pub adapters: usize,
     pub inputs: usize,
     pub outputs: usize,
+    with_own_rank: usize,
+    own_ranks: usize,
+}
+
+impl Widths {
+    /// The sum of their ranks, if the job's is `rank`.
+    pub fn ranks(&self, rank: usize) -> usize {
+        (self.adapters - self.with_own_rank) * rank + self.own_ranks
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Adapted {
-    /// How many tensors of each kind have an adapter.
-    pub counts: Vec<usize>,
+    /// How many tensors of each kind have an adapter, by its rank where that is not the job's.
+    pub counts: BTreeMap<(usize, Option<usize>), usize>,
     /// From the lowest layer that has an adapter to the last.
     pub layers: Vec<Widths>,
-}
-
-/// Which weights get adapters.
-pub(crate) struct Targets<'a> {
-    names: &'a [String],
-    first_layer: Option<usize>,
-}
-
-impl<'a> Targets<'a> {
-    /// Every target must name a weight.
-    pub fn new(job: &'a Job, outline: &Outline) -> Result<Self, Error> {
-        let first_layer = job.layers.map(|layers| outline.layers().len().saturating_sub(layers));
-        let targets = Self { names: &job.targets, first_layer };
-        let candidates = outline.tensors().iter().filter(|spec| targets.may_have(spec));
-        if candidates.clone().next().is_none() {
-            return refuse("method", "must be full: adapters need the shapes of linear layers, and none is known");
-        }
-        let unmatched = job.targets.iter().find(|target| !candidates.clone().any(|spec| names(target, spec)));
-        if unmatched.is_some() || job.targets.is_empty() {
-            let valid: BTreeSet<_> = candidates.filter_map(|spec| spec.module().rsplit('.').next()).collect();
-            let (target, valid) = (unmatched.map_or("", String::as_str), Vec::from_iter(valid).join(", "));
-            let problem = format!("has \"{target}\", which matches no layer. Use {ALL_LINEAR} or any of {valid}");
-            return refuse("targets", problem);
-        }
-        Ok(targets)
-    }
-
-    fn may_have(&self, spec: &TensorSpec) -> bool {
-        spec.adapter_sides.is_some() && spec.layer() >= self.first_layer
-    }
-
-    pub fn has(&self, spec: &TensorSpec) -> bool {
-        self.may_have(spec) && self.names.iter().any(|target| names(target, spec))
-    }
-}
-
-fn names(target: &str, spec: &TensorSpec) -> bool {
-    target == ALL_LINEAR
-        || spec.module().strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }

@@ -100,6 +100,8 @@ choices! {
         Evaluate = "evaluate",
         /// Generation, with a cache of keys and values.
         Inference = "inference",
+        /// Writing a merged model, a tensor at a time.
+        Export = "export",
     }
 }
 

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tightfit_model::{Outline, Storage};
 
-use crate::census::Targets;
 use crate::error::{refuse, refuse_given};
+use crate::targets::Targets;
 use crate::{Error, Format, Method, Optimizer, Quant, Quantization, Runtime, Sharding, Streaming, Task};
 
 pub(crate) const ALL_LINEAR: &str = "all-linear";
@@ -31,7 +31,17 @@ pub struct Job {
     pub rank: usize,
     /// The update is scaled by this over the rank; unset, twice the rank.
     pub alpha: Option<f64>,
-    /// The ends of the module paths that get adapters, or `all-linear`.
+    /// Modules, named as in `targets`, that have another rank. The first match counts.
+    pub rank_pattern: Vec<(String, usize)>,
+    /// Modules that have another alpha.
+    pub alpha_pattern: Vec<(String, f64)>,
+    /// rsLoRA: alpha is divided by the square root of the rank. Unset, alpha then gives the usual scale at rank 16.
+    pub rslora: bool,
+    /// The share of an adapter's inputs that is dropped in training.
+    pub dropout: f64,
+    /// LoftQ: adapters start as a correction of what quantizing did to the base.
+    pub loftq: bool,
+    /// The ends of the module paths that get adapters, as names or regular expressions, or `all-linear`.
     pub targets: Vec<String>,
     /// Adapts only the last this many layers.
     pub layers: Option<usize>,
@@ -69,6 +79,11 @@ impl Default for Job {
             dtype: None,
             rank: RANK,
             alpha: None,
+            rank_pattern: Vec::new(),
+            alpha_pattern: Vec::new(),
+            rslora: false,
+            dropout: 0.0,
+            loftq: false,
             targets: vec![ALL_LINEAR.into()],
             layers: None,
             optimizer: None,
@@ -97,9 +112,9 @@ impl Job {
         self.batch_size.unwrap_or(self.micro_batch.unwrap_or(1).max(usual))
     }
 
-    /// The update is scaled by this over the rank.
+    /// Alpha, with its default.
     pub fn alpha(&self) -> f64 {
-        self.alpha.unwrap_or(2.0 * self.rank as f64)
+        self.alpha.unwrap_or(2.0 * if self.rslora { (RANK as f64).sqrt() } else { self.rank as f64 })
     }
 
     /// Whether it trains adapters.
@@ -138,6 +153,13 @@ impl Job {
                 refuse("quant", format!("{quant} contradicts --method {method}; use --method qlora"))
             }
             (Method::Qlora, Some(Quant::None)) => refuse("quant", "none contradicts --method qlora; use --method lora"),
+            (Method::Lora, _) | (_, Some(Quant::None)) if self.loftq => {
+                refuse("loftq", "needs a quantized base; use --method qlora")
+            }
+            _ if self.loftq && stored.is_some() => {
+                refuse("loftq", "needs the original weights, but this model is stored quantized")
+            }
+            (_, None) if self.loftq => Ok(vec![self.four_bits()]),
             (Method::Qlora, None) => Ok(vec![self.four_bits()]),
             (Method::Auto, None) if self.task == Task::Train => {
                 floats(vec![Quant::None, Quant::Int8, self.four_bits()])
@@ -183,13 +205,19 @@ impl Job {
             ("gpus", self.gpus, 1, 1 << 16),
             ("threads", self.threads, 1, 1 << 12),
         ];
-        for (option, value, least, most) in ranges {
+        let own_ranks = self.rank_pattern.iter().map(|&(_, rank)| ("rank-pattern", rank, 1, 1 << 16));
+        for (option, value, least, most) in ranges.into_iter().chain(own_ranks) {
             if !(least..=most).contains(&value) {
                 return refuse(option, format!("is {value}, but must be from {least} to {most}"));
             }
         }
-        if let Some(alpha) = self.alpha.filter(|&alpha| !(alpha > 0.0 && (alpha as f32).is_finite())) {
-            return refuse("alpha", format!("is {alpha}, but must be finite and above 0"));
+        let own_alphas = self.alpha_pattern.iter().map(|&(_, alpha)| ("alpha-pattern", alpha));
+        let mut alphas = self.alpha.map(|alpha| ("alpha", alpha)).into_iter().chain(own_alphas);
+        if let Some((option, alpha)) = alphas.find(|&(_, alpha)| !(alpha > 0.0 && (alpha as f32).is_finite())) {
+            return refuse(option, format!("is {alpha}, but must be finite and above 0"));
+        }
+        if !(0.0..1.0).contains(&(self.dropout as f32)) {
+            return refuse("dropout", format!("is {}, but must be from 0 to below 1", self.dropout));
         }
         refuse_given([("dtype", self.dtype.is_some_and(|dtype| dtype.scheme().is_some()))], "must be a float format")?;
         self.validate_runtime()?;
@@ -211,6 +239,11 @@ impl Job {
         refuse_given(given.into_iter().filter(|_| self.runtime != Runtime::Pytorch), "applies to --runtime pytorch")?;
         let streams = self.streaming == Streaming::On && self.runtime != Runtime::Tightfit;
         refuse_given([("streaming", streams)], "applies to --runtime tightfit")?;
+        let unmodelled = [("dropout", self.dropout > 0.0), ("loftq", self.loftq)];
+        refuse_given(
+            unmodelled.into_iter().filter(|_| self.runtime != Runtime::Tightfit),
+            "is planned only for --runtime tightfit",
+        )?;
         let packs = self.runtime == Runtime::Mlx && self.optimizer() != Optimizer::Adamw32;
         refuse_given([("optimizer", packs)], "must be adamw32, as MLX has no packed moments")
     }
@@ -226,6 +259,11 @@ impl Job {
         let given = [
             ("rank", self.rank != RANK),
             ("alpha", self.alpha.is_some()),
+            ("rank-pattern", !self.rank_pattern.is_empty()),
+            ("alpha-pattern", !self.alpha_pattern.is_empty()),
+            ("rslora", self.rslora),
+            ("dropout", self.dropout != 0.0),
+            ("loftq", self.loftq),
             ("targets", self.targets != [ALL_LINEAR]),
             ("layers", self.layers.is_some()),
         ];

@@ -14,6 +14,7 @@ mod quantization;
 mod recipe;
 mod remedy;
 mod tactics;
+mod targets;
 mod workload;
 
 pub use ceiling::{Ceiling, Verdict};
@@ -29,4 +30,4 @@ pub use recipe::Recipe;
 pub use tactics::Tactics;
 pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry};
-pub use workload::{Shape, Workload};
+pub use workload::{Extent, Shape, Workload};

@@ -148,6 +148,8 @@ pub struct Plan {
     pub shape: Shape,
     /// The largest pass in evaluation, if there is any.
     pub evaluation_shape: Option<Shape>,
+    /// The same in generation, which evaluation includes where answers are short.
+    pub generation_shape: Option<Shape>,
     /// The most memory that the run holds at once. If it does not fit, tightfit's is the least that it can run in.
     pub peak_bytes: usize,
     /// The phase that needs that much.

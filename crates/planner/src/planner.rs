@@ -23,7 +23,7 @@ struct Extra<'a> {
     bytes: Rc<dyn Fn(&Outline) -> usize + 'a>,
 }
 
-type Selection = (Option<usize>, Vec<String>);
+type Selection = (Option<usize>, Vec<String>, Vec<(String, usize)>);
 
 /// Plans jobs for one model under one ceiling.
 pub struct Planner<'a> {
@@ -80,7 +80,7 @@ impl<'a> Planner<'a> {
         self
     }
 
-    /// Makes room in an evaluation's passes for adapters that were trained before. Their own bytes are the caller's.
+    /// Makes room in the passes for adapters that were trained before. Their own bytes are the caller's.
     #[doc(hidden)]
     pub fn with_room_for(self, adapters: &Adapters) -> Self {
         Self { loaded: AdapterRoom::of(adapters), ..self }
@@ -152,7 +152,7 @@ impl<'a> Planner<'a> {
     }
 
     fn adapted(&self, job: &Job) -> Result<Rc<Adapted>, Error> {
-        let (mut known, key) = (self.adapted.borrow_mut(), (job.layers, job.targets.clone()));
+        let (mut known, key) = (self.adapted.borrow_mut(), (job.layers, job.targets.clone(), job.rank_pattern.clone()));
         if !known.contains_key(&key) {
             known.insert(key.clone(), self.census.adapted(job)?.into());
         }
@@ -192,8 +192,9 @@ impl Candidate<'_> {
     fn with_case<T>(&self, (tactics, rows): Rung, work: impl FnOnce(Case<'_>) -> Result<T, Error>) -> Result<T, Error> {
         let (job, Planner { census, loaded, .. }) =
             (&Job { micro_batch: Some(rows), ..self.job.clone() }, self.planner);
-        let (shape, evaluation) = (self.rows.shape(job, rows), self.rows.evaluation(job));
-        work(Case { census, job, adapted: &self.adapted, loaded: *loaded, tactics, shape, evaluation })
+        let (shape, model) = (self.rows.shape(census.outline, job, rows), census.outline);
+        let (evaluation, generation) = (self.rows.evaluation(model, job), self.rows.generation(model, job));
+        work(Case { census, job, adapted: &self.adapted, loaded: *loaded, tactics, shape, evaluation, generation })
     }
 
     /// The peak and the reserve.
@@ -233,6 +234,7 @@ impl Candidate<'_> {
                 tactics: case.tactics,
                 shape: case.shape,
                 evaluation_shape: case.evaluation,
+                generation_shape: case.generation,
                 peak_bytes: peak.bytes,
                 peak_phase: peak.phase,
                 components: peak.components,

@@ -3,9 +3,10 @@
 use tightfit_model::{Architecture, Storage, TensorSpec};
 use tightfit_transformer::{AdapterRoom, Capacity};
 
-use crate::census::{Adapted, Census, Targets};
+use crate::census::{Adapted, Census};
 use crate::error::refuse;
 use crate::ledger::Case;
+use crate::targets::Targets;
 use crate::{Error, Job, Plan, Runtime, Tactics, Task};
 
 /// The parts of a run, in the sizes that its plan counted.
@@ -16,12 +17,14 @@ pub struct Recipe<'a> {
     pub job: Job,
     pub tactics: Tactics,
     pub storage: Storage,
-    /// The weights that get adapters, in the model's order.
-    pub adapted: Vec<&'a TensorSpec>,
+    /// The weights that get adapters, in the model's order, each with its rank and alpha.
+    pub adapted: Vec<(&'a TensorSpec, usize, f64)>,
     /// The weights that are trained themselves.
     pub trained: &'a [TensorSpec],
+    /// Its context is the prefix that all rows share.
     pub training: Capacity,
     pub evaluation: Option<Capacity>,
+    pub generation: Option<Capacity>,
 }
 
 impl<'a> Recipe<'a> {
@@ -35,11 +38,23 @@ impl<'a> Recipe<'a> {
         let (mut specs, mut adapted) = (Vec::new(), Adapted::default());
         if job.has_adapters() {
             let targets = Targets::new(job, census.outline)?;
-            (specs, adapted) =
-                (architecture.tensors().iter().filter(|spec| targets.has(spec)).collect(), census.adapted(job)?);
+            let sized = |spec| {
+                (spec, targets.own_rank(spec).unwrap_or(job.rank), targets.own_alpha(spec).unwrap_or(job.alpha()))
+            };
+            specs = architecture.tensors().iter().filter(|spec| targets.has(spec)).map(sized).collect();
+            adapted = census.adapted(job)?;
         }
-        let &Plan { tactics, shape, evaluation_shape: evaluation, .. } = plan;
-        let case = Case { census, job, adapted: &adapted, loaded: AdapterRoom::default(), tactics, shape, evaluation };
+        let &Plan { tactics, shape, evaluation_shape: evaluation, generation_shape: generation, .. } = plan;
+        let case = Case {
+            census,
+            job,
+            adapted: &adapted,
+            loaded: AdapterRoom::default(),
+            tactics,
+            shape,
+            evaluation,
+            generation,
+        };
         Ok(Self {
             job: job.clone(),
             tactics,
@@ -48,6 +63,7 @@ impl<'a> Recipe<'a> {
             trained: if job.trains_weights() { architecture.tensors() } else { &[] },
             training: case.training_capacity(),
             evaluation: evaluation.map(|shape| case.capacity(shape)),
+            generation: generation.map(|shape| case.capacity(shape)),
         })
     }
 }

@@ -54,7 +54,7 @@ impl Change {
             Self::NoUpcast => switch("no-upcast", &mut job.no_upcast),
             Self::Bf16 => set("dtype", &mut job.dtype, Format::Bf16),
             Self::Lora => set("method", &mut job.method, Method::Lora),
-            Self::Quant(_, quant) if job.task == Task::Evaluate => set("quant", &mut job.quantization.quant, quant),
+            Self::Quant(_, quant) if job.task != Task::Train => set("quant", &mut job.quantization.quant, quant),
             Self::Quant(method, quant) => {
                 [set("method", &mut job.method, method), set("quant", &mut job.quantization.quant, quant)].join(" ")
             }
@@ -110,7 +110,9 @@ fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
             halves(job.seq_len, (job.seq_len / 64).max(4).ilog2(), Change::SeqLen),
         ),
     ];
-    let useful = levers.into_iter().filter(|(applies, _, changes)| *applies && !changes.is_empty());
+    // An export holds one tensor, and any of these would change what it writes.
+    let useful =
+        levers.into_iter().filter(|(applies, _, changes)| *applies && !changes.is_empty() && job.task != Task::Export);
     useful.map(|(_, description, changes)| Lever { description, changes }).collect()
 }
 

@@ -48,7 +48,7 @@ impl Ladder {
     pub fn new(job: &Job, depth: Option<usize>, rows: usize) -> Self {
         let is_ours = job.runtime == Runtime::Tightfit && depth.is_some();
         let streamed: &[_] = match job.streaming {
-            _ if !is_ours || job.trains_weights() => &[Streamed::Nothing],
+            _ if !is_ours || job.trains_weights() || job.task == Task::Export => &[Streamed::Nothing],
             Streaming::Auto => &[Streamed::Nothing, Streamed::Tables, Streamed::Everything],
             Streaming::On => &[Streamed::Everything],
             Streaming::Off => &[Streamed::Nothing],

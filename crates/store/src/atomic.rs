@@ -38,6 +38,13 @@ impl AtomicFile {
         Ok(file)
     }
 
+    /// Starts a file that holds `text`.
+    pub fn with_text(path: &Path, text: &str) -> Result<Self, Error> {
+        let mut file = Self::create(path)?;
+        file.write_all(text.as_bytes()).and_then(|()| file.flush()).map_err(Error::writing(path))?;
+        Ok(file)
+    }
+
     /// Syncs the file and renames it into place.
     pub fn commit(self) -> Result<(), Error> {
         let failed = Error::writing(&self.path);

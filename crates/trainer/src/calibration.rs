@@ -3,8 +3,8 @@
 //! Each projection is fitted on the inputs that the quantized model really gives it, to the outputs of the original
 //! model. It thereby also makes up for the errors of everything before it.
 
-use tightfit_model::Projection::{self, Down, Gate, Key, Query, Up, Value};
-use tightfit_model::{Checkpoint, LayerSlot, Slot, Storage, Tensor, TensorSpec, Weights};
+use tightfit_model::Projection::{self, Down, Gate, Key, Query, QueryKeyValue, Up, Value};
+use tightfit_model::{Base, Checkpoint, LayerSlot, Slot, Storage, Tensor, TensorSpec, Weights};
 use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2};
 use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
 use tightfit_transformer::{Batch, Capacity, Decoder, NO_TARGET};
@@ -12,7 +12,7 @@ use tightfit_transformer::{Batch, Capacity, Decoder, NO_TARGET};
 use crate::{Dataset, Error};
 
 /// The projections that share an input, in the order in which inputs become ready.
-const STAGES: [&[Projection]; 4] = [&[Query, Key, Value], &[Projection::Output], &[Gate, Up], &[Down]];
+const STAGES: [&[Projection]; 4] = [&[Query, Key, Value, QueryKeyValue], &[Projection::Output], &[Gate, Up], &[Down]];
 /// Short rows are packed into passes of this many tokens.
 const PASS_TOKENS: usize = 512;
 /// How much of the earlier layers' error a projection makes up for. All of it fits the sample too closely.
@@ -44,9 +44,10 @@ type Done<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> +
 
 /// Hands `done` every projection, quantized.
 pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done: &mut Done<'_>) -> Result<(), Error> {
-    let (architecture, passes) = (checkpoint.architecture(), embed(checkpoint, data)?);
-    let tokens = passes.iter().map(|pass| pass.batch.tokens()).max().ok_or(Error::NoTargets)?;
-    let decoder = Decoder::new(architecture, Capacity::new(tokens, tokens, rayon::current_num_threads()))?;
+    let (architecture, batches) = (checkpoint.architecture(), batches(data));
+    let tokens = batches.iter().map(Batch::tokens).max().ok_or(Error::NoTargets)?;
+    let mut decoder = Decoder::new(architecture, Capacity::new(tokens, tokens, rayon::current_num_threads()))?;
+    let passes = embed(checkpoint, &mut decoder, batches)?;
     let mut calibrator = Calibrator {
         checkpoint,
         quantizer: Quantizer::new(scheme),
@@ -78,27 +79,26 @@ fn writes_to_stream(projection: Projection) -> bool {
     matches!(projection, Projection::Output | Down)
 }
 
-/// Packs rows into passes, reading only the embeddings that they use.
-fn embed(checkpoint: &Checkpoint, data: &Dataset) -> Result<Vec<Pass>, Error> {
-    let (embedding, hidden) = (&checkpoint.architecture().tensors()[0], checkpoint.architecture().dimensions().hidden);
-    let (mut passes, mut batch, mut values) = (Vec::new(), Batch::default(), Vec::new());
+/// Packs rows into passes.
+fn batches(data: &Dataset) -> Vec<Batch> {
+    let (mut batches, mut batch) = (Vec::new(), Batch::default());
     for row in 0..data.rows() {
         batch.push_row(data.row(row).map(|(id, _)| (id, NO_TARGET)));
-        for (id, _) in data.row(row) {
-            let start = values.len();
-            values.resize(start + hidden, 0.0);
-            checkpoint.read_values(embedding, id as usize * hidden, &mut values[start..])?;
-        }
         if row + 1 == data.rows() || batch.tokens() + data.row(row + 1).len() > PASS_TOKENS {
-            let stream = Array2::from_shape_vec((batch.tokens(), hidden), std::mem::take(&mut values))
-                .expect("a row for each token");
-            passes.push(Pass {
-                batch: std::mem::take(&mut batch),
-                streams: Both { quantized: stream.clone(), original: stream },
-            });
+            batches.push(std::mem::take(&mut batch));
         }
     }
-    Ok(passes)
+    batches
+}
+
+/// Starts each batch's streams, reading only the embeddings that it uses.
+fn embed(checkpoint: &Checkpoint, decoder: &mut Decoder<'_>, batches: Vec<Batch>) -> Result<Vec<Pass>, Error> {
+    let mut tables = Base::tables(checkpoint)?;
+    let start = |batch| {
+        let stream = decoder.embed(&mut tables, &batch)?;
+        Ok(Pass { batch, streams: Both { quantized: stream.clone(), original: stream } })
+    };
+    batches.into_iter().map(start).collect()
 }
 
 impl Calibrator<'_> {
@@ -144,7 +144,8 @@ impl Calibrator<'_> {
                 let (mut missing, weight) = (matrix(missing, batch, spec.shape[0]), weights.original.get(spec.slot));
                 let from_input = Product::new(input_error.view(), weight.expect("the layer is loaded").matrix().t());
                 matmul(&[from_input], Output::Set(missing.view_mut()), scratch)?;
-                if writes_to_stream(stage[0]) {
+                // Through a norm, an output cannot make up for the stream's error.
+                if writes_to_stream(stage[0]) && !checkpoint.architecture().dimensions().has_output_norms {
                     missing += &streams.original;
                     missing -= &streams.quantized;
                 }

@@ -29,6 +29,10 @@ pub enum Error {
     Setting { option: &'static str, value: String, needed: &'static str },
     #[error("the loss or its gradient was not finite for {steps} steps in a row. Try a lower --lr")]
     Diverged { steps: usize },
+    #[error("{0}")]
+    Export(String),
+    #[error("the prompt cannot be used: {0}")]
+    Prompt(String),
     #[error("the data has no token to learn from")]
     NoTargets,
 }

@@ -1,7 +1,7 @@
 //! The loss on held-out data.
 
 use tightfit_model::{Architecture, WeightSource};
-use tightfit_planner::{Shape, Workload};
+use tightfit_planner::{Extent, Shape, Workload};
 use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Decoder};
 
 use crate::{Dataset, Error};
@@ -21,11 +21,11 @@ pub struct Evaluation {
 /// Data that is only evaluated.
 impl Workload for Dataset {
     fn most_tokens(&self, rows: usize) -> usize {
-        rows.saturating_mul(self.input_extent().0)
+        rows.saturating_mul(self.extent().longest_row)
     }
 
-    fn evaluation(&self) -> Option<(usize, usize)> {
-        Some(self.input_extent())
+    fn evaluation(&self) -> Option<Extent> {
+        Some(self.extent())
     }
 }
 
@@ -38,10 +38,9 @@ pub fn evaluate(
     seq_len: usize,
     progress: &mut dyn FnMut(usize),
 ) -> Result<Evaluation, Error> {
-    let (longest, total) = data.input_extent();
-    let shape = Shape::for_evaluation(longest, total, seq_len.max(longest));
-    let capacity = Capacity::new(shape.tokens, shape.longest_row, rayon::current_num_threads())
-        .with_adapters(AdapterRoom::of(adapters));
+    let extent = data.extent();
+    let shape = Shape::for_evaluation(architecture.as_ref(), extent, seq_len.max(extent.longest_row));
+    let capacity = shape.capacity(rayon::current_num_threads()).with_adapters(AdapterRoom::of(adapters));
     Passes::new(architecture, capacity)?.evaluate(weights, adapters, data, progress)
 }
 
@@ -50,13 +49,16 @@ pub fn evaluate(
 pub(crate) struct Passes<'a> {
     pub decoder: Decoder<'a>,
     pub batch: Batch,
-    tokens: usize,
+    capacity: Capacity,
 }
 
 impl<'a> Passes<'a> {
     pub fn new(architecture: &'a Architecture, capacity: Capacity) -> Result<Self, Error> {
-        let tokens = capacity.tokens();
-        Ok(Self { decoder: Decoder::new(architecture, capacity)?, batch: Batch::with_capacity(tokens), tokens })
+        Ok(Self {
+            decoder: Decoder::new(architecture, capacity)?,
+            batch: Batch::with_capacity(capacity.tokens()),
+            capacity,
+        })
     }
 
     pub fn evaluate(
@@ -66,10 +68,11 @@ impl<'a> Passes<'a> {
         data: &Dataset,
         progress: &mut dyn FnMut(usize),
     ) -> Result<Evaluation, Error> {
-        let mut total = 0.0;
+        let (mut total, prefix) = (0.0, self.capacity.context());
+        self.batch.remember(prefix);
         for row in 0..data.rows() {
-            data.add_to(&mut self.batch, row);
-            if row + 1 == data.rows() || self.batch.tokens() + data.inputs(row + 1) > self.tokens {
+            data.add_to(&mut self.batch, row, if row == 0 { 0 } else { prefix });
+            if row + 1 == data.rows() || self.batch.tokens() + data.inputs(row + 1) - prefix > self.capacity.tokens() {
                 total += self.decoder.loss(weights, adapters, &self.batch)?;
                 self.batch.clear();
                 progress(row + 1);

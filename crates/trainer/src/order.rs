@@ -1,9 +1,9 @@
 //! Which rows each update sees.
 
-use tightfit_planner::Workload;
+use tightfit_planner::{Extent, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{Dataset, Error, Length, Settings};
+use crate::{Dataset, Error, Length, Quiz, Settings};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -13,6 +13,7 @@ const MOST_ROWS_SEARCHED: usize = 1 << 22;
 pub struct Curriculum<'a> {
     pub(crate) data: &'a Dataset,
     pub(crate) evaluation: Option<&'a Dataset>,
+    pub(crate) quiz: Option<&'a Quiz<'a>>,
     pub(crate) settings: Settings,
     batch_size: usize,
 }
@@ -32,7 +33,12 @@ impl<'a> Curriculum<'a> {
         if batch_size == 0 {
             return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
         }
-        Ok(Self { data, evaluation, settings, batch_size })
+        Ok(Self { data, evaluation, quiz: None, settings, batch_size })
+    }
+
+    /// Adds questions to measure accuracy on.
+    pub fn with_quiz(self, quiz: Option<&'a Quiz<'a>>) -> Self {
+        Self { quiz, ..self }
     }
 
     /// Updates in one pass over the data.
@@ -69,11 +75,19 @@ impl Workload for Curriculum<'_> {
     fn most_tokens(&self, rows: usize) -> usize {
         let tokens = |pass: &[usize]| pass.iter().map(|&row| self.data.inputs(row)).sum();
         let largest = self.largest(|update| update.chunks(rows.max(1)).map(tokens).max().unwrap_or(0));
-        largest.unwrap_or_else(|| rows.saturating_mul(self.data.input_extent().0))
+        largest.unwrap_or_else(|| rows.saturating_mul(self.data.extent().longest_row))
     }
 
-    fn evaluation(&self) -> Option<(usize, usize)> {
-        self.evaluation.map(Dataset::input_extent)
+    fn prefix(&self) -> usize {
+        self.data.extent().prefix
+    }
+
+    fn evaluation(&self) -> Option<Extent> {
+        self.evaluation.map(Dataset::extent)
+    }
+
+    fn generation(&self) -> Option<usize> {
+        self.quiz?.generation()
     }
 }
 

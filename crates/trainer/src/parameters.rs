@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use tightfit_lora::{Adapter, save_peft};
-use tightfit_model::{Base, Checkpoint, CheckpointWriter, Slot, Slots, TensorSpec, WeightSource};
+use tightfit_model::{Base, Checkpoint, CheckpointWriter, Slots, WeightSource};
 use tightfit_optim4bit::half::bf16;
 use tightfit_optim4bit::{Adam, Group, Handle};
-use tightfit_planner::{Method, Recipe};
-use tightfit_quant_core::{Random, Scratch};
+use tightfit_planner::Recipe;
 use tightfit_transformer::{Adapters, Gradients};
 
+use crate::adapters::starting_adapters;
 use crate::{Error, Settings};
 
 #[derive(Debug)]
@@ -18,6 +18,8 @@ pub(crate) struct Parameters {
     pub adapters: Adapters,
     pub gradients: Gradients,
     optimizer: Adam,
+    /// The group of the `B` matrices.
+    faster: Group,
     /// For the adapters' tensors, in order.
     adapter_handles: Vec<Handle>,
     /// For every weight, or for none.
@@ -30,6 +32,7 @@ impl Parameters {
         recipe: &Recipe<'_>,
         settings: &Settings,
         folder: &Path,
+        start: Option<&Path>,
     ) -> Result<Self, Error> {
         let architecture = checkpoint.architecture();
         let mut weights = Base::load(checkpoint, &recipe.storage, recipe.tactics.streamed, folder)?;
@@ -38,19 +41,15 @@ impl Parameters {
             .with_seed(settings.seed);
         let mut optimizer = Adam::new(undecayed.with_weight_decay(settings.weight_decay))?;
         let vectors = optimizer.add_group(undecayed)?;
+        let faster = optimizer.add_group(undecayed.with_weight_decay(settings.weight_decay))?;
 
-        let (mut adapters, mut adapter_handles) = (Adapters::new(architecture), Vec::new());
-        let mut dora_scratch = (recipe.job.method == Method::Dora).then(|| Scratch::new(recipe.job.threads));
-        for spec in &recipe.adapted {
-            let random = Random::new(settings.seed).named(spec.module());
-            let mut adapter = Adapter::new(spec.shape[1], spec.shape[0], recipe.job.rank, recipe.job.alpha(), random)?;
-            if let Some(scratch) = &mut dora_scratch {
-                adapter = into_dora(adapter, spec, &mut weights, scratch)?;
+        let (adapters, mut adapter_handles) =
+            (starting_adapters(checkpoint, recipe, settings.seed, &mut weights, start)?, Vec::new());
+        for (&(spec, ..), adapter) in recipe.adapted.iter().zip(adapters.values()) {
+            let names = [("lora_A", Group::FIRST), ("lora_B", faster), ("lora_magnitude_vector", Group::FIRST)];
+            for (values, (matrix, group)) in adapter.tensors().zip(names) {
+                adapter_handles.push(optimizer.add_to(group, &format!("{}.{matrix}", spec.module()), values.len())?);
             }
-            for (values, matrix) in adapter.tensors().zip(["lora_A", "lora_B", "lora_magnitude_vector"]) {
-                adapter_handles.push(optimizer.add(&format!("{}.{matrix}", spec.module()), values.len())?);
-            }
-            adapters.insert(spec.slot, adapter);
         }
         let (mut gradients, mut weight_handles) =
             (Gradients::for_adapters(architecture, &adapters), Slots::new(architecture));
@@ -59,19 +58,20 @@ impl Parameters {
             weight_handles.insert(spec.slot, optimizer.add_to(group, &spec.name, spec.parameters())?);
             gradients.add_weight(spec);
         }
-        Ok(Self { weights, adapters, gradients, optimizer, adapter_handles, weight_handles })
+        Ok(Self { weights, adapters, gradients, optimizer, faster, adapter_handles, weight_handles })
     }
 
     /// Takes a step with the gradients, which must be finite, times `clip`.
-    pub fn update(&mut self, learning_rate: f64, clip: f32) -> Result<(), Error> {
+    pub fn update(&mut self, learning_rate: f64, lora_plus: f64, clip: f32) -> Result<(), Error> {
         self.optimizer.groups().try_for_each(|group| self.optimizer.set_learning_rate(group, learning_rate))?;
+        self.optimizer.set_learning_rate(self.faster, learning_rate * lora_plus)?;
         let mut gradients = self.gradients.tensors_mut();
         let adapters = self.adapters.values_mut().flat_map(Adapter::tensors_mut);
         for ((&handle, values), gradient) in self.adapter_handles.iter().zip(adapters).zip(&mut gradients) {
             self.optimizer.step_tensor(handle, values, gradient, clip)?;
         }
         for ((&handle, weight), gradient) in
-            self.weight_handles.values().zip(self.weights.resident().values_mut()).zip(gradients)
+            self.weight_handles.values().zip(self.weights.resident_mut().values_mut()).zip(gradients)
         {
             if let Some(values) = weight.floats_mut::<bf16>() {
                 self.optimizer.step_tensor(handle, values, gradient, clip)?;
@@ -92,9 +92,11 @@ impl Parameters {
         recipe: &Recipe<'_>,
         folder: &Path,
         base_model: &str,
+        files: &[(&str, String)],
     ) -> Result<(), Error> {
         if recipe.trained.is_empty() {
-            let modules: Vec<_> = recipe.adapted.iter().map(|spec| spec.module()).zip(self.adapters.values()).collect();
+            let modules: Vec<_> =
+                recipe.adapted.iter().map(|(spec, ..)| spec.module()).zip(self.adapters.values()).collect();
             return Ok(save_peft(folder, base_model, &modules)?);
         }
         let mut writer = CheckpointWriter::create(checkpoint, folder, recipe.storage)?;
@@ -102,12 +104,6 @@ impl Parameters {
             let weight = self.weights.resident().get(spec.slot).expect("every weight is loaded");
             writer.write_floats(spec, |start, out| weight.decode_into(start, out))?;
         }
-        Ok(writer.finish()?)
+        Ok(writer.finish_with(files)?)
     }
-}
-
-fn into_dora(adapter: Adapter, spec: &TensorSpec, weights: &mut Base, scratch: &mut Scratch) -> Result<Adapter, Error> {
-    let missing = || tightfit_model::Error::NotLoaded(spec.name.clone());
-    let Slot::Layer(layer, slot) = spec.slot else { return Err(missing().into()) };
-    Ok(adapter.into_dora(weights.layer(layer, None)?.get(slot).ok_or_else(missing)?.matrix(), scratch)?)
 }

@@ -46,16 +46,14 @@ pub fn quantize(
     };
     let specs = checkpoint.architecture().tensors();
     for spec in specs.iter().filter(|spec| !spec.is_projection()) {
-        writer.write_floats(spec, |start, out| checkpoint.read_values(spec, start, out))?;
+        let values = checkpoint.values(spec)?;
+        writer.write_floats(spec, |start, out| values.read(start, out))?;
         report(spec, writer.format_of(spec).footprint(&spec.shape)?, None)?;
     }
     let mut write = |spec: &TensorSpec, tensor: &PackedTensor<'_>| {
         writer.write_packed(spec, tensor)?;
-        report(
-            spec,
-            tensor.bytes(),
-            Some(tensor.deviation_with(|start, out| checkpoint.read_values(spec, start, out))?),
-        )
+        let values = checkpoint.values(spec)?;
+        report(spec, tensor.bytes(), Some(tensor.deviation_with(|start, out| values.read(start, out))?))
     };
     match data {
         Some(data) => calibration::run(checkpoint, scheme, data, &mut write)?,

@@ -7,7 +7,7 @@ use tightfit_model::Storage;
 use tightfit_planner::{Job, Recipe};
 use tightfit_quant_core::{Format, Scheme};
 
-use crate::{Error, Settings};
+use crate::{Curriculum, Error, Settings};
 
 const FILE: &str = "tightfit.json";
 const VERSION: u64 = 1;
@@ -25,10 +25,12 @@ pub struct Record {
     pub job: Job,
     /// The other settings.
     pub settings: Settings,
+    /// Whether the data was conversations, and not plain text.
+    pub is_chat: bool,
 }
 
 impl Record {
-    pub(crate) fn new(base_model: &str, recipe: &Recipe<'_>, settings: Settings) -> Self {
+    pub(crate) fn new(base_model: &str, recipe: &Recipe<'_>, curriculum: Curriculum<'_>) -> Self {
         let Storage { quantization, floats: dtype, .. } = recipe.storage;
         Self {
             format_version: VERSION,
@@ -36,7 +38,8 @@ impl Record {
             quantization,
             dtype,
             job: recipe.job.clone(),
-            settings,
+            settings: curriculum.settings,
+            is_chat: curriculum.data.is_chat(),
         }
     }
 

@@ -47,7 +47,9 @@ pub struct Settings {
     pub length: Length,
     /// The highest learning rate.
     pub learning_rate: f64,
-    /// How it falls.
+    /// LoRA+: the adapters' `B` matrices learn at this many times the rate.
+    pub lora_plus: f64,
+    /// How the rate falls.
     pub schedule: Schedule,
     /// Updates over which it first rises; unset, a twentieth of the run.
     pub warmup_steps: Option<usize>,
@@ -69,6 +71,7 @@ impl Settings {
         Self {
             length: Length::Epochs(1.0),
             learning_rate: (rate * 1e4).round() / if method == Method::Full { 1e5 } else { 1e4 },
+            lora_plus: 1.0,
             schedule: Schedule::Linear,
             warmup_steps: None,
             weight_decay: 0.0,
@@ -85,7 +88,7 @@ impl Settings {
             Length::Epochs(epochs) => ("epochs", epochs),
         };
         let refuse = |option, value: f64, needed| Err(Error::Setting { option, value: value.to_string(), needed });
-        for (option, value) in [length, ("lr", self.learning_rate)] {
+        for (option, value) in [length, ("lr", self.learning_rate), ("lora-plus", self.lora_plus)] {
             if !(value > 0.0 && value <= 1e9) {
                 return refuse(option, value, "above 0 and at most 1e9");
             }

@@ -6,12 +6,13 @@ use tightfit_lora::Adapter;
 use tightfit_model::Checkpoint;
 use tightfit_optim4bit::{clip_factor, squared_norm};
 use tightfit_planner::{Plan, Recipe};
-use tightfit_transformer::Gradients;
+use tightfit_quant_core::Random;
+use tightfit_transformer::{Generator, Gradients};
 
 use crate::evaluation::Passes;
 use crate::order::Order;
 use crate::parameters::Parameters;
-use crate::{Curriculum, Error, Evaluation, Record};
+use crate::{Accuracy, Curriculum, Error, Evaluation, Record, prepare_for_generation};
 
 /// Steps in a row that may be skipped before the run stops.
 const MOST_SKIPS: usize = 3;
@@ -57,8 +58,20 @@ impl<'a> Trainer<'a> {
         curriculum: Curriculum<'a>,
         folder: &Path,
     ) -> Result<Self, Error> {
+        Self::starting_from(checkpoint, plan, curriculum, folder, None)
+    }
+
+    /// The same, with the adapters in a PEFT folder as the start, if one is given. The plan's job must have
+    /// [adopted](crate::adopt_adapters) them.
+    pub fn starting_from(
+        checkpoint: &'a Checkpoint,
+        plan: &Plan,
+        curriculum: Curriculum<'a>,
+        folder: &Path,
+        adapters: Option<&Path>,
+    ) -> Result<Self, Error> {
         let recipe = Recipe::new(plan, checkpoint.architecture())?;
-        let parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder)?;
+        let parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, adapters)?;
         Ok(Self {
             checkpoint,
             recipe,
@@ -95,7 +108,7 @@ impl<'a> Trainer<'a> {
         let clip = if settings.max_grad_norm > 0.0 { clip_factor(gradient_norm, settings.max_grad_norm) } else { 1.0 };
         let (learning_rate, skipped) = (settings.rate(self.steps_done, steps), !(loss + gradient_norm).is_finite());
         if !skipped {
-            self.parameters.update(learning_rate, clip)?;
+            self.parameters.update(learning_rate, settings.lora_plus, clip)?;
         }
         self.steps_done += 1;
         self.skips = if skipped { self.skips + 1 } else { 0 };
@@ -116,10 +129,18 @@ impl<'a> Trainer<'a> {
         let scale = 1.0 / marks().filter(|(_, is_target)| *is_target).count() as f64;
         let Parameters { weights, adapters, gradients, .. } = &mut self.parameters;
         tightfit_quant_core::parallel::for_each(gradients.tensors_mut(), |gradient| gradient.fill(0.0));
+        let (micro_batch, prefix) = (self.recipe.job.micro_batch.unwrap_or(1), self.recipe.training.context());
+        let masks = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
         let mut loss = 0.0;
-        for pass in rows.chunks(self.recipe.job.micro_batch.unwrap_or(1)) {
+        for (number, pass) in rows.chunks(micro_batch).enumerate() {
+            // The first pass caches the prefix for the others, and the last carries their gradients back through it.
+            let runs_prefix = number == 0 || (number + 1) * micro_batch >= rows.len();
             passes.batch.clear();
-            pass.iter().for_each(|&row| data.add_to(&mut passes.batch, row));
+            passes.batch.remember(if runs_prefix { prefix } else { 0 });
+            for (place, &row) in pass.iter().enumerate() {
+                data.add_to(&mut passes.batch, row, if runs_prefix && place == 0 { 0 } else { prefix });
+                passes.batch.drop_out(masks.fork(row as u64));
+            }
             loss += passes.decoder.accumulate(weights, adapters, &passes.batch, scale as f32, gradients)?;
         }
         Ok((loss * scale, marks().count()))
@@ -134,10 +155,26 @@ impl<'a> Trainer<'a> {
             .map(Some)
     }
 
-    /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or folder that PEFT will load.
-    pub fn save(&mut self, folder: &Path, base_model: &str) -> Result<(), Error> {
+    /// Marks the curriculum's quiz, if it has one. `progress` is told how many rows are done.
+    pub fn accuracy(&mut self, progress: &mut dyn FnMut(usize)) -> Result<Option<Accuracy>, Error> {
+        let Some((quiz, capacity)) = self.curriculum.quiz.zip(self.recipe.generation) else { return Ok(None) };
         self.passes = None;
-        self.parameters.save(self.checkpoint, &self.recipe, folder, base_model)?;
-        Record::new(base_model, &self.recipe, self.curriculum.settings).write(folder)
+        let (Parameters { weights, adapters, .. }, architecture) =
+            (&mut self.parameters, self.checkpoint.architecture());
+        prepare_for_generation(architecture, weights, adapters)?;
+        quiz.mark(&mut Generator::new(architecture, weights, adapters, capacity)?, progress).map(Some)
+    }
+
+    /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or
+    /// folder that PEFT will load.
+    pub fn save(&mut self, folder: &Path, base_model: &str) -> Result<(), Error> {
+        self.save_with(folder, base_model, &[])
+    }
+
+    /// The same, giving a whole model the tokenizer's [`amended_files`](crate::Tokenizer::amended_files).
+    pub fn save_with(&mut self, folder: &Path, base_model: &str, files: &[(&str, String)]) -> Result<(), Error> {
+        self.passes = None;
+        self.parameters.save(self.checkpoint, &self.recipe, folder, base_model, files)?;
+        Record::new(base_model, &self.recipe, self.curriculum).write(folder)
     }
 }

@@ -15,6 +15,12 @@ pub enum Error {
     TooLarge { what: &'static str, actual: usize, most: usize },
     #[error("the {what} for {slot:?} is missing")]
     Missing { what: &'static str, slot: Slot },
+    #[error("--{name} is {value}, but must be {needed}")]
+    Setting { name: &'static str, value: f32, needed: &'static str },
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+    #[error("the model's logits are not finite: its activations overflow on this text")]
+    NotFinite,
 }
 
 pub(crate) fn check_at_most(what: &'static str, actual: usize, most: usize) -> Result<(), Error> {

@@ -6,13 +6,13 @@
 use std::ops::Range;
 
 use tightfit_model::{Slot, TABLE_ROWS, WeightSource};
-use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayViewMut2, Axis, s};
+use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayViewMut2, Axis};
 use tightfit_quant_core::simd::Simd;
 use tightfit_quant_core::{Matrix, Output, Product, Scratch, dispatch, matmul, parallel};
 
+use crate::Error;
 use crate::buffers::{Buffer, Work};
-use crate::ops::softmax;
-use crate::{Batch, Error};
+use crate::ops::{flat, rows_mut, softmax};
 
 /// For each target: the largest logit so far, the sum of exponentials below it, and the target's logit.
 pub(crate) const STATS: usize = 3;
@@ -22,7 +22,7 @@ pub(crate) struct Head<'a> {
     pub weights: &'a mut dyn WeightSource,
     pub slot: Slot,
     pub vocabulary: usize,
-    pub batch: &'a Batch,
+    pub labels: &'a [u32],
 }
 
 /// What the backward pass wants from the head.
@@ -32,32 +32,27 @@ pub(crate) struct Wanted<'a> {
     pub d_weight: Option<&'a mut Array2<f32>>,
 }
 
-fn flat(buffer: &mut ArrayRef2<f32>) -> &mut [f32] {
-    buffer.as_slice_mut().expect("buffers are row-major")
-}
-
 impl Head<'_> {
-    /// The summed loss of `work.normed`, which is used up. If wanted, its gradient goes to `work.d_normed`.
+    /// The summed loss of `work.normed`, a row for each label, which is used up. If wanted, its gradient goes to
+    /// `work.d_stream`.
     pub fn loss(
         &mut self,
         work: &mut Work<Buffer<'_>>,
         wanted: Option<Wanted<'_>>,
         scratch: &mut Scratch,
     ) -> Result<f64, Error> {
-        let (targets, width) = (self.batch.targets().count(), work.normed.ncols());
-        for (row, (position, _)) in self.batch.targets().enumerate() {
-            flat(&mut work.normed).copy_within(position * width..(position + 1) * width, row * width);
+        if self.labels.is_empty() {
+            return Ok(0.0);
         }
-        let stats = &mut flat(&mut work.stats).as_chunks_mut().0[..targets];
+        let (hidden, width, stats) = (work.normed.view(), work.normed.ncols(), flat(&mut work.stats).as_chunks_mut().0);
         stats.fill([f32::NEG_INFINITY, 0.0, 0.0]);
-        let hidden = work.normed.slice(s![..targets, ..]);
-        let mut mean = wanted.is_some().then(|| work.d_normed.slice_mut(s![..targets, ..]));
+        let mut mean = wanted.is_some().then(|| work.d_stream.view_mut());
         mean.iter_mut().for_each(|mean| mean.fill(0.0));
 
         for chunk in chunks(self.vocabulary) {
             let rows = self.weights.rows(self.slot, chunk.clone())?;
             let mut logits = chunk_logits(&hidden, rows, &mut work.logits, scratch)?;
-            for (row, column) in targets_in(self.batch, chunk) {
+            for (row, column) in targets_in(self.labels, chunk) {
                 stats[row][2] = logits[[row, column]];
             }
             let means = mean.iter_mut().flat_map(|mean| flat(mean).chunks_mut(ROWS_PER_TASK * width));
@@ -78,7 +73,11 @@ impl Head<'_> {
         if let Some(d_weight) = d_weight {
             self.add_weight_gradient(&hidden, stats, &mut work.logits, loss_scale, d_weight, scratch)?;
         }
-        self.spread_gradient(stats, loss_scale, &mut work.d_normed, &mut flat(&mut work.normed)[..width])?;
+        let target_row = &mut flat(&mut work.normed)[..width];
+        for ((mean, [_, sum, _]), &label) in rows_mut(&mut work.d_stream).zip(stats).zip(self.labels) {
+            self.weights.rows(self.slot, label as usize..label as usize + 1)?.read_row(0, target_row)?;
+            mean.iter_mut().zip(&*target_row).for_each(|(mean, target)| *mean = (*mean / *sum - target) * loss_scale);
+        }
         Ok(loss)
     }
 
@@ -107,31 +106,9 @@ impl Head<'_> {
                     dispatch!(exponentiate(logits, largest + sum.ln()));
                 },
             );
-            targets_in(self.batch, chunk).for_each(|place| d_logits[place] -= 1.0);
+            targets_in(self.labels, chunk).for_each(|place| d_logits[place] -= 1.0);
             matmul(&[Product::new(d_logits.t(), hidden.view()).scaled(loss_scale)], Output::Add(d_rows), scratch)?;
         }
-        Ok(())
-    }
-
-    /// Finishes each target's gradient from its unnormalised mean, and moves it from the front to its own position.
-    fn spread_gradient(
-        &mut self,
-        stats: &[[f32; STATS]],
-        loss_scale: f32,
-        gradient: &mut ArrayRef2<f32>,
-        target_row: &mut [f32],
-    ) -> Result<(), Error> {
-        let (gradient, width) = (flat(gradient), target_row.len());
-        let mut end = gradient.len();
-        for ((row, [_, sum, _]), (position, label)) in stats.iter().enumerate().rev().zip(self.batch.targets().rev()) {
-            self.weights.rows(self.slot, label..label + 1)?.read_row(0, target_row)?;
-            gradient.copy_within(row * width..(row + 1) * width, position * width);
-            let (own, after) = gradient[position * width..end].split_at_mut(width);
-            own.iter_mut().zip(&*target_row).for_each(|(mean, target)| *mean = (*mean / sum - target) * loss_scale);
-            after.fill(0.0);
-            end = position * width;
-        }
-        gradient[..end].fill(0.0);
         Ok(())
     }
 }
@@ -142,10 +119,9 @@ pub(crate) fn chunks(vocabulary: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// The place in a chunk's logits of each target that falls in it.
-fn targets_in(batch: &Batch, chunk: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
-    let targets = batch.targets().enumerate();
-    let start = chunk.start;
-    targets.filter(move |(_, (_, label))| chunk.contains(label)).map(move |(row, (_, label))| (row, label - start))
+fn targets_in(labels: &[u32], chunk: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+    let (labels, start) = (labels.iter().map(|&label| label as usize).enumerate(), chunk.start);
+    labels.filter(move |(_, label)| chunk.contains(label)).map(move |(row, label)| (row, label - start))
 }
 
 fn chunk_logits<'a>(

@@ -44,6 +44,11 @@ impl Gradients {
     pub(crate) fn depth(&self) -> usize {
         let layers = self.adapters.layers().iter().zip(self.weights.layers());
         let frozen = layers.take_while(|(adapters, weights)| adapters.values().count() + weights.values().count() == 0);
-        self.adapters.layers().len() - if self.weights.get(Slot::Embedding).is_some() { 0 } else { frozen.count() }
+        self.adapters.layers().len() - if self.has_tables() { 0 } else { frozen.count() }
+    }
+
+    /// Whether anything before the first layer is trained.
+    pub(crate) fn has_tables(&self) -> bool {
+        [Slot::Embedding, Slot::Positions].into_iter().any(|slot| self.weights.get(slot).is_some())
     }
 }

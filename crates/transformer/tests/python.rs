@@ -3,11 +3,13 @@
 use tightfit_lora::PeftAdapter;
 use tightfit_model::{Architecture, Checkpoint, Slot, Storage, Weights};
 use tightfit_quant_core::ndarray::{Array2, s};
-use tightfit_quant_core::{Code, Scheme};
+use tightfit_quant_core::{Code, Random, Scheme};
 use tightfit_testkit::{Tensors, assert_close, assert_error, assert_relative, fixture, read_json};
-use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Decoder, Gradients, NO_TARGET};
+use tightfit_transformer::{
+    AdapterRoom, Adapters, Batch, Capacity, Decoder, Generator, Gradients, NO_TARGET, Sampling,
+};
 
-const MODELS: [&str; 2] = ["llama", "llama-biased"];
+const MODELS: [&str; 7] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "gemma3", "gpt2"];
 
 type Row = Vec<(u32, u32)>;
 
@@ -22,7 +24,10 @@ fn rows() -> Vec<Row> {
 
 fn batch(rows: &[Row]) -> Batch {
     let mut batch = Batch::default();
-    rows.iter().for_each(|row| batch.push_row(row.iter().copied()));
+    for row in rows {
+        batch.push_row(row.iter().copied());
+        batch.drop_out(Random::new(row.len() as u64));
+    }
     batch
 }
 
@@ -47,6 +52,11 @@ impl Model {
             adapters.insert(spec.slot, peft.read(spec.module()).unwrap());
         }
         Self { architecture, weights: checkpoint.load(&Storage::new(quantization, None)).unwrap(), adapters }
+    }
+
+    fn with_dropout(mut self, rate: f64) -> Self {
+        self.adapters.values_mut().for_each(|adapter| *adapter = adapter.clone().with_dropout(rate).unwrap());
+        self
     }
 
     fn zero_gradients(&self, for_weights: bool) -> Gradients {
@@ -80,7 +90,9 @@ impl Model {
             assert_close("loss", &[self.run(training(2, 0), micro_batch, &mut gradients)], &expected("loss"), 1e-5);
             for spec in self.architecture.tensors() {
                 if run == "full" {
-                    assert_relative(&spec.name, gradients.weights.get(spec.slot).unwrap(), &expected(&spec.name), 1e-4);
+                    let (ours, theirs) = (gradients.weights.get(spec.slot).unwrap(), expected(&spec.name));
+                    let theirs = if spec.transposing_bytes() > 0 { theirs.t() } else { theirs.view() };
+                    assert_relative(&spec.name, ours, theirs, 1e-4);
                 } else if spec.is_projection() {
                     let (ours, module) = (gradients.adapters.get(spec.slot).unwrap(), spec.module());
                     assert_relative(module, ours.a(), &expected(&format!("{module}.lora_A.weight")), 1e-4);
@@ -96,7 +108,7 @@ impl Model {
 }
 
 fn forward(threads: usize) -> Capacity {
-    Capacity::new(200, 100, threads).with_adapters(AdapterRoom::new(21, 512))
+    Capacity::new(200, 100, threads).with_adapters(AdapterRoom::new(21, 512, true)).with_context(100)
 }
 
 fn training(threads: usize, recomputed: usize) -> Capacity {
@@ -115,7 +127,9 @@ fn lora_matches_peft() {
 
 #[test]
 fn qlora_matches_peft_on_bitsandbytes() {
-    Model::load("llama", Some(Scheme::new(Code::Nf4)), |_| true).check("llama", "qlora");
+    ["llama", "gpt2"]
+        .iter()
+        .for_each(|name| Model::load(name, Some(Scheme::new(Code::Nf4)), |_| true).check(name, "qlora"));
 }
 
 #[test]
@@ -126,17 +140,86 @@ fn dora_matches_peft_on_floats_and_on_bitsandbytes() {
 
 #[test]
 fn threads_and_recomputation_do_not_change_a_bit() {
-    ["adapter", "dora"].into_iter().for_each(compare_threads_and_recomputation);
+    for (name, adapter) in [("llama", "adapter"), ("llama", "dora"), ("gemma3", "adapter"), ("gpt2", "dora")] {
+        compare_threads_and_recomputation(name, adapter);
+    }
 }
 
-fn compare_threads_and_recomputation(adapter: &str) {
-    let model = Model::load_with("llama", adapter, Some(Scheme::new(Code::Nf4)), |_| true);
+fn compare_threads_and_recomputation(name: &str, adapter: &str) {
+    let model = Model::load_with(name, adapter, Some(Scheme::new(Code::Nf4)), |_| true).with_dropout(0.5);
     let run = |threads, recomputed| {
         let (pool, mut gradients) =
             (rayon::ThreadPoolBuilder::new().num_threads(threads).build(), model.zero_gradients(true));
         (pool.unwrap().install(|| model.run(training(threads, recomputed), 2, &mut gradients)), gradients)
     };
     assert!(run(1, 0) == run(3, 0) && run(1, 0) == run(2, 2));
+}
+
+fn assert_alike(mut ours: Gradients, mut theirs: Gradients) {
+    let flat =
+        |gradients: &mut Gradients| gradients.tensors_mut().flat_map(|tensor| tensor.to_vec()).collect::<Vec<_>>();
+    assert_relative("gradients", &flat(&mut ours), &flat(&mut theirs), 1e-5);
+}
+
+#[test]
+fn dropout_follows_the_rows_however_they_are_split() {
+    let run = |rate, micro_batch| {
+        let model = Model::load("llama", None, |_| true).with_dropout(rate);
+        let mut gradients = model.zero_gradients(false);
+        (model.run(training(2, 0), micro_batch, &mut gradients), gradients)
+    };
+    assert_alike(run(0.5, 1).1, run(0.5, 3).1);
+    assert!((run(0.5, 1).0 - run(0.0, 1).0).abs() > 1e-3);
+}
+
+#[test]
+fn a_shared_prefix_gives_the_same_loss_and_gradients() {
+    const PREFIX: usize = 11;
+    let lead = || (0..PREFIX as u32).map(|at| (3 * at + 5, NO_TARGET));
+    let (tails, whole): (_, Vec<Row>) = (rows(), rows().into_iter().map(|row| lead().chain(row).collect()).collect());
+    for (name, micro_batch) in MODELS.iter().flat_map(|name| [(name, 1), (name, 2), (name, 3)]) {
+        let model = Model::load(name, None, |_| true);
+        let (mut decoder, weights) = (Decoder::new(&model.architecture, training(2, 1)).unwrap(), &mut &model.weights);
+        let (mut plain, mut shared, mut loss) = (model.zero_gradients(true), model.zero_gradients(true), 0.0);
+        let expected = decoder.accumulate(weights, &model.adapters, &batch(&whole), 1.0, &mut plain).unwrap();
+        for (pass, first) in tails.chunks(micro_batch).zip((0..).step_by(micro_batch)) {
+            let remembers = first == 0 || first + pass.len() == tails.len();
+            let mut batch = batch(&whole[first..first + usize::from(remembers)]);
+            batch.remember(if remembers { PREFIX } else { 0 });
+            pass.iter().skip(remembers.into()).for_each(|row| batch.push_row_after(PREFIX, row.iter().copied()));
+            loss += decoder.accumulate(weights, &model.adapters, &batch, 1.0, &mut shared).unwrap();
+        }
+        assert_relative(name, &[loss as f32], &[expected as f32], 1e-6);
+        assert_alike(shared, plain);
+    }
+}
+
+#[test]
+fn generation_from_the_cache_picks_what_a_whole_pass_would() {
+    for name in MODELS {
+        let model = Model::load_with(name, "dora", None, |_| true);
+        let (mut weights, capacity) =
+            (&model.weights, Capacity::new(9, 9, 2).with_adapters(AdapterRoom::of(&model.adapters)));
+        let mut generator =
+            Generator::new(&model.architecture, &mut weights, &model.adapters, capacity.with_context(40)).unwrap();
+        // The second prompt starts like the first, and the third is part of the second.
+        for prompt in [Vec::from_iter(1..21), Vec::from_iter((1..12).chain(50..55)), vec![1]] {
+            let mut text = prompt.clone();
+            let keep = |token| {
+                text.push(token);
+                std::ops::ControlFlow::Continue(())
+            };
+            generator.generate(&prompt, &Sampling::default(), keep).unwrap();
+            assert_eq!(text.len(), 41);
+            let (whole, mut logits) =
+                (batch(&[text.iter().map(|&id| (id, NO_TARGET)).collect()]), Array2::zeros((41, 300)));
+            let mut decoder = Decoder::new(&model.architecture, forward(2)).unwrap();
+            decoder.logits(&mut &model.weights, &model.adapters, &whole, logits.view_mut()).unwrap();
+            for (row, &token) in logits.outer_iter().zip(&text[1..]).skip(prompt.len() - 1) {
+                assert!(row.iter().all(|&logit| logit <= row[token as usize] + 1e-4), "{name}");
+            }
+        }
+    }
 }
 
 #[test]
@@ -156,7 +239,7 @@ fn what_does_not_fit_is_refused() {
     };
     assert_error(loss(forward(1), vec![(1, 1); 101]), &["row's length is 101"]);
     assert_error(loss(forward(1), vec![(1, 300)]), &["token id is 300"]);
-    assert_error(loss(forward(1).with_adapters(AdapterRoom::new(20, 0)), vec![(1, 1)]), &["ranks is 21"]);
+    assert_error(loss(forward(1).with_adapters(AdapterRoom::new(20, 0, false)), vec![(1, 1)]), &["ranks is 21"]);
     assert_error(loss(Capacity::new(usize::MAX, 1, 1), vec![]), &["tokens"]);
     assert_eq!(loss(forward(1), vec![]).unwrap() + loss(forward(1), vec![(1, NO_TARGET)]).unwrap(), 0.0);
     let mut decoder = Decoder::new(&model.architecture, forward(1)).unwrap();

@@ -17,7 +17,7 @@ impl Threads {
 }
 
 #[derive(Args)]
-pub struct BaseOptions {
+pub struct QuantOptions {
     /// Quantize the base: none, nf4, fp4, int4 or int8
     #[arg(long, value_name = "CODE")]
     quant: Option<Quant>,
@@ -30,6 +30,12 @@ pub struct BaseOptions {
     /// Keep the blocks' scales as f32
     #[arg(long)]
     no_double_quant: bool,
+}
+
+#[derive(Args)]
+pub struct BaseOptions {
+    #[command(flatten)]
+    quant: QuantOptions,
     /// The type of the matrices that stay floats [default: stored; f32 for --method full]
     #[arg(long)]
     dtype: Option<Dtype>,
@@ -58,7 +64,7 @@ fn grouping(text: &str) -> Result<Grouping, &'static str> {
     }
 }
 
-impl BaseOptions {
+impl QuantOptions {
     pub fn quantization(&self) -> Quantization {
         let mut quantization = Quantization::default();
         quantization.quant = self.quant;
@@ -70,6 +76,12 @@ impl BaseOptions {
             SymmetryName::Affine => Symmetry::Affine,
         });
         quantization
+    }
+}
+
+impl BaseOptions {
+    pub fn quantization(&self) -> Quantization {
+        self.quant.quantization()
     }
 
     /// The format of float matrices, or `None` for the stored one. Without the option it is `default`.
@@ -95,7 +107,7 @@ pub struct Resources {
     pub threads: Threads,
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
+pub fn size(text: &str) -> Result<usize, &'static str> {
     let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| size.as_u64().try_into().ok());
     bytes.ok_or("give a size such as 600MB, 4GB or 4GiB")
 }
@@ -108,15 +120,31 @@ pub struct JobOptions {
     method: Method,
     #[command(flatten)]
     base: BaseOptions,
-    /// The adapters' rank; plan takes a list
-    #[arg(long, value_name = "N", value_delimiter = ',', action = ArgAction::Set, default_values_t = [Job::default().rank])]
+    /// The adapters' rank; plan takes a list [default: 16]
+    #[arg(long, value_name = "N", value_delimiter = ',', action = ArgAction::Set)]
     rank: Vec<usize>,
     /// The update is scaled by alpha / rank [default: twice the rank]
     #[arg(long, allow_negative_numbers = true)]
     alpha: Option<f64>,
-    /// The modules that get adapters, such as q_proj,v_proj
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', default_values_t = Job::default().targets)]
+    /// The modules that get adapters, by names or regular expressions, such as q_proj,v_proj or 'mlp\..*'
+    /// [default: all-linear]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     targets: Vec<String>,
+    /// Other ranks for some modules, such as q_proj=8,down_proj=32
+    #[arg(long, value_name = "NAME=N", value_delimiter = ',', value_parser = exception::<usize>)]
+    rank_pattern: Vec<(String, usize)>,
+    /// Other alphas for some modules
+    #[arg(long, value_name = "NAME=N", value_delimiter = ',', value_parser = exception::<f64>)]
+    alpha_pattern: Vec<(String, f64)>,
+    /// Scale the update by alpha / sqrt(rank), with alpha 8 unless it is given
+    #[arg(long)]
+    rslora: bool,
+    /// The share of the adapters' inputs that is dropped in training [default: 0]
+    #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
+    pub dropout: Option<f64>,
+    /// Start the adapters as a correction of what quantizing does to the base
+    #[arg(long)]
+    loftq: bool,
     /// Adapt only the last N layers
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -141,7 +169,27 @@ pub struct JobOptions {
     pub resources: Resources,
 }
 
+fn exception<T: std::str::FromStr>(text: &str) -> Result<(String, T), &'static str> {
+    let parts = text.rsplit_once('=').and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
+    parts.ok_or("give a module and a number, such as q_proj=8")
+}
+
 impl JobOptions {
+    /// The first given option that only new adapters can take.
+    pub fn shaping_option(&self) -> Option<&'static str> {
+        let given = [
+            ("rank", !self.rank.is_empty()),
+            ("alpha", self.alpha.is_some()),
+            ("targets", !self.targets.is_empty()),
+            ("rank-pattern", !self.rank_pattern.is_empty()),
+            ("alpha-pattern", !self.alpha_pattern.is_empty()),
+            ("rslora", self.rslora),
+            ("loftq", self.loftq),
+            ("layers", self.layers.is_some()),
+        ];
+        given.into_iter().find(|(_, is_given)| *is_given).map(|(option, _)| option)
+    }
+
     /// A job for each combination of the lists.
     pub fn jobs(&self) -> impl Iterator<Item = Job> {
         let mut job = Job::default();
@@ -149,7 +197,11 @@ impl JobOptions {
         job.quantization = self.base.quantization();
         job.dtype = self.base.floats(None);
         job.alpha = self.alpha;
-        job.targets = self.targets.iter().map(|target| target.trim().into()).collect();
+        if !self.targets.is_empty() {
+            job.targets = self.targets.iter().map(|target| target.trim().into()).collect();
+        }
+        (job.rank_pattern, job.alpha_pattern) = (self.rank_pattern.clone(), self.alpha_pattern.clone());
+        (job.rslora, job.dropout, job.loftq) = (self.rslora, self.dropout.unwrap_or(job.dropout), self.loftq);
         job.layers = self.layers;
         job.optimizer = self.optimizer;
         job.batch_size = self.batch_size;
@@ -157,7 +209,8 @@ impl JobOptions {
         job.streaming = self.resources.streaming;
         job.threads = self.resources.threads.count();
         let rows = self.micro_batch.iter().copied().map(Some).chain(self.micro_batch.is_empty().then_some(None));
-        let lines = self.rank.iter().flat_map(move |&rank| rows.clone().map(move |rows| (rank, rows)));
+        let ranks = self.rank.iter().copied().chain(self.rank.is_empty().then_some(job.rank));
+        let lines = ranks.flat_map(move |rank| rows.clone().map(move |rows| (rank, rows)));
         lines.flat_map(|line| self.seq_len.iter().map(move |&seq_len| (line, seq_len))).map(move |(line, seq_len)| {
             ((job.rank, job.micro_batch), job.seq_len) = (line, seq_len);
             job.clone()

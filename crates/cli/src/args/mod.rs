@@ -2,6 +2,7 @@
 
 mod job;
 mod training;
+mod using;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -9,8 +10,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use tightfit_planner::{Job, Runtime, Sharding};
 
-use job::{BaseOptions, JobOptions, Resources, Threads};
+use job::{BaseOptions, JobOptions, Threads};
 use training::SettingsOptions;
+pub use using::{EvalOptions, ExportOptions, GenerateOptions, ModelOptions, RunOptions, Target};
 
 /// Fine-tunes language models in the memory you have, and tells you the number before you start.
 #[derive(Parser)]
@@ -34,8 +36,12 @@ pub enum Command {
     Plan(Box<PlanOptions>),
     /// Fine-tune a model and write a PEFT adapter or a whole model
     Train(Box<TrainOptions>),
-    /// Measure a model's loss on a data file
+    /// Measure a model's loss on a data file, and its accuracy if the answers are short
     Eval(EvalOptions),
+    /// Answer a prompt, or every row of a file
+    Generate(GenerateOptions),
+    /// Write a fine-tuned model for transformers, llama.cpp or Ollama
+    Export(ExportOptions),
     /// Write a quantized copy of a model, by default in NF4 as bitsandbytes stores it
     Quantize(QuantizeOptions),
 }
@@ -82,8 +88,11 @@ pub struct PlanOptions {
 
 #[derive(Args)]
 pub struct TrainOptions {
-    /// A Hugging Face id or a model's folder
+    /// A Hugging Face id or a model's folder; or an adapter's folder, to train it further
     pub model: String,
+    /// Train this PEFT adapter further. It decides the targets, ranks and alphas
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
     /// Training data: JSONL, or plain text in a .txt file
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
@@ -99,32 +108,13 @@ pub struct TrainOptions {
     /// Evaluate only the first N rows
     #[arg(long, value_name = "N", requires = "eval_data")]
     pub eval_rows: Option<NonZeroUsize>,
+    /// Do not generate answers to measure exact match
+    #[arg(long)]
+    pub no_accuracy: bool,
     #[command(flatten)]
     pub settings: SettingsOptions,
     #[command(flatten)]
     pub job: JobOptions,
-}
-
-#[derive(Args)]
-pub struct EvalOptions {
-    /// A Hugging Face id or a model's folder
-    pub model: String,
-    /// JSONL, or plain text in a .txt file
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
-    /// A PEFT adapter's folder. If tightfit trained it, the base is stored as it was in training
-    #[arg(long, value_name = "DIR")]
-    pub adapter: Option<PathBuf>,
-    /// Evaluate only the first N rows
-    #[arg(long, value_name = "N")]
-    pub eval_rows: Option<NonZeroUsize>,
-    /// The most tokens in a row [default: the adapter's, or 512]
-    #[arg(long, value_name = "N")]
-    pub seq_len: Option<usize>,
-    #[command(flatten)]
-    pub base: BaseOptions,
-    #[command(flatten)]
-    pub resources: Resources,
 }
 
 #[derive(Args)]

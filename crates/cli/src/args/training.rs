@@ -17,6 +17,9 @@ pub struct SettingsOptions {
     /// The highest learning rate [default: 0.8 / the model's width, from 1e-4 to 1e-3; a tenth of that for full]
     #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
     lr: Option<f64>,
+    /// LoRA+: train the adapters' B matrices at this many times the rate [default: 1]
+    #[arg(long, value_name = "RATIO", allow_negative_numbers = true)]
+    lora_plus: Option<f64>,
     /// How the rate falls [default: linear]
     #[arg(long)]
     schedule: Option<ScheduleName>,
@@ -49,6 +52,7 @@ impl SettingsOptions {
         let mut settings = Settings::for_model(architecture, method);
         settings.length = self.steps.map(Length::Steps).or(self.epochs.map(Length::Epochs)).unwrap_or(settings.length);
         settings.learning_rate = self.lr.unwrap_or(settings.learning_rate);
+        settings.lora_plus = self.lora_plus.unwrap_or(settings.lora_plus);
         settings.schedule = self.schedule.map_or(settings.schedule, |name| match name {
             ScheduleName::Constant => Schedule::Constant,
             ScheduleName::Linear => Schedule::Linear,

@@ -1,6 +1,8 @@
 //! The subcommands, and what they share.
 
 pub mod eval;
+pub mod export;
+pub mod generate;
 pub mod plan;
 pub mod quantize;
 pub mod train;
@@ -30,7 +32,7 @@ fn ceiling(budget: Option<usize>) -> Result<Ceiling> {
 }
 
 /// The plan if it fits. Otherwise it is printed, and the command fails.
-fn fitting(model: &str, architecture: &Architecture, plan: Plan, json: bool) -> Result<Plan> {
+pub fn fitting(model: &str, architecture: &Architecture, plan: Plan, json: bool) -> Result<Plan> {
     if plan.verdict == Verdict::WontFit {
         let text = report::plan_text(model, architecture.as_ref(), &plan);
         print(if json { report::plan_json(model, &plan).to_string() } else { text })?;
@@ -45,18 +47,18 @@ fn read_data(
     seq_len: usize,
     max_rows: Option<NonZeroUsize>,
 ) -> Result<(Dataset, DataReport)> {
+    let (is_limited, seq_len) =
+        architecture.position_limit().filter(|&limit| limit < seq_len).map_or((false, seq_len), |limit| (true, limit));
+    let advice = if is_limited { "The model can take no more" } else { "Raise --seq-len" };
     let (data, report) = Dataset::read(path, tokenizer, seq_len, max_rows.map(usize::from))?;
     let (rows, tokens, targets) = (count(data.rows()), count(data.tokens()), count(data.target_tokens()));
     note!("{}: {rows} rows, {tokens} tokens, {targets} of them targets; {}", path.display(), report.mapping);
     if report.truncated_rows > 0 {
-        note!(
-            "warning: {} rows were cut at {seq_len} tokens. Raise --seq-len to keep their ends",
-            count(report.truncated_rows)
-        );
+        note!("warning: {} rows were cut at {seq_len} tokens. {advice}", count(report.truncated_rows));
     }
     if report.dropped_rows > 0 {
         note!(
-            "warning: {} rows were left out, as their answers start beyond {seq_len} tokens. Raise --seq-len",
+            "warning: {} rows were left out, as their answers start beyond {seq_len} tokens. {advice}",
             count(report.dropped_rows)
         );
     }
@@ -67,9 +69,9 @@ fn read_data(
     Ok((data, report))
 }
 
-/// Runs an evaluation of `rows` under a progress bar.
-fn with_row_progress<T>(rows: usize, work: impl FnOnce(&mut dyn FnMut(usize)) -> T) -> T {
-    let bar = terminal::progress_bar("Evaluating", rows as u64, "{pos} of {len} rows");
+/// Runs `work` on `rows` under a progress bar.
+fn with_row_progress<T>(title: &str, rows: usize, work: impl FnOnce(&mut dyn FnMut(usize)) -> T) -> T {
+    let bar = terminal::progress_bar(title, rows as u64, "{pos} of {len} rows");
     let result = work(&mut |done| bar.set_position(done as u64));
     bar.finish_and_clear();
     result

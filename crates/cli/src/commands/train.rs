@@ -1,3 +1,4 @@
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -5,13 +6,15 @@ use serde_json::json;
 use tightfit_model::{Architecture, CheckpointWriter};
 use tightfit_planner::{Ceiling, Job, Method, Plan, Planner};
 use tightfit_quant_core::Isa;
-use tightfit_trainer::{Curriculum, DataReport, Dataset, Settings, Trainer};
+use tightfit_trainer::{
+    Accuracy, Curriculum, DataReport, Dataset, Quiz, Record, Settings, Trainer, Vocabulary, adopt_adapters,
+};
 
 use crate::args::TrainOptions;
 use crate::output::OutputFolder;
 use crate::source::Source;
 use crate::terminal::{bytes, count, duration, print};
-use crate::{Refusal, process, report};
+use crate::{Refusal, process, report, subject};
 
 pub fn run(options: &TrainOptions, json: bool) -> Result<()> {
     let mut jobs = options.job.jobs();
@@ -20,20 +23,43 @@ pub fn run(options: &TrainOptions, json: bool) -> Result<()> {
             "train takes one --rank, --seq-len and --micro-batch. Compare lists with tightfit plan"
         ));
     };
-    super::in_pool(job.threads, || train(options, &job, json))
+    super::in_pool(job.threads, || train(options, job, json))
 }
 
-fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
+/// The job with what an adapter that is trained further decides.
+fn continuing(options: &TrainOptions, mut job: Job, adapter: &Path, architecture: &Architecture) -> Result<Job> {
+    if let Some(option) = options.job.shaping_option() {
+        bail!(Refusal::bad_usage(format!("--{option} is for new adapters, and {} has its own", adapter.display())));
+    }
+    if matches!(job.method, Method::Auto | Method::Qlora | Method::Dora) {
+        job.quantization = subject::quantization(job.quantization, Record::read(adapter)?.as_ref(), architecture);
+    }
+    adopt_adapters(&mut job, adapter, architecture)?;
+    job.dropout = options.job.dropout.unwrap_or(job.dropout);
+    Ok(job)
+}
+
+fn train(options: &TrainOptions, job: Job, json: bool) -> Result<()> {
+    let started = Instant::now();
     let (ceiling, out) =
         (super::ceiling(options.job.resources.budget)?, OutputFolder::claim(&options.out, options.overwrite)?);
-    let source = Source::resolve(&options.model)?;
+    let (source, start) = subject::base_and_adapter(&options.model, options.adapter.as_deref())?;
     let architecture = source.architecture()?;
+    let job = &start.iter().try_fold(job, |job, adapter| continuing(options, job, adapter, &architecture))?;
     let settings = options.settings.settings(&architecture, job.method);
     job.validate(&architecture)?;
     settings.validate()?;
+    if job.method == Method::Full && settings.lora_plus != 1.0 {
+        bail!(Refusal::bad_usage("--lora-plus applies to adapters, and --method full has none"));
+    }
 
-    let (data, data_report, held_out) = prepare(options, &source, &architecture, job.seq_len)?;
-    let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?;
+    let Prepared { data, data_report, held_out, vocabulary, files } =
+        prepare(options, &source, &architecture, job.seq_len)?;
+    let quiz = held_out
+        .as_ref()
+        .zip(vocabulary.as_ref())
+        .and_then(|(held_out, words)| Quiz::new(held_out, Some(&data), words));
+    let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?.with_quiz(quiz.as_ref());
     let plan_for = |architecture: &Architecture| -> Result<Plan> {
         let plan = make_plan(architecture, job, &curriculum, ceiling.clone())?;
         super::fitting(&options.model, architecture, plan, json)
@@ -49,15 +75,19 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
     note!("\n{}\n", report::plan_text(&options.model, checkpoint.architecture().as_ref(), &plan));
     describe_run(&curriculum, &settings, job);
 
-    let mut trainer = Trainer::new(&checkpoint, &plan, curriculum, out.path())?;
-    let evaluate = |trainer: &mut Trainer<'_>| -> Result<Option<f64>> {
-        let Some(data) = &held_out else { return Ok(None) };
-        Ok(super::with_row_progress(data.rows(), |progress| trainer.evaluate(progress))?.map(|result| result.loss))
+    let mut trainer = Trainer::starting_from(&checkpoint, &plan, curriculum, out.path(), start.as_deref())?;
+    let rows = held_out.as_ref().map_or(0, Dataset::rows);
+    let evaluate = |trainer: &mut Trainer<'_>| -> Result<(Option<f64>, Option<Accuracy>)> {
+        let loss = super::with_row_progress("Evaluating", rows, |progress| trainer.evaluate(progress))?
+            .map(|result| result.loss);
+        Ok((loss, super::with_row_progress("Answering", rows, |progress| trainer.accuracy(progress))?))
     };
-    let before = evaluate(&mut trainer)?.inspect(|loss| note!("Evaluation loss before training: {loss:.4}"));
+    let (before, accuracy_before) = evaluate(&mut trainer)?;
+    before.inspect(|loss| note!("Evaluation loss before training: {loss:.4}"));
+    let waited = started.elapsed();
     let progress = run_steps(&mut trainer, curriculum.steps())?;
-    trainer.save(out.path(), &source.name())?;
-    let (after, peak) = (evaluate(&mut trainer)?, process::peak_resident_bytes());
+    trainer.save_with(out.path(), &source.name(), &files)?;
+    let ((after, accuracy_after), peak) = (evaluate(&mut trainer)?, process::peak_resident_bytes());
 
     if json {
         return print(json!({
@@ -72,6 +102,9 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
             "losses": progress.losses,
             "eval_loss_before": before,
             "eval_loss_after": after,
+            "accuracy_before": accuracy_before,
+            "accuracy_after": accuracy_after,
+            "seconds_before_first_step": waited.as_secs_f64(),
             "planned_peak_bytes": plan.peak_bytes,
             "peak_rss_bytes": peak,
             "settings": settings,
@@ -83,25 +116,37 @@ fn train(options: &TrainOptions, job: &Job, json: bool) -> Result<()> {
     if let Some((before, after)) = before.zip(after) {
         print(format!("Evaluation loss: {before:.4} before, {after:.4} after"))?;
     }
+    if let Some((before, after)) = accuracy_before.zip(accuracy_after) {
+        print(report::accuracy_text(&[(" before", &before), (" after", &after)]))?;
+    }
     print(format!("Peak memory: {} planned, {} measured", bytes(plan.peak_bytes), peak.map_or("not".into(), bytes)))?;
     print(format!("The {} is in {}", if is_full { "model" } else { "adapter" }, out.path().display()))
 }
 
+struct Prepared {
+    data: Dataset,
+    data_report: DataReport,
+    held_out: Option<Dataset>,
+    /// Kept only if answers will be marked.
+    vocabulary: Option<Vocabulary>,
+    /// For a whole model's folder.
+    files: Vec<(&'static str, String)>,
+}
+
 /// The tokenizer is gone when this returns, so that its memory and the weights' do not add up.
-fn prepare(
-    options: &TrainOptions,
-    source: &Source,
-    architecture: &Architecture,
-    seq_len: usize,
-) -> Result<(Dataset, DataReport, Option<Dataset>)> {
+fn prepare(options: &TrainOptions, source: &Source, architecture: &Architecture, seq_len: usize) -> Result<Prepared> {
     let tokenizer = source.tokenizer(architecture)?;
-    if tokenizer.uses_plain_format() {
+    let read = |path, max_rows| super::read_data(path, (&tokenizer, architecture), seq_len, max_rows);
+    let (data, data_report) = read(&options.data, None)?;
+    if data.is_chat() && tokenizer.uses_plain_format() {
         note!("The model has no chat template, so conversations are written as \"User:\" and \"Assistant:\" turns");
     }
-    let read = |path, max_rows| super::read_data(path, (&tokenizer, architecture), seq_len, max_rows);
-    let (data, report) = read(&options.data, None)?;
-    let held_out = options.eval_data.as_deref().map(|path| read(path, options.eval_rows)).transpose()?;
-    Ok((data, report, held_out.map(|(data, _)| data)))
+    let held_out =
+        options.eval_data.as_deref().map(|path| read(path, options.eval_rows)).transpose()?.map(|(data, _)| data);
+    let vocabulary = held_out.as_ref().filter(|_| !options.no_accuracy).and_then(|held_out| {
+        Some(tokenizer.vocabulary()).filter(|vocabulary| Quiz::new(held_out, None, vocabulary).is_some())
+    });
+    Ok(Prepared { files: tokenizer.amended_files(data.is_chat()), data, data_report, held_out, vocabulary })
 }
 
 fn make_plan(architecture: &Architecture, job: &Job, curriculum: &Curriculum<'_>, ceiling: Ceiling) -> Result<Plan> {

@@ -1,15 +1,31 @@
 //! A plan, as text and as JSON.
 
+mod accuracy;
 mod comparisons;
 
 use serde_json::{Value, json};
-use tightfit_planner::{Method, Outline, Plan, Runtime, Task, Verdict};
+use tightfit_planner::{Job, Method, Outline, Plan, Runtime, Task, Verdict};
 
 use crate::terminal::{bytes, count};
 use crate::{Refusal, WILL_NOT_FIT};
+pub use accuracy::accuracy_text;
 pub use comparisons::comparisons_text;
 
 const BAR: f64 = 40.0;
+
+fn adapters_text(job: &Job) -> String {
+    let targets = if job.targets.len() > 8 { format!("{} modules", job.targets.len()) } else { job.targets.join(",") };
+    let dropout = format!(", dropout {}", job.dropout);
+    let has_exceptions = job.rank_pattern.len() + job.alpha_pattern.len() > 0;
+    let extras = [
+        (has_exceptions, " with exceptions"),
+        (job.rslora, ", rsLoRA"),
+        (job.loftq, ", LoftQ"),
+        (job.dropout > 0.0, &dropout),
+    ];
+    let extras: String = extras.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect();
+    format!("adapters of rank {}, alpha {}{extras}, on {targets}", job.rank, job.alpha())
+}
 
 fn job_lines(model: &str, outline: &Outline, plan: &Plan) -> Vec<String> {
     let (job, rows) = (&plan.job, plan.job.micro_batch.unwrap_or(1));
@@ -20,7 +36,7 @@ fn job_lines(model: &str, outline: &Outline, plan: &Plan) -> Vec<String> {
         let reason = plan.choice.as_ref().map(|reason| format!(" (auto: {reason})")).unwrap_or_default();
         let trained = match job.method {
             Method::Full => "every weight".into(),
-            _ => format!("adapters of rank {}, alpha {}, on {}", job.rank, job.alpha(), job.targets.join(",")),
+            _ => adapters_text(job),
         };
         let packed = format!(", with packed moments on {:.1}% of them", 100.0 * plan.packed_moments_share);
         lines.extend([

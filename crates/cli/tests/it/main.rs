@@ -6,6 +6,7 @@ mod hub;
 mod plan;
 mod quantize;
 mod train;
+mod using;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -11,9 +11,9 @@ use crate::{Adapter, Error};
 const HARMLESS: [&str; 11] = [
     "auto_mapping",
     "eva_config",
+    "fan_in_fan_out",
     "inference_mode",
     "layers_pattern",
-    "lora_dropout",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
@@ -26,9 +26,10 @@ const HARMLESS: [&str; 11] = [
 pub(super) struct Config {
     pub base_model: Option<String>,
     pub is_dora: bool,
+    pub rank_stabilized: bool,
+    pub dropout: f64,
     rank: Overridden<usize>,
     alpha: Overridden<f64>,
-    rank_stabilized: bool,
     targets: Modules,
     excluded: Modules,
     layers: Option<Vec<usize>>,
@@ -101,6 +102,7 @@ impl Config {
             rank: Overridden(8, Vec::new()),
             alpha: Overridden(8.0, Vec::new()),
             rank_stabilized: false,
+            dropout: 0.0,
             targets: Modules::Names(Vec::new()),
             excluded: Modules::Names(Vec::new()),
             layers: None,
@@ -125,6 +127,7 @@ impl Config {
             ("lora_alpha", _) => self.alpha.0 = value.as_f64()?,
             ("rank_pattern", _) => self.rank.1 = overrides(value, count)?,
             ("alpha_pattern", _) => self.alpha.1 = overrides(value, Value::as_f64)?,
+            ("lora_dropout", _) => self.dropout = value.as_f64().filter(|&rate| (0.0..1.0).contains(&(rate as f32)))?,
             ("use_dora", _) => self.is_dora = value.as_bool()?,
             ("use_rslora", _) => self.rank_stabilized = value.as_bool()?,
             ("target_modules", _) => self.targets = Modules::parse(value)?,
@@ -142,9 +145,8 @@ impl Config {
         self.rank.get(module)
     }
 
-    /// The alpha that gives this module's scale when divided by its rank.
     pub fn alpha(&self, module: &str) -> f64 {
-        self.alpha.get(module) * if self.rank_stabilized { (self.rank(module) as f64).sqrt() } else { 1.0 }
+        self.alpha.get(module)
     }
 
     pub fn targets(&self, module: &str) -> bool {
@@ -170,8 +172,9 @@ pub(super) fn describe<'a>(
     {
         return Err(Error::Setting { name: "the adapter that differs", value: name.into(), needed: "DoRA if any is" });
     }
+    let rank_stabilized = modules.clone().all(|(_, adapter)| adapter.is_rank_stabilized());
     // Some readers insist on an integer.
-    let alpha = |adapter: &Adapter| match adapter.alpha() {
+    let alpha = |adapter: &Adapter| match if rank_stabilized { adapter.alpha() } else { adapter.plain_alpha() } {
         whole if whole == f64::from(whole as i32) => json!(whole as i32),
         other => json!(other),
     };
@@ -188,7 +191,8 @@ pub(super) fn describe<'a>(
         "rank_pattern": exceptions(&|adapter| json!(adapter.rank())),
         "alpha_pattern": exceptions(&alpha),
         "use_dora": first.magnitudes().is_some(),
-        "lora_dropout": 0.0,
+        "use_rslora": rank_stabilized,
+        "lora_dropout": first.dropout(),
         "bias": "none",
         "inference_mode": true,
         "target_modules": modules.clone().map(|(name, _)| name).collect::<Vec<_>>(),

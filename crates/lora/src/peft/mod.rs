@@ -104,6 +104,7 @@ impl PeftAdapter {
             Ok::<_, Error>(Array2::from_shape_vec(shape, self.file.read_finite(tensor)?).expect("checked when opened"))
         });
         let adapter = Adapter::from_matrices(a?, b?, self.config.alpha(module))?;
+        let adapter = adapter.with_rank_stabilized(self.config.rank_stabilized).with_dropout(self.config.dropout)?;
         if !self.config.is_dora {
             return Ok(adapter);
         }

@@ -3,6 +3,8 @@
 mod parts;
 mod table;
 
+use serde_json::{Map, Value};
+
 use crate::Error;
 use crate::config::Fields;
 use crate::outline::Builder;
@@ -86,12 +88,21 @@ pub(crate) enum Windows {
     Later,
 }
 
+/// The norms, positions and constants of a family that tightfit's decoder runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Style {
+    Llama,
+    Gemma,
+    /// Its files also have the layers' matrices transposed.
+    Gpt2,
+}
+
 /// What sets one `model_type` apart.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Family {
     pub model_type: &'static str,
-    /// Whether tightfit's decoder runs it. The others can only be planned.
-    pub runs: bool,
+    /// How tightfit's decoder runs it. Without one it can only be planned.
+    pub style: Option<Style>,
     /// JSON: what transformers assumes for the fields that a config leaves out.
     pub defaults: &'static str,
     /// Llama's name for a field, and this family's.
@@ -131,6 +142,10 @@ impl Family {
     /// The `model_type`s that pass `filter`, for a message.
     pub fn names(filter: impl Fn(&Self) -> bool) -> String {
         FAMILIES.iter().filter(|family| filter(family)).map(|family| family.model_type).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn default_fields(&self) -> Map<String, Value> {
+        serde_json::from_str(self.defaults).expect("the table is tested")
     }
 
     /// This family's name for one of Llama's fields.

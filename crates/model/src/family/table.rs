@@ -1,11 +1,11 @@
 //! The table of families. Each is written as its differences from another.
 
 use super::When::{Always, Flag, Never};
-use super::{Attention, Experts, Family, Mlp, QueryNorms, Shared, Windows, parts};
+use super::{Attention, Experts, Family, Mlp, QueryNorms, Shared, Style, Windows, parts};
 
 const LLAMA: Family = Family {
     model_type: "llama",
-    runs: false,
+    style: None,
     defaults: "{}",
     spellings: &[],
     prefix: "model.",
@@ -48,6 +48,7 @@ const QWEN3: Family = Family {
     model_type: "qwen3",
     defaults: r#"{"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}"#,
     query_norms: QueryNorms::EachHead,
+    biases: [Flag("attention_bias"), Flag("attention_bias"), Never],
     windows: Windows::Later,
     ..LLAMA
 };
@@ -66,20 +67,23 @@ const GEMMA3: Family = Family {
     // Nested configs leave out whatever equals these.
     defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
-        "sliding_window": 4096, "sliding_window_pattern": 6}"#,
+        "sliding_window": 4096, "sliding_window_pattern": 6, "query_pre_attn_scalar": 256}"#,
+    spellings: &[("hidden_act", "hidden_activation")],
     query_norms: QueryNorms::EachHead,
     ..GEMMA2
 };
 
 const GPT2: Family = Family {
     model_type: "gpt2",
-    defaults: r#"{"tie_word_embeddings": true, "n_positions": 1024}"#,
+    defaults: r#"{"tie_word_embeddings": true, "n_positions": 1024, "layer_norm_epsilon": 1e-5}"#,
     spellings: &[
         ("hidden_size", "n_embd"),
         ("intermediate_size", "n_inner"),
         ("num_hidden_layers", "n_layer"),
         ("num_attention_heads", "n_head"),
         ("max_position_embeddings", "n_positions"),
+        ("hidden_act", "activation_function"),
+        ("rms_norm_eps", "layer_norm_epsilon"),
     ],
     prefix: "transformer.",
     embedding: "wte",
@@ -125,27 +129,27 @@ const DEEPSEEK: Family = Family {
 };
 
 pub(crate) const FAMILIES: &[Family] = &[
-    Family { runs: true, ..LLAMA },
+    Family { style: Some(Style::Llama), ..LLAMA },
     Family { model_type: "granite", ..LLAMA },
     Family { model_type: "smollm3", defaults: r#"{"tie_word_embeddings": true, "num_key_value_heads": 4}"#, ..LLAMA },
-    MISTRAL,
+    Family { style: Some(Style::Llama), ..MISTRAL },
     Family {
         model_type: "mixtral",
         defaults: r#"{"num_key_value_heads": 8}"#,
         experts: Some(MIXTRAL_EXPERTS),
         ..MISTRAL
     },
-    QWEN2,
+    Family { style: Some(Style::Llama), ..QWEN2 },
     Family {
         model_type: "qwen2_moe",
         experts: Some(Experts { shared: Shared::GatedWidth("shared_expert_intermediate_size"), ..QWEN_EXPERTS }),
         ..QWEN2
     },
-    QWEN3,
+    Family { style: Some(Style::Llama), ..QWEN3 },
     Family { model_type: "qwen3_moe", defaults: r#"{"num_key_value_heads": 4}"#, experts: Some(QWEN_EXPERTS), ..QWEN3 },
     Family { model_type: "gemma", defaults: r#"{"head_dim": 256, "tie_word_embeddings": true}"#, ..LLAMA },
     GEMMA2,
-    GEMMA3,
+    Family { style: Some(Style::Gemma), ..GEMMA3 },
     Family { model_type: "gemma3", prefix: "model.language_model.", extra: parts::siglip_tower, ..GEMMA3 },
     Family {
         model_type: "olmo2",
@@ -179,7 +183,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         mlp: GPT2.mlp,
         ..MISTRAL
     },
-    GPT2,
+    Family { style: Some(Style::Gpt2), ..GPT2 },
     Family {
         model_type: "gpt_bigcode",
         defaults: r#"{"tie_word_embeddings": true, "n_positions": 1024, "multi_query": true}"#,

@@ -1,11 +1,10 @@
 //! From a config and its family to the list of tensors.
 
-use serde_json::{Map, Value};
 use tightfit_quant_core::Format;
 
 use super::{HEAD, LayerShape, MAX_COUNT, MAX_WIDTH, Outline};
 use crate::config::Fields;
-use crate::family::{Family, Mlp};
+use crate::family::{Family, Mlp, QueryNorms, Style};
 use crate::{Dimensions, Error, LayerSlot, Slot, TensorSpec};
 
 pub(crate) struct Builder<'a> {
@@ -53,7 +52,21 @@ fn dimensions(family: &Family, config: Fields<'_>) -> Result<Dimensions, Error> 
         _ => size("intermediate_size", MAX_WIDTH)?,
     };
     let (vocabulary, layers) = (size("vocab_size", 1 << 24)?, size("num_hidden_layers", MAX_COUNT)?);
-    Ok(Dimensions { vocabulary, hidden, intermediate, layers, heads, kv_heads, head_size })
+    Ok(Dimensions {
+        vocabulary,
+        hidden,
+        intermediate,
+        layers,
+        heads,
+        kv_heads,
+        head_size,
+        is_gated: !matches!(family.mlp, Mlp::Plain(_)),
+        has_head_norms: family.query_norms != QueryNorms::None,
+        has_output_norms: family.norms.len() == 4,
+        window: None,
+        windowed_layers: 0,
+        rotations: usize::from(family.positions.is_none()) + usize::from(family.style == Some(Style::Gemma)),
+    })
 }
 
 fn stored_format(configs: [Fields<'_>; 2]) -> Result<Format, Error> {
@@ -73,7 +86,7 @@ impl Builder<'_> {
     /// The outline of a config, with every tensor in floats.
     pub fn build(outer: Fields<'_>) -> Result<Outline, Error> {
         let (family, text) = identify(outer)?;
-        let mut fields: Map<String, Value> = serde_json::from_str(family.defaults).expect("the table is tested");
+        let mut fields = family.default_fields();
         fields.extend(outer.map.get_key_value("tie_word_embeddings").map(|(key, value)| (key.clone(), value.clone())));
         fields.extend(text.map.clone());
         let config = Fields { map: &fields, ..text };
@@ -92,6 +105,12 @@ impl Builder<'_> {
                 .note("Only the text model is counted: the config's other parts, such as an image encoder, are not.");
             builder.outline.is_approximate = true;
         }
+        if ["attn_pdrop", "embd_pdrop", "resid_pdrop"]
+            .iter()
+            .any(|field| config.get(field).is_some_and(|rate| *rate != 0.0))
+        {
+            builder.note("The config's own dropout is left out. Adapters have theirs, with --dropout.");
+        }
         builder.list()?;
         builder.finish()
     }
@@ -103,7 +122,11 @@ impl Builder<'_> {
         let positions = family.spell("max_position_embeddings");
         self.outline.max_positions = config.count(positions, usize::MAX)?;
         if let Some((module, spare)) = family.positions {
-            self.plain(&format!("{}.weight", name(module)), &[config.size(positions, 1 << 24)? + spare, hidden]);
+            self.add(
+                Slot::Positions,
+                &format!("{}.weight", name(module)),
+                &[config.size(positions, 1 << 24)? + spare, hidden],
+            );
         }
         for layer in 0..self.sizes.layers {
             self.layer = Some(layer);
@@ -113,7 +136,7 @@ impl Builder<'_> {
         self.layer = None;
         (family.extra)(self)?;
         if let Some(module) = family.final_norm {
-            self.norm(Slot::FinalNorm, &name(module), hidden);
+            self.norm([Slot::FinalNorm, Slot::FinalNormBias], &name(module), hidden);
         }
         if family.has_head && config.flag("tie_word_embeddings")? != Some(true) {
             self.add(Slot::Head, HEAD, &table);
@@ -126,7 +149,9 @@ impl Builder<'_> {
         if intermediate > 4 * MAX_WIDTH {
             return Err(self.config.error("intermediate_size", format!("comes to {intermediate}, which is too wide")));
         }
-        self.outline.dimensions = Some(Dimensions { intermediate, ..self.sizes });
+        let windows = self.outline.layers.iter().filter_map(|layer| layer.window);
+        let (window, windowed_layers) = (windows.clone().next(), windows.count());
+        self.outline.dimensions = Some(Dimensions { intermediate, window, windowed_layers, ..self.sizes });
         self.outline.checked()
     }
 
@@ -175,10 +200,10 @@ impl Builder<'_> {
         self.add(self.slot(LayerSlot::Other), name, shape);
     }
 
-    pub(super) fn norm(&mut self, slot: Slot, module: &str, width: usize) {
+    pub(super) fn norm(&mut self, [slot, bias]: [Slot; 2], module: &str, width: usize) {
         self.outline.tensors.push(TensorSpec::plain(slot, self.name(module, ".weight"), &[width], self.stored));
         if self.family.norms_have_biases {
-            self.plain(&format!("{module}.bias"), &[width]);
+            self.add(bias, &format!("{module}.bias"), &[width]);
         }
     }
 
@@ -189,7 +214,8 @@ impl Builder<'_> {
 
     pub(super) fn linear_in(&mut self, slots: [LayerSlot; 2], module: &str, shape: [usize; 2], has_bias: bool) {
         let ([weight, bias], stored) = (slots.map(|slot| self.slot(slot)), self.stored);
-        self.outline.tensors.push(TensorSpec::projection(weight, self.name(module, ".weight"), shape, stored));
+        let spec = TensorSpec::projection(weight, self.name(module, ".weight"), shape, stored);
+        self.outline.tensors.push(TensorSpec { is_transposed: self.family.style == Some(Style::Gpt2), ..spec });
         if has_bias {
             self.outline.tensors.push(TensorSpec::plain(bias, self.name(module, ".bias"), &shape[..1], stored));
         }

@@ -16,16 +16,22 @@ impl Builder<'_> {
     }
 
     pub fn norms(&mut self) {
-        let slots = [LayerSlot::AttentionNorm, LayerSlot::MlpNorm].into_iter().chain([LayerSlot::Other; 2]);
-        for (module, slot) in self.family.norms.iter().zip(slots) {
-            self.norm(self.slot(slot), module, self.sizes.hidden);
+        use LayerSlot::{
+            AttentionNorm, AttentionNormBias, AttentionOutputNorm, MlpNorm, MlpNormBias, MlpOutputNorm, Other,
+        };
+        let slots: &[_] = match self.sizes.has_output_norms {
+            true => &[[AttentionNorm, Other], [AttentionOutputNorm, Other], [MlpNorm, Other], [MlpOutputNorm, Other]],
+            false => &[[AttentionNorm, AttentionNormBias], [MlpNorm, MlpNormBias]],
+        };
+        for (module, slots) in self.family.norms.iter().zip(slots) {
+            self.norm(slots.map(|slot| self.slot(slot)), module, self.sizes.hidden);
             self.shape().normed += self.sizes.hidden;
         }
     }
 
     /// A norm inside attention, with `weights` values, over `width` values of each token.
-    fn inner_norm(&mut self, module: &str, weights: usize, width: usize) {
-        self.norm(self.slot(LayerSlot::Other), module, weights);
+    fn inner_norm(&mut self, slot: LayerSlot, module: &str, weights: usize, width: usize) {
+        self.norm([slot, LayerSlot::Other].map(|slot| self.slot(slot)), module, weights);
         self.shape().normed += width;
     }
 
@@ -35,28 +41,31 @@ impl Builder<'_> {
     }
 
     pub fn attention(&mut self) -> Result<(), Error> {
-        let Dimensions { hidden, heads, kv_heads, head_size, .. } = self.sizes;
+        let Dimensions { heads, kv_heads, head_size, .. } = self.sizes;
         let (queries, keys) = (heads * head_size, kv_heads * head_size);
         let (input_bias, output_bias) =
             (self.family.biases[0].holds(self.config)?, self.family.biases[1].holds(self.config)?);
         match self.family.attention {
             Attention::Latent => return self.latent_attention(input_bias),
             Attention::Separate(modules) => {
-                for (&projection, module) in Projection::ALL.iter().zip(modules) {
+                let projections = [Projection::Query, Projection::Key, Projection::Value, Projection::Output];
+                for (projection, module) in projections.into_iter().zip(modules) {
                     let has_bias = if projection == Projection::Output { output_bias } else { input_bias };
                     self.projection(projection, module, has_bias);
                 }
             }
             Attention::Fused([input, output]) => {
-                self.linear(input, [queries + 2 * keys, hidden], input_bias);
+                self.projection(Projection::QueryKeyValue, input, input_bias);
                 self.projection(Projection::Output, output, output_bias);
             }
         }
-        for (module, width) in [("self_attn.q_norm", queries), ("self_attn.k_norm", keys)] {
+        for (slot, module, width) in
+            [(LayerSlot::QueryNorm, "self_attn.q_norm", queries), (LayerSlot::KeyNorm, "self_attn.k_norm", keys)]
+        {
             match self.family.query_norms {
                 QueryNorms::None => {}
-                QueryNorms::EachHead => self.inner_norm(module, head_size, width),
-                QueryNorms::AllHeads => self.inner_norm(module, width, width),
+                QueryNorms::EachHead => self.inner_norm(slot, module, head_size, width),
+                QueryNorms::AllHeads => self.inner_norm(slot, module, width, width),
             }
         }
         let (window, shape) = (self.window()?, self.shape());
@@ -72,13 +81,13 @@ impl Builder<'_> {
         let (latent, queries) = (config.size("kv_lora_rank", MAX_WIDTH)?, heads * (plain + rotary));
         if let Some(rank) = config.count("q_lora_rank", MAX_WIDTH)? {
             self.linear("self_attn.q_a_proj", [rank, hidden], has_bias);
-            self.inner_norm("self_attn.q_a_layernorm", rank, rank);
+            self.inner_norm(LayerSlot::Other, "self_attn.q_a_layernorm", rank, rank);
             self.linear("self_attn.q_b_proj", [queries, rank], false);
         } else {
             self.linear("self_attn.q_proj", [queries, hidden], false);
         }
         self.linear("self_attn.kv_a_proj_with_mqa", [latent + rotary, hidden], has_bias);
-        self.inner_norm("self_attn.kv_a_layernorm", latent, latent);
+        self.inner_norm(LayerSlot::Other, "self_attn.kv_a_layernorm", latent, latent);
         self.linear("self_attn.kv_b_proj", [heads * (plain + value), latent], false);
         self.linear("self_attn.o_proj", [hidden, heads * value], has_bias);
         (self.sizes.kv_heads, self.sizes.head_size) = (heads, plain + rotary);
@@ -92,12 +101,11 @@ impl Builder<'_> {
         let (config, index) = (self.config, self.index());
         let slides = match (self.family.windows, config.get("layer_types").and_then(|types| types.get(index))) {
             (Windows::None, _) => false,
+            (Windows::Later, _) if !When::Flag("use_sliding_window").holds(config)? => false,
             (_, Some(listed)) => listed == "sliding_attention",
             (Windows::All, _) => true,
             (Windows::Pattern, _) => !(index + 1).is_multiple_of(config.size("sliding_window_pattern", MAX_COUNT)?),
-            (Windows::Later, _) => {
-                When::Flag("use_sliding_window").holds(config)? && index >= config.index("max_window_layers")?
-            }
+            (Windows::Later, _) => index >= config.index("max_window_layers")?,
         };
         if slides { config.count("sliding_window", usize::MAX) } else { Ok(None) }
     }
@@ -121,7 +129,7 @@ impl Builder<'_> {
             }
         };
         self.projection(Projection::Down, down, has_bias);
-        (self.shape().mlp, self.shape().is_gated) = (intermediate, !matches!(self.family.mlp, Mlp::Plain(_)));
+        (self.shape().mlp, self.shape().is_gated) = (intermediate, self.sizes.is_gated);
         Ok(())
     }
 

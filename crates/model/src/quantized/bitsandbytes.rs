@@ -199,7 +199,7 @@ impl EightBit {
     fn find(files: &Files, spec: &TensorSpec) -> Result<Found, Error> {
         let [scales, order] = Self::names(spec);
         files.require_dtype(&spec.name, Dtype::I8)?;
-        files.require_shape(spec)?;
+        files.require_shape(&spec.name, &spec.shape)?;
         if files.find(&order).is_some() && files.small_bytes(&order)? != [0] {
             return Err(files.error(
                 &order,

@@ -30,7 +30,7 @@ impl Case<'_> {
             Runtime::Mlx => self.mlx_settings(),
             Runtime::Tightfit if self.job.task == Task::Inference => {
                 vec![
-                    "The cache is f32, like all of tightfit's arithmetic, and a prompt goes in 512 tokens at a time"
+                    "The cache is f32, like all of tightfit's arithmetic, and a prompt goes in 256 tokens at a time"
                         .into(),
                 ]
             }
@@ -71,11 +71,14 @@ impl Case<'_> {
             let all = outline.layers().len();
             let layers = job.layers.map(|last| format!(", layers_to_transform=list(range({}, {all}))", all - last));
             lines.push(format!(
-                "LoraConfig(r={}, lora_alpha={}, target_modules={targets}, lora_dropout=0, use_dora={}{})  # f32",
+                "LoraConfig(r={}, lora_alpha={}, target_modules={targets}, lora_dropout=0, use_dora={}{}{}{}{})  # f32",
                 job.rank,
                 job.alpha(),
                 python(job.method == Method::Dora),
-                layers.unwrap_or_default()
+                layers.unwrap_or_default(),
+                if job.rslora { ", use_rslora=True" } else { "" },
+                pattern_argument("rank_pattern", &job.rank_pattern),
+                pattern_argument("alpha_pattern", &job.alpha_pattern),
             ));
         }
         let rows = job.micro_batch.unwrap_or(1);
@@ -121,4 +124,9 @@ impl Case<'_> {
         }
         lines
     }
+}
+
+fn pattern_argument(name: &str, entries: &[(String, impl std::fmt::Display)]) -> String {
+    let entries: Vec<_> = entries.iter().map(|(pattern, value)| format!("{pattern:?}: {value}")).collect();
+    if entries.is_empty() { String::new() } else { format!(", {name}={{{}}}", entries.join(", ")) }
 }

@@ -146,7 +146,7 @@ impl<'a> Framework<'a> {
         let input = if self.is_mlx || job.is_quantized() { self.float } else { F32 };
         // DoRA scales the base's output and the adapter's, and keeps both.
         let dora = if job.method == Method::Dora { (self.stream + F32) * adapted.outputs as f64 } else { 0.0 };
-        let adapters = input * adapted.inputs as f64 + F32 * adapted.adapters as f64 * job.rank as f64 + dora;
+        let adapters = input * adapted.inputs as f64 + F32 * adapted.ranks(job.rank) as f64 + dora;
         norms + attention + self.stream * (mlp + routed) + adapters
     }
 
@@ -194,8 +194,8 @@ impl<'a> Framework<'a> {
 
     /// DoRA builds the adapted matrix, by way of an identity matrix, in f32.
     fn dora_temporaries(&self) -> f64 {
-        let adapted = self.case.census.kinds.iter().zip(&self.case.adapted.counts).filter(|(_, count)| **count > 0);
-        let values = adapted.filter(|_| self.case.job.method == Method::Dora).map(|(kind, _)| {
+        let adapted = self.case.adapted.counts.keys().map(|&(kind, _)| &self.case.census.kinds[kind]);
+        let values = adapted.filter(|_| self.case.job.method == Method::Dora).map(|kind| {
             let (rows, inputs) = kind.spec.matrix_shape();
             (4.0 * (rows / kind.spec.experts().0) as f64 + inputs as f64) * inputs as f64
         });
@@ -257,7 +257,11 @@ impl<'a> Framework<'a> {
             None => self.float * self.case.linear_activations(),
         };
         let (phase, cache, logits) = match job.task {
-            Task::Inference => (Phase::Generate, self.case.cached_values(), self.logits(job.batch_size() as f64)),
+            Task::Inference => (
+                Phase::Generate,
+                self.case.cached_values(job.batch_size(), job.seq_len),
+                self.logits(job.batch_size() as f64),
+            ),
             _ => (Phase::Evaluate, 0.0, self.logits(self.tokens)),
         };
         let own = [

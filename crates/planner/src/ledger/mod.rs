@@ -27,6 +27,7 @@ pub(crate) struct Case<'a> {
     pub tactics: Tactics,
     pub shape: Shape,
     pub evaluation: Option<Shape>,
+    pub generation: Option<Shape>,
 }
 
 pub(crate) struct Ledger {
@@ -54,12 +55,11 @@ impl Case<'_> {
     }
 
     /// The values in generation's cache.
-    fn cached_values(&self) -> f64 {
-        let context = self.job.seq_len;
+    fn cached_values(&self, sequences: usize, context: usize) -> f64 {
         let of_layer = |layer: &LayerShape| {
             layer.cached as f64 * layer.window.map_or(context, |window| window.min(context)) as f64 + layer.state as f64
         };
-        self.job.batch_size() as f64 * self.census.outline.layers().iter().map(of_layer).sum::<f64>()
+        sequences as f64 * self.census.outline.layers().iter().map(of_layer).sum::<f64>()
     }
 
     /// For a list of linear layers: the inputs of the trained ones, and what their adapters keep, in values.
@@ -67,7 +67,7 @@ impl Case<'_> {
         let inputs: Vec<_> = self.census.kinds.iter().map(|kind| kind.spec.matrix_shape().1 as f64).collect();
         let kept = match self.job.trains_weights() {
             true => self.census.sum(&inputs, |spec| spec.layer().is_some()),
-            false => self.adapted.layers.iter().map(|layer| layer.inputs as f64 + self.job.rank as f64).sum(),
+            false => self.adapted.layers.iter().map(|layer| (layer.inputs + layer.ranks(self.job.rank)) as f64).sum(),
         };
         self.shape.tokens as f64 * (kept + self.census.largest_layer(&inputs))
     }

@@ -52,10 +52,6 @@ impl Workload for EqualRows {
     fn most_tokens(&self, rows: usize) -> usize {
         rows * self.0
     }
-
-    fn evaluation(&self) -> Option<(usize, usize)> {
-        None
-    }
 }
 
 #[test]

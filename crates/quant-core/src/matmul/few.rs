@@ -50,6 +50,7 @@ fn dot_rows<S: Simd, const ROWS: usize>(
     memory: &mut [Line],
 ) {
     let held: &mut [[Line; ROWS]] = &mut memory.as_chunks_mut().0[..lhs.ncols().div_ceil(LANES)];
+    #[allow(clippy::needless_range_loop, reason = "the row is the inner index")]
     for row in 0..ROWS {
         lhs.read(
             s,

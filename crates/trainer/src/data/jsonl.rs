@@ -28,6 +28,7 @@ pub(super) fn read(path: &Path, tokenizer: &Tokenizer, builder: &mut Builder) ->
             }
         }
         if group.is_empty() {
+            builder.dataset.kind = mapping.as_ref().map(Mapping::kind).unwrap_or_default();
             builder.report.mapping = mapping.map(|mapping| mapping.to_string()).unwrap_or_default();
             return Ok(());
         }

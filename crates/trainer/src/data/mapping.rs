@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde_json::{Map, Value};
 
+use super::Kind;
 use crate::text::Message;
 
 /// The user's turn and the assistant's, by the usual names.
@@ -76,6 +77,24 @@ impl Row {
         self.optional_text(field)?.ok_or_else(|| format!("`{field}` is empty. Fill it in, or remove the row"))
     }
 
+    /// The turns before the last answer, which need not be there.
+    pub fn prompt(mut self) -> Result<Vec<Message>, String> {
+        let is_answered = PAIRS.iter().any(|(prompt, answer)| self.has(prompt) && self.has(answer));
+        let pair = PAIRS.into_iter().find(|(prompt, answer)| self.has(prompt) && (self.has(answer) || !is_answered));
+        let stand_in = || Value::from("-");
+        if let Some(Value::Array(messages)) = self.0.get_mut("messages") {
+            let role = |last: &Value| Row::new(last.clone()).and_then(|mut last| last.text("role"));
+            messages.pop_if(|last| role(last).is_ok_and(|role| role.trim().eq_ignore_ascii_case("assistant")));
+            messages.push(serde_json::json!({"role": "assistant", "content": stand_in()}));
+        } else if let Some((_, answer)) = pair {
+            self.0.insert(answer.into(), stand_in());
+        }
+        match Mapping::detect(&self)?.example(self)? {
+            Example::Chat(mut messages) => Ok(messages.drain(..messages.len() - 1).collect()),
+            Example::Document(content) => Ok(vec![Message { role: "user".into(), content }]),
+        }
+    }
+
     /// These fields change what a template writes.
     fn refuse_tools(&self) -> Result<(), String> {
         let is_set = |field: &&str| self.0.get(*field).is_some_and(|value| *value != Value::Array(Vec::new()));
@@ -116,6 +135,14 @@ impl Mapping {
             }
         };
         Ok(Self { shape, unused: BTreeSet::new() })
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.shape {
+            Shape::Text => Kind::Text,
+            Shape::Pair(_, "label") => Kind::Labels,
+            _ => Kind::Chat,
+        }
     }
 
     pub fn example(&mut self, mut row: Row) -> Result<Example, String> {

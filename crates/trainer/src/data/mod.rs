@@ -4,13 +4,16 @@ mod jsonl;
 mod lines;
 mod mapping;
 mod plain;
+mod prompts;
 
 use std::path::Path;
 
+use tightfit_planner::Extent;
 use tightfit_transformer::{Batch, NO_TARGET};
 
 use crate::text::Marked;
 use crate::{Error, Tokenizer};
+pub use prompts::Prompt;
 
 /// Token ids are far below this bit.
 const TARGET_BIT: u32 = 1 << 31;
@@ -20,6 +23,16 @@ const TARGET_BIT: u32 = 1 << 31;
 pub struct Dataset {
     tokens: Vec<u32>,
     row_ends: Vec<usize>,
+    pub(crate) kind: Kind,
+}
+
+/// What the rows were made from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Text,
+    Chat,
+    Labels,
 }
 
 /// What reading a file found.
@@ -52,16 +65,9 @@ impl Dataset {
             seq_len,
             max_rows: max_rows.unwrap_or(usize::MAX),
         };
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        match extension.as_str() {
+        match extension(path).as_str() {
             "txt" | "md" => plain::read(path, tokenizer, &mut builder)?,
-            "csv" | "tsv" | "parquet" | "xlsx" => {
-                return Err(Error::content(
-                    path,
-                    format!("{extension} files are not read. Convert it to JSONL: one JSON object a line"),
-                ));
-            }
-            _ => jsonl::read(path, tokenizer, &mut builder)?,
+            _ => require_jsonl(path).and_then(|()| jsonl::read(path, tokenizer, &mut builder))?,
         }
         let Builder { mut dataset, report, .. } = builder;
         if dataset.rows() == 0 {
@@ -91,6 +97,11 @@ impl Dataset {
             self.tokens.truncate(start)
         }
         has_target
+    }
+
+    /// Whether the rows are conversations, and not plain text.
+    pub fn is_chat(&self) -> bool {
+        self.kind != Kind::Text
     }
 
     /// The number of rows.
@@ -137,16 +148,39 @@ impl Dataset {
         self.row(index).rposition(|(_, is_target)| is_target).unwrap_or(0)
     }
 
-    /// The longest row and all rows together, in inputs.
-    pub(crate) fn input_extent(&self) -> (usize, usize) {
-        (0..self.rows())
-            .map(|row| self.inputs(row))
-            .fold((0, 0), |(longest, total), len| (longest.max(len), total + len))
+    /// The size of the rows, in inputs.
+    pub(crate) fn extent(&self) -> Extent {
+        let (mut longest, mut total, mut prefix) = (0, 0, if self.rows() > 1 { usize::MAX } else { 0 });
+        for row in 0..self.rows() {
+            // The token before a target has a loss, and so is the row's own.
+            let same = self.row(row).zip(self.row(0)).take_while(|(own, first)| own.0 == first.0).count();
+            prefix = prefix.min(same).min(self.row(row).take_while(|(_, is_target)| !is_target).count() - 1);
+            (longest, total) = (longest.max(self.inputs(row)), total + self.inputs(row));
+        }
+        Extent::new(longest, total, prefix)
     }
 
-    pub(crate) fn add_to(&self, batch: &mut Batch, index: usize) {
+    /// Adds a row, but for its first `cached` tokens.
+    pub(crate) fn add_to(&self, batch: &mut Batch, index: usize, cached: usize) {
         let labels = self.row(index).skip(1).map(|(id, is_target)| if is_target { id } else { NO_TARGET });
-        batch.push_row(self.row(index).map(|(id, _)| id).zip(labels).take(self.inputs(index)));
+        batch.push_row_after(
+            cached,
+            self.row(index).map(|(id, _)| id).zip(labels).take(self.inputs(index)).skip(cached),
+        );
+    }
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn require_jsonl(path: &Path) -> Result<(), Error> {
+    match extension(path).as_str() {
+        other @ ("csv" | "tsv" | "parquet" | "xlsx" | "txt" | "md") => Err(Error::content(
+            path,
+            format!("{other} files are not read here. Convert it to JSONL: one JSON object a line"),
+        )),
+        _ => Ok(()),
     }
 }
 

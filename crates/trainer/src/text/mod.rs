@@ -1,7 +1,10 @@
 //! From messages to tokens, with the assistant's tokens marked.
 
 mod class;
+mod gguf;
+mod prompts;
 mod template;
+mod vocabulary;
 
 use std::path::Path;
 
@@ -9,14 +12,16 @@ use serde_json::{Map, Value};
 
 use crate::Error;
 use template::{Template, token_text};
+pub use vocabulary::Vocabulary;
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 const CONFIG_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
+const GENERATION_FILE: &str = "generation_config.json";
 
 /// The files of a model's folder that [`Tokenizer::load`] reads. Only the first is required.
-pub const TEXT_FILES: &[&str] = &[TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE];
+pub const TEXT_FILES: &[&str] = &[TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, GENERATION_FILE];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Message {
@@ -35,6 +40,10 @@ pub struct Tokenizer {
     vocabulary: usize,
     /// What the tokenizer puts before plain text, and the stop token.
     frame: (Vec<u32>, Option<u32>),
+    bos: Option<u32>,
+    /// Every token that ends an answer, the template's own first.
+    stops: Vec<u32>,
+    generation_settings: Map<String, Value>,
 }
 
 impl Tokenizer {
@@ -64,13 +73,21 @@ impl Tokenizer {
         // Templates write their own special tokens, and post-processing would also trim the offsets that mark targets.
         inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
 
-        let stop = token_text(&config, "eos_token").and_then(|text| inner.token_to_id(text));
-        Ok(Self {
-            template: Template::load(folder, &config, !start.is_empty())?,
-            inner,
-            vocabulary,
-            frame: (start, stop),
-        })
+        // Old tokenizers leave their special tokens to their Python class, and only the model's settings name them.
+        let generation_settings = prompts::generation_settings(folder)?;
+        for name in ["bos_token", "eos_token"] {
+            let id = generation_settings.get(&format!("{name}_id")).and_then(|id| id.get(0).unwrap_or(id).as_u64());
+            if let Some(text) =
+                id.and_then(|id| inner.id_to_token(id.try_into().ok()?)).filter(|_| !config.contains_key("eos_token"))
+            {
+                config.entry(name).or_insert(text.into());
+            }
+        }
+        let [bos, stop] = ["bos_token", "eos_token"].map(|name| inner.token_to_id(token_text(&config, name)?));
+        let template = Template::load(folder, &config, !start.is_empty())?;
+        let tokenizer =
+            Self { template, inner, vocabulary, frame: (start, stop), bos, stops: Vec::new(), generation_settings };
+        Ok(Self { stops: tokenizer.find_stops(), ..tokenizer })
     }
 
     /// Whether the model has no chat template, so that conversations take tightfit's plain format.

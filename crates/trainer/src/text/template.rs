@@ -11,16 +11,19 @@ use super::{CONFIG_FILE, Message, TEMPLATE_FILE};
 use crate::Error;
 
 /// For a model with no template of its own.
-const PLAIN_FORMAT: &str = "{{ bos_token }}\
+const PLAIN_FORMAT: &str = "\
     {% for message in messages %}\
-    {{ message.role | capitalize }}:{{ '\n' }}{{ message.content }}{{ eos_token if message.role == 'assistant' else '\n\n' }}\
+    {{ message.role | capitalize }}:{{ '\\n' }}{{ message.content }}\
+    {{ eos_token if message.role == 'assistant' else '\\n\\n' }}\
     {% endfor %}\
-    {% if add_generation_prompt %}Assistant:{{ '\n' }}{% endif %}";
+    {% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}";
 
 #[derive(Debug)]
 pub(super) struct Template {
     environment: Environment<'static>,
     pub is_plain: bool,
+    /// As other tools should be given it.
+    pub source: String,
 }
 
 /// A special token is a string, or an object with its text under `content`.
@@ -53,7 +56,7 @@ impl Template {
         };
         let is_plain = source.is_none();
         for name in config.keys().filter(|name| name.ends_with("_token")) {
-            if let Some(text) = token_text(config, name).filter(|_| name != "bos_token" || !is_plain || adds_bos) {
+            if let Some(text) = token_text(config, name) {
                 environment.add_global(name.clone(), text);
             }
         }
@@ -61,13 +64,14 @@ impl Template {
             return Err(Error::content(&path, "it has neither a `chat_template` nor an `eos_token`. Add one of them"));
         }
         // Python's Jinja reads any line ending as a newline. The generation tags only mark text.
-        let source = source.as_deref().unwrap_or(PLAIN_FORMAT).trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
+        let plain = || format!("{}{PLAIN_FORMAT}", if adds_bos { "{{ bos_token }}" } else { "" });
+        let source = source.unwrap_or_else(plain).trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
         let tag = |name| Regex::new(&format!(r"(\{{%[-+]?\s*){name}(\s*[-+]?%\}})")).expect("a fixed pattern");
         let source = tag("generation").replace_all(&source, "${1}if true${2}");
         let source = tag("endgeneration").replace_all(&source, "${1}endif${2}").into_owned();
         let invalid = |error| Error::content(&path, format!("its chat template is not valid: {error}"));
-        environment.add_template_owned("chat", source).map_err(invalid)?;
-        Ok(Self { environment, is_plain })
+        environment.add_template_owned("chat", source.clone()).map_err(invalid)?;
+        Ok(Self { environment, is_plain, source })
     }
 
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, String> {

@@ -75,7 +75,9 @@ fn full(model: &str, mut changes: Value) -> Run {
 
 #[test]
 fn full_fine_tuning_follows_pytorch_and_saves_the_model_as_trained() {
-    for (model, checkpointing) in [("llama", false), ("llama-biased", true)] {
+    for (model, checkpointing) in
+        [("llama", false), ("llama-biased", true), ("qwen3", true), ("gemma3", true), ("gpt2", false)]
+    {
         let (run, folder) =
             (full(model, json!({"checkpointing": checkpointing, "micro_batch": 2})), tempfile::tempdir().unwrap());
         let (steps, after) = run.with_trainer(|trainer| {
@@ -123,11 +125,12 @@ fn streaming_changes_no_bit() {
     let bases = [
         json!({"method": "lora"}),
         json!({"dtype": "f16"}),
-        json!({"method": "qlora"}),
+        json!({"method": "qlora", "loftq": true, "dropout": 0.2}),
         json!({"method": "dora", "quantization": {"quant": "int8"}}),
     ];
-    for (model, base) in
-        ["llama", "llama-biased"].into_iter().flat_map(|model| bases.iter().map(move |base| (model, base)))
+    for (model, base) in ["llama", "llama-biased", "gemma3", "gpt2"]
+        .into_iter()
+        .flat_map(|model| bases.iter().map(move |base| (model, base)))
     {
         let run = |streaming, checkpointing, layers| {
             let mut run = Run::new(model, base.clone());

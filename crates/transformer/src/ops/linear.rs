@@ -2,8 +2,9 @@
 
 use tightfit_lora::{Adapter, LoraLinear};
 use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayView2, aview1, aview2};
-use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
+use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Random, Scratch, matmul};
 
+use super::Cpu;
 use crate::Error;
 
 pub(crate) struct Linear<'a> {
@@ -11,15 +12,22 @@ pub(crate) struct Linear<'a> {
     pub bias: Option<&'a [f32]>,
     /// With what it saves between the passes.
     pub adapter: Option<(&'a Adapter, &'a mut [f32])>,
+    /// The stream and the rows' keys for the adapter's dropout, if that applies.
+    pub masks: Option<(Random, &'a [u64])>,
 }
 
 impl Linear<'_> {
-    pub fn forward(self, x: &ArrayRef2<f32>, mut y: Output<'_>, scratch: &mut Scratch) -> Result<(), Error> {
-        match self.adapter {
-            Some((adapter, saved)) => {
-                LoraLinear::new(self.weight, adapter)?.forward(x.view(), y.reborrow(), saved, scratch)?
+    pub fn forward(self, x: &ArrayRef2<f32>, mut y: Output<'_>, cpu: &mut Cpu<'_>) -> Result<(), Error> {
+        if let Some((adapter, saved)) = self.adapter {
+            let (layer, x, y) = (LoraLinear::new(self.weight, adapter)?, x.view(), y.reborrow());
+            match self.masks {
+                Some((random, keys)) => {
+                    layer.with_dropout(random, keys, cpu.dropped)?.forward(x, y, saved, cpu.scratch)?
+                }
+                None => layer.forward(x, y, saved, cpu.scratch)?,
             }
-            None => matmul(&[Product::new(x.view(), self.weight.t())], y.reborrow(), scratch)?,
+        } else {
+            matmul(&[Product::new(x.view(), self.weight.t())], y.reborrow(), cpu.scratch)?;
         }
         if let Some(bias) = self.bias {
             let mut y = y.view_mut();
@@ -30,9 +38,13 @@ impl Linear<'_> {
     }
 
     /// Saves what the backward pass needs, without computing the output.
-    pub fn save(self, x: &ArrayRef2<f32>, scratch: &mut Scratch) -> Result<(), Error> {
+    pub fn save(self, x: &ArrayRef2<f32>, cpu: &mut Cpu<'_>) -> Result<(), Error> {
         let Some((adapter, saved)) = self.adapter else { return Ok(()) };
-        Ok(LoraLinear::new(self.weight, adapter)?.save(x.view(), saved, scratch)?)
+        let layer = LoraLinear::new(self.weight, adapter)?;
+        Ok(match self.masks {
+            Some((random, keys)) => layer.with_dropout(random, keys, cpu.dropped)?.save(x.view(), saved, cpu.scratch),
+            None => layer.save(x.view(), saved, cpu.scratch),
+        }?)
     }
 
     /// The gradients of the adapter and of `x`.
@@ -42,14 +54,19 @@ impl Linear<'_> {
         dy: &ArrayRef2<f32>,
         dx: Option<Output<'_>>,
         d_adapter: Option<&mut tightfit_lora::Gradients>,
-        scratch: &mut Scratch,
+        cpu: &mut Cpu<'_>,
     ) -> Result<(), Error> {
-        if let Some(((adapter, saved), d_adapter)) = self.adapter.zip(d_adapter) {
-            LoraLinear::new(self.weight, adapter)?.backward(x.view(), dy.view(), dx, saved, d_adapter, scratch)?;
-        } else if let Some(dx) = dx {
-            matmul(&[Product::new(dy.view(), self.weight)], dx, scratch)?;
-        }
-        Ok(())
+        let (x, dy, scratch) = (x.view(), dy.view(), &mut *cpu.scratch);
+        let Some(((adapter, saved), d_adapter)) = self.adapter.zip(d_adapter) else {
+            return Ok(dx.map_or(Ok(()), |dx| matmul(&[Product::new(dy, self.weight)], dx, scratch))?);
+        };
+        let layer = LoraLinear::new(self.weight, adapter)?;
+        Ok(match self.masks {
+            Some((random, keys)) => {
+                layer.with_dropout(random, keys, cpu.dropped)?.backward(x, dy, dx, saved, d_adapter, scratch)
+            }
+            None => layer.backward(x, dy, dx, saved, d_adapter, scratch),
+        }?)
     }
 }
 

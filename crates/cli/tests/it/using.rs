@@ -1,0 +1,174 @@
+//! Generating, accuracy and exports, on a tiny model that has learned the chats by heart.
+
+use serde_json::{Value, json};
+use tightfit_testkit::{Tensors, assert_close, copy_fixture, edit_json, fixture, read_json};
+
+use crate::{Sandbox, number};
+
+const LEARN: &str = "--steps 60 --lr 0.02 --schedule constant --optimizer adamw32";
+
+fn write_rows(sandbox: &Sandbox, name: &str, rows: impl IntoIterator<Item = Value>) {
+    std::fs::write(sandbox.path(name), rows.into_iter().map(|row| format!("{row}\n")).collect::<String>()).unwrap();
+}
+
+fn labelled(pairs: &[(&str, &str)]) -> Vec<Value> {
+    pairs.iter().map(|(text, label)| json!({"text": text, "label": label})).collect()
+}
+
+#[test]
+fn a_trained_model_answers_stops_and_is_marked() {
+    let sandbox = Sandbox::new();
+    write_rows(&sandbox, "train.jsonl", labelled(&[("sky", "blue"), ("sea", "blue"), ("plum", "brûlée")]));
+    write_rows(
+        &sandbox,
+        "test.jsonl",
+        labelled(&[("sky", "blue"), ("sea", "blue"), ("plum", "brûlée"), ("plum", "blue")]),
+    );
+    let result = sandbox
+        .json(&format!("train model --data train.jsonl --eval-data test.jsonl --out out {LEARN} --method qlora"));
+    let before = json!({"rows": 4, "exact_match": 0.0, "majority_baseline": 0.75, "recall": {"blue": 0.0, "brûlée": 0.0}, "invalid_answers": 4});
+    let after = json!({"rows": 4, "exact_match": 0.75, "majority_baseline": 0.75, "recall": {"blue": 2.0 / 3.0, "brûlée": 1.0}, "invalid_answers": 0});
+    assert_eq!((&result["accuracy_before"], &result["accuracy_after"]), (&before, &after));
+    let evaluated = sandbox.json("eval out --data test.jsonl");
+    assert_eq!((&evaluated["accuracy"], &evaluated["loss"]), (&after, &result["eval_loss_after"]));
+    assert_eq!(sandbox.json("eval out --data test.jsonl --no-accuracy")["accuracy"], Value::Null);
+
+    // Its accented letters are two tokens each, and are shown only when whole.
+    assert_eq!(sandbox.run("generate out --prompt plum").stdout, "brûlée\n");
+    let streamed = sandbox.json("generate model --adapter out --prompt plum --streaming on");
+    assert_eq!((&streamed["text"], &streamed["finish_reason"]), (&json!("brûlée"), &json!("stop")));
+    assert_eq!(sandbox.json("generate out --prompt plum --max-tokens 1")["finish_reason"], "length");
+
+    let chat = json!({"messages": [{"role": "user", "content": "plum"}, {"role": "assistant", "content": "?"}]});
+    write_rows(
+        &sandbox,
+        "rows.jsonl",
+        [json!({"id": 7, "text": "sea"}), json!({"question": "plum", "answer": "x"}), chat],
+    );
+    sandbox.json("generate out --data rows.jsonl --out answers.jsonl");
+    let answers = std::fs::read_to_string(sandbox.path("answers.jsonl")).unwrap();
+    let answers: Vec<Value> = answers.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(answers[0], json!({"id": 7, "text": "sea", "prediction": "blue", "finish_reason": "stop"}));
+    assert!(answers.len() == 3 && answers[1..].iter().all(|row| row["prediction"] == "brûlée"));
+    sandbox.fails("generate out --data rows.jsonl --out answers.jsonl", 1, &["answers.jsonl", "--overwrite"]);
+    sandbox.fails("generate out --data rows.jsonl --out rows.jsonl --overwrite", 1, &["the data itself"]);
+}
+
+#[test]
+fn sampling_repeats_with_its_seed_and_bad_settings_are_refused() {
+    let sandbox = Sandbox::new();
+    let text = |flags| sandbox.json(&format!("generate model --prompt a --max-tokens 12 {flags}"))["token_ids"].clone();
+    assert_eq!(text("--temperature 1 --seed 3"), text("--temperature 1 --seed 3 --threads 1"));
+    assert_ne!(text("--temperature 1 --seed 3"), text("--temperature 1 --seed 4"));
+    assert_eq!(text("--temperature 1 --top-k 1"), text(""));
+    sandbox.fails("generate model --prompt a --temperature -1", 2, &["--temperature"]);
+    sandbox.fails("generate model --prompt a --budget 1MB", 3, &["smallest budget"]);
+}
+
+#[test]
+fn learned_positions_limit_rows_and_answers() {
+    let sandbox = Sandbox::new();
+    copy_fixture("gpt2", &sandbox.path("gpt2"));
+    std::fs::write(sandbox.path("text.txt"), "xy".repeat(125)).unwrap();
+    assert_eq!(sandbox.json("eval gpt2 --data text.txt")["rows"], 3);
+    let answer = sandbox.json(&format!("generate gpt2 --raw --prompt {}", "xy".repeat(49)));
+    assert_eq!((answer["token_ids"].as_array().unwrap().len(), &answer["finish_reason"]), (3, &json!("length")));
+    sandbox.fails(&format!("generate gpt2 --raw --prompt {}", "xy".repeat(60)), 1, &["120 tokens", "at most 100"]);
+}
+
+#[test]
+fn a_merged_export_is_the_base_as_trained_plus_the_update() {
+    let sandbox = Sandbox::new();
+    for (family, flags) in [
+        ("llama", "--method qlora"),
+        ("gpt2", "--method dora --quant int8"),
+        ("gemma3", "--dtype f16"),
+        ("llama-nf4", ""),
+    ] {
+        copy_fixture("llama", &sandbox.path(family));
+        copy_fixture(family, &sandbox.path(family));
+        let trained = sandbox.json(&format!(
+            "train {family} --data chats.jsonl --eval-data chats.jsonl --steps 3 --out out --overwrite {flags}"
+        ));
+        let exported = sandbox.json("export out --out merged --overwrite");
+        assert!(number(&exported["peak_rss_bytes"]) <= number(&exported["planned_peak_bytes"]));
+        let loss = number(&sandbox.json("eval merged --data chats.jsonl")["loss"]);
+        assert!((loss - number(&trained["eval_loss_after"])).abs() < 1e-5, "{family}");
+    }
+    let config = read_json(sandbox.path("merged/config.json"));
+    assert_eq!((&config["rope_theta"], &config["quantization_config"]), (&json!(10000.0), &Value::Null));
+    assert_eq!(read_json(sandbox.path("merged/generation_config.json"))["eos_token_id"], json!([1, 2]));
+    sandbox.fails("export out --out merged", 1, &["not empty"]);
+    sandbox.fails("export out --out other --dtype q8_0", 2, &["--to gguf"]);
+    sandbox.fails("export out --out other --budget 1MB", 3, &["smallest budget"]);
+}
+
+#[test]
+fn what_gguf_cannot_hold_is_refused_and_other_files_are_kept() {
+    let sandbox = Sandbox::new();
+    let dora = fixture("llama-dora");
+    sandbox.fails(
+        &format!("export model --adapter {} --to gguf-adapter --out a.gguf", dora.display()),
+        1,
+        &["DoRA", "--to gguf"],
+    );
+    sandbox.fails("export model --to gguf-adapter --out a.gguf", 2, &["--adapter"]);
+    sandbox.fails(&format!("export {} --out a.gguf", fixture("qwen3").display()), 1, &["q_proj.bias", "merged"]);
+    std::fs::write(sandbox.path("Modelfile"), "mine").unwrap();
+    assert_eq!(sandbox.json("export model --out a.gguf")["modelfile"], "a.gguf.Modelfile");
+    assert_eq!(std::fs::read_to_string(sandbox.path("Modelfile")).unwrap(), "mine");
+    assert!(std::fs::read(sandbox.path("a.gguf")).unwrap().starts_with(b"GGUF\x03\0\0\0"));
+    sandbox.fails("export model --out a.gguf", 1, &["--overwrite"]);
+    edit_json(sandbox.path("model/tokenizer.json"), |tokenizer| tokenizer["normalizer"] = json!({"type": "Lowercase"}));
+    sandbox.fails("export model --out b.gguf", 1, &["Lowercase"]);
+}
+
+#[test]
+fn an_output_names_its_base_and_can_be_trained_further() {
+    let sandbox = Sandbox::new();
+    let shape = "--method qlora --targets mlp.*,layers.1.self_attn.q_proj --rank 4 --rank-pattern up_proj=2 --alpha-pattern down_proj=3 --rslora";
+    let first = sandbox.json(&format!(
+        "train model --data chats.jsonl --eval-data chats.jsonl --steps 2 --out first --dropout 0.1 {shape}"
+    ));
+    assert_eq!(first["trainable_params"], 2 * (4 + 2 + 4) * 192 + 4 * 128);
+    let second = sandbox.json("train first --data chats.jsonl --eval-data chats.jsonl --steps 2 --out second");
+    assert_eq!(
+        (&second["eval_loss_before"], &second["trainable_params"]),
+        (&first["eval_loss_after"], &first["trainable_params"])
+    );
+    assert_eq!(
+        read_json(sandbox.path("second/adapter_config.json")),
+        read_json(sandbox.path("first/adapter_config.json"))
+    );
+    sandbox.fails("train first --data chats.jsonl --out third --rank 8", 2, &["--rank", "new adapters"]);
+    sandbox.fails("train model --data chats.jsonl --out third --rank-pattern v_porj=2", 2, &["v_porj", "v_proj"]);
+    sandbox.fails("train model --data chats.jsonl --out third --targets (", 2, &["regular expression"]);
+    sandbox.fails("train model --data chats.jsonl --out third --loftq --method lora", 2, &["quantized base"]);
+
+    assert!(!sandbox.run("generate ./model --adapter first --prompt a --max-tokens 1").stderr.contains("warning"));
+    std::fs::rename(sandbox.path("model"), sandbox.path("moved")).unwrap();
+    assert!(sandbox.run("generate moved --adapter first --prompt a --max-tokens 1").stderr.contains("was trained on"));
+    sandbox.fails("generate first --prompt a", 1, &["was trained on", "--adapter first"]);
+}
+
+#[test]
+fn lora_plus_multiplies_the_step_of_b_alone() {
+    let sandbox = Sandbox::new();
+    let step = |ratio: usize| {
+        let start = fixture("llama-adapter");
+        sandbox.json(&format!(
+            "train model --adapter {} --data chats.jsonl --steps 1 --lr 0.001 --lora-plus {ratio} --out {ratio}",
+            start.display()
+        ));
+        let [before, after] = [start, sandbox.path(ratio.to_string())]
+            .map(|folder| Tensors::open(folder.join("adapter_model.safetensors")));
+        ["A", "B"].map(|matrix| {
+            let name = format!("base_model.model.model.layers.0.mlp.up_proj.lora_{matrix}.weight");
+            after.floats(&name) - before.floats(&name)
+        })
+    };
+    let ([a, b], [same_a, larger_b]) = (step(1), step(16));
+    assert_close("A", &same_a, &a, 0.0);
+    assert_close("B", &larger_b, &(&b * 16.0), 1e-6);
+    assert!(b.iter().any(|&change| change > 5e-4));
+}

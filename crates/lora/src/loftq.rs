@@ -1,0 +1,62 @@
+//! LoftQ: an adapter that starts as the best correction of its rank to what quantizing did to the weight.
+
+use tightfit_quant_core::ndarray::{Array2, Axis};
+use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul};
+
+use crate::{Adapter, Error, LoraLinear};
+
+/// Rounds of subspace iteration. The error is close to noise, so more would gain next to nothing.
+const ROUNDS: usize = 8;
+
+impl Adapter {
+    /// Replaces the matrices so that the scaled update is the leading part of `original − quantized`. The base stays
+    /// the plainly quantized weight. The search starts from `A`, which must be random, as in a new adapter.
+    /// For a moment it takes another [`footprint`](Self::footprint).
+    pub fn into_loftq(
+        mut self,
+        original: Matrix<'_>,
+        quantized: Matrix<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<Self, Error> {
+        LoraLinear::new(original, &self)?;
+        LoraLinear::new(quantized, &self)?;
+        let mut times_error = |rows: &Array2<f32>, [plus, minus]: [Matrix<'_>; 2], out: &mut Array2<f32>| {
+            let terms = [Product::new(rows.view(), plus), Product::new(rows.view(), minus).scaled(-1.0)];
+            matmul(&terms, Output::Set(out.view_mut()), scratch)
+        };
+        let (mut left, mut right) = (Array2::zeros(self.b().t().dim()), self.a().to_owned());
+        for _ in 0..ROUNDS {
+            orthonormalize(&mut right);
+            times_error(&right, [original.t(), quantized.t()], &mut left)?;
+            orthonormalize(&mut left);
+            times_error(&left, [original, quantized], &mut right)?;
+        }
+        let scale = self.scale();
+        let matrices = self.matrices_mut();
+        matrices.b.fill(0.0);
+        for (index, (left, right)) in left.outer_iter().zip(right.outer_iter()).enumerate() {
+            // Both factors get the same length. A direction with no error keeps its random start, so it can learn.
+            let share = (right.dot(&right).sqrt() / scale.abs()).sqrt();
+            if share.is_normal() {
+                matrices.b.column_mut(index).scaled_add(share, &left);
+                matrices.a.row_mut(index).zip_mut_with(&right, |a, right| *a = right / (share * scale));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// Gram-Schmidt, twice over for accuracy. A row that the earlier ones span becomes zero.
+fn orthonormalize(rows: &mut Array2<f32>) {
+    for index in 0..rows.nrows() {
+        let (earlier, rest) = rows.view_mut().split_at(Axis(0), index);
+        let mut row = rest.index_axis_move(Axis(0), 0);
+        let before = row.dot(&row).sqrt();
+        for other in earlier.outer_iter().chain(earlier.outer_iter()) {
+            let along = row.dot(&other);
+            row.scaled_add(-along, &other);
+        }
+        let length = row.dot(&row).sqrt();
+        row *= if length > 1e-5 * before { length.recip() } else { 0.0 };
+    }
+}

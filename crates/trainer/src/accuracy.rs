@@ -1,0 +1,153 @@
+//! Exact match of greedy answers. A loss can fall a long way with no answer right.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use serde::Serialize;
+use tightfit_planner::{Extent, Workload};
+use tightfit_transformer::{Generator, Sampling};
+
+use crate::data::Kind;
+use crate::{Dataset, Error, Vocabulary};
+
+/// Tokens in the longest answer that counts as short.
+const SHORT: usize = 32;
+/// Tokens that a right answer may take beyond the data's longest, by being spelled in other pieces.
+const SLACK: usize = 8;
+const MOST_LABELS: usize = 256;
+
+/// The rows of a data set as questions, each with its last answer.
+#[derive(Clone, Debug)]
+pub struct Quiz<'a> {
+    data: &'a Dataset,
+    vocabulary: &'a Vocabulary,
+    /// Every valid answer in order, or none if the answers are not labels.
+    labels: Vec<String>,
+    longest_answer: usize,
+    context: usize,
+}
+
+/// How many of a [`Quiz`]'s answers were right.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Accuracy {
+    /// The rows that were asked.
+    pub rows: usize,
+    /// The share of them answered exactly, spaces at the ends aside.
+    pub exact_match: f64,
+    /// More, if the answers are labels.
+    #[serde(flatten)]
+    pub labels: Option<LabelAccuracy>,
+}
+
+/// What [`Accuracy`] adds for labels.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct LabelAccuracy {
+    /// The share that always giving the commonest label would get right.
+    pub majority_baseline: f64,
+    /// For each label that some row has, the share of those rows answered with it.
+    pub recall: BTreeMap<String, f64>,
+    /// Answers that were no label at all.
+    pub invalid_answers: usize,
+}
+
+/// Each row's prompt and last answer, unless that was cut off before its stop token.
+fn questions<'a>(data: &'a Dataset, vocabulary: &'a Vocabulary) -> impl Iterator<Item = (Vec<u32>, Vec<u32>)> {
+    (0..data.rows()).filter_map(move |row| {
+        let start = data.row(row).take(data.inputs(row)).rposition(|(_, is_target)| !is_target)? + 1;
+        let mut prompt: Vec<u32> = data.row(row).map(|(id, _)| id).collect();
+        let mut answer = prompt.split_off(start);
+        answer.truncate(answer.iter().position(|&id| vocabulary.is_stop(id))?);
+        Some((prompt, answer))
+    })
+}
+
+/// The distinct answers, until there are too many to be labels.
+fn distinct<'a>(sets: impl Iterator<Item = &'a Dataset>, vocabulary: &'a Vocabulary) -> Option<Vec<String>> {
+    let mut labels: Vec<String> = Vec::new();
+    for (_, answer) in sets.flat_map(|data| questions(data, vocabulary)) {
+        let text = vocabulary.decode(&answer).trim().to_owned();
+        if let Err(place) = labels.binary_search(&text) {
+            labels.insert(place, text);
+        }
+        if labels.len() > MOST_LABELS || answer.len() > SHORT {
+            return None;
+        }
+    }
+    Some(labels)
+}
+
+impl<'a> Quiz<'a> {
+    /// `None` unless `data` is conversations with short answers. They count as labels if their field is called that,
+    /// or if they and those of `training` are few and repeat.
+    pub fn new(data: &'a Dataset, training: Option<&Dataset>, vocabulary: &'a Vocabulary) -> Option<Self> {
+        let lengths = questions(data, vocabulary).map(|(prompt, answer)| (prompt.len(), answer.len()));
+        let (longest_prompt, longest_answer) = lengths.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)))?;
+        if data.kind == Kind::Text || longest_answer > SHORT {
+            return None;
+        }
+        let sets = || [data].into_iter().chain(training);
+        let repeat =
+            |labels: &Vec<String>| data.kind == Kind::Labels || 3 * labels.len() <= sets().map(Dataset::rows).sum();
+        let labels = distinct(sets(), vocabulary).filter(repeat).unwrap_or_default();
+        Some(Self { data, vocabulary, labels, longest_answer, context: longest_prompt + longest_answer + SLACK })
+    }
+
+    /// Asks every question. `progress` is told how many are done.
+    pub fn mark(&self, generator: &mut Generator<'_>, progress: &mut dyn FnMut(usize)) -> Result<Accuracy, Error> {
+        let (mut tally, mut invalid_answers, mut rows) = (BTreeMap::<String, (usize, usize)>::new(), 0, 0);
+        for (prompt, answer) in questions(self.data, self.vocabulary) {
+            let expected = self.vocabulary.decode(&answer).trim().to_owned();
+            let valid = if self.labels.is_empty() { std::slice::from_ref(&expected) } else { &self.labels };
+            let given = self.ask(generator, &prompt, valid)?;
+            invalid_answers += usize::from(given.as_ref().is_none_or(|given| !valid.contains(given)));
+            // A reasoning model's template puts empty thoughts before every answer.
+            let label =
+                if self.labels.is_empty() { "" } else { expected.rsplit("</think>").next().unwrap_or_default().trim() };
+            let (right, asked) = tally.entry(label.into()).or_default();
+            (*right, *asked, rows) = (*right + usize::from(given.as_ref() == Some(&expected)), *asked + 1, rows + 1);
+            progress(rows);
+        }
+        let share = |count: usize| count as f64 / rows as f64;
+        let labels = (!self.labels.is_empty()).then(|| LabelAccuracy {
+            majority_baseline: share(tally.values().map(|(_, asked)| *asked).max().unwrap_or(0)),
+            recall: tally.iter().map(|(label, &(right, asked))| (label.clone(), right as f64 / asked as f64)).collect(),
+            invalid_answers,
+        });
+        Ok(Accuracy { rows, exact_match: share(tally.values().map(|(right, _)| right).sum()), labels })
+    }
+
+    /// The greedy answer, or `None` as soon as it cannot become one of the `valid` ones.
+    fn ask(&self, generator: &mut Generator<'_>, prompt: &[u32], valid: &[String]) -> Result<Option<String>, Error> {
+        let (mut tokens, mut answer) = (Vec::new(), None);
+        generator.generate(prompt, &Sampling::default(), |token| {
+            if self.vocabulary.is_stop(token) {
+                answer = Some(self.vocabulary.decode(&tokens).trim().to_owned());
+                return ControlFlow::Break(());
+            }
+            tokens.push(token);
+            let text = self.vocabulary.decode(&tokens);
+            let so_far = text.trim_end_matches(char::REPLACEMENT_CHARACTER).trim();
+            let may_match =
+                tokens.len() < self.longest_answer + SLACK && valid.iter().any(|one| one.starts_with(so_far));
+            if may_match { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        Ok(answer)
+    }
+}
+
+/// Data that is evaluated and then asked.
+impl Workload for Quiz<'_> {
+    fn most_tokens(&self, rows: usize) -> usize {
+        self.data.most_tokens(rows)
+    }
+
+    fn evaluation(&self) -> Option<Extent> {
+        self.data.evaluation()
+    }
+
+    fn generation(&self) -> Option<usize> {
+        Some(self.context)
+    }
+}

@@ -1,0 +1,45 @@
+#!/usr/bin/env python3
+"""Checks tightfit against transformers, PEFT, llama.cpp and Ollama. `cargo xtask interop` runs it."""
+
+import argparse
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import interop_gguf
+import interop_python
+import transformers
+from interop_tools import Tools
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for program in ("--xtask", "--llama-cpp", "--ollama"):
+        parser.add_argument(program, type=Path, required=True)
+    parser.add_argument("filter", nargs="?", default="")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    checks = [check for check in (*interop_python.CHECKS, *interop_gguf.CHECKS) if args.filter in check.__name__]
+    failures = 0 if checks else 1
+    for check in checks:
+        print(f"== {check.__name__}", flush=True)
+        started = time.perf_counter()
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                check(Tools(args.xtask, args.llama_cpp, args.ollama, Path(folder)))
+            except Exception:
+                traceback.print_exc()
+                failures += 1
+        print(f"   {time.perf_counter() - started:.0f} s", flush=True)
+    print(f"{len(checks)} checks, {failures} failed")
+    return min(failures, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,142 @@
+"""GGUF exports in llama.cpp and Ollama."""
+
+import json
+from typing import Any
+
+import torch
+from families import MODELS, make
+from interop_tools import REPOSITORY, SMOL, Server, Tools, require_close, require_equal
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+VOCAB = 700
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEXT = "It's 12345 km,  isn't it?\n\n  Déjà vu: 你好 🙂 the Licensor's work\t(2004)."
+TICKETS = REPOSITORY / "examples/tickets-test.jsonl"
+# The fixtures' settings, but for those that llama.cpp has no place for. Its Mistral and Qwen ignore windows.
+CHANGES: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 256},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3": {"attention_bias": False},
+}
+
+
+def make_tokenizer(name: str) -> Any:
+    """A small tokenizer of the kind that the family has."""
+    corpus = [(REPOSITORY / "LICENSE-APACHE").read_text(), TEXT[:30]]
+    options = {"special_tokens": ["<s>", "</s>", "<unk>"], "show_progress": False}
+    if name in ("mistral", "gemma3"):
+        core = Tokenizer(models.BPE())
+        core.pre_tokenizer = pre_tokenizers.Metaspace()
+        core.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=VOCAB - 260, **options))
+        trained = json.loads(core.to_str())["model"]
+        tokens = [*trained["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
+        vocabulary, merges = {token: at for at, token in enumerate(tokens)}, [tuple(pair) for pair in trained["merges"]]
+        core = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+        start = [normalizers.Prepend("▁")] if name == "mistral" else []
+        core.normalizer = normalizers.Sequence([*start, normalizers.Replace(" ", "▁")])
+        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    else:
+        digits = r"\p{N}" if name.startswith("qwen") else r"\p{N}{1,3}"
+        words = [] if name == "gpt2" else [pre_tokenizers.Split(Regex(WORDS.replace("DIGITS", digits)), "isolated")]
+        core, letters = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not words)
+        core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence([*words, letters]), decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(vocab_size=VOCAB - 4, initial_alphabet=letters.alphabet(), **options)
+        core.train_from_iterator(corpus, trainer)
+    if name not in ("qwen2", "qwen3", "gpt2"):
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+
+
+def compare_log_probabilities(what: str, server: Server, tokens: list[int], logits: torch.Tensor) -> None:
+    ours, theirs = [], []
+    for end in (1, 2, len(tokens) // 2, len(tokens)):
+        # The grammar keeps the one token from being half a character. The probabilities are from before it applies.
+        request = {"prompt": tokens[:end], "n_predict": 1, "n_probs": 100, "grammar": 'root ::= "a"'}
+        answer = server.ask("/completion", request)
+        for entry in answer["completion_probabilities"][0]["top_logprobs"]:
+            ours.append(logits[end - 1].log_softmax(0)[entry["id"]].item())
+            theirs.append(entry["logprob"])
+    require_close(what, ours, theirs, 0.02)
+
+
+def every_family_runs_in_llama_cpp(tools: Tools) -> None:
+    for name, (model_type, settings) in MODELS.items():
+        tokens = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+        make(model_type, settings | CHANGES.get(name, {}) | tokens).save_pretrained(tools.folder / name)
+        make_tokenizer(name).save_pretrained(tools.folder / name)
+        module = "c_fc" if name == "gpt2" else "q_proj"
+        flags = f"--steps 3 --lr 0.01 --seq-len 96 --rslora --rank 4 --rank-pattern {module}=2"
+        tools.tightfit(f"train {name} --out {name}-adapter {flags} --data", TICKETS)
+        tools.tightfit(f"export {name}-adapter --out {name}.gguf")
+        tools.tightfit(f"export {name}-adapter --out {name}-lora.gguf --to gguf-adapter")
+        tools.tightfit(f"export {name} --out {name}-base.gguf")
+        ids = tools.tightfit(f"generate {name} --raw --max-tokens 1 --prompt", TEXT)["prompt_token_ids"]
+        logits = tools.logits(name, f"{name}-adapter", ids)
+        with tools.llama_server("--model", f"{name}.gguf") as server:
+            require_equal(
+                f"{name}, tokens", ids, server.ask("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
+            )
+            compare_log_probabilities(f"{name}, merged", server, ids, logits)
+            ours = tools.tightfit(f"generate {name}-adapter --max-tokens 1 --prompt", "the work")["prompt_token_ids"]
+            require_equal(f"{name}, chat", ours, chat_tokens(server, [{"role": "user", "content": "the work"}]))
+        with tools.llama_server("--model", f"{name}-base.gguf", "--lora", f"{name}-lora.gguf") as server:
+            compare_log_probabilities(f"{name}, --lora", server, ids, logits)
+
+
+def chat_tokens(server: Server, messages: list[dict[str, str]]) -> Any:
+    prompt = server.ask("/apply-template", {"messages": messages})["prompt"]
+    return server.ask("/tokenize", {"content": prompt, "add_special": True})["tokens"]
+
+
+def llama_answer(server: Server, text: str) -> tuple[str, str]:
+    request = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 48}
+    choice = server.ask("/v1/chat/completions", request)["choices"][0]
+    return choice["message"]["content"], choice["finish_reason"]
+
+
+def the_example_answers_in_llama_cpp_and_ollama(tools: Tools) -> None:
+    train = REPOSITORY / "examples/tickets-train.jsonl"
+    result = tools.tightfit(f"train {SMOL} --out tickets --data", train, "--eval-data", TICKETS)
+    before, after = (result[f"accuracy_{when}"]["exact_match"] for when in ("before", "after"))
+    print(f"   exact match: {before:.3f} before, {after:.3f} after")
+    require_equal("at least 75% right", after >= 0.75, True)
+    files = {
+        kind: tools.tightfit(f"export tickets --out {kind}.gguf --dtype {kind}") for kind in ("f16", "bf16", "q8_0")
+    }
+    tools.tightfit("export tickets --out lora.gguf --to gguf-adapter")
+    tools.tightfit(f"export {SMOL} --out base.gguf")
+
+    texts = [json.loads(line)["text"] for line in TICKETS.read_text().splitlines()[:8]]
+    ours = [tools.tightfit("generate tickets --max-tokens 48 --prompt", text) for text in texts]
+    awkward = tools.tightfit("generate tickets --max-tokens 1 --system", "Be brief.", "--prompt", TEXT)[
+        "prompt_token_ids"
+    ]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]
+    for arguments in (["f16.gguf"], ["bf16.gguf"], ["q8_0.gguf"], ["base.gguf", "--lora", "lora.gguf"]):
+        with tools.llama_server("--model", *arguments) as server:
+            require_equal("tokens", awkward, chat_tokens(server, messages))
+            for text, answer in zip(texts, ours, strict=True):
+                require_equal(f"{arguments}, {text}", (answer["text"], "stop"), llama_answer(server, text))
+        print(f"   {' '.join(arguments)}: the same tokens, and {len(texts)} equal answers")
+    with tools.llama_server("--model", "base.gguf") as server:
+        story = tools.tightfit(f"generate {SMOL} --max-tokens 48 --prompt", "Why is the sky blue?")
+        require_equal("a long answer", story["text"], llama_answer(server, "Why is the sky blue?")[0])
+
+    with tools.ollama_serving("tickets", files["f16"]["modelfile"]) as server:
+        request = {"model": "tickets", "stream": False}
+        for text, answer in zip(texts, ours, strict=True):
+            theirs = server.ask("/api/generate", request | {"prompt": text})
+            require_equal(text, (answer["text"], "stop"), (theirs["response"], theirs["done_reason"]))
+            require_equal("tokens", answer["prompt_token_ids"], theirs["context"][: theirs["prompt_eval_count"]])
+        turns = [*messages, {"role": "assistant", "content": "billing"}, {"role": "user", "content": "And now?"}]
+        rendered = server.ask("/api/chat", request | {"messages": turns, "_debug_render_only": True})
+    with tools.llama_server("--model", "f16.gguf") as server:
+        expected = server.ask("/apply-template", {"messages": turns})["prompt"]
+    require_equal("several turns", expected, rendered["_debug_info"]["rendered_template"])
+    print(f"   Ollama: the same tokens, and {len(texts)} equal answers")
+
+
+CHECKS = [every_family_runs_in_llama_cpp, the_example_answers_in_llama_cpp_and_ollama]
