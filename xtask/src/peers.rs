@@ -9,6 +9,7 @@ use serde_json::Value;
 /// conda-forge's packages, in their builds for the CPU.
 const LLAMA_CPP: &str = "llama.cpp=9222=cpu*";
 const OLLAMA: &str = "ollama=0.24.0=cpu*";
+const LLAMA_CPP_SOURCE: &str = "llama-cpp-python==0.3.38";
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the repository")
@@ -44,17 +45,26 @@ fn installed(name: &str, version: &str, install: impl FnOnce(&Path) -> Result<St
     Ok(folder.join("bin"))
 }
 
-/// A script of `tools/`, run on the Python stack of its `requirements.txt`, which takes 6 GB.
-pub fn python(script: &str) -> Result<Command> {
-    let requirements = repository().join("tools/requirements.txt");
-    let programs = installed("python", &std::fs::read_to_string(&requirements)?, |folder| {
+/// A script of `tools/`, run in the virtual environment `name`, which has these requirements.
+fn script_in(name: &str, requirements: &str, script: &str) -> Result<Command> {
+    let programs = installed(name, requirements, |folder| {
         output(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
-        output(
-            Command::new(folder.join("bin/pip")).args(["install", "--no-compile", "--requirement"]).arg(&requirements),
-        )
+        output(Command::new(folder.join("bin/pip")).arg("install").args(requirements.lines()))
     })?;
     let mut command = Command::new(programs.join("python"));
     command.arg(repository().join("tools").join(script));
+    Ok(command)
+}
+
+/// Times llama.cpp in a build for this CPU, which takes some minutes to make. conda-forge's has no AVX2.
+pub fn llama_cpp_timer() -> Result<Command> {
+    script_in("llama-cpp-python", LLAMA_CPP_SOURCE, "time_llama_cpp.py")
+}
+
+/// A script on the Python stack of `tools/requirements.txt`, which takes 6 GB.
+pub fn python(script: &str) -> Result<Command> {
+    let mut command =
+        script_in("python", &std::fs::read_to_string(repository().join("tools/requirements.txt"))?, script)?;
     // Keeping freed memory makes PyTorch about a fifth faster.
     command.env("MALLOC_TRIM_THRESHOLD_", "8000000000").env("MALLOC_MMAP_THRESHOLD_", "2000000000");
     Ok(command)

@@ -32,7 +32,8 @@ pub fn write_model(folder: &Path, config: &Value, seed: u64) -> Result<()> {
     write_json(&folder.join(CONFIG_FILE), config)?;
     write_tokenizer(folder)?;
     let architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
-    let tensors = architecture.tensors().iter().map(|spec| TensorInfo::new(&spec.name, Dtype::Bf16, &spec.shape));
+    let tensors =
+        architecture.tensors().iter().map(|spec| TensorInfo::new(&spec.name, Dtype::Bf16, &spec.float_shape()));
     let mut writer = TensorWriter::new(AtomicFile::create(&folder.join(WEIGHTS_FILE))?, tensors, &[("format", "pt")])?;
     let mut piece = Vec::new();
     for spec in architecture.tensors() {

@@ -55,7 +55,7 @@ impl TensorSpec {
     }
 
     /// Its shape in a checkpoint that has it in floats.
-    pub(crate) fn float_shape(&self) -> Vec<usize> {
+    pub fn float_shape(&self) -> Vec<usize> {
         if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
     }
 

@@ -1,8 +1,9 @@
 //! Choosing a token from its logits.
 
-use tightfit_quant_core::Random;
+use tightfit_quant_core::{Random, dispatch};
 
 use crate::Error;
+use crate::ops::softmax::largest;
 
 /// Tokens this far below the best, at the temperature, together hold less than rounding does.
 const NEGLIGIBLE: f32 = -30.0;
@@ -61,10 +62,11 @@ impl Sampler {
     /// The answer's token number `step`. Of equal logits, the lowest id comes first.
     pub fn pick(&mut self, sampling: &Sampling, step: usize) -> Result<u32, Error> {
         let Self { logits, candidates } = self;
-        if logits.iter().any(|logit| !logit.is_finite()) {
+        // Without a way out early, this is vectorised.
+        if !logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
             return Err(Error::NotFinite);
         }
-        let best = logits.iter().copied().fold(f32::MIN, f32::max);
+        let best = dispatch!(largest(logits));
         if sampling.temperature == 0.0 {
             return Ok(logits.iter().take_while(|&&logit| logit != best).count() as u32);
         }

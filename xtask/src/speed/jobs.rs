@@ -118,15 +118,14 @@ pub fn generation(options: &Options, folder: &Path) -> Result<()> {
         let (programs, [floats, packed]) = (peers::llama_cpp()?, ["f16.gguf", "q4.gguf"].map(|name| folder.join(name)));
         peers::output(tightfit(&format!("export {MODEL}"))?.arg("--out").arg(&floats))?;
         peers::output(Command::new(programs.join("llama-quantize")).args([&floats, &packed]).arg("Q4_0"))?;
-        let (mut bench, threads) =
-            (Command::new(programs.join("llama-bench")), rayon::current_num_threads().to_string());
-        bench.args(["-p", "0", "-n", TOKENS, "-r", "1", "-fa", "0,1", "-t", &threads, "-o", "json", "-m"]).arg(packed);
-        commands.push(bench);
+        let mut timer = peers::llama_cpp_timer()?;
+        timer.arg(packed).args([TOKENS, &rayon::current_num_threads().to_string()]);
+        commands.push(timer);
     }
     let results = in_rounds(3 * options.rounds, &mut commands)?;
     // llama.cpp runs with and without flash attention, and the faster counts.
     let best = |results: &Vec<Value>| {
-        let (plain, flash) = (figures(results, "/0/avg_ts")?, figures(results, "/1/avg_ts")?);
+        let (plain, flash) = (figures(results, "/0")?, figures(results, "/1")?);
         anyhow::Ok(if median(plain.clone()) > median(flash.clone()) { plain } else { flash })
     };
     let theirs = results.get(3).map(best).transpose()?;

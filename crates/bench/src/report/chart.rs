@@ -35,7 +35,11 @@ impl Report {
         for (number, row) in rows.iter().enumerate() {
             let (top, [planned, measured]) = (LINE * (number as f64 + 1.8), sizes(row));
             let (length, mark) = (BARS * measured / most, LEFT + BARS * planned / most);
-            let speed = row.process.as_ref().map(|process| format!(", {:.0} tokens/s", process.tokens_per_second));
+            let speed = row
+                .process
+                .as_ref()
+                .and_then(|process| process.tokens_per_second)
+                .map(|rate| format!(", {rate:.0} tokens/s"));
             svg += &text((LEFT - 8.0, top + 13.0), "end", &row.case);
             svg +=
                 &format!("<rect x=\"{LEFT}\" y=\"{top:.0}\" width=\"{length:.1}\" height=\"16\" fill=\"#1f6fb2\"/>\n");

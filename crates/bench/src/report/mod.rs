@@ -33,7 +33,7 @@ pub struct Row {
     pub process: Option<Process>,
 }
 
-/// A run of `tightfit train`.
+/// A run of the `tightfit` command.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Process {
@@ -45,8 +45,8 @@ pub struct Process {
     pub error: f64,
     /// The phase of the planned peak.
     pub phase: Phase,
-    /// Its speed.
-    pub tokens_per_second: f64,
+    /// Its speed, if it ran the model.
+    pub tokens_per_second: Option<f64>,
 }
 
 pub(crate) fn error(estimate: usize, measurement: usize) -> f64 {

@@ -26,7 +26,7 @@ fn row_line(row: &Row) -> Line {
             ("RSS", process.rss_bytes.to_string()),
             ("error", percent(process.error)),
             ("peak in", process.phase.to_string()),
-            ("tokens/s", format!("{:.0}", process.tokens_per_second)),
+            ("tokens/s", process.tokens_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default()),
         ]);
     }
     line.push(("", row.miss().map_or("ok".into(), |miss| format!("MISS: {miss}"))));

@@ -11,20 +11,21 @@ use crate::args::{ExportOptions, Target};
 use crate::output::{self, OutputFolder};
 use crate::subject::Subject;
 use crate::terminal::{self, print, shell_word};
-use crate::{Refusal, process};
+use crate::{Refusal, process, report};
 
 pub fn run(options: &ExportOptions, json: bool) -> Result<()> {
     super::in_pool(options.threads.count(), || {
         let subject = Subject::open(&options.model)?;
         let job = subject.job(Task::Export, options.base.quantization(), options.threads.count());
         job.validate(&subject.architecture)?;
-        let mut export = Export { options, subject, job, json, planned_bytes: None };
+        let mut export = Export { options, subject, job, json, plan: Value::Null };
         let (lines, mut result) = match options.target() {
             Target::Merged => export.merged()?,
             Target::Gguf => export.gguf()?,
             Target::GgufAdapter => export.gguf_adapter()?,
         };
-        result["planned_peak_bytes"] = export.planned_bytes.into();
+        result["planned_peak_bytes"] = export.plan["peak_bytes"].clone();
+        result["plan"] = export.plan;
         result["peak_rss_bytes"] = process::peak_resident_bytes().into();
         print(if json { result.to_string() } else { lines.join("\n") })
     })
@@ -35,7 +36,8 @@ struct Export<'a> {
     subject: Subject,
     job: Job,
     json: bool,
-    planned_bytes: Option<usize>,
+    /// As JSON, once there is one.
+    plan: Value,
 }
 
 /// The lines to print, and the same as JSON.
@@ -59,7 +61,7 @@ impl Export<'_> {
             bar.inc(1)
         })?;
         bar.finish_and_clear();
-        self.planned_bytes = Some(plan.peak_bytes);
+        self.plan = report::plan_json(&self.subject.name, plan);
         Ok(())
     }
 

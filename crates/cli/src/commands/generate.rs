@@ -13,7 +13,7 @@ use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 use crate::args::GenerateOptions;
 use crate::subject::{Planned, Subject};
 use crate::terminal::{self, count, print};
-use crate::{Refusal, output, process};
+use crate::{Refusal, output, process, report};
 
 pub fn run(options: &GenerateOptions, json: bool) -> Result<()> {
     super::in_pool(options.run.resources.threads.count(), || generate(options, json))
@@ -114,6 +114,7 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
     result["tokens_per_second"] = speaker.tokens_per_second().into();
     result["planned_peak_bytes"] = plan.peak_bytes.into();
     result["peak_rss_bytes"] = process::peak_resident_bytes().into();
+    result["plan"] = report::plan_json(&subject.name, &plan);
     if json { print(result) } else { Ok(()) }
 }
 

@@ -3,9 +3,10 @@
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, s};
 
 use super::kernel::Write;
-use super::matrix::Matrix;
-use super::rows::{Rows, with_rows};
+use super::matrix::{Matrix, Source};
+use super::rows::{NibbleRows, ROWS_AHEAD, Rows, with_rows};
 use crate::simd::{LANES, Line, Simd};
+use crate::tensor::NibbleBlocks;
 
 /// Rows that share one decoding of the weights.
 const BAND: usize = 4;
@@ -27,6 +28,10 @@ pub(super) fn multiply_few<S: Simd>(
         for (stretch, lhs) in lhs.axis_chunks_iter(Axis(1), depth).enumerate() {
             let rhs = rhs.window(stretch * depth, lhs.ncols(), 0, out.ncols());
             let write = Write { add: write.add || stretch > 0, ..write };
+            if let Some(weights) = double_runs(rhs).filter(|_| lhs.nrows() == 1) {
+                dot_nibbles(s, lhs, weights, &mut out, write, memory);
+                continue;
+            }
             with_rows!(
                 rhs,
                 |rows| add_rows(s, lhs, rows, &mut out, write, memory),
@@ -36,6 +41,43 @@ pub(super) fn multiply_few<S: Simd>(
                 }
             );
         }
+    }
+}
+
+/// The columns of `rhs`, if [`NibbleBlocks::dot`] can take them.
+#[inline(always)]
+fn double_runs(rhs: Matrix<'_>) -> Option<NibbleRows<'_>> {
+    let Source::Packed(window) = rhs.0 else { return None };
+    let aligned = (window.start | window.pitch | window.columns).is_multiple_of(2 * NibbleBlocks::RUN);
+    window.nibble_rows().filter(|rows| window.transposed && aligned && rows.1.has_double_runs())
+}
+
+/// [`dot_rows`] for generation's usual case. The one row is shuffled once, so that the codes need not be put in order.
+#[inline(always)]
+fn dot_nibbles<S: Simd>(
+    s: S,
+    lhs: ArrayView2<'_, f32>,
+    NibbleRows(window, blocks): NibbleRows<'_>,
+    out: &mut ArrayViewMut2<'_, f32>,
+    write: Write,
+    memory: &mut [Line],
+) {
+    let held = memory[..lhs.ncols() / LANES].as_chunks_mut::<4>().0;
+    lhs.read(
+        s,
+        0,
+        #[inline(always)]
+        |line, values| held[line / 4][line % 4] = values.to_array(),
+    );
+    for lines in held.iter_mut() {
+        let in_order = *lines;
+        for (place, value) in lines.as_flattened_mut().iter_mut().enumerate() {
+            *value = in_order.as_flattened()[S::shuffled_from(place)];
+        }
+    }
+    for (row, out) in out.row_mut(0).into_iter().enumerate() {
+        blocks.prefetch(s, window.start + (row + ROWS_AHEAD) * window.pitch, window.columns);
+        write.put(blocks.dot(s, window.start + row * window.pitch, held), out);
     }
 }
 

@@ -3,11 +3,12 @@
 use ndarray::{ArrayView2, Axis};
 
 use super::matrix::Window;
-use crate::simd::{Floats, LANES, Simd};
+use crate::simd::{Floats, LANES, Line, Simd};
 use crate::tensor::NibbleBlocks;
+use crate::{Format, Part};
 
 /// A panel's rows lie far apart in a wide weight, where the CPU does not see them coming.
-const ROWS_AHEAD: usize = 8;
+pub(super) const ROWS_AHEAD: usize = 8;
 
 /// A matrix that is cheapest to read a row at a time.
 pub(super) trait Rows: Copy {
@@ -47,14 +48,30 @@ impl Rows for Window<'_> {
     }
 
     #[inline(always)]
-    fn read<S: Simd>(&self, s: S, row: usize, sink: impl FnMut(usize, Floats<S>)) {
-        self.tensor.decode(s, self.start + row * self.pitch, self.columns, sink);
+    fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
+        let bits = match self.tensor.format() {
+            Format::Quantized(scheme) => scheme.code().bits() as usize,
+            Format::F32 => 32,
+            Format::F16 | Format::Bf16 => 16,
+        };
+        let ahead =
+            self.tensor.part(Part::Codes).as_ptr().addr() + (self.start + (row + ROWS_AHEAD) * self.pitch) * bits / 8;
+        self.tensor.decode(
+            s,
+            self.start + row * self.pitch,
+            self.columns,
+            #[inline(always)]
+            |line, values| {
+                s.prefetch(ahead + line * LANES * bits / 8);
+                sink(line, values);
+            },
+        );
     }
 }
 
 /// A window whose rows are whole runs of [`NibbleBlocks`].
 #[derive(Clone, Copy)]
-pub(super) struct NibbleRows<'a>(Window<'a>, NibbleBlocks<'a>);
+pub(super) struct NibbleRows<'a>(pub Window<'a>, pub NibbleBlocks<'a>);
 
 impl<'a> Window<'a> {
     #[inline(always)]
@@ -85,9 +102,11 @@ impl Rows for ArrayView2<'_, f32> {
 
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
-        let row = self.row(row);
+        let (pitch, row) = (self.stride_of(Axis(0)) as usize, self.row(row));
         if let Some(values) = row.as_slice() {
+            let ahead = values.as_ptr().addr().wrapping_add(pitch.wrapping_mul(ROWS_AHEAD * size_of::<f32>()));
             for (line, values) in values.chunks(LANES).enumerate() {
+                s.prefetch(ahead.wrapping_add(line * size_of::<Line>()));
                 sink(line, s.read(values));
             }
             return;

@@ -54,6 +54,20 @@ impl Avx2 {
             columns
         }
 
+        /// Register `j` of the result has the levels of bytes `4j..4j + 4` of each half of `codes`.
+        fn look_up_planes(self, levels: &Levels, codes: __m256i) -> [Raw; 2] {
+            let mut p = [codes; 4];
+            for (bytes, plane) in p.iter_mut().zip(&levels.planes) {
+                *bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*plane)), codes);
+            }
+            let first = (_mm256_unpacklo_epi8(p[0], p[1]), _mm256_unpacklo_epi8(p[2], p[3]));
+            let second = (_mm256_unpackhi_epi8(p[0], p[1]), _mm256_unpackhi_epi8(p[2], p[3]));
+            [
+                [cast(_mm256_unpacklo_epi16(first.0, first.1)), cast(_mm256_unpackhi_epi16(first.0, first.1))],
+                [cast(_mm256_unpacklo_epi16(second.0, second.1)), cast(_mm256_unpackhi_epi16(second.0, second.1))],
+            ]
+        }
+
         pub(super) fn pair_nibbles(self, bytes: [u8; 16]) -> [u8; 8] {
             let pairs = _mm_maddubs_epi16(cast(bytes), _mm_set1_epi16(0x0110));
             cast(_mm_cvtsi128_si64(_mm_packus_epi16(pairs, pairs)))
@@ -123,6 +137,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn shuffled_from(place: usize) -> usize {
+        2 * (place % 8 / 4 * 16 + place % 32 / 8 * 4 + place % 4) + place / 32
+    }
+
+    #[inline(always)]
     fn raw_to_nibbles(self, a: Raw) -> [u8; 8] {
         self.pair_nibbles(self.raw_to_u8(a))
     }
@@ -138,16 +157,13 @@ impl Simd for Avx2 {
             let spread = _mm256_or_si256(cast(SPREAD), _mm256_set1_epi16(i16::MIN));
             let words = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*bytes)), spread);
             let codes = _mm256_srli_epi16::<4>(_mm256_mullo_epi16(words, _mm256_set1_epi16(0x1001)));
-            let mut p = [codes; 4];
-            for (bytes, plane) in p.iter_mut().zip(&levels.planes) {
-                *bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*plane)), codes);
-            }
-            let first = (_mm256_unpacklo_epi8(p[0], p[1]), _mm256_unpacklo_epi8(p[2], p[3]));
-            let second = (_mm256_unpackhi_epi8(p[0], p[1]), _mm256_unpackhi_epi8(p[2], p[3]));
-            [
-                [cast(_mm256_unpacklo_epi16(first.0, first.1)), cast(_mm256_unpackhi_epi16(first.0, first.1))],
-                [cast(_mm256_unpacklo_epi16(second.0, second.1)), cast(_mm256_unpackhi_epi16(second.0, second.1))],
-            ]
+            self.look_up_planes(levels, codes)
+        }
+
+        fn raw_decode_shuffled(self, levels: &Levels, bytes: &[u8; 32]) -> [[Raw; 2]; 2] {
+            let (low, nibble) = (cast(*bytes), _mm256_set1_epi8(15));
+            let (high, low) = (_mm256_and_si256(_mm256_srli_epi16::<4>(low), nibble), _mm256_and_si256(low, nibble));
+            [self.look_up_planes(levels, high), self.look_up_planes(levels, low)]
         }
 
         fn raw_to_u8(self, a: Raw) -> [u8; 16] {

@@ -97,6 +97,19 @@ pub trait Simd: Copy + Send + Sync {
         [self.lookup(table, self.raw_from_nibbles(low)), self.lookup(table, self.raw_from_nibbles(high))]
     }
 
+    /// The levels of sixty-four codes, in whatever order is cheapest. See [`shuffled_from`](Self::shuffled_from).
+    #[inline(always)]
+    fn raw_decode_shuffled(self, levels: &Levels, bytes: &[u8; 32]) -> [[Self::Raw; 2]; 2] {
+        let [first, second]: &[[u8; 16]; 2] = bytemuck::must_cast_ref(bytes);
+        [self.raw_decode_nibbles(levels, first), self.raw_decode_nibbles(levels, second)]
+    }
+
+    /// The code whose level that puts at `place`.
+    #[inline(always)]
+    fn shuffled_from(place: usize) -> usize {
+        place
+    }
+
     /// Hints that the byte at `address`, which need not be valid, will be read soon.
     #[inline(always)]
     fn prefetch(self, _address: usize) {}

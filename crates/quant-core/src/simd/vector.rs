@@ -85,6 +85,13 @@ impl<S: Simd> Floats<S> {
         [Self::new(s, low), Self::new(s, high)]
     }
 
+    /// The levels of sixty-four codes, in the order of [`Simd::shuffled_from`].
+    #[inline(always)]
+    pub fn decode_shuffled(s: S, levels: &Levels, bytes: &[u8; 32]) -> [Self; 4] {
+        let [[a, b], [c, d]] = s.raw_decode_shuffled(levels, bytes);
+        [Self::new(s, a), Self::new(s, b), Self::new(s, c), Self::new(s, d)]
+    }
+
     #[inline(always)]
     pub fn to_array(self) -> Line {
         bytemuck::must_cast(self.s.raw_store(self.raw))

@@ -2,7 +2,7 @@
 
 use super::PackedTensor;
 use super::scales::Scales;
-use crate::simd::{Floats, LANES, Levels, Simd};
+use crate::simd::{Floats, LANES, Levels, Line, Simd};
 use crate::{Part, Symmetry};
 
 /// Symmetric 4-bit codes in blocks whose length is a power of two.
@@ -41,6 +41,29 @@ impl NibbleBlocks<'_> {
             s.prefetch(codes + offset.min(len / 2));
         }
         s.prefetch(self.scales.address_of((start / Self::RUN) >> self.shift));
+    }
+
+    /// Whether [`dot`](Self::dot) can take its blocks.
+    #[inline(always)]
+    pub fn has_double_runs(&self) -> bool {
+        self.shift > 0
+    }
+
+    /// The dot product of the values from `start`, a multiple of two runs, with `x`. Each two runs of `x` are in the
+    /// order of [`Simd::shuffled_from`].
+    #[inline(always)]
+    pub fn dot<S: Simd>(&self, s: S, start: usize, x: &[[Line; 4]]) -> f32 {
+        let (first, mut total) = (start / Self::RUN, s.splat(0.0));
+        let codes = &self.runs[first..].as_flattened().as_chunks().0[..x.len()];
+        for (step, (bytes, x)) in codes.iter().zip(x).enumerate() {
+            let levels = Floats::decode_shuffled(s, self.levels, bytes);
+            let mut sum = levels[0] * s.load(&x[0]);
+            for line in 1..4 {
+                sum = levels[line].mul_add(s.load(&x[line]), sum);
+            }
+            total = sum.mul_add(s.splat(self.scales.get((first + 2 * step) >> self.shift)), total);
+        }
+        total.sum()
     }
 
     /// As [`PackedTensor::decode`], where `start` and `len` are multiples of [`RUN`](Self::RUN).

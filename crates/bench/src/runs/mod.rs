@@ -1,17 +1,16 @@
 //! Whole runs against their plans: once as the command, for the process's peak, and once here, for the heap's.
 
-use std::path::Path;
+mod heap;
+
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
-use tightfit_model::Checkpoint;
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
 use tightfit_planner::{Phase, Plan};
-use tightfit_trainer::{Curriculum, Dataset, Tokenizer, Trainer};
 
 use crate::report::error;
 use crate::synthetic::{self, llama};
-use crate::{CountingAllocator, Options, Process, Row, Usage};
+use crate::{CountingAllocator, Options, Process, Row};
 
 type Case = (&'static str, &'static str);
 
@@ -45,19 +44,50 @@ const VARIANTS: &[Case] = &[
     ),
 ];
 
+/// Every kind of adapter, each followed by generation and an export, and a whole model.
+const KINDS: &[Case] = &[
+    ("rsLoRA, dropout, ranks by module", "--method lora --rslora --dropout 0.1 --rank-pattern mlp.*=40 --lora-plus 4"),
+    ("DoRA with LoftQ and dropout, streamed", "--method dora --loftq --dropout 0.1 --streaming on --checkpointing"),
+    ("full", "--method full"),
+];
+
+/// The other families, in the same sizes.
+fn families(sizes: [usize; 6]) -> Vec<(String, Value, &'static [Case])> {
+    let [_, hidden, _, layers, heads, _] = sizes;
+    let changes = [
+        json!({"model_type": "llama"}),
+        json!({"model_type": "mistral", "sliding_window": 48, "tie_word_embeddings": false}),
+        json!({"model_type": "qwen2"}),
+        json!({"model_type": "qwen3"}),
+        json!({"model_type": "gemma3_text", "sliding_window": 48, "sliding_window_pattern": 2}),
+        json!({"model_type": "gpt2", "n_embd": hidden, "n_layer": layers, "n_head": heads, "num_key_value_heads": null}),
+    ];
+    let described = |changes: Value| {
+        let mut config = llama(sizes, true);
+        changes.as_object().into_iter().flatten().for_each(|(field, value)| config[field] = value.clone());
+        (format!("a {} model of width {hidden}", config["model_type"].as_str().unwrap_or_default()), config, KINDS)
+    };
+    changes.map(described).into()
+}
+
 pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Result<Vec<Row>> {
     let both = [TECHNIQUES, VARIANTS].concat();
     let mut biased = llama([32000, 64, 170, 1, 2, 2], false);
     biased["attention_bias"] = true.into();
-    let models = [
-        ("a small model", llama([4000, 256, 680, 6, 8, 2], true), &both[..]),
-        ("a model that is mostly embeddings", biased, &both),
-        ("a wide model", llama([32000, 2048, 5632, 6, 32, 4], true), VARIANTS),
-        ("SmolLM2-135M's shapes, other jobs", llama([49152, 576, 1536, 30, 9, 3], true), VARIANTS),
-        ("SmolLM2-135M's shapes", llama([49152, 576, 1536, 30, 9, 3], true), TECHNIQUES),
+    let mut models = vec![
+        ("a small model".into(), llama([4000, 256, 680, 6, 8, 2], true), &both[..]),
+        ("a model that is mostly embeddings".into(), biased, &both),
     ];
+    models.extend(families(if options.quick { [2000, 128, 320, 2, 2, 1] } else { [32000, 768, 2048, 4, 6, 2] }));
+    if !options.quick {
+        models.extend([
+            ("a wide model".into(), llama([32000, 2048, 5632, 6, 32, 4], true), VARIANTS),
+            ("SmolLM2-135M's shapes, other jobs".into(), llama([49152, 576, 1536, 30, 9, 3], true), VARIANTS),
+            ("SmolLM2-135M's shapes".into(), llama([49152, 576, 1536, 30, 9, 3], true), TECHNIQUES),
+        ]);
+    }
     let (Some((program, first)), mut rows) = (options.command.split_first(), Vec::new()) else { return Ok(Vec::new()) };
-    for (model, config, cases) in &models[..if options.quick { 2 } else { models.len() }] {
+    for (model, config, cases) in &models {
         let workspace = tempfile::tempdir()?;
         let folder = workspace.path();
         synthetic::write_model(&folder.join("model"), config, 0)?;
@@ -70,17 +100,33 @@ pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Resul
             ensure!(output.status.success(), "tightfit {arguments}: {}", String::from_utf8_lossy(&output.stderr));
             Ok(serde_json::from_slice(&output.stdout)?)
         };
-        tightfit("quantize model --out packed")?;
-        for (case, flags) in *cases {
-            let base = if case.starts_with("stored") { "packed" } else { "model" };
-            let arguments = format!(
-                "train {base} --data rows.jsonl --eval-data tiny.jsonl --steps 2 --out out --overwrite {flags}"
-            );
-            let result = tightfit(&arguments)?;
+        let mut measure = |case: &str, arguments: &str| -> Result<()> {
+            let result = tightfit(arguments)?;
             let plan: Plan = serde_json::from_value(result["plan"].clone())?;
-            let (whole, step) = count(allocator, folder, &arguments, &plan, &result["settings"])?;
+            let (whole, step) = heap::Run { folder, arguments, plan: &plan, result: &result }.count(allocator)?;
             let row = Row::new(&format!("Training {model}"), case, heap_estimate(&plan), whole, step);
             rows.push(Row { process: process(&plan, &result), ..row });
+            Ok(())
+        };
+        tightfit("quantize model --out packed")?;
+        for (case, flags) in *cases {
+            let (base, out) = (
+                if case.starts_with("stored") { "packed" } else { "model" },
+                if flags.contains("full") { "whole" } else { "out" },
+            );
+            measure(
+                case,
+                &format!(
+                    "train {base} --data rows.jsonl --eval-data tiny.jsonl --steps 2 --out {out} --overwrite {flags}"
+                ),
+            )?;
+            if *cases == KINDS && out == "out" {
+                measure(
+                    "  generating with it",
+                    &format!("generate model --adapter out --max-tokens 4 --prompt {}", "w1,".repeat(200)),
+                )?;
+                measure("  merging it", "export model --adapter out --out merged --overwrite")?;
+            }
         }
     }
     Ok(rows)
@@ -95,38 +141,6 @@ fn heap_estimate(plan: &Plan) -> usize {
 /// `None` on a system that does not tell a process its peak.
 fn process(plan: &Plan, result: &Value) -> Option<Process> {
     let (planned_bytes, rss_bytes) = (plan.peak_bytes, result["peak_rss_bytes"].as_u64()? as usize);
-    let (error, tokens_per_second) = (error(planned_bytes, rss_bytes), result["tokens_per_second"].as_f64()?);
+    let (error, tokens_per_second) = (error(planned_bytes, rss_bytes), result["tokens_per_second"].as_f64());
     Some(Process { planned_bytes, rss_bytes, error, phase: plan.peak_phase, tokens_per_second })
-}
-
-/// Repeats the run that `arguments` made. Returns its usage, and that of its second step.
-fn count(
-    allocator: &CountingAllocator,
-    folder: &Path,
-    arguments: &str,
-    plan: &Plan,
-    settings: &Value,
-) -> Result<(Usage, Usage)> {
-    let words: Vec<_> = arguments.split(' ').collect();
-    let value = |flag| words.windows(2).rfind(|pair| pair[0] == flag).map(|pair| pair[1]);
-    let path = |flag| value(flag).map(|name| folder.join(name)).context("every run names its files");
-    let (model, out) = (path("train")?, path("--out")?);
-    let tokenizer = Tokenizer::load(&model, synthetic::WORDS)?;
-    let data = Dataset::read(&path("--data")?, &tokenizer, plan.job.seq_len, None)?.0;
-    let eval_rows = value("--eval-rows").map(str::parse).transpose()?;
-    let held_out = Dataset::read(&path("--eval-data")?, &tokenizer, plan.job.seq_len, eval_rows)?.0;
-    let curriculum =
-        Curriculum::new(&data, Some(&held_out), serde_json::from_value(settings.clone())?, plan.job.batch_size())?;
-
-    let (step, whole) = allocator.measure(|| {
-        let checkpoint = Checkpoint::open(&model)?;
-        let mut trainer = Trainer::new(&checkpoint, plan, curriculum, &out)?;
-        trainer.step()?;
-        let (second, step) = allocator.measure(|| trainer.step());
-        second?;
-        trainer.evaluate(&mut |_| {})?;
-        trainer.save(&out, "synthetic")?;
-        anyhow::Ok(step)
-    });
-    Ok((whole, step?))
 }
