@@ -46,7 +46,7 @@ fn in_rounds(rounds: u8, commands: &mut [Command]) -> Result<Vec<Vec<Value>>> {
     Ok(results)
 }
 
-fn figures(results: &[Value], pointer: &str) -> Result<Vec<f64>> {
+pub fn figures(results: &[Value], pointer: &str) -> Result<Vec<f64>> {
     results
         .iter()
         .map(|result| {
@@ -56,7 +56,7 @@ fn figures(results: &[Value], pointer: &str) -> Result<Vec<f64>> {
 }
 
 /// The median of the rounds' ratios, and their range.
-fn compared(ours: &[f64], theirs: &[f64]) -> String {
+pub fn compared(ours: &[f64], theirs: &[f64]) -> String {
     let ratios = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs);
     let (low, high) = ratios.clone().fold((f64::MAX, 0.0f64), |(low, high), ratio| (low.min(ratio), high.max(ratio)));
     format!("{} ({low:.2} to {high:.2})", ratio(median(ratios)))

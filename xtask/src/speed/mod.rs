@@ -3,6 +3,7 @@
 mod jobs;
 mod kernels;
 mod machine;
+mod streaming;
 
 use std::hint::black_box;
 use std::path::PathBuf;
@@ -29,6 +30,9 @@ pub struct Options {
     /// Run only this part. The others download SmolLM2-135M-Instruct
     #[arg(long)]
     only: Option<Part>,
+    /// Instead, time a step with streamed and with resident weights, on a folder from make-model
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["only", "peers"])]
+    streaming: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -58,6 +62,9 @@ pub fn run(options: &Options) -> Result<()> {
     let (peak, bandwidth) = (median((0..41).map(|_| machine::peak())), machine::bandwidth());
     let (threads, isa) = (rayon::current_num_threads(), Isa::current().name());
     println!("{threads} threads, {isa}: FMA peak {peak:.0} GFLOP/s, memory {bandwidth:.0} GB/s\n");
+    if let Some(model) = &options.streaming {
+        return streaming::run(model, options.rounds);
+    }
     let (folder, is_wanted) = (tempfile::tempdir()?, |part| options.only.is_none_or(|only| only == part));
     if is_wanted(Part::Kernels) {
         kernels::run(options.peers)?;

@@ -1,0 +1,97 @@
+//! A command's work done again in this process, where the allocator counts it.
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tightfit_model::{Base, Checkpoint};
+use tightfit_planner::{Format, Plan, Task};
+use tightfit_trainer::{
+    Curriculum, Dataset, FineTuned, Quiz, Tokenizer, Trainer, load_adapters, prepare_for_generation,
+};
+use tightfit_transformer::{AdapterRoom, Generator, Sampling};
+
+use crate::{CountingAllocator, Usage, synthetic};
+
+/// A run of the command in `folder`.
+pub(super) struct Run<'a> {
+    pub folder: &'a Path,
+    pub arguments: &'a str,
+    pub plan: &'a Plan,
+    pub result: &'a Value,
+}
+
+impl Run<'_> {
+    /// The word after the last `flag`.
+    fn value(&self, flag: &str) -> Option<&str> {
+        self.arguments
+            .split(' ')
+            .zip(self.arguments.split(' ').skip(1))
+            .filter(|(word, _)| *word == flag)
+            .last()
+            .map(|pair| pair.1)
+    }
+
+    fn path(&self, flag: &str) -> Result<PathBuf> {
+        self.value(flag).map(|name| self.folder.join(name)).context("every run names its files")
+    }
+
+    /// Its usage, and that of one step or token.
+    pub fn count(&self, allocator: &CountingAllocator) -> Result<(Usage, Usage)> {
+        if self.plan.job.task == Task::Train {
+            return self.train(allocator);
+        }
+        let (step, whole) = allocator.measure(|| self.use_adapter(allocator));
+        Ok((whole, step?))
+    }
+
+    fn train(&self, allocator: &CountingAllocator) -> Result<(Usage, Usage)> {
+        let (model, out, job) = (self.path("train")?, self.path("--out")?, &self.plan.job);
+        let tokenizer = Tokenizer::load(&model, synthetic::WORDS)?;
+        let data = Dataset::read(&self.path("--data")?, &tokenizer, job.seq_len, None)?.0;
+        let eval_rows = self.value("--eval-rows").map(str::parse).transpose()?;
+        let (held_out, vocabulary) =
+            (Dataset::read(&self.path("--eval-data")?, &tokenizer, job.seq_len, eval_rows)?.0, tokenizer.vocabulary());
+        let (settings, quiz) =
+            (serde_json::from_value(self.result["settings"].clone())?, Quiz::new(&held_out, Some(&data), &vocabulary));
+        let curriculum = Curriculum::new(&data, Some(&held_out), settings, job.batch_size())?.with_quiz(quiz.as_ref());
+
+        let (step, whole) = allocator.measure(|| {
+            let checkpoint = Checkpoint::open(&model)?;
+            let mut trainer = Trainer::new(&checkpoint, self.plan, curriculum, &out)?;
+            trainer.step()?;
+            let (second, step) = allocator.measure(|| trainer.step());
+            second?;
+            trainer.evaluate(&mut |_| {})?;
+            trainer.accuracy(&mut |_| {})?;
+            trainer.save(&out, &model.to_string_lossy())?;
+            anyhow::Ok(step)
+        });
+        Ok((whole, step?))
+    }
+
+    fn use_adapter(&self, allocator: &CountingAllocator) -> Result<Usage> {
+        let (checkpoint, job) = (Checkpoint::open(&self.folder.join("model"))?, &self.plan.job);
+        let architecture = checkpoint.architecture();
+        let (storage, mut adapters) =
+            (job.storage(architecture)?, load_adapters(&self.path("--adapter")?, architecture)?);
+        let Some(shape) = self.plan.generation_shape else {
+            FineTuned::new(&checkpoint, storage, &adapters).write_merged(
+                &self.path("--out")?,
+                Format::F32,
+                &[],
+                &mut || {},
+            )?;
+            return Ok(Usage::default());
+        };
+        let mut weights = Base::load(&checkpoint, &storage, self.plan.tactics.streamed, self.folder)?;
+        prepare_for_generation(architecture, &mut weights, &mut adapters)?;
+        let capacity = shape.capacity(job.threads).with_adapters(AdapterRoom::of(&adapters));
+        let mut generator = Generator::new(architecture, &mut weights, &adapters, capacity)?;
+        let prompt: Vec<u32> = serde_json::from_value(self.result["prompt_token_ids"].clone())?;
+        let (done, step) =
+            allocator.measure(|| generator.generate(&prompt, &Sampling::default(), |_| ControlFlow::Break(())));
+        Ok(done.map(|()| step)?)
+    }
+}
