@@ -2,16 +2,22 @@
 
 use ndarray::{ArrayView2, Axis, s};
 
-use super::matrix::Matrix;
-use super::rows::{Rows, with_rows};
+use super::matrix::{Matrix, Source};
+use super::rows::{NibbleRows, Rows, with_rows};
 use super::{DEPTH, panel_index};
 use crate::simd::{Floats, LANES, Line, Simd};
+use crate::tensor::NibbleBlocks;
 
 const STAGED_LINES: usize = DEPTH / LANES;
 
 /// Fills `panel` with `rhs`, which has at most `DEPTH` rows and `PANEL_WIDTH` columns.
 #[inline(always)]
 pub(super) fn pack_panel<S: Simd>(s: S, rhs: Matrix<'_>, panel: &mut [Line], staging: &mut [Line]) {
+    if let Source::Packed(window) = rhs.0
+        && let Some(rows) = window.nibble_rows().filter(|_| window.transposed)
+    {
+        return pack_nibbles(s, rows, panel);
+    }
     with_rows!(rhs, |rows| pack_straight(s, rows, panel), pack_transposed(s, rows, panel, staging));
 }
 
@@ -24,6 +30,29 @@ fn pack_straight<S: Simd>(s: S, source: impl Rows, panel: &mut [Line]) {
             k,
             #[inline(always)]
             |line, values| panel[panel_index::<S>(depth, k, line)] = values.to_array(),
+        );
+    }
+}
+
+/// [`pack_transposed`] for the usual 4-bit weights.
+#[inline(always)]
+fn pack_nibbles<S: Simd>(s: S, NibbleRows(window, blocks): NibbleRows<'_>, panel: &mut [Line]) {
+    let (depth, start) = (window.columns, |row: usize| window.start + row * window.pitch);
+    for (line, first) in (0..window.rows).step_by(LANES).enumerate() {
+        for row in first + LANES..first + 2 * LANES {
+            blocks.prefetch(s, start(row), depth);
+        }
+        blocks.decode_across::<S, { DEPTH / NibbleBlocks::RUN }>(
+            s,
+            (first..window.rows).map(start),
+            depth,
+            #[inline(always)]
+            |k, values| {
+                let out = &mut panel[panel_index::<S>(depth, k, line)..][..=7 * S::TILE_VECTORS];
+                for (step, values) in values.iter().enumerate() {
+                    out[step * S::TILE_VECTORS] = values.to_array();
+                }
+            },
         );
     }
 }

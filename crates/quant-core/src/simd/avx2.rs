@@ -166,6 +166,18 @@ impl Simd for Avx2 {
             [self.look_up_planes(levels, high), self.look_up_planes(levels, low)]
         }
 
+        fn raw_decode_lanes(self, levels: &Levels, words: Raw) -> [Raw; 8] {
+            const BY_BYTE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+            let mut vectors = [words; 8];
+            for h in 0..2 {
+                let nibbles = self.raw_decode_shuffled(levels, &cast(_mm256_shuffle_epi8(cast(words[h]), cast([BY_BYTE; 2]))));
+                for (k, vector) in vectors.iter_mut().enumerate() {
+                    vector[h] = nibbles[k % 2].as_flattened()[k / 2];
+                }
+            }
+            vectors
+        }
+
         fn raw_to_u8(self, a: Raw) -> [u8; 16] {
             let [low, high]: [__m128i; 2] = cast(self.raw_to_u16(a));
             cast(_mm_packus_epi16(low, high))

@@ -110,6 +110,16 @@ pub trait Simd: Copy + Send + Sync {
         place
     }
 
+    /// Each lane of `words` is eight codes, as four bytes hold them. Vector `k` has the level of each lane's code `k`.
+    #[inline(always)]
+    fn raw_decode_lanes(self, levels: &Levels, words: Self::Raw) -> [Self::Raw; 8] {
+        let (table, mut vectors) = (self.raw_load(bytemuck::must_cast_ref(&levels.floats)), [words; 8]);
+        for (k, vector) in (0..).zip(&mut vectors) {
+            *vector = self.lookup(table, self.shift_right(words, 4 * (k ^ 1)));
+        }
+        vectors
+    }
+
     /// Hints that the byte at `address`, which need not be valid, will be read soon.
     #[inline(always)]
     fn prefetch(self, _address: usize) {}

@@ -92,6 +92,16 @@ impl<S: Simd> Floats<S> {
         [Self::new(s, a), Self::new(s, b), Self::new(s, c), Self::new(s, d)]
     }
 
+    /// Takes each lane's bits as eight codes. Vector `k` has the level of each lane's code `k`.
+    #[inline(always)]
+    pub fn decode_lanes(self, levels: &Levels) -> [Self; 8] {
+        let (raw, mut vectors) = (self.s.raw_decode_lanes(levels, self.raw), [self; 8]);
+        for k in 0..8 {
+            vectors[k].raw = raw[k];
+        }
+        vectors
+    }
+
     #[inline(always)]
     pub fn to_array(self) -> Line {
         bytemuck::must_cast(self.s.raw_store(self.raw))

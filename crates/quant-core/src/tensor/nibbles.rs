@@ -2,7 +2,7 @@
 
 use super::PackedTensor;
 use super::scales::Scales;
-use crate::simd::{Floats, LANES, Levels, Line, Simd};
+use crate::simd::{Floats, LANES, Levels, Line, Simd, padded};
 use crate::{Part, Symmetry};
 
 /// Symmetric 4-bit codes in blocks whose length is a power of two.
@@ -64,6 +64,46 @@ impl NibbleBlocks<'_> {
             total = sum.mul_add(s.splat(self.scales.get((first + 2 * step) >> self.shift)), total);
         }
         total.sum()
+    }
+
+    /// Decodes `len` values, at most `MOST_RUNS` runs, from each of up to sixteen `starts` into one lane each. `sink` is
+    /// given eight vectors at a time, with the place of the first. It is the codes that are transposed, being smaller.
+    #[inline(always)]
+    pub fn decode_across<S: Simd, const MOST_RUNS: usize>(
+        &self,
+        s: S,
+        starts: impl Iterator<Item = usize>,
+        len: usize,
+        mut sink: impl FnMut(usize, [Floats<S>; 8]),
+    ) {
+        let (runs, mut codes, mut scales) = (len / Self::RUN, [&[][..]; LANES], [[0.0; LANES]; MOST_RUNS]);
+        for (lane, start) in (0..LANES).zip(starts) {
+            let (first, mut scale) = (start / Self::RUN, 0.0);
+            codes[lane] = self.runs[first..][..runs].as_flattened();
+            for (run, scales) in (first..).zip(&mut scales[..runs]) {
+                if run == first || run & ((1 << self.shift) - 1) == 0 {
+                    scale = self.scales.get(run >> self.shift);
+                }
+                scales[lane] = scale;
+            }
+        }
+        for (square, scales) in scales[..runs].chunks(4).enumerate() {
+            let mut rows = [s.splat(0.0); LANES];
+            for lane in 0..LANES {
+                let bytes = codes[lane].get(64 * square..).unwrap_or_default();
+                rows[lane] = match bytes.first_chunk() {
+                    Some(whole) => Floats::from_f32(s, whole),
+                    None => Floats::from_f32(s, &padded(bytes, 0)),
+                };
+            }
+            for (number, words) in Floats::transpose(rows)[..4 * scales.len()].iter().enumerate() {
+                let (mut values, scale) = (words.decode_lanes(self.levels), s.load(&scales[number / 4]));
+                for value in &mut values {
+                    *value = value.mul_add(scale, s.splat(0.0));
+                }
+                sink(128 * square + 8 * number, values);
+            }
+        }
     }
 
     /// As [`PackedTensor::decode`], where `start` and `len` are multiples of [`RUN`](Self::RUN).

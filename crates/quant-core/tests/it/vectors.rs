@@ -20,6 +20,12 @@ fn exact_results<S: Simd>(s: S, a: &Line, b: &Line, bytes: &[u8; 32]) -> (Vec<[u
     floats.extend([Floats::from_bf16(s, bytes), Floats::from_f16(s, bytes).max(s.splat(-1e9))]);
     floats.extend(Floats::decode_nibbles(s, &Levels::new(a.to_array()), short));
     floats.extend([a.min(s.splat(f32::NAN)), s.splat(f32::NAN).min(a), a.max(s.splat(f32::NAN))]);
+    floats.extend(b.decode_lanes(&Levels::new(a.to_array())));
+    let (shuffled, mut in_order) = (Floats::decode_shuffled(s, &Levels::new(a.to_array()), bytes), [[0.0; 16]; 4]);
+    for place in 0..64 {
+        in_order.as_flattened_mut()[S::shuffled_from(place)] = shuffled[place / 16].to_array()[place % 16];
+    }
+    floats.extend(in_order.iter().map(|line| s.load(line)));
     floats.extend(Floats::transpose(square));
     let mut ints = vec![i + j, i * j, i & j, i ^ j, i << 5, i >> 7, a.round(), Random::new(1).lanes(s, 48)];
     ints.extend([
