@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tightfit_bench::synthetic;
 use tightfit_model::Checkpoint;
 use tightfit_planner::{Ceiling, Job, Method, Optimizer, Planner};
-use tightfit_trainer::{Curriculum, Dataset, Length, Settings, Tokenizer, Trainer};
+use tightfit_trainer::{Curriculum, Dataset, Length, Reading, Settings, Tokenizer, Trainer};
 
 use crate::chart::{self, Series};
 
@@ -33,23 +33,27 @@ pub struct Options {
     svg: PathBuf,
 }
 
-fn byte_rows(text: &[u8]) -> Dataset {
+fn byte_rows(text: &[u8]) -> Result<Dataset> {
     let mut data = Dataset::default();
     for window in text.chunks_exact(WINDOW) {
-        data.push_row(window.iter().map(|&byte| (byte.into(), true)));
+        data.push_row(window.iter().map(|&byte| (byte.into(), true)))?;
     }
-    data
+    Ok(data)
 }
 
 impl Options {
     fn datasets(&self) -> Result<[Dataset; 2]> {
         let Some((model, eval_data)) = self.model.as_ref().zip(self.eval_data.as_ref()) else {
             let text = std::fs::read(&self.data).with_context(|| format!("cannot read {}", self.data.display()))?;
-            return Ok(<[_; 2]>::from(text.split_at(text.len() / 20 * 19)).map(byte_rows));
+            let (trained, held_out) = text.split_at(text.len() / 20 * 19);
+            return Ok([byte_rows(trained)?, byte_rows(held_out)?]);
         };
         let tokenizer = Tokenizer::load(model, Checkpoint::open(model)?.architecture().dimensions().vocabulary)?;
-        let read =
-            |path: &Path, rows| Dataset::read(path, &tokenizer, Job::default().seq_len, rows).map(|(data, _)| data);
+        let read = |path: &Path, rows| {
+            let mut reading = Reading::new(Job::default().seq_len);
+            reading.max_rows = rows;
+            Dataset::read(path, &tokenizer, &reading).map(|(data, _)| data)
+        };
         Ok([read(&self.data, None)?, read(eval_data, Some(16))?])
     }
 

@@ -14,7 +14,7 @@ mod subject;
 
 use std::ffi::OsString;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 
 use args::{Arguments, Command};
 
@@ -48,19 +48,29 @@ impl std::fmt::Display for Refusal {
 impl std::error::Error for Refusal {}
 
 /// Runs the command, whose name is the first argument, and returns its exit code: 0 done, 1 failed, 2 bad usage,
-/// 3 will not fit.
+/// 3 will not fit, and 128 plus its number if a signal stopped training.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    let arguments = match Arguments::try_parse_from(arguments) {
-        Ok(arguments) => arguments,
+    let words = match args::config::expand(arguments.into_iter().map(Into::into).collect()) {
+        Ok(words) => words,
+        Err(error) => {
+            note!("error: {error:#}");
+            return BAD_USAGE;
+        }
+    };
+    let parsed = Arguments::command().try_get_matches_from(words);
+    let (arguments, matches) = match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
+        Ok(both) => both,
         Err(error) => {
             let _ = error.print();
             return if error.use_stderr() { BAD_USAGE } else { 0 };
         }
     };
+    let given = matches.subcommand().map_or(&matches, |(_, given)| given);
     process::return_large_blocks();
     let result = match &arguments.command {
         Command::Plan(options) => commands::plan::run(options, arguments.json),
-        Command::Train(options) => commands::train::run(options, arguments.json),
+        Command::Train(options) => commands::train::run(options, given, arguments.json),
+        Command::Data(options) => commands::data::run(options, arguments.json),
         Command::Quantize(options) => commands::quantize::run(options, arguments.json),
         Command::Eval(options) => commands::eval::run(options, arguments.json),
         Command::Generate(options) => commands::generate::run(options, arguments.json),

@@ -25,6 +25,7 @@ impl OutputFolder {
         if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
             bail!("another run is writing to {name}. Choose another --out");
         }
+        AtomicFile::remove_leftovers(path);
         if !overwrite && fs::read_dir(path).with_context(|| format!("cannot read {name}"))?.next().is_some() {
             bail!("{name} already exists and is not empty. Choose another --out, or pass --overwrite");
         }
@@ -56,4 +57,10 @@ pub fn check_file(path: &Path, overwrite: bool) -> Result<()> {
         bail!("{name} already exists. Choose another --out, or pass --overwrite");
     }
     Ok(AtomicFile::create(path).map(drop)?)
+}
+
+/// Where streamed weights and a large corpus's tokens go. `/tmp` is often in memory, which would defeat the purpose.
+pub fn spill_folder() -> PathBuf {
+    let on_disk = Path::new("/var/tmp");
+    if std::env::var_os("TMPDIR").is_none() && on_disk.is_dir() { on_disk.into() } else { std::env::temp_dir() }
 }

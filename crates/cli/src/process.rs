@@ -3,7 +3,7 @@
 use tightfit_planner::{Outline, Phase, Planner};
 
 /// The program's code, its libraries, and what the allocator keeps after tokenizing and downloading.
-const PROGRAM_BYTES: usize = 20 << 20;
+const PROGRAM_BYTES: usize = 24 << 20;
 /// Code that first runs, and so first becomes resident, after the plan is made.
 const LATER_BYTES: usize = 4 << 20;
 /// Linux sums its per-core counts of pages lazily, so two readings of one peak can differ.

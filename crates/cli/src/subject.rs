@@ -11,6 +11,7 @@ use tightfit_transformer::Adapters;
 
 use crate::args::{ModelOptions, RunOptions};
 use crate::commands::fitting;
+use crate::output::spill_folder;
 use crate::source::Source;
 use crate::{Refusal, process};
 
@@ -64,12 +65,6 @@ pub fn quantization(asked: Quantization, record: Option<&Record>, architecture: 
         .map_or(asked, |record| record.job.quantization)
 }
 
-/// Where streamed weights are packed. `/tmp` is often in memory, which would defeat the purpose.
-fn spill_folder() -> PathBuf {
-    let on_disk = Path::new("/var/tmp");
-    if std::env::var_os("TMPDIR").is_none() && on_disk.is_dir() { on_disk.into() } else { std::env::temp_dir() }
-}
-
 /// A subject whose plan fits.
 pub struct Planned {
     pub checkpoint: Checkpoint,
@@ -95,12 +90,17 @@ impl Subject {
     pub fn job(&self, task: Task, asked: Quantization, threads: usize) -> Job {
         let (mut job, record) = (Job::default(), self.record.as_ref());
         (job.task, job.threads, job.quantization) = (task, threads, quantization(asked, record, &self.architecture));
-        job.seq_len = record.map_or(job.seq_len, |record| record.job.seq_len);
+        job.seq_len = self.seq_len();
         job.dtype = record.and_then(|record| record.storage().floats);
         job
     }
 
-    /// The same for a job that runs the model.
+    /// As in training, or the default.
+    pub fn seq_len(&self) -> usize {
+        self.record.as_ref().map_or(Job::default().seq_len, |record| record.job.seq_len)
+    }
+
+    /// The [`job`](Self::job) of a command that runs the model.
     pub fn running_job(&self, task: Task, options: &RunOptions) -> Job {
         let mut job = self.job(task, options.base.quantization(), options.resources.threads.count());
         (job.dtype, job.streaming) = (options.base.floats(job.dtype), options.resources.streaming);

@@ -17,6 +17,8 @@ pub struct AtomicFile {
     file: BufWriter<NamedTempFile>,
 }
 
+const PARTIAL: &str = ".partial-";
+
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
@@ -26,8 +28,16 @@ impl AtomicFile {
     pub fn create(path: &Path) -> Result<Self, Error> {
         std::fs::create_dir_all(folder_of(path)).map_err(Error::writing(path))?;
         // `make_in` keeps the usual permissions; tempfile's own files are private.
-        let file = tempfile::Builder::new().prefix(".partial-").make_in(folder_of(path), |name| File::create_new(name));
+        let file = tempfile::Builder::new().prefix(PARTIAL).make_in(folder_of(path), |name| File::create_new(name));
         Ok(Self { path: path.into(), file: BufWriter::new(file.map_err(Error::writing(path))?) })
+    }
+
+    /// Removes what killed processes left unfinished in `folder`. No other may be writing there.
+    pub fn remove_leftovers(folder: &Path) {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL))
+            .for_each(|entry| _ = std::fs::remove_file(entry.path()));
     }
 
     /// Starts a file that holds `value` as indented JSON.

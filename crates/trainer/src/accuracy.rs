@@ -1,9 +1,9 @@
 //! Exact match of greedy answers. A loss can fall a long way with no answer right.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tightfit_planner::{Extent, Workload};
 use tightfit_transformer::{Generator, Sampling};
 
@@ -28,7 +28,7 @@ pub struct Quiz<'a> {
 }
 
 /// How many of a [`Quiz`]'s answers were right.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
     /// The rows that were asked.
@@ -41,7 +41,7 @@ pub struct Accuracy {
 }
 
 /// What [`Accuracy`] adds for labels.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LabelAccuracy {
     /// The share that always giving the commonest label would get right.
@@ -53,51 +53,58 @@ pub struct LabelAccuracy {
 }
 
 /// Each row's prompt and last answer, unless that was cut off before its stop token.
-fn questions<'a>(data: &'a Dataset, vocabulary: &'a Vocabulary) -> impl Iterator<Item = (Vec<u32>, Vec<u32>)> {
-    (0..data.rows()).filter_map(move |row| {
-        let start = data.row(row).take(data.inputs(row)).rposition(|(_, is_target)| !is_target)? + 1;
-        let mut prompt: Vec<u32> = data.row(row).map(|(id, _)| id).collect();
-        let mut answer = prompt.split_off(start);
-        answer.truncate(answer.iter().position(|&id| vocabulary.is_stop(id))?);
-        Some((prompt, answer))
-    })
+fn questions(data: &Dataset, vocabulary: &Vocabulary) -> impl Iterator<Item = Result<[Vec<u32>; 2], Error>> {
+    let split = |row: Vec<(u32, bool)>, inputs: usize| {
+        let start = row[..inputs].iter().rposition(|(_, is_target)| !is_target)? + 1;
+        let end = start + row[start..].iter().position(|&(id, _)| vocabulary.is_stop(id))?;
+        Some([0..start, start..end].map(|part| row[part].iter().map(|&(id, _)| id).collect()))
+    };
+    (0..data.rows()).filter_map(move |index| data.row(index).map(|row| split(row, data.inputs(index))).transpose())
 }
 
-/// The distinct answers, until there are too many to be labels.
-fn distinct<'a>(sets: impl Iterator<Item = &'a Dataset>, vocabulary: &'a Vocabulary) -> Option<Vec<String>> {
-    let mut labels: Vec<String> = Vec::new();
-    for (_, answer) in sets.flat_map(|data| questions(data, vocabulary)) {
-        let text = vocabulary.decode(&answer).trim().to_owned();
-        if let Err(place) = labels.binary_search(&text) {
-            labels.insert(place, text);
-        }
+/// The distinct answers, or none if they are too many or too long to be labels.
+fn distinct(sets: &[&Dataset], vocabulary: &Vocabulary) -> Result<Vec<String>, Error> {
+    let mut labels = BTreeSet::new();
+    for question in sets.iter().flat_map(|data| questions(data, vocabulary)) {
+        let [_, answer] = question?;
+        labels.insert(vocabulary.decode(&answer).trim().to_owned());
         if labels.len() > MOST_LABELS || answer.len() > SHORT {
-            return None;
+            return Ok(Vec::new());
         }
     }
-    Some(labels)
+    Ok(Vec::from_iter(labels))
 }
 
 impl<'a> Quiz<'a> {
     /// `None` unless `data` is conversations with short answers. They count as labels if their field is called that,
     /// or if they and those of `training` are few and repeat.
-    pub fn new(data: &'a Dataset, training: Option<&Dataset>, vocabulary: &'a Vocabulary) -> Option<Self> {
-        let lengths = questions(data, vocabulary).map(|(prompt, answer)| (prompt.len(), answer.len()));
-        let (longest_prompt, longest_answer) = lengths.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1)))?;
-        if data.kind == Kind::Text || longest_answer > SHORT {
-            return None;
+    pub fn new(
+        data: &'a Dataset,
+        training: Option<&Dataset>,
+        vocabulary: &'a Vocabulary,
+    ) -> Result<Option<Self>, Error> {
+        let (mut longest_prompt, mut longest_answer) = (0, 0);
+        for question in questions(data, vocabulary) {
+            let [prompt, answer] = question?;
+            (longest_prompt, longest_answer) = (longest_prompt.max(prompt.len()), longest_answer.max(answer.len()));
+            if !data.is_chat() || longest_answer > SHORT {
+                return Ok(None);
+            }
         }
-        let sets = || [data].into_iter().chain(training);
-        let repeat =
-            |labels: &Vec<String>| data.kind == Kind::Labels || 3 * labels.len() <= sets().map(Dataset::rows).sum();
-        let labels = distinct(sets(), vocabulary).filter(repeat).unwrap_or_default();
-        Some(Self { data, vocabulary, labels, longest_answer, context: longest_prompt + longest_answer + SLACK })
+        let sets = Vec::from_iter([data].into_iter().chain(training));
+        let mut labels = distinct(&sets, vocabulary)?;
+        if data.kind != Kind::Labels && 3 * labels.len() > sets.iter().map(|set| set.rows()).sum() {
+            labels.clear();
+        }
+        let context = longest_prompt + longest_answer + SLACK;
+        Ok((longest_prompt > 0).then_some(Self { data, vocabulary, labels, longest_answer, context }))
     }
 
     /// Asks every question. `progress` is told how many are done.
     pub fn mark(&self, generator: &mut Generator<'_>, progress: &mut dyn FnMut(usize)) -> Result<Accuracy, Error> {
         let (mut tally, mut invalid_answers, mut rows) = (BTreeMap::<String, (usize, usize)>::new(), 0, 0);
-        for (prompt, answer) in questions(self.data, self.vocabulary) {
+        for question in questions(self.data, self.vocabulary) {
+            let [prompt, answer] = question?;
             let expected = self.vocabulary.decode(&answer).trim().to_owned();
             let valid = if self.labels.is_empty() { std::slice::from_ref(&expected) } else { &self.labels };
             let given = self.ask(generator, &prompt, valid)?;

@@ -44,7 +44,7 @@ type Done<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> +
 
 /// Hands `done` every projection, quantized.
 pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done: &mut Done<'_>) -> Result<(), Error> {
-    let (architecture, batches) = (checkpoint.architecture(), batches(data));
+    let (architecture, batches) = (checkpoint.architecture(), batches(data)?);
     let tokens = batches.iter().map(Batch::tokens).max().ok_or(Error::NoTargets)?;
     let mut decoder = Decoder::new(architecture, Capacity::new(tokens, tokens, rayon::current_num_threads()))?;
     let passes = embed(checkpoint, &mut decoder, batches)?;
@@ -80,15 +80,15 @@ fn writes_to_stream(projection: Projection) -> bool {
 }
 
 /// Packs rows into passes.
-fn batches(data: &Dataset) -> Vec<Batch> {
+fn batches(data: &Dataset) -> Result<Vec<Batch>, Error> {
     let (mut batches, mut batch) = (Vec::new(), Batch::default());
     for row in 0..data.rows() {
-        batch.push_row(data.row(row).map(|(id, _)| (id, NO_TARGET)));
-        if row + 1 == data.rows() || batch.tokens() + data.row(row + 1).len() > PASS_TOKENS {
+        batch.push_row(data.row(row)?.into_iter().map(|(id, _)| (id, NO_TARGET)));
+        if row + 1 == data.rows() || batch.tokens() + data.counts(row + 1).0 > PASS_TOKENS {
             batches.push(std::mem::take(&mut batch));
         }
     }
-    batches
+    Ok(batches)
 }
 
 /// Starts each batch's streams, reading only the embeddings that it uses.

@@ -1,5 +1,24 @@
 use std::path::{Path, PathBuf};
 
+/// Where a row is in its file, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// The line on which it starts.
+    Line(usize),
+    /// Its number, in a file that is not text.
+    Row(usize),
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Line(number) => write!(f, "line {number}"),
+            Self::Row(number) => write!(f, "row {number}"),
+        }
+    }
+}
+
 /// Why data could not be prepared, or a run could not go on.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -23,8 +42,8 @@ pub enum Error {
     Decoder(#[from] tightfit_transformer::Error),
     #[error("{}: {problem}", path.display())]
     Content { path: PathBuf, problem: String },
-    #[error("{}, line {line}: {problem}", path.display())]
-    Row { path: PathBuf, line: usize, problem: String },
+    #[error("{}, {place}: {problem}", path.display())]
+    Row { path: PathBuf, place: Place, problem: String },
     #[error("--{option} is {value}, but must be {needed}")]
     Setting { option: &'static str, value: String, needed: &'static str },
     #[error("the loss or its gradient was not finite for {steps} steps in a row. Try a lower --lr")]

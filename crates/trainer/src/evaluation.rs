@@ -71,7 +71,7 @@ impl<'a> Passes<'a> {
         let (mut total, prefix) = (0.0, self.capacity.context());
         self.batch.remember(prefix);
         for row in 0..data.rows() {
-            data.add_to(&mut self.batch, row, if row == 0 { 0 } else { prefix });
+            data.add_to(&mut self.batch, row, if row == 0 { 0 } else { prefix })?;
             if row + 1 == data.rows() || self.batch.tokens() + data.inputs(row + 1) - prefix > self.capacity.tokens() {
                 total += self.decoder.loss(weights, adapters, &self.batch)?;
                 self.batch.clear();

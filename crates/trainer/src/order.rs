@@ -3,7 +3,7 @@
 use tightfit_planner::{Extent, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{Dataset, Error, Length, Quiz, Settings};
+use crate::{Dataset, Error, Fields, Length, Quiz, Settings};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -14,6 +14,7 @@ pub struct Curriculum<'a> {
     pub(crate) data: &'a Dataset,
     pub(crate) evaluation: Option<&'a Dataset>,
     pub(crate) quiz: Option<&'a Quiz<'a>>,
+    pub(crate) fields: Option<&'a Fields>,
     pub(crate) settings: Settings,
     batch_size: usize,
 }
@@ -33,12 +34,17 @@ impl<'a> Curriculum<'a> {
         if batch_size == 0 {
             return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
         }
-        Ok(Self { data, evaluation, quiz: None, settings, batch_size })
+        Ok(Self { data, evaluation, quiz: None, fields: None, settings, batch_size })
     }
 
     /// Adds questions to measure accuracy on.
     pub fn with_quiz(self, quiz: Option<&'a Quiz<'a>>) -> Self {
         Self { quiz, ..self }
+    }
+
+    /// Says how the data's fields were read, for the output's record.
+    pub fn with_fields(self, fields: &'a Fields) -> Self {
+        Self { fields: Some(fields), ..self }
     }
 
     /// Updates in one pass over the data.

@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
+use bytemuck::cast_slice_mut;
 use tightfit_lora::{Adapter, save_peft};
 use tightfit_model::{Base, Checkpoint, CheckpointWriter, Slots, WeightSource};
 use tightfit_optim4bit::half::bf16;
 use tightfit_optim4bit::{Adam, Group, Handle};
 use tightfit_planner::Recipe;
+use tightfit_store::Dtype;
 use tightfit_transformer::{Adapters, Gradients};
 
 use crate::adapters::starting_adapters;
@@ -17,7 +19,7 @@ pub(crate) struct Parameters {
     pub weights: Base,
     pub adapters: Adapters,
     pub gradients: Gradients,
-    optimizer: Adam,
+    pub optimizer: Adam,
     /// The group of the `B` matrices.
     faster: Group,
     /// For the adapters' tensors, in order.
@@ -59,6 +61,17 @@ impl Parameters {
             gradients.add_weight(spec);
         }
         Ok(Self { weights, adapters, gradients, optimizer, faster, adapter_handles, weight_handles })
+    }
+
+    /// Every trained tensor's type and bytes, in a fixed order.
+    pub fn trained_bytes(&mut self) -> impl Iterator<Item = (Dtype, &mut [u8])> {
+        let adapters = self.adapters.values_mut().flat_map(Adapter::tensors_mut);
+        let weights = self.weights.resident_mut().values_mut().zip(self.weight_handles.values());
+        let weights = weights.filter_map(|(weight, _)| match weight.floats_mut::<bf16>().is_some() {
+            true => Some((Dtype::Bf16, cast_slice_mut(weight.floats_mut::<bf16>()?))),
+            false => Some((Dtype::F32, cast_slice_mut(weight.floats_mut::<f32>()?))),
+        });
+        adapters.map(|values| (Dtype::F32, cast_slice_mut(values))).chain(weights)
     }
 
     /// Takes a step with the gradients, which must be finite, times `clip`.

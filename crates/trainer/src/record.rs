@@ -7,7 +7,7 @@ use tightfit_model::Storage;
 use tightfit_planner::{Job, Recipe};
 use tightfit_quant_core::{Format, Scheme};
 
-use crate::{Curriculum, Error, Settings};
+use crate::{Curriculum, Error, Fields, Settings};
 
 const FILE: &str = "tightfit.json";
 const VERSION: u64 = 1;
@@ -27,6 +27,8 @@ pub struct Record {
     pub settings: Settings,
     /// Whether the data was conversations, and not plain text.
     pub is_chat: bool,
+    /// How its rows became conversations, as far as the user said.
+    pub fields: Fields,
 }
 
 impl Record {
@@ -40,6 +42,7 @@ impl Record {
             job: recipe.job.clone(),
             settings: curriculum.settings,
             is_chat: curriculum.data.is_chat(),
+            fields: curriculum.fields.cloned().unwrap_or_default(),
         }
     }
 

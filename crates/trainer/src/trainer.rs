@@ -5,14 +5,15 @@ use std::path::Path;
 use tightfit_lora::Adapter;
 use tightfit_model::Checkpoint;
 use tightfit_optim4bit::{clip_factor, squared_norm};
-use tightfit_planner::{Plan, Recipe};
+use tightfit_planner::{Plan, Recipe, Streaming};
 use tightfit_quant_core::Random;
 use tightfit_transformer::{Generator, Gradients};
 
 use crate::evaluation::Passes;
 use crate::order::Order;
 use crate::parameters::Parameters;
-use crate::{Accuracy, Curriculum, Error, Evaluation, Record, prepare_for_generation};
+use crate::saved_run::State;
+use crate::{Accuracy, Curriculum, Error, Evaluation, Record, SavedRun, prepare_for_generation};
 
 /// Steps in a row that may be skipped before the run stops.
 const MOST_SKIPS: usize = 3;
@@ -94,13 +95,31 @@ impl<'a> Trainer<'a> {
         self.step_with(|_| {})
     }
 
+    /// Like [`step`](Self::step), but asks `should_stop` before each pass. If so, it changes nothing and returns `None`.
+    pub fn step_unless(&mut self, should_stop: &dyn Fn() -> bool) -> Result<Option<Step>, Error> {
+        self.take_step(|_| {}, should_stop)
+    }
+
     /// Like [`step`](Self::step), with `hook` run on the gradients between the backward pass and clipping.
     pub fn step_with(&mut self, hook: impl FnOnce(&mut Gradients)) -> Result<Option<Step>, Error> {
+        self.take_step(hook, &|| false)
+    }
+
+    fn take_step(
+        &mut self,
+        hook: impl FnOnce(&mut Gradients),
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<Option<Step>, Error> {
         let (settings, steps) = (self.curriculum.settings, self.curriculum.steps());
-        if self.steps_done == steps {
+        if self.steps_done >= steps {
             return Ok(None);
         }
-        let (loss, tokens) = self.accumulate()?;
+        let accumulated = self.accumulate(should_stop);
+        let Ok(Some((loss, tokens))) = accumulated else {
+            // A half-done update leaves gradients waiting in the cache.
+            self.passes = None;
+            return accumulated.map(|_| None);
+        };
         hook(&mut self.parameters.gradients);
 
         let gradient_norm =
@@ -112,38 +131,76 @@ impl<'a> Trainer<'a> {
         }
         self.steps_done += 1;
         self.skips = if skipped { self.skips + 1 } else { 0 };
-        if self.skips == MOST_SKIPS.min(steps) {
+        if self.skips >= MOST_SKIPS.min(steps) {
             return Err(Error::Diverged { steps: self.skips });
         }
         Ok(Some(Step { number: self.steps_done, loss, tokens, gradient_norm, learning_rate, skipped }))
     }
 
     /// Sets the gradients to those of the next update's mean loss. Returns that loss, and the update's tokens.
-    fn accumulate(&mut self) -> Result<(f64, usize), Error> {
+    fn accumulate(&mut self, should_stop: &dyn Fn() -> bool) -> Result<Option<(f64, usize)>, Error> {
         let passes = match &mut self.passes {
             Some(passes) => passes,
             none => none.insert(Passes::new(self.checkpoint.architecture(), self.recipe.training)?),
         };
         let (data, rows) = (self.curriculum.data, self.order.rows(self.steps_done));
-        let marks = || rows.iter().flat_map(|&row| data.row(row));
-        let scale = 1.0 / marks().filter(|(_, is_target)| *is_target).count() as f64;
+        let (tokens, targets) =
+            rows.iter().map(|&row| data.counts(row)).fold((0, 0), |sum, row| (sum.0 + row.0, sum.1 + row.1));
+        let scale = 1.0 / targets as f64;
         let Parameters { weights, adapters, gradients, .. } = &mut self.parameters;
         tightfit_quant_core::parallel::for_each(gradients.tensors_mut(), |gradient| gradient.fill(0.0));
         let (micro_batch, prefix) = (self.recipe.job.micro_batch.unwrap_or(1), self.recipe.training.context());
         let masks = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
         let mut loss = 0.0;
         for (number, pass) in rows.chunks(micro_batch).enumerate() {
+            if should_stop() {
+                return Ok(None);
+            }
             // The first pass caches the prefix for the others, and the last carries their gradients back through it.
             let runs_prefix = number == 0 || (number + 1) * micro_batch >= rows.len();
             passes.batch.clear();
             passes.batch.remember(if runs_prefix { prefix } else { 0 });
             for (place, &row) in pass.iter().enumerate() {
-                data.add_to(&mut passes.batch, row, if runs_prefix && place == 0 { 0 } else { prefix });
+                data.add_to(&mut passes.batch, row, if runs_prefix && place == 0 { 0 } else { prefix })?;
                 passes.batch.drop_out(masks.fork(row as u64));
             }
             loss += passes.decoder.accumulate(weights, adapters, &passes.batch, scale as f32, gradients)?;
         }
-        Ok((loss * scale, marks().count()))
+        Ok(Some((loss * scale, tokens)))
+    }
+
+    /// The updates made so far, by this trainer and by any run that it resumed.
+    pub fn steps_done(&self) -> usize {
+        self.steps_done
+    }
+
+    /// Writes a checkpoint into `folder`, with the caller's own `notes`. Any earlier one stays until this is whole.
+    pub fn save_run(&mut self, folder: &Path, notes: serde_json::Value) -> Result<(), Error> {
+        self.passes = None;
+        let (base, data) = (self.checkpoint.fingerprint()?, self.curriculum.data.fingerprint());
+        // The result does not depend on the machine, and so neither does the file.
+        let mut job = self.recipe.job.clone();
+        (job.threads, job.streaming, job.checkpointing) = (1, Streaming::Auto, false);
+        let state = State {
+            steps_done: self.steps_done,
+            skips: self.skips,
+            base,
+            data,
+            job,
+            settings: self.curriculum.settings,
+            notes,
+        };
+        SavedRun::write(folder, &state, &mut self.parameters)
+    }
+
+    /// Goes on from a checkpoint of the same run. After an error in reading it, the trainer is of no use.
+    pub fn resume(&mut self, saved: &SavedRun) -> Result<(), Error> {
+        let Curriculum { data, settings, .. } = &self.curriculum;
+        saved.check(&self.recipe.job, settings, self.checkpoint.fingerprint()?, data.fingerprint())?;
+        self.passes = None;
+        saved.read_into(&mut self.parameters)?;
+        (self.steps_done, self.skips) = (saved.state.steps_done, saved.state.skips);
+        Ok(())
     }
 
     /// Evaluates the curriculum's held-out data, if it has any. `progress` is told how many rows are done.

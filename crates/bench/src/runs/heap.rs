@@ -8,7 +8,7 @@ use serde_json::Value;
 use tightfit_model::{Base, Checkpoint};
 use tightfit_planner::{Format, Plan, Task};
 use tightfit_trainer::{
-    Curriculum, Dataset, FineTuned, Quiz, Tokenizer, Trainer, load_adapters, prepare_for_generation,
+    Curriculum, Dataset, FineTuned, Quiz, Reading, Tokenizer, Trainer, load_adapters, prepare_for_generation,
 };
 use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
@@ -49,12 +49,13 @@ impl Run<'_> {
     fn train(&self, allocator: &CountingAllocator) -> Result<(Usage, Usage)> {
         let (model, out, job) = (self.path("train")?, self.path("--out")?, &self.plan.job);
         let tokenizer = Tokenizer::load(&model, synthetic::WORDS)?;
-        let data = Dataset::read(&self.path("--data")?, &tokenizer, job.seq_len, None)?.0;
-        let eval_rows = self.value("--eval-rows").map(str::parse).transpose()?;
+        let mut reading = Reading::new(job.seq_len);
+        let data = Dataset::read(&self.path("--data")?, &tokenizer, &reading)?.0;
+        reading.max_rows = self.value("--eval-rows").map(str::parse).transpose()?;
         let (held_out, vocabulary) =
-            (Dataset::read(&self.path("--eval-data")?, &tokenizer, job.seq_len, eval_rows)?.0, tokenizer.vocabulary());
+            (Dataset::read(&self.path("--eval-data")?, &tokenizer, &reading)?.0, tokenizer.vocabulary());
         let (settings, quiz) =
-            (serde_json::from_value(self.result["settings"].clone())?, Quiz::new(&held_out, Some(&data), &vocabulary));
+            (serde_json::from_value(self.result["settings"].clone())?, Quiz::new(&held_out, Some(&data), &vocabulary)?);
         let curriculum = Curriculum::new(&data, Some(&held_out), settings, job.batch_size())?.with_quiz(quiz.as_ref());
 
         let (step, whole) = allocator.measure(|| {

@@ -1,6 +1,8 @@
 //! The command line.
 
+pub mod config;
 mod job;
+mod reading;
 mod training;
 mod using;
 
@@ -11,7 +13,8 @@ use clap::{Args, Parser, Subcommand};
 use tightfit_planner::{Job, Runtime, Sharding};
 
 use job::{BaseOptions, JobOptions, Threads};
-use training::SettingsOptions;
+use reading::ReadingOptions;
+pub use training::{SavingOptions, TrainOptions};
 pub use using::{EvalOptions, ExportOptions, GenerateOptions, ModelOptions, RunOptions, Target};
 
 /// Fine-tunes language models in the memory you have, and tells you the number before you start.
@@ -34,6 +37,8 @@ pub struct Arguments {
 pub enum Command {
     /// Say how much memory a run needs at most, and whether it fits
     Plan(Box<PlanOptions>),
+    /// Show which tokens of a data file are trained, and how long its rows are
+    Data(DataOptions),
     /// Fine-tune a model and write a PEFT adapter or a whole model
     Train(Box<TrainOptions>),
     /// Measure a model's loss on a data file, and its accuracy if the answers are short
@@ -87,34 +92,22 @@ pub struct PlanOptions {
 }
 
 #[derive(Args)]
-pub struct TrainOptions {
-    /// A Hugging Face id or a model's folder; or an adapter's folder, to train it further
+pub struct DataOptions {
+    /// A Hugging Face id, a model's folder, or the output of a training run. No weights are downloaded
     pub model: String,
-    /// Train this PEFT adapter further. It decides the targets, ranks and alphas
-    #[arg(long, value_name = "DIR")]
-    pub adapter: Option<PathBuf>,
-    /// Training data: JSONL, or plain text in a .txt file
+    /// JSONL, JSON, CSV, TSV, Parquet, or plain text in a .txt file
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
-    /// The folder for the adapter, or with --method full for the model
-    #[arg(long, value_name = "DIR")]
-    pub out: PathBuf,
-    /// Write into --out even if it is not empty
-    #[arg(long)]
-    pub overwrite: bool,
-    /// Held-out data, evaluated before and after training
-    #[arg(long, value_name = "FILE")]
-    pub eval_data: Option<PathBuf>,
-    /// Evaluate only the first N rows
-    #[arg(long, value_name = "N", requires = "eval_data")]
-    pub eval_rows: Option<NonZeroUsize>,
-    /// Do not generate answers to measure exact match
-    #[arg(long)]
-    pub no_accuracy: bool,
+    /// The most tokens in a row [default: as in training, or 512]
+    #[arg(long, value_name = "N")]
+    pub seq_len: Option<usize>,
+    /// How many rows to show
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub rows: usize,
     #[command(flatten)]
-    pub settings: SettingsOptions,
+    pub threads: Threads,
     #[command(flatten)]
-    pub job: JobOptions,
+    pub reading: ReadingOptions,
 }
 
 #[derive(Args)]
@@ -127,7 +120,7 @@ pub struct QuantizeOptions {
     /// Write into --out even if it is not empty
     #[arg(long)]
     pub overwrite: bool,
-    /// Choose codes and scales to keep the model's outputs close on this data: JSONL, or plain text in a .txt file
+    /// Choose codes and scales to keep the model's outputs close on this data
     #[arg(long, value_name = "FILE")]
     pub calibrate: Option<PathBuf>,
     /// Use about this many of its tokens, in rows spread over the file
@@ -140,4 +133,6 @@ pub struct QuantizeOptions {
     pub base: BaseOptions,
     #[command(flatten)]
     pub threads: Threads,
+    #[command(flatten)]
+    pub reading: ReadingOptions,
 }

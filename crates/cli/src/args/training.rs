@@ -1,9 +1,97 @@
-//! The options of training that do not affect its memory.
+//! The options of `train`, apart from those of its job.
 
-use clap::{Args, ValueEnum};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, ValueEnum};
 use tightfit_model::Architecture;
 use tightfit_planner::Method;
 use tightfit_trainer::{Length, Schedule, Settings};
+
+use super::job::JobOptions;
+use super::reading::ReadingOptions;
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("held_out").args(["eval_data", "eval_split"]).multiple(true)))]
+pub struct TrainOptions {
+    /// A Hugging Face id or a model's folder; or an adapter's folder, to train it further
+    #[arg(required_unless_present = "config_model")]
+    model: Option<String>,
+    /// The same, from a file of settings
+    #[arg(long = "model", hide = true)]
+    config_model: Option<String>,
+    /// Take options from this TOML file, such as a run's train.toml. Those given here come first
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Train this PEFT adapter further. It decides the targets, ranks and alphas
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    /// Training data: JSONL, JSON, CSV, TSV, Parquet, or plain text in a .txt file
+    #[arg(long, value_name = "FILE")]
+    pub data: PathBuf,
+    /// The folder for the adapter, or with --method full for the model
+    #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
+    pub out: Option<PathBuf>,
+    /// Write into --out even if it is not empty
+    #[arg(long)]
+    pub overwrite: bool,
+    /// Show the plan and an estimate of the time, and stop. No weights are downloaded
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Held-out data, evaluated before and after training
+    #[arg(long, value_name = "FILE")]
+    pub eval_data: Option<PathBuf>,
+    /// Evaluate only the first N rows of it
+    #[arg(long, value_name = "N", requires = "eval_data")]
+    pub eval_rows: Option<NonZeroUsize>,
+    /// Instead, hold out this share of --data, or this many rows
+    #[arg(long, value_name = "AMOUNT", conflicts_with_all = ["eval_data", "eval_rows"])]
+    pub eval_split: Option<f64>,
+    /// Do not generate answers to measure exact match
+    #[arg(long)]
+    pub no_accuracy: bool,
+    #[command(flatten)]
+    pub saving: SavingOptions,
+    #[command(flatten)]
+    pub reading: ReadingOptions,
+    #[command(flatten)]
+    pub settings: SettingsOptions,
+    #[command(flatten)]
+    pub job: JobOptions,
+}
+
+impl TrainOptions {
+    pub fn model(&self) -> &str {
+        self.model.as_deref().or(self.config_model.as_deref()).unwrap_or_default()
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Along the way")]
+pub struct SavingOptions {
+    /// Also evaluate every N steps
+    #[arg(long, value_name = "N", requires = "held_out")]
+    pub eval_every: Option<NonZeroUsize>,
+    /// Keep the output with the lowest evaluation loss, not the last
+    #[arg(long, requires = "eval_every")]
+    pub keep_best: bool,
+    /// Save a checkpoint every N steps
+    #[arg(long, value_name = "N")]
+    pub save_every: Option<NonZeroUsize>,
+    /// Save one after this many minutes without
+    #[arg(long, value_name = "MINUTES", default_value_t = 10.0, value_parser = minutes)]
+    pub save_minutes: f64,
+    /// Save none, not even at the end
+    #[arg(long, conflicts_with_all = ["save_every", "save_minutes", "resume"])]
+    pub no_checkpoints: bool,
+    /// Go on from the checkpoint in --out, or start afresh if there is none
+    #[arg(long)]
+    pub resume: bool,
+}
+
+fn minutes(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&minutes| minutes >= 0.0).ok_or("give a number of minutes, such as 10 or 0.5")
+}
 
 #[derive(Args)]
 #[command(next_help_heading = "Training options")]

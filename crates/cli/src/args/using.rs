@@ -8,6 +8,7 @@ use tightfit_model::GgufType;
 use tightfit_transformer::Sampling;
 
 use super::job::{BaseOptions, QuantOptions, Resources, Threads, size};
+use super::reading::ReadingOptions;
 
 #[derive(Args)]
 pub struct ModelOptions {
@@ -30,7 +31,7 @@ pub struct RunOptions {
 pub struct EvalOptions {
     #[command(flatten)]
     pub model: ModelOptions,
-    /// JSONL, or plain text in a .txt file
+    /// JSONL, JSON, CSV, TSV, Parquet, or plain text in a .txt file
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
     /// Evaluate only the first N rows
@@ -44,6 +45,8 @@ pub struct EvalOptions {
     pub no_accuracy: bool,
     #[command(flatten)]
     pub run: RunOptions,
+    #[command(flatten)]
+    pub reading: ReadingOptions,
 }
 
 #[derive(Args)]
@@ -53,7 +56,7 @@ pub struct GenerateOptions {
     /// What to say to the model
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "data", conflicts_with_all = ["data", "out"])]
     pub prompt: Option<String>,
-    /// Answer every row of this JSONL file instead
+    /// Answer every row of this file instead
     #[arg(long, value_name = "FILE", requires = "out")]
     pub data: Option<PathBuf>,
     /// Where those rows go, as JSONL, each with its `prediction`
@@ -62,9 +65,6 @@ pub struct GenerateOptions {
     /// Replace --out if it exists
     #[arg(long)]
     pub overwrite: bool,
-    /// A system prompt
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub system: Option<String>,
     /// Continue the prompt as plain text [default for a model that has no chat template and was not trained to chat]
     #[arg(long, conflicts_with_all = ["chat", "system"])]
     pub raw: bool,
@@ -88,6 +88,8 @@ pub struct GenerateOptions {
     seed: u64,
     #[command(flatten)]
     pub run: RunOptions,
+    #[command(flatten)]
+    pub reading: ReadingOptions,
 }
 
 impl GenerateOptions {

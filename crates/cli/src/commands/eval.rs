@@ -19,11 +19,12 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
     job.seq_len = options.seq_len.unwrap_or(job.seq_len);
     job.validate(&subject.architecture)?;
     let tokenizer = subject.source.tokenizer(&subject.architecture)?;
-    let (data, data_report) =
-        super::read_data(&options.data, (&tokenizer, &subject.architecture), job.seq_len, options.eval_rows)?;
+    let mut reading = options.reading.reading(job.seq_len, options.reading.fields(subject.record.as_ref()));
+    reading.max_rows = options.eval_rows.map(usize::from);
+    let (data, data_report) = super::data::read_data(&options.data, (&tokenizer, &subject.architecture), &reading)?;
     let vocabulary = (data.is_chat() && !options.no_accuracy).then(|| tokenizer.vocabulary());
     drop(tokenizer);
-    let quiz = vocabulary.as_ref().and_then(|vocabulary| Quiz::new(&data, None, vocabulary));
+    let quiz = vocabulary.as_ref().map(|vocabulary| Quiz::new(&data, None, vocabulary)).transpose()?.flatten();
     let workload = quiz.as_ref().map_or(&data as &dyn Workload, |quiz| quiz);
     let planned = subject.plan(&job, &ceiling, (Some(workload), data.bytes()), json)?;
 
@@ -51,6 +52,7 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
             "target_tokens": result.target_tokens,
             "truncated_rows": data_report.truncated_rows,
             "dropped_rows": data_report.dropped_rows,
+            "skipped_rows": data_report.skipped_rows,
             "planned_peak_bytes": plan.peak_bytes,
             "peak_rss_bytes": process::peak_resident_bytes(),
         }));

@@ -73,6 +73,10 @@ impl Speaker<'_> {
 fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
     let sampling = options.sampling();
     sampling.validate().map_err(|error| Refusal::bad_usage(error.to_string()))?;
+    ensure!(
+        !options.reading.skips_bad_rows(),
+        Refusal::bad_usage("--skip-bad-rows does not apply, as generate answers every row")
+    );
     if let Some((data, out)) = options.data.as_ref().zip(options.out.as_ref()) {
         ensure!(
             out.canonicalize().ok().is_none_or(|out| data.canonicalize().ok() != Some(out)),
@@ -81,13 +85,15 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
         output::check_file(out, options.overwrite)?;
     }
     let (ceiling, subject) = (super::ceiling(options.run.resources.budget)?, Subject::open(&options.model)?);
-    let (tokenizer, system) = (subject.source.tokenizer(&subject.architecture)?, options.system.as_deref());
+    let (tokenizer, fields) =
+        (subject.source.tokenizer(&subject.architecture)?, options.reading.fields(subject.record.as_ref()));
+    let system = fields.system.as_deref();
     let is_chat = !options.raw && (options.chat || system.is_some() || subject.is_chat(&tokenizer));
     let single = options.prompt.as_ref().map(|text| tokenizer.encode_prompt(text, is_chat, system)).transpose()?;
     let rows = options
         .data
         .as_ref()
-        .map(|path| Prompt::read_all(path, &tokenizer, is_chat, system))
+        .map(|path| Prompt::read_all(path, &tokenizer, is_chat, &fields))
         .transpose()?
         .unwrap_or_default();
     let vocabulary = tokenizer.vocabulary();

@@ -17,8 +17,9 @@ pub fn run(options: &QuantizeOptions, json: bool) -> Result<()> {
 fn calibration_data(options: &QuantizeOptions, source: &Source) -> Result<Option<Dataset>> {
     let Some(path) = &options.calibrate else { return Ok(None) };
     let architecture = source.architecture()?;
-    let (data, _) = super::read_data(path, (&source.tokenizer(&architecture)?, &architecture), options.seq_len, None)?;
-    let sample = data.sample(options.calibration_tokens.into());
+    let reading = options.reading.reading(options.seq_len, options.reading.fields(None));
+    let (data, _) = super::data::read_data(path, (&source.tokenizer(&architecture)?, &architecture), &reading)?;
+    let sample = data.sample(options.calibration_tokens.into())?;
     note!("Calibrating on {} tokens in {} rows", count(sample.tokens()), count(sample.rows()));
     Ok(Some(sample))
 }

@@ -25,6 +25,34 @@ pub(super) struct RemoteFile {
     pub size: Option<u64>,
 }
 
+pub(super) enum Failure {
+    /// Worth another try.
+    Passing(anyhow::Error),
+    Lasting(anyhow::Error),
+}
+
+/// Tries again after a pause that doubles, until that has happened four times with no new `progress`.
+pub(super) fn with_retries<T>(
+    progress: &dyn Fn() -> u64,
+    mut attempt: impl FnMut() -> Result<T, Failure>,
+) -> Result<T> {
+    let (mut failures, mut furthest) = (0, progress());
+    loop {
+        let error = match attempt() {
+            Ok(result) => return Ok(result),
+            Err(Failure::Passing(error)) => error,
+            Err(Failure::Lasting(error)) => return Err(error),
+        };
+        (failures, furthest) = if progress() > furthest { (0, progress()) } else { (failures + 1, furthest) };
+        if failures > 4 {
+            return Err(error);
+        }
+        let pause = Duration::from_millis(125 << failures);
+        note!("A request failed. Trying again in {:.1} s", pause.as_secs_f64());
+        std::thread::sleep(pause);
+    }
+}
+
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
@@ -53,32 +81,41 @@ impl Client {
     }
 
     /// `None` if there is no such file.
-    fn send(&self, mut request: RequestBuilder<WithoutBody>, id: &str, file: &str) -> Result<Option<Response<Body>>> {
+    fn send(
+        &self,
+        mut request: RequestBuilder<WithoutBody>,
+        id: &str,
+        file: &str,
+    ) -> Result<Option<Response<Body>>, Failure> {
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        let unreachable = |error| {
-            let advice = "Check the connection, or set HF_HUB_OFFLINE=1 to use only cached files";
-            anyhow!("cannot reach {} for {file} of {id}: {error}. {advice}", self.endpoint)
-        };
-        let response = request.call().map_err(unreachable)?;
-        match response.status().as_u16() {
-            200..=399 => Ok(Some(response)),
-            404 => Ok(None),
-            401 | 403 => bail!(
-                "{id} is not a folder here, and the hub refuses it: it is misspelled, private or gated. If it is gated, \
-                 accept its terms at {}/{id} and set HF_TOKEN",
-                self.endpoint
-            ),
-            status => bail!("{} answered {status} for {file} of {id}. Try again later", self.endpoint),
-        }
+        let (hub, advice) = (&self.endpoint, "Check the connection, or set HF_HUB_OFFLINE=1 to use only cached files");
+        let response = request
+            .call()
+            .map_err(|error| Failure::Passing(anyhow!("cannot reach {hub} for {file} of {id}: {error}. {advice}")))?;
+        let (status, terms) = (response.status().as_u16(), format!("accept its terms at {hub}/{id}"));
+        let token = if self.token.is_some() { "check that HF_TOKEN is valid and may read it" } else { "set HF_TOKEN" };
+        Err(match (status, header(&response, "x-error-code")) {
+            (200..=399, _) => return Ok(Some(response)),
+            (404, _) => return Ok(None),
+            (401 | 403, Some("GatedRepo")) => Failure::Lasting(anyhow!("{id} is gated: {terms}, and {token}")),
+            (401 | 403, _) => Failure::Lasting(anyhow!(
+                "{id} is not a folder here, and the hub refuses it. Check the name; if it is private, {token}; if gated, also {terms}"
+            )),
+            (408 | 429 | 500.., _) => {
+                Failure::Passing(anyhow!("{hub} answered {status} for {file} of {id}. Try again later"))
+            }
+            _ => Failure::Lasting(anyhow!("{hub} answered {status} for {file} of {id}")),
+        })
     }
 
     pub fn look_up(&self, id: &str, revision: &str, file: &str) -> Result<Option<RemoteFile>> {
         let mut url = self.url(id, revision, file);
         // A large file's details are on the redirect to its storage, so only redirects within the hub are followed.
         for _ in 0..10 {
-            let Some(response) = self.send(self.agent.head(&url).config().max_redirects(0).build(), id, file)? else {
+            let ask = || self.send(self.agent.head(&url).config().max_redirects(0).build(), id, file);
+            let Some(response) = with_retries(&|| 0, ask)? else {
                 return Ok(None);
             };
             let redirects = response.status().is_redirection();
@@ -104,8 +141,20 @@ impl Client {
         bail!("{url} redirects without end. Check HF_ENDPOINT and any proxy")
     }
 
-    pub fn get(&self, id: &str, commit: &str, file: &str) -> Result<impl Read + use<>> {
-        let response = self.send(self.agent.get(self.url(id, commit, file)), id, file)?;
-        Ok(response.with_context(|| format!("{file} of {id} has gone from the hub"))?.into_body().into_reader())
+    /// The file from byte `start` if the server can do that, or else from 0, and which it is.
+    pub fn get(&self, id: &str, commit: &str, file: &str, start: u64) -> Result<(Box<dyn Read>, u64), Failure> {
+        let request = self.agent.get(self.url(id, commit, file));
+        let request = if start > 0 { request.header("Range", format!("bytes={start}-")) } else { request };
+        let response = self
+            .send(request, id, file)?
+            .ok_or_else(|| Failure::Lasting(anyhow!("{file} of {id} has gone from the hub")))?;
+        let start = match header(&response, "content-range").filter(|_| response.status() == 206) {
+            None => 0,
+            Some(range) if range.starts_with(&format!("bytes {start}-")) => start,
+            Some(range) => {
+                return Err(Failure::Lasting(anyhow!("the hub sent {range} of {file}, which was not asked for")));
+            }
+        };
+        Ok((Box::new(response.into_body().into_reader()), start))
     }
 }

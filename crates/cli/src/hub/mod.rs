@@ -2,17 +2,15 @@
 
 mod cache;
 mod client;
+mod download;
 
-use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use tightfit_model::CONFIG_FILE;
-use tightfit_store::{AtomicFile, Error as FileError};
 
-use crate::terminal;
 use cache::Cache;
-use client::{Client, RemoteFile};
+use client::Client;
 
 /// One commit of a model. A cached model is used as it is, with no look for a newer one.
 pub struct Repository {
@@ -100,29 +98,10 @@ impl Repository {
         };
         let blob = self.cache.blob(&remote.etag);
         if !blob.exists() {
-            self.download(client, file, &remote, &blob)?;
+            let request = |start| client.get(&self.id, &self.commit, file, start);
+            download::download(&format!("{file} of {}", self.id), &remote, &blob, &request)?;
         }
         self.cache.link(&self.commit, file, &remote.etag)?;
         Ok(true)
-    }
-
-    fn download(&self, client: &Client, file: &str, remote: &RemoteFile, blob: &Path) -> Result<()> {
-        let interrupted = || format!("the download of {file} of {} broke off. Run the command again", self.id);
-        let bar = terminal::progress_bar(file, remote.size.unwrap_or(0), "{decimal_bytes} of {decimal_total_bytes}");
-        if bar.is_hidden() {
-            note!("Downloading {file} of {}", self.id);
-        }
-        let (mut body, mut out) = (client.get(&self.id, &self.commit, file)?, AtomicFile::create(blob)?);
-        let (mut buffer, mut received) = (vec![0; 1 << 16], 0);
-        while let count @ 1.. = body.read(&mut buffer).with_context(interrupted)? {
-            out.write_all(&buffer[..count]).map_err(FileError::writing(blob))?;
-            received += count as u64;
-            bar.set_position(received);
-        }
-        bar.finish();
-        match remote.size {
-            Some(size) if size != received => Err(anyhow!("{received} of {size} bytes arrived").context(interrupted())),
-            _ => Ok(out.commit()?),
-        }
     }
 }

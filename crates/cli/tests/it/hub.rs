@@ -10,7 +10,8 @@ use crate::Sandbox;
 
 const COMMIT: &str = "0123abcd";
 
-/// Serves the sharded fixture as `org/tiny`, as `org/gated` with a token, and as `org/flaky` with its weights cut short.
+/// Serves the sharded fixture as `org/tiny`, as `org/gated` with a token, as `org/flaky` with every
+/// download of weights cut short and its first request refused, and as `org/broken` with none arriving.
 /// As on the real hub, weights are redirected to storage, and other files within the hub.
 fn answer(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
     let request: Vec<String> =
@@ -27,13 +28,22 @@ fn answer(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
     };
     let head = match &content {
         _ if path.contains("/gated/") && !request.iter().any(|line| line.ends_with("Bearer secret")) => {
-            "401 Unauthorized".into()
+            "401 Unauthorized\r\nX-Error-Code: GatedRepo".into()
         }
+        _ if path.contains("/flaky/") && log.lock().unwrap().len() == 1 => "503 Service Unavailable".into(),
         Err(_) => "404 Not Found".into(),
         Ok(_) if path.contains("/absent/") => "404 Not Found".into(),
         Ok(content) if path.starts_with("/moved/") => {
-            body = &content[..content.len() / if is_weights && path.contains("/flaky/") { 2 } else { 1 }];
-            format!("200 OK\r\n{}", details(content.len()))
+            let range = request
+                .iter()
+                .find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+            let most =
+                [("/flaky/", 15_000), ("/broken/", 0)].into_iter().find(|(id, _)| is_weights && path.contains(id));
+            body = &content[range.unwrap_or(0)..];
+            body = &body[..most.map_or(body.len(), |(_, most)| most.min(body.len()))];
+            let partial = range
+                .map(|start| format!("206 Partial Content\r\nContent-Range: bytes {start}-{}/*", content.len() - 1));
+            format!("{}\r\n{}", partial.unwrap_or("200 OK".into()), details(content.len()))
         }
         Ok(content) if is_weights => {
             format!(
@@ -93,14 +103,22 @@ fn neither_a_plan_nor_a_run_that_does_not_fit_downloads_weights() {
 fn missing_gated_and_interrupted_models_are_explained() {
     let (mut sandbox, _) = online();
     sandbox.fails("plan org/absent", 1, &["org/absent", "Check the name"]);
-    sandbox.fails("plan org/gated", 1, &["org/gated", "HF_TOKEN"]);
+    sandbox.fails("plan org/gated", 1, &["org/gated is gated", "set HF_TOKEN"]);
     sandbox.environment.push(("HF_TOKEN", "secret".into()));
     sandbox.json("plan org/gated");
-    sandbox.fails("eval org/flaky --data chats.jsonl", 1, &["model-00001", "broke off"]);
-    let blobs = std::fs::read_dir(sandbox.path("hf/hub/models--org--flaky/blobs")).unwrap();
+    sandbox.fails("eval org/broken --data chats.jsonl", 1, &["model-00001", "broke off"]);
     assert!(
-        blobs
-            .map(|blob| blob.unwrap().file_name().into_string().unwrap())
-            .all(|name| !name.contains("0000") && !name.starts_with('.'))
+        !sandbox
+            .path("hf/hub/models--org--broken/snapshots")
+            .join(COMMIT)
+            .join("model-00001-of-00003.safetensors")
+            .exists()
     );
+}
+
+#[test]
+fn a_download_is_tried_again_and_goes_on_where_it_broke_off() {
+    let (sandbox, _) = online();
+    let flaky = sandbox.json("eval org/flaky --data chats.jsonl");
+    assert_eq!(flaky["loss"], sandbox.json("eval org/tiny --data chats.jsonl")["loss"]);
 }

@@ -5,6 +5,7 @@ mod budget;
 mod hub;
 mod plan;
 mod quantize;
+mod runs;
 mod train;
 mod using;
 
@@ -39,10 +40,15 @@ impl Sandbox {
         self.folder.path().join(name)
     }
 
-    fn run(&self, arguments: &str) -> Outcome {
+    fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tightfit"));
         command.args(arguments.split_whitespace()).current_dir(self.folder.path());
-        let output = command.env_clear().envs(self.environment.iter().cloned()).output().unwrap();
+        command.env_clear().envs(self.environment.iter().cloned());
+        command
+    }
+
+    fn run(&self, arguments: &str) -> Outcome {
+        let output = self.command(arguments).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Outcome { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
     }

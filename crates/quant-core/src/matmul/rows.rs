@@ -50,7 +50,7 @@ impl Rows for Window<'_> {
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
         let bits = match self.tensor.format() {
-            Format::Quantized(scheme) => scheme.code().bits() as usize,
+            Format::Quantized(scheme) => scheme.code().bits(),
             Format::F32 => 32,
             Format::F16 | Format::Bf16 => 16,
         };

@@ -3,210 +3,239 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
 
 use super::Kind;
-use crate::text::Message;
+use super::row::{Row, key_of, quoted};
+use super::template::PromptTemplate;
+use super::turns;
+use crate::Error;
+use crate::text::{Conversation, Message};
 
-/// The user's turn and the assistant's, by the usual names.
-const PAIRS: [(&str, &str); 8] = [
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("question", "response"),
-    ("input", "output"),
-    ("text", "label"),
-];
-const ROLES: [&str; 3] = ["system", "user", "assistant"];
+const TURNS: [&str; 3] = ["messages", "conversations", "conversation"];
+/// The usual names, the likeliest first.
+const PROMPTS: [&str; 6] = ["instruction", "prompt", "question", "input", "text", "sentence"];
+const ANSWERS: [&str; 6] = ["output", "completion", "response", "answer", "label", "target"];
+/// Names that are not taken for the answer, but might be it.
+const LIKE_ANSWERS: [&str; 7] = ["answers", "labels", "label_text", "outputs", "responses", "solution", "chosen"];
+/// What may stand beside a `text` that is trained whole.
+const ABOUT_TEXT: [&str; 8] = ["id", "idx", "url", "source", "meta", "metadata", "timestamp", "date"];
+
+/// The user's say in how rows become conversations. What is unset is detected from the first row.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Fields {
+    /// The field with the user's turn, or with a list of turns.
+    pub prompt_field: Option<String>,
+    /// Or the user's turn made of several fields, such as `{subject}: {body}`.
+    pub prompt_template: Option<String>,
+    /// The field with the answer. If there is no prompt, it is trained as plain text.
+    pub response_field: Option<String>,
+    /// A system prompt for rows that have none.
+    pub system: Option<String>,
+}
+
+impl Fields {
+    pub(super) fn template(&self) -> Result<Option<PromptTemplate>, Error> {
+        let parse = |text: &String| {
+            PromptTemplate::parse(text).map_err(|needed| Error::Setting {
+                option: "prompt-template",
+                value: format!("{text:?}"),
+                needed,
+            })
+        };
+        self.prompt_template.as_ref().map(parse).transpose()
+    }
+}
 
 pub(super) enum Example {
-    Chat(Vec<Message>),
+    Chat(Conversation),
     Document(String),
 }
 
-/// An object whose field names are trimmed and in lower case. A null field counts as absent.
-pub(super) struct Row(Map<String, Value>);
-
-impl Row {
-    pub fn parse(line: &str) -> Result<Self, String> {
-        const ADVICE: &str = "Each line must be one whole JSON object";
-        if line.trim_start().starts_with('[') {
-            return Err(format!("it starts a JSON array. {ADVICE}: `jq -c '.[]'` converts the file"));
-        }
-        Self::new(serde_json::from_str(line.trim_end()).map_err(|error| {
-            let reason = error.to_string().replace("at line 1 column", "at column");
-            format!("it is not valid JSON: {reason}. {ADVICE}")
-        })?)
-    }
-
-    fn new(value: Value) -> Result<Self, String> {
-        let Value::Object(fields) = value else { return Err("it is not a JSON object".into()) };
-        let mut row = Map::new();
-        for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
-            if row.insert(name.trim().to_lowercase(), value).is_some() {
-                return Err(format!("it has the field `{name}` twice, in different spellings. Remove one"));
-            }
-        }
-        Ok(Self(row))
-    }
-
-    fn has(&self, field: &str) -> bool {
-        self.0.contains_key(field)
-    }
-
-    fn names(&self) -> String {
-        if self.0.is_empty() { "none".into() } else { quoted(self.0.keys()) }
-    }
-
-    /// Takes a field that may be absent or blank.
-    fn optional_text(&mut self, field: &str) -> Result<Option<String>, String> {
-        match self.0.shift_remove(field) {
-            None => Ok(None),
-            Some(Value::String(text)) => Ok(Some(text).filter(|text| !text.trim().is_empty())),
-            Some(scalar @ (Value::Number(_) | Value::Bool(_))) => Ok(Some(scalar.to_string())),
-            Some(_) => Err(format!("`{field}` is a list or an object, but must be text")),
-        }
-    }
-
-    fn text(&mut self, field: &str) -> Result<String, String> {
-        if !self.has(field) {
-            return Err(format!("`{field}` is missing or null. Fill it in, or remove the row"));
-        }
-        self.optional_text(field)?.ok_or_else(|| format!("`{field}` is empty. Fill it in, or remove the row"))
-    }
-
-    /// The turns before the last answer, which need not be there.
-    pub fn prompt(mut self) -> Result<Vec<Message>, String> {
-        let is_answered = PAIRS.iter().any(|(prompt, answer)| self.has(prompt) && self.has(answer));
-        let pair = PAIRS.into_iter().find(|(prompt, answer)| self.has(prompt) && (self.has(answer) || !is_answered));
-        let stand_in = || Value::from("-");
-        if let Some(Value::Array(messages)) = self.0.get_mut("messages") {
-            let role = |last: &Value| Row::new(last.clone()).and_then(|mut last| last.text("role"));
-            messages.pop_if(|last| role(last).is_ok_and(|role| role.trim().eq_ignore_ascii_case("assistant")));
-            messages.push(serde_json::json!({"role": "assistant", "content": stand_in()}));
-        } else if let Some((_, answer)) = pair {
-            self.0.insert(answer.into(), stand_in());
-        }
-        match Mapping::detect(&self)?.example(self)? {
-            Example::Chat(mut messages) => Ok(messages.drain(..messages.len() - 1).collect()),
-            Example::Document(content) => Ok(vec![Message { role: "user".into(), content }]),
-        }
-    }
-
-    /// These fields change what a template writes.
-    fn refuse_tools(&self) -> Result<(), String> {
-        let is_set = |field: &&str| self.0.get(*field).is_some_and(|value| *value != Value::Array(Vec::new()));
-        let field = ["tools", "tool_calls", "function_call"].into_iter().find(is_set);
-        field.map_or(Ok(()), |field| Err(format!("it has `{field}`, and tool calls are not supported")))
-    }
-}
-
-fn quoted<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
-}
-
-#[derive(Clone, Copy)]
-enum Shape {
-    Messages,
-    Pair(&'static str, &'static str),
-    Text,
+#[derive(Clone)]
+enum Question {
+    Turns(String),
+    Field(String),
+    /// Alpaca's, which any `input` or `context` follows.
+    Instruction,
+    Template(PromptTemplate),
+    None,
 }
 
 /// The shape of a file's first row, which the others must share.
+#[derive(Clone)]
 pub(super) struct Mapping {
-    shape: Shape,
+    question: Question,
+    answer: Option<String>,
+    system: Option<String>,
+    /// Whether the user has named the answer, and so has seen any other candidate.
+    is_settled: bool,
     unused: BTreeSet<String>,
 }
 
+const ADVICE: &str = "Name them with --prompt-field and --response-field";
+
 impl Mapping {
-    pub fn detect(row: &Row) -> Result<Self, String> {
-        let shape = match PAIRS.into_iter().find(|(prompt, answer)| row.has(prompt) && row.has(answer)) {
-            _ if row.has("messages") => Shape::Messages,
-            Some((prompt, answer)) => Shape::Pair(prompt, answer),
-            None if row.has("text") => Shape::Text,
-            None => {
+    /// Rows that are only to be answered need no answer.
+    pub fn detect(row: &Row, fields: &Fields, needs_answer: bool) -> Result<Self, String> {
+        let [prompt, answer] = [&fields.prompt_field, &fields.response_field].map(|name| name.as_deref().map(key_of));
+        let template = fields.template().map_err(|error| error.to_string())?;
+        let named = || prompt.as_deref().into_iter().chain(template.iter().flat_map(PromptTemplate::fields));
+        if let Some(missing) =
+            named().chain(answer.as_deref().filter(|_| needs_answer)).find(|name| !row.declares(name))
+        {
+            return Err(format!("it has no field {}. Its fields are {}", quoted([missing]), quoted(row.keys())));
+        }
+        let is_free =
+            |name: &&str| row.declares(name) && Some(*name) != answer.as_deref() && named().all(|taken| taken != *name);
+        let is_turns = |name: &str| TURNS.contains(&name) || row.get(name).is_some_and(|value| value[0].is_object());
+        let question = match (&template, &prompt) {
+            (Some(template), _) => Question::Template(template.clone()),
+            (_, Some(name)) if is_turns(name) => Question::Turns(name.clone()),
+            (_, Some(name)) => Question::Field(name.clone()),
+            _ => match TURNS.into_iter().filter(|_| answer.is_none()).chain(PROMPTS).find(is_free) {
+                Some("instruction") => Question::Instruction,
+                Some(name) if is_turns(name) => Question::Turns(name.into()),
+                Some(name) => Question::Field(name.into()),
+                None => Question::None,
+            },
+        };
+        let is_settled =
+            answer.is_some() || !needs_answer || prompt.is_some() && matches!(question, Question::Turns(_));
+        let found =
+            ANSWERS.into_iter().find(is_free).filter(|_| !matches!(question, Question::Turns(_) | Question::None));
+        let answer = answer.clone().or(found.map(String::from));
+        let mut mapping = Self { question, answer, system: fields.system.clone(), is_settled, unused: BTreeSet::new() };
+        match (&mapping.question, &mapping.answer) {
+            (Question::None, Some(_)) if needs_answer => {}
+            (Question::Turns(_) | Question::Field(_) | Question::Instruction | Question::Template(_), _)
+                if !needs_answer => {}
+            (Question::Field(name), None) if name == "text" && prompt.is_none() => {
+                (mapping.question, mapping.answer) = (Question::None, Some("text".into()));
+            }
+            (Question::Turns(_), _) | (Question::Field(_) | Question::Instruction | Question::Template(_), Some(_)) => {
+            }
+            _ => {
                 return Err(format!(
-                    "its fields ({}) are not a known shape. Use `messages`; `prompt` and `completion`; `question` and \
-                     `answer`; `instruction` and `output`; `text` and `label`; or `text` alone",
-                    row.names()
+                    "its fields ({}) are not a known shape, such as `messages`, `prompt` and `completion`, `instruction` \
+                     and `output`, `text` and `label`, or `text` alone. {ADVICE}",
+                    quoted(row.keys())
                 ));
             }
-        };
-        Ok(Self { shape, unused: BTreeSet::new() })
+        }
+        mapping.note_unused(row).map(|()| mapping)
     }
 
     pub fn kind(&self) -> Kind {
-        match self.shape {
-            Shape::Text => Kind::Text,
-            Shape::Pair(_, "label") => Kind::Labels,
+        match (&self.question, self.answer.as_deref()) {
+            (Question::None, _) => Kind::Text,
+            (Question::Turns(_), _) => Kind::Chat,
+            (_, Some("label" | "label_text" | "category" | "class")) => Kind::Labels,
             _ => Kind::Chat,
         }
     }
 
-    pub fn example(&mut self, mut row: Row) -> Result<Example, String> {
-        row.refuse_tools()?;
-        let message = |role: &str, content| Message { role: role.into(), content };
-        let turns = match self.shape {
-            Shape::Text => {
-                let text = row.text("text")?;
-                // Any other field might be the answer.
-                if row.0.keys().any(|name| name != "id") {
-                    return Err(format!(
-                        "beside `text` it has {}. Rename the answer to `label`, or remove the others",
-                        row.names()
-                    ));
-                }
-                return Ok(Example::Document(text));
-            }
-            Shape::Messages => messages(row.0.shift_remove("messages"))?,
-            Shape::Pair(prompt_field, answer_field) => {
-                let mut prompt = row.text(prompt_field)?;
-                if prompt_field == "instruction" {
-                    for field in ["input", "context"] {
-                        prompt.extend(row.optional_text(field)?.map(|more| format!("\n\n{more}")));
-                    }
-                }
-                vec![message("user", prompt), message("assistant", row.text(answer_field)?)]
-            }
+    fn uses(&self, key: &str) -> bool {
+        let in_question = match &self.question {
+            Question::Turns(name) | Question::Field(name) => name == key,
+            Question::Instruction => matches!(key, "instruction" | "input" | "context"),
+            Question::Template(template) => template.fields().any(|name| name == key),
+            Question::None => return self.answer.as_deref() == Some(key),
         };
-        let system = row.optional_text("system")?.map(|content| message("system", content));
-        self.unused.extend(row.0.into_iter().map(|(name, _)| name).take(8usize.saturating_sub(self.unused.len())));
-        Ok(Example::Chat(system.into_iter().chain(turns).collect()))
+        in_question || self.answer.as_deref() == Some(key) || matches!(key, "system" | "system_prompt" | "tools")
     }
-}
 
-fn messages(list: Option<Value>) -> Result<Vec<Message>, String> {
-    let Some(Value::Array(list)) = list else { return Err("`messages` is missing or not a list".into()) };
-    let read = |value| {
-        let mut fields = Row::new(value)?;
-        fields.refuse_tools()?;
-        let role = fields.text("role")?.trim().to_lowercase();
-        let content = match role.as_str() {
-            "system" if fields.has("content") => fields.optional_text("content")?.unwrap_or_default(),
-            "system" | "user" | "assistant" => fields.text("content")?,
-            _ => return Err(format!("`role` is \"{role}\", but must be one of {}", ROLES.join(", "))),
+    /// Refuses to drop a field that might be the answer.
+    fn note_unused(&mut self, row: &Row) -> Result<(), String> {
+        let unused: Vec<_> = row.keys().filter(|key| !self.uses(key)).collect();
+        let might_answer = |key: &&&str| match self.question {
+            Question::None => !ABOUT_TEXT.contains(key),
+            _ => (ANSWERS.contains(key) || LIKE_ANSWERS.contains(key)) && row.get(key).is_some(),
         };
-        Ok(Message { role, content })
-    };
-    let numbered =
-        |(index, value)| read(value).map_err(|problem: String| format!("in message {}, {problem}", index + 1));
-    let messages: Vec<Message> = list.into_iter().enumerate().map(numbered).collect::<Result<_, _>>()?;
-    match messages.iter().position(|message| message.role == "assistant") {
-        None => Err("it has no assistant message, so there is nothing to learn. Add one, or remove the row".into()),
-        Some(0) => Err("it starts with an assistant message, which answers nothing. Put a user message first".into()),
-        Some(_) => Ok(messages),
+        if let Some(key) = unused.iter().find(might_answer).filter(|_| !self.is_settled) {
+            let (key, read) = (quoted([*key]), self.described());
+            let settle = match (&self.question, &self.answer) {
+                (Question::Turns(name), _) => format!("--prompt-field {name}"),
+                (_, answer) => format!("--response-field {}", answer.as_deref().unwrap_or_default()),
+            };
+            return Err(format!(
+                "it would be read as {read}, but {key} might be the answer. Name the answer with --response-field, or confirm with {settle}"
+            ));
+        }
+        self.unused.extend(unused.into_iter().map(String::from).take(8usize.saturating_sub(self.unused.len())));
+        Ok(())
+    }
+
+    /// The turns that the row has apart from any field for the answer.
+    fn conversation(&self, row: &Row) -> Result<Conversation, String> {
+        let mut messages = match &self.question {
+            Question::Turns(name) => turns::messages(row, name)?,
+            Question::Field(name) => vec![Message::new("user", row.text(name)?)],
+            Question::Template(template) => vec![Message::new("user", template.fill(row)?)],
+            Question::Instruction => {
+                let parts =
+                    [Some(row.text("instruction")?), row.optional_text("input")?, row.optional_text("context")?];
+                vec![Message::new("user", Vec::from_iter(parts.into_iter().flatten()).join("\n\n"))]
+            }
+            Question::None => Vec::new(),
+        };
+        let system = row.optional_text("system")?.or(row.optional_text("system_prompt")?).or(self.system.clone());
+        if let Some(system) = system.filter(|_| messages.iter().all(|message| message.role != "system")) {
+            messages.insert(0, Message::new("system", system));
+        }
+        Ok(Conversation { messages, tools: row.list("tools")?.map(|tools| turns::without_nulls(tools.into())) })
+    }
+
+    pub fn example(&mut self, row: &Row) -> Result<Example, String> {
+        self.note_unused(row)?;
+        if let (Question::None, Some(name)) = (&self.question, &self.answer) {
+            return row.text(name).map(Example::Document);
+        }
+        let mut conversation = self.conversation(row)?;
+        conversation.messages.extend(
+            self.answer.as_ref().map(|name| row.text(name)).transpose()?.map(|text| Message::new("assistant", text)),
+        );
+        match conversation.messages.iter().position(|message| message.role == "assistant") {
+            None => Err("it has no assistant message, so there is nothing to learn. Add one, or remove the row".into()),
+            Some(0) => {
+                Err("it starts with an assistant message, which answers nothing. Put a user message first".into())
+            }
+            Some(_) => Ok(Example::Chat(conversation)),
+        }
+    }
+
+    /// The turns before the last answer, which need not be there.
+    pub fn prompt(&self, row: &Row) -> Result<Conversation, String> {
+        let mut conversation = self.conversation(row)?;
+        conversation.messages.pop_if(|last| last.role == "assistant");
+        if conversation.messages.is_empty() { Err("it has nothing to answer".into()) } else { Ok(conversation) }
+    }
+
+    fn described(&self) -> String {
+        let answer = quoted(self.answer.as_deref());
+        match &self.question {
+            Question::Turns(name) => format!("`{name}`, with the assistant's turns trained"),
+            Question::Field(name) => format!("`{name}` as the user's turn and {answer} as the answer"),
+            Question::Instruction => {
+                format!("`instruction` and any input as the user's turn, and {answer} as the answer")
+            }
+            Question::Template(template) => {
+                format!("{} as the user's turn and {answer} as the answer", quoted(template.fields()))
+            }
+            Question::None => format!("{answer}, every token trained"),
+        }
     }
 }
 
 impl fmt::Display for Mapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.shape {
-            Shape::Messages => write!(f, "`messages`, with the assistant's turns trained")?,
-            Shape::Pair(prompt, answer) => write!(f, "`{prompt}` as the user's turn and `{answer}` as the answer")?,
-            Shape::Text => write!(f, "`text`, every token trained")?,
+        f.write_str(&self.described())?;
+        if self.unused.is_empty() {
+            Ok(())
+        } else {
+            write!(f, "; not used: {}", quoted(self.unused.iter().map(String::as_str)))
         }
-        if self.unused.is_empty() { Ok(()) } else { write!(f, "; not used: {}", quoted(&self.unused)) }
     }
 }

@@ -1,102 +1,117 @@
 //! Training and evaluation data, as tokens.
 
-mod jsonl;
-mod lines;
+mod files;
 mod mapping;
 mod plain;
 mod prompts;
+mod reading;
+mod row;
+mod split;
+mod store;
+mod template;
+mod turns;
 
 use std::path::Path;
 
 use tightfit_planner::Extent;
+use tightfit_quant_core::Random;
 use tightfit_transformer::{Batch, NO_TARGET};
 
-use crate::text::Marked;
-use crate::{Error, Tokenizer};
+use crate::Error;
+pub use mapping::Fields;
 pub use prompts::Prompt;
+pub use reading::{DataReport, Reading};
+use store::Store;
 
 /// Token ids are far below this bit.
 const TARGET_BIT: u32 = 1 << 31;
 
 /// Rows of tokens, each marked as a target or not. Every row has a target.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+///
+/// Memory holds 24 bytes a row and at most 4 MiB of tokens. The others are in a temporary file.
+#[derive(Debug)]
 pub struct Dataset {
-    tokens: Vec<u32>,
-    row_ends: Vec<usize>,
+    store: Store,
+    index: Vec<Entry>,
+    /// The tokens that every row starts with, before any has a loss.
+    prefix: Vec<u32>,
+    fingerprint: Random,
     pub(crate) kind: Kind,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    start: u64,
+    len: u32,
+    /// The tokens that go through the model: those before the last target.
+    inputs: u32,
+    targets: u32,
+    /// Which of its file's rows it is, from 1.
+    number: u32,
+}
+
 /// What the rows were made from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    #[default]
     Text,
     Chat,
     Labels,
 }
 
-/// What reading a file found.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DataReport {
-    /// How the file's fields were understood, in words.
-    pub mapping: String,
-    /// Rows that were cut at the length limit, and still have a target.
-    pub truncated_rows: usize,
-    /// Rows left out because no target fell within the limit.
-    pub dropped_rows: usize,
+impl Default for Dataset {
+    fn default() -> Self {
+        Self::in_folder(&std::env::temp_dir())
+    }
+}
+
+fn unmarked(token: u32) -> (u32, bool) {
+    (token & !TARGET_BIT, token & TARGET_BIT != 0)
 }
 
 impl Dataset {
-    /// Reads up to `max_rows` rows of at most `seq_len` tokens. A `.txt` or `.md` file is cut into consecutive windows;
-    /// any other is JSONL.
-    pub fn read(
-        path: &Path,
-        tokenizer: &Tokenizer,
-        seq_len: usize,
-        max_rows: Option<usize>,
-    ) -> Result<(Self, DataReport), Error> {
-        if seq_len < 2 {
-            return Err(Error::Setting { option: "seq-len", value: seq_len.to_string(), needed: "at least 2" });
+    fn in_folder(folder: &Path) -> Self {
+        Self {
+            store: Store::new(folder),
+            index: Vec::new(),
+            prefix: Vec::new(),
+            fingerprint: Random::new(0),
+            kind: Kind::Text,
         }
-        let mut builder = Builder {
-            dataset: Self::default(),
-            report: DataReport::default(),
-            seq_len,
-            max_rows: max_rows.unwrap_or(usize::MAX),
-        };
-        match extension(path).as_str() {
-            "txt" | "md" => plain::read(path, tokenizer, &mut builder)?,
-            _ => require_jsonl(path).and_then(|()| jsonl::read(path, tokenizer, &mut builder))?,
-        }
-        let Builder { mut dataset, report, .. } = builder;
-        if dataset.rows() == 0 {
-            let problem = match report.dropped_rows {
-                0 => "it has no rows".into(),
-                rows => format!("in all {rows} rows the answer starts beyond {seq_len} tokens. Raise --seq-len"),
-            };
-            return Err(Error::content(path, problem));
-        }
-        dataset.tokens.shrink_to_fit();
-        dataset.row_ends.shrink_to_fit();
-        Ok((dataset, report))
     }
 
     /// Adds a row of token ids, each with whether it is a target. The first never is, as nothing predicts it.
     /// A row with no target is left out, and `false` returned.
-    pub fn push_row(&mut self, row: impl IntoIterator<Item = (u32, bool)>) -> bool {
-        let start = self.tokens.len();
-        let mark = |(at, (id, is_target)): (usize, Marked)| {
+    pub fn push_row(&mut self, row: impl IntoIterator<Item = (u32, bool)>) -> Result<bool, Error> {
+        self.push_numbered(self.rows() + 1, row)
+    }
+
+    fn push_numbered(&mut self, number: usize, row: impl IntoIterator<Item = (u32, bool)>) -> Result<bool, Error> {
+        let mark = |(at, (id, is_target)): (usize, (u32, bool))| {
             id.min(TARGET_BIT - 1) | if is_target && at > 0 { TARGET_BIT } else { 0 }
         };
-        self.tokens.extend(row.into_iter().enumerate().map(mark));
-        let has_target = count_targets(&self.tokens[start..]) > 0;
-        if has_target {
-            self.row_ends.push(self.tokens.len())
-        } else {
-            self.tokens.truncate(start)
+        let tokens: Vec<u32> = row.into_iter().enumerate().map(mark).collect();
+        let mut targets = (0..tokens.len()).filter(|&at| unmarked(tokens[at]).1);
+        let (Some(first), Some(last), count) =
+            (targets.clone().next(), targets.clone().next_back(), targets.by_ref().count())
+        else {
+            return Ok(false);
+        };
+        // The token before a target has a loss, and so is the row's own.
+        if self.index.is_empty() {
+            self.prefix = tokens[..first - 1].into();
         }
-        has_target
+        self.prefix
+            .truncate(self.prefix.iter().zip(&tokens[..first - 1]).take_while(|(shared, own)| shared == own).count());
+        self.fingerprint = tokens.iter().fold(self.fingerprint.fork(u64::MAX), |hash, &token| hash.fork(token.into()));
+        let [len, inputs, targets, number] =
+            [tokens.len(), last, count, number].map(|value| u32::try_from(value).unwrap_or(u32::MAX));
+        self.index.push(Entry { start: self.store.append(&tokens)?, len, inputs, targets, number });
+        Ok(true)
+    }
+
+    fn shrink(&mut self) {
+        self.store.shrink();
+        self.index.shrink_to_fit();
     }
 
     /// Whether the rows are conversations, and not plain text.
@@ -106,104 +121,87 @@ impl Dataset {
 
     /// The number of rows.
     pub fn rows(&self) -> usize {
-        self.row_ends.len()
+        self.index.len()
     }
 
     /// The number of tokens.
     pub fn tokens(&self) -> usize {
-        self.tokens.len()
+        self.index.iter().map(|entry| entry.len as usize).sum()
     }
 
     /// The number of targets.
     pub fn target_tokens(&self) -> usize {
-        count_targets(&self.tokens)
+        self.index.iter().map(|entry| entry.targets as usize).sum()
+    }
+
+    /// The tokens in its longest row.
+    pub fn longest_row(&self) -> usize {
+        self.index.iter().map(|entry| entry.len as usize).max().unwrap_or(0)
     }
 
     /// A row's token ids, each with whether it is a target.
     ///
     /// # Panics
     /// If there is no such row.
-    pub fn row(&self, index: usize) -> impl ExactSizeIterator<Item = (u32, bool)> + DoubleEndedIterator + Clone {
-        let start = index.checked_sub(1).map_or(0, |before| self.row_ends[before]);
-        self.tokens[start..self.row_ends[index]].iter().map(|token| (token & !TARGET_BIT, token & TARGET_BIT != 0))
+    pub fn row(&self, index: usize) -> Result<Vec<(u32, bool)>, Error> {
+        let Entry { start, len, .. } = self.index[index];
+        self.store.with_tokens(start..start + u64::from(len), |tokens| tokens.map(unmarked).collect())
+    }
+
+    /// Some of the rows, as a set of their own.
+    fn select(&self, rows: impl Iterator<Item = usize>) -> Result<Self, Error> {
+        let mut chosen = Self { kind: self.kind, ..Self::in_folder(self.store.folder()) };
+        for row in rows {
+            chosen.push_numbered(self.index[row].number as usize, self.row(row)?)?;
+        }
+        chosen.shrink();
+        Ok(chosen)
     }
 
     /// Whole rows, spread evenly over the data, that come to about `tokens`. At least one.
-    pub fn sample(&self, tokens: usize) -> Self {
+    pub fn sample(&self, tokens: usize) -> Result<Self, Error> {
         let count = (self.rows() as f64 * tokens as f64 / self.tokens() as f64).round() as usize;
-        let (count, mut sample) = (count.max(1).min(self.rows()), Self::default());
-        for pick in 0..count {
-            sample.push_row(self.row(pick * self.rows() / count));
-        }
-        sample
+        let count = count.max(1).min(self.rows());
+        self.select((0..count).map(|pick| pick * self.rows() / count))
     }
 
     /// Heap bytes.
     pub fn bytes(&self) -> usize {
-        size_of::<u32>() * self.tokens.capacity() + size_of::<usize>() * self.row_ends.capacity()
+        self.store.bytes() + size_of::<Entry>() * self.index.capacity() + size_of::<u32>() * self.prefix.capacity()
     }
 
-    /// The tokens of a row that go through the model: those before its last target.
+    /// A hash of every row's tokens and targets.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint.bits(0)
+    }
+
+    /// A row's tokens and its targets.
+    pub(crate) fn counts(&self, index: usize) -> (usize, usize) {
+        (self.index[index].len as usize, self.index[index].targets as usize)
+    }
+
     pub(crate) fn inputs(&self, index: usize) -> usize {
-        self.row(index).rposition(|(_, is_target)| is_target).unwrap_or(0)
+        self.index[index].inputs as usize
     }
 
     /// The size of the rows, in inputs.
     pub(crate) fn extent(&self) -> Extent {
-        let (mut longest, mut total, mut prefix) = (0, 0, if self.rows() > 1 { usize::MAX } else { 0 });
-        for row in 0..self.rows() {
-            // The token before a target has a loss, and so is the row's own.
-            let same = self.row(row).zip(self.row(0)).take_while(|(own, first)| own.0 == first.0).count();
-            prefix = prefix.min(same).min(self.row(row).take_while(|(_, is_target)| !is_target).count() - 1);
-            (longest, total) = (longest.max(self.inputs(row)), total + self.inputs(row));
-        }
-        Extent::new(longest, total, prefix)
+        let inputs = self.index.iter().map(|entry| entry.inputs as usize);
+        Extent::new(
+            inputs.clone().max().unwrap_or(0),
+            inputs.sum(),
+            if self.rows() > 1 { self.prefix.len() } else { 0 },
+        )
     }
 
     /// Adds a row, but for its first `cached` tokens.
-    pub(crate) fn add_to(&self, batch: &mut Batch, index: usize, cached: usize) {
-        let labels = self.row(index).skip(1).map(|(id, is_target)| if is_target { id } else { NO_TARGET });
-        batch.push_row_after(
-            cached,
-            self.row(index).map(|(id, _)| id).zip(labels).take(self.inputs(index)).skip(cached),
-        );
-    }
-}
-
-fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
-}
-
-fn require_jsonl(path: &Path) -> Result<(), Error> {
-    match extension(path).as_str() {
-        other @ ("csv" | "tsv" | "parquet" | "xlsx" | "txt" | "md") => Err(Error::content(
-            path,
-            format!("{other} files are not read here. Convert it to JSONL: one JSON object a line"),
-        )),
-        _ => Ok(()),
-    }
-}
-
-fn count_targets(tokens: &[u32]) -> usize {
-    tokens.iter().filter(|&token| token & TARGET_BIT != 0).count()
-}
-
-struct Builder {
-    dataset: Dataset,
-    report: DataReport,
-    seq_len: usize,
-    max_rows: usize,
-}
-
-impl Builder {
-    fn rows_wanted(&self) -> usize {
-        self.max_rows - self.dataset.rows()
-    }
-
-    fn add(&mut self, row: &[Marked]) {
-        match self.dataset.push_row(row.iter().copied().take(self.seq_len)) {
-            true => self.report.truncated_rows += usize::from(row.len() > self.seq_len),
-            false => self.report.dropped_rows += 1,
-        }
+    pub(crate) fn add_to(&self, batch: &mut Batch, index: usize, cached: usize) -> Result<(), Error> {
+        let Entry { start, inputs, .. } = self.index[index];
+        self.store.with_tokens(start + cached as u64..start + u64::from(inputs) + 1, |tokens| {
+            let mut input = tokens.next().map_or(0, |first| unmarked(first).0);
+            let labelled =
+                |(id, is_target)| (std::mem::replace(&mut input, id), if is_target { id } else { NO_TARGET });
+            batch.push_row_after(cached, tokens.map(unmarked).map(labelled));
+        })
     }
 }

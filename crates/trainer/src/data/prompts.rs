@@ -2,44 +2,37 @@
 
 use std::path::Path;
 
-use super::lines::Lines;
-use super::mapping::Row;
+use serde_json::Value;
+
+use super::Fields;
+use super::mapping::Mapping;
+use super::reading::for_each_row;
 use crate::{Error, Tokenizer};
 
 /// One row to answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Prompt {
-    /// Its line in the file.
-    pub line: usize,
-    /// The row as it was written: a JSON object.
+    /// The row, as a JSON object.
     pub row: String,
     /// What the model is given.
     pub tokens: Vec<u32>,
 }
 
 impl Prompt {
-    /// Reads a JSONL file. A last answer is left out. Unless the model `is_chat`, it is given the last user's turn as
-    /// plain text. `system` is for rows that have no system prompt.
-    pub fn read_all(
-        path: &Path,
-        tokenizer: &Tokenizer,
-        is_chat: bool,
-        system: Option<&str>,
-    ) -> Result<Vec<Self>, Error> {
-        super::require_jsonl(path)?;
-        let (mut lines, mut prompts) = (Lines::open(path)?, Vec::new());
-        while let Some(row) = lines.next()? {
-            if row.trim().is_empty() {
-                continue;
-            }
-            let tokens = Row::parse(&row).and_then(|row| tokenizer.encode_turns(row.prompt()?, is_chat, system));
-            prompts.push(Self {
-                line: lines.number(),
-                tokens: tokens.map_err(|problem| lines.error(lines.number(), problem))?,
-                row,
+    /// Reads a file of rows. A last answer is left out. Unless the model `is_chat`, it is given the last turn as
+    /// plain text.
+    pub fn read_all(path: &Path, tokenizer: &Tokenizer, is_chat: bool, fields: &Fields) -> Result<Vec<Self>, Error> {
+        fields.template()?;
+        let mut prompts = Vec::new();
+        for_each_row(path, fields, |place, row| {
+            let prompt = row.and_then(|row| {
+                let tokens = tokenizer.encode_turns(&Mapping::detect(&row, fields, false)?.prompt(&row)?, is_chat)?;
+                Ok(Self { row: Value::Object(row.to_object()).to_string(), tokens })
             });
-        }
+            prompts.push(prompt.map_err(|problem| Error::Row { path: path.into(), place, problem })?);
+            Ok(true)
+        })?;
         if prompts.is_empty() { Err(Error::content(path, "it has no rows")) } else { Ok(prompts) }
     }
 }

@@ -2,10 +2,13 @@
 
 mod class;
 mod gguf;
+mod json;
+mod marking;
 mod prompts;
 mod template;
 mod vocabulary;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::{Map, Value};
@@ -25,8 +28,23 @@ pub const TEXT_FILES: &[&str] = &[TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FI
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Message {
-    pub role: String,
+    pub role: &'static str,
     pub content: String,
+    /// Tool calls, and other fields that a template may read.
+    pub more: Map<String, Value>,
+}
+
+impl Message {
+    pub fn new(role: &'static str, content: String) -> Self {
+        Self { role, content, more: Map::new() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Conversation {
+    pub messages: Vec<Message>,
+    /// The tools that the assistant may call.
+    pub tools: Option<Value>,
 }
 
 /// A token id, and whether the model is trained to produce it.
@@ -41,6 +59,8 @@ pub struct Tokenizer {
     /// What the tokenizer puts before plain text, and the stop token.
     frame: (Vec<u32>, Option<u32>),
     bos: Option<u32>,
+    /// The characters that special tokens start with, and those tokens.
+    special: (Vec<char>, Vec<String>),
     /// Every token that ends an answer, the template's own first.
     stops: Vec<u32>,
     generation_settings: Map<String, Value>,
@@ -84,9 +104,22 @@ impl Tokenizer {
             }
         }
         let [bos, stop] = ["bos_token", "eos_token"].map(|name| inner.token_to_id(token_text(&config, name)?));
+        let special =
+            inner.get_added_tokens_decoder().into_values().filter(|token| token.special && !token.content.is_empty());
+        let tokens: BTreeSet<String> = special.map(|token| token.content).collect();
+        let starts: BTreeSet<char> = tokens.iter().filter_map(|token| token.chars().next()).collect();
+        let special = (Vec::from_iter(starts), Vec::from_iter(tokens));
         let template = Template::load(folder, &config, !start.is_empty())?;
-        let tokenizer =
-            Self { template, inner, vocabulary, frame: (start, stop), bos, stops: Vec::new(), generation_settings };
+        let tokenizer = Self {
+            template,
+            inner,
+            vocabulary,
+            frame: (start, stop),
+            bos,
+            special,
+            stops: Vec::new(),
+            generation_settings,
+        };
         Ok(Self { stops: tokenizer.find_stops(), ..tokenizer })
     }
 
@@ -115,23 +148,15 @@ impl Tokenizer {
         Ok(ids.map(|id| (id, true)).collect())
     }
 
-    /// Marks what the template adds for each assistant turn after its generation prompt. Marks go by bytes, so a token
-    /// that spans the join is trained.
-    pub(crate) fn encode_chat(&self, messages: &[Message]) -> Result<Vec<Marked>, String> {
-        let whole = self.template.render(messages, false)?;
-        let mut answers = Vec::new();
-        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
-            let (before, through) =
-                (self.template.render(&messages[..turn], true)?, self.template.render(&messages[..=turn], false)?);
-            if !(through.starts_with(&before) && whole.starts_with(&through)) {
-                return Err(format!(
-                    "the model's chat template rewrites earlier text when it adds turn {}, so that answer cannot be marked",
-                    turn + 1
-                ));
-            }
-            answers.push(before.len()..through.len());
-        }
-        let is_answer = |end: usize| answers.iter().any(|answer| answer.contains(&end.wrapping_sub(1)));
-        Ok(self.encode(&whole)?.into_iter().map(|(id, end)| (id, is_answer(end))).collect())
+    /// A special token that `text` spells.
+    pub(crate) fn special_token_in(&self, text: &str) -> Option<String> {
+        let (starts, tokens) = &self.special;
+        let mut candidates = text.match_indices(&starts[..]).map(|(at, _)| &text[at..]);
+        candidates.find_map(|rest| tokens.iter().find(|token| rest.starts_with(*token))).cloned()
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        self.inner.decode(tokens, false).unwrap_or_default()
     }
 }

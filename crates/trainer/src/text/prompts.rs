@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{GENERATION_FILE, Message, TEMPLATE_FILE, Tokenizer};
+use super::{Conversation, GENERATION_FILE, Message, TEMPLATE_FILE, Tokenizer};
 use crate::Error;
 
 const STOPS_FIELD: &str = "eos_token_id";
@@ -22,22 +22,19 @@ pub(super) fn generation_settings(folder: &Path) -> Result<Map<String, Value>, E
 impl Tokenizer {
     /// The tokens of a prompt: the user's turn of a conversation if the model `is_chat`, or else the start of a text.
     pub fn encode_prompt(&self, text: &str, is_chat: bool, system: Option<&str>) -> Result<Vec<u32>, Error> {
-        self.encode_turns(vec![Message { role: "user".into(), content: text.into() }], is_chat, system)
-            .map_err(Error::Prompt)
+        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", text)]);
+        let messages = turns.map(|(role, text)| Message::new(role, text.into())).collect();
+        self.encode_turns(&Conversation { messages, tools: None }, is_chat).map_err(Error::Prompt)
     }
 
     pub(crate) fn encode_turns(
         &self,
-        mut messages: Vec<Message>,
+        Conversation { messages, tools }: &Conversation,
         is_chat: bool,
-        system: Option<&str>,
     ) -> Result<Vec<u32>, String> {
-        if let Some(content) = system.filter(|_| messages.iter().all(|message| message.role != "system")) {
-            messages.insert(0, Message { role: "system".into(), content: content.into() });
-        }
         let (start, text) = match is_chat {
-            true => (&[][..], self.template.render(&messages, true)?),
-            false => (&self.frame.0[..], messages.pop().map(|last| last.content).unwrap_or_default()),
+            true => (&[][..], self.template.render(messages, tools.as_ref(), true)?),
+            false => (&self.frame.0[..], messages.last().map(|last| last.content.clone()).unwrap_or_default()),
         };
         let tokens: Vec<u32> = start.iter().copied().chain(self.encode(&text)?.into_iter().map(|(id, _)| id)).collect();
         if tokens.is_empty() { Err("it is empty".into()) } else { Ok(tokens) }
@@ -52,9 +49,8 @@ impl Tokenizer {
     ) -> Result<String, String> {
         let turns = ["user", "assistant"].into_iter().cycle().zip(turns.iter().copied());
         let all = system.map(|content| ("system", content)).into_iter().chain(turns);
-        let messages: Vec<_> =
-            all.map(|(role, content)| Message { role: role.into(), content: content.into() }).collect();
-        self.template.render(&messages, add_prompt)
+        let messages: Vec<_> = all.map(|(role, content)| Message::new(role, content.into())).collect();
+        self.template.render(&messages, None, add_prompt)
     }
 
     fn listed_stops(&self) -> Vec<u32> {

@@ -7,7 +7,7 @@ use minijinja::{Environment, ErrorKind, Value, context};
 use regex_lite::Regex;
 use serde_json::{Map, Value as Json};
 
-use super::{CONFIG_FILE, Message, TEMPLATE_FILE};
+use super::{CONFIG_FILE, Message, TEMPLATE_FILE, json};
 use crate::Error;
 
 /// For a model with no template of its own.
@@ -74,11 +74,21 @@ impl Template {
         Ok(Self { environment, is_plain, source })
     }
 
-    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String, String> {
-        let message =
-            |message: &Message| context! { role => message.role.as_str(), content => message.content.as_str() };
-        let messages: Value = messages.iter().map(message).collect();
-        let values = context! { messages, add_generation_prompt, tools => (), documents => () };
+    pub fn render(
+        &self,
+        messages: &[Message],
+        tools: Option<&Json>,
+        add_generation_prompt: bool,
+    ) -> Result<String, String> {
+        let message = |Message { role, content, more }: &Message| {
+            let more = more.iter().map(|(name, value)| (name.as_str(), json::to_value(value)));
+            Value::from_pairs(
+                [("role", Value::from(*role)), ("content", content.as_str().into())].into_iter().chain(more),
+            )
+        };
+        let (messages, tools): (Value, _) =
+            (messages.iter().map(message).collect(), json::to_value(tools.unwrap_or(&Json::Null)));
+        let values = context! { messages, add_generation_prompt, tools, documents => () };
         let rendered = self.environment.get_template("chat").and_then(|template| template.render(values));
         rendered.map_err(|error| format!("the model's chat template refuses it: {error}"))
     }
@@ -91,6 +101,7 @@ fn environment() -> Environment<'static> {
         .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("default delimiters"));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", move |message: String| Err::<(), _>(failure(message)));
+    environment.add_filter("tojson", json::tojson);
     // One reading of the clock, so that every row, and every part of one, shows the same date.
     let now = jiff::Timestamp::now();
     environment.add_function("strftime_now", move |format: &str| {

@@ -1,4 +1,5 @@
 //! Tests of the public interface, in one program so that they link once.
 
 mod data;
+mod files;
 mod training;

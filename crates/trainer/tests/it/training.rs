@@ -3,7 +3,7 @@ use tightfit_model::Checkpoint;
 use tightfit_planner::{Ceiling, Job, Method, Planner, Streaming};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 use tightfit_trainer::{
-    Curriculum, Dataset, Length, Record, Schedule, Settings, Step, Tokenizer, Trainer, evaluate, load_adapters,
+    Curriculum, Dataset, Length, Reading, Record, Schedule, Settings, Step, Tokenizer, Trainer, evaluate, load_adapters,
 };
 
 struct Run {
@@ -22,7 +22,7 @@ impl Run {
         job.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         let mut settings = Settings::for_model(checkpoint.architecture(), Method::Auto);
         (settings.length, settings.learning_rate, settings.schedule) = (Length::Steps(6), 1e-2, Schedule::Constant);
-        let data = Dataset::read(&fixture("chats.jsonl"), &tokenizer, 512, None).unwrap().0;
+        let data = Dataset::read(&fixture("chats.jsonl"), &tokenizer, &Reading::new(512)).unwrap().0;
         Self { checkpoint, data, job: serde_json::from_value(job).unwrap(), settings }
     }
 
@@ -160,7 +160,9 @@ fn every_epoch_sees_every_row_once_in_a_new_order() {
     assert!(tokens.chunks(2).all(|epoch| epoch[0] + epoch[1] == run.data.tokens()));
     assert!(tokens.chunks(2).any(|epoch| epoch != &tokens[..2]));
     run.settings.shuffle = false;
-    assert!(run.with_trainer(finish).iter().skip(1).step_by(2).all(|step| step.tokens == run.data.row(2).len()));
+    assert!(
+        run.with_trainer(finish).iter().skip(1).step_by(2).all(|step| step.tokens == run.data.row(2).unwrap().len())
+    );
 }
 
 #[test]

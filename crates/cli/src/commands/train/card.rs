@@ -1,0 +1,73 @@
+//! The output's `README.md`, as a Hugging Face model card.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tightfit_planner::{Method, Plan};
+
+use super::run::{Marks, Run};
+use crate::terminal::count;
+
+const MARK: &str = "<!-- Written by tightfit. It is left alone once this line is removed. -->";
+
+/// Text that Markdown shows as it is.
+fn escaped(text: &str) -> String {
+    let escape = |letter: char| match letter {
+        _ if letter.is_control() => " ".into(),
+        _ if letter.is_ascii_punctuation() && !"-/,".contains(letter) => format!("\\{letter}"),
+        _ => letter.to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// Whether there is none at `path`, or one that tightfit wrote.
+pub fn may_replace(path: &Path) -> bool {
+    !path.exists() || std::fs::read_to_string(path).is_ok_and(|text| text.contains(MARK))
+}
+
+pub fn text(run: &Run<'_>, plan: &Plan, data: &Path, after: Option<&Marks>) -> String {
+    let (library, kind) =
+        if plan.job.method == Method::Full { ("transformers", "A fine-tune") } else { ("peft", "An adapter") };
+    // The hub takes only its own ids as a base. A JSON string is a YAML one.
+    let base = Some(&run.base_model)
+        .filter(|base| !Path::new(base).is_absolute())
+        .map(|base| format!("base_model: {}\n", Value::from(&**base)));
+    let name = |path: &Path| escaped(&path.file_name().unwrap_or_default().to_string_lossy());
+    let mut rows = vec![
+        ("Method", format!("{}, on a base in {}", plan.job.method, plan.base_format)),
+        ("Trained parameters", count(plan.trainable_params)),
+        (
+            "Data",
+            format!(
+                "{}: {} tokens in {} steps",
+                name(data),
+                count(run.journal.tokens),
+                count(run.journal.losses.len())
+            ),
+        ),
+    ];
+    if let Some((before, after)) = run.notes.before.as_ref().zip(after) {
+        let [from, to] = [before, after].map(|marks| marks.loss.unwrap_or(f64::NAN));
+        rows.push(("Evaluation loss", format!("{from:.4} before, {to:.4} after step {}", after.step)));
+        let shares = before
+            .accuracy
+            .as_ref()
+            .zip(after.accuracy.as_ref())
+            .map(|(from, to)| [from, to].map(|marks| 100.0 * marks.exact_match));
+        rows.extend(shares.map(|[from, to]| ("Exact match", format!("{from:.1}% before, {to:.1}% after"))));
+    }
+    let table: String = rows.iter().map(|(name, value)| format!("| {name} | {value} |\n")).collect();
+    let shown_base = if base.is_some() { escaped(&run.base_model) } else { name(Path::new(&run.base_model)) };
+    format!(
+        "---\nlibrary_name: {library}\npipeline_tag: text-generation\n{}tags: [tightfit]\n---\n{MARK}\n\n\
+         # {kind} of {shown_base}\n\n| | |\n|---|---|\n{table}\n![The loss by step](loss.svg)\n\n\
+         In this folder, `tightfit generate . --prompt TEXT` tries it, and `tightfit train --config train.toml --out DIR`\n\
+         repeats the run.\n",
+        base.unwrap_or_default()
+    )
+}
+
+#[test]
+fn text_stays_text() {
+    assert_eq!(escaped("a|b\n<i>[x](y)"), r"a\|b \<i\>\[x\]\(y\)");
+}

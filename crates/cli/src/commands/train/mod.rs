@@ -1,0 +1,249 @@
+mod card;
+mod curve;
+mod estimate;
+mod journal;
+mod prepare;
+mod run;
+mod signals;
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use clap::ArgMatches;
+use serde_json::json;
+use tightfit_model::{Architecture, CheckpointWriter};
+use tightfit_planner::{Ceiling, Job, Method, Plan, Planner, Verdict};
+use tightfit_quant_core::Isa;
+use tightfit_store::AtomicFile;
+use tightfit_trainer::{Curriculum, DataReport, Quiz, Record, SavedRun, Settings, Trainer};
+
+use crate::args::{TrainOptions, config};
+use crate::output::OutputFolder;
+use crate::terminal::{bytes, count, duration, print};
+use crate::{Refusal, process, report, subject};
+use journal::Journal;
+use prepare::Prepared;
+use run::{Marks, Notes, Run};
+
+pub fn run(options: &TrainOptions, given: &ArgMatches, json: bool) -> Result<()> {
+    let mut jobs = options.job.jobs();
+    let (Some(job), None) = (jobs.next(), jobs.next()) else {
+        bail!(Refusal::bad_usage(
+            "train takes one --rank, --seq-len and --micro-batch. Compare lists with tightfit plan"
+        ));
+    };
+    super::in_pool(job.threads, || train(options, given, job, json))
+}
+
+/// A dry run has no folder.
+fn claim(options: &TrainOptions) -> Result<Option<OutputFolder>> {
+    let Some(path) = options.out.as_ref().filter(|_| !options.dry_run) else { return Ok(None) };
+    let has = |name| path.join(name).exists();
+    let advice = "Pass --resume to go on with it, or --overwrite to start afresh";
+    ensure!(
+        options.overwrite || options.saving.resume || !has(SavedRun::FILE),
+        "{} holds a run already. {advice}",
+        path.display()
+    );
+    OutputFolder::claim(path, options.overwrite || options.saving.resume && (has(SavedRun::FILE) || has(config::FILE)))
+        .map(Some)
+}
+
+fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Result<()> {
+    let (started, ceiling, out) = (Instant::now(), super::ceiling(options.job.resources.budget)?, claim(options)?);
+    let saved =
+        out.as_ref().filter(|_| options.saving.resume).map(|out| SavedRun::open(out.path())).transpose()?.flatten();
+    let (source, start) = subject::base_and_adapter(options.model(), options.adapter.as_deref())?;
+    let architecture = source.architecture()?;
+    let job = start.iter().try_fold(job, |job, adapter| prepare::continuing(options, job, adapter, &architecture))?;
+    let job = saved.iter().fold(job, |job, saved| prepare::resuming(job, saved.job()));
+    let settings = options.settings.settings(&architecture, job.method);
+    job.validate(&architecture)?;
+    settings.validate()?;
+    let is_full = job.method == Method::Full;
+    ensure!(
+        !is_full || settings.lora_plus == 1.0,
+        Refusal::bad_usage("--lora-plus applies to adapters, and --method full has none")
+    );
+
+    let fields = options.reading.fields(start.as_deref().map(Record::read).transpose()?.flatten().as_ref());
+    let Prepared { data, data_report, held_out, vocabulary, files } =
+        prepare::prepare(options, (&source, &architecture), &fields, job.seq_len, settings.seed)?;
+    let quiz = held_out
+        .as_ref()
+        .zip(vocabulary.as_ref())
+        .map(|(held_out, words)| Quiz::new(held_out, Some(&data), words))
+        .transpose()?
+        .flatten();
+    let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?
+        .with_quiz(quiz.as_ref())
+        .with_fields(&fields);
+    let plan_for = |architecture: &Architecture| {
+        let plan = make_plan(architecture, (&job, saved.as_ref()), &curriculum, &ceiling)?;
+        super::fitting(options.model(), architecture, plan, json)
+    };
+    let describe = |architecture: &Architecture, plan: &Plan| {
+        format!(
+            "{}\n\n{}",
+            report::plan_text(options.model(), architecture.as_ref(), plan),
+            run_text(&curriculum, &settings, &job)
+        )
+    };
+    // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
+    let plan = plan_for(&architecture)?;
+    let Some(out) = out else {
+        let time = estimate::time(&architecture, &plan, &curriculum, &data)?;
+        let result = json!({"steps": curriculum.steps(), "estimated_seconds": time.as_secs_f64(), "planned_peak_bytes": plan.peak_bytes, "settings": settings, "plan": report::plan_json(options.model(), &plan)});
+        return print(if json {
+            result.to_string()
+        } else {
+            format!("{}\nTime       about {} for the steps", describe(&architecture, &plan), duration(time))
+        });
+    };
+    let checkpoint = if is_full { source.whole_checkpoint()? } else { source.checkpoint()? };
+    if is_full {
+        CheckpointWriter::check_destination(&checkpoint, out.path())?;
+    }
+    let (plan, folder) = (plan_for(checkpoint.architecture())?, out.path());
+    saved
+        .iter()
+        .try_for_each(|saved| saved.check(&plan.job, &settings, checkpoint.fingerprint()?, data.fingerprint()))?;
+    note!("\n{}", describe(checkpoint.architecture(), &plan));
+
+    let (mut trainer, mut notes) =
+        (Trainer::starting_from(&checkpoint, &plan, curriculum, folder, start.as_deref())?, Notes::default());
+    if let Some(saved) = &saved {
+        trainer.resume(saved)?;
+        notes = serde_json::from_value(saved.notes().clone())?;
+        notes.best = notes.best.filter(|_| options.saving.keep_best);
+        let change = if *saved.settings() == settings { "" } else { ", with another rate or length" };
+        note!("Going on after step {}{change}", count(saved.steps_done()));
+    } else if folder.join(SavedRun::FILE).exists() {
+        std::fs::remove_file(folder.join(SavedRun::FILE))?;
+    }
+    write_text(&folder.join(config::FILE), &config::repeating(given, &plan.job, &settings)?)?;
+    if let Some(held_out) = held_out.as_ref().filter(|_| options.eval_split.is_some()) {
+        held_out.save_as_split(&options.data, &fields, folder)?;
+    }
+    let (steps, held_out_rows) = (curriculum.steps(), held_out.as_ref().map_or(0, |data| data.rows()));
+    let (journal, base_model, pace) =
+        (Journal::open(folder, notes.journal_bytes, steps)?, source.name(), Default::default());
+    let mut run = Run {
+        trainer,
+        options: &options.saving,
+        folder,
+        base_model,
+        files: &files,
+        steps,
+        held_out_rows,
+        journal,
+        notes,
+        pace,
+    };
+    let after = run.finish()?;
+
+    write_text(&folder.join("loss.svg"), &curve::svg(&run.journal.losses, &run.journal.evaluations))?;
+    if card::may_replace(&folder.join("README.md")) {
+        write_text(&folder.join("README.md"), &card::text(&run, &plan, &options.data, after.as_ref()))?;
+    }
+    if !json {
+        return print(summary(&run, &plan, after.as_ref()));
+    }
+    let mut result = outcome(&run, &plan, after.as_ref(), &data_report);
+    result["seconds_before_first_step"] = run.pace.began.map(|began| (began - started).as_secs_f64()).into();
+    (result["settings"], result["plan"]) = (json!(settings), report::plan_json(options.model(), &plan));
+    print(result)
+}
+
+fn write_text(path: &Path, text: &str) -> Result<()> {
+    Ok(AtomicFile::with_text(path, text)?.commit()?)
+}
+
+/// A saved run keeps its micro-batch, and so its rounding, if that fits.
+fn make_plan(
+    architecture: &Architecture,
+    (job, saved): (&Job, Option<&SavedRun>),
+    curriculum: &Curriculum<'_>,
+    ceiling: &Ceiling,
+) -> Result<Plan> {
+    let data = curriculum.bytes() + size_of::<f32>() * curriculum.steps();
+    let planner =
+        Planner::new(architecture, ceiling.clone()).with_workload(curriculum).with_component("data", data, None);
+    let (planner, mut as_saved) =
+        (process::from_now(planner, architecture.as_ref(), job.threads, curriculum.bytes()), job.clone());
+    as_saved.micro_batch =
+        job.micro_batch.or(saved.and_then(|saved| saved.job().micro_batch).filter(|&rows| rows <= job.batch_size()));
+    let plan = planner.plan(&as_saved)?;
+    Ok(if plan.verdict == Verdict::WontFit && as_saved != *job { planner.plan(job)? } else { plan })
+}
+
+fn run_text(curriculum: &Curriculum<'_>, settings: &Settings, job: &Job) -> String {
+    let (steps, epochs) = (curriculum.steps(), curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64);
+    format!(
+        "Training   {} steps ({epochs:.2} epochs), rate {:e}, {} schedule, {} warm-up steps, seed {}; {} threads, {}",
+        count(steps),
+        settings.learning_rate,
+        settings.schedule,
+        settings.warmup(steps),
+        settings.seed,
+        job.threads,
+        Isa::current().name()
+    )
+}
+
+fn outcome(run: &Run<'_>, plan: &Plan, after: Option<&Marks>, data: &DataReport) -> serde_json::Value {
+    let before = run.notes.before.as_ref();
+    json!({
+        "out": run.folder.to_string_lossy(),
+        "steps": run.trainer.steps_done(),
+        "resumed_after_step": run.trainer.steps_done() - run.pace.steps,
+        "best_step": run.notes.best.as_ref().map(|best| best.step),
+        "skipped_steps": run.journal.skipped,
+        "train_tokens": run.journal.tokens,
+        "tokens_per_second": run.pace.tokens_per_second(),
+        "trainable_params": plan.trainable_params,
+        "truncated_rows": data.truncated_rows,
+        "dropped_rows": data.dropped_rows,
+        "skipped_rows": data.skipped_rows,
+        "losses": run.journal.losses,
+        "eval_loss_before": before.and_then(|marks| marks.loss),
+        "eval_loss_after": after.and_then(|marks| marks.loss),
+        "accuracy_before": before.map(|marks| &marks.accuracy),
+        "accuracy_after": after.map(|marks| &marks.accuracy),
+        "planned_peak_bytes": plan.peak_bytes,
+        "peak_rss_bytes": process::peak_resident_bytes(),
+    })
+}
+
+fn summary(run: &Run<'_>, plan: &Plan, after: Option<&Marks>) -> String {
+    let (pace, peak) = (run.pace, process::peak_resident_bytes().map_or("not".into(), bytes));
+    let mut lines = vec![match pace.steps {
+        0 => "\nThe run had ended already".into(),
+        _ => format!(
+            "\nTrained on {} tokens in {}, at {:.0} tokens/s",
+            count(pace.tokens),
+            duration(pace.time),
+            pace.tokens_per_second()
+        ),
+    }];
+    lines.extend(
+        run.notes
+            .best
+            .iter()
+            .map(|best| format!("The best evaluation was after step {}, and that is kept", count(best.step))),
+    );
+    if let Some((before, after)) = run.notes.before.as_ref().zip(after) {
+        let [from, to] = [before, after].map(|marks| marks.loss.unwrap_or(f64::NAN));
+        lines.push(format!("Evaluation loss: {from:.4} before, {to:.4} after"));
+        let both = before.accuracy.as_ref().zip(after.accuracy.as_ref());
+        lines.extend(both.map(|(before, after)| report::accuracy_text(&[(" before", before), (" after", after)])));
+    }
+    lines.push(format!("Peak memory: {} planned, {peak} measured", bytes(plan.peak_bytes)));
+    lines.push(format!(
+        "The {} is in {}",
+        if plan.job.method == Method::Full { "model" } else { "adapter" },
+        run.folder.display()
+    ));
+    lines.join("\n")
+}
