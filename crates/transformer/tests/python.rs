@@ -249,3 +249,14 @@ fn what_does_not_fit_is_refused() {
         &["backward"],
     );
 }
+
+#[test]
+fn memory_grows_no_faster_than_a_row() {
+    let model = Model::load("gemma3", None, |_| true);
+    let bytes = |tokens| {
+        let capacity = Capacity::new(tokens, tokens, 2).with_adapters(AdapterRoom::of(&model.adapters));
+        let footprint = capacity.with_backward(2, 0).footprint(model.architecture.dimensions()).unwrap();
+        footprint.activations + footprint.logits + footprint.scratch
+    };
+    assert!(bytes(5120) <= 10 * bytes(512));
+}

@@ -55,11 +55,12 @@ pub fn figures(results: &[Value], pointer: &str) -> Result<Vec<f64>> {
         .collect()
 }
 
-/// The median of the rounds' ratios, and their range.
+/// The median of the rounds' ratios, their range, and the ratio of the best rounds, which were disturbed least.
 pub fn compared(ours: &[f64], theirs: &[f64]) -> String {
     let ratios = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs);
     let (low, high) = ratios.clone().fold((f64::MAX, 0.0f64), |(low, high), ratio| (low.min(ratio), high.max(ratio)));
-    format!("{} ({low:.2} to {high:.2})", ratio(median(ratios)))
+    let [ours, theirs] = [ours, theirs].map(|rates| rates.iter().copied().fold(0.0, f64::max));
+    format!("{} ({low:.2} to {high:.2}; best {:.2})", ratio(median(ratios)), ours / theirs)
 }
 
 pub fn training(options: &Options, folder: &Path) -> Result<()> {
@@ -68,7 +69,7 @@ pub fn training(options: &Options, folder: &Path) -> Result<()> {
     let (data, mut commands) = (options.data.as_ref().unwrap_or(&made_up), Vec::new());
     for (_, flags) in OURS {
         let mut command = tightfit(&format!(
-            "train {MODEL} {flags} --steps {steps} --lr 2e-4 --schedule constant --warmup-steps 0 --no-shuffle --overwrite"
+            "train {MODEL} {flags} --steps {steps} --lr 2e-4 --schedule constant --warmup-steps 0 --no-shuffle --no-checkpoints --overwrite"
         ))?;
         command.arg("--data").arg(data).arg("--out").arg(folder.join("adapter"));
         commands.push(command);

@@ -49,5 +49,6 @@ fn the_smallest_budget_that_is_named_works_and_changes_no_loss() {
     let mut left: Vec<_> =
         std::fs::read_dir(sandbox.path("out")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     left.sort();
-    assert_eq!(left, ["adapter_config.json", "adapter_model.safetensors", "tightfit.json"]);
+    let run = ["checkpoint.tightfit", "loss.svg", "metrics.jsonl", "tightfit.json", "train.toml"];
+    assert_eq!(left, [&["README.md", "adapter_config.json", "adapter_model.safetensors"][..], &run].concat());
 }

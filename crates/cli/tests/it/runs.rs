@@ -108,7 +108,7 @@ fn a_write_that_fails_or_a_run_that_diverges_leaves_the_checkpoint_whole() {
     let output =
         std::process::Command::new("sh").args(["-c", &limited]).current_dir(sandbox.path("")).output().unwrap();
     assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains("checkpoint.tightfit"));
-    sandbox.fails(&format!("{resume} --lr 1e9 --weight-decay 0"), 1, &["not finite", "from step 2"]);
+    sandbox.fails(&format!("{resume} --lr 1e9 --save-every 1"), 1, &["not finite", "from step 2"]);
     assert!(checkpoint() == good && files(&sandbox, "out").keys().all(|name| !name.starts_with('.')));
     assert_eq!(sandbox.json(&resume)["skipped_steps"], 0);
 }

@@ -150,15 +150,21 @@ impl Builder<'_> {
 
     /// Returns whether more rows are wanted.
     fn take(&mut self, place: Place, row: Result<Row, String>) -> Result<bool, Error> {
-        if let (None, Ok(row)) = (&self.mapping, &row) {
-            let mapping = Mapping::detect(row, &self.reading.fields, true).map_err(|problem| Error::Row {
-                path: self.path.into(),
-                place,
-                problem,
-            })?;
-            self.dataset.kind = self.mapping.insert(mapping).kind();
-        }
-        let example = row.and_then(|row| self.mapping.as_mut().expect("it was detected above").example(&row));
+        let example = match (&mut self.mapping, row) {
+            (_, Err(problem)) => Err(problem),
+            (Some(mapping), Ok(row)) => mapping.example(&row),
+            (none, Ok(row)) => match Mapping::detect(&row, &self.reading.fields, true) {
+                Ok(mapping) => {
+                    self.dataset.kind = mapping.kind();
+                    none.insert(mapping).example(&row)
+                }
+                // Skipping is no advice for a shape that every row has.
+                Err(problem) if !self.reading.skip_bad_rows => {
+                    return Err(Error::Row { path: self.path.into(), place, problem });
+                }
+                Err(problem) => Err(problem),
+            },
+        };
         self.seen += 1;
         self.waiting.1 += size_of::<Example>()
             + example.as_ref().map_or_else(String::len, |example| texts(example).map(str::len).sum());

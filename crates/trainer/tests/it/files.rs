@@ -80,6 +80,8 @@ fn a_bad_row_is_named_or_skipped_and_takes_no_other_with_it() {
         folder.read_with("a.json", "[{\"text\": \"a\"},\n{", &skipping),
         &["a.json", "not valid JSON", "line 2"],
     );
+    let (data, report) = folder.read_with("a.jsonl", format!("{{\"label\": \"bad\"}}\n{CLEAN}"), &skipping).unwrap();
+    assert_eq!((data.rows(), report.skipped_rows), (2, 1));
     assert_error(folder.read("a.csv", "first,second\n1,2", 512), &["`first`, `second`", "--prompt-field"]);
 }
 

@@ -16,8 +16,10 @@ pub fn svg(losses: &[f32], evaluations: &[(usize, f64)]) -> String {
         (number * group + some.len(), finite.clone().map(|&loss| f64::from(loss)).sum::<f64>() / finite.count() as f64)
     };
     let training: Vec<_> = losses.chunks(group).enumerate().map(mean).filter(|(_, loss)| loss.is_finite()).collect();
-    let (steps, top) =
-        (losses.len().max(1).next_multiple_of(4), training.iter().chain(evaluations).map(|(_, loss)| *loss).fold(1e-3, f64::max));
+    let (steps, top) = (
+        losses.len().max(1).next_multiple_of(4),
+        training.iter().chain(evaluations).map(|(_, loss)| *loss).fold(1e-3, f64::max),
+    );
     let x = |step: usize| MARGIN + (WIDTH - 2.0 * MARGIN) * step as f64 / steps as f64;
     let y = |loss: f64| HEIGHT - MARGIN - (HEIGHT - 2.0 * MARGIN) * loss / top;
 

@@ -9,7 +9,7 @@ mod signals;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ArgMatches;
 use serde_json::json;
 use tightfit_model::{Architecture, CheckpointWriter};
@@ -120,7 +120,9 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Re
         let change = if *saved.settings() == settings { "" } else { ", with another rate or length" };
         note!("Going on after step {}{change}", count(saved.steps_done()));
     } else if folder.join(SavedRun::FILE).exists() {
-        std::fs::remove_file(folder.join(SavedRun::FILE))?;
+        run::forget_previous(folder);
+        std::fs::remove_file(folder.join(SavedRun::FILE))
+            .with_context(|| format!("cannot start afresh in {}", folder.display()))?;
     }
     write_text(&folder.join(config::FILE), &config::repeating(given, &plan.job, &settings)?)?;
     if let Some(held_out) = held_out.as_ref().filter(|_| options.eval_split.is_some()) {

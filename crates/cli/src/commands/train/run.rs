@@ -1,5 +1,6 @@
 //! The steps of a run, with its evaluations and checkpoints.
 
+use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use crate::args::SavingOptions;
 use crate::commands::with_row_progress;
 use crate::terminal::duration;
 
+/// A second name for the checkpoint before the latest, until the latest one's weights have given a finite loss.
+const PREVIOUS: &str = ".previous-checkpoint";
 const BETWEEN_LINES: Duration = Duration::from_millis(500);
 
 /// An evaluation after `step`.
@@ -65,10 +68,14 @@ impl Pace {
     }
 }
 
+pub fn forget_previous(folder: &Path) {
+    let _ = fs::remove_file(folder.join(PREVIOUS));
+}
+
 impl Run<'_> {
     /// Trains to the end. Returns the evaluation of the output.
     pub fn finish(&mut self) -> Result<Option<Marks>> {
-        if self.trainer.steps_done() == 0 {
+        if self.trainer.steps_done() == 0 && self.notes.before.is_none() {
             self.notes.before = self.evaluate()?;
         }
         let signals = Signals::watch()?;
@@ -110,12 +117,20 @@ impl Run<'_> {
             let Pace { steps, tokens, time, .. } = &mut self.pace;
             (*steps, *tokens, *time) = (*steps + 1, *tokens + step.tokens, *time + started.elapsed());
             self.journal.step(step)?;
+            if !step.skipped {
+                forget_previous(self.folder);
+            }
         }
         Ok(step)
     }
 
     fn diverged(&self, error: Error) -> anyhow::Error {
-        match SavedRun::open(self.folder).ok().flatten() {
+        let _ = fs::rename(self.folder.join(PREVIOUS), self.folder.join(SavedRun::FILE));
+        match SavedRun::open(self.folder)
+            .ok()
+            .flatten()
+            .filter(|saved| self.journal.losses.iter().skip(saved.steps_done()).any(|loss| loss.is_finite()))
+        {
             Some(saved) => anyhow!(
                 "{error}. The last good checkpoint is from step {}, and --resume goes on from there",
                 saved.steps_done()
@@ -166,6 +181,8 @@ impl Run<'_> {
             return Ok(());
         }
         self.journal.sync()?;
+        // This fails, as it should, if there is no checkpoint yet or the name is taken.
+        let _ = fs::hard_link(self.folder.join(SavedRun::FILE), self.folder.join(PREVIOUS));
         Ok(self.trainer.save_run(self.folder, json!(self.notes))?)
     }
 
@@ -193,6 +210,7 @@ impl Run<'_> {
         if self.notes.best.as_ref().is_some_and(|best| best.step == self.trainer.steps_done()) {
             self.write_checkpoint()?;
         }
+        forget_previous(self.folder);
         Ok(self.notes.best.clone().filter(|_| self.options.keep_best).or(last))
     }
 }
