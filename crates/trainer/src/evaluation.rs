@@ -29,7 +29,8 @@ impl Workload for Dataset {
     }
 }
 
-/// Evaluates every row of `data`, in the passes that a plan with this `seq_len` counts. `progress` is told how many rows are done.
+/// Evaluates every row of `data`, in the passes that a plan with this `seq_len` counts. `progress` is told how
+/// many rows are done.
 pub fn evaluate(
     architecture: &Architecture,
     weights: &mut dyn WeightSource,

@@ -1,4 +1,4 @@
-//! JSON to and from a template's values. `tojson` writes what Python's `json.dumps` does, as models were trained on that.
+//! JSON to and from a template's values. `tojson` writes as Python's `json.dumps` does, which models were trained on.
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};

@@ -270,7 +270,7 @@ fn multiply(worker: &mut Worker, products: &[Product<'_>], out: Output<'_>) {
     worker.matmul(products, out).expect("the shapes come from one head");
 }
 
-/// The first row sees the `window` keys before `end`, and each later row those one further on. The others get weight zero.
+/// The first row sees the `window` keys before `end`, and each later row those one further on. Others get zero.
 #[inline(always)]
 fn causal_softmax<S: Simd>(s: S, scores: &mut ArrayRef2<f32>, end: usize, window: usize) {
     for (row, end) in runs_mut(scores, 1).zip(end..) {
