@@ -14,7 +14,7 @@ mod subject;
 
 use std::ffi::OsString;
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use args::{Arguments, Command};
 
@@ -50,20 +50,18 @@ impl std::error::Error for Refusal {}
 /// Runs the command, whose name is the first argument, and returns its exit code: 0 done, 1 failed, 2 bad usage,
 /// 3 will not fit, and 128 plus its number if a signal stopped training.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    let words = match args::config::expand(arguments.into_iter().map(Into::into).collect()) {
-        Ok(words) => words,
-        Err(error) => {
-            note!("error: {error:#}");
-            return BAD_USAGE;
-        }
-    };
-    let parsed = Arguments::command().try_get_matches_from(words);
-    let (arguments, matches) = match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
+    let (arguments, matches) = match parse(arguments.into_iter().map(Into::into).collect()) {
         Ok(both) => both,
-        Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() { BAD_USAGE } else { 0 };
-        }
+        Err(error) => match error.downcast::<clap::Error>() {
+            Ok(usage) => {
+                let _ = usage.print();
+                return if usage.use_stderr() { BAD_USAGE } else { 0 };
+            }
+            Err(error) => {
+                note!("error: {error:#}");
+                return BAD_USAGE;
+            }
+        },
     };
     let given = matches.subcommand().map_or(&matches, |(_, given)| given);
     process::return_large_blocks();
@@ -83,6 +81,17 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         },
         |()| 0,
     )
+}
+
+fn parse(words: Vec<OsString>) -> anyhow::Result<(Arguments, ArgMatches)> {
+    let matches = Arguments::command().try_get_matches_from(args::config::expand(words)?)?;
+    Ok((Arguments::from_arg_matches(&matches)?, matches))
+}
+
+/// Reads a command line, and any file of settings that it names, without running it.
+#[doc(hidden)]
+pub fn check_arguments(arguments: impl IntoIterator<Item = OsString>) -> anyhow::Result<()> {
+    parse(arguments.into_iter().collect()).map(drop)
 }
 
 fn exit_code(error: &anyhow::Error) -> u8 {

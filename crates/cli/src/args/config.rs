@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, CommandFactory};
 use tightfit_planner::Job;
@@ -74,6 +75,18 @@ fn word(key: &str, value: &Value) -> Result<String> {
     })
 }
 
+/// Tries one option alone, so that a bad value is reported with its file.
+fn check_value(command: &Command, option: &OsString) -> Result<()> {
+    match command.clone().try_get_matches_from([&"train".into(), option]) {
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidValue | ErrorKind::ValueValidation) => {
+            let text = error.to_string();
+            let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+            bail!("{}", Vec::from_iter(lines.map(str::trim)).join(" "))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The words for a file's settings, but for those that `given` has or rules out. Paths start from `folder`.
 fn words(table: &Table, folder: &Path, command: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
     let (mut all, mut seen) = (Vec::new(), Vec::new());
@@ -105,6 +118,7 @@ fn words(table: &Table, folder: &Path, command: &Command, given: &ArgMatches) ->
         let (mut whole, text) = (OsString::from(format!("--{name}=")), word(key, value)?);
         let is_relative = is_path(option) || name == "model" && folder.join(&text).exists();
         whole.push(if is_relative { folder.join(text).into_os_string() } else { text.into() });
+        check_value(command, &whole).with_context(|| format!("`{key}`"))?;
         all.push(whole);
     }
     Ok(all)

@@ -156,7 +156,13 @@ fn a_runs_settings_repeat_it_and_the_command_line_comes_first() {
         (&json!(5), &json!(1e-4), &json!(1))
     );
     assert!(number(&dry["estimated_seconds"]) > 0.0 && !sandbox.path("never").exists());
-    for (text, cause) in [("rnak = 4", "`rnak`"), ("a = 1\nrank = ", "line 2"), ("rslora = 'no'", "true or false")] {
+    for (text, cause) in [
+        ("rnak = 4", "`rnak`"),
+        ("a = 1\nrank = ", "line 2"),
+        ("rslora = 'no'", "true or false"),
+        ("rank = 1.5", "`rank`: invalid value '1.5'"),
+        ("dtype = 'f64'", "bf16"),
+    ] {
         fs::write(sandbox.path("bad.toml"), text).unwrap();
         sandbox.fails(&format!("{TRAIN} --out third --config bad.toml"), 2, &["bad.toml", cause]);
     }

@@ -1,0 +1,112 @@
+//! Each reads a file as the command would, and then uses what it read.
+
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use tightfit_model::{Architecture, Checkpoint, Outline, Storage};
+use tightfit_optim4bit::Adam;
+use tightfit_planner::{Ceiling, Job, Planner};
+use tightfit_quant_core::PackedTensor;
+use tightfit_store::TensorFile;
+use tightfit_testkit::fixture;
+use tightfit_trainer::{Dataset, GgufText, Reading, Record, SavedRun, Tokenizer, adopt_adapters, load_adapters};
+
+const VOCABULARY: usize = 300;
+
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| Tokenizer::load(&fixture("llama"), VOCABULARY).unwrap());
+static LLAMA: LazyLock<Architecture> = LazyLock::new(|| Architecture::read(&fixture("llama/config.json")).unwrap());
+
+fn folder(path: &Path) -> &Path {
+    path.parent().unwrap()
+}
+
+fn read_rows(path: &Path, tokenizer: &Tokenizer, template: Option<String>) -> Result<()> {
+    let mut reading = Reading::new(96);
+    (reading.skip_bad_rows, reading.fields.prompt_template) = (true, template);
+    let (data, _) = Dataset::read(path, tokenizer, &reading)?;
+    assert!(data.rows() > 0 && data.target_tokens() >= data.rows() && data.longest_row() <= reading.seq_len);
+    Ok(())
+}
+
+pub fn data(path: &Path) -> Result<()> {
+    read_rows(path, &TOKENIZER, None)
+}
+
+pub fn prompt_template(path: &Path) -> Result<()> {
+    read_rows(&fixture("tables/labels.parquet"), &TOKENIZER, Some(fs::read_to_string(path)?))
+}
+
+pub fn tokenizer(path: &Path) -> Result<()> {
+    let tokenizer = Tokenizer::load(folder(path), VOCABULARY)?;
+    read_rows(&fixture("chats.jsonl"), &tokenizer, None)?;
+    // Not every tokenizer has a GGUF form.
+    let _ = GgufText::new("model", &tokenizer, true).and_then(|text| text.modelfile("model.gguf"));
+    Ok(())
+}
+
+fn plan(outline: &Outline, job: &Job) -> Result<()> {
+    assert!(Planner::new(outline, Ceiling::budget(1 << 40)).plan_alone(job)?.peak_bytes > 0);
+    Ok(())
+}
+
+pub fn config(path: &Path) -> Result<()> {
+    // Some families can be planned but not trained.
+    let _ = Architecture::read(path);
+    plan(&Outline::read(path)?, &Job::default())
+}
+
+pub fn model_name(path: &Path) -> Result<()> {
+    plan(&Outline::parse(&fs::read_to_string(path)?)?.context("it has no known form")?, &Job::default())
+}
+
+pub fn model(path: &Path) -> Result<()> {
+    let _ = (Outline::from_header(path), Outline::open(folder(path)));
+    let checkpoint = Checkpoint::open(folder(path))?;
+    checkpoint.fingerprint()?;
+    Ok(checkpoint.load(&Storage::default()).map(drop)?)
+}
+
+pub fn tensors(path: &Path) -> Result<()> {
+    let file = TensorFile::open(path)?;
+    Ok(file.header().tensors().iter().try_for_each(|tensor| file.read_finite(tensor).map(drop))?)
+}
+
+pub fn adapter(path: &Path) -> Result<()> {
+    let mut job = Job::default();
+    adopt_adapters(&mut job, folder(path), &LLAMA)?;
+    load_adapters(folder(path), &LLAMA)?;
+    plan(LLAMA.as_ref(), &job)
+}
+
+pub fn record(path: &Path) -> Result<()> {
+    let record = Record::read(folder(path))?.context("it is missing")?;
+    record.settings.validate()?;
+    plan(LLAMA.as_ref(), &record.job)
+}
+
+pub fn optimizer(path: &Path) -> Result<()> {
+    let (adam, mut again) = (Adam::load(path)?, Vec::new());
+    adam.write_to(&mut again)?;
+    assert!(Adam::read_from(&again[..]).unwrap().state_bytes() == adam.state_bytes());
+    Ok(())
+}
+
+pub fn saved_run(path: &Path) -> Result<()> {
+    let saved = SavedRun::open(folder(path))?.context("it is missing")?;
+    saved.settings().validate()?;
+    plan(LLAMA.as_ref(), saved.job())
+}
+
+pub fn packed_tensor(path: &Path) -> Result<()> {
+    let tensor: PackedTensor<'_> = serde_json::from_slice(&fs::read(path)?)?;
+    assert_eq!(tensor.to_array().len(), tensor.len());
+    Ok(())
+}
+
+pub fn settings(path: &Path) -> Result<()> {
+    tightfit::check_arguments(
+        ["tightfit", "train", "--out", "out", "--config"].map(Into::into).into_iter().chain([path.into()]),
+    )
+}
