@@ -3,6 +3,7 @@
 
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -48,6 +49,10 @@ def main() -> None:
     rates["adamw32_fused_melem_s"] = optimizer_rate(lambda p: torch.optim.AdamW(p, fused=True))
     rates["adamw8_bitsandbytes_melem_s"] = optimizer_rate(bnb.optim.AdamW8bit)
     rates["adamw4_torchao_melem_s"] = optimizer_rate(torchao.optim.AdamW4bit)
+    if "--with-tightfit" in sys.argv:
+        from tightfit.torch import AdamW4bit
+
+        rates["adamw4_tightfit_melem_s"] = optimizer_rate(AdamW4bit)
     print(json.dumps({name: round(rate, 2) for name, rate in rates.items()}))
 
 

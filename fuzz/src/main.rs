@@ -17,4 +17,4 @@ fn write_seeds() {
     }
 }
 
-libfuzzer_sys::fuzz_target!(init: write_seeds(), |input: &[u8]| _ = TARGET.run(input));
+libfuzzer_sys::fuzz_target!(init: write_seeds(), |input: &[u8]| drop(TARGET.run(input)));

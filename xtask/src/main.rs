@@ -6,6 +6,7 @@ mod make_model;
 mod memory;
 mod moments;
 mod peers;
+mod python;
 mod rates;
 mod speed;
 mod training;
@@ -33,6 +34,8 @@ enum Task {
     MakeModel(make_model::Options),
     /// Check results and files against transformers, PEFT, llama.cpp and Ollama, installing them if need be
     Interop(interop::Options),
+    /// Build the Python wheel, and test it with and without PyTorch
+    TestPython(python::Options),
     /// A model's logits, for those checks
     #[command(hide = true)]
     Logits(interop::LogitsOptions),
@@ -50,6 +53,7 @@ fn main() -> anyhow::Result<()> {
         Task::BenchMemory(options) => memory::run(&options, &ALLOCATOR),
         Task::BenchSpeed(options) => pool()?.install(|| speed::run(&options)),
         Task::Interop(options) => interop::run(&options),
+        Task::TestPython(options) => python::test(&options),
         Task::Logits(options) => interop::print_logits(&options),
         Task::BenchRates => pool()?.install(rates::run),
         Task::BenchMoments => pool()?.install(moments::run),

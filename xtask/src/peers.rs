@@ -45,26 +45,33 @@ fn installed(name: &str, version: &str, install: impl FnOnce(&Path) -> Result<St
     Ok(folder.join("bin"))
 }
 
-/// A script of `tools/`, run in the virtual environment `name`, which has these requirements.
-fn script_in(name: &str, requirements: &str, script: &str) -> Result<Command> {
-    let programs = installed(name, requirements, |folder| {
+/// The programs of the virtual environment `name`, which has these requirements.
+pub fn environment(name: &str, requirements: &str) -> Result<PathBuf> {
+    installed(name, requirements, |folder| {
         output(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
         output(Command::new(folder.join("bin/pip")).arg("install").args(requirements.lines()))
-    })?;
+    })
+}
+
+/// Those of `tools/requirements.txt`, which takes 6 GB.
+pub fn python_stack() -> Result<PathBuf> {
+    environment("python", &std::fs::read_to_string(repository().join("tools/requirements.txt"))?)
+}
+
+fn script_in(programs: &Path, script: &str) -> Command {
     let mut command = Command::new(programs.join("python"));
     command.arg(repository().join("tools").join(script));
-    Ok(command)
+    command
 }
 
 /// Times llama.cpp in a build for this CPU, which takes some minutes to make. conda-forge's has no AVX2.
 pub fn llama_cpp_timer() -> Result<Command> {
-    script_in("llama-cpp-python", LLAMA_CPP_SOURCE, "time_llama_cpp.py")
+    Ok(script_in(&environment("llama-cpp-python", LLAMA_CPP_SOURCE)?, "time_llama_cpp.py"))
 }
 
-/// A script on the Python stack of `tools/requirements.txt`, which takes 6 GB.
+/// A script of `tools/`, on the Python stack.
 pub fn python(script: &str) -> Result<Command> {
-    let mut command =
-        script_in("python", &std::fs::read_to_string(repository().join("tools/requirements.txt"))?, script)?;
+    let mut command = script_in(&python_stack()?, script);
     // Keeping freed memory makes PyTorch about a fifth faster.
     command.env("MALLOC_TRIM_THRESHOLD_", "8000000000").env("MALLOC_MMAP_THRESHOLD_", "2000000000");
     Ok(command)

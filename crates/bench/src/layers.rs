@@ -144,11 +144,11 @@ impl Suite {
         let scratch = &mut Scratch::default();
         let (result, usage) = allocator.measure(|| -> Result<()> {
             for Layer { weight, adapter, saved, x, y, .. } in &mut layers {
-                LoraLinear::new(&*weight, adapter)?.forward(x.view(), Output::Set(y.view_mut()), saved, scratch)?;
+                LoraLinear::new(&*weight, &*adapter)?.forward(x.view(), Output::Set(y.view_mut()), saved, scratch)?;
             }
             for Layer { weight, adapter, gradients, saved, x, y, dx } in layers.iter_mut().rev() {
                 let dx = Some(Output::Set(dx.view_mut()));
-                LoraLinear::new(&*weight, adapter)?.backward(x.view(), y.view(), dx, saved, gradients, scratch)?;
+                LoraLinear::new(&*weight, &*adapter)?.backward(x.view(), y.view(), dx, saved, gradients, scratch)?;
             }
             Ok(())
         });

@@ -15,6 +15,7 @@ pub mod synthetic;
 pub use allocator::{CountingAllocator, Usage};
 pub use layers::{Comparison, Suite};
 pub use report::{Process, Report, Row};
+pub use tightfit_quant_core::{half, ndarray};
 
 /// What the thread pool may allocate for itself during a case.
 const POOL_BYTES: usize = 8192;

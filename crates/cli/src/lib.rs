@@ -1,4 +1,4 @@
-//! The `tightfit` command as a library: arguments, downloads, progress and tables.
+#![doc = include_str!("../README.md")]
 
 #[macro_use]
 mod terminal;
@@ -15,8 +15,10 @@ mod subject;
 use std::ffi::OsString;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use tightfit_trainer::Peers;
 
 use args::{Arguments, Command};
+use commands::train::Team;
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -49,8 +51,20 @@ impl std::error::Error for Refusal {}
 
 /// Runs the command, whose name is the first argument, and returns its exit code: 0 done, 1 failed, 2 bad usage,
 /// 3 will not fit, and 128 plus its number if a signal stopped training.
-pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    let (arguments, matches) = match parse(arguments.into_iter().map(Into::into).collect()) {
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    run_words(arguments.into_iter().map(Into::into).collect(), 0, Team::default())
+}
+
+/// The same inside an interpreter, whose memory counts too. `train` shares its run with any peers, of which the number
+/// given are on this machine.
+#[doc(hidden)]
+pub fn run_hosted(arguments: Vec<OsString>, peers: Option<(&dyn Peers, usize)>) -> u8 {
+    let team = peers.map(|(peers, local_count)| Team { peers: Some(peers), local_count });
+    run_words(arguments, process::resident_bytes().unwrap_or(0), team.unwrap_or_default())
+}
+
+fn run_words(words: Vec<OsString>, host_bytes: usize, team: Team<'_>) -> u8 {
+    let (arguments, matches) = match parse(words) {
         Ok(both) => both,
         Err(error) => match error.downcast::<clap::Error>() {
             Ok(usage) => {
@@ -66,14 +80,16 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     let given = matches.subcommand().map_or(&matches, |(_, given)| given);
     process::return_large_blocks();
     let result = match &arguments.command {
-        Command::Plan(options) => commands::plan::run(options, arguments.json),
-        Command::Train(options) => commands::train::run(options, given, arguments.json),
+        Command::Plan(options) => commands::plan::run(options, host_bytes, arguments.json),
+        Command::Train(options) => commands::train::run(options, given, team, arguments.json),
         Command::Data(options) => commands::data::run(options, arguments.json),
         Command::Quantize(options) => commands::quantize::run(options, arguments.json),
         Command::Eval(options) => commands::eval::run(options, arguments.json),
         Command::Generate(options) => commands::generate::run(options, arguments.json),
         Command::Export(options) => commands::export::run(options, arguments.json),
+        Command::Completions { shell } => print_completions(*shell),
     };
+    terminal::set_quiet(false);
     result.map_or_else(
         |error| {
             note!("error: {error:#}");
@@ -92,6 +108,12 @@ fn parse(words: Vec<OsString>) -> anyhow::Result<(Arguments, ArgMatches)> {
 #[doc(hidden)]
 pub fn check_arguments(arguments: impl IntoIterator<Item = OsString>) -> anyhow::Result<()> {
     parse(arguments.into_iter().collect()).map(drop)
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "tightfit", &mut script);
+    terminal::print(String::from_utf8(script)?.trim_end())
 }
 
 fn exit_code(error: &anyhow::Error) -> u8 {

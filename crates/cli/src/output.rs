@@ -11,6 +11,7 @@ pub struct OutputFolder {
     path: PathBuf,
     is_new: bool,
     _lock: Option<File>,
+    _temporary: Option<tempfile::TempDir>,
 }
 
 impl OutputFolder {
@@ -29,9 +30,16 @@ impl OutputFolder {
         if !overwrite && fs::read_dir(path).with_context(|| format!("cannot read {name}"))?.next().is_some() {
             bail!("{name} already exists and is not empty. Choose another --out, or pass --overwrite");
         }
-        let folder = Self { path: path.into(), is_new, _lock: lock };
+        let folder = Self { path: path.into(), is_new, _lock: lock, _temporary: None };
         AtomicFile::create(&path.join("a file"))?;
         Ok(folder)
+    }
+
+    /// A folder that goes, with all in it, when this does.
+    pub fn temporary() -> Result<Self> {
+        let parent = spill_folder();
+        let folder = tempfile::tempdir_in(&parent).with_context(|| format!("cannot write in {}", parent.display()))?;
+        Ok(Self { path: folder.path().into(), is_new: false, _lock: None, _temporary: Some(folder) })
     }
 
     pub fn path(&self) -> &Path {

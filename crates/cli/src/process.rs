@@ -19,13 +19,13 @@ const VOCABULARY_BYTES_PER_TOKEN: usize = 16;
 /// A thread's text in progress and its cache of words.
 const TOKENIZER_BYTES_PER_THREAD: usize = 4 << 20;
 
-/// Adds bounds for a process that has not started.
-pub fn before_start(planner: Planner<'_>, threads: usize) -> Planner<'_> {
+/// Adds bounds for a process that has not started. `host_bytes` are those of an interpreter that it runs in.
+pub fn before_start(planner: Planner<'_>, threads: usize, host_bytes: usize) -> Planner<'_> {
     planner
         .with_component_of("tokenizer", move |model| tokenizer_bytes(model, threads), Some(Phase::Prepare))
         .with_component_of(
             "process",
-            move |model| PROGRAM_BYTES + vocabulary_bytes(model) + overhead_to_come(model, threads),
+            move |model| host_bytes + PROGRAM_BYTES + vocabulary_bytes(model) + overhead_to_come(model, threads),
             None,
         )
 }
@@ -34,7 +34,7 @@ pub fn before_start(planner: Planner<'_>, threads: usize) -> Planner<'_> {
 pub fn from_now<'a>(planner: Planner<'a>, model: &Outline, threads: usize, held: usize) -> Planner<'a> {
     release_free_memory();
     // Without a reading, the allocator may have kept everything that the process ever used.
-    let resident = status_bytes("VmRSS:").or_else(peak_resident_bytes).unwrap_or(held + PROGRAM_BYTES);
+    let resident = resident_bytes().unwrap_or(held + PROGRAM_BYTES);
     let overhead = resident.saturating_sub(held) + overhead_to_come(model, threads);
     // Tokenizing is over, so its peak is known.
     let tokenizer = match peak_resident_bytes() {
@@ -63,6 +63,11 @@ fn status_bytes(key: &str) -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kib: usize = status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()?;
     Some(kib << 10)
+}
+
+/// What the process holds now or, where that cannot be read, its peak.
+pub fn resident_bytes() -> Option<usize> {
+    status_bytes("VmRSS:").or_else(peak_resident_bytes)
 }
 
 /// The most memory that the process has held. On Linux `getrusage` would include the parent's, from before the exec.

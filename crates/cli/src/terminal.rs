@@ -1,14 +1,29 @@
 //! Printing, and the units that it uses.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
+/// Turns progress off, for a process whose leader shows it.
+pub fn set_quiet(is_quiet: bool) {
+    IS_QUIET.store(is_quiet, Ordering::Relaxed);
+}
+
+pub fn is_quiet() -> bool {
+    IS_QUIET.load(Ordering::Relaxed)
+}
 
 /// A line of progress, on stderr. Unlike `eprintln!`, it does not end a run when its reader has gone.
 macro_rules! note {
     ($($format:tt)*) => {{
         use std::io::Write;
-        let _ = writeln!(std::io::stderr(), $($format)*);
+        if !$crate::terminal::is_quiet() {
+            // In one write, so that the lines of several processes stay whole.
+            let _ = std::io::stderr().write_all((format!($($format)*) + "\n").as_bytes());
+        }
     }};
 }
 
@@ -25,7 +40,8 @@ pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
 pub fn progress_bar(message: &str, total: u64, counts: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{{msg}} [{{bar:30}}] {counts}, {{eta}} left"))
         .expect("a fixed template");
-    ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_message(message.to_owned())
+    let bar = if is_quiet() { ProgressBar::hidden() } else { ProgressBar::new(total) };
+    bar.with_style(style.progress_chars("=> ")).with_message(message.to_owned())
 }
 
 /// In powers of 1,000, as `--budget 4GB` reads them.

@@ -1,7 +1,8 @@
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
 use tightfit_quant_core::{Format, Matrix, Random, Scratch};
 
-use crate::{Error, LoraLinear};
+use crate::view::check_dropout;
+use crate::{AdapterView, Error, LoraLinear};
 
 /// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`. DoRA adds a magnitude for
 /// each output.
@@ -41,7 +42,7 @@ impl Matrices {
     }
 }
 
-fn check_settings(rank: usize, alpha: f64) -> Result<(), Error> {
+pub(crate) fn check_settings(rank: usize, alpha: f64) -> Result<(), Error> {
     if rank == 0 {
         return Err(Error::Setting { name: "the rank", value: rank.to_string(), needed: "at least 1" });
     }
@@ -82,20 +83,16 @@ impl Adapter {
 
     /// Sets the share of its inputs that [`LoraLinear::with_dropout`] drops.
     pub fn with_dropout(self, rate: f64) -> Result<Self, Error> {
-        if !(0.0..1.0).contains(&(rate as f32)) {
-            return Err(Error::Setting { name: "the dropout", value: rate.to_string(), needed: "from 0 to below 1" });
-        }
-        Ok(Self { dropout: rate, ..self })
+        check_dropout(rate).map(|()| Self { dropout: rate, ..self })
     }
 
     /// For DoRA: works out the lengths of the rows over `base` now, and not in every forward pass, which for a few rows
     /// is most of the cost. Until its tensors are next changed, the adapter is then right for that base alone.
     pub fn cache_lengths<'a>(&mut self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<(), Error> {
-        let base = base.into();
-        LoraLinear::new(base, self)?;
+        let layer = LoraLinear::new(base.into(), &*self)?;
         if let Some(magnitudes) = self.magnitudes() {
             let mut inverses = vec![0.0; magnitudes.len()];
-            crate::dora::inverse_lengths(base, self, &mut inverses, scratch);
+            crate::dora::inverse_lengths(&layer, &mut inverses, scratch);
             self.inverse_lengths = Some(inverses);
         }
         Ok(())
@@ -103,9 +100,8 @@ impl Adapter {
 
     /// Makes it a DoRA adapter that computes the same over `base`: each magnitude is its row's length in the merge.
     pub fn into_dora<'a>(self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<Self, Error> {
-        let (base, mut lengths) = (base.into(), vec![0.0; self.b().nrows()]);
-        LoraLinear::new(base, &self)?;
-        crate::dora::row_lengths(base, &self, &mut lengths, scratch);
+        let mut lengths = vec![0.0; self.b().nrows()];
+        LoraLinear::new(base.into(), &self)?.row_lengths(&mut lengths, scratch)?;
         self.with_magnitudes(lengths)
     }
 
@@ -168,9 +164,7 @@ impl Adapter {
 
     /// Floats that a forward pass over `rows` saves for its backward pass.
     pub fn saved_len(&self, rows: usize) -> usize {
-        // DoRA also saves the outputs before they are scaled, and the rows' lengths.
-        let outputs = self.magnitudes().map_or(0, <[f32]>::len);
-        rows.saturating_mul(self.rank() + outputs).saturating_add(outputs)
+        AdapterView::from(self).saved_len(rows)
     }
 
     /// The trainable tensors: `A`, `B`, and any magnitudes.

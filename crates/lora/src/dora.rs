@@ -4,27 +4,27 @@
 
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, Axis, Zip, aview1, s};
 use tightfit_quant_core::simd::{LANES, Simd};
-use tightfit_quant_core::{Matrix, Output, Product, Scratch, dispatch, parallel};
+use tightfit_quant_core::{Output, Product, Scratch, dispatch, parallel};
 
-use crate::Adapter;
+use crate::LoraLinear;
 
 /// The piece of the merged weight that exists at a time, on a thread's stack.
 const TILE: (usize, usize) = (24, 320);
 const COLUMNS_PER_TASK: usize = 256;
 
 /// Writes the length of each row of the merged weight. The shapes must have been checked.
-pub(crate) fn row_lengths(base: Matrix<'_>, adapter: &Adapter, lengths: &mut [f32], scratch: &mut Scratch) {
+pub(crate) fn row_lengths(LoraLinear { base, adapter }: &LoraLinear<'_>, lengths: &mut [f32], scratch: &mut Scratch) {
     let bands = lengths.chunks_mut(TILE.0).enumerate();
     parallel::for_each_task(scratch.workers().iter_mut(), bands, |worker, (band, lengths)| {
         let (mut memory, rows) = ([0.0; TILE.0 * TILE.1], band * TILE.0..band * TILE.0 + lengths.len());
         lengths.fill(0.0);
-        for (number, a) in adapter.a().axis_chunks_iter(Axis(1), TILE.1).enumerate() {
+        for (number, a) in adapter.a.axis_chunks_iter(Axis(1), TILE.1).enumerate() {
             let (tile, columns) = (&mut memory[..rows.len() * a.ncols()], number * TILE.1..number * TILE.1 + a.ncols());
             let piece = base.t().rows(columns).expect("in range").t();
             for (row, out) in rows.clone().zip(tile.chunks_mut(a.ncols())) {
                 piece.read_row(row, out).expect("in range");
             }
-            let update = Product::new(adapter.b().slice_move(s![rows.clone(), ..]), a).scaled(adapter.scale());
+            let update = Product::new(adapter.b.slice_move(s![rows.clone(), ..]), a).scaled(adapter.scale);
             let out = ArrayViewMut2::from_shape((rows.len(), a.ncols()), tile).expect("cut to this size");
             worker.matmul(&[update], Output::Add(out)).expect("the shapes were checked");
             dispatch!(add_squares(tile, lengths));
@@ -44,8 +44,8 @@ fn add_squares<S: Simd>(s: S, tile: &[f32], sums: &mut [f32]) {
     }
 }
 
-pub(crate) fn inverse_lengths(base: Matrix<'_>, adapter: &Adapter, inverses: &mut [f32], scratch: &mut Scratch) {
-    row_lengths(base, adapter, inverses, scratch);
+pub(crate) fn inverse_lengths(layer: &LoraLinear<'_>, inverses: &mut [f32], scratch: &mut Scratch) {
+    row_lengths(layer, inverses, scratch);
     invert(inverses);
 }
 

@@ -4,7 +4,7 @@ use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, Axis};
 use tightfit_quant_core::simd::{LANES, Simd};
 use tightfit_quant_core::{Error as TensorError, Output, Product, Random, Scratch, dispatch, matmul, parallel};
 
-use crate::{Error, Gradients, LoraLinear};
+use crate::{Error, GradientsMut, LoraLinear};
 
 const ROWS_PER_TASK: usize = 16;
 
@@ -44,7 +44,7 @@ impl DropoutLinear<'_> {
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         self.mask(Some(x))?;
-        if self.layer.adapter.magnitudes().is_none() {
+        if self.layer.adapter.magnitudes.is_none() {
             self.layer.save(self.work.view(), saved, scratch)?;
             return Ok(self.layer.sum(x, self.layer.checked(x, saved)?.hidden.view(), y, scratch)?);
         }
@@ -61,13 +61,13 @@ impl DropoutLinear<'_> {
     }
 
     /// As [`LoraLinear::backward`].
-    pub fn backward(
+    pub fn backward<'g>(
         &mut self,
         x: ArrayView2<'_, f32>,
         dy: ArrayView2<'_, f32>,
         mut dx: Option<Output<'_>>,
         saved: &mut [f32],
-        gradients: &mut Gradients,
+        gradients: impl Into<GradientsMut<'g>>,
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         if let Some(dx) = &mut dx {
@@ -78,8 +78,8 @@ impl DropoutLinear<'_> {
         let Some(mut dx) = dx else { return Ok(()) };
 
         let (LoraLinear { base, adapter }, mut left) = (self.layer, self.layer.checked(x, saved)?);
-        let (through_a, out) = (Product::new(left.hidden.view(), adapter.a()), Output::Set(self.work.view_mut()));
-        if adapter.magnitudes().is_some() {
+        let (through_a, out) = (Product::new(left.hidden.view(), adapter.a), Output::Set(self.work.view_mut()));
+        if adapter.magnitudes.is_some() {
             left.unscaled -= &dy;
             matmul(&[through_a, Product::new(left.unscaled.view(), base)], out, scratch)?;
         } else {
@@ -97,7 +97,7 @@ impl DropoutLinear<'_> {
     /// Applies the masks to `work`, after copying `source` to it if there is one.
     fn mask(&mut self, source: Option<ArrayView2<'_, f32>>) -> Result<(), TensorError> {
         source.map_or(Ok(()), |x| TensorError::check_shape("x", x.shape(), self.work.shape()))?;
-        let (random, rate) = (self.random, self.layer.adapter.dropout() as f32);
+        let (random, rate) = (self.random, self.layer.adapter.dropout as f32);
         let tasks = self.work.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK).zip(self.keys.chunks(ROWS_PER_TASK));
         parallel::for_each(tasks.enumerate(), |(task, (mut rows, keys))| {
             for (row, (mut values, &key)) in (task * ROWS_PER_TASK..).zip(rows.outer_iter_mut().zip(keys)) {

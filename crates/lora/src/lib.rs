@@ -8,6 +8,7 @@ mod linear;
 mod loftq;
 mod merge;
 mod peft;
+mod view;
 
 pub use adapter::{Adapter, Gradients};
 pub use dropout::DropoutLinear;
@@ -16,3 +17,4 @@ pub use linear::LoraLinear;
 pub use merge::Merged;
 pub use peft::{PeftAdapter, PeftModule, save_peft};
 pub use tightfit_quant_core::{self as quant, half, ndarray};
+pub use view::{AdapterView, GradientsMut};

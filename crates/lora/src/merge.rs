@@ -5,7 +5,7 @@ use std::ops::Range;
 use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, s};
 use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul};
 
-use crate::{Adapter, Error, LoraLinear, dora};
+use crate::{Adapter, AdapterView, Error, LoraLinear, dora};
 
 /// What [`Adapter::merge_into`] did to a weight.
 #[derive(Clone, Debug)]
@@ -21,10 +21,12 @@ impl Adapter {
     /// For a weight stored the other way round, pass its transposed view.
     pub fn merge_into(&self, weight: ArrayViewMut2<'_, f32>, scratch: &mut Scratch) -> Result<Merged<'_>, Error> {
         let mut factors = Vec::new();
-        self.merge_rows(0..self.b().nrows(), weight, |factor| factors.push(factor), scratch)?;
+        AdapterView::from(self).merge_rows(0..self.b().nrows(), weight, |factor| factors.push(factor), scratch)?;
         Ok(Merged { adapter: self, factors })
     }
+}
 
+impl AdapterView<'_> {
     fn merge_rows(
         &self,
         rows: Range<usize>,
@@ -32,10 +34,9 @@ impl Adapter {
         mut scaled_by: impl FnMut(f32),
         scratch: &mut Scratch,
     ) -> Result<(), TensorError> {
-        let update = Product::new(self.b().slice_move(s![rows.clone(), ..]), self.a()).scaled(self.scale());
+        let update = Product::new(self.b.slice_move(s![rows.clone(), ..]), self.a).scaled(self.scale);
         matmul(&[update], Output::Add(weight.view_mut()), scratch)?;
-        for (mut row, magnitude) in
-            weight.rows_mut().into_iter().zip(self.magnitudes().map_or(&[][..], |all| &all[rows]))
+        for (mut row, magnitude) in weight.rows_mut().into_iter().zip(self.magnitudes.map_or(&[][..], |all| &all[rows]))
         {
             let mut inverse = [row.dot(&row).sqrt()];
             dora::invert(&mut inverse);

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use tightfit_lora::ndarray::{Array2, Axis};
 use tightfit_lora::quant::{Code, Format, Output, PackedTensor, Random, Scheme, Scratch};
-use tightfit_lora::{Adapter, LoraLinear};
+use tightfit_lora::{Adapter, AdapterView, GradientsMut, LoraLinear};
 use tightfit_testkit::{assert_close, assert_error, assert_relative, matrix, naive_product, values};
 
 proptest! {
@@ -95,4 +95,32 @@ fn bad_shapes_and_settings_are_refused_before_anything_changes() {
         &["dx"],
     );
     assert_eq!(gradients, adapter.zero_gradients());
+}
+
+#[test]
+fn borrowed_matrices_of_any_strides_give_what_an_adapter_does() {
+    fn shared_among_threads(_: &(impl Send + Sync)) {}
+    let (base, a, b, magnitudes) = (matrix(9, 20, 1), matrix(20, 3, 2), matrix(3, 9, 3), values(9, 4));
+    let owned = Adapter::from_matrices(a.t().to_owned(), b.t().to_owned(), 6.0).unwrap();
+    let owned = owned.with_magnitudes(magnitudes.clone()).unwrap();
+    let view = AdapterView::new(a.t(), b.t(), 2.0).unwrap();
+    let run = |adapter: AdapterView<'_>, gradients: GradientsMut<'_>| {
+        let (layer, scratch) = (LoraLinear::new(base.view(), adapter).unwrap(), &mut Scratch::default());
+        shared_among_threads(&(layer, &gradients, &*scratch));
+        let (x, mut y, mut saved) = (matrix(12, 20, 5), Array2::zeros((12, 9)), vec![0.0; layer.saved_len(12)]);
+        layer.forward(x.view(), Output::Set(y.view_mut()), &mut saved, scratch).unwrap();
+        layer.backward(x.view(), y.view(), None, &mut saved, gradients, scratch).unwrap();
+    };
+    let (mut expected, mut da, mut db, mut dm) = (owned.zero_gradients(), &a * 0.0, &b * 0.0, [0.0; 9]);
+    run((&owned).into(), (&mut expected).into());
+    let gradients = GradientsMut::new(da.view_mut().reversed_axes(), db.view_mut().reversed_axes(), Some(&mut dm));
+    run(view.with_magnitudes(&magnitudes).unwrap(), gradients);
+    assert_relative(
+        "gradients",
+        da.t().iter().chain(db.t()).chain(&dm),
+        &Vec::from_iter(expected.tensors().flatten().copied()),
+        1e-6,
+    );
+    assert_error(AdapterView::new(a.t(), b.view(), 1.0), &["B has shape [3, 9]"]);
+    assert_error(view.with_magnitudes(&[1.0]), &["magnitudes"]);
 }

@@ -44,6 +44,7 @@ pub struct Dimensions {
 
 impl Dimensions {
     /// Rows and columns of a projection's weight: its outputs and inputs.
+    #[doc(hidden)]
     pub fn shape_of(&self, projection: Projection) -> [usize; 2] {
         match projection {
             Projection::Query => [self.heads * self.head_size, self.hidden],
@@ -113,16 +114,19 @@ impl Architecture {
     }
 
     /// Its constants and choices of function.
+    #[doc(hidden)]
     pub fn maths(&self) -> &Maths {
         &self.maths
     }
 
     /// The most tokens that a query in this layer sees, its own included.
+    #[doc(hidden)]
     pub fn window(&self, layer: usize) -> Option<usize> {
         self.outline.layers().get(layer)?.window
     }
 
     /// The most tokens that it can run, if its positions are learned.
+    #[doc(hidden)]
     pub fn position_limit(&self) -> Option<usize> {
         self.max_positions().filter(|_| self.maths.rope.is_none())
     }
@@ -133,11 +137,13 @@ impl Architecture {
     }
 
     /// Its tensors, from the embedding to the head.
+    #[doc(hidden)]
     pub fn tensors(&self) -> &[TensorSpec] {
         self.outline.tensors()
     }
 
     /// The slot of the output matrix: the embedding's, if they are tied.
+    #[doc(hidden)]
     pub fn head_slot(&self) -> Slot {
         self.outline.head_slot()
     }

@@ -66,6 +66,7 @@ pub enum Streamed {
 
 impl Streamed {
     /// Whether this tensor stays on disk. A table that is stored quantized cannot be read by rows, and never does.
+    #[doc(hidden)]
     pub fn covers(self, spec: &TensorSpec) -> bool {
         match spec.slot {
             Slot::Embedding | Slot::Head => self != Self::Nothing && spec.stored.scheme().is_none(),
@@ -75,6 +76,7 @@ impl Streamed {
     }
 
     /// Rows of a streamed table that are in memory. An embedding that is not also the head is read a row at a time.
+    #[doc(hidden)]
     pub fn table_rows(slot: Slot, head: Slot) -> usize {
         if slot == head { TABLE_ROWS } else { 1 }
     }

@@ -77,11 +77,13 @@ impl Checkpoint {
     }
 
     /// Reads every weight. Beyond the result, it holds only the scales of one tensor and a slice for each thread.
+    #[doc(hidden)]
     pub fn load(&self, storage: &Storage) -> Result<Weights, Error> {
         self.load_some(storage, |_| true)
     }
 
     /// Reads the weights that are `wanted`.
+    #[doc(hidden)]
     pub fn load_some(&self, storage: &Storage, wanted: impl Fn(&TensorSpec) -> bool) -> Result<Weights, Error> {
         let mut weights = Weights::new(&self.architecture);
         for spec in self.architecture.tensors().iter().filter(|spec| wanted(spec)) {
@@ -95,6 +97,7 @@ impl Checkpoint {
     }
 
     /// A tensor that is stored as floats, packed into `format`; or one that is stored in `format`, as it is.
+    #[doc(hidden)]
     pub fn read_packed(&self, spec: &TensorSpec, format: Format) -> Result<PackedTensor<'static>, Error> {
         if let Some(found) = quantized::find(&self.files, spec)?.filter(|found| format == found.scheme.into()) {
             return found.read(&self.files, spec);
@@ -108,6 +111,7 @@ impl Checkpoint {
     }
 
     /// A tensor that is stored as floats, as a matrix. A vector is one row.
+    #[doc(hidden)]
     pub fn read_dense(&self, spec: &TensorSpec) -> Result<Array2<f32>, Error> {
         self.files.require_shape(&spec.name, &spec.float_shape())?;
         let values = self.files.floats(&spec.name)?;
@@ -117,6 +121,7 @@ impl Checkpoint {
     }
 
     /// A reader of a tensor that is stored as floats.
+    #[doc(hidden)]
     pub fn values(&self, spec: &TensorSpec) -> Result<Values<'_>, Error> {
         Values::new(&self.files, spec)
     }

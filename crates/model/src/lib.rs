@@ -1,4 +1,4 @@
-//! What a model is made of, from its `config.json`, and its weights, in Hugging Face folders and GGUF files.
+#![doc = include_str!("../README.md")]
 
 mod architecture;
 mod base;
@@ -21,18 +21,25 @@ mod weights;
 mod writer;
 
 pub use architecture::{Architecture, Dimensions};
-pub use base::{Base, Streamed, TABLE_ROWS, WeightSource};
+pub use base::Streamed;
 pub use checkpoint::Checkpoint;
-pub use config::CONFIG_FILE;
 pub use error::Error;
-pub use files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names};
-pub use gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter};
-pub use maths::{Activation, Maths, NormKind};
-pub use outline::{LayerShape, Outline};
-pub use quantized::is_bitsandbytes_scheme;
-pub use rope::Rope;
-pub use slots::{Layer, LayerSlot, Projection, Slot, Slots};
-pub use spec::TensorSpec;
-pub use values::Values;
-pub use weights::{Storage, Tensor, Weights};
-pub use writer::{COMPANION_FILES, CheckpointWriter};
+pub use outline::Outline;
+
+// Shared with the other tightfit crates, and free to change with them.
+#[doc(hidden)]
+pub use {
+    base::{Base, TABLE_ROWS, WeightSource},
+    config::CONFIG_FILE,
+    files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names},
+    gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter},
+    maths::{Activation, Maths, NormKind},
+    outline::LayerShape,
+    quantized::is_bitsandbytes_scheme,
+    rope::Rope,
+    slots::{Layer, LayerSlot, Projection, Slot, Slots},
+    spec::TensorSpec,
+    values::Values,
+    weights::{Storage, Tensor, Weights},
+    writer::{COMPANION_FILES, CheckpointWriter},
+};

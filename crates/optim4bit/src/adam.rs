@@ -11,7 +11,7 @@ pub struct Handle(usize);
 
 /// Parameters that share their [`Settings`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Group(usize);
+pub struct Group(pub(crate) usize);
 
 impl Group {
     /// The group with the settings that the optimizer was made with.
@@ -81,7 +81,7 @@ impl Adam {
 
     /// Adds a tensor of `len` values, and allocates its [`Precision::footprint`](crate::Precision::footprint).
     pub fn add_to(&mut self, group: Group, name: &str, len: usize) -> Result<Handle, Error> {
-        self.insert(Parameter::new(name, len, group.0, self.settings(group.0)?)?)
+        self.insert(Parameter::new(name, len, group.0, &self.settings(group)?)?)
     }
 
     pub(crate) fn insert(&mut self, parameter: Parameter) -> Result<Handle, Error> {
@@ -94,8 +94,16 @@ impl Adam {
         Ok(Handle(self.parameters.len() - 1))
     }
 
-    pub(crate) fn settings(&self, group: usize) -> Result<&Settings, Error> {
-        self.groups.get(group).ok_or_else(|| Error::Unknown { what: format!("group number {group}") })
+    /// A group's settings.
+    pub fn settings(&self, Group(group): Group) -> Result<Settings, Error> {
+        self.groups.get(group).copied().ok_or_else(|| Error::Unknown { what: format!("group number {group}") })
+    }
+
+    /// Changes them for later steps. The precision must stay, as the moments are stored in it.
+    pub fn set_settings(&mut self, group: Group, settings: Settings) -> Result<(), Error> {
+        let is_same = self.settings(group)?.precision == settings.precision;
+        require(is_same, "the precision", "another", "the one that the group was made with")?;
+        settings.validate().map(|()| self.groups[group.0] = settings)
     }
 
     fn index(&self, key: Key<'_>) -> Result<usize, Error> {
@@ -113,6 +121,11 @@ impl Adam {
         self.by_name.get(name).copied().map(Handle)
     }
 
+    /// Every parameter's name and length, in the order added.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.parameters.iter().map(|parameter| (parameter.name.as_str(), parameter.len))
+    }
+
     /// Every group, in the order added.
     pub fn groups(&self) -> impl Iterator<Item = Group> + use<> {
         (0..self.groups.len()).map(Group)
@@ -120,8 +133,7 @@ impl Adam {
 
     /// Changes a group's learning rate for later steps.
     pub fn set_learning_rate(&mut self, group: Group, learning_rate: f64) -> Result<(), Error> {
-        let settings = self.settings(group.0)?.with_learning_rate(learning_rate);
-        settings.validate().map(|()| self.groups[group.0] = settings)
+        self.set_settings(group, self.settings(group)?.with_learning_rate(learning_rate))
     }
 
     /// Updates all of `updates` or, on an error, none. With `max_norm`, their gradients are scaled down together to at

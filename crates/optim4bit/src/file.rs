@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
 
 use crate::parameter::Parameter;
-use crate::{Adam, Error, Settings, update};
+use crate::{Adam, Error, Group, Settings, update};
 
 const VERSION: &str = "1";
 const VERSION_KEY: &str = "tightfit.optim4bit.format_version";
@@ -118,7 +118,7 @@ impl Adam {
         let mut adam = Self::new(*first)?;
         others.iter().try_for_each(|&settings| adam.add_group(settings).map(drop))?;
         for parameter in contents.parameters.into_owned() {
-            let settings = adam.settings(parameter.group)?;
+            let settings = &adam.settings(Group(parameter.group))?;
             let bytes = settings.precision.footprint(parameter.len)?;
             parameter.formats.iter().try_for_each(|format| format.validate())?;
             if header.get(&tensor_name(&parameter)).map(TensorInfo::bytes) != Some(bytes)

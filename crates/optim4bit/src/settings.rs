@@ -38,6 +38,11 @@ impl Settings {
         Self { learning_rate, ..self }
     }
 
+    /// The learning rate.
+    pub fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
     /// Sets the decay rates of the first and second moment.
     pub fn with_betas(self, first: f64, second: f64) -> Self {
         Self { betas: (first, second), ..self }

@@ -118,7 +118,7 @@ impl Job {
     }
 
     /// Whether it trains adapters.
-    pub fn has_adapters(&self) -> bool {
+    pub(crate) fn has_adapters(&self) -> bool {
         self.task == Task::Train && self.method != Method::Full
     }
 
@@ -136,6 +136,7 @@ impl Job {
     }
 
     /// The formats that tightfit gives the weights, for the job of a [`Plan`](crate::Plan).
+    #[doc(hidden)]
     pub fn storage(&self, model: &impl AsRef<Outline>) -> Result<Storage, Error> {
         let scheme = self.quantization.applied_to(model, self.quantization.quant.unwrap_or(Quant::None))?;
         Ok(Storage::new(scheme, self.dtype))

@@ -29,5 +29,5 @@ pub use quantization::Quantization;
 pub use recipe::Recipe;
 pub use tactics::Tactics;
 pub use tightfit_model::{Architecture, Outline, Streamed};
-pub use tightfit_quant_core::{Format, Grouping, Symmetry};
+pub use tightfit_quant_core::{Format, Grouping, Symmetry, half, ndarray};
 pub use workload::{Extent, Shape, Workload};

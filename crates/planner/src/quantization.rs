@@ -43,7 +43,7 @@ impl Quantization {
     }
 
     /// The scheme to load a model in: none if it is stored quantized, in which case these settings must agree with it.
-    pub fn applied_to(&self, model: &impl AsRef<Outline>, quant: Quant) -> Result<Option<Scheme>, Error> {
+    pub(crate) fn applied_to(&self, model: &impl AsRef<Outline>, quant: Quant) -> Result<Option<Scheme>, Error> {
         let Some(stored) = model.as_ref().quantization() else { return self.scheme(quant) };
         let agrees = quant == stored.code().into()
             && self.block_size.is_none_or(|grouping| grouping == stored.grouping())
@@ -91,7 +91,7 @@ impl Quantization {
     }
 
     /// Refuses settings that would have no effect on a base that is not being quantized.
-    pub fn check_unused(&self) -> Result<(), Error> {
+    pub(crate) fn check_unused(&self) -> Result<(), Error> {
         let given = [
             ("block-size", self.block_size.is_some()),
             ("symmetry", self.symmetry.is_some()),

@@ -26,6 +26,7 @@ pub struct Shape {
 
 impl Shape {
     /// Evaluation packs rows into passes of this shape, whatever the micro-batch.
+    #[doc(hidden)]
     pub fn for_evaluation(model: &Outline, extent: Extent, seq_len: usize) -> Self {
         let longest_row = extent.longest_row.min(seq_len);
         let tokens = EFFICIENT_TOKENS.min(seq_len).min(extent.tokens).max(longest_row);
@@ -33,11 +34,12 @@ impl Shape {
     }
 
     /// Generation takes a prompt in pieces, each of which attends to the whole context.
-    pub fn for_generation(context: usize) -> Self {
+    pub(crate) fn for_generation(context: usize) -> Self {
         Self { tokens: context.min(EFFICIENT_TOKENS / 2), longest_row: context, cached: context }
     }
 
     /// The room for forward passes of this shape.
+    #[doc(hidden)]
     pub fn capacity(self, threads: usize) -> Capacity {
         Capacity::new(self.tokens, self.longest_row, threads).with_context(self.cached)
     }

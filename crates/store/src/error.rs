@@ -23,11 +23,13 @@ pub enum Error {
 
 impl Error {
     /// For `map_err`: a failure to read `path`.
+    #[doc(hidden)]
     pub fn reading(path: &Path) -> impl Fn(io::Error) -> Error + Copy {
         move |cause| Error::Read { path: path.into(), cause }
     }
 
     /// For `map_err`: a failure to write `path`.
+    #[doc(hidden)]
     pub fn writing(path: &Path) -> impl Fn(io::Error) -> Error + Copy {
         move |cause| Error::Write { path: path.into(), cause }
     }

@@ -1,6 +1,4 @@
-//! Safetensors files, read and written a slice at a time so that no whole tensor need be in memory, and atomic writes.
-//!
-//! Files are read, not mapped: mapped pages would count against the process's memory.
+#![doc = include_str!("../README.md")]
 
 mod atomic;
 mod error;
@@ -9,11 +7,14 @@ mod reader;
 mod scatter;
 mod writer;
 
-pub use atomic::{AtomicFile, read_json, write_json};
 pub use error::Error;
-pub use header::{Dtype, Header, TensorInfo};
-pub use reader::TensorFile;
+
+// Shared with the other tightfit crates, and free to change with them.
 #[doc(hidden)]
-pub use reader::read_exact_at;
-pub use scatter::TensorFileWriter;
-pub use writer::TensorWriter;
+pub use {
+    atomic::{AtomicFile, read_json, write_json},
+    header::{Dtype, Header, TensorInfo},
+    reader::{TensorFile, read_exact_at},
+    scatter::TensorFileWriter,
+    writer::TensorWriter,
+};

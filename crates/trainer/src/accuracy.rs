@@ -101,6 +101,7 @@ impl<'a> Quiz<'a> {
     }
 
     /// Asks every question. `progress` is told how many are done.
+    #[doc(hidden)]
     pub fn mark(&self, generator: &mut Generator<'_>, progress: &mut dyn FnMut(usize)) -> Result<Accuracy, Error> {
         let (mut tally, mut invalid_answers, mut rows) = (BTreeMap::<String, (usize, usize)>::new(), 0, 0);
         for question in questions(self.data, self.vocabulary) {

@@ -48,6 +48,12 @@ pub enum Error {
     Setting { option: &'static str, value: String, needed: &'static str },
     #[error("the loss or its gradient was not finite for {steps} steps in a row. Try a lower --lr")]
     Diverged { steps: usize },
+    #[error("cannot reach the other processes, one of which may have failed: {0}")]
+    Peers(std::io::Error),
+    #[error(
+        "rank {rank} has another run than rank 0: {difference}. Give every process the same model, data and options"
+    )]
+    Disagreement { rank: usize, difference: String },
     #[error("{0}")]
     Export(String),
     #[error("the prompt cannot be used: {0}")]

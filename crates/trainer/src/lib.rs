@@ -1,7 +1,4 @@
-//! From a data file to a trained adapter or model: tokenizing, the training loop and evaluation. It also quantizes
-//! and exports models.
-//!
-//! Everything runs in the caller's rayon pool, and nothing is printed.
+#![doc = include_str!("../README.md")]
 
 mod accuracy;
 mod adapters;
@@ -12,6 +9,7 @@ mod evaluation;
 mod export;
 mod order;
 mod parameters;
+mod peers;
 mod quantize;
 mod record;
 mod saved_run;
@@ -20,15 +18,27 @@ mod text;
 mod trainer;
 
 pub use accuracy::{Accuracy, LabelAccuracy, Quiz};
-pub use adapters::{adopt_adapters, load_adapters, prepare_for_generation};
-pub use data::{DataReport, Dataset, Fields, Prompt, Reading};
+pub use adapters::adopt_adapters;
+pub use data::{DataReport, Dataset, Fields, Reading};
 pub use error::{Error, Place};
-pub use evaluation::{Evaluation, evaluate};
-pub use export::{FineTuned, GgufText, write_gguf_adapter};
+pub use evaluation::Evaluation;
 pub use order::Curriculum;
+pub use peers::Peers;
 pub use quantize::{QuantizedTensor, quantize};
 pub use record::Record;
 pub use saved_run::SavedRun;
 pub use settings::{Length, Schedule, Settings};
-pub use text::{TEXT_FILES, Tokenizer, Vocabulary};
+pub use text::{Tokenizer, Vocabulary};
+pub use tightfit_transformer::Gradients;
 pub use trainer::{Step, Trainer};
+pub use {tightfit_model as model, tightfit_planner as planner};
+
+// Shared with the other tightfit crates, and free to change with them.
+#[doc(hidden)]
+pub use {
+    adapters::{load_adapters, prepare_for_generation},
+    data::Prompt,
+    evaluation::evaluate,
+    export::{FineTuned, GgufText, write_gguf_adapter},
+    text::TEXT_FILES,
+};

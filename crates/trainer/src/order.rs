@@ -3,7 +3,7 @@
 use tightfit_planner::{Extent, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{Dataset, Error, Fields, Length, Quiz, Settings};
+use crate::{Dataset, Error, Fields, Length, Peers, Quiz, Settings};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -15,6 +15,7 @@ pub struct Curriculum<'a> {
     pub(crate) evaluation: Option<&'a Dataset>,
     pub(crate) quiz: Option<&'a Quiz<'a>>,
     pub(crate) fields: Option<&'a Fields>,
+    pub(crate) peers: Option<&'a dyn Peers>,
     pub(crate) settings: Settings,
     batch_size: usize,
 }
@@ -34,7 +35,7 @@ impl<'a> Curriculum<'a> {
         if batch_size == 0 {
             return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
         }
-        Ok(Self { data, evaluation, quiz: None, fields: None, settings, batch_size })
+        Ok(Self { data, evaluation, quiz: None, fields: None, peers: None, settings, batch_size })
     }
 
     /// Adds questions to measure accuracy on.
@@ -45,6 +46,25 @@ impl<'a> Curriculum<'a> {
     /// Says how the data's fields were read, for the output's record.
     pub fn with_fields(self, fields: &'a Fields) -> Self {
         Self { fields: Some(fields), ..self }
+    }
+
+    /// Shares out each update's rows among processes, which sum their gradients, and so make the update that one would.
+    /// Each has all of the data, and makes its [`Trainer`](crate::Trainer) and takes each step when the others do.
+    pub fn with_peers(self, peers: &'a dyn Peers) -> Result<Self, Error> {
+        match self.batch_size.min(self.data.rows()) {
+            rows if rows >= peers.count() && peers.rank() < peers.count() => Ok(Self { peers: Some(peers), ..self }),
+            rows => Err(Error::Setting {
+                option: "batch-size",
+                value: rows.to_string(),
+                needed: "at least the number of processes, as must the data's rows",
+            }),
+        }
+    }
+
+    /// This process's part of an update's rows.
+    pub(crate) fn own<'r>(&self, rows: &'r [usize]) -> &'r [usize] {
+        let (rank, count) = self.peers.map_or((0, 1), |peers| (peers.rank(), peers.count()));
+        &rows[rank * rows.len() / count..(rank + 1) * rows.len() / count]
     }
 
     /// Updates in one pass over the data.
@@ -69,11 +89,11 @@ impl<'a> Curriculum<'a> {
         Order { curriculum: *self, rows: vec![0; self.data.rows()], epoch: None }
     }
 
-    /// The largest `measure` of any update's rows, unless the run is too long to look at.
+    /// The largest `measure` of this process's rows of any update, unless the run is too long to look at.
     fn largest(&self, measure: impl Fn(&[usize]) -> usize) -> Option<usize> {
         let mut order = self.order();
         let searchable = self.steps().saturating_mul(self.batch_size.min(self.data.rows())) <= MOST_ROWS_SEARCHED;
-        searchable.then(|| (0..self.steps()).map(|step| measure(order.rows(step))).max())?
+        searchable.then(|| (0..self.steps()).map(|step| measure(self.own(order.rows(step)))).max())?
     }
 }
 

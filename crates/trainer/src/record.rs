@@ -70,6 +70,7 @@ impl Record {
     }
 
     /// The formats that the base had in training.
+    #[doc(hidden)]
     pub fn storage(&self) -> Storage {
         Storage::new(self.quantization, self.dtype)
     }

@@ -8,13 +8,13 @@ use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tightfit_optim4bit::Adam;
 use tightfit_planner::Job;
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
 
 use crate::parameters::Parameters;
-use crate::{Error, Settings};
+use crate::{Error, Peers, Settings};
 
 const VERSION: &str = "1";
 const VERSION_KEY: &str = "tightfit.checkpoint.format_version";
@@ -22,6 +22,8 @@ const STATE_KEY: &str = "tightfit.checkpoint";
 /// What may differ when a run goes on: how it is carried out, and its rate and length.
 const MAY_CHANGE: [&str; 8] =
     ["micro_batch", "checkpointing", "streaming", "threads", "length", "learning_rate", "schedule", "warmup_steps"];
+/// The first of those, which may also differ among a run's processes.
+const MEANS: &[&str] = MAY_CHANGE.split_at(4).0;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct State {
@@ -47,14 +49,32 @@ fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
 }
 
 /// The first setting that differs and may not, as its option with the old and the new value.
-fn difference(old: &Value, new: &Value) -> Option<String> {
-    let mut fields = new.as_object()?.iter().filter(|(name, _)| !MAY_CHANGE.contains(&name.as_str()));
+fn difference(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
+    let mut fields = new.as_object()?.iter().filter(|(name, _)| !free.contains(&name.as_str()));
     fields.find_map(|(name, value)| match &old[name] {
         before if before == value => None,
-        before if before.is_object() && value.is_object() => difference(before, value),
+        before if before.is_object() && value.is_object() => difference(before, value, free),
         _ if name == "shuffle" => Some("--no-shuffle has changed".into()),
         before => Some(format!("--{} was {before}, and is now {value}", name.replace('_', "-"))),
     })
+}
+
+impl State {
+    /// The first thing that makes these arguments another run. Options that are `free` do not.
+    fn change(&self, (job, settings): (&Job, &Settings), [base, data]: [u64; 2], free: &[&str]) -> Option<String> {
+        let change = (base != self.base).then(|| "the base model has changed".into());
+        change
+            .or_else(|| difference(&json!(self.job), &json!(job), free))
+            .or_else(|| difference(&json!(self.settings), &json!(settings), free))
+            .or_else(|| (data != self.data).then(|| "the data file, or how it is read, has changed".into()))
+    }
+
+    /// Refuses a run that is not that of rank 0.
+    pub fn agree(&self, peers: &dyn Peers) -> Result<(), Error> {
+        let first = Self::deserialize(peers.first(&json!(self))?).map_err(|error| Error::Peers(error.into()))?;
+        let difference = first.change((&self.job, &self.settings), [self.base, self.data], MEANS);
+        difference.map_or(Ok(()), |difference| Err(Error::Disagreement { rank: peers.rank(), difference }))
+    }
 }
 
 impl SavedRun {
@@ -104,14 +124,9 @@ impl SavedRun {
     }
 
     /// Refuses, by name, any change that would make this another run. `base` and `data` are fingerprints.
+    #[doc(hidden)]
     pub fn check(&self, job: &Job, settings: &Settings, base: u64, data: u64) -> Result<(), Error> {
-        let (old, json) = (&self.state, |job: &Job, settings: &Settings| serde_json::json!([job, settings]));
-        let (before, now) = (json(&old.job, &old.settings), json(job, settings));
-        let change = (base != old.base).then(|| "the base model has changed".into());
-        let change = change.or_else(|| difference(&before[0], &now[0])).or_else(|| difference(&before[1], &now[1]));
-        let change =
-            change.or_else(|| (data != old.data).then(|| "the data file, or how it is read, has changed".into()));
-        change.map_or(Ok(()), |change| {
+        self.state.change((job, settings), [base, data], &MAY_CHANGE).map_or(Ok(()), |change| {
             Err(Error::content(
                 &self.path,
                 format!("the run cannot go on, as {change}. Undo that, or start afresh with another --out"),
@@ -130,7 +145,7 @@ impl SavedRun {
             }
             tensors.push(TensorInfo::new(number.to_string(), dtype, &[bytes.len() / dtype.size()]));
         }
-        let (file, state) = (AtomicFile::create(&path)?, serde_json::json!(state).to_string());
+        let (file, state) = (AtomicFile::create(&path)?, json!(state).to_string());
         let written =
             TensorWriter::new(file, tensors, &[(VERSION_KEY, VERSION), (STATE_KEY, &state)]).and_then(|mut writer| {
                 parameters.trained_bytes().try_for_each(|(_, bytes)| writer.write_all(bytes))?;

@@ -73,7 +73,7 @@ impl<'a> Trainer<'a> {
     ) -> Result<Self, Error> {
         let recipe = Recipe::new(plan, checkpoint.architecture())?;
         let parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, adapters)?;
-        Ok(Self {
+        let mut trainer = Self {
             checkpoint,
             recipe,
             curriculum,
@@ -82,7 +82,15 @@ impl<'a> Trainer<'a> {
             passes: None,
             steps_done: 0,
             skips: 0,
-        })
+        };
+        if let Some(peers) = curriculum.peers {
+            trainer.state(serde_json::Value::Null)?.agree(peers)?;
+            // All start from the adapters of rank 0, which LoftQ may have rounded in its own way.
+            let mut tensors = Vec::from_iter(trainer.adapter_tensors_mut());
+            tensors.iter_mut().filter(|_| peers.rank() > 0).for_each(|tensor| tensor.fill(0.0));
+            peers.sum(&mut tensors).map_err(Error::Peers)?;
+        }
+        Ok(trainer)
     }
 
     /// The adapters' tensors, in the model's order, each as [`Adapter::tensors`] has them.
@@ -95,7 +103,8 @@ impl<'a> Trainer<'a> {
         self.step_with(|_| {})
     }
 
-    /// Like [`step`](Self::step), but asks `should_stop` before each pass. If so, it changes nothing and returns `None`.
+    /// Like [`step`](Self::step), but asks `should_stop` before each pass. If so, it changes nothing and returns `None`,
+    /// and so do its peers.
     pub fn step_unless(&mut self, should_stop: &dyn Fn() -> bool) -> Result<Option<Step>, Error> {
         self.take_step(|_| {}, should_stop)
     }
@@ -114,7 +123,7 @@ impl<'a> Trainer<'a> {
         if self.steps_done >= steps {
             return Ok(None);
         }
-        let accumulated = self.accumulate(should_stop);
+        let accumulated = self.accumulate(should_stop).and_then(|own| self.combine(own));
         let Ok(Some((loss, tokens))) = accumulated else {
             // A half-done update leaves gradients waiting in the cache.
             self.passes = None;
@@ -137,7 +146,8 @@ impl<'a> Trainer<'a> {
         Ok(Some(Step { number: self.steps_done, loss, tokens, gradient_norm, learning_rate, skipped }))
     }
 
-    /// Sets the gradients to those of the next update's mean loss. Returns that loss, and the update's tokens.
+    /// Sets the gradients to those of this process's part of the next update's mean loss. Returns that part, and the
+    /// whole update's tokens.
     fn accumulate(&mut self, should_stop: &dyn Fn() -> bool) -> Result<Option<(f64, usize)>, Error> {
         let passes = match &mut self.passes {
             Some(passes) => passes,
@@ -146,7 +156,7 @@ impl<'a> Trainer<'a> {
         let (data, rows) = (self.curriculum.data, self.order.rows(self.steps_done));
         let (tokens, targets) =
             rows.iter().map(|&row| data.counts(row)).fold((0, 0), |sum, row| (sum.0 + row.0, sum.1 + row.1));
-        let scale = 1.0 / targets as f64;
+        let (scale, rows) = (1.0 / targets as f64, self.curriculum.own(rows));
         let Parameters { weights, adapters, gradients, .. } = &mut self.parameters;
         tightfit_quant_core::parallel::for_each(gradients.tensors_mut(), |gradient| gradient.fill(0.0));
         let (micro_batch, prefix) = (self.recipe.job.micro_batch.unwrap_or(1), self.recipe.training.context());
@@ -169,6 +179,17 @@ impl<'a> Trainer<'a> {
         Ok(Some((loss * scale, tokens)))
     }
 
+    /// Adds the peers' parts of the loss and the gradients.
+    fn combine(&mut self, own: Option<(f64, usize)>) -> Result<Option<(f64, usize)>, Error> {
+        let Some(peers) = self.curriculum.peers else { return Ok(own) };
+        let mut figures = own.map_or([0.0, 1.0], |(loss, _)| [loss as f32, 0.0]);
+        let mut tensors = Vec::from_iter(self.parameters.gradients.tensors_mut());
+        tensors.push(&mut figures);
+        peers.sum(&mut tensors).map_err(Error::Peers)?;
+        let [loss, stopped] = figures;
+        Ok(own.filter(|_| stopped == 0.0).map(|(_, tokens)| (loss.into(), tokens)))
+    }
+
     /// The updates made so far, by this trainer and by any run that it resumed.
     pub fn steps_done(&self) -> usize {
         self.steps_done
@@ -177,11 +198,15 @@ impl<'a> Trainer<'a> {
     /// Writes a checkpoint into `folder`, with the caller's own `notes`. Any earlier one stays until this is whole.
     pub fn save_run(&mut self, folder: &Path, notes: serde_json::Value) -> Result<(), Error> {
         self.passes = None;
+        SavedRun::write(folder, &self.state(notes)?, &mut self.parameters)
+    }
+
+    fn state(&self, notes: serde_json::Value) -> Result<State, Error> {
         let (base, data) = (self.checkpoint.fingerprint()?, self.curriculum.data.fingerprint());
         // The result does not depend on the machine, and so neither does the file.
         let mut job = self.recipe.job.clone();
         (job.threads, job.streaming, job.checkpointing) = (1, Streaming::Auto, false);
-        let state = State {
+        Ok(State {
             steps_done: self.steps_done,
             skips: self.skips,
             base,
@@ -189,8 +214,7 @@ impl<'a> Trainer<'a> {
             job,
             settings: self.curriculum.settings,
             notes,
-        };
-        SavedRun::write(folder, &state, &mut self.parameters)
+        })
     }
 
     /// Goes on from a checkpoint of the same run. After an error in reading it, the trainer is of no use.
@@ -229,6 +253,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// The same, giving a whole model the tokenizer's [`amended_files`](crate::Tokenizer::amended_files).
+    #[doc(hidden)]
     pub fn save_with(&mut self, folder: &Path, base_model: &str, files: &[(&str, String)]) -> Result<(), Error> {
         self.passes = None;
         self.parameters.save(self.checkpoint, &self.recipe, folder, base_model, files)?;

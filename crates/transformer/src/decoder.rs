@@ -55,7 +55,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// The same for the positions that have a label, whatever it is. `out` is `[targets, vocabulary]`.
-    pub fn target_logits(
+    pub(crate) fn target_logits(
         &mut self,
         weights: &mut dyn WeightSource,
         adapters: &Adapters,

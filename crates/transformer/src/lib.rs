@@ -1,4 +1,4 @@
-//! A decoder's forward and backward passes and generation, written by hand over buffers that are allocated once.
+#![doc = include_str!("../README.md")]
 
 mod batch;
 mod buffers;
@@ -12,11 +12,17 @@ mod parameters;
 mod pass;
 mod sampling;
 
-pub use batch::{Batch, NO_TARGET};
-pub use buffers::{AdapterRoom, Capacity, Footprint};
-pub use decoder::Decoder;
 pub use error::Error;
-pub use generator::Generator;
-pub use parameters::{Adapters, Gradients};
-pub use sampling::Sampling;
-pub use tightfit_model::WeightSource;
+pub use parameters::Gradients;
+
+// Shared with the other tightfit crates, and free to change with them.
+#[doc(hidden)]
+pub use {
+    batch::{Batch, NO_TARGET},
+    buffers::{AdapterRoom, Capacity, Footprint},
+    decoder::Decoder,
+    generator::Generator,
+    parameters::Adapters,
+    sampling::Sampling,
+    tightfit_model::WeightSource,
+};

@@ -12,13 +12,16 @@ pub type Adapters = Slots<Adapter>;
 #[non_exhaustive]
 pub struct Gradients {
     /// Every adapter that a pass uses needs an entry.
+    #[doc(hidden)]
     pub adapters: Slots<tightfit_lora::Gradients>,
     /// Any weight may have an entry. A vector's is one row.
+    #[doc(hidden)]
     pub weights: Slots<Array2<f32>>,
 }
 
 impl Gradients {
     /// Zero gradients for every adapter, and none for the weights.
+    #[doc(hidden)]
     pub fn for_adapters(architecture: &Architecture, adapters: &Adapters) -> Self {
         let mut gradients = Self { adapters: Slots::new(architecture), weights: Slots::new(architecture) };
         for spec in architecture.tensors() {
@@ -30,6 +33,7 @@ impl Gradients {
     }
 
     /// Adds a zero gradient for a weight, which is then no longer frozen.
+    #[doc(hidden)]
     pub fn add_weight(&mut self, spec: &TensorSpec) {
         self.weights.insert(spec.slot, Array2::zeros(spec.matrix_shape()));
     }

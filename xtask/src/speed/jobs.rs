@@ -1,6 +1,6 @@
 //! Whole runs on SmolLM2-135M-Instruct: training and generation.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -20,7 +20,7 @@ const OURS: [(&str, &str); 6] = [
     ("DoRA on NF4", "--method dora --quant nf4"),
     ("LoRA on bf16", "--method lora"),
 ];
-const THEIRS: [(&str, &str); 2] = [("PEFT, QLoRA", "qlora"), ("PEFT, LoRA on f32", "lora")];
+pub const THEIRS: [(&str, &str); 2] = [("PEFT, QLoRA", "qlora"), ("PEFT, LoRA on f32", "lora")];
 
 /// Sums of about the length of GSM8K's rows.
 fn write_sums(path: &Path, rows: usize) -> Result<()> {
@@ -35,7 +35,7 @@ fn write_sums(path: &Path, rows: usize) -> Result<()> {
 }
 
 /// Runs each command once a round, and gives each one's results.
-fn in_rounds(rounds: u8, commands: &mut [Command]) -> Result<Vec<Vec<Value>>> {
+pub fn in_rounds(rounds: u8, commands: &mut [Command]) -> Result<Vec<Vec<Value>>> {
     let mut results = vec![Vec::new(); commands.len()];
     for round in 1..=rounds {
         eprintln!("Round {round} of {rounds}");
@@ -63,10 +63,21 @@ pub fn compared(ours: &[f64], theirs: &[f64]) -> String {
     format!("{} ({low:.2} to {high:.2}; best {:.2})", ratio(median(ratios)), ours / theirs)
 }
 
-pub fn training(options: &Options, folder: &Path) -> Result<()> {
-    let (steps, made_up) = (options.steps.to_string(), folder.join("sums.jsonl"));
+pub fn training_data(options: &Options, folder: &Path) -> Result<PathBuf> {
+    let made_up = folder.join("sums.jsonl");
     write_sums(&made_up, 4 * usize::from(options.steps))?;
-    let (data, mut commands) = (options.data.as_ref().unwrap_or(&made_up), Vec::new());
+    Ok(options.data.clone().unwrap_or(made_up))
+}
+
+pub fn in_python(method: &str, options: &Options, data: &Path) -> Result<Command> {
+    let mut command = peers::python("finetune.py")?;
+    command.args(["--method", method, "--steps", &options.steps.to_string(), "--eval-rows", "1"]);
+    command.arg("--data").arg(data).arg("--eval-data").arg(data);
+    Ok(command)
+}
+
+pub fn training(options: &Options, folder: &Path) -> Result<()> {
+    let (steps, data, mut commands) = (options.steps, &training_data(options, folder)?, Vec::new());
     for (_, flags) in OURS {
         let mut command = tightfit(&format!(
             "train {MODEL} {flags} --steps {steps} --lr 2e-4 --schedule constant --warmup-steps 0 --no-shuffle --no-checkpoints --overwrite"
@@ -75,15 +86,9 @@ pub fn training(options: &Options, folder: &Path) -> Result<()> {
         commands.push(command);
     }
     for (_, method) in THEIRS.iter().filter(|_| options.peers) {
-        let mut command = peers::python("finetune.py")?;
-        command
-            .args(["--method", method, "--steps", &steps, "--eval-rows", "1", "--data"])
-            .arg(data)
-            .arg("--eval-data")
-            .arg(data);
-        commands.push(command);
+        commands.push(in_python(method, options, data)?);
     }
-    let results = in_rounds(options.rounds, &mut commands)?;
+    let (peak, results) = (median((0..21).map(|_| machine::peak())), in_rounds(options.rounds, &mut commands)?);
     let rates = results.iter().map(|results| figures(results, "/tokens_per_second")).collect::<Result<Vec<_>>>()?;
     println!(
         "\n| Training | Tokens/s | Peak RSS, MB | QLoRA's rate against it | Its rate against PEFT's QLoRA |\n|---|---|---|---|---|"
@@ -96,7 +101,7 @@ pub fn training(options: &Options, folder: &Path) -> Result<()> {
     let nominal =
         median(rates[0].iter().copied()) * FLOP_PER_PARAMETER * figures(&results[0], "/plan/params")?[0] / 1e9;
     let (share, wait) = (
-        nominal / median((0..21).map(|_| machine::peak())),
+        nominal / median((0..21).map(|_| machine::peak())).max(peak),
         median(figures(&results[0], "/seconds_before_first_step")?),
     );
     println!(

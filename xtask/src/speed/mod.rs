@@ -3,6 +3,7 @@
 mod jobs;
 mod kernels;
 mod machine;
+mod pytorch;
 mod streaming;
 
 use std::hint::black_box;
@@ -27,7 +28,7 @@ pub struct Options {
     /// How often each run is repeated, in turn with the others
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=80))]
     rounds: u8,
-    /// Run only this part. The others download SmolLM2-135M-Instruct
+    /// Run only this part. All but the first download SmolLM2-135M-Instruct
     #[arg(long)]
     only: Option<Part>,
     /// Instead, time a step with streamed and with resident weights, on a folder from make-model
@@ -40,6 +41,8 @@ enum Part {
     Kernels,
     Training,
     Generation,
+    /// Our layers and optimizer inside PyTorch. It always runs the peers
+    Pytorch,
 }
 
 fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
@@ -74,6 +77,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if is_wanted(Part::Generation) {
         jobs::generation(options, folder.path())?;
+    }
+    if options.only == Some(Part::Pytorch) || options.peers && is_wanted(Part::Pytorch) {
+        pytorch::run(options, folder.path())?;
     }
     Ok(())
 }

@@ -11,6 +11,10 @@ pub struct Threads {
 }
 
 impl Threads {
+    pub fn is_given(&self) -> bool {
+        self.count.is_some()
+    }
+
     pub fn count(&self) -> usize {
         self.count.map_or_else(|| Job::default().threads, usize::from)
     }

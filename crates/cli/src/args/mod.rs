@@ -49,6 +49,8 @@ pub enum Command {
     Export(ExportOptions),
     /// Write a quantized copy of a model, by default in NF4 as bitsandbytes stores it
     Quantize(QuantizeOptions),
+    /// Print the script that completes commands and options in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

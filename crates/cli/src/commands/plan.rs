@@ -8,7 +8,7 @@ use crate::{Refusal, process, report, source};
 
 const MOST_CELLS: usize = 10_000;
 
-pub fn run(options: &PlanOptions, json: bool) -> Result<()> {
+pub fn run(options: &PlanOptions, host_bytes: usize, json: bool) -> Result<()> {
     let model = match options.instead.as_ref().or(options.model.as_ref()) {
         _ if options.list_devices => return list_devices(json),
         Some(model) if !options.list_models => model,
@@ -22,7 +22,7 @@ pub fn run(options: &PlanOptions, json: bool) -> Result<()> {
     }
     let mut planner = Planner::new(&outline, ceiling(options, device.as_ref(), runtime)?);
     if runtime == Runtime::Tightfit {
-        planner = process::before_start(planner, jobs[0].threads);
+        planner = process::before_start(planner, jobs[0].threads, host_bytes);
     }
     let plan = planner.plan(&jobs[0])?;
     let grid =

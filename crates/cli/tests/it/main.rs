@@ -74,3 +74,14 @@ impl Sandbox {
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
+
+#[cfg(unix)]
+#[test]
+fn bash_completes_commands_and_options() {
+    let script = Sandbox::new().run("completions bash").stdout;
+    let ask = "COMP_WORDS=(tightfit train --eval-s); COMP_CWORD=2; _tightfit tightfit --eval-s train; echo $COMPREPLY";
+    let mut bash =
+        Command::new("bash").stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    std::io::Write::write_all(&mut bash.stdin.take().unwrap(), (script + ask).as_bytes()).unwrap();
+    assert_eq!(bash.wait_with_output().unwrap().stdout, b"--eval-split\n");
+}

@@ -49,6 +49,7 @@ impl Outline {
     }
 
     /// Reads `OUTPUTSxINPUTS` or `COUNTxOUTPUTSxINPUTS`, separated by commas.
+    #[doc(hidden)]
     pub fn parse_shapes(text: &str) -> Result<Vec<[usize; 2]>, Error> {
         let mut shapes = Vec::new();
         for item in text.split(',') {
@@ -68,7 +69,7 @@ impl Outline {
     }
 
     /// A typical decoder of about this many parameters, in bf16.
-    pub fn from_size(parameters: usize) -> Result<Self, Error> {
+    pub(crate) fn from_size(parameters: usize) -> Result<Self, Error> {
         if !(1_000_000..=100_000_000_000_000).contains(&parameters) {
             return refuse("a size must be from 1M to 100T. For a smaller network, give a count: params:20k".into());
         }
@@ -110,7 +111,7 @@ impl Outline {
     }
 
     /// Any network of this many f32 parameters. Without shapes, it can take no adapters.
-    pub fn from_count(parameters: usize) -> Result<Self, Error> {
+    pub(crate) fn from_count(parameters: usize) -> Result<Self, Error> {
         if !(1..=MAX_PARAMETERS).contains(&parameters) {
             return refuse(format!("a count of parameters must be from 1 to {MAX_PARAMETERS}"));
         }

@@ -146,11 +146,13 @@ impl Outline {
     }
 
     /// Its tensors.
+    #[doc(hidden)]
     pub fn tensors(&self) -> &[TensorSpec] {
         &self.tensors
     }
 
     /// Its layers.
+    #[doc(hidden)]
     pub fn layers(&self) -> &[LayerShape] {
         &self.layers
     }
@@ -161,11 +163,13 @@ impl Outline {
     }
 
     /// Whether it ends in logits over the vocabulary.
+    #[doc(hidden)]
     pub fn has_head(&self) -> bool {
         Family::find(self.family).is_some_and(|family| family.has_head)
     }
 
     /// The slot of the output matrix: the embedding's, if they are tied.
+    #[doc(hidden)]
     pub fn head_slot(&self) -> Slot {
         if self.tensors.last().is_some_and(|spec| spec.slot == Slot::Head) { Slot::Head } else { Slot::Embedding }
     }
@@ -196,6 +200,7 @@ impl Outline {
     }
 
     /// Why tightfit cannot run it, if it cannot.
+    #[doc(hidden)]
     pub fn obstacle(&self) -> Option<&str> {
         self.obstacle.as_deref()
     }

@@ -136,3 +136,17 @@ fn state_takes_its_footprint_and_bad_settings_are_named() {
     assert_error(Adam::new(settings.with_weight_decay(-1.0)), &["weight decay"]);
     assert_error(Adam::new(settings.with_precision(Precision::new(odd_block, odd_block))), &["block size"]);
 }
+
+#[test]
+fn settings_change_between_steps_but_for_the_precision() {
+    fn shared_among_threads(_: &(impl Send + Sync)) {}
+    let (settings, mut weights) = (Settings::default(), [1.0f32]);
+    let mut adam = Adam::new(settings).unwrap();
+    adam.add("w", 1).unwrap();
+    assert_error(adam.set_settings(Group::FIRST, settings.with_precision(Precision::BITS_8)), &["precision"]);
+    assert_error(adam.set_settings(Group::FIRST, settings.with_epsilon(0.0)), &["epsilon"]);
+    adam.set_settings(Group::FIRST, settings.with_learning_rate(0.5).with_weight_decay(0.5)).unwrap();
+    adam.step_tensor("w", &mut weights, &[0.0f32], 1.0).unwrap();
+    assert_eq!((weights, Vec::from_iter(adam.parameters())), ([0.75], vec![("w", 1)]));
+    shared_among_threads(&adam);
+}

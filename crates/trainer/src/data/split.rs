@@ -59,6 +59,7 @@ impl Dataset {
 
     /// Saves which rows of the file `source` these are in `eval-split.json` and, unless that is plain text or a pipe,
     /// the rows themselves in `eval-split.jsonl`.
+    #[doc(hidden)]
     pub fn save_as_split(&self, source: &Path, fields: &Fields, folder: &Path) -> Result<(), Error> {
         let numbers: Vec<u32> = self.index.iter().map(|entry| entry.number).collect();
         AtomicFile::with_text(

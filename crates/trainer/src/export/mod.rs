@@ -73,7 +73,7 @@ impl Reader<'_> {
             }
             Self::Memory(base, None) => base.decode_into(start, out)?,
             Self::Memory(base, Some(adapter)) => {
-                LoraLinear::new(base, adapter)?.merge_rows(start / base.shape()[1], out, scratch)?
+                LoraLinear::new(base, *adapter)?.merge_rows(start / base.shape()[1], out, scratch)?
             }
         }
         Ok(())

@@ -2,4 +2,5 @@
 
 mod data;
 mod files;
+mod peers;
 mod training;

@@ -5,6 +5,7 @@ mod journal;
 mod prepare;
 mod run;
 mod signals;
+mod team;
 
 use std::path::Path;
 use std::time::Instant;
@@ -20,25 +21,36 @@ use tightfit_trainer::{Curriculum, DataReport, Quiz, Record, SavedRun, Settings,
 
 use crate::args::{TrainOptions, config};
 use crate::output::OutputFolder;
-use crate::terminal::{bytes, count, duration, print};
+use crate::terminal::{self, bytes, count, duration, print};
 use crate::{Refusal, process, report, subject};
 use journal::Journal;
 use prepare::Prepared;
 use run::{Marks, Notes, Run};
+pub use team::Team;
+use team::Word;
 
-pub fn run(options: &TrainOptions, given: &ArgMatches, json: bool) -> Result<()> {
+pub fn run(options: &TrainOptions, given: &ArgMatches, team: Team<'_>, json: bool) -> Result<()> {
     let mut jobs = options.job.jobs();
-    let (Some(job), None) = (jobs.next(), jobs.next()) else {
+    let (Some(mut job), None) = (jobs.next(), jobs.next()) else {
         bail!(Refusal::bad_usage(
             "train takes one --rank, --seq-len and --micro-batch. Compare lists with tightfit plan"
         ));
     };
-    super::in_pool(job.threads, || train(options, given, job, json))
+    if !options.job.resources.threads.is_given() {
+        job.threads = team.share_of(job.threads);
+    }
+    terminal::set_quiet(!team.leads());
+    // They meet before anything can fail, so that the others learn of a failure and do not wait.
+    team.exchange(Word::Wait)?;
+    super::in_pool(job.threads, || train(options, given, job, team, json))
 }
 
-/// A dry run has no folder.
-fn claim(options: &TrainOptions) -> Result<Option<OutputFolder>> {
+/// A dry run has no folder, and only the leader has the real one.
+fn claim(options: &TrainOptions, team: Team<'_>) -> Result<Option<OutputFolder>> {
     let Some(path) = options.out.as_ref().filter(|_| !options.dry_run) else { return Ok(None) };
+    if !team.leads() {
+        return OutputFolder::temporary().map(Some);
+    }
     let has = |name| path.join(name).exists();
     let advice = "Pass --resume to go on with it, or --overwrite to start afresh";
     ensure!(
@@ -50,10 +62,11 @@ fn claim(options: &TrainOptions) -> Result<Option<OutputFolder>> {
         .map(Some)
 }
 
-fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Result<()> {
-    let (started, ceiling, out) = (Instant::now(), super::ceiling(options.job.resources.budget)?, claim(options)?);
-    let saved =
-        out.as_ref().filter(|_| options.saving.resume).map(|out| SavedRun::open(out.path())).transpose()?.flatten();
+fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, json: bool) -> Result<()> {
+    let (started, ceiling, out) = (Instant::now(), team.ceiling(options.job.resources.budget)?, claim(options, team)?);
+    let resumes = options.saving.resume || !team.leads();
+    out.iter().try_for_each(|out| team.copy_from_leader(&out.path().join(SavedRun::FILE), resumes))?;
+    let saved = out.as_ref().filter(|_| resumes).map(|out| SavedRun::open(out.path())).transpose()?.flatten();
     let (source, start) = subject::base_and_adapter(options.model(), options.adapter.as_deref())?;
     let architecture = source.architecture()?;
     let job = start.iter().try_fold(job, |job, adapter| prepare::continuing(options, job, adapter, &architecture))?;
@@ -79,21 +92,25 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Re
     let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?
         .with_quiz(quiz.as_ref())
         .with_fields(&fields);
+    let curriculum = team.peers.into_iter().try_fold(curriculum, Curriculum::with_peers)?;
     let plan_for = |architecture: &Architecture| {
-        let plan = make_plan(architecture, (&job, saved.as_ref()), &curriculum, &ceiling)?;
+        let plan = make_plan(architecture, (&job, saved.as_ref()), &curriculum, (&ceiling, team))?;
         super::fitting(options.model(), architecture, plan, json)
     };
     let describe = |architecture: &Architecture, plan: &Plan| {
         format!(
             "{}\n\n{}",
             report::plan_text(options.model(), architecture.as_ref(), plan),
-            run_text(&curriculum, &settings, &job)
+            run_text(&curriculum, &settings, &job, team)
         )
     };
     // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
     let plan = plan_for(&architecture)?;
     let Some(out) = out else {
-        let time = estimate::time(&architecture, &plan, &curriculum, &data)?;
+        if !team.leads() {
+            return Ok(());
+        }
+        let time = estimate::time(&architecture, &plan, &curriculum, &data)? / team.count() as u32;
         let result = json!({"steps": curriculum.steps(), "estimated_seconds": time.as_secs_f64(), "planned_peak_bytes": plan.peak_bytes, "settings": settings, "plan": report::plan_json(options.model(), &plan)});
         return print(if json {
             result.to_string()
@@ -124,6 +141,10 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Re
         std::fs::remove_file(folder.join(SavedRun::FILE))
             .with_context(|| format!("cannot start afresh in {}", folder.display()))?;
     }
+    if !team.leads() {
+        drop(out);
+        return team.follow(&mut trainer);
+    }
     write_text(&folder.join(config::FILE), &config::repeating(given, &plan.job, &settings)?)?;
     if let Some(held_out) = held_out.as_ref().filter(|_| options.eval_split.is_some()) {
         held_out.save_as_split(&options.data, &fields, folder)?;
@@ -142,6 +163,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Re
         journal,
         notes,
         pace,
+        team,
     };
     let after = run.finish()?;
 
@@ -149,6 +171,8 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, json: bool) -> Re
     if card::may_replace(&folder.join("README.md")) {
         write_text(&folder.join("README.md"), &card::text(&run, &plan, &options.data, after.as_ref()))?;
     }
+    // The output is whole, whatever has become of the others.
+    let _ = team.exchange(Word::Done);
     if !json {
         return print(summary(&run, &plan, after.as_ref()));
     }
@@ -167,11 +191,12 @@ fn make_plan(
     architecture: &Architecture,
     (job, saved): (&Job, Option<&SavedRun>),
     curriculum: &Curriculum<'_>,
-    ceiling: &Ceiling,
+    (ceiling, team): (&Ceiling, Team<'_>),
 ) -> Result<Plan> {
     let data = curriculum.bytes() + size_of::<f32>() * curriculum.steps();
     let planner =
         Planner::new(architecture, ceiling.clone()).with_workload(curriculum).with_component("data", data, None);
+    let planner = planner.with_component("process", team.network_bytes(), None);
     let (planner, mut as_saved) =
         (process::from_now(planner, architecture.as_ref(), job.threads, curriculum.bytes()), job.clone());
     as_saved.micro_batch =
@@ -180,10 +205,11 @@ fn make_plan(
     Ok(if plan.verdict == Verdict::WontFit && as_saved != *job { planner.plan(job)? } else { plan })
 }
 
-fn run_text(curriculum: &Curriculum<'_>, settings: &Settings, job: &Job) -> String {
+fn run_text(curriculum: &Curriculum<'_>, settings: &Settings, job: &Job, team: Team<'_>) -> String {
+    let processes = if team.count() > 1 { format!("{} processes of ", team.count()) } else { String::new() };
     let (steps, epochs) = (curriculum.steps(), curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64);
     format!(
-        "Training   {} steps ({epochs:.2} epochs), rate {:e}, {} schedule, {} warm-up steps, seed {}; {} threads, {}",
+        "Training   {} steps ({epochs:.2} epochs), rate {:e}, {} schedule, {} warm-up steps, seed {}; {processes}{} threads, {}",
         count(steps),
         settings.learning_rate,
         settings.schedule,

@@ -4,17 +4,18 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tightfit_trainer::{Accuracy, Error, SavedRun, Step, Trainer};
 
 use super::journal::Journal;
 use super::signals::Signals;
-use crate::Refusal;
+use super::team::{Team, Word};
 use crate::args::SavingOptions;
 use crate::commands::with_row_progress;
 use crate::terminal::duration;
+use crate::{FAILED, Refusal};
 
 /// A second name for the checkpoint before the latest, until the latest one's weights have given a finite loss.
 const PREVIOUS: &str = ".previous-checkpoint";
@@ -51,6 +52,7 @@ pub struct Run<'a> {
     pub journal: Journal,
     pub notes: Notes,
     pub pace: Pace,
+    pub team: Team<'a>,
 }
 
 /// The steps that this process has made.
@@ -70,6 +72,17 @@ impl Pace {
 
 pub fn forget_previous(folder: &Path) {
     let _ = fs::remove_file(folder.join(PREVIOUS));
+}
+
+/// Runs `work` on `rows`, while a bar and the team are told of its progress.
+fn reporting<T>(team: Team<'_>, title: &str, rows: usize, work: impl FnOnce(&mut dyn FnMut(usize)) -> T) -> T {
+    with_row_progress(title, rows, |progress| {
+        work(&mut |done| {
+            progress(done);
+            // If this fails, so will the next step.
+            let _ = team.exchange(Word::Wait);
+        })
+    })
 }
 
 impl Run<'_> {
@@ -100,8 +113,10 @@ impl Run<'_> {
                 saved_at = Instant::now();
             }
         }
-        if let Some(code) = signals.exit_code().filter(|_| self.trainer.steps_done() < self.steps) {
-            return Err(self.stop(code)?.into());
+        if self.trainer.steps_done() < self.steps {
+            let refusal = self.stop(signals.exit_code().unwrap_or(FAILED))?;
+            let _ = self.team.exchange(Word::Stopped);
+            return Err(refusal.into());
         }
         self.conclude()
     }
@@ -109,7 +124,9 @@ impl Run<'_> {
     fn step(&mut self, signals: &Signals) -> Result<Option<Step>> {
         let started = Instant::now();
         self.pace.began.get_or_insert(started);
-        let step = match self.trainer.step_unless(&|| signals.exit_code().is_some()) {
+        let step = self.team.exchange(Word::Step);
+        let step = match step.and_then(|_| self.trainer.step_unless(&|| signals.exit_code().is_some())) {
+            Err(error @ Error::Peers(_)) => bail!("{}: {error}", self.stop(FAILED)?),
             Err(error @ Error::Diverged { .. }) => return Err(self.diverged(error)),
             other => other?,
         };
@@ -146,13 +163,13 @@ impl Run<'_> {
     }
 
     fn evaluate(&mut self) -> Result<Option<Marks>> {
-        let (trainer, rows) = (&mut self.trainer, self.held_out_rows);
-        let Some(result) = with_row_progress("Evaluating", rows, |progress| trainer.evaluate(progress))? else {
+        let (trainer, rows, team) = (&mut self.trainer, self.held_out_rows, self.team);
+        let Some(result) = reporting(team, "Evaluating", rows, |progress| trainer.evaluate(progress))? else {
             return Ok(None);
         };
         let loss = Some(result.loss).filter(|loss| loss.is_finite());
         let accuracy = loss
-            .map(|_| with_row_progress("Answering", rows, |progress| trainer.accuracy(progress)))
+            .map(|_| reporting(team, "Answering", rows, |progress| trainer.accuracy(progress)))
             .transpose()?
             .flatten();
         let marks = Marks { step: trainer.steps_done(), loss, accuracy };

@@ -1,0 +1,33 @@
+//! `tightfit._native`. It borrows NumPy's arrays, and releases the GIL while it works.
+
+mod adapters;
+mod command;
+mod linear;
+mod optimizer;
+mod packed;
+mod threads;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+fn invalid(error: impl ToString) -> PyErr {
+    PyValueError::new_err(error.to_string())
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    use crate::adapters::{read_adapters, write_adapters};
+    #[pymodule_export]
+    use crate::command::run;
+    #[pymodule_export]
+    use crate::linear::{backward, forward, row_lengths};
+    #[pymodule_export]
+    use crate::optimizer::{Moments, step};
+    #[pymodule_export]
+    use crate::packed::{describe, multiply, pack, unpack};
+}

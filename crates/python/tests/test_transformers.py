@@ -1,0 +1,86 @@
+import json
+import weakref
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+from tightfit.torch import AdamW4bit, QLoRALinear, convert, load_adapter, save_adapter
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture
+def rows(fixtures):
+    def row(ids, targets):
+        labels = [token if is_target else -100 for token, is_target in zip(ids, targets, strict=True)]
+        return {"input_ids": torch.tensor(ids), "labels": torch.tensor(labels)}
+
+    return [row(each["ids"], each["targets"]) for each in json.loads((fixtures / "chats-tokens.json").read_text())]
+
+
+@pytest.mark.parametrize(("run", "adapter"), [("qlora", "llama-adapter"), ("qdora", "llama-dora")])
+def test_a_converted_model_has_the_gradients_of_peft_on_bitsandbytes(fixtures, rows, run, adapter):
+    model = convert(load(fixtures / "llama"), no_double_quant=True)
+    expected = load_file(fixtures / "llama-expected.safetensors")
+    load_adapter(model, fixtures / adapter)
+    targets = sum((row["labels"][1:] >= 0).sum() for row in rows)
+    loss = sum(model(**{key: ids[None] for key, ids in row.items()}, num_items_in_batch=targets).loss for row in rows)
+    loss.backward()
+    assert_close(loss, expected[f"{run}.loss"])
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert len(trained) == (42 if run == "qdora" else 28)
+    for name, parameter in trained.items():
+        theirs = expected[f"{run}.{name}.weight"]
+        assert_close(parameter.grad, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(("family", "targets"), [("qwen2", "q_proj,down_proj"), ("gpt2", "all-linear")])
+def test_peft_loads_a_saved_adapter(fixtures, tmp_path, family, targets):
+    model, reference, ids = load(fixtures / family), load(fixtures / family), torch.arange(9)[None]
+    dense = [weakref.ref(weight) for name, weight in model.named_parameters() if name.endswith("_proj.weight")]
+    convert(model, rank=3, targets=targets, dora=True, rslora=True, quant="int8")
+    assert dense and not any(weight() is not None for weight in dense)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QLoRALinear):
+            reference.get_submodule(name).weight.data = layer.dequantize().T if family == "gpt2" else layer.dequantize()
+            if layer.rank:
+                layer.lora_B.data.normal_(std=0.05)
+    save_adapter(model, tmp_path / "new")
+    assert_close(
+        model(ids).logits, PeftModel.from_pretrained(reference, tmp_path / "new")(ids).logits, rtol=0, atol=1e-4
+    )
+
+
+def test_a_refusal_leaves_the_model_as_it_was(fixtures):
+    model = load(fixtures / "llama")
+    for options, words in [({"targets": ["q_proj", "v_porj"]}, "v_porj.*v_proj"), ({"quant": "nf5"}, "nf5")]:
+        with pytest.raises(ValueError, match=words):
+            convert(model, **options)
+    model.model.layers[1].mlp.up_proj.weight.data[3, 3] = torch.nan
+    with pytest.raises(ValueError, match="layers.1.mlp.up_proj.*NaN"):
+        convert(model)
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(ValueError, match="shape"):
+        load_adapter(convert(load(fixtures / "qwen2")), fixtures / "llama-adapter")
+
+
+def test_transformers_trainer_trains_and_resumes(fixtures, rows, tmp_path):
+    def train(out, resume=None):
+        torch.manual_seed(0)
+        model = convert(load(fixtures / "llama"), rank=64, dropout=0.1)
+        options = {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 1, "activation_checkpointing": True}
+        arguments = TrainingArguments(out, use_cpu=True, report_to=[], disable_tqdm=True, **options)
+        trainer = Trainer(model, arguments, train_dataset=rows, optimizer_cls_and_kwargs=(AdamW4bit, {"lr": 0.01}))
+        trainer.train(resume)
+        return model.state_dict()
+
+    whole, resumed = train(tmp_path / "whole"), train(tmp_path / "resumed", tmp_path / "whole/checkpoint-3")
+    assert whole["model.layers.0.mlp.up_proj.lora_B"].abs().min() > 0
+    assert_close(resumed, whole, rtol=0, atol=0)
