@@ -6,11 +6,34 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use tightfit_store::AtomicFile;
 
+/// Only on Windows, which cannot lock a folder. It goes when the process does, however that ends.
+const LOCK_FILE: &str = ".tightfit-lock";
+
+#[cfg(not(windows))]
+fn lock(folder: &Path) -> Result<File, TryLockError> {
+    let file = File::open(folder).map_err(TryLockError::Error)?;
+    file.try_lock().map(|()| file)
+}
+
+#[cfg(windows)]
+fn lock(folder: &Path) -> Result<File, TryLockError> {
+    use std::os::windows::fs::OpenOptionsExt;
+    use windows_sys::Win32::Foundation::ERROR_SHARING_VIOLATION;
+    use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_DELETE_ON_CLOSE;
+
+    let mut options = File::options();
+    options.write(true).create(true).share_mode(0).custom_flags(FILE_FLAG_DELETE_ON_CLOSE);
+    options.open(folder.join(LOCK_FILE)).map_err(|cause| {
+        let is_held = cause.raw_os_error() == Some(ERROR_SHARING_VIOLATION as i32);
+        if is_held { TryLockError::WouldBlock } else { TryLockError::Error(cause) }
+    })
+}
+
 /// A folder that is known, before any work, to be ours and writable.
 pub struct OutputFolder {
     path: PathBuf,
     is_new: bool,
-    _lock: Option<File>,
+    lock: Option<File>,
     _temporary: Option<tempfile::TempDir>,
 }
 
@@ -21,16 +44,17 @@ impl OutputFolder {
             bail!("{name} is a file, but --out must be a folder. Choose another");
         }
         fs::create_dir_all(path).with_context(|| format!("cannot create {name}"))?;
-        // Not every system can lock a folder; there, only the check for emptiness protects it.
-        let lock = File::open(path).ok();
-        if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
-            bail!("another run is writing to {name}. Choose another --out");
-        }
+        // Not every file system has locks; there, only the check for emptiness protects the folder.
+        let lock = match lock(path) {
+            Err(TryLockError::WouldBlock) => bail!("another run is writing to {name}. Choose another --out"),
+            other => other.ok(),
+        };
         AtomicFile::remove_leftovers(path);
-        if !overwrite && fs::read_dir(path).with_context(|| format!("cannot read {name}"))?.next().is_some() {
+        let entries = || fs::read_dir(path).with_context(|| format!("cannot read {name}"));
+        if !overwrite && entries()?.any(|entry| !entry.is_ok_and(|entry| entry.file_name() == LOCK_FILE)) {
             bail!("{name} already exists and is not empty. Choose another --out, or pass --overwrite");
         }
-        let folder = Self { path: path.into(), is_new, _lock: lock, _temporary: None };
+        let folder = Self { path: path.into(), is_new, lock, _temporary: None };
         AtomicFile::create(&path.join("a file"))?;
         Ok(folder)
     }
@@ -39,7 +63,7 @@ impl OutputFolder {
     pub fn temporary() -> Result<Self> {
         let parent = spill_folder();
         let folder = tempfile::tempdir_in(&parent).with_context(|| format!("cannot write in {}", parent.display()))?;
-        Ok(Self { path: folder.path().into(), is_new: false, _lock: None, _temporary: Some(folder) })
+        Ok(Self { path: folder.path().into(), is_new: false, lock: None, _temporary: Some(folder) })
     }
 
     pub fn path(&self) -> &Path {
@@ -50,6 +74,7 @@ impl OutputFolder {
 impl Drop for OutputFolder {
     fn drop(&mut self) {
         if self.is_new {
+            self.lock = None;
             // Fails, as it should, once anything has been written.
             let _ = fs::remove_dir(&self.path);
         }

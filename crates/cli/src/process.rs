@@ -72,20 +72,34 @@ pub fn resident_bytes() -> Option<usize> {
 
 /// The most memory that the process has held. On Linux `getrusage` would include the parent's, from before the exec.
 pub fn peak_resident_bytes() -> Option<usize> {
-    status_bytes("VmHWM:").or_else(peak_from_getrusage)
+    status_bytes("VmHWM:").or_else(peak_from_system)
 }
 
 #[cfg(unix)]
 #[allow(unsafe_code)]
-fn peak_from_getrusage() -> Option<usize> {
+fn peak_from_system() -> Option<usize> {
     let mut usage = std::mem::MaybeUninit::<libc::rusage>::uninit();
     // SAFETY: the pointer is to room for one `rusage`, which is read only if the call reports having filled it.
     let usage = unsafe { (libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr()) == 0).then(|| usage.assume_init()) }?;
     Some(usage.ru_maxrss as usize * if cfg!(target_vendor = "apple") { 1 } else { 1024 })
 }
 
-#[cfg(not(unix))]
-fn peak_from_getrusage() -> Option<usize> {
+#[cfg(windows)]
+#[allow(unsafe_code)]
+fn peak_from_system() -> Option<usize> {
+    use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    // SAFETY: a process's own handle is always valid, and the size is that of what the pointer refers to.
+    let filled = unsafe {
+        K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size_of::<PROCESS_MEMORY_COUNTERS>() as u32)
+    };
+    (filled != 0).then_some(counters.PeakWorkingSetSize)
+}
+
+#[cfg(not(any(unix, windows)))]
+fn peak_from_system() -> Option<usize> {
     None
 }
 

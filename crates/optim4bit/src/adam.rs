@@ -156,6 +156,24 @@ impl Adam {
         self.step_scaled(&mut [Update::new(key, weights, gradient)], |_| gradient_scale).map(drop)
     }
 
+    /// `step_tensor` for a caller that has the gradient's [`squared_norm`](crate::squared_norm), to save reading it again.
+    #[doc(hidden)]
+    pub fn step_measured<'a>(
+        &mut self,
+        key: impl Into<Key<'a>>,
+        weights: &'a mut [impl Element],
+        gradient: &'a [impl Element],
+        squared_norm: f64,
+    ) -> Result<(), Error> {
+        let (mut update, norm) = (Update::new(key, weights, gradient), squared_norm.sqrt());
+        let index = self.index(update.key)?;
+        let parameter = &mut self.parameters[index];
+        parameter.check_lengths(update.weights.len(), update.gradient.len())?;
+        parameter.check_size(norm, 1.0)?;
+        parameter.step(&self.groups[parameter.group], &mut update.weights, (update.gradient, norm), 1.0);
+        Ok(())
+    }
+
     fn step_scaled(&mut self, updates: &mut [Update<'_>], scale_for: impl FnOnce(f64) -> f32) -> Result<f64, Error> {
         let checked = updates.iter_mut().try_for_each(|update| {
             let index = self.index(update.key)?;

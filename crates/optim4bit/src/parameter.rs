@@ -43,20 +43,19 @@ impl Parameter {
         [self.len.min(SPAN), self.len % SPAN].into_iter().all(|len| span_bytes(formats, len) <= span_bytes(room, len))
     }
 
+    pub fn check_lengths(&self, weights: usize, gradient: usize) -> Result<(), Error> {
+        if (weights, gradient) == (self.len, self.len) {
+            return Ok(());
+        }
+        Err(Error::Length { parameter: self.name.clone(), expected: self.len, weights, gradient })
+    }
+
     /// The gradient's norm, once the lengths are known to be right and its values finite.
     pub fn checked_norm(&self, weights: usize, gradient: Values<&[u8]>) -> Result<f64, Error> {
-        let parameter = || self.name.clone();
-        if (weights, gradient.len()) != (self.len, self.len) {
-            return Err(Error::Length {
-                parameter: parameter(),
-                expected: self.len,
-                weights,
-                gradient: gradient.len(),
-            });
-        }
+        self.check_lengths(weights, gradient.len())?;
         let sum = sum_of_squares(gradient);
         match (!sum.is_finite()).then(|| gradient.iter().enumerate().find(|(_, value)| !value.is_finite())).flatten() {
-            Some((position, value)) => Err(Error::NotFinite { parameter: parameter(), position, value }),
+            Some((position, value)) => Err(Error::NotFinite { parameter: self.name.clone(), position, value }),
             None => Ok(sum.sqrt()),
         }
     }

@@ -3,6 +3,7 @@
 mod adapters;
 mod command;
 mod linear;
+mod openmp;
 mod optimizer;
 mod packed;
 mod threads;
@@ -30,4 +31,10 @@ mod _native {
     use crate::optimizer::{Moments, step};
     #[pymodule_export]
     use crate::packed::{describe, multiply, pack, unpack};
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::openmp::is_first_process();
+        Ok(())
+    }
 }

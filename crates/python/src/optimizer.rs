@@ -100,10 +100,10 @@ impl Slices<'_> {
         }
     }
 
-    fn step(self, Moments { adam, name, .. }: &mut Moments) -> Result<(), Error> {
+    fn step(self, Moments { adam, name, .. }: &mut Moments, squared_norm: f64) -> Result<(), Error> {
         match self {
-            Self::Single(weights, gradient) => adam.step_tensor(name.as_str(), weights, gradient, 1.0),
-            Self::Half(weights, gradient) => adam.step_tensor(name.as_str(), weights, gradient, 1.0),
+            Self::Single(weights, gradient) => adam.step_measured(name.as_str(), weights, gradient, squared_norm),
+            Self::Half(weights, gradient) => adam.step_measured(name.as_str(), weights, gradient, squared_norm),
         }
     }
 }
@@ -126,11 +126,12 @@ pub fn step<'py>(
         work.push((&mut **moments, arrays.slices()?));
     }
     let refused = detached(py, threads, |_| {
-        let is_usable = |slices: &Slices<'_>| slices.squared_norm() <= LARGEST_SQUARED_NORM;
-        match work.par_iter().find_first(|(_, slices)| !is_usable(slices)) {
-            Some((moments, _)) => Ok(Some(moments.name.clone())),
-            None => work.into_par_iter().try_for_each(|(moments, slices)| slices.step(moments)).map(|()| None),
+        let norms: Vec<f64> = work.par_iter().map(|(_, slices)| slices.squared_norm()).collect();
+        if let Some(place) = norms.iter().position(|norm| !(..=LARGEST_SQUARED_NORM).contains(norm)) {
+            return Ok(Some(work[place].0.name.clone()));
         }
+        let steps = work.into_par_iter().zip(norms);
+        steps.try_for_each(|((moments, slices), norm)| slices.step(moments, norm)).map(|()| None)
     })?;
     refused.map_or(Ok(()), |name| {
         let problem = "holds NaN or infinity, or its square does. Nothing was changed";

@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -98,6 +99,35 @@ def test_what_does_not_fit_is_refused_by_name():
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+FORK = """
+import os, sys, torch, tightfit
+torch.set_num_threads(2)
+x = (torch.ones(512, 512) + 1).numpy()
+packed = tightfit.quantize(x)
+if os.fork() == 0:
+    os._exit(0 if (packed.linear(x) == 2048).all() else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_process_does_not_wait_for_its_parents_threads():
+    assert subprocess.run([sys.executable, "-c", FORK], timeout=120).returncode == 0
+
+
+def test_thread_counts_and_calling_threads_change_no_bit():
+    layer, x, before = trained(300, 200), torch.randn(70, 200), torch.get_num_threads()
+
+    def output(threads):
+        torch.set_num_threads(threads)
+        return layer(x)
+
+    with ThreadPoolExecutor(3) as callers:
+        first, *others = callers.map(output, [1, 2, 3, 5] * 4)
+    torch.set_num_threads(before)
+    assert all(torch.equal(first, other) for other in others)
 
 
 MEASURE = """

@@ -31,6 +31,18 @@ def test_a_plan_comes_back_whether_or_not_it_fits():
     assert tightfit.plan("Llama-3.1-8B", budget=10**6)["verdict"] == "wont_fit"
 
 
+def test_a_bool_sets_a_flag_or_its_negative_or_is_refused():
+    def peak(**options):
+        plan = tightfit.plan("Llama-3.1-8B", method="qlora", budget="64GB", **options)
+        # That part is measured, and so varies.
+        return plan["peak_bytes"] - plan["components"]["process"]
+
+    assert peak(double_quant=False) == peak(no_double_quant=True) > peak(double_quant=True) == peak()
+    assert peak(streaming=True) == peak(streaming="on") < peak(streaming=False, checkpointing=False) == peak()
+    with pytest.raises(tightfit.UsageError, match="--checkpoiting"):
+        peak(checkpoiting=False)
+
+
 def test_failures_are_exceptions_that_name_the_cause(fixtures, tmp_path):
     with pytest.raises(tightfit.UsageError, match="--rnak"):
         tightfit.plan("7B", rnak=4)
@@ -51,13 +63,15 @@ def test_a_quantized_model_trains_within_its_plan(fixtures, tmp_path, capsys):
     assert tightfit.train(config=tmp_path / "out/train.toml", out=tmp_path / "again")["losses"] == run["losses"]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_run_saves_when_its_caller_is_stopped(fixtures, tmp_path, stop):
     script = "import sys, tightfit; tightfit.train(*sys.argv[1:], steps=10**6)"
     arguments = [sys.executable, "-c", script, fixtures / "llama", fixtures / "chats.jsonl", tmp_path]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as caller:
         next(line for line in caller.stderr if line.startswith("step "))
         caller.send_signal(stop)
+        if stop == signal.SIGTERM:
+            assert caller.wait() == -stop and (tmp_path / "adapter_model.safetensors").exists()
         assert ("KeyboardInterrupt" in caller.stderr.read()) == (stop == signal.SIGINT)
     # The run holds this lock until it ends.
     fcntl.flock(os.open(tmp_path, os.O_RDONLY), fcntl.LOCK_EX)

@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 from tightfit.torch import AdamW4bit, QLoRALinear, convert, load_adapter, save_adapter
 
@@ -56,6 +56,30 @@ def test_peft_loads_a_saved_adapter(fixtures, tmp_path, family, targets):
     assert_close(
         model(ids).logits, PeftModel.from_pretrained(reference, tmp_path / "new")(ids).logits, rtol=0, atol=1e-4
     )
+
+
+def test_a_wrapped_classifier_is_saved_under_its_own_names_and_its_head_is_named(fixtures, tmp_path):
+    def classifier():
+        return AutoModelForSequenceClassification.from_pretrained(fixtures / "llama", dtype=torch.float32)
+
+    model = convert(classifier(), targets="q_proj")
+    model.score.requires_grad_(True)
+    model.model.layers[1].self_attn.q_proj.lora_B.data.fill_(2)
+    with pytest.warns(UserWarning, match="trained weights: score.weight\\."):
+        save_adapter(torch.compile(torch.nn.DataParallel(model), backend="eager"), tmp_path)
+    theirs = PeftModel.from_pretrained(classifier(), tmp_path)
+    assert (theirs.base_model.model.model.layers[1].self_attn.q_proj.lora_B["default"].weight == 2).all()
+
+
+def test_shared_layers_stay_shared_and_tied_or_skipped_ones_dense():
+    shared, embedding = torch.nn.Linear(8, 8), torch.nn.Embedding(5, 8)
+    model = torch.nn.Sequential(embedding, shared, shared, torch.nn.Linear(8, 8), torch.nn.Linear(8, 5))
+    model[4].weight = embedding.weight
+    convert(model, targets="2", skip="3")
+    assert model[1] is model[2] and model[1].rank == 16
+    assert type(model[3]) is type(model[4]) is torch.nn.Linear and model[4].weight is embedding.weight
+    with pytest.raises(AttributeError, match="skip"):
+        _ = model[1].weight
 
 
 def test_a_refusal_leaves_the_model_as_it_was(fixtures):

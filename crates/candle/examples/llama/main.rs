@@ -40,6 +40,9 @@ fn main() -> Result<()> {
     let read = |name| fs::read(folder.join(name)).with_context(|| format!("cannot read {name} in {folder:?}"));
     let tokenizer = Tokenizer::from_bytes(read("tokenizer.json")?).map_err(Error::msg)?;
     let (text, steps) = (fs::read_to_string(data)?, rest.first().map_or(Ok(usize::MAX), |steps| steps.parse())?);
+    let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()).take(steps);
+    let rows = lines.map(|(number, line)| encode(&tokenizer, line).with_context(|| format!("{data}, line {number}")));
+    let rows: Vec<_> = rows.collect::<Result<_>>()?;
     fs::create_dir_all(&out)?;
 
     let adapters = VarMap::new();
@@ -50,8 +53,7 @@ fn main() -> Result<()> {
     let model = Llama::load(config, (weights, nf4.into()), (variables, LoraConfig::new(RANK, ALPHA)))?;
     let mut optimizer = AdamW4bit::from_var_map(&adapters, Settings::default().with_learning_rate(3e-4))?;
 
-    for (step, line) in (1..=steps).zip(text.lines()) {
-        let (tokens, start) = encode(&tokenizer, line)?;
+    for (step, (tokens, start)) in (1..).zip(rows) {
         let logits = model.logits(&tokens[..tokens.len() - 1], start - 1)?;
         let loss = loss::cross_entropy(&logits, &Tensor::new(&tokens[start..], &Device::Cpu)?)?;
         let gradients = loss.backward()?;

@@ -1,7 +1,7 @@
 //! One file's download, which goes on from where an earlier one broke off.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
@@ -18,7 +18,8 @@ pub(super) fn download(title: &str, remote: &RemoteFile, blob: &Path, request: &
     let partial = blob.with_extension("incomplete");
     let failed = FileError::writing(&partial);
     partial.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
-    let mut out = File::options().read(true).append(true).create(true).open(&partial).map_err(failed)?;
+    // Windows cannot shorten a file that is open for appending.
+    let mut out = File::options().write(true).create(true).truncate(false).open(&partial).map_err(failed)?;
     // Another process may be fetching the same file. Where files cannot be locked, that goes unnoticed.
     let _ = out.lock();
     if blob.exists() {
@@ -40,7 +41,7 @@ pub(super) fn download(title: &str, remote: &RemoteFile, blob: &Path, request: &
             return Ok(());
         }
         let (mut body, mut received) = request(if remote.size.is_some_and(|size| had < size) { had } else { 0 })?;
-        out.set_len(received).map_err(local)?;
+        out.set_len(received).and_then(|()| out.seek(SeekFrom::Start(received))).map_err(local)?;
         while let count @ 1.. = body.read(&mut buffer).map_err(|cause| broke_off(cause.to_string()))? {
             received += count as u64;
             if remote.size.is_some_and(|size| received > size) {

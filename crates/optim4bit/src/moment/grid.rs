@@ -56,19 +56,21 @@ pub(super) trait Grid<S: Simd>: Copy {
     fn code(self, values: Floats<S>, threshold: Floats<S>) -> Ints<S>;
 }
 
+/// `count`, plus `step` where a value exceeds its bound.
 #[inline(always)]
-fn choose<S: Simd>(values: Floats<S>, threshold: Floats<S>, code: Ints<S>, low: Floats<S>, high: Floats<S>) -> Ints<S> {
-    (values - low).if_greater((high - low) * threshold, (code + 1).as_floats(), code.as_floats()).bits()
+fn raised_above<S: Simd>(values: Floats<S>, bounds: Floats<S>, count: Ints<S>, step: u32) -> Ints<S> {
+    values.if_greater(bounds, (count + step).as_floats(), count.as_floats()).bits()
 }
 
 /// Any sixteen ascending levels.
 #[derive(Clone, Copy)]
 pub(super) struct Table<S: Simd> {
+    s: S,
     levels: Floats<S>,
-    /// Level `i + 1` in lane `i`.
-    next: Floats<S>,
-    /// The same, but infinite from lane 14, so that a search stops at the last gap.
-    bounds: Floats<S>,
+    /// Levels 4, 8, 12 and 15, each in every lane.
+    landmarks: [Floats<S>; 4],
+    /// Levels `2i`, `2i + 1` and `2i + 2` in lane `i`. With AVX2, a lookup among eight takes a third of the work.
+    triples: [Floats<S>; 3],
 }
 
 /// How a table's unit levels become a block's.
@@ -108,8 +110,18 @@ impl<S: Simd> Grid<S> for Table<S> {
                 ((unit * width as f32).round() + lowest).as_floats()
             }
         };
-        let next = levels.lookup(lanes + 1);
-        Self { levels, next, bounds: lanes.to_floats().if_greater(s.splat(13.0), s.splat(f32::INFINITY), next) }
+        let (zeros, evens) = (s.splat_int(0), lanes + lanes);
+        Self {
+            s,
+            levels,
+            landmarks: [
+                levels.lookup(zeros + 4),
+                levels.lookup(zeros + 8),
+                levels.lookup(zeros + 12),
+                levels.lookup(zeros + 15),
+            ],
+            triples: [levels.lookup(evens), levels.lookup(evens + 1), levels.lookup(evens + 2)],
+        }
     }
 
     #[inline(always)]
@@ -119,8 +131,16 @@ impl<S: Simd> Grid<S> for Table<S> {
 
     #[inline(always)]
     fn code(self, values: Floats<S>, threshold: Floats<S>) -> Ints<S> {
-        let below = self.bounds.count_below(values);
-        choose(values, threshold, below, self.levels.lookup(below), self.next.lookup(below))
+        let (zero, [fourth, eighth, twelfth, highest]) = (self.s.splat_int(0), self.landmarks);
+        let triple = raised_above(values, eighth, zero, 4);
+        let triple = raised_above(values, values.if_greater(eighth, twelfth, fourth), triple, 2);
+        let [lows, middles, highs] = self.triples;
+        let triple = raised_above(values, highs.lookup_low(triple), triple, 1);
+        let (low, middle, high) = (lows.lookup_low(triple), middles.lookup_low(triple), highs.lookup_low(triple));
+        // The last triple has only one gap.
+        let capped = values.min(highest);
+        let (low, high) = (capped.if_greater(middle, middle, low), capped.if_greater(middle, high, middle));
+        raised_above(values - low, (high - low) * threshold, raised_above(capped, middle, triple + triple, 1), 1)
     }
 }
 

@@ -1,5 +1,6 @@
 """The `tightfit` command."""
 
+import importlib
 import os
 import signal
 import sys
@@ -21,6 +22,10 @@ def main() -> int:
 
 def main_for_caller() -> int:
     """The command as `tightfit.train` runs it. When the caller closes stdin or dies, it saves and stops."""
+
+    if sys.platform == "win32" and Group.from_environment():
+        # There, loading these libraries would wait for the read below.
+        importlib.import_module("torch.distributed")
 
     def stop_with_caller() -> None:
         os.read(0, 1)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, overload
 
-from ._distributed import CALL_VARIABLE
 from ._packed import PackedTensor, Quant, Symmetry
 
 if TYPE_CHECKING:
@@ -22,11 +24,10 @@ Path = str | os.PathLike[str]
 _PROGRAM = """
 import json, sys
 sys.path[:] = json.loads(sys.argv.pop(1))
-from tightfit.__main__ import main_for_caller
-sys.exit(main_for_caller())
+from tightfit.__main__ import {0}
+sys.exit({0}())
 """
 _BAD_USAGE, _WILL_NOT_FIT = 2, 3
-_trainings = itertools.count(1)
 
 
 class Error(RuntimeError):
@@ -53,10 +54,51 @@ def _word(value: object) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _flags(options: Mapping[str, object]) -> list[str]:
-    given = {name.replace("_", "-"): value for name, value in options.items()}
-    given = {name: value for name, value in given.items() if value is not None and value is not False}
-    return [f"--{name}" if value is True else f"--{name}={_word(value)}" for name, value in given.items()]
+def _command_line(entry: str, *words: str) -> list[str]:
+    return [sys.executable, "-c", _PROGRAM.format(entry), json.dumps(list(map(str, sys.path))), *words]
+
+
+def _switch(name: str, is_on: bool, usage: str) -> list[str]:
+    """A flag, its `--no-` form, or an option that takes on and off, whichever the command has."""
+    if option := re.search(rf"^ +--{re.escape(name)}( <|\s)", usage, re.MULTILINE):
+        return [f"--{name}={'on' if is_on else 'off'}"] if "<" in option[1] else [f"--{name}"] * is_on
+    if re.search(rf"^ +--no-{re.escape(name)}\s", usage, re.MULTILINE):
+        return [f"--no-{name}"] * (not is_on)
+    # The command refuses it, and names any similar option.
+    return [f"--{name}"]
+
+
+def _flags(command: str, options: Mapping[str, object]) -> list[str]:
+    flags, usage = [], ""
+    for name, value in options.items():
+        if isinstance(value, bool):
+            usage = usage or subprocess.check_output(_command_line("main", command, "--help"), encoding="utf-8")
+            flags += _switch(name.replace("_", "-"), value, usage)
+        elif value is not None:
+            flags.append(f"--{name.replace('_', '-')}={_word(value)}")
+    return flags
+
+
+@contextmanager
+def _postponing_sigterm(stop: Callable[[], None]) -> Iterator[None]:
+    """Calls `stop` on SIGTERM, and ends this process only afterwards, so that a restart finds the run saved."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received = threading.Event()
+
+    def on_signal(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        received.set()
+        stop()
+
+    signal.signal(signal.SIGTERM, on_signal)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received.is_set():
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _relay(lines: IO[str]) -> str:
@@ -69,24 +111,23 @@ def _relay(lines: IO[str]) -> str:
 
 
 def _run(command: str, model: Path | None, options: Mapping[str, object]) -> dict[str, Any]:
-    program = [sys.executable, "-c", _PROGRAM, json.dumps(list(map(str, sys.path)))]
-    words = [command, "--json", *_flags(options), *([] if model is None else ["--", os.fspath(model)])]
-    environment = os.environ | ({CALL_VARIABLE: str(next(_trainings))} if command == "train" else {})
+    words = [command, "--json", *_flags(command, options), *([] if model is None else ["--", os.fspath(model)])]
     with tempfile.TemporaryFile() as output:
         # In a session of its own, Ctrl-C reaches it once, through stdin. A second signal would cut its saving short.
         with subprocess.Popen(
-            program + words,
+            _command_line("main_for_caller", *words),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.PIPE,
-            env=environment,
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         ) as process:
             assert process.stdin and process.stderr
             try:
-                message, code = _relay(process.stderr), process.wait()
+                with _postponing_sigterm(process.stdin.close):
+                    message, code = _relay(process.stderr), process.wait()
             except KeyboardInterrupt:
                 process.stdin.close()
                 print(_relay(process.stderr), file=sys.stderr)

@@ -129,6 +129,7 @@ impl Simd for Avx2 {
         xor(a: Raw, b: Raw) = _mm256_xor_ps(a[h], b[h]);
         shift_left(a: Raw, bits: u32) = _mm256_sllv_epi32(cast(a[h]), _mm256_set1_epi32(bits as i32));
         shift_right(a: Raw, bits: u32) = _mm256_srlv_epi32(cast(a[h]), _mm256_set1_epi32(bits as i32));
+        lookup_low(table: Raw, index: Raw) = _mm256_permutevar8x32_ps(table[0], cast(index[h]));
         lookup(table: Raw, index: Raw) = _mm256_blendv_ps(
             _mm256_permutevar8x32_ps(table[0], cast(index[h])),
             _mm256_permutevar8x32_ps(table[1], cast(index[h])),

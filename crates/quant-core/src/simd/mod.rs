@@ -87,6 +87,13 @@ pub trait Simd: Copy + Send + Sync {
 
     /// `table[index & 15]` in each lane.
     fn lookup(self, table: Self::Raw, index: Self::Raw) -> Self::Raw;
+
+    /// The same for indices below 8, which some instruction sets do faster.
+    #[inline(always)]
+    fn lookup_low(self, table: Self::Raw, index: Self::Raw) -> Self::Raw {
+        self.lookup(table, index)
+    }
+
     fn transpose(self, rows: [Self::Raw; LANES]) -> [Self::Raw; LANES];
 
     /// The levels of thirty-two codes, high nibble first.

@@ -202,6 +202,12 @@ impl<S: Simd> Floats<S> {
         Self::new(self.s, self.s.lookup(self.raw, index.raw))
     }
 
+    /// `self[index]` in each lane, for indices below 8.
+    #[inline(always)]
+    pub fn lookup_low(self, index: Ints<S>) -> Self {
+        Self::new(self.s, self.s.lookup_low(self.raw, index.raw))
+    }
+
     /// How many of the first fifteen lanes of `self`, which ascend, lie below each of `values`.
     #[inline(always)]
     pub fn count_below(self, values: Self) -> Ints<S> {

@@ -16,6 +16,7 @@ fn exact_results<S: Simd>(s: S, a: &Line, b: &Line, bytes: &[u8; 32]) -> (Vec<[u
         *lanes = a + row as f32;
     }
     let mut floats = vec![a + b, a - b, a * b, a / b, a.min(b), a.max(b), a.abs().sqrt(), a.if_greater(b, b, a)];
+    floats.push(a.lookup_low(j & 7));
     floats.extend([a.lookup(j), i.to_floats(), s.splat(a.largest()), s.splat(a.smallest()), a.clamp(-3.0, 5.0)]);
     floats.extend([Floats::from_bf16(s, bytes), Floats::from_f16(s, bytes).max(s.splat(-1e9))]);
     floats.extend(Floats::decode_nibbles(s, &Levels::new(a.to_array()), short));

@@ -151,7 +151,6 @@ class QLoRALinear(nn.Module):
         require_cpu(x, "the input")
         if x.shape[-1:] != (self.in_features,) or not x.is_floating_point():
             raise ValueError(f"the input is {x.dtype} {list(x.shape)}, but must be floats of [..., {self.in_features}]")
-        y: Tensor
         if self.lora_A is None or self.lora_B is None:
             y = _Product.apply(x.float(), self.packed_weight, True, self.out_features)
         else:
@@ -161,8 +160,13 @@ class QLoRALinear(nn.Module):
             magnitudes = None if self.lora_magnitude_vector is None else self.lora_magnitude_vector.float()
             trained = self.lora_A.float(), self.lora_B.float(), magnitudes
             y = _Adapted.apply(x.float(), self.packed_weight, *trained, self.scale, dropout, seed)
-        y = y if self.bias is None else y + self.bias
-        return y.to(x.dtype)
+        result: Tensor = (y if self.bias is None else y + self.bias).to(x.dtype)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError("a QLoRALinear has no dense `weight`. If the model reads it, name the layer in `skip`")
+        return super().__getattr__(name)
 
     def extra_repr(self) -> str:
         shape = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
