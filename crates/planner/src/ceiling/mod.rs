@@ -57,7 +57,7 @@ impl Ceiling {
         #[cfg(target_os = "macos")]
         {
             use objc2_metal::{MTLCopyAllDevices, MTLDevice};
-            if let Some(gpu) = MTLCopyAllDevices().iter().find(|gpu| gpu.hasUnifiedMemory()) {
+            if let Some(gpu) = MTLCopyAllDevices().to_vec().into_iter().find(|gpu| gpu.hasUnifiedMemory()) {
                 let bytes = gpu.recommendedMaxWorkingSetSize() as usize;
                 return Some(Self { bytes, source: "the GPU's working-set limit".into() });
             }
