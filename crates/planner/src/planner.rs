@@ -115,7 +115,7 @@ impl<'a> Planner<'a> {
         let mut plan = chosen.plan(chosen.climb()?)?;
         plan.choice = match (may_choose, &passed_over[..]) {
             (true, []) => Some("the float base fits".into()),
-            (true, _) => Some(format!("{}, which is too much", passed_over.join(" and "))),
+            (true, _) => Some(format!("to keep its layers in memory {}, which is too much", passed_over.join(" and "))),
             _ if job.method == Method::Auto && plan.job.method == Method::Full => Some("adapters need shapes".into()),
             _ if job.method == Method::Auto && self.stored.is_some() => Some("the model is stored quantized".into()),
             _ => None,

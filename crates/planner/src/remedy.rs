@@ -106,7 +106,7 @@ fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
         (trains, "a lower rank", halves(job.rank, 2, Change::Rank)),
         (
             true,
-            "shorter rows: longer ones are cut",
+            if trains { "shorter rows: longer ones are cut" } else { "a shorter context" },
             halves(job.seq_len, (job.seq_len / 64).max(4).ilog2(), Change::SeqLen),
         ),
     ];

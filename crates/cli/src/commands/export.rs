@@ -80,7 +80,7 @@ impl Export<'_> {
         drop(tokenizer);
         self.with_model(|model, progress| model.write_merged(out.path(), floats, &files, progress))?;
         let line = format!("{} is a model in {floats} that transformers and tightfit load", out.path().display());
-        Ok((vec![line], json!({"out": out.path().to_string_lossy(), "to": "merged"})))
+        Ok((vec![line], json!({"out": out.path().to_string_lossy(), "to": "merged", "commands": []})))
     }
 
     /// `--out`, or `default` inside it if it is a folder.

@@ -24,7 +24,7 @@ pub fn comparisons_text(plan: &Plan, grid: &[Plan]) -> String {
     }
     lines.extend(grid_lines(grid));
     if (plan.job.runtime, plan.job.task) == (Runtime::Tightfit, Task::Train) {
-        lines.push("\nThis is for rows of full length. Your data adds 4 bytes a token.".into());
+        lines.push("\nThis is for rows of full length. Your data adds 32 bytes a row, and up to 4 MiB.".into());
     }
     lines.join("\n")
 }

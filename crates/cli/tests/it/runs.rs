@@ -96,6 +96,23 @@ fn another_run_is_refused_by_name_and_other_means_are_not() {
     sandbox.fails(&format!("{TRAIN} {resume}"), 1, &["checkpoint.tightfit", "damaged"]);
 }
 
+#[test]
+fn an_earlier_result_is_neither_lost_nor_mixed_with_a_new_one() {
+    let sandbox = Sandbox::new();
+    sandbox.json("train model --data chats.jsonl --out whole --method full --steps 1");
+    sandbox.fails("train model --data chats.jsonl --out whole --overwrite", 1, &["holds a whole model"]);
+
+    let run = "train model --data chats.jsonl --out out --steps 1 --no-checkpoints";
+    sandbox.json(&format!("{run} --eval-split 1"));
+    let before = files(&sandbox, "out");
+    sandbox.fails("train model --data chats.jsonl --out out --resume", 1, &["no checkpoint", "--overwrite"]);
+    assert!(files(&sandbox, "out") == before);
+    sandbox.json(&format!("{run} --overwrite --eval-data out/eval-split.jsonl"));
+    assert!(files(&sandbox, "out")["eval-split.jsonl"] == before["eval-split.jsonl"]);
+    sandbox.json(&format!("{run} --overwrite"));
+    assert!(files(&sandbox, "out").keys().all(|name| !name.starts_with("eval-split")));
+}
+
 #[cfg(unix)]
 #[test]
 fn a_write_that_fails_or_a_run_that_diverges_leaves_the_checkpoint_whole() {

@@ -1,6 +1,7 @@
 mod card;
 mod curve;
 mod estimate;
+mod folder;
 mod journal;
 mod prepare;
 mod run;
@@ -10,7 +11,7 @@ mod team;
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::ArgMatches;
 use serde_json::json;
 use tightfit_model::{Architecture, CheckpointWriter};
@@ -20,7 +21,6 @@ use tightfit_store::AtomicFile;
 use tightfit_trainer::{Curriculum, DataReport, Quiz, Record, SavedRun, Settings, Trainer};
 
 use crate::args::{TrainOptions, config};
-use crate::output::OutputFolder;
 use crate::terminal::{self, bytes, count, duration, print};
 use crate::{Refusal, process, report, subject};
 use journal::Journal;
@@ -45,25 +45,9 @@ pub fn run(options: &TrainOptions, given: &ArgMatches, team: Team<'_>, json: boo
     super::in_pool(job.threads, || train(options, given, job, team, json))
 }
 
-/// A dry run has no folder, and only the leader has the real one.
-fn claim(options: &TrainOptions, team: Team<'_>) -> Result<Option<OutputFolder>> {
-    let Some(path) = options.out.as_ref().filter(|_| !options.dry_run) else { return Ok(None) };
-    if !team.leads() {
-        return OutputFolder::temporary().map(Some);
-    }
-    let has = |name| path.join(name).exists();
-    let advice = "Pass --resume to go on with it, or --overwrite to start afresh";
-    ensure!(
-        options.overwrite || options.saving.resume || !has(SavedRun::FILE),
-        "{} holds a run already. {advice}",
-        path.display()
-    );
-    OutputFolder::claim(path, options.overwrite || options.saving.resume && (has(SavedRun::FILE) || has(config::FILE)))
-        .map(Some)
-}
-
 fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, json: bool) -> Result<()> {
-    let (started, ceiling, out) = (Instant::now(), team.ceiling(options.job.resources.budget)?, claim(options, team)?);
+    let (started, ceiling) = (Instant::now(), team.ceiling(options.job.resources.budget)?);
+    let out = folder::claim(options, job.method == Method::Full, team)?;
     let resumes = options.saving.resume || !team.leads();
     out.iter().try_for_each(|out| team.copy_from_leader(&out.path().join(SavedRun::FILE), resumes))?;
     let saved = out.as_ref().filter(|_| resumes).map(|out| SavedRun::open(out.path())).transpose()?.flatten();
@@ -136,10 +120,8 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
         notes.best = notes.best.filter(|_| options.saving.keep_best);
         let change = if *saved.settings() == settings { "" } else { ", with another rate or length" };
         note!("Going on after step {}{change}", count(saved.steps_done()));
-    } else if folder.join(SavedRun::FILE).exists() {
-        run::forget_previous(folder);
-        std::fs::remove_file(folder.join(SavedRun::FILE))
-            .with_context(|| format!("cannot start afresh in {}", folder.display()))?;
+    } else {
+        folder::start_afresh(folder, options)?;
     }
     if !team.leads() {
         drop(out);
@@ -167,7 +149,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
     };
     let after = run.finish()?;
 
-    write_text(&folder.join("loss.svg"), &curve::svg(&run.journal.losses, &run.journal.evaluations))?;
+    write_text(&folder.join(folder::CURVE_FILE), &curve::svg(&run.journal.losses, &run.journal.evaluations))?;
     if card::may_replace(&folder.join("README.md")) {
         write_text(&folder.join("README.md"), &card::text(&run, &plan, &options.data, after.as_ref()))?;
     }
