@@ -12,8 +12,8 @@ fn main() {
     if std::env::args().nth(1).is_some_and(|argument| argument == "tightfit") {
         std::process::exit(tightfit::run(std::env::args_os().skip(1)).into());
     }
-    // Test runners ask what there is before they run it.
-    if std::env::args().any(|argument| argument == "--list") {
+    // Test runners ask what there is before they run it, and may leave it out.
+    if std::env::args().any(|argument| argument == "--list" || argument == "--skip=counted_allocations") {
         return;
     }
     let ((kept, inner), outer) = ALLOCATOR.measure(|| {
