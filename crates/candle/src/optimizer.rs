@@ -8,13 +8,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, DType, InplaceOp2, Layout, Result, Tensor, Var, bail};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 use tightfit_optim4bit::half::bf16;
-use tightfit_optim4bit::{Adam, Group, Settings, clip_factor, squared_norm};
+use tightfit_optim4bit::{Adam, Group, LARGEST_NORM, Settings, Update, clip_factor, squared_norm};
 
 use crate::packed::{values, with_values};
 use crate::{failure, require_cpu};
-
-/// Beyond this, a step would refuse a gradient after others had been applied.
-const LARGEST_NORM: f64 = 1e19;
 
 /// A stand-in for `candle_nn::AdamW` in about 1.1 bytes of state a weight, for f32 and bf16 variables.
 ///
@@ -62,18 +59,19 @@ impl AdamW4bit {
                 bail!("`{name}` has shape {:?}, and its gradient {:?}", variable.dims(), gradient.dims());
             }
             let gradient = gradient.to_dtype(variable.dtype())?.contiguous()?;
-            sum += gradient_squares(&gradient)?;
+            let squares = gradient_squares(&gradient)?;
+            sum += squares;
             if !sum.is_finite() {
                 bail!("the gradient of `{name}` holds NaN or infinity, so nothing was changed");
             }
-            updates.push((name, variable, gradient));
+            updates.push((name, variable, gradient, squares.sqrt()));
         }
         let (norm, scale) = (sum.sqrt(), clip_factor(sum.sqrt(), max_norm));
         if norm * f64::from(scale) > LARGEST_NORM {
             bail!("the gradients have norm {norm:e}, whose square overflows, so nothing was changed. Clip them");
         }
-        for (name, variable, gradient) in updates {
-            variable.inplace_op2(&gradient, &Update { adam: RefCell::new(&mut self.adam), name, scale })?;
+        for (name, variable, gradient, norm) in updates {
+            variable.inplace_op2(&gradient, &InPlace { adam: RefCell::new(&mut self.adam), name, norm, scale })?;
         }
         Ok(norm)
     }
@@ -145,29 +143,26 @@ impl Optimizer for AdamW4bit {
     }
 }
 
-struct Update<'a> {
+struct InPlace<'a> {
     adam: RefCell<&'a mut Adam>,
     name: &'a str,
+    norm: f64,
     scale: f32,
 }
 
-impl InplaceOp2 for Update<'_> {
+impl InplaceOp2 for InPlace<'_> {
     fn name(&self) -> &'static str {
         "tightfit's AdamW"
     }
 
     fn cpu_fwd(&self, weights: &mut CpuStorage, place: &Layout, gradient: &CpuStorage, layout: &Layout) -> Result<()> {
         let Some((start, end)) = place.contiguous_offsets() else { bail!("`{}` is not contiguous", self.name) };
-        let (mut adam, name, scale) = (self.adam.borrow_mut(), self.name, self.scale);
-        match weights {
-            CpuStorage::F32(all) => {
-                adam.step_tensor(name, &mut all[start..end], values::<f32>(gradient, layout)?, scale)
-            }
-            CpuStorage::BF16(all) => {
-                adam.step_tensor(name, &mut all[start..end], values::<bf16>(gradient, layout)?, scale)
-            }
+        let name = self.name;
+        let update = match weights {
+            CpuStorage::F32(all) => Update::new(name, &mut all[start..end], values::<f32>(gradient, layout)?),
+            CpuStorage::BF16(all) => Update::new(name, &mut all[start..end], values::<bf16>(gradient, layout)?),
             _ => bail!("`{name}` must be F32 or BF16"),
-        }
-        .map_err(failure)
+        };
+        self.adam.borrow_mut().step_measured(update, self.norm, self.scale).map_err(failure)
     }
 }

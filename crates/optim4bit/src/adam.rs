@@ -140,7 +140,27 @@ impl Adam {
     /// most that norm. Returns the norm before scaling.
     pub fn step(&mut self, updates: &mut [Update<'_>], max_norm: Option<f64>) -> Result<f64, Error> {
         max_norm.map_or(Ok(()), |max_norm| require(max_norm > 0.0, "the largest norm", max_norm, "above 0"))?;
-        self.step_scaled(updates, |norm| max_norm.map_or(1.0, |max_norm| clip_factor(norm, max_norm)))
+        let checked = updates.iter_mut().try_for_each(|update| {
+            let index = self.index(update.key)?;
+            if std::mem::replace(&mut self.seen[index], true) {
+                return Err(Error::Duplicate { parameter: self.parameters[index].name.clone() });
+            }
+            self.parameters[index].checked_norm(update.weights.len(), update.gradient).map(|norm| update.norm = norm)
+        });
+        self.seen.fill(false);
+        checked?;
+        let norm = updates.iter().map(|update| update.norm.powi(2)).sum::<f64>().sqrt();
+        let scale = max_norm.map_or(1.0, |max_norm| clip_factor(norm, max_norm));
+        updates
+            .iter()
+            .try_for_each(|update| self.parameters[self.index(update.key)?].check_size(update.norm, scale))?;
+
+        for update in updates {
+            let index = self.index(update.key)?;
+            let parameter = &mut self.parameters[index];
+            parameter.step(&self.groups[parameter.group], &mut update.weights, (update.gradient, update.norm), scale);
+        }
+        Ok(norm)
     }
 
     /// Updates one tensor, as soon as its gradient is ready. That is multiplied by `gradient_scale`, such as a
@@ -153,49 +173,20 @@ impl Adam {
         gradient_scale: f32,
     ) -> Result<(), Error> {
         require(gradient_scale.is_finite(), "the gradient's scale", gradient_scale, "finite")?;
-        self.step_scaled(&mut [Update::new(key, weights, gradient)], |_| gradient_scale).map(drop)
+        let key = key.into();
+        let norm = self.parameters[self.index(key)?].checked_norm(weights.len(), Values::new(gradient))?;
+        self.step_measured(Update::new(key, weights, gradient), norm, gradient_scale)
     }
 
-    /// `step_tensor` for a caller that has the gradient's [`squared_norm`](crate::squared_norm), to save reading it again.
+    /// `step_tensor` for a caller that has the unscaled gradient's `norm`, to save reading it again.
     #[doc(hidden)]
-    pub fn step_measured<'a>(
-        &mut self,
-        key: impl Into<Key<'a>>,
-        weights: &'a mut [impl Element],
-        gradient: &'a [impl Element],
-        squared_norm: f64,
-    ) -> Result<(), Error> {
-        let (mut update, norm) = (Update::new(key, weights, gradient), squared_norm.sqrt());
+    pub fn step_measured(&mut self, mut update: Update<'_>, norm: f64, gradient_scale: f32) -> Result<(), Error> {
         let index = self.index(update.key)?;
         let parameter = &mut self.parameters[index];
         parameter.check_lengths(update.weights.len(), update.gradient.len())?;
-        parameter.check_size(norm, 1.0)?;
-        parameter.step(&self.groups[parameter.group], &mut update.weights, (update.gradient, norm), 1.0);
+        parameter.check_size(norm, gradient_scale)?;
+        parameter.step(&self.groups[parameter.group], &mut update.weights, (update.gradient, norm), gradient_scale);
         Ok(())
-    }
-
-    fn step_scaled(&mut self, updates: &mut [Update<'_>], scale_for: impl FnOnce(f64) -> f32) -> Result<f64, Error> {
-        let checked = updates.iter_mut().try_for_each(|update| {
-            let index = self.index(update.key)?;
-            if std::mem::replace(&mut self.seen[index], true) {
-                return Err(Error::Duplicate { parameter: self.parameters[index].name.clone() });
-            }
-            self.parameters[index].checked_norm(update.weights.len(), update.gradient).map(|norm| update.norm = norm)
-        });
-        self.seen.fill(false);
-        checked?;
-        let norm = updates.iter().map(|update| update.norm.powi(2)).sum::<f64>().sqrt();
-        let scale = scale_for(norm);
-        updates
-            .iter()
-            .try_for_each(|update| self.parameters[self.index(update.key)?].check_size(update.norm, scale))?;
-
-        for update in updates {
-            let index = self.index(update.key)?;
-            let parameter = &mut self.parameters[index];
-            parameter.step(&self.groups[parameter.group], &mut update.weights, (update.gradient, update.norm), scale);
-        }
-        Ok(norm)
     }
 
     /// Forgets all moments, statistics and step counts. Groups and parameters stay.

@@ -19,3 +19,7 @@ pub use settings::Settings;
 pub use statistics::{Statistics, clip_factor, squared_norm};
 pub use tightfit_quant_core::{half, ndarray};
 pub use values::Element;
+
+// For the bridges, which check all gradients before they step any.
+#[doc(hidden)]
+pub use parameter::LARGEST_NORM;

@@ -10,7 +10,7 @@ use crate::values::Values;
 use crate::{Error, Settings, Statistics, adaptive};
 
 /// Beyond this, a gradient's square could overflow the second moment.
-const LARGEST_NORM: f64 = 1e19;
+pub const LARGEST_NORM: f64 = 1e19;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

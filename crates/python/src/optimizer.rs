@@ -6,13 +6,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rayon::prelude::*;
 use tightfit_optim4bit::half::bf16;
-use tightfit_optim4bit::{Adam, Error, Group, Precision, Settings, squared_norm};
+use tightfit_optim4bit::{Adam, Error, Group, LARGEST_NORM, Precision, Settings, Update, squared_norm};
 
 use crate::invalid;
 use crate::threads::detached;
-
-/// Beyond this, a step would refuse the gradient, after others had been applied.
-const LARGEST_SQUARED_NORM: f64 = 1e38;
 
 /// One tensor's state. Its bytes are the optimizer's own file.
 #[pyclass(module = "tightfit._native")]
@@ -100,11 +97,12 @@ impl Slices<'_> {
         }
     }
 
-    fn step(self, Moments { adam, name, .. }: &mut Moments, squared_norm: f64) -> Result<(), Error> {
-        match self {
-            Self::Single(weights, gradient) => adam.step_measured(name.as_str(), weights, gradient, squared_norm),
-            Self::Half(weights, gradient) => adam.step_measured(name.as_str(), weights, gradient, squared_norm),
-        }
+    fn step(self, Moments { adam, name, .. }: &mut Moments, norm: f64) -> Result<(), Error> {
+        let update = match self {
+            Self::Single(weights, gradient) => Update::new(name.as_str(), weights, gradient),
+            Self::Half(weights, gradient) => Update::new(name.as_str(), weights, gradient),
+        };
+        adam.step_measured(update, norm, 1.0)
     }
 }
 
@@ -126,8 +124,8 @@ pub fn step<'py>(
         work.push((&mut **moments, arrays.slices()?));
     }
     let refused = detached(py, threads, |_| {
-        let norms: Vec<f64> = work.par_iter().map(|(_, slices)| slices.squared_norm()).collect();
-        if let Some(place) = norms.iter().position(|norm| !(..=LARGEST_SQUARED_NORM).contains(norm)) {
+        let norms: Vec<f64> = work.par_iter().map(|(_, slices)| slices.squared_norm().sqrt()).collect();
+        if let Some(place) = norms.iter().position(|norm| !(..=LARGEST_NORM).contains(norm)) {
             return Ok(Some(work[place].0.name.clone()));
         }
         let steps = work.into_par_iter().zip(norms);
