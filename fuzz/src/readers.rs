@@ -82,7 +82,7 @@ pub fn adapter(path: &Path) -> Result<()> {
 
 pub fn record(path: &Path) -> Result<()> {
     let record = Record::read(folder(path))?.context("it is missing")?;
-    record.settings.validate()?;
+    record.settings.iter().try_for_each(|settings| settings.validate())?;
     plan(LLAMA.as_ref(), &record.job)
 }
 

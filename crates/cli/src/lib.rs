@@ -6,6 +6,7 @@ mod terminal;
 mod args;
 mod commands;
 mod hub;
+mod inputs;
 mod output;
 mod process;
 mod report;

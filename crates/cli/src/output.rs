@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use tightfit_store::AtomicFile;
 
+use crate::inputs::{Inputs, model_files};
+
 /// Only on Windows, which cannot lock a folder. It goes when the process does, however that ends.
 const LOCK_FILE: &str = ".tightfit-lock";
 
@@ -38,7 +40,9 @@ pub struct OutputFolder {
 }
 
 impl OutputFolder {
-    pub fn claim(path: &Path, overwrite: bool) -> Result<Self> {
+    /// A folder for a model or an adapter.
+    pub fn claim(path: &Path, overwrite: bool, inputs: &Inputs) -> Result<Self> {
+        model_files().try_for_each(|name| inputs.protect(&path.join(name)))?;
         let (is_new, name) = (!path.exists(), path.display());
         if !is_new && !path.is_dir() {
             bail!("{name} is a file, but --out must be a folder. Choose another");
@@ -82,7 +86,8 @@ impl Drop for OutputFolder {
 }
 
 /// Checks, before any work, that a file can be written and that nothing would be lost.
-pub fn check_file(path: &Path, overwrite: bool) -> Result<()> {
+pub fn check_file(path: &Path, overwrite: bool, inputs: &Inputs) -> Result<()> {
+    inputs.protect(path)?;
     let name = path.display();
     if path.is_dir() {
         bail!("{name} is a folder, but --out must be a file. Choose another");

@@ -1,6 +1,11 @@
 //! The process's own memory, which the planner's footprints leave out.
 
-use tightfit_planner::{Outline, Phase, Planner};
+use std::path::Path;
+
+use tightfit_planner::{Ceiling, Outline, Phase, Planner};
+
+use crate::Refusal;
+use crate::terminal::bytes;
 
 /// The program's code, its libraries, and what the allocator keeps after tokenizing and downloading.
 const PROGRAM_BYTES: usize = 24 << 20;
@@ -18,6 +23,29 @@ const TOKENIZER_BYTES_PER_TOKEN: usize = 1500;
 const VOCABULARY_BYTES_PER_TOKEN: usize = 16;
 /// A thread's text in progress and its cache of words.
 const TOKENIZER_BYTES_PER_THREAD: usize = 4 << 20;
+
+/// What a command may use.
+#[derive(Clone, Copy)]
+pub struct Limits<'a> {
+    pub ceiling: &'a Ceiling,
+    pub threads: usize,
+}
+
+/// Refuses to load the tokenizer in a model's folder if that alone would exceed the ceiling.
+pub fn require_room_for_tokenizer(_folder: &Path, model: &Outline, limits: Limits<'_>) -> Result<(), Refusal> {
+    let resident = resident_bytes().unwrap_or(PROGRAM_BYTES);
+    let needed = resident + tokenizer_bytes(model, 0);
+    // A ceiling that is passed already cannot be kept, and the whole plan says more than this would.
+    if needed <= limits.ceiling.bytes || resident > limits.ceiling.bytes {
+        return Ok(());
+    }
+    Err(Refusal::will_not_fit(format!(
+        "reading the tokenizer needs {}, but the run may use {} ({})",
+        bytes(needed + limits.threads * TOKENIZER_BYTES_PER_THREAD),
+        bytes(limits.ceiling.bytes),
+        limits.ceiling.source
+    )))
+}
 
 /// Adds bounds for a process that has not started. `host_bytes` are those of an interpreter that it runs in.
 pub fn before_start(planner: Planner<'_>, threads: usize, host_bytes: usize) -> Planner<'_> {

@@ -6,9 +6,10 @@ use anyhow::{Result, bail};
 use tightfit_model::{
     Architecture, COMPANION_FILES, CONFIG_FILE, Checkpoint, INDEX_FILE, Outline, WEIGHTS_FILE, has_weights, shard_names,
 };
-use tightfit_trainer::{TEXT_FILES, Tokenizer};
+use tightfit_trainer::{Prompting, TEXT_FILES, Tokenizer};
 
 use crate::hub::Repository;
+use crate::process::{self, Limits};
 
 /// Files are downloaded only when they are asked for.
 pub enum Source {
@@ -18,7 +19,7 @@ pub enum Source {
 }
 
 /// Any model that can be planned. Only a hub id that is not built in takes the network, and then only for its config.
-pub fn outline(name: &str) -> Result<Outline> {
+pub fn outline(name: &str, revision: Option<&str>) -> Result<Outline> {
     let path = Path::new(name);
     if path.is_dir() && has_weights(path) {
         return Ok(Outline::open(path)?);
@@ -26,7 +27,7 @@ pub fn outline(name: &str) -> Result<Outline> {
     if let Some(outline) = if path.exists() { None } else { Outline::parse(name)? } {
         return Ok(outline);
     }
-    Ok(match Source::resolve(name)? {
+    Ok(match Source::resolve(name, revision)? {
         Source::Config(path) if path.extension().is_some_and(|end| end == "safetensors") => {
             Outline::from_header(&path)?
         }
@@ -39,7 +40,7 @@ pub fn outline(name: &str) -> Result<Outline> {
 }
 
 impl Source {
-    pub fn resolve(name: &str) -> Result<Self> {
+    pub fn resolve(name: &str, revision: Option<&str>) -> Result<Self> {
         let path = Path::new(name);
         if path.is_dir() {
             if !path.join(CONFIG_FILE).exists() {
@@ -53,7 +54,7 @@ impl Source {
         } else if path.is_file() {
             Ok(Self::Config(path.into()))
         } else if Repository::is_id(name) {
-            Ok(Self::Hub(Repository::open(name)?))
+            Ok(Self::Hub(Repository::open(name, revision)?))
         } else {
             bail!("{name} does not exist, and is not a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct")
         }
@@ -76,7 +77,12 @@ impl Source {
             || self.folder().is_ok_and(|folder| real(folder).is_some() && real(folder) == real(name.as_ref()))
     }
 
-    fn folder(&self) -> Result<&Path> {
+    /// The commit of a hub id.
+    pub fn commit(&self) -> Option<&str> {
+        if let Self::Hub(repository) = self { Some(repository.commit()) } else { None }
+    }
+
+    pub fn folder(&self) -> Result<&Path> {
         match self {
             Self::Folder(path) => Ok(path),
             Self::Hub(repository) => Ok(repository.snapshot()),
@@ -96,9 +102,17 @@ impl Source {
         Ok(Architecture::read(&folder.join(CONFIG_FILE))?)
     }
 
-    pub fn tokenizer(&self, architecture: &Architecture) -> Result<Tokenizer> {
+    /// Refuses, before it is loaded, one that `limits` have no room for.
+    pub fn tokenizer(
+        &self,
+        architecture: &Architecture,
+        adapter: Option<&Path>,
+        prompting: &Prompting,
+        limits: Limits<'_>,
+    ) -> Result<Tokenizer> {
         self.fetch_if_present(TEXT_FILES)?;
-        Ok(Tokenizer::load(self.folder()?, architecture.dimensions().vocabulary)?)
+        process::require_room_for_tokenizer(self.folder()?, architecture.as_ref(), limits)?;
+        Ok(Tokenizer::load_with(self.folder()?, adapter, architecture.dimensions().vocabulary, prompting)?)
     }
 
     /// The checkpoint with every file that a copy of it should have.

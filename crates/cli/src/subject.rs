@@ -6,12 +6,14 @@ use anyhow::{Context, Result, ensure};
 use tightfit_lora::{Adapter, PeftAdapter};
 use tightfit_model::{Architecture, Base, CONFIG_FILE, Checkpoint};
 use tightfit_planner::{Ceiling, Job, Plan, Planner, Quantization, Task, Workload};
-use tightfit_trainer::{Record, Tokenizer, load_adapters};
+use tightfit_trainer::{Prompting, Record, Tokenizer, load_adapters};
 use tightfit_transformer::Adapters;
 
 use crate::args::{ModelOptions, RunOptions};
 use crate::commands::fitting;
+use crate::inputs::Inputs;
 use crate::output::spill_folder;
+use crate::process::Limits;
 use crate::source::Source;
 use crate::{Refusal, process};
 
@@ -39,10 +41,14 @@ pub fn warn_of_another_base(adapter: &Path, source: &Source) -> Result<()> {
 }
 
 /// An adapter's folder stands for its base and itself.
-pub fn base_and_adapter(model: &str, adapter: Option<&Path>) -> Result<(Source, Option<PathBuf>)> {
+pub fn base_and_adapter(
+    model: &str,
+    adapter: Option<&Path>,
+    revision: Option<&str>,
+) -> Result<(Source, Option<PathBuf>)> {
     let folder = Path::new(model);
     if !folder.join("adapter_config.json").exists() || folder.join(CONFIG_FILE).exists() {
-        let source = Source::resolve(model)?;
+        let source = Source::resolve(model, revision)?;
         adapter.map_or(Ok(()), |adapter| warn_of_another_base(adapter, &source))?;
         return Ok((source, adapter.map(PathBuf::from)));
     }
@@ -52,7 +58,7 @@ pub fn base_and_adapter(model: &str, adapter: Option<&Path>) -> Result<(Source, 
     );
     let advice = format!("Name the base model, and pass --adapter {model}");
     let base = base_of(folder)?.with_context(|| format!("{model} does not say what it was trained on. {advice}"))?;
-    let source = Source::resolve(&base)
+    let source = Source::resolve(&base, revision)
         .map_err(|cause| anyhow::anyhow!("{model} was trained on {base}, but {cause:#}. {advice}"))?;
     Ok((source, Some(folder.into())))
 }
@@ -81,9 +87,20 @@ impl Planned {
 
 impl Subject {
     pub fn open(options: &ModelOptions) -> Result<Self> {
-        let (source, adapter) = base_and_adapter(&options.model, options.adapter.as_deref())?;
+        let (source, adapter) =
+            base_and_adapter(&options.model, options.adapter.as_deref(), options.hub.revision.as_deref())?;
         let record = Record::read(adapter.as_deref().unwrap_or(Path::new(&options.model)))?;
         Ok(Self { name: options.model.clone(), architecture: source.architecture()?, source, adapter, record })
+    }
+
+    pub fn tokenizer(&self, prompting: &Prompting, limits: Limits<'_>) -> Result<Tokenizer> {
+        self.source.tokenizer(&self.architecture, self.adapter.as_deref(), prompting, limits)
+    }
+
+    /// The files of the base and of any adapter.
+    pub fn inputs(&self) -> Result<Inputs> {
+        let base = Inputs::default().with_model(self.source.folder()?);
+        Ok(self.adapter.iter().fold(base, |inputs, adapter| inputs.with_model(adapter)))
     }
 
     /// The base is as `quantization` asks, or else as it was in training, or else as it is stored.

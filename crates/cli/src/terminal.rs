@@ -57,6 +57,11 @@ pub fn count(number: usize) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", count(number / 1000), number % 1000) }
 }
 
+/// A number of things whose plural ends in s, such as "1 row" or "1,200 rows".
+pub fn counted(number: usize, thing: &str) -> String {
+    format!("{} {thing}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
 pub fn duration(time: Duration) -> String {
     match time.as_secs_f64().round() as u64 {
         seconds @ ..60 => format!("{seconds}s"),

@@ -3,6 +3,7 @@
 mod architecture;
 mod base;
 mod checkpoint;
+mod companions;
 mod config;
 mod error;
 mod family;
@@ -30,6 +31,7 @@ pub use outline::Outline;
 #[doc(hidden)]
 pub use {
     base::{Base, TABLE_ROWS, WeightSource},
+    companions::{COMPANION_FILES, Companions},
     config::CONFIG_FILE,
     files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names},
     gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter},
@@ -41,5 +43,5 @@ pub use {
     spec::TensorSpec,
     values::Values,
     weights::{Storage, Tensor, Weights},
-    writer::{COMPANION_FILES, CheckpointWriter},
+    writer::CheckpointWriter,
 };

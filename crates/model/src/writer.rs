@@ -1,6 +1,5 @@
 //! Writing a Hugging Face folder, a tensor at a time.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
@@ -9,19 +8,6 @@ use tightfit_store::{AtomicFile, Dtype, Error as FileError, TensorFileWriter, Te
 
 use crate::values::read_transposed;
 use crate::{CONFIG_FILE, Checkpoint, Error, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized};
-
-/// The files that go with a model's weights, and are copied with them where they exist.
-pub const COMPANION_FILES: &[&str] = &[
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-];
 
 /// Floats that are converted and written at a time.
 const PIECE: usize = 1 << 16;
@@ -141,7 +127,7 @@ impl<'a> CheckpointWriter<'a> {
         FileError::Tensor { path: self.folder.join(WEIGHTS_FILE), tensor: spec.name.clone(), problem }.into()
     }
 
-    /// Adds the config and the [`COMPANION_FILES`], and puts everything in place, the config last.
+    /// Adds the config and the [`COMPANION_FILES`](crate::COMPANION_FILES), and puts everything in place, the config last.
     pub fn finish(self) -> Result<(), Error> {
         self.finish_with(&[])
     }
@@ -161,23 +147,11 @@ impl<'a> CheckpointWriter<'a> {
                 .map(|scheme| (quantized::CONFIG_FIELD.into(), quantized::layout(scheme).config(scheme))),
         );
 
-        let mut files = vec![self.weights.finish()?];
-        for (name, text) in given {
-            files.push(AtomicFile::with_text(&self.folder.join(name), text)?);
-        }
-        let copied = COMPANION_FILES.iter().filter(|name| given.iter().all(|(other, _)| other != *name));
-        let (present, absent): (Vec<_>, Vec<_>) = copied.partition(|name| from.join(name).exists());
-        for (original, path) in present.iter().map(|name: &&&str| (from.join(name), self.folder.join(name))) {
-            let (mut original, mut copy) =
-                (File::open(&original).map_err(FileError::reading(&original))?, AtomicFile::create(&path)?);
-            std::io::copy(&mut original, &mut copy).map_err(FileError::writing(&path))?;
-            files.push(copy);
-        }
-        files.push(AtomicFile::with_json(&self.folder.join(CONFIG_FILE), &config)?);
-        // Another model's template, left in the folder, would be taken for this one's.
-        for path in absent.iter().map(|name| self.folder.join(name)).filter(|path| path.exists()) {
-            std::fs::remove_file(&path).map_err(FileError::writing(&path))?;
-        }
-        Ok(files.into_iter().try_for_each(AtomicFile::commit)?)
+        let weights = self.weights.finish()?;
+        let companions = self.source.companions(&self.folder, given)?;
+        let config = AtomicFile::with_json(&self.folder.join(CONFIG_FILE), &config)?;
+        weights.commit()?;
+        companions.commit()?;
+        Ok(config.commit()?)
     }
 }

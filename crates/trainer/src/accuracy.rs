@@ -27,6 +27,19 @@ pub struct Quiz<'a> {
     context: usize,
 }
 
+/// Why exact match cannot be measured on a data set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum NoQuiz {
+    #[error("the rows are plain text, with no answers")]
+    PlainText,
+    #[error("an answer has {tokens} tokens, and exact match is for answers of up to {SHORT}")]
+    LongAnswer { tokens: usize },
+    #[error("no answer ends with a stop token")]
+    NoWholeAnswer,
+}
+
 /// How many of a [`Quiz`]'s answers were right.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -83,13 +96,28 @@ impl<'a> Quiz<'a> {
         training: Option<&Dataset>,
         vocabulary: &'a Vocabulary,
     ) -> Result<Option<Self>, Error> {
+        Self::or_reason(data, training, vocabulary).map(Result::ok)
+    }
+
+    /// The same, with the reason if there can be none.
+    pub fn or_reason(
+        data: &'a Dataset,
+        training: Option<&Dataset>,
+        vocabulary: &'a Vocabulary,
+    ) -> Result<Result<Self, NoQuiz>, Error> {
+        if !data.is_chat() {
+            return Ok(Err(NoQuiz::PlainText));
+        }
         let (mut longest_prompt, mut longest_answer) = (0, 0);
         for question in questions(data, vocabulary) {
             let [prompt, answer] = question?;
             (longest_prompt, longest_answer) = (longest_prompt.max(prompt.len()), longest_answer.max(answer.len()));
-            if !data.is_chat() || longest_answer > SHORT {
-                return Ok(None);
+            if longest_answer > SHORT {
+                return Ok(Err(NoQuiz::LongAnswer { tokens: longest_answer }));
             }
+        }
+        if longest_prompt == 0 {
+            return Ok(Err(NoQuiz::NoWholeAnswer));
         }
         let sets = Vec::from_iter([data].into_iter().chain(training));
         let mut labels = distinct(&sets, vocabulary)?;
@@ -97,7 +125,7 @@ impl<'a> Quiz<'a> {
             labels.clear();
         }
         let context = longest_prompt + longest_answer + SLACK;
-        Ok((longest_prompt > 0).then_some(Self { data, vocabulary, labels, longest_answer, context }))
+        Ok(Ok(Self { data, vocabulary, labels, longest_answer, context }))
     }
 
     /// Asks every question. `progress` is told how many are done.

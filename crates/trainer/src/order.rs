@@ -3,7 +3,7 @@
 use tightfit_planner::{Extent, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{Dataset, Error, Fields, Length, Peers, Quiz, Settings};
+use crate::{Dataset, Error, Fields, Length, Peers, Prompting, Quiz, Settings};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -15,6 +15,7 @@ pub struct Curriculum<'a> {
     pub(crate) evaluation: Option<&'a Dataset>,
     pub(crate) quiz: Option<&'a Quiz<'a>>,
     pub(crate) fields: Option<&'a Fields>,
+    pub(crate) prompting: Option<&'a Prompting>,
     pub(crate) peers: Option<&'a dyn Peers>,
     pub(crate) settings: Settings,
     batch_size: usize,
@@ -35,7 +36,7 @@ impl<'a> Curriculum<'a> {
         if batch_size == 0 {
             return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
         }
-        Ok(Self { data, evaluation, quiz: None, fields: None, peers: None, settings, batch_size })
+        Ok(Self { data, evaluation, quiz: None, fields: None, prompting: None, peers: None, settings, batch_size })
     }
 
     /// Adds questions to measure accuracy on.
@@ -46,6 +47,11 @@ impl<'a> Curriculum<'a> {
     /// Says how the data's fields were read, for the output's record.
     pub fn with_fields(self, fields: &'a Fields) -> Self {
         Self { fields: Some(fields), ..self }
+    }
+
+    /// Says how its conversations became prompts, for the output's record and the checkpoint.
+    pub fn with_prompting(self, prompting: &'a Prompting) -> Self {
+        Self { prompting: Some(prompting), ..self }
     }
 
     /// Shares out each update's rows among processes, which sum their gradients, and so make the update that one would.

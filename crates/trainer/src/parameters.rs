@@ -110,7 +110,9 @@ impl Parameters {
         if recipe.trained.is_empty() {
             let modules: Vec<_> =
                 recipe.adapted.iter().map(|(spec, ..)| spec.module()).zip(self.adapters.values()).collect();
-            return Ok(save_peft(folder, base_model, &modules)?);
+            let companions = checkpoint.companions(folder, files)?;
+            save_peft(folder, base_model, &modules)?;
+            return Ok(companions.commit()?);
         }
         let mut writer = CheckpointWriter::create(checkpoint, folder, recipe.storage)?;
         for spec in recipe.trained {

@@ -252,7 +252,7 @@ impl<'a> Trainer<'a> {
         self.save_with(folder, base_model, &[])
     }
 
-    /// The same, giving a whole model the tokenizer's [`amended_files`](crate::Tokenizer::amended_files).
+    /// The same, with the tokenizer's [`amended_files`](crate::Tokenizer::amended_files).
     #[doc(hidden)]
     pub fn save_with(&mut self, folder: &Path, base_model: &str, files: &[(&str, String)]) -> Result<(), Error> {
         self.passes = None;

@@ -1,7 +1,10 @@
 //! The options that say how a data file is read.
 
 use clap::Args;
+use tightfit_planner::Job;
 use tightfit_trainer::{Fields, Reading, Record};
+
+use super::prompting::PromptingOptions;
 
 #[derive(Args)]
 #[command(next_help_heading = "Reading data [default: as in training, or detected]")]
@@ -21,6 +24,11 @@ pub struct ReadingOptions {
     /// Count bad rows and go on, instead of stopping at the first
     #[arg(long)]
     skip_bad_rows: bool,
+    /// The encoding of a text file that is not UTF-8, such as windows-1252, gbk or shift_jis
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    #[command(flatten)]
+    pub prompting: PromptingOptions,
 }
 
 impl ReadingOptions {
@@ -35,10 +43,14 @@ impl ReadingOptions {
         fields
     }
 
-    pub fn reading(&self, seq_len: usize, fields: Fields) -> Reading {
-        let mut reading = Reading::new(seq_len);
-        (reading.fields, reading.skip_bad_rows, reading.folder) =
-            (fields, self.skip_bad_rows, crate::output::spill_folder());
+    /// Without a `seq_len`, rows stay whole.
+    pub fn reading(&self, seq_len: Option<usize>, fields: Fields) -> Reading {
+        let mut reading = Reading::new(seq_len.unwrap_or(Job::default().seq_len));
+        reading.keeps_rows_whole = seq_len.is_none();
+        reading.fields = fields;
+        reading.skip_bad_rows = self.skip_bad_rows;
+        reading.encoding = self.encoding.clone();
+        reading.folder = crate::output::spill_folder();
         reading
     }
 

@@ -8,6 +8,7 @@ use tightfit_model::Architecture;
 use tightfit_planner::Method;
 use tightfit_trainer::{Length, Schedule, Settings};
 
+use super::HubOptions;
 use super::job::JobOptions;
 use super::reading::ReadingOptions;
 
@@ -26,9 +27,9 @@ pub struct TrainOptions {
     /// Train this PEFT adapter further. It decides the targets, ranks and alphas
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
-    /// Training data: JSONL, JSON, CSV, TSV, Parquet, or plain text in a .txt file
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
+    /// Training data: JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
+    #[arg(long, value_name = "FILE", required = true)]
+    pub data: Vec<PathBuf>,
     /// The folder for the adapter, or with --method full for the model
     #[arg(long, value_name = "DIR", required_unless_present = "dry_run")]
     pub out: Option<PathBuf>,
@@ -40,7 +41,7 @@ pub struct TrainOptions {
     pub dry_run: bool,
     /// Held-out data, evaluated before and after training
     #[arg(long, value_name = "FILE")]
-    pub eval_data: Option<PathBuf>,
+    pub eval_data: Vec<PathBuf>,
     /// Evaluate only the first N rows of it
     #[arg(long, value_name = "N", requires = "eval_data")]
     pub eval_rows: Option<NonZeroUsize>,
@@ -50,6 +51,8 @@ pub struct TrainOptions {
     /// Do not generate answers to measure exact match
     #[arg(long)]
     pub no_accuracy: bool,
+    #[command(flatten)]
+    pub hub: HubOptions,
     #[command(flatten)]
     pub saving: SavingOptions,
     #[command(flatten)]

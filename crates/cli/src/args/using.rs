@@ -1,13 +1,13 @@
-//! The options of the commands that use a model: `eval`, `generate` and `export`.
+//! The options of the commands that use a model: `eval` and `generate`.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
-use tightfit_model::GgufType;
+use clap::Args;
 use tightfit_transformer::Sampling;
 
-use super::job::{BaseOptions, QuantOptions, Resources, Threads, size};
+use super::HubOptions;
+use super::job::{BaseOptions, Resources};
 use super::reading::ReadingOptions;
 
 #[derive(Args)]
@@ -17,6 +17,18 @@ pub struct ModelOptions {
     /// A PEFT adapter's folder. If tightfit trained it, the base is stored as it was in training
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
+    /// Use the adapter even on other weights than it was trained on
+    #[arg(long)]
+    pub allow_other_base: bool,
+    #[command(flatten)]
+    pub hub: HubOptions,
+}
+
+impl ModelOptions {
+    /// A model, or a run's output, with no other adapter.
+    pub fn new(model: &str, hub: &HubOptions) -> Self {
+        Self { model: model.into(), adapter: None, allow_other_base: false, hub: hub.clone() }
+    }
 }
 
 #[derive(Args)]
@@ -31,13 +43,13 @@ pub struct RunOptions {
 pub struct EvalOptions {
     #[command(flatten)]
     pub model: ModelOptions,
-    /// JSONL, JSON, CSV, TSV, Parquet, or plain text in a .txt file
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
+    /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
+    #[arg(long, value_name = "FILE", required = true)]
+    pub data: Vec<PathBuf>,
     /// Evaluate only the first N rows
     #[arg(long, value_name = "N")]
     pub eval_rows: Option<NonZeroUsize>,
-    /// The most tokens in a row [default: as in training, or 512]
+    /// The most tokens in a row [default: rows stay whole]
     #[arg(long, value_name = "N")]
     pub seq_len: Option<usize>,
     /// Do not generate answers to measure exact match
@@ -58,7 +70,7 @@ pub struct GenerateOptions {
     pub prompt: Option<String>,
     /// Answer every row of this file instead
     #[arg(long, value_name = "FILE", requires = "out")]
-    pub data: Option<PathBuf>,
+    pub data: Vec<PathBuf>,
     /// Where those rows go, as JSONL, each with its `prediction`
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
@@ -98,65 +110,5 @@ impl GenerateOptions {
         (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temperature, self.top_k, self.top_p);
         sampling.seed = self.seed;
         sampling
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Target {
-    /// A Hugging Face folder
-    Merged,
-    /// A file for llama.cpp, and a Modelfile for Ollama
-    Gguf,
-    /// The adapter alone, for llama.cpp's --lora
-    GgufAdapter,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum OutputType {
-    F32,
-    F16,
-    Bf16,
-    #[value(name = "q8_0")]
-    Q8,
-}
-
-#[derive(Args)]
-pub struct ExportOptions {
-    #[command(flatten)]
-    pub model: ModelOptions,
-    /// The folder or the file to write
-    #[arg(long, value_name = "PATH")]
-    pub out: PathBuf,
-    /// Replace what is at --out
-    #[arg(long)]
-    pub overwrite: bool,
-    /// What to write [default: gguf if --out ends in .gguf, else merged]
-    #[arg(long)]
-    to: Option<Target>,
-    /// The type of the matrices that are written [default: f16 for gguf, else f32]
-    #[arg(long, visible_alias = "outtype", ignore_case = true)]
-    dtype: Option<OutputType>,
-    /// The most memory for the whole process, such as 4GB or 4GiB [default: what this machine has free]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    pub budget: Option<usize>,
-    #[command(flatten)]
-    pub threads: Threads,
-    #[command(flatten, next_help_heading = "The base before merging [default: as in training]")]
-    pub base: QuantOptions,
-}
-
-impl ExportOptions {
-    pub fn target(&self) -> Target {
-        let is_gguf = self.out.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"));
-        self.to.unwrap_or(if is_gguf { Target::Gguf } else { Target::Merged })
-    }
-
-    pub fn output_type(&self, default: GgufType) -> GgufType {
-        self.dtype.map_or(default, |dtype| match dtype {
-            OutputType::F32 => GgufType::F32,
-            OutputType::F16 => GgufType::F16,
-            OutputType::Bf16 => GgufType::Bf16,
-            OutputType::Q8 => GgufType::Q8_0,
-        })
     }
 }

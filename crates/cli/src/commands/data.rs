@@ -1,14 +1,16 @@
 //! `tightfit data`, and how every command reads a data file and says what it found.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use tightfit_model::Architecture;
-use tightfit_trainer::{DataReport, Dataset, Reading, Tokenizer};
+use tightfit_planner::Ceiling;
+use tightfit_trainer::{DataFiles, DataReport, Dataset, Reading, Tokenizer};
 
 use crate::args::{DataOptions, ModelOptions};
+use crate::process::Limits;
 use crate::subject::Subject;
 use crate::terminal::{count, print};
 
@@ -17,14 +19,16 @@ const COVERED: f64 = 0.99;
 const BAR: usize = 40;
 
 pub fn read_data(
-    path: &Path,
+    paths: &[PathBuf],
     (tokenizer, architecture): (&Tokenizer, &Architecture),
     reading: &Reading,
+    _ceiling: &Ceiling,
 ) -> Result<(Dataset, DataReport)> {
+    let path = &paths[0];
     let (mut reading, limit) = (reading.clone(), architecture.position_limit().unwrap_or(usize::MAX));
     let advice = if limit <= reading.seq_len { "The model can take no more" } else { "Raise --seq-len" };
     reading.seq_len = reading.seq_len.min(limit);
-    let ((data, report), seq_len) = (Dataset::read(path, tokenizer, &reading)?, reading.seq_len);
+    let ((data, report), seq_len) = (Dataset::read_all(paths, tokenizer, &reading)?, reading.seq_len);
     let (rows, tokens, targets) = (count(data.rows()), count(data.tokens()), count(data.target_tokens()));
     note!("{}: {rows} rows, {tokens} tokens, {targets} of them targets; {}", path.display(), report.mapping);
     if report.is_windows_1252 {
@@ -83,10 +87,14 @@ pub fn run(options: &DataOptions, json: bool) -> Result<()> {
 }
 
 fn show(options: &DataOptions, json: bool) -> Result<()> {
-    let subject = Subject::open(&ModelOptions { model: options.model.clone(), adapter: None })?;
-    let (tokenizer, record) = (subject.source.tokenizer(&subject.architecture)?, subject.record.as_ref());
-    let reading = options.reading.reading(options.seq_len.unwrap_or(subject.seq_len()), options.reading.fields(record));
-    let (data, report) = read_data(&options.data, (&tokenizer, &subject.architecture), &reading)?;
+    let subject = Subject::open(&ModelOptions::new(&options.model, &options.hub))?;
+    let record = subject.record.as_ref();
+    let ceiling = super::ceiling(None)?;
+    let limits = Limits { ceiling: &ceiling, threads: options.threads.count() };
+    let tokenizer = subject.tokenizer(&options.reading.prompting.prompting(record), limits)?;
+    let reading = options.reading.reading(options.seq_len, options.reading.fields(record));
+    let files = DataFiles::find(&options.data)?;
+    let (data, report) = read_data(&files.training, (&tokenizer, &subject.architecture), &reading, &ceiling)?;
     let samples =
         (0..data.rows().min(options.rows)).map(|row| spans(&data, row, &tokenizer)).collect::<Result<Vec<_>>>()?;
     let ([median, covering, longest], bins) =

@@ -1,10 +1,11 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tightfit_planner::{Task, Workload};
-use tightfit_trainer::{Quiz, evaluate, prepare_for_generation};
+use tightfit_trainer::{DataFiles, Quiz, evaluate, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator};
 
 use crate::args::EvalOptions;
+use crate::process::Limits;
 use crate::subject::{Planned, Subject};
 use crate::terminal::{count, print};
 use crate::{process, report};
@@ -18,10 +19,16 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
     let mut job = subject.running_job(Task::Evaluate, &options.run);
     job.seq_len = options.seq_len.unwrap_or(job.seq_len);
     job.validate(&subject.architecture)?;
-    let tokenizer = subject.source.tokenizer(&subject.architecture)?;
-    let mut reading = options.reading.reading(job.seq_len, options.reading.fields(subject.record.as_ref()));
+    let limits = Limits { ceiling: &ceiling, threads: job.threads };
+    let tokenizer = subject.tokenizer(&options.reading.prompting.prompting(subject.record.as_ref()), limits)?;
+    let mut reading = options.reading.reading(Some(job.seq_len), options.reading.fields(subject.record.as_ref()));
     reading.max_rows = options.eval_rows.map(usize::from);
-    let (data, data_report) = super::data::read_data(&options.data, (&tokenizer, &subject.architecture), &reading)?;
+    let (data, data_report) = super::data::read_data(
+        DataFiles::find(&options.data)?.to_evaluate(),
+        (&tokenizer, &subject.architecture),
+        &reading,
+        &ceiling,
+    )?;
     let vocabulary = (data.is_chat() && !options.no_accuracy).then(|| tokenizer.vocabulary());
     drop(tokenizer);
     let quiz = vocabulary.as_ref().map(|vocabulary| Quiz::new(&data, None, vocabulary)).transpose()?.flatten();

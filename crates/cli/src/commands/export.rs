@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 use tightfit_model::{GgufType, GgufWriter};
 use tightfit_planner::{Format, Grouping, Job, Quantization, Symmetry, Task};
 use tightfit_store::AtomicFile;
-use tightfit_trainer::{FineTuned, GgufText, write_gguf_adapter};
+use tightfit_trainer::{FineTuned, GgufText, Tokenizer, write_gguf_adapter};
 
 use crate::args::{ExportOptions, Target};
 use crate::output::{self, OutputFolder};
+use crate::process::Limits;
 use crate::subject::Subject;
 use crate::terminal::{self, print, shell_word};
 use crate::{Refusal, process, report};
@@ -44,6 +45,17 @@ struct Export<'a> {
 type Outcome = (Vec<String>, Value);
 
 impl Export<'_> {
+    fn tokenizer(&self) -> Result<Tokenizer> {
+        let prompting = self.subject.record.as_ref().map(|record| record.prompting.clone()).unwrap_or_default();
+        let ceiling = super::ceiling(self.options.budget)?;
+        self.subject.tokenizer(&prompting, Limits { ceiling: &ceiling, threads: self.job.threads })
+    }
+
+    /// The system prompt of training.
+    fn system(&self) -> Option<&str> {
+        self.subject.record.as_ref()?.fields.system.as_deref()
+    }
+
     /// Runs `write` on the model if that fits, with a way to report each tensor.
     fn with_model(
         &mut self,
@@ -74,9 +86,9 @@ impl Export<'_> {
                 bail!(Refusal::bad_usage("--dtype q8_0 is for --to gguf. For a merged folder choose f32, f16 or bf16"))
             }
         };
-        let out = OutputFolder::claim(&self.options.out, self.options.overwrite)?;
-        let tokenizer = self.subject.source.tokenizer(&self.subject.architecture)?;
-        let files = tokenizer.amended_files(self.subject.is_chat(&tokenizer));
+        let out = OutputFolder::claim(&self.options.out, self.options.overwrite, &self.subject.inputs()?)?;
+        let tokenizer = self.tokenizer()?;
+        let files = tokenizer.amended_files(self.subject.is_chat(&tokenizer), self.system());
         drop(tokenizer);
         self.with_model(|model, progress| model.write_merged(out.path(), floats, &files, progress))?;
         let line = format!("{} is a model in {floats} that transformers and tightfit load", out.path().display());
@@ -88,7 +100,7 @@ impl Export<'_> {
         let out = &self.options.out;
         let is_folder = out.is_dir() || out.to_string_lossy().ends_with(std::path::is_separator);
         let path = if is_folder { out.join(default) } else { out.clone() };
-        output::check_file(&path, self.options.overwrite).map(|()| path)
+        output::check_file(&path, self.options.overwrite, &self.subject.inputs()?).map(|()| path)
     }
 
     fn gguf(&mut self) -> Result<Outcome> {
@@ -97,7 +109,7 @@ impl Export<'_> {
                 "warning: llama.cpp ignores this family's sliding window, so the file's context is that window: {window} tokens"
             );
         }
-        let (path, tokenizer) = (self.file("model.gguf")?, self.subject.source.tokenizer(&self.subject.architecture)?);
+        let (path, tokenizer) = (self.file("model.gguf")?, self.tokenizer()?);
         let (name, is_chat) =
             (path.file_stem().unwrap_or_default().to_string_lossy(), self.subject.is_chat(&tokenizer));
         let (text, kind) = (GgufText::new(&name, &tokenizer, is_chat)?, self.options.output_type(GgufType::F16));
@@ -133,7 +145,7 @@ impl Export<'_> {
             Refusal::bad_usage("there is no adapter to write. Pass --adapter, or for a whole model use --to gguf")
         );
         let (path, kind) = (self.file("adapter.gguf")?, options.output_type(GgufType::F32));
-        let is_chat = subject.is_chat(&subject.source.tokenizer(&subject.architecture)?);
+        let is_chat = subject.is_chat(&self.tokenizer()?);
         let adapters = subject.adapters()?;
         if let Some((budget, peak)) =
             options.budget.zip(process::peak_resident_bytes()).filter(|(budget, peak)| peak > budget)

@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use tightfit_planner::Task;
 use tightfit_store::AtomicFile;
-use tightfit_trainer::{Prompt, Vocabulary, prepare_for_generation};
+use tightfit_trainer::{DataFiles, Prompt, Vocabulary, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
 use crate::args::GenerateOptions;
+use crate::process::Limits;
 use crate::subject::{Planned, Subject};
 use crate::terminal::{self, count, print};
 use crate::{Refusal, output, process, report};
@@ -77,25 +78,23 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
         !options.reading.skips_bad_rows(),
         Refusal::bad_usage("--skip-bad-rows does not apply, as generate answers every row")
     );
-    if let Some((data, out)) = options.data.as_ref().zip(options.out.as_ref()) {
-        ensure!(
-            out.canonicalize().ok().is_none_or(|out| data.canonicalize().ok() != Some(out)),
-            "--out is the data itself. Choose another file"
-        );
-        output::check_file(out, options.overwrite)?;
-    }
     let (ceiling, subject) = (super::ceiling(options.run.resources.budget)?, Subject::open(&options.model)?);
-    let (tokenizer, fields) =
-        (subject.source.tokenizer(&subject.architecture)?, options.reading.fields(subject.record.as_ref()));
-    let system = fields.system.as_deref();
+    let files = DataFiles::find(&options.data)?;
+    if let Some(out) = &options.out {
+        let inputs = subject.inputs()?.with_files(&files.training).with_files(&files.evaluation);
+        output::check_file(out, options.overwrite, &inputs)?;
+    }
+    let record = subject.record.as_ref();
+    let limits = Limits { ceiling: &ceiling, threads: options.run.resources.threads.count() };
+    let tokenizer = subject.tokenizer(&options.reading.prompting.prompting(record), limits)?;
+    let reading = options.reading.reading(None, options.reading.fields(record));
+    let system = reading.fields.system.as_deref();
     let is_chat = !options.raw && (options.chat || system.is_some() || subject.is_chat(&tokenizer));
     let single = options.prompt.as_ref().map(|text| tokenizer.encode_prompt(text, is_chat, system)).transpose()?;
-    let rows = options
-        .data
-        .as_ref()
-        .map(|path| Prompt::read_all(path, &tokenizer, is_chat, &fields))
-        .transpose()?
-        .unwrap_or_default();
+    let rows = match single {
+        Some(_) => Vec::new(),
+        None => Prompt::read_all(files.to_evaluate(), &tokenizer, is_chat, &reading)?,
+    };
     let vocabulary = tokenizer.vocabulary();
     drop(tokenizer);
 

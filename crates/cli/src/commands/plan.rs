@@ -15,7 +15,8 @@ pub fn run(options: &PlanOptions, host_bytes: usize, json: bool) -> Result<()> {
         _ => return list_models(json),
     };
     let device = options.device.as_deref().map(Device::find).transpose()?;
-    let (runtime, outline) = (runtime(options, device.as_ref())?, source::outline(model)?);
+    let (runtime, outline) =
+        (runtime(options, device.as_ref())?, source::outline(model, options.hub.revision.as_deref())?);
     let jobs: Vec<_> = options.job.jobs().take(MOST_CELLS + 1).map(|job| completed(job, options, runtime)).collect();
     if jobs.len() > MOST_CELLS {
         bail!(Refusal::bad_usage(format!("the lists give more than {MOST_CELLS} combinations. Shorten them")));

@@ -2,10 +2,12 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tightfit_model::is_bitsandbytes_scheme;
 use tightfit_planner::{Format, Quant};
-use tightfit_trainer::{Dataset, QuantizedTensor, quantize};
+use tightfit_trainer::{DataFiles, Dataset, QuantizedTensor, quantize};
 
 use crate::args::QuantizeOptions;
+use crate::inputs::Inputs;
 use crate::output::OutputFolder;
+use crate::process::Limits;
 use crate::source::Source;
 use crate::terminal::{self, bytes, count, print};
 use crate::{Refusal, process};
@@ -17,8 +19,12 @@ pub fn run(options: &QuantizeOptions, json: bool) -> Result<()> {
 fn calibration_data(options: &QuantizeOptions, source: &Source) -> Result<Option<Dataset>> {
     let Some(path) = &options.calibrate else { return Ok(None) };
     let architecture = source.architecture()?;
-    let reading = options.reading.reading(options.seq_len, options.reading.fields(None));
-    let (data, _) = super::data::read_data(path, (&source.tokenizer(&architecture)?, &architecture), &reading)?;
+    let reading = options.reading.reading(Some(options.seq_len), options.reading.fields(None));
+    let ceiling = super::ceiling(None)?;
+    let limits = Limits { ceiling: &ceiling, threads: options.threads.count() };
+    let tokenizer = source.tokenizer(&architecture, None, &options.reading.prompting.prompting(None), limits)?;
+    let files = DataFiles::find(std::slice::from_ref(path))?;
+    let (data, _) = super::data::read_data(&files.training, (&tokenizer, &architecture), &reading, &ceiling)?;
     let sample = data.sample(options.calibration_tokens.into())?;
     note!("Calibrating on {} tokens in {} rows", count(sample.tokens()), count(sample.rows()));
     Ok(Some(sample))
@@ -28,8 +34,9 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
     let quantization = options.base.quantization();
     let nothing = Refusal::bad_usage("--quant none leaves nothing to do. Choose nf4, fp4, int4 or int8");
     let scheme = quantization.scheme(quantization.quant.unwrap_or(Quant::Nf4))?.ok_or(nothing)?;
-    let out = OutputFolder::claim(&options.out, options.overwrite)?;
-    let source = Source::resolve(&options.model)?;
+    let source = Source::resolve(&options.model, options.hub.revision.as_deref())?;
+    let inputs = Inputs::default().with_model(source.folder()?).with_files(&options.calibrate);
+    let out = OutputFolder::claim(&options.out, options.overwrite, &inputs)?;
     let data = calibration_data(options, &source)?;
     let checkpoint = source.whole_checkpoint()?;
 

@@ -36,7 +36,7 @@ impl Repository {
     }
 
     /// Settles the commit, and fetches its config.
-    pub fn open(id: &str) -> Result<Self> {
+    pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
         let offline =
             setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
         let (cache, client) = (Cache::new(id)?, (!offline).then(Client::new));
@@ -49,7 +49,7 @@ impl Repository {
                 let unknown = || {
                     anyhow!("{id} is neither a folder here nor a model with a {CONFIG_FILE} on the hub. Check the name")
                 };
-                let commit = client.look_up(id, "main", CONFIG_FILE)?.ok_or_else(unknown)?.commit;
+                let commit = client.look_up(id, revision.unwrap_or("main"), CONFIG_FILE)?.ok_or_else(unknown)?.commit;
                 cache.set_main_commit(&commit)?;
                 commit
             }
@@ -61,6 +61,10 @@ impl Repository {
 
     pub fn id(&self) -> &str {
         &self.id
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
     }
 
     /// The folder that fetched files appear in.

@@ -2,8 +2,11 @@
 
 #[cfg(target_os = "linux")]
 mod budget;
+mod data;
+mod export;
 mod hub;
 mod plan;
+mod prompts;
 mod quantize;
 mod runs;
 mod train;

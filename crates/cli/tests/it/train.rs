@@ -61,7 +61,7 @@ fn a_full_fine_tune_is_a_model_of_its_own() {
 fn the_plan_the_settings_the_progress_and_the_peak_are_printed() {
     let outcome = Sandbox::new().run(TRAIN);
     for words in
-        ["3 rows", "Verdict", "batch size 4", "1 steps (1.00 epochs), rate 1e-3", "step 1/1  loss", "tokens/s", "left"]
+        ["3 rows", "Verdict", "batch size 4", "1 step (1.00 epochs), rate 1e-3", "step 1/1  loss", "tokens/s", "left"]
     {
         assert!(outcome.stderr.contains(words), "{words} is not in: {}", outcome.stderr);
     }

@@ -1,6 +1,7 @@
 //! Training and evaluation data, as tokens.
 
 mod files;
+mod folder;
 mod mapping;
 mod plain;
 mod prompts;
@@ -18,6 +19,7 @@ use tightfit_quant_core::Random;
 use tightfit_transformer::{Batch, NO_TARGET};
 
 use crate::Error;
+pub use folder::DataFiles;
 pub use mapping::Fields;
 pub use prompts::Prompt;
 pub use reading::{DataReport, Reading};

@@ -1,10 +1,10 @@
 //! A data file's rows as prompts. They need no answers.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde_json::Value;
 
-use super::Fields;
+use super::Reading;
 use super::mapping::Mapping;
 use super::reading::for_each_row;
 use crate::{Error, Tokenizer};
@@ -22,10 +22,16 @@ pub struct Prompt {
 impl Prompt {
     /// Reads a file of rows. A last answer is left out. Unless the model `is_chat`, it is given the last turn as
     /// plain text.
-    pub fn read_all(path: &Path, tokenizer: &Tokenizer, is_chat: bool, fields: &Fields) -> Result<Vec<Self>, Error> {
+    pub fn read_all(
+        paths: &[PathBuf],
+        tokenizer: &Tokenizer,
+        is_chat: bool,
+        reading: &Reading,
+    ) -> Result<Vec<Self>, Error> {
+        let (path, fields) = (paths[0].as_path(), &reading.fields);
         fields.template()?;
         let mut prompts = Vec::new();
-        for_each_row(path, fields, |place, row| {
+        for_each_row(paths, reading, |place, row| {
             let prompt = row.and_then(|row| {
                 let tokens = tokenizer.encode_turns(&Mapping::detect(&row, fields, false)?.prompt(&row)?, is_chat)?;
                 Ok(Self { row: Value::Object(row.to_object()).to_string(), tokens })

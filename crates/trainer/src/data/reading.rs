@@ -23,6 +23,12 @@ const BYTES_PER_TOKEN: usize = 128;
 pub struct Reading {
     /// The most tokens in a row.
     pub seq_len: usize,
+    /// Cuts no row, so that `seq_len` is only the length of a window of plain text.
+    pub keeps_rows_whole: bool,
+    /// The text's encoding, such as `gbk`. Unset, it is UTF-8 or what a byte-order mark says.
+    pub encoding: Option<String>,
+    /// The most memory that reading may take.
+    pub spare_bytes: Option<usize>,
     /// Reads only this many rows.
     pub max_rows: Option<usize>,
     /// Which fields to use.
@@ -36,7 +42,16 @@ pub struct Reading {
 impl Reading {
     /// All rows, in the shape that is detected.
     pub fn new(seq_len: usize) -> Self {
-        Self { seq_len, max_rows: None, fields: Fields::default(), skip_bad_rows: false, folder: std::env::temp_dir() }
+        Self {
+            seq_len,
+            keeps_rows_whole: false,
+            encoding: None,
+            spare_bytes: None,
+            max_rows: None,
+            fields: Fields::default(),
+            skip_bad_rows: false,
+            folder: std::env::temp_dir(),
+        }
     }
 }
 
@@ -85,6 +100,12 @@ type Encoded = (Vec<Marked>, usize, Option<String>);
 impl Dataset {
     /// Reads JSONL, JSON, CSV, TSV or Parquet. A `.txt` or `.md` file is cut into consecutive windows.
     pub fn read(path: &Path, tokenizer: &Tokenizer, reading: &Reading) -> Result<(Self, DataReport), Error> {
+        Self::read_all(&[path.into()], tokenizer, reading)
+    }
+
+    /// Reads several files as one. Their rows are numbered through.
+    pub fn read_all(paths: &[PathBuf], tokenizer: &Tokenizer, reading: &Reading) -> Result<(Self, DataReport), Error> {
+        let path = paths[0].as_path();
         if reading.seq_len < 2 {
             return Err(Error::Setting { option: "seq-len", value: reading.seq_len.to_string(), needed: "at least 2" });
         }
@@ -117,10 +138,11 @@ impl Dataset {
 
 /// Gives `take` each row of a file for as long as it returns `true`. Returns whether the file was Windows-1252.
 pub(super) fn for_each_row(
-    path: &Path,
-    fields: &Fields,
+    paths: &[PathBuf],
+    reading: &Reading,
     mut take: impl FnMut(Place, Result<Row, String>) -> Result<bool, Error>,
 ) -> Result<bool, Error> {
+    let (path, fields) = (&paths[0], &reading.fields);
     // A line that names a prompt is the header, even if its answer is missing or in doubt.
     let is_header = |names: &Row| {
         [false, true].into_iter().any(|needs_answer| Mapping::detect(names, fields, needs_answer).is_ok())
@@ -140,7 +162,7 @@ impl Builder<'_> {
 
     fn read_rows(&mut self) -> Result<(), Error> {
         let (path, reading) = (self.path, self.reading);
-        let is_legacy = for_each_row(path, &reading.fields, |place, row| self.take(place, row));
+        let is_legacy = for_each_row(&[path.into()], reading, |place, row| self.take(place, row));
         // A bad row comes before any fault in the file after it.
         self.encode_waiting()?;
         (self.report.is_windows_1252, self.report.mapping) =

@@ -9,7 +9,7 @@ use tightfit_quant_core::Random;
 use tightfit_store::{AtomicFile, Error as FileError};
 
 use super::reading::for_each_row;
-use super::{Dataset, Fields, Kind, files};
+use super::{Dataset, Kind, Reading, files};
 use crate::Error;
 
 impl Dataset {
@@ -60,7 +60,7 @@ impl Dataset {
     /// Saves which rows of the file `source` these are in `eval-split.json` and, unless that is plain text or a pipe,
     /// the rows themselves in `eval-split.jsonl`.
     #[doc(hidden)]
-    pub fn save_as_split(&self, source: &Path, fields: &Fields, folder: &Path) -> Result<(), Error> {
+    pub fn save_as_split(&self, source: &Path, reading: &Reading, folder: &Path) -> Result<(), Error> {
         let numbers: Vec<u32> = self.index.iter().map(|entry| entry.number).collect();
         AtomicFile::with_text(
             &folder.join("eval-split.json"),
@@ -72,7 +72,7 @@ impl Dataset {
         }
         let path = folder.join("eval-split.jsonl");
         let (mut file, mut wanted, mut number) = (AtomicFile::create(&path)?, numbers.iter().peekable(), 0);
-        for_each_row(source, fields, |_, row| {
+        for_each_row(&[source.into()], reading, |_, row| {
             number += 1;
             if let Some((_, row)) = wanted.next_if_eq(&&number).zip(row.ok()) {
                 writeln!(file, "{}", Value::Object(row.to_object())).map_err(FileError::writing(&path))?;

@@ -48,7 +48,7 @@ fn message(value: &Value) -> Result<Message, String> {
         None => return Err(format!("`{content_field}` is missing or empty. Fill it in, or remove the row")),
     };
     let passed_on = PASSED_ON.into_iter().filter_map(|name| Some((name.to_owned(), turn.get(name)?.clone())));
-    Ok(Message { role, content, more: passed_on.chain(calls).collect::<Map<_, _>>() })
+    Ok(Message { role, content, more: passed_on.chain(calls).collect::<Map<_, _>>(), is_trained: true })
 }
 
 pub(super) fn messages(row: &Row, field: &str) -> Result<Vec<Message>, String> {

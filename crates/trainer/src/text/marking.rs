@@ -14,7 +14,8 @@ impl Tokenizer {
         let Conversation { messages, tools } = conversation;
         let render = |messages: &[Message], add_prompt| self.template.render(messages, tools.as_ref(), add_prompt);
         let (whole, mut answers) = (self.render_whole(conversation)?, Vec::new());
-        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
+        for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant" && messages[turn].is_trained)
+        {
             let before = render(&messages[..turn], true)?;
             let through = if turn + 1 == messages.len() { whole.clone() } else { render(&messages[..=turn], false)? };
             let is_appended = through.starts_with(&before) && whole.starts_with(&through);

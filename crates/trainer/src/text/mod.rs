@@ -4,6 +4,7 @@ mod class;
 mod gguf;
 mod json;
 mod marking;
+mod prompting;
 mod prompts;
 mod template;
 mod vocabulary;
@@ -14,6 +15,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use crate::Error;
+pub use prompting::{Prompting, SpecialTokens};
 use template::{Template, token_text};
 pub use vocabulary::Vocabulary;
 
@@ -32,11 +34,13 @@ pub(crate) struct Message {
     pub content: String,
     /// Tool calls, and other fields that a template may read.
     pub more: Map<String, Value>,
+    /// Whether the model learns it, if it is the assistant's.
+    pub is_trained: bool,
 }
 
 impl Message {
     pub fn new(role: &'static str, content: String) -> Self {
-        Self { role, content, more: Map::new() }
+        Self { role, content, more: Map::new(), is_trained: true }
     }
 }
 
@@ -64,11 +68,22 @@ pub struct Tokenizer {
     /// Every token that ends an answer, the template's own first.
     stops: Vec<u32>,
     generation_settings: Map<String, Value>,
+    prompting: Prompting,
 }
 
 impl Tokenizer {
     /// Reads a model's folder. Token ids must stay below `vocabulary`, the number of the model's embeddings.
     pub fn load(folder: &Path, vocabulary: usize) -> Result<Self, Error> {
+        Self::load_with(folder, None, vocabulary, &Prompting::default())
+    }
+
+    /// The same for an adapter on that model, whose folder may have a chat template of its own.
+    pub fn load_with(
+        folder: &Path,
+        _adapter: Option<&Path>,
+        vocabulary: usize,
+        prompting: &Prompting,
+    ) -> Result<Self, Error> {
         let path = folder.join(TOKENIZER_FILE);
         if !path.exists() {
             let advice = "it is missing. Load the tokenizer with transformers and call `save_pretrained` to make it";
@@ -119,8 +134,14 @@ impl Tokenizer {
             special,
             stops: Vec::new(),
             generation_settings,
+            prompting: prompting.clone(),
         };
         Ok(Self { stops: tokenizer.find_stops(), ..tokenizer })
+    }
+
+    /// How it makes prompts, with every choice made.
+    pub fn prompting(&self) -> &Prompting {
+        &self.prompting
     }
 
     /// Whether the model has no chat template, so that conversations take tightfit's plain format.

@@ -78,7 +78,7 @@ impl Tokenizer {
 
     /// The files that a copy of the model needs in place of its own, to be prompted and stopped as it is here.
     #[doc(hidden)]
-    pub fn amended_files(&self, is_chat: bool) -> Vec<(&'static str, String)> {
+    pub fn amended_files(&self, is_chat: bool, _system: Option<&str>) -> Vec<(&'static str, String)> {
         let (mut settings, mut files) = (self.generation_settings.clone(), Vec::new());
         if self.stops.iter().any(|id| !self.listed_stops().contains(id)) {
             settings.insert(STOPS_FIELD.into(), self.stops.clone().into());

@@ -80,7 +80,7 @@ impl Template {
         tools: Option<&Json>,
         add_generation_prompt: bool,
     ) -> Result<String, String> {
-        let message = |Message { role, content, more }: &Message| {
+        let message = |Message { role, content, more, .. }: &Message| {
             let more = more.iter().map(|(name, value)| (name.as_str(), json::to_value(value)));
             Value::from_pairs(
                 [("role", Value::from(*role)), ("content", content.as_str().into())].into_iter().chain(more),

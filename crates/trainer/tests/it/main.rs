@@ -3,4 +3,6 @@
 mod data;
 mod files;
 mod peers;
+mod split;
+mod text;
 mod training;

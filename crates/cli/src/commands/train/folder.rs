@@ -29,7 +29,7 @@ pub fn claim(options: &TrainOptions, is_full: bool, team: Team<'_>) -> Result<Op
         ensure!(!has(CURVE_FILE), "{name} holds a run's result, and no checkpoint to go on from. {advice}");
     }
     let may_be_used = options.overwrite || options.saving.resume && (has(SavedRun::FILE) || has(config::FILE));
-    let folder = OutputFolder::claim(path, may_be_used)?;
+    let folder = OutputFolder::claim(path, may_be_used, &Default::default())?;
     ensure!(
         is_full || !has(CONFIG_FILE),
         "{name} holds a whole model, which would be loaded instead of the adapter. Choose another --out"
@@ -39,8 +39,8 @@ pub fn claim(options: &TrainOptions, is_full: bool, team: Team<'_>) -> Result<Op
 
 /// Removes what describes an earlier run, unless this one reads it. Its result stays until there is a new one.
 pub fn start_afresh(folder: &Path, options: &TrainOptions) -> Result<()> {
-    let inputs = [Some(&options.data), options.eval_data.as_ref()];
-    let inputs: Vec<_> = inputs.into_iter().flatten().filter_map(|path| path.canonicalize().ok()).collect();
+    let inputs = options.data.iter().chain(&options.eval_data);
+    let inputs: Vec<_> = inputs.filter_map(|path| path.canonicalize().ok()).collect();
     run::forget_previous(folder);
     for name in [CURVE_FILE, SavedRun::FILE, "eval-split.json", "eval-split.jsonl"] {
         let path = folder.join(name);

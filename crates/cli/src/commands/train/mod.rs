@@ -51,7 +51,8 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
     let resumes = options.saving.resume || !team.leads();
     out.iter().try_for_each(|out| team.copy_from_leader(&out.path().join(SavedRun::FILE), resumes))?;
     let saved = out.as_ref().filter(|_| resumes).map(|out| SavedRun::open(out.path())).transpose()?.flatten();
-    let (source, start) = subject::base_and_adapter(options.model(), options.adapter.as_deref())?;
+    let (source, start) =
+        subject::base_and_adapter(options.model(), options.adapter.as_deref(), options.hub.revision.as_deref())?;
     let architecture = source.architecture()?;
     let job = start.iter().try_fold(job, |job, adapter| prepare::continuing(options, job, adapter, &architecture))?;
     let job = saved.iter().fold(job, |job, saved| prepare::resuming(job, saved.job()));
@@ -64,9 +65,18 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
         Refusal::bad_usage("--lora-plus applies to adapters, and --method full has none")
     );
 
-    let fields = options.reading.fields(start.as_deref().map(Record::read).transpose()?.flatten().as_ref());
-    let Prepared { data, data_report, held_out, vocabulary, files } =
-        prepare::prepare(options, (&source, &architecture), &fields, job.seq_len, settings.seed)?;
+    let record = start.as_deref().map(Record::read).transpose()?.flatten();
+    let fields = options.reading.fields(record.as_ref());
+    let prompting = options.reading.prompting.prompting(record.as_ref());
+    let limits = process::Limits { ceiling: &ceiling, threads: job.threads };
+    let Prepared { data, data_report, held_out, vocabulary, prompting, files } = prepare::prepare(
+        options,
+        (&source, &architecture),
+        &fields,
+        job.seq_len,
+        settings.seed,
+        (start.as_deref(), &prompting, limits),
+    )?;
     let quiz = held_out
         .as_ref()
         .zip(vocabulary.as_ref())
@@ -75,7 +85,8 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
         .flatten();
     let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?
         .with_quiz(quiz.as_ref())
-        .with_fields(&fields);
+        .with_fields(&fields)
+        .with_prompting(&prompting);
     let curriculum = team.peers.into_iter().try_fold(curriculum, Curriculum::with_peers)?;
     let plan_for = |architecture: &Architecture| {
         let plan = make_plan(architecture, (&job, saved.as_ref()), &curriculum, (&ceiling, team))?;
@@ -102,7 +113,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
             format!("{}\nTime       about {} for the steps", describe(&architecture, &plan), duration(time))
         });
     };
-    let checkpoint = if is_full { source.whole_checkpoint()? } else { source.checkpoint()? };
+    let checkpoint = source.whole_checkpoint()?;
     if is_full {
         CheckpointWriter::check_destination(&checkpoint, out.path())?;
     }
@@ -129,7 +140,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
     }
     write_text(&folder.join(config::FILE), &config::repeating(given, &plan.job, &settings)?)?;
     if let Some(held_out) = held_out.as_ref().filter(|_| options.eval_split.is_some()) {
-        held_out.save_as_split(&options.data, &fields, folder)?;
+        held_out.save_as_split(&options.data[0], &options.reading.reading(None, fields.clone()), folder)?;
     }
     let (steps, held_out_rows) = (curriculum.steps(), held_out.as_ref().map_or(0, |data| data.rows()));
     let (journal, base_model, pace) =
@@ -151,7 +162,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, j
 
     write_text(&folder.join(folder::CURVE_FILE), &curve::svg(&run.journal.losses, &run.journal.evaluations))?;
     if card::may_replace(&folder.join("README.md")) {
-        write_text(&folder.join("README.md"), &card::text(&run, &plan, &options.data, after.as_ref()))?;
+        write_text(&folder.join("README.md"), &card::text(&run, &plan, &options.data[0], after.as_ref()))?;
     }
     // The output is whole, whatever has become of the others.
     let _ = team.exchange(Word::Done);
@@ -191,8 +202,8 @@ fn run_text(curriculum: &Curriculum<'_>, settings: &Settings, job: &Job, team: T
     let processes = if team.count() > 1 { format!("{} processes of ", team.count()) } else { String::new() };
     let (steps, epochs) = (curriculum.steps(), curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64);
     format!(
-        "Training   {} steps ({epochs:.2} epochs), rate {:e}, {} schedule, {} warm-up steps, seed {}; {processes}{} threads, {}",
-        count(steps),
+        "Training   {} ({epochs:.2} epochs), rate {:e}, {} schedule, {} warm-up steps, seed {}; {processes}{} threads, {}",
+        terminal::counted(steps, "step"),
         settings.learning_rate,
         settings.schedule,
         settings.warmup(steps),

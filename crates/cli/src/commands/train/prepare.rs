@@ -5,10 +5,11 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use tightfit_model::Architecture;
 use tightfit_planner::{Job, Method};
-use tightfit_trainer::{DataReport, Dataset, Fields, Quiz, Record, Vocabulary, adopt_adapters};
+use tightfit_trainer::{DataFiles, DataReport, Dataset, Fields, Prompting, Quiz, Record, Vocabulary, adopt_adapters};
 
 use crate::args::TrainOptions;
 use crate::commands::data::read_data;
+use crate::process::Limits;
 use crate::source::Source;
 use crate::terminal::count;
 use crate::{Refusal, subject};
@@ -40,7 +41,8 @@ pub struct Prepared {
     pub held_out: Option<Dataset>,
     /// Kept only if answers will be marked.
     pub vocabulary: Option<Vocabulary>,
-    /// For a whole model's folder.
+    pub prompting: Prompting,
+    /// For the output's folder.
     pub files: Vec<(&'static str, String)>,
 }
 
@@ -51,19 +53,23 @@ pub fn prepare(
     fields: &Fields,
     seq_len: usize,
     seed: u64,
+    (start, prompting, limits): (Option<&Path>, &Prompting, Limits<'_>),
 ) -> Result<Prepared> {
-    let (tokenizer, mut reading) = (source.tokenizer(architecture)?, options.reading.reading(seq_len, fields.clone()));
-    let (mut data, data_report) = read_data(&options.data, (&tokenizer, architecture), &reading)?;
+    let tokenizer = source.tokenizer(architecture, start, prompting, limits)?;
+    let mut reading = options.reading.reading(Some(seq_len), fields.clone());
+    let mut files = DataFiles::find(&options.data)?;
+    if !options.eval_data.is_empty() {
+        files.evaluation = DataFiles::find(&options.eval_data)?.to_evaluate().into();
+    }
+    let (mut data, data_report) = read_data(&files.training, (&tokenizer, architecture), &reading, limits.ceiling)?;
     if data.is_chat() && tokenizer.uses_plain_format() {
         note!("The model has no chat template, so conversations are written as \"User:\" and \"Assistant:\" turns");
     }
     reading.max_rows = options.eval_rows.map(usize::from);
-    let mut held_out = options
-        .eval_data
-        .as_ref()
-        .map(|path| read_data(path, (&tokenizer, architecture), &reading))
-        .transpose()?
-        .map(|(data, _)| data);
+    let mut held_out = None;
+    if !files.evaluation.is_empty() {
+        held_out = Some(read_data(&files.evaluation, (&tokenizer, architecture), &reading, limits.ceiling)?.0);
+    }
     if let Some(amount) = options.eval_split {
         let [kept, held] = data.split(amount, seed)?;
         note!("{} rows are held out for evaluation, and {} are trained on", count(held.rows()), count(kept.rows()));
@@ -74,5 +80,6 @@ pub fn prepare(
         let words = tokenizer.vocabulary();
         vocabulary = Quiz::new(held_out, None, &words)?.is_some().then_some(words);
     }
-    Ok(Prepared { files: tokenizer.amended_files(data.is_chat()), data, data_report, held_out, vocabulary })
+    let files = tokenizer.amended_files(data.is_chat(), fields.system.as_deref());
+    Ok(Prepared { files, prompting: tokenizer.prompting().clone(), data, data_report, held_out, vocabulary })
 }

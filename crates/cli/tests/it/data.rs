@@ -1,0 +1,1 @@
+//! Data files, as the command reads them.

@@ -1,0 +1,1 @@
+//! The prompt in training is the prompt in generation.

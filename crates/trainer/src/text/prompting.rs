@@ -1,0 +1,28 @@
+//! The user's say in how a conversation becomes a prompt.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// What becomes of a message that spells a special token, such as `</s>`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SpecialTokens {
+    /// It stays text.
+    #[default]
+    Text,
+    /// It becomes that token.
+    Control,
+}
+
+/// How conversations become prompts. A run stores it, so that its output is prompted as it was trained.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Prompting {
+    /// What becomes of a message that spells a special token.
+    pub special_tokens: SpecialTokens,
+    /// Variables for the chat template, such as `enable_thinking`.
+    pub template_options: Map<String, Value>,
+    /// The local date and time that a template is told, as in `2026-12-29T22:30:00`. Unset, it is now.
+    pub date: Option<String>,
+}
