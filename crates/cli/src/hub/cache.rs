@@ -1,32 +1,16 @@
 //! One model's folder in the Hugging Face cache.
 
-use std::fs;
-use std::io::Write;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tightfit_store::{AtomicFile, Error as FileError};
 
-use super::setting;
+use super::environment;
 
 pub(super) struct Cache {
     folder: PathBuf,
-}
-
-fn path_setting(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(setting(name)?);
-    Some(path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path))
-}
-
-fn home() -> Option<PathBuf> {
-    let caches = || path_setting("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    path_setting("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
-}
-
-pub(super) fn token() -> Option<String> {
-    let file = || path_setting("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
-    let token = setting("HF_TOKEN").or_else(|| fs::read_to_string(file()?).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+    locks: PathBuf,
 }
 
 /// Whether a commit or an ETag is safe to use as a file's name.
@@ -34,24 +18,49 @@ pub(super) fn is_hash(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
 }
 
+/// Whether `text` is that many hexadecimal digits, in lower case.
+pub(super) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Whether a revision or a file's name, as a path, stays inside the folder that it is joined to.
+pub(super) fn is_inner_path(name: &str) -> bool {
+    let is_allowed = |c: char| !c.is_control() && !matches!(c, '\\' | ':');
+    name.chars().all(is_allowed) && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
+fn create_parent(path: &Path) -> std::io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
 impl Cache {
     pub fn new(id: &str) -> Result<Self> {
-        let root = path_setting("HF_HUB_CACHE")
-            .or_else(|| path_setting("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(home()?.join("hub")));
-        let root = root.context("there is no home folder for the Hugging Face cache. Set HF_HOME")?;
-        Ok(Self { folder: root.join(format!("models--{}", id.replace('/', "--"))) })
+        let root =
+            environment::cache_root().context("there is no home folder for the Hugging Face cache. Set HF_HOME")?;
+        let name = format!("models--{}", id.replace('/', "--"));
+        Ok(Self { folder: root.join(&name), locks: root.join(".locks").join(&name) })
     }
 
-    pub fn main_commit(&self) -> Option<String> {
-        Some(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned()).filter(|commit| is_hash(commit))
+    /// Whether anything of the model has been downloaded.
+    pub fn has_model(&self) -> bool {
+        self.folder.join("snapshots").is_dir()
     }
 
-    pub fn set_main_commit(&self, commit: &str) -> Result<()> {
-        let path = self.folder.join("refs/main");
-        let mut file = AtomicFile::create(&path)?;
-        file.write_all(commit.as_bytes()).map_err(FileError::writing(&path))?;
-        Ok(file.commit()?)
+    /// The commit that `revision` is, or that it stood for when it was last looked up.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        if is_hex(revision, 40) || (is_hash(revision) && self.snapshot(revision).is_dir()) {
+            return Some(revision.into());
+        }
+        let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        Some(text.trim().to_owned()).filter(|commit| is_hash(commit))
+    }
+
+    /// Saves asking again. A cache that cannot be written to works without it.
+    pub fn note_commit(&self, revision: &str, commit: &str) {
+        if revision != commit {
+            let _ =
+                AtomicFile::with_text(&self.folder.join("refs").join(revision), commit).and_then(AtomicFile::commit);
+        }
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -62,24 +71,45 @@ impl Cache {
         self.folder.join("blobs").join(etag)
     }
 
-    pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
-        self.folder.join(".no_exist").join(commit).join(file).exists()
+    /// Waits until no other process, Python's included, is fetching that blob. `None` where files cannot be locked.
+    pub fn lock(&self, etag: &str) -> Option<File> {
+        fs::create_dir_all(&self.locks).ok()?;
+        let file = File::options().append(true).create(true).open(self.locks.join(format!("{etag}.lock"))).ok()?;
+        file.lock().ok()?;
+        Some(file)
     }
 
-    /// Saves asking again. A cache that cannot be written to works without it.
+    fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
+    }
+
+    pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence_marker(commit, file).is_file()
+    }
+
+    /// Saves asking again, for ever and for Python's tools too. A cache that cannot be written to works without it.
     pub fn note_absent(&self, commit: &str, file: &str) {
-        let _ = AtomicFile::create(&self.folder.join(".no_exist").join(commit).join(file)).and_then(AtomicFile::commit);
+        let marker = self.absence_marker(commit, file);
+        let _ = create_parent(&marker).and_then(|()| File::create(&marker));
     }
 
     /// Makes a blob appear in a snapshot: as a link or, where there are none, by moving it.
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> Result<()> {
         let path = self.snapshot(commit).join(file);
-        fs::create_dir_all(self.snapshot(commit)).map_err(FileError::writing(&path))?;
+        create_parent(&path).map_err(FileError::writing(&path))?;
         #[cfg(unix)]
-        let _ = std::os::unix::fs::symlink(format!("../../blobs/{etag}"), &path);
+        {
+            // A link may be left from a blob that was deleted.
+            if !path.exists() {
+                let _ = fs::remove_file(&path);
+            }
+            let up = "../".repeat(2 + file.matches('/').count());
+            let _ = std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &path);
+        }
         if !path.exists() {
             fs::rename(self.blob(etag), &path).map_err(FileError::writing(&path))?;
         }
+        let _ = fs::remove_file(self.absence_marker(commit, file));
         Ok(())
     }
 }

@@ -4,19 +4,29 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
+use anyhow::{Result, anyhow};
+use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body};
 
-use super::{cache, setting};
+use super::retry::{Failure, requested_pause, with_retries};
+use super::{cache, environment, proxy, url};
+
+const MOST_REDIRECTS: usize = 10;
+const CHECK_ENDPOINT: &str = "Check HF_ENDPOINT and any proxy";
 
 pub(super) struct Client {
     agent: Agent,
     endpoint: String,
     token: Option<String>,
+}
+
+/// One file of a model, at a branch, a tag or a commit.
+#[derive(Clone, Copy)]
+pub(super) struct FileName<'a> {
+    pub id: &'a str,
+    pub revision: &'a str,
+    pub file: &'a str,
 }
 
 pub(super) struct RemoteFile {
@@ -25,36 +35,61 @@ pub(super) struct RemoteFile {
     pub size: Option<u64>,
 }
 
-pub(super) enum Failure {
-    /// Worth another try.
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
+pub(super) enum Lookup {
+    Found(RemoteFile),
+    /// The hub names the commit that lacks the file. A mirror or a proxy that answers 404 may name none.
+    Absent {
+        commit: Option<String>,
+    },
 }
 
-/// Tries again after a pause that doubles, until that has happened four times with no new `progress`.
-pub(super) fn with_retries<T>(
-    progress: &dyn Fn() -> u64,
-    mut attempt: impl FnMut() -> Result<T, Failure>,
-) -> Result<T> {
-    let (mut failures, mut furthest) = (0, progress());
-    loop {
-        let error = match attempt() {
-            Ok(result) => return Ok(result),
-            Err(Failure::Passing(error)) => error,
-            Err(Failure::Lasting(error)) => return Err(error),
-        };
-        (failures, furthest) = if progress() > furthest { (0, progress()) } else { (failures + 1, furthest) };
-        if failures > 4 {
-            return Err(error);
-        }
-        let pause = Duration::from_millis(125 << failures);
-        note!("A request failed. Trying again in {:.1} s", pause.as_secs_f64());
-        std::thread::sleep(pause);
-    }
-}
+/// A refusal which shows that the hub has the model, so that its name is not a mistyped folder's.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct KnownModelError(String);
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+fn commit(response: &Response<Body>) -> Option<String> {
+    header(response, "x-repo-commit").filter(|commit| cache::is_hash(commit)).map(String::from)
+}
+
+fn remote_file(response: &Response<Body>) -> Option<RemoteFile> {
+    let etag = header(response, "x-linked-etag").or(header(response, "etag"))?;
+    let etag = etag.trim_start_matches("W/").trim_matches('"');
+    if !cache::is_hash(etag) {
+        return None;
+    }
+    // A redirect's own length is that of its message.
+    let own_length = if response.status().is_redirection() { None } else { header(response, "content-length") };
+    let size = header(response, "x-linked-size").or(own_length).and_then(|size| size.parse().ok());
+    Some(RemoteFile { commit: commit(response)?, etag: etag.into(), size })
+}
+
+/// Lets through a success, a redirect, and a 404 that is about the file alone.
+fn check_status(response: &Response<Body>, server: &str, name: FileName<'_>) -> Result<(), Failure> {
+    let FileName { id, revision, file } = name;
+    let status = response.status().as_u16();
+    let known = |message| Failure::Lasting(KnownModelError(message).into());
+    let answered = format!("{server} answered {status} for {file} of {id}");
+    let token = environment::token_advice;
+    Err(match (status, header(response, "x-error-code")) {
+        (200..=399, _) | (404, None | Some("EntryNotFound")) => return Ok(()),
+        (_, Some("RevisionNotFound")) => known(format!(
+            "{id} has no branch, tag or commit called {revision}. Give --revision one that {server}/{id} lists"
+        )),
+        (_, Some("GatedRepo")) => known(format!("{id} is gated: accept its terms at {server}/{id}, and {}", token())),
+        (401 | 403, _) | (_, Some("RepoNotFound")) => Failure::Lasting(anyhow!(
+            "{server} has no model {id} that you may read. Check the name; if it is private or gated, {}",
+            token()
+        )),
+        (408 | 429 | 500.., _) => {
+            Failure::Passing(anyhow!("{answered}. Try again later"), requested_pause(response.headers()))
+        }
+        _ => Failure::Lasting(anyhow!(answered)),
+    })
 }
 
 impl Client {
@@ -63,97 +98,108 @@ impl Client {
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let seconds = setting("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok()).unwrap_or(60);
-        let timeout = Some(Duration::from_secs(seconds.into()));
+        let timeout = Some(environment::download_timeout());
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            // `request` follows them, as ureq would send the token to any port of the hub's host.
+            .max_redirects(0)
             .user_agent(concat!("tightfit/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(timeout)
             .timeout_per_read(timeout);
-        let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()).trim_end_matches('/').into();
-        Self { agent: config.build().into(), endpoint, token: cache::token() }
+        Self { agent: config.build().into(), endpoint: environment::endpoint(), token: environment::token() }
     }
 
-    fn url(&self, id: &str, revision: &str, file: &str) -> String {
-        format!("{}/{id}/resolve/{revision}/{file}", self.endpoint)
-    }
-
-    /// `None` if there is no such file.
-    fn send(
-        &self,
-        mut request: RequestBuilder<WithoutBody>,
-        id: &str,
-        file: &str,
-    ) -> Result<Option<Response<Body>>, Failure> {
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
-        let (hub, advice) = (&self.endpoint, "Check the connection, or set HF_HUB_OFFLINE=1 to use only cached files");
-        let response = request
-            .call()
-            .map_err(|error| Failure::Passing(anyhow!("cannot reach {hub} for {file} of {id}: {error}. {advice}")))?;
-        let (status, terms) = (response.status().as_u16(), format!("accept its terms at {hub}/{id}"));
-        let token = if self.token.is_some() { "check that HF_TOKEN is valid and may read it" } else { "set HF_TOKEN" };
-        Err(match (status, header(&response, "x-error-code")) {
-            (200..=399, _) => return Ok(Some(response)),
-            (404, _) => return Ok(None),
-            (401 | 403, Some("GatedRepo")) => Failure::Lasting(anyhow!("{id} is gated: {terms}, and {token}")),
-            (401 | 403, _) => Failure::Lasting(anyhow!(
-                "{id} is not a folder here, and the hub refuses it. Check the name; if it is private, {token}; if gated, also {terms}"
-            )),
-            (408 | 429 | 500.., _) => {
-                Failure::Passing(anyhow!("{hub} answered {status} for {file} of {id}. Try again later"))
-            }
-            _ => Failure::Lasting(anyhow!("{hub} answered {status} for {file} of {id}")),
+    /// Sends one request, through the proxy for its address.
+    fn send(&self, request: Request<()>, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
+        let server = url::origin(request.uri());
+        let (variable, proxy) = proxy::for_url(request.uri()).map_err(Failure::Lasting)?.unzip();
+        let request = self.agent.configure_request(request).proxy(proxy).timeout_global(timeout).build();
+        self.agent.run(request).map_err(|error| {
+            let route = variable.map(|name| format!(" through the proxy in {name}")).unwrap_or_default();
+            let advice = "Check the connection, or set HF_HUB_OFFLINE=1 to use only cached files";
+            Failure::Passing(anyhow!("{server} cannot be reached{route}: {error}. {advice}"), None)
         })
     }
 
-    pub fn look_up(&self, id: &str, revision: &str, file: &str) -> Result<Option<RemoteFile>> {
-        let mut url = self.url(id, revision, file);
-        // A large file's details are on the redirect to its storage, so only redirects within the hub are followed.
-        for _ in 0..10 {
-            let ask = || self.send(self.agent.head(&url).config().max_redirects(0).build(), id, file);
-            let Some(response) = with_retries(&|| 0, ask)? else {
-                return Ok(None);
-            };
-            let redirects = response.status().is_redirection();
-            if let Some(path) = header(&response, "location").filter(|path| redirects && path.starts_with('/')) {
-                let origin: Vec<_> = self.endpoint.split('/').take(3).collect();
-                url = origin.join("/") + path;
-                continue;
+    /// Asks for a file from byte `start`, and follows redirects. Only the hub itself is sent the token.
+    fn request(
+        &self,
+        method: Method,
+        name: FileName<'_>,
+        start: u64,
+        timeout: Option<Duration>,
+    ) -> Result<Response<Body>, Failure> {
+        let lasting = |message: &str| Failure::Lasting(anyhow!("{message}"));
+        let mut address: Uri = url::of_file(&self.endpoint, name.id, name.revision, name.file)
+            .ok_or_else(|| lasting("HF_ENDPOINT is not an address that starts with https:// or http://"))?;
+        let hub = url::origin(&address);
+        for _ in 0..MOST_REDIRECTS {
+            let server = url::origin(&address);
+            let mut request = Request::builder().method(&method).uri(&address).header("Accept-Encoding", "identity");
+            if start > 0 {
+                request = request.header("Range", format!("bytes={start}-"));
             }
-            let etag = header(&response, "x-linked-etag")
-                .or(header(&response, "etag"))
-                .map(|etag| etag.trim_start_matches("W/"));
-            let size =
-                header(&response, "x-linked-size").or(header(&response, "content-length").filter(|_| !redirects));
-            let hash = |text: Option<&str>| {
-                let hash = text.map(|text| text.trim_matches('"').to_owned()).filter(|text| cache::is_hash(text));
-                hash.with_context(|| {
-                    format!("{url} did not answer as a Hugging Face hub does. Check HF_ENDPOINT and any proxy")
-                })
-            };
-            let commit = hash(header(&response, "x-repo-commit"))?;
-            return Ok(Some(RemoteFile { commit, etag: hash(etag)?, size: size.and_then(|size| size.parse().ok()) }));
+            if server == hub
+                && let Some(token) = &self.token
+            {
+                request = request.header("Authorization", format!("Bearer {token}"));
+            }
+            let request = request.body(()).map_err(|_| lasting("the token has a character that no token has"))?;
+            let response = self.send(request, timeout)?;
+            check_status(&response, &server, name)?;
+            if !response.status().is_redirection() {
+                return Ok(response);
+            }
+            address = header(&response, "location")
+                .and_then(|location| url::join(&address, location))
+                .ok_or_else(|| lasting(&format!("{server} redirects to no valid address. {CHECK_ENDPOINT}")))?;
+            // A large file's details are on the redirect to its storage.
+            let is_to_storage = url::origin(&address) != server || header(&response, "x-linked-size").is_some();
+            if method == Method::HEAD && is_to_storage && remote_file(&response).is_some() {
+                return Ok(response);
+            }
         }
-        bail!("{url} redirects without end. Check HF_ENDPOINT and any proxy")
+        Err(lasting(&format!("{hub} redirects without end. {CHECK_ENDPOINT}")))
+    }
+
+    fn try_look_up(&self, name: FileName<'_>, timeout: Option<Duration>) -> Result<Lookup, Failure> {
+        let response = self.request(Method::HEAD, name, 0, timeout)?;
+        if response.status() == 404 {
+            let is_certain = header(&response, "x-error-code") == Some("EntryNotFound");
+            return Ok(Lookup::Absent { commit: if is_certain { commit(&response) } else { None } });
+        }
+        remote_file(&response).map(Lookup::Found).ok_or_else(|| {
+            Failure::Lasting(anyhow!(
+                "the answer for {} is not that of a Hugging Face hub. {CHECK_ENDPOINT}",
+                name.file
+            ))
+        })
+    }
+
+    pub fn look_up(&self, name: FileName<'_>) -> Result<Lookup> {
+        with_retries(&|| 0, || self.try_look_up(name, None))
+    }
+
+    /// One brief try, for a caller that can do without the answer.
+    pub fn look_up_once(&self, name: FileName<'_>) -> Result<Lookup> {
+        self.try_look_up(name, Some(environment::brief_timeout())).map_err(Failure::into_error)
     }
 
     /// The file from byte `start` if the server can do that, or else from 0, and which it is.
-    pub fn get(&self, id: &str, commit: &str, file: &str, start: u64) -> Result<(Box<dyn Read>, u64), Failure> {
-        let request = self.agent.get(self.url(id, commit, file));
-        let request = if start > 0 { request.header("Range", format!("bytes={start}-")) } else { request };
-        let response = self
-            .send(request, id, file)?
-            .ok_or_else(|| Failure::Lasting(anyhow!("{file} of {id} has gone from the hub")))?;
-        let start = match header(&response, "content-range").filter(|_| response.status() == 206) {
-            None => 0,
-            Some(range) if range.starts_with(&format!("bytes {start}-")) => start,
-            Some(range) => {
-                return Err(Failure::Lasting(anyhow!("the hub sent {range} of {file}, which was not asked for")));
+    pub fn get(&self, name: FileName<'_>, start: u64) -> Result<(Box<dyn Read>, u64), Failure> {
+        let FileName { id, file, .. } = name;
+        let response = self.request(Method::GET, name, start, None)?;
+        let start = match response.status().as_u16() {
+            404 => return Err(Failure::Lasting(anyhow!("the hub lists {file} of {id}, but has not sent it"))),
+            206 => {
+                let range = header(&response, "content-range").unwrap_or_default();
+                if !range.starts_with(&format!("bytes {start}-")) {
+                    return Err(Failure::Lasting(anyhow!("the hub sent a part of {file} that was not asked for")));
+                }
+                start
             }
+            _ => 0,
         };
         Ok((Box::new(response.into_body().into_reader()), start))
     }

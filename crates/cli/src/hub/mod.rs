@@ -3,27 +3,63 @@
 mod cache;
 mod client;
 mod download;
+mod environment;
+mod proxy;
+mod retry;
+mod url;
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow, bail};
-use tightfit_model::CONFIG_FILE;
+use anyhow::{Result, anyhow, bail, ensure};
+use tightfit_model::{CONFIG_FILE, has_weights};
 
+use crate::Refusal;
 use cache::Cache;
-use client::Client;
+use client::{Client, FileName, KnownModelError, Lookup, RemoteFile};
 
-/// One commit of a model. A cached model is used as it is, with no look for a newer one.
+const DEFAULT_REVISION: &str = "main";
+const TOKENIZER_FILE: &str = "tokenizer.json";
+
+/// One commit of a model. A cached revision is used as it is, with no look for a newer commit.
 pub struct Repository {
     id: String,
     commit: String,
     snapshot: PathBuf,
     cache: Cache,
-    /// `None` when offline.
-    client: Option<Client>,
+    client: Client,
+    /// Whether the weights and the tokenizer were cached from the start, so that the hub is not needed.
+    is_fully_cached: bool,
+    /// Why the hub is not asked, and what to do about that.
+    offline_reason: OnceLock<String>,
 }
 
-fn setting(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+/// Why the hub may not be asked, if the environment forbids it.
+fn forbidden_reason() -> Option<String> {
+    environment::offline_variable().map(|variable| format!("{variable} is set. Unset it to download"))
+}
+
+/// The commit that `revision` stands for, from the cache or else from the hub.
+fn resolve(id: &str, revision: &str, cache: &Cache, client: &Client) -> Result<String> {
+    if let Some(commit) = cache.commit_of(revision) {
+        return Ok(commit);
+    }
+    if let Some(reason) = forbidden_reason() {
+        let what = if cache.has_model() { format!("revision {revision} of {id}") } else { "it".into() };
+        bail!("{what} is not in the Hugging Face cache, and {reason}");
+    }
+    match client.look_up(FileName { id, revision, file: CONFIG_FILE })? {
+        Lookup::Found(remote) => {
+            cache.note_commit(revision, &remote.commit);
+            Ok(remote.commit)
+        }
+        Lookup::Absent { .. } if revision == DEFAULT_REVISION => {
+            bail!("the hub has no model of that name with a {CONFIG_FILE}. Check the name")
+        }
+        Lookup::Absent { .. } => {
+            bail!("the hub has no {CONFIG_FILE} in revision {revision} of {id}. Check the name and --revision")
+        }
+    }
 }
 
 impl Repository {
@@ -32,29 +68,43 @@ impl Repository {
             part.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        name.split('/').count() <= 2 && name.split('/').all(is_part) && !name.ends_with(".json")
+        // In the cache, `--` stands for the slash.
+        name.split('/').count() <= 2 && name.split('/').all(is_part) && !name.contains("--") && !name.ends_with(".json")
     }
 
-    /// Settles the commit, and fetches its config.
+    /// Settles the commit of a branch, a tag or a commit, by default of `main`, and fetches its config.
     pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
-        let offline =
-            setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
-        let (cache, client) = (Cache::new(id)?, (!offline).then(Client::new));
-        let commit = match (cache.main_commit(), &client) {
-            (Some(commit), _) => commit,
-            (None, None) => {
-                bail!("{id} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it, or name a folder")
+        let revision = revision.unwrap_or(DEFAULT_REVISION);
+        ensure!(
+            cache::is_inner_path(revision),
+            Refusal::bad_usage(format!("--revision {revision:?} is not the name of a branch, a tag or a commit"))
+        );
+        let cache = Cache::new(id)?;
+        let was_cached = cache.has_model();
+        // A mistyped folder looks like an id, and is the likelier cause unless the model is known.
+        Self::open_in(cache, id, revision).map_err(|error| {
+            if was_cached || error.is::<KnownModelError>() {
+                error
+            } else {
+                anyhow!("there is no folder {id}, and {error:#}")
             }
-            (None, Some(client)) => {
-                let unknown = || {
-                    anyhow!("{id} is neither a folder here nor a model with a {CONFIG_FILE} on the hub. Check the name")
-                };
-                let commit = client.look_up(id, revision.unwrap_or("main"), CONFIG_FILE)?.ok_or_else(unknown)?.commit;
-                cache.set_main_commit(&commit)?;
-                commit
-            }
+        })
+    }
+
+    fn open_in(cache: Cache, id: &str, revision: &str) -> Result<Self> {
+        let client = Client::new();
+        let commit = resolve(id, revision, &cache, &client)?;
+        let snapshot = cache.snapshot(&commit);
+        let has_tokenizer = snapshot.join(TOKENIZER_FILE).exists() || cache.is_known_absent(&commit, TOKENIZER_FILE);
+        let repository = Self {
+            id: id.into(),
+            is_fully_cached: has_tokenizer && has_weights(&snapshot),
+            offline_reason: forbidden_reason().map(OnceLock::from).unwrap_or_default(),
+            commit,
+            snapshot,
+            cache,
+            client,
         };
-        let repository = Self { id: id.into(), snapshot: cache.snapshot(&commit), commit, cache, client };
         repository.fetch(CONFIG_FILE)?;
         Ok(repository)
     }
@@ -63,6 +113,7 @@ impl Repository {
         &self.id
     }
 
+    /// The commit that all files come from.
     pub fn commit(&self) -> &str {
         &self.commit
     }
@@ -72,20 +123,19 @@ impl Repository {
         &self.snapshot
     }
 
+    /// The error for a file that is needed, and that [`fetch_if_present`](Self::fetch_if_present) did not find.
     pub fn missing(&self, file: &str) -> anyhow::Error {
-        match self.client {
-            Some(_) => anyhow!(
-                "{} has no {file}. Choose a model that is published in transformers' safetensors layout",
-                self.id
-            ),
-            None => {
-                anyhow!("{file} of {} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set. Unset it", self.id)
-            }
+        let Self { id, commit, .. } = self;
+        match self.offline_reason.get() {
+            Some(reason) => anyhow!("{file} of {id} at commit {commit} is not in the Hugging Face cache, and {reason}"),
+            None => anyhow!("{id} has no {file}. Choose a model that is published in transformers' safetensors layout"),
         }
     }
 
+    /// Brings a file that the model must have into the snapshot.
     pub fn fetch(&self, file: &str) -> Result<()> {
-        if self.fetch_if_present(file)? { Ok(()) } else { Err(self.missing(file)) }
+        // A record that such a file is absent is more likely wrong than right, so the hub is asked regardless.
+        if self.snapshot.join(file).exists() || self.download(file)? { Ok(()) } else { Err(self.missing(file)) }
     }
 
     /// Whether the model has `file`, which is then in the snapshot.
@@ -93,19 +143,56 @@ impl Repository {
         if self.snapshot.join(file).exists() {
             return Ok(true);
         }
-        let Some(client) = self.client.as_ref().filter(|_| !self.cache.is_known_absent(&self.commit, file)) else {
+        if self.cache.is_known_absent(&self.commit, file) {
             return Ok(false);
-        };
-        let Some(remote) = client.look_up(&self.id, &self.commit, file)? else {
-            self.cache.note_absent(&self.commit, file);
-            return Ok(false);
-        };
+        }
+        self.download(file)
+    }
+
+    /// `None` if the commit lacks the file, or if the cache has to do.
+    fn look_up(&self, name: FileName<'_>) -> Result<Option<RemoteFile>> {
+        if self.offline_reason.get().is_some() {
+            return Ok(None);
+        }
+        let answer = if self.is_fully_cached { self.client.look_up_once(name) } else { self.client.look_up(name) };
+        match answer {
+            Ok(Lookup::Found(remote)) => Ok(Some(remote)),
+            Ok(Lookup::Absent { commit }) => {
+                if commit.as_ref() == Some(&self.commit) {
+                    self.cache.note_absent(&self.commit, name.file);
+                }
+                Ok(None)
+            }
+            Err(error) if self.is_fully_cached => {
+                note!("Using {} as it is cached, since {error:#}", self.id);
+                self.offline_reason.get_or_init(|| format!("{error:#}"));
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether the hub had `file`.
+    fn download(&self, file: &str) -> Result<bool> {
+        let Self { id, commit, .. } = self;
+        ensure!(cache::is_inner_path(file), "{file:?} is not the name of a file inside {id}");
+        let name = FileName { id, revision: commit, file };
+        let Some(remote) = self.look_up(name)? else { return Ok(false) };
+        ensure!(
+            remote.commit == *commit,
+            "the hub offers {file} of {id} from commit {}, not {commit}. Check HF_ENDPOINT and any proxy",
+            remote.commit
+        );
+        let _lock = self.cache.lock(&remote.etag);
+        // Another process may have fetched it while this one waited.
+        if self.snapshot.join(file).exists() {
+            return Ok(true);
+        }
         let blob = self.cache.blob(&remote.etag);
         if !blob.exists() {
-            let request = |start| client.get(&self.id, &self.commit, file, start);
-            download::download(&format!("{file} of {}", self.id), &remote, &blob, &request)?;
+            download::download(&format!("{file} of {id}"), &remote, &blob, &|start| self.client.get(name, start))?;
         }
-        self.cache.link(&self.commit, file, &remote.etag)?;
+        self.cache.link(commit, file, &remote.etag)?;
         Ok(true)
     }
 }

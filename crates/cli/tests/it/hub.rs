@@ -1,124 +1,293 @@
-//! Downloads, from a stand-in for the hub on the loopback interface.
+//! Downloads, from stand-ins for the hub, its storage and a proxy.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+mod server;
+
+use std::fs;
+use std::path::PathBuf;
 
 use tightfit_testkit::fixture;
 
 use crate::Sandbox;
+use server::{MAIN, OTHER, Request, Response, Server, etag, hub};
 
-const COMMIT: &str = "0123abcd";
+const EVAL: &str = "eval org/tiny --data chats.jsonl";
+const SHARD: &str = "model-00001-of-00002.safetensors";
 
-/// Serves the sharded fixture as `org/tiny`, as `org/gated` with a token, as `org/flaky` with every
-/// download of weights cut short and its first request refused, and as `org/broken` with none arriving.
-/// As on the real hub, weights are redirected to storage, and other files within the hub.
-fn answer(mut stream: TcpStream, log: &Mutex<Vec<String>>) {
-    let request: Vec<String> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let [method, path, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{request:?}") };
-    log.lock().unwrap().push(format!("{method} {path}"));
-    let (file, is_weights) = (path.rsplit('/').next().unwrap(), path.ends_with(".safetensors"));
-    let (content, mut body) = (std::fs::read(fixture("llama-biased").join(file)), &[][..]);
-    let details = |size| {
-        format!(
-            "X-Repo-Commit: {COMMIT}\r\nX-Linked-Etag: \"{}\"\r\nX-Linked-Size: {size}",
-            file.replace(['.', '_'], "")
-        )
-    };
-    let head = match &content {
-        _ if path.contains("/gated/") && !request.iter().any(|line| line.ends_with("Bearer secret")) => {
-            "401 Unauthorized\r\nX-Error-Code: GatedRepo".into()
-        }
-        _ if path.contains("/flaky/") && log.lock().unwrap().len() == 1 => "503 Service Unavailable".into(),
-        Err(_) => "404 Not Found".into(),
-        Ok(_) if path.contains("/absent/") => "404 Not Found".into(),
-        Ok(content) if path.starts_with("/moved/") => {
-            let range = request
-                .iter()
-                .find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
-            let most =
-                [("/flaky/", 15_000), ("/broken/", 0)].into_iter().find(|(id, _)| is_weights && path.contains(id));
-            body = &content[range.unwrap_or(0)..];
-            body = &body[..most.map_or(body.len(), |(_, most)| most.min(body.len()))];
-            let partial = range
-                .map(|start| format!("206 Partial Content\r\nContent-Range: bytes {start}-{}/*", content.len() - 1));
-            format!("{}\r\n{}", partial.unwrap_or("200 OK".into()), details(content.len()))
-        }
-        Ok(content) if is_weights => {
-            format!(
-                "302 Found\r\nLocation: http://{}/moved{path}\r\n{}",
-                stream.local_addr().unwrap(),
-                details(content.len())
-            )
-        }
-        Ok(_) => format!("307 Temporary Redirect\r\nLocation: /moved{path}"),
-    };
-    // In one write: a client may hang up as soon as it has read a redirect's `Location`.
-    let head = format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
-    stream.write_all(&[head.as_bytes(), if method == "GET" { body } else { &[] }].concat()).unwrap();
+impl Sandbox {
+    fn online(server: &Server) -> Self {
+        let mut sandbox = Self::new();
+        sandbox.unset("HF_HUB_OFFLINE");
+        sandbox.set("HF_ENDPOINT", server.address());
+        sandbox
+    }
+
+    fn set(&mut self, name: &'static str, value: impl Into<String>) {
+        self.unset(name);
+        self.environment.push((name, value.into()));
+    }
+
+    fn unset(&mut self, name: &str) {
+        self.environment.retain(|(other, _)| *other != name);
+    }
+
+    /// A path in the cache of `org/tiny`.
+    fn cached(&self, name: &str) -> PathBuf {
+        self.path("hf/hub/models--org--tiny").join(name)
+    }
+
+    /// Leaves an unfinished download of one of the model's files.
+    fn leave_incomplete(&self, file: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+        let mut content = original(file);
+        let path = self.cached(&format!("blobs/{}.incomplete", etag(file, &content)));
+        edit(&mut content);
+        fs::create_dir_all(self.cached("blobs")).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    fn has_intact(&self, file: &str) -> bool {
+        fs::read(self.cached(&format!("snapshots/{MAIN}/{file}"))).is_ok_and(|content| content == original(file))
+    }
 }
 
-/// A sandbox that uses the stand-in, and the requests that it has seen.
-fn online() -> (Sandbox, Arc<Mutex<Vec<String>>>) {
-    let (mut sandbox, listener, log) = (Sandbox::new(), TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
-    sandbox.environment[1] = ("HF_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()));
-    let server_log = Arc::clone(&log);
-    std::thread::spawn(move || listener.incoming().for_each(|stream| answer(stream.unwrap(), &server_log)));
-    (sandbox, log)
+fn original(file: &str) -> Vec<u8> {
+    fs::read(fixture("llama-biased").join(file)).unwrap()
+}
+
+/// The hub, with the weights that it sends changed.
+fn hub_that_edits_weights(edit: fn(&mut Vec<u8>)) -> Server {
+    Server::start(move |request| {
+        let mut response = hub(request);
+        if request.is_for_weights() && !response.body.is_empty() {
+            edit(&mut response.body);
+        }
+        response
+    })
 }
 
 #[test]
 fn a_model_is_downloaded_once_into_the_standard_cache() {
-    let (mut sandbox, log) = online();
-    let downloaded = sandbox.json("eval org/tiny --data chats.jsonl");
+    let server = Server::start(hub);
+    let mut sandbox = Sandbox::online(&server);
+    let loss = crate::number(&sandbox.json(EVAL)["loss"]);
     tightfit_testkit::copy_fixture("llama-biased", &sandbox.path("local"));
-    assert_eq!(crate::number(&downloaded["loss"]), sandbox.json("eval local --data chats.jsonl")["loss"]);
+    assert_eq!(sandbox.json("eval local --data chats.jsonl")["loss"], loss);
 
-    let cache = sandbox.path("hf/hub/models--org--tiny");
-    assert_eq!(std::fs::read_to_string(cache.join("refs/main")).unwrap(), COMMIT);
+    assert_eq!(fs::read_to_string(sandbox.cached("refs/main")).unwrap(), MAIN);
     #[cfg(unix)]
     assert_eq!(
-        cache.join("snapshots").join(COMMIT).join("config.json").read_link().unwrap(),
-        std::path::Path::new("../../blobs/configjson")
+        sandbox.cached(&format!("snapshots/{MAIN}/{SHARD}")).read_link().unwrap(),
+        PathBuf::from("../../blobs").join(etag(SHARD, &original(SHARD)))
     );
 
-    log.lock().unwrap().clear();
-    assert_eq!(sandbox.json("eval org/tiny --data chats.jsonl")["loss"], downloaded["loss"]);
-    sandbox.environment.push(("HF_HUB_OFFLINE", "1".into()));
-    assert_eq!(sandbox.json("eval org/tiny --data chats.jsonl")["loss"], downloaded["loss"]);
-    sandbox.fails("plan org/other", 1, &["org/other", "HF_HUB_OFFLINE"]);
-    assert_eq!(*log.lock().unwrap(), [""; 0]);
+    server.take_requests();
+    assert_eq!(sandbox.json(EVAL)["loss"], loss);
+    for variable in ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"] {
+        sandbox.set(variable, "True");
+        assert_eq!(sandbox.json(EVAL)["loss"], loss);
+        sandbox.fails("plan org/other", 1, &["org/other", variable]);
+        sandbox.unset(variable);
+    }
+    assert!(server.take_requests().is_empty());
 }
 
 #[test]
 fn neither_a_plan_nor_a_run_that_does_not_fit_downloads_weights() {
-    let (sandbox, log) = online();
+    let server = Server::start(hub);
+    let sandbox = Sandbox::online(&server);
     sandbox.json("plan org/tiny");
     sandbox.fails("train org/tiny --data chats.jsonl --out out --budget 1MB", 3, &["1.0 MB"]);
-    assert!(log.lock().unwrap().iter().all(|request| !request.contains("safetensors")));
+    assert!(!server.take_requests().iter().any(Request::is_for_weights));
 }
 
 #[test]
-fn missing_gated_and_interrupted_models_are_explained() {
-    let (mut sandbox, _) = online();
-    sandbox.fails("plan org/absent", 1, &["org/absent", "Check the name"]);
-    sandbox.fails("plan org/gated", 1, &["org/gated is gated", "set HF_TOKEN"]);
-    sandbox.environment.push(("HF_TOKEN", "secret".into()));
-    sandbox.json("plan org/gated");
-    sandbox.fails("eval org/broken --data chats.jsonl", 1, &["model-00001", "broke off"]);
-    assert!(
-        !sandbox
-            .path("hf/hub/models--org--broken/snapshots")
-            .join(COMMIT)
-            .join("model-00001-of-00003.safetensors")
-            .exists()
-    );
+fn a_mistyped_folder_is_first_of_all_a_missing_folder() {
+    let server = Server::start(hub);
+    Sandbox::online(&server).fails("plan org/absent", 1, &["error: there is no folder org/absent", "Check the name"]);
+    let offline = Sandbox::new();
+    offline.fails("generate out/tikets --prompt Hello", 1, &["error: there is no folder out/tikets"]);
+    offline.fails("eval modle --data chats.jsonl", 1, &["error: there is no folder modle"]);
 }
 
 #[test]
-fn a_download_is_tried_again_and_goes_on_where_it_broke_off() {
-    let (sandbox, _) = online();
-    let flaky = sandbox.json("eval org/flaky --data chats.jsonl");
-    assert_eq!(flaky["loss"], sandbox.json("eval org/tiny --data chats.jsonl")["loss"]);
+fn a_revision_is_a_branch_a_tag_or_a_commit_and_is_cached_as_python_caches_it() {
+    let server = Server::start(hub);
+    let mut sandbox = Sandbox::online(&server);
+    tightfit_testkit::copy_fixture("qwen2", &sandbox.path("local"));
+    let loss = crate::number(&sandbox.json("eval local --data chats.jsonl")["loss"]);
+    let revisions = [OTHER, "v1.0", "refs/pr/1", "2222222"];
+    for revision in revisions {
+        assert_eq!(sandbox.json(&format!("{EVAL} --revision {revision}"))["loss"], loss);
+        let noted = fs::read_to_string(sandbox.cached("refs").join(revision)).ok();
+        assert_eq!(noted.as_deref(), (revision != OTHER).then_some(OTHER));
+    }
+    sandbox.fails(&format!("{EVAL} --revision v2"), 1, &["error: org/tiny has no branch, tag or commit called v2"]);
+    sandbox.fails(&format!("{EVAL} --revision ../../outside"), 2, &["not the name of a branch"]);
+
+    sandbox.set("HF_HUB_OFFLINE", "1");
+    for revision in revisions {
+        assert_eq!(sandbox.json(&format!("{EVAL} --revision {revision}"))["loss"], loss);
+    }
+    sandbox.fails(EVAL, 1, &["revision main of org/tiny is not in the Hugging Face cache"]);
+    sandbox.fails(&format!("{EVAL} --revision {MAIN}"), 1, &[MAIN, "not in the Hugging Face cache"]);
+}
+
+#[test]
+fn a_mirror_that_ignores_the_commit_is_refused() {
+    let server = Server::start(|request| {
+        let mut request = request.clone();
+        request.path = request.path.replace(OTHER, "main");
+        hub(&request)
+    });
+    Sandbox::online(&server).fails(&format!("plan org/tiny --revision {OTHER}"), 1, &[MAIN, OTHER]);
+}
+
+#[test]
+fn a_download_goes_on_where_it_broke_off() {
+    let server = hub_that_edits_weights(|body| body.truncate(30_000));
+    let sandbox = Sandbox::online(&server);
+    sandbox.leave_incomplete(SHARD, |content| content.truncate(1000));
+    sandbox.json(EVAL);
+    assert!(sandbox.has_intact(SHARD));
+    let requests = server.take_requests();
+    let for_shard =
+        requests.iter().filter(|request| request.path.starts_with("/moved") && request.path.ends_with(SHARD));
+    let ranges: Vec<_> = for_shard.map(|request| request.header("range")).take(2).collect();
+    assert_eq!(ranges, [Some("bytes=1000-"), Some("bytes=31000-")]);
+}
+
+#[test]
+fn damaged_bytes_from_an_earlier_download_are_not_installed() {
+    let server = Server::start(hub);
+    for bytes_missing in [0, 100] {
+        let sandbox = Sandbox::online(&server);
+        for file in [SHARD, "tokenizer_config.json"] {
+            sandbox.leave_incomplete(file, |content| {
+                content.truncate(content.len() - bytes_missing);
+                *content.last_mut().unwrap() ^= 1;
+            });
+        }
+        sandbox.json(EVAL);
+        assert!(sandbox.has_intact(SHARD) && sandbox.has_intact("tokenizer_config.json"));
+    }
+}
+
+#[test]
+fn weights_that_arrive_damaged_or_not_at_all_are_not_installed() {
+    let damaged = hub_that_edits_weights(|body| *body.last_mut().unwrap() ^= 1);
+    let empty = hub_that_edits_weights(Vec::clear);
+    for (server, cause) in [(damaged, "SHA-256"), (empty, "broke off")] {
+        let sandbox = Sandbox::online(&server);
+        sandbox.fails(EVAL, 1, &[SHARD, cause]);
+        assert!(!sandbox.cached("blobs").join(etag(SHARD, &original(SHARD))).exists());
+    }
+}
+
+#[test]
+fn a_file_is_recorded_as_absent_only_on_the_hubs_own_word() {
+    let mirror =
+        Server::start(|request| if request.path.contains("safetensors") { Response::new(404) } else { hub(request) });
+    let mut sandbox = Sandbox::online(&mirror);
+    sandbox.fails(EVAL, 1, &["has no model.safetensors"]);
+    let marker = sandbox.cached(&format!(".no_exist/{MAIN}/model.safetensors"));
+    assert!(!marker.exists());
+
+    sandbox.set("HF_ENDPOINT", Server::start(hub).address());
+    sandbox.json(EVAL);
+    assert!(marker.exists());
+}
+
+#[test]
+fn the_token_is_found_as_python_finds_it() {
+    let server = Server::start(|request| match request.header("authorization") {
+        Some("Bearer secret") => hub(request),
+        _ => Response::new(401).with("X-Error-Code", "GatedRepo"),
+    });
+    let mut sandbox = Sandbox::online(&server);
+    sandbox.fails("plan org/first", 1, &["error: org/first is gated", "set HF_TOKEN"]);
+    fs::create_dir_all(sandbox.path("hf")).unwrap();
+    fs::write(sandbox.path("hf/token"), "secret\r\n").unwrap();
+    sandbox.json("plan org/first");
+    sandbox.set("HUGGING_FACE_HUB_TOKEN", "expired");
+    sandbox.fails("plan org/second", 1, &["is gated", "is valid"]);
+    sandbox.set("HF_TOKEN", "secret");
+    sandbox.json("plan org/second");
+    sandbox.set("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+    sandbox.fails("plan org/third", 1, &["is gated", "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    assert_eq!(server.take_requests().last().unwrap().header("authorization"), None);
+}
+
+#[test]
+fn the_token_follows_redirects_within_the_hub_and_not_to_another_port() {
+    let storage = Server::start(hub);
+    let storage_address = storage.address();
+    let server = Server::start(move |request| {
+        let path = &request.path;
+        if request.header("authorization").is_none() {
+            Response::new(401)
+        } else if path.starts_with("/org/") {
+            let own_address = request.header("host").unwrap();
+            Response::new(301).with("Location", format!("http://{own_address}/renamed{path}"))
+        } else if path.starts_with("/moved/") && request.is_for_weights() {
+            Response::new(302).with("Location", format!("{storage_address}{path}"))
+        } else {
+            hub(request)
+        }
+    });
+    let mut sandbox = Sandbox::online(&server);
+    sandbox.set("HF_TOKEN", "secret");
+    sandbox.json(EVAL);
+    let requests = storage.take_requests();
+    assert!(!requests.is_empty() && requests.iter().all(|request| request.header("authorization").is_none()));
+}
+
+#[test]
+fn a_proxy_is_never_bypassed_unless_the_host_is_exempt() {
+    let server = Server::start(hub);
+    let proxy = Server::start_socks();
+    let mut sandbox = Sandbox::online(&server);
+    sandbox.set("all_proxy", format!("socks5://127.0.0.1:{}", proxy.port));
+    sandbox.json("plan org/first");
+    assert!(!proxy.take_requests().is_empty());
+    // The variable for the scheme comes first.
+    sandbox.set("HTTP_PROXY", format!("soks5://user:password@127.0.0.1:{}", proxy.port));
+    let refusal = sandbox.fails("plan org/second", 1, &["HTTP_PROXY is not a proxy's address"]);
+    assert!(!refusal.stderr.contains("password") && server.take_requests().is_empty());
+
+    sandbox.set("no_proxy", "localhost, 127.0.0.1");
+    sandbox.json("plan org/second");
+    assert!(proxy.take_requests().is_empty());
+}
+
+#[test]
+fn a_pause_that_the_hub_asks_for_is_taken_or_reported() {
+    let refusing_once = |name: &'static str, value: &'static str| {
+        let mut refusal = Some(Response::new(429).with(name, value));
+        Sandbox::online(&Server::start(move |request| refusal.take().unwrap_or_else(|| hub(request))))
+    };
+    let outcome = refusing_once("Retry-After", "1").run("plan org/tiny");
+    assert!(outcome.code == 0 && outcome.stderr.contains("again in 1.0 s"), "{}", outcome.stderr);
+    refusing_once("RateLimit", "\"resolvers\";r=0;t=7200").fails("plan org/tiny", 1, &["429", "pause of 2h 00m"]);
+    refusing_once("Retry-After", "Fri, 01 Jan 2500 00:00:00 GMT").fails("plan org/tiny", 1, &["429", "pause of"]);
+}
+
+#[test]
+fn a_fully_cached_model_runs_when_the_hub_is_down_and_a_partly_cached_one_does_not() {
+    let mut sandbox = Sandbox::online(&Server::start(hub));
+    let loss = crate::number(&sandbox.json(EVAL)["loss"]);
+    // Python's `snapshot_download` records nothing about the files that a model lacks.
+    fs::remove_dir_all(sandbox.cached(".no_exist")).unwrap();
+    // The first is not HTTP at all.
+    for status in [0, 503, 401] {
+        let down = Server::start(move |_| Response::new(status));
+        sandbox.set("HF_ENDPOINT", down.address());
+        assert_eq!(sandbox.json(EVAL)["loss"], loss);
+        assert_eq!(down.take_requests().len(), 1);
+    }
+    assert!(!sandbox.cached(".no_exist").exists());
+
+    // A missing template might be the model's own, or a download that never finished.
+    for file in [SHARD, "chat_template.jinja"] {
+        fs::remove_file(sandbox.cached(&format!("snapshots/{MAIN}/{file}"))).unwrap();
+    }
+    sandbox.fails("data org/tiny --data chats.jsonl", 1, &["org/tiny"]);
 }
