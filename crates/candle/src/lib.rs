@@ -3,12 +3,14 @@
 mod linear;
 mod optimizer;
 mod packed;
+mod saving;
 
 use candle_core::{Device, Result, bail};
 
 pub use linear::{LoraConfig, QloraLinear};
 pub use optimizer::AdamW4bit;
 pub use packed::{PackedLinear, pack};
+pub use saving::save_adapter;
 pub use {candle_core, candle_nn, tightfit_optim4bit as optim4bit, tightfit_quant_core as quant};
 
 fn require_cpu(what: &str, device: &Device) -> Result<()> {

@@ -2,9 +2,9 @@
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
 use candle_nn::{Init, VarBuilder};
-use tightfit_lora::{AdapterView, LoraLinear};
+use tightfit_lora::{Adapter, AdapterView, LoraLinear};
 use tightfit_quant_core::Scratch;
-use tightfit_quant_core::ndarray::ArrayView2;
+use tightfit_quant_core::ndarray::{Array2, ArrayView2};
 
 use crate::packed::with_values;
 use crate::{PackedLinear, failure, require_cpu};
@@ -45,6 +45,9 @@ pub struct QloraLinear {
     b: Tensor,
     magnitudes: Option<Tensor>,
     scale: f64,
+    config: LoraConfig,
+    /// Where its variables are in their map.
+    prefix: String,
 }
 
 impl QloraLinear {
@@ -64,6 +67,8 @@ impl QloraLinear {
             b: variables.get_with_hints((outputs, rank), "lora_B.weight", Init::Const(0.0))?,
             magnitudes: None,
             scale: alpha / if is_rank_stabilized { (rank as f64).sqrt() } else { rank as f64 },
+            config,
+            prefix: variables.prefix(),
         };
         if is_dora {
             let is_new = !variables.contains_tensor(MAGNITUDES);
@@ -96,6 +101,29 @@ impl QloraLinear {
             // What the adapter does not see passes through the weight unscaled.
             dropped.iter().try_fold(y, |y, seen| y + self.base.product(&(x - seen)?)?)
         })
+    }
+
+    /// Its path in the model, as PEFT's config names it.
+    pub(crate) fn path(&self) -> &str {
+        self.prefix.strip_prefix("base_model.model.").unwrap_or(&self.prefix)
+    }
+
+    /// All that is trained.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.a, &self.b].into_iter().chain(&self.magnitudes)
+    }
+
+    /// A copy of the adapter as it now is.
+    pub(crate) fn to_adapter(&self) -> Result<Adapter> {
+        let matrix = |tensor: &Tensor| {
+            Array2::from_shape_vec(tensor.dims2()?, tensor.flatten_all()?.to_vec1()?).map_err(failure)
+        };
+        let adapter = Adapter::from_matrices(matrix(&self.a)?, matrix(&self.b)?, self.config.alpha).map_err(failure)?;
+        let adapter = adapter.with_rank_stabilized(self.config.is_rank_stabilized);
+        match &self.magnitudes {
+            Some(magnitudes) => adapter.with_magnitudes(magnitudes.to_vec1()?).map_err(failure),
+            None => Ok(adapter),
+        }
     }
 
     /// The length of each row of the weight with its update.

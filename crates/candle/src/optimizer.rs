@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use candle_core::backprop::GradStore;
-use candle_core::{CpuStorage, DType, InplaceOp2, Layout, Result, Tensor, Var, bail};
+use candle_core::{CpuStorage, DType, InplaceOp2, Layout, Result, Tensor, TensorId, Var, bail};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 use tightfit_optim4bit::half::bf16;
 use tightfit_optim4bit::{Adam, Group, LARGEST_NORM, Settings, Update, clip_factor, squared_norm};
@@ -15,11 +15,13 @@ use crate::{failure, require_cpu};
 
 /// A stand-in for `candle_nn::AdamW` in about 1.1 bytes of state a weight, for f32 and bf16 variables.
 ///
-/// A step updates every variable that has a gradient or, if one of those is not finite, none.
+/// A step updates every variable or, if a gradient is missing or not finite, none.
 #[derive(Debug)]
 pub struct AdamW4bit {
     adam: Adam,
     variables: BTreeMap<String, Var>,
+    /// Those that may go without a gradient.
+    optional: HashSet<TensorId>,
     learning_rate: f64,
 }
 
@@ -38,7 +40,8 @@ impl AdamW4bit {
             }
             adam.add(name, variable.elem_count()).map_err(failure)?;
         }
-        Ok(Self { adam, variables: variables.into_iter().collect(), learning_rate: settings.learning_rate() })
+        let variables = variables.into_iter().collect();
+        Ok(Self { adam, variables, optional: HashSet::new(), learning_rate: settings.learning_rate() })
     }
 
     /// The same for all of a map's variables.
@@ -46,7 +49,19 @@ impl AdamW4bit {
         Self::with_settings(map.data().lock().map_err(failure)?.clone(), settings)
     }
 
+    /// Lets these variables go without a gradient, as those of an expert do when no token is routed to it. A step then
+    /// leaves them as they are.
+    pub fn with_optional<'a>(mut self, variables: impl IntoIterator<Item = &'a Var>) -> Self {
+        self.optional.extend(variables.into_iter().map(|variable| variable.id()));
+        self
+    }
+
     /// [`step`](Optimizer::step), with the gradients scaled down together to at most `max_norm`. Returns their norm.
+    ///
+    /// # Errors
+    ///
+    /// If a gradient is not finite, or a variable that is not [optional](Self::with_optional) has none. Nothing is
+    /// changed then.
     pub fn step_clipped(&mut self, gradients: &GradStore, max_norm: f64) -> Result<f64> {
         if max_norm.is_nan() || max_norm <= 0.0 {
             bail!("the largest norm is {max_norm}, but must be above 0");
@@ -70,14 +85,32 @@ impl AdamW4bit {
         if norm * f64::from(scale) > LARGEST_NORM {
             bail!("the gradients have norm {norm:e}, whose square overflows, so nothing was changed. Clip them");
         }
+        self.require_gradients(gradients)?;
         for (name, variable, gradient, norm) in updates {
             variable.inplace_op2(&gradient, &InPlace { adam: RefCell::new(&mut self.adam), name, norm, scale })?;
         }
         Ok(norm)
     }
 
-    /// The variables that got no gradient. candle's fused `rms_norm`, `rope` and `softmax_last_dim`, and its `QMatMul`,
-    /// pass none back and do not say so, so check this once.
+    /// Several of candle's operations pass no gradient back and do not say so, and what is before them never trains.
+    fn require_gradients(&self, gradients: &GradStore) -> Result<()> {
+        let mut missing = self.without_gradient(gradients);
+        missing.retain(|name| !self.optional.contains(&self.variables[*name].id()));
+        let names = match missing[..] {
+            [] => return Ok(()),
+            [only] => format!("`{only}`"),
+            [first, ..] => {
+                format!("`{first}` and {} more of the {} variables", missing.len() - 1, self.variables.len())
+            }
+        };
+        bail!(
+            "{names} got no gradient, so nothing was changed. candle's `LayerNorm` with a bias, `RmsNorm`, `QMatMul`, \
+             `rope` and `softmax_last_dim` pass none back: use `layer_norm_slow`, `rms_norm_slow`, `PackedLinear`, \
+             `rope_slow` and `softmax`. If a variable may be unused in a step, name it in `with_optional`"
+        )
+    }
+
+    /// The variables that got no gradient.
     pub fn without_gradient(&self, gradients: &GradStore) -> Vec<&str> {
         let missing = self.variables.iter().filter(|(_, variable)| gradients.get(variable).is_none());
         missing.map(|(name, _)| name.as_str()).collect()

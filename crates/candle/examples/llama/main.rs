@@ -7,16 +7,16 @@ mod model;
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{VarBuilder, VarMap, loss};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tightfit_candle::optim4bit::Settings;
 use tightfit_candle::quant::{Code, Scheme};
-use tightfit_candle::{AdamW4bit, LoraConfig};
+use tightfit_candle::{AdamW4bit, LoraConfig, save_adapter};
 use tokenizers::Tokenizer;
 
-use model::{Llama, PROJECTIONS};
+use model::Llama;
 
 const RANK: usize = 8;
 const ALPHA: f64 = 16.0;
@@ -56,18 +56,11 @@ fn main() -> Result<()> {
     for (step, (tokens, start)) in (1..).zip(rows) {
         let logits = model.logits(&tokens[..tokens.len() - 1], start - 1)?;
         let loss = loss::cross_entropy(&logits, &Tensor::new(&tokens[start..], &Device::Cpu)?)?;
-        let gradients = loss.backward()?;
-        ensure!(optimizer.without_gradient(&gradients).is_empty(), "an operation dropped a gradient");
-        optimizer.step_clipped(&gradients, 1.0)?;
+        optimizer.step_clipped(&loss.backward()?, 1.0)?;
         println!("step {step}  loss {:.4}", loss.to_scalar::<f32>()?);
     }
 
-    let config = json!({
-        "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": fs::canonicalize(&folder)?,
-        "r": RANK, "lora_alpha": ALPHA, "target_modules": PROJECTIONS,
-    });
-    fs::write(out.join("adapter_config.json"), config.to_string())?;
-    adapters.save(out.join("adapter_model.safetensors"))?;
-    println!("Try it: tightfit generate {} --quant nf4 --system '{SYSTEM}' --prompt TEXT", out.display());
+    save_adapter(&out, &folder.to_string_lossy(), &adapters, model.projections(), &[])?;
+    println!("Try it: tightfit generate {} --system '{SYSTEM}' --prompt TEXT", out.display());
     Ok(())
 }

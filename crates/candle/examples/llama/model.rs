@@ -7,7 +7,7 @@ use candle_nn::{Embedding, VarBuilder};
 use tightfit_candle::quant::Format;
 use tightfit_candle::{LoraConfig, PackedLinear, QloraLinear, pack};
 
-pub const PROJECTIONS: [&str; 7] = [
+const PROJECTIONS: [&str; 7] = [
     "self_attn.q_proj",
     "self_attn.k_proj",
     "self_attn.v_proj",
@@ -82,6 +82,10 @@ impl Llama {
             embedding: Embedding::new(table.clone(), table.dim(1)?),
             config,
         })
+    }
+
+    pub fn projections(&self) -> impl Iterator<Item = &QloraLinear> {
+        self.layers.iter().flat_map(|layer| &layer.projections)
     }
 
     /// The logits that follow each of `tokens` from position `first` on.

@@ -1,8 +1,9 @@
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, Var};
-use candle_nn::{AdamW, Optimizer, ParamsAdamW};
-use tightfit_candle::AdamW4bit;
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_nn::{AdamW, LayerNorm, Optimizer, ParamsAdamW, VarBuilder, VarMap, ops};
 use tightfit_candle::optim4bit::{Precision, Settings};
+use tightfit_candle::quant::Format;
+use tightfit_candle::{AdamW4bit, LoraConfig, PackedLinear, QloraLinear, pack};
 use tightfit_testkit::{assert_close, assert_error};
 
 use crate::{flat, random};
@@ -68,7 +69,8 @@ fn saved_state_goes_on_bit_for_bit_whatever_the_order_of_the_variables() -> Resu
 #[test]
 fn a_bad_step_changes_nothing() -> Result<()> {
     let all = variables(DType::F32);
-    let (mut optimizer, before) = (AdamW4bit::new(all.clone(), Default::default())?, values(&all));
+    let mut optimizer = AdamW4bit::new(all.clone(), Default::default())?.with_optional(&all[..1]);
+    let before = values(&all);
     let mut store = gradients(&all[1..])?;
     assert_eq!(optimizer.without_gradient(&store), ["variable 0"]);
     store.insert(&all[9], (all[9].ones_like()? * f64::INFINITY)?);
@@ -82,5 +84,31 @@ fn a_bad_step_changes_nothing() -> Result<()> {
     assert!((optimizer.step_clipped(&store, 1.0)? / 1e20 / 5120f64.sqrt() - 1.0).abs() < 1e-6);
     assert_error(AdamW4bit::new(variables(DType::F16), Default::default()), &["F16", "F32 or BF16"]);
     assert_error(AdamW4bit::new(vec![all[0].clone(); 2], Default::default()), &["twice"]);
+    Ok(())
+}
+
+#[test]
+fn an_adapter_that_gets_no_gradient_is_an_error() -> Result<()> {
+    let map = VarMap::new();
+    let layer = |name| {
+        let base = PackedLinear::new(pack(&random((8, 8), 1), Format::F32)?, None)?;
+        let variables = VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu);
+        QloraLinear::new(base, LoraConfig::new(2, 4.0), variables.pp(name))
+    };
+    let (first, second) = (layer("first")?, layer("second")?);
+    let hidden = first.forward(&random((3, 8), 2))?;
+    let loss = |normed: Tensor| second.forward(&normed)?.sqr()?.sum_all();
+    let (weight, bias) = (random(8, 3), random(8, 4));
+    let mut optimizer = AdamW4bit::from_var_map(&map, Settings::default())?;
+    let all = map.all_vars();
+    let before = values(&all);
+
+    let fused = LayerNorm::new(weight.clone(), bias.clone(), 1e-5).forward(&hidden)?;
+    let refusal = optimizer.backward_step(&loss(fused)?);
+    assert_error(refusal, &["`first.lora_A.weight` and 1 more", "no gradient", "layer_norm_slow"]);
+    assert!(values(&all) == before);
+
+    optimizer.backward_step(&loss(ops::layer_norm_slow(&hidden, &weight, &bias, 1e-5)?)?)?;
+    assert!(flat(&map.data().lock().unwrap()["first.lora_B.weight"]).iter().all(|&value| value != 0.0));
     Ok(())
 }

@@ -1,11 +1,31 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap, ops};
-use tightfit_candle::LoraConfig;
 use tightfit_candle::quant::{Code, Scheme};
-use tightfit_testkit::{Tensors, assert_close, assert_relative, fixture, read_json};
+use tightfit_candle::{LoraConfig, save_adapter};
+use tightfit_lora::PeftAdapter;
+use tightfit_testkit::{Tensors, assert_close, assert_error, assert_relative, fixture, read_json};
 
 use crate::flat;
 use crate::model::Llama;
+
+/// The tiny Llama with one of PEFT's adapters, and that adapter's variables.
+fn with_adapter(adapter: &str, scheme: Scheme) -> Result<(Llama, VarMap)> {
+    let map = VarMap::new();
+    let cpu = &Device::Cpu;
+    for (name, tensor) in candle_core::safetensors::load(fixture(adapter).join("adapter_model.safetensors"), cpu)? {
+        map.data().lock().unwrap().insert(name, Var::from_tensor(&tensor)?);
+    }
+    let weights = std::fs::read(fixture("llama/model.safetensors"))?;
+    let model = Llama::load(
+        serde_json::from_value(read_json(fixture("llama/config.json"))).unwrap(),
+        (VarBuilder::from_buffered_safetensors(weights, DType::F32, cpu)?, scheme.into()),
+        (
+            VarBuilder::from_varmap(&map, DType::F32, cpu).pp("base_model.model"),
+            LoraConfig::new(3, 5.0).with_dora(adapter == "llama-dora"),
+        ),
+    )?;
+    Ok((model, map))
+}
 
 /// The mean loss over the targets of the fixtures' chats.
 fn loss(model: &Llama) -> Result<Tensor> {
@@ -23,20 +43,7 @@ fn loss(model: &Llama) -> Result<Tensor> {
 #[test]
 fn the_examples_model_has_pefts_loss_and_every_gradient() -> Result<()> {
     for (run, adapter) in [("qlora", "llama-adapter"), ("qdora", "llama-dora")] {
-        let (map, cpu) = (VarMap::new(), &Device::Cpu);
-        for (name, tensor) in candle_core::safetensors::load(fixture(adapter).join("adapter_model.safetensors"), cpu)? {
-            map.data().lock().unwrap().insert(name, Var::from_tensor(&tensor)?);
-        }
-        let weights = std::fs::read(fixture("llama/model.safetensors"))?;
-        let weights = VarBuilder::from_buffered_safetensors(weights, DType::F32, cpu)?;
-        let model = Llama::load(
-            serde_json::from_value(read_json(fixture("llama/config.json"))).unwrap(),
-            (weights, Scheme::new(Code::Nf4).into()),
-            (
-                VarBuilder::from_varmap(&map, DType::F32, cpu).pp("base_model.model"),
-                LoraConfig::new(3, 5.0).with_dora(run == "qdora"),
-            ),
-        )?;
+        let (model, map) = with_adapter(adapter, Scheme::new(Code::Nf4))?;
         let (loss, expected) = (loss(&model)?, Tensors::open(fixture("llama-expected.safetensors")));
         assert_close("the loss", &flat(&loss), &expected.floats(&format!("{run}.loss")), 1e-5);
         let (gradients, variables) = (loss.backward()?, map.data().lock().unwrap());
@@ -47,5 +54,32 @@ fn the_examples_model_has_pefts_loss_and_every_gradient() -> Result<()> {
             assert_relative(name, &flat(gradients.get(variable).unwrap()), &expected.floats(&key), 1e-4);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_saved_folder_has_the_adapters_and_says_how_the_base_was_quantized() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (model, map) = with_adapter("llama-dora", Scheme::new(Code::Nf4).with_double_quant(true))?;
+    save_adapter(&folder, "org/tiny", &map, model.projections(), &[])?;
+    let saved = PeftAdapter::open(folder.path()).unwrap();
+    let original = PeftAdapter::open(&fixture("llama-dora")).unwrap();
+    assert_eq!(saved.modules().len(), original.modules().len());
+    for module in original.modules() {
+        assert_eq!(saved.read(&module.name).unwrap(), original.read(&module.name).unwrap());
+    }
+    // The Python package's tests export an adapter with this record.
+    assert_eq!(read_json(folder.path().join("tightfit.json")), read_json(fixture("stored/candle-record-v1.json")));
+    Ok(())
+}
+
+#[test]
+fn saving_refuses_to_leave_out_a_trained_variable() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (model, map) = with_adapter("llama-adapter", Scheme::new(Code::Nf4))?;
+    assert_error(save_adapter(&folder, "", &map, model.projections().skip(1), &[]), &["0.self_attn.q_proj.lora_A"]);
+    VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu).get(4, "score.weight")?;
+    assert_error(save_adapter(&folder, "", &map, model.projections(), &[]), &["`score.weight` is trained"]);
+    assert_eq!(folder.path().read_dir()?.count(), 0);
     Ok(())
 }
