@@ -11,6 +11,11 @@ use tightfit_optim4bit::{Adam, Error, Group, LARGEST_NORM, Precision, Settings, 
 use crate::invalid;
 use crate::threads::detached;
 
+/// More than the header of one tensor's file takes, whatever its settings. The name is in it twice, and may be escaped.
+fn header_room(name: &str) -> usize {
+    (1280 + 4 * name.len()).next_multiple_of(2048)
+}
+
 /// One tensor's state. Its bytes are the optimizer's own file.
 #[pyclass(module = "tightfit._native")]
 pub struct Moments {
@@ -45,9 +50,14 @@ impl Moments {
         Ok(Self { adam, name, size })
     }
 
+    /// The file, and then zeros up to a length that does not change as training goes on: `torch.distributed.checkpoint`
+    /// reads into the tensors of a new optimizer, and the file's header spells out the rate and the step.
     fn to_bytes(&self) -> PyResult<Vec<u8>> {
-        let mut bytes = Vec::new();
-        Ok(self.adam.write_to(&mut bytes).map(|()| bytes)?)
+        let padded_len = self.nbytes() + header_room(&self.name);
+        let mut bytes = Vec::with_capacity(padded_len);
+        self.adam.write_to(&mut bytes)?;
+        bytes.resize(padded_len.max(bytes.len()), 0);
+        Ok(bytes)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyType>, (Vec<u8>,))> {

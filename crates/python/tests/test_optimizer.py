@@ -3,6 +3,8 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.testing import assert_close
 
 from tightfit.torch import AdamW4bit
@@ -61,6 +63,31 @@ def test_saved_state_goes_on_bit_for_bit(dtype):
     assert torch.equal(train(resumed, resumed_tensors, 3), expected)
     assert torch.equal(train(cloned, cloned_tensors, 3), expected)
     assert resumed.state_dict()["state"][0]["step"] == 6
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(("bits", "flatten"), [(4, False), (4, True), (8, False), (32, False)])
+def test_a_distributed_checkpoint_resumes_bit_for_bit(tmp_path, bits, flatten):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+
+    def start(**settings):
+        model = torch.nn.ParameterList(tensor.detach().contiguous() for tensor in parameters()[:-1])
+        return model, AdamW4bit(model, bits=bits, **settings)
+
+    def state(model, optimizer):
+        return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer, options=options), strict=True))
+
+    # Each of these is longer in writing than what a new optimizer has.
+    model, optimizer = start(lr=1 / 300, betas=(8 / 9, 98 / 99), eps=1e-8 / 3, weight_decay=1 / 70, seed=2**63 - 1)
+    train(optimizer, [*model, torch.ones(1)], 12)
+    dcp.save(state(model, optimizer), checkpoint_id=tmp_path)
+    resumed_model, resumed = start()
+    loaded = state(resumed_model, resumed)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(
+        resumed_model, resumed, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"], options=options
+    )
+    assert torch.equal(train(resumed, [*resumed_model, torch.ones(1)], 3), train(optimizer, [*model, torch.ones(1)], 3))
 
 
 def test_other_state_is_refused():

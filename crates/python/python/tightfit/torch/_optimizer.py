@@ -97,7 +97,7 @@ class AdamW4bit(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Each parameter's `step`, and its `moments` as a tensor of bytes. Loading it goes on bit for bit."""
+        """Each parameter's `step`, and its `moments` as bytes of a fixed length. Loading it goes on bit for bit."""
 
         def stored(moments: _native.Moments) -> dict[str, Any]:
             return {
