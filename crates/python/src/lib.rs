@@ -6,6 +6,7 @@ mod linear;
 mod openmp;
 mod optimizer;
 mod packed;
+mod record;
 mod threads;
 
 use pyo3::exceptions::PyValueError;
@@ -31,6 +32,8 @@ mod _native {
     use crate::optimizer::{Moments, step};
     #[pymodule_export]
     use crate::packed::{describe, multiply, pack, unpack};
+    #[pymodule_export]
+    use crate::record::{read_record, write_record};
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

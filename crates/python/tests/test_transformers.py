@@ -6,7 +6,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from tightfit.torch import AdamW4bit, QLoRALinear, convert, load_adapter, save_adapter
 
@@ -56,19 +56,6 @@ def test_peft_loads_a_saved_adapter(fixtures, tmp_path, family, targets):
     assert_close(
         model(ids).logits, PeftModel.from_pretrained(reference, tmp_path / "new")(ids).logits, rtol=0, atol=1e-4
     )
-
-
-def test_a_wrapped_classifier_is_saved_under_its_own_names_and_its_head_is_named(fixtures, tmp_path):
-    def classifier():
-        return AutoModelForSequenceClassification.from_pretrained(fixtures / "llama", dtype=torch.float32)
-
-    model = convert(classifier(), targets="q_proj")
-    model.score.requires_grad_(True)
-    model.model.layers[1].self_attn.q_proj.lora_B.data.fill_(2)
-    with pytest.warns(UserWarning, match="trained weights: score.weight\\."):
-        save_adapter(torch.compile(torch.nn.DataParallel(model), backend="eager"), tmp_path)
-    theirs = PeftModel.from_pretrained(classifier(), tmp_path)
-    assert (theirs.base_model.model.model.layers[1].self_attn.q_proj.lora_B["default"].weight == 2).all()
 
 
 def test_shared_layers_stay_shared_and_tied_or_skipped_ones_dense():

@@ -17,11 +17,13 @@ __all__ = [
     "multiply",
     "pack",
     "read_adapters",
+    "read_record",
     "row_lengths",
     "run",
     "step",
     "unpack",
     "write_adapters",
+    "write_record",
 ]
 __version__: str
 
@@ -56,3 +58,7 @@ def row_lengths(layer: Operands, out: _Floats) -> None: ...
 def step(updates: Sequence[tuple[Moments, tuple[_Values, _Values], Sequence[float]]], threads: int) -> None: ...
 def write_adapters(folder: str | os.PathLike[str], base: str, modules: Sequence[tuple[str, _Adapter]]) -> None: ...
 def read_adapters(folder: str | os.PathLike[str]) -> list[tuple[str, _Adapter]]: ...
+def write_record(
+    folder: str | os.PathLike[str], base: str, weight: _Bytes, unpacked_modules: Sequence[str]
+) -> None: ...
+def read_record(folder: str | os.PathLike[str]) -> tuple[str, list[str]] | None: ...

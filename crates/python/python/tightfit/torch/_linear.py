@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from .. import _native
 from .._arrays import require_cpu, view
 from .._packed import PackedTensor
+from ._frozen import FrozenBytes
 
 
 class Operands(NamedTuple):
@@ -86,6 +87,10 @@ def check_settings(rank: int, alpha: float | None, dropout: float) -> None:
         raise ValueError(f"dropout is {dropout}, but must be from 0 to below 1")
 
 
+def _forbid_fusing(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """In evaluation, `nn.TransformerEncoderLayer` reads its layers' dense weights, unless one of them has a hook."""
+
+
 class QLoRALinear(nn.Module):
     """A frozen linear layer that stays packed in both passes, with a LoRA or DoRA adapter.
 
@@ -117,7 +122,8 @@ class QLoRALinear(nn.Module):
         self.alpha = (8.0 if rslora else 2.0 * rank) if alpha is None else alpha
         packed = weight if isinstance(weight, PackedTensor) else PackedTensor.pack(weight)
         self.out_features, self.in_features = packed.shape
-        self.packed_weight = nn.Parameter(torch.from_numpy(packed.data), requires_grad=False)
+        self.packed_weight = FrozenBytes(torch.from_numpy(packed.data))
+        self.register_forward_pre_hook(_forbid_fusing)
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
         self.lora_A: nn.Parameter | None = None
         self.lora_B: nn.Parameter | None = None
@@ -162,6 +168,18 @@ class QLoRALinear(nn.Module):
             y = _Adapted.apply(x.float(), self.packed_weight, *trained, self.scale, dropout, seed)
         result: Tensor = (y if self.bias is None else y + self.bias).to(x.dtype)
         return result
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if not keep_vars:
+            # Tools that save or stage a state take only ordinary tensors.
+            destination[prefix + "packed_weight"] = destination[prefix + "packed_weight"].as_subclass(Tensor)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Pickling makes an ordinary parameter of it.
+        if not isinstance(self.packed_weight, FrozenBytes):
+            self.packed_weight = FrozenBytes(self.packed_weight.data)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":

@@ -1,21 +1,15 @@
-"""Whole models: converting their layers, and their adapters as PEFT's folders."""
+"""Converting the linear layers of a whole model."""
 
 from __future__ import annotations
 
-import json
-import os
 import re
-import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .. import _native
-from .._arrays import require_cpu, view
+from .._arrays import require_cpu
 from .._packed import BlockSize, PackedTensor, Quant, Symmetry
 from ._linear import QLoRALinear, check_settings
 
@@ -30,19 +24,23 @@ def _weight(module: nn.Module) -> Tensor | None:
     return module.get_parameter("weight").t() if is_conv1d else None
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of DDP and `torch.compile`, which would become part of every layer's path."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in dict(model.named_children()) else model
+def _read_by_parents(model: nn.Module) -> set[nn.Module]:
+    """The layers that PyTorch's own modules never call, but whose weights they read."""
+    attention = {module.out_proj for module in model.modules() if type(module) is nn.MultiheadAttention}
+    fused_loss = getattr(nn, "LinearCrossEntropyLoss", ())
+    return attention | {module.linear for module in model.modules() if isinstance(module, fused_loss)}
 
 
-def _linear_layers(model: nn.Module) -> dict[str, list[str]]:
-    """Each one's first path, with all its paths. A head lies outside `base_model`, or has the embedding's weight."""
+def dense_layers(model: nn.Module) -> dict[str, list[str]]:
+    """The layers that can be packed: each one's first path, with all its paths.
+
+    A head is not among them. It lies outside `base_model`, or has the embedding's weight.
+    """
     body = getattr(model, "base_model", model)
     head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None  # type: ignore[operator]
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    linear = [module for module in body.modules() if module is not head and _weight(module) is not None]
+    left_alone = {head, *_read_by_parents(model)}
+    linear = [module for module in body.modules() if module not in left_alone and _weight(module) is not None]
     paths: dict[int, list[str]] = {id(module): [] for module in linear if id(module.weight) not in embeddings}
     for name, module in model.named_modules(remove_duplicate=False):
         if name and id(module) in paths:
@@ -81,7 +79,7 @@ def convert(
     It works in place and a layer at a time, so each dense weight is freed as it goes. Targets are names or regular
     expressions for the ends of the layers' paths. Layers that `skip` names in that way stay dense.
     """
-    if not (names := _linear_layers(model)):
+    if not (names := dense_layers(model)):
         raise ValueError("the model has no nn.Linear layer. Load it unquantized, and convert it only once")
     skipped = _chosen(names, skip)
     names = {name: paths for name, paths in names.items() if name not in skipped}
@@ -107,58 +105,7 @@ def convert(
         if not isinstance(module, QLoRALinear):
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
+        if isinstance(module, nn.TransformerEncoder):
+            # In evaluation it would read its layers' dense weights, and give them nested tensors.
+            module.use_nested_tensor = False
     return model
-
-
-def _layers(model: nn.Module) -> dict[str, QLoRALinear]:
-    return {name: module for name, module in _unwrapped(model).named_modules() if isinstance(module, QLoRALinear)}
-
-
-def _correct_task(model: nn.Module, path: Path) -> None:
-    """The file says that the model is a causal language model, and PEFT would wrap any other wrongly."""
-    is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    can_generate = hasattr(model, "prepare_inputs_for_generation")
-    if is_seq2seq or not can_generate:
-        task = "SEQ_2_SEQ_LM" if can_generate else None
-        partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps(json.loads(path.read_bytes()) | {"task_type": task}, indent=2), encoding="utf-8")
-        partial.replace(path)
-
-
-def save_adapter(model: nn.Module, folder: str | os.PathLike[str], base_model: str | None = None) -> None:
-    """Writes the adapters as a folder that PEFT and the command load. `base_model` defaults to the model's own name."""
-
-    def array(tensor: Tensor) -> NDArray[Any]:
-        return view(tensor.float(), "the model")
-
-    model, modules = _unwrapped(model), []
-    for name, layer in _layers(model).items():
-        if layer.lora_A is not None and layer.lora_B is not None:
-            magnitudes = None if layer.lora_magnitude_vector is None else array(layer.lora_magnitude_vector)
-            matrices = array(layer.lora_A), array(layer.lora_B)
-            modules.append((name, (*matrices, magnitudes, layer.alpha, layer.rslora, layer.dropout)))
-    if not modules:
-        raise ValueError("the model has no adapter. Call tightfit.torch.convert first")
-    os.makedirs(folder, exist_ok=True)
-    _native.write_adapters(folder, base_model or str(getattr(model, "name_or_path", "")), modules)
-    _correct_task(model, Path(folder, "adapter_config.json"))
-    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    if others := [name for name in trained if not name.rpartition(".")[2].startswith("lora_")]:
-        advice = "Save them yourself, with torch.save for instance"
-        warnings.warn(f"an adapter does not hold these trained weights: {', '.join(others)}. {advice}", stacklevel=2)
-
-
-def load_adapter(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Replaces a converted model's adapters with those of a PEFT folder. Make the optimizer afterwards."""
-    layers, adapters = _layers(model), dict(_native.read_adapters(folder))
-    for name, (a, b, *_) in adapters.items():
-        if name not in layers:
-            raise ValueError(f"{folder} adapts `{name}`, which is not a converted layer of this model")
-        shapes = (b.shape[0], a.shape[1]), (layers[name].out_features, layers[name].in_features)
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"{folder} adapts `{name}` with shape {shapes[0]}, and the model's is {shapes[1]}")
-    for name, layer in layers.items():
-        *tensors, layer.alpha, layer.rslora, layer.dropout = adapters.get(name, (None, None, None, 0.0, False, 0.0))
-        trained = [None if values is None else nn.Parameter(torch.from_numpy(values)) for values in tensors]
-        layer.lora_A, layer.lora_B, layer.lora_magnitude_vector = trained
-        layer.rank = 0 if layer.lora_A is None else len(layer.lora_A)
