@@ -90,8 +90,9 @@ impl Architecture {
         };
         config.only(quantized::MLX_FIELD, Value::Null)?;
         config.only("text_config", Value::Null)?;
-        let (scheme, mut outline) = (quantized::configured(config)?, Builder::build(config)?);
-        outline.store_as(scheme);
+        let scheme = quantized::configured(config)?;
+        let mut outline = Builder::build(config)?;
+        outline.store_as(scheme, config)?;
         let dimensions = *outline.dimensions().expect("a config describes a decoder");
         let mut fields = family.default_fields();
         fields.extend(config.map.clone());

@@ -18,9 +18,11 @@ impl Planner<'_> {
                 let batch_size = if job.task == Task::Train { rows.max(job.batch_size()) } else { rows };
                 Job { micro_batch: Some(rows), batch_size: Some(batch_size), ..plan.job.clone() }
             };
-            let longest = outline.max_positions().unwrap_or(MOST_TOKENS).clamp(2, MOST_TOKENS);
+            let shortest = job.shortest_row(outline);
+            let longest = outline.max_positions().unwrap_or(MOST_TOKENS).clamp(shortest, MOST_TOKENS);
             let largest = last_true(1, MOST_ROWS, |rows| self.fits(&with_rows(rows)));
-            plan.largest_seq_len = last_true(2, longest, |seq_len| self.fits(&Job { seq_len, ..plan.job.clone() }));
+            plan.largest_seq_len =
+                last_true(shortest, longest, |seq_len| self.fits(&Job { seq_len, ..plan.job.clone() }));
             plan.largest_micro_batch = largest;
         }
     }

@@ -44,6 +44,8 @@ const SMALLER_THAN_SOLD: &[(&str, usize, usize)] = &[
     ("l40s", 48, 46_068),
     ("h200", 141, 143_771),
 ];
+/// The Pascal, Volta and Turing cards among those.
+const BEFORE_AMPERE: [&str; 7] = ["gtx1080ti", "v100", "gtx1650", "gtx1660", "rtx2060", "rtx2080ti", "t4"];
 const MACS: [usize; 13] = [8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512];
 
 /// An NVIDIA card or a Mac with Apple silicon.
@@ -56,6 +58,9 @@ pub struct Device {
     pub usable_bytes: usize,
     /// Whether it is a card, which only PyTorch runs on.
     pub is_gpu: bool,
+    /// Whether it is a card that has neither bf16 nor FlashAttention 2.
+    #[serde(default)]
+    pub predates_ampere: bool,
 }
 
 impl Device {
@@ -66,10 +71,16 @@ impl Device {
             name: format!("{card}-{size}gb"),
             usable_bytes: (mebibytes << 20) - DRIVER_BYTES,
             is_gpu: true,
+            predates_ampere: BEFORE_AMPERE.contains(&card),
         });
         // Metal's working-set limit.
         let usable = |size: usize| if size <= 32 { (size << 30) / 3 * 2 } else { (size << 30) / 4 * 3 };
-        cards.chain(MACS.map(|size| Self { name: format!("mac-{size}gb"), usable_bytes: usable(size), is_gpu: false }))
+        cards.chain(MACS.map(|size| Self {
+            name: format!("mac-{size}gb"),
+            usable_bytes: usable(size),
+            is_gpu: false,
+            predates_ampere: false,
+        }))
     }
 
     /// The device of this name, in any letter case. A card's size may be left out if it comes in only one, and a Mac
@@ -99,6 +110,7 @@ impl Device {
 
     /// Its usable memory.
     pub fn ceiling(&self) -> Ceiling {
-        Ceiling { bytes: self.usable_bytes, source: format!("the usable memory of {}", self.name) }
+        let source = format!("the usable memory of {}", self.name);
+        Ceiling { predates_ampere: self.predates_ampere, ..Ceiling::of_hardware(self.usable_bytes, source) }
     }
 }

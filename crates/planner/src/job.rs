@@ -5,7 +5,7 @@ use tightfit_model::{Outline, Storage};
 
 use crate::error::{refuse, refuse_given};
 use crate::targets::Targets;
-use crate::{Error, Format, Method, Optimizer, Quant, Quantization, Runtime, Sharding, Streaming, Task};
+use crate::{Ceiling, Error, Format, Method, Optimizer, Quant, Quantization, Runtime, Sharding, Streaming, Task};
 
 pub(crate) const ALL_LINEAR: &str = "all-linear";
 const RANK: usize = 16;
@@ -25,7 +25,8 @@ pub struct Job {
     pub method: Method,
     /// How the base is quantized.
     pub quantization: Quantization,
-    /// The format of float matrices; unset, as stored on tightfit, and bf16 on the other runtimes.
+    /// The format of float matrices; unset, as stored on tightfit, and bf16 on the other runtimes. A
+    /// card without bf16 takes f16, or f32 for weights that are trained.
     pub dtype: Option<Format>,
     /// The adapters' rank.
     pub rank: usize,
@@ -171,7 +172,7 @@ impl Job {
     }
 
     /// The job on one of its bases, with its defaults filled in. Its micro-batch is left to the tactics.
-    pub(crate) fn resolved(&self, quant: Quant, outline: &Outline) -> Self {
+    pub(crate) fn resolved(&self, quant: Quant, outline: &Outline, ceiling: &Ceiling) -> Self {
         let mut job = self.clone();
         (job.quantization.quant, job.batch_size) = (Some(quant), Some(self.batch_size()));
         if !matches!(job.method, Method::Full | Method::Dora) {
@@ -181,9 +182,32 @@ impl Job {
         job.alpha = Some(self.alpha()).filter(|_| self.has_adapters());
         job.dtype = self.dtype.or(match self.runtime {
             Runtime::Tightfit => self.trains_weights().then_some(Format::F32),
-            _ => outline.dimensions().map(|_| Format::Bf16),
+            _ if outline.dimensions().is_none() => None,
+            // PyTorch's loss scaling, which f16 needs, refuses trained weights that are f16 themselves.
+            Runtime::Pytorch if ceiling.predates_ampere && self.trains_weights() => Some(Format::F32),
+            Runtime::Pytorch if ceiling.predates_ampere => Some(Format::F16),
+            _ => Some(Format::Bf16),
         });
         job
+    }
+
+    /// Refuses a float format that the card cannot run this job in.
+    pub(crate) fn validate_card(&self, ceiling: &Ceiling) -> Result<(), Error> {
+        if self.runtime != Runtime::Pytorch || !ceiling.predates_ampere {
+            return Ok(());
+        }
+        match self.dtype {
+            Some(Format::Bf16 | Format::F16) if self.trains_weights() => {
+                refuse("dtype", "must be f32 to train every weight on a card from before Ampere")
+            }
+            Some(Format::Bf16) => refuse("dtype", "bf16 needs an Ampere card or a later one; use f16 or f32"),
+            _ => Ok(()),
+        }
+    }
+
+    /// The shortest rows that are of any use: to be trained or evaluated, a language model needs a token to predict.
+    pub(crate) fn shortest_row(&self, outline: &Outline) -> usize {
+        if outline.has_head() && self.task != Task::Inference { 2 } else { 1 }
     }
 
     /// Checks everything that does not depend on the data.
@@ -200,7 +224,7 @@ impl Job {
             ("rank", self.rank, 1, 1 << 16),
             ("micro-batch", self.micro_batch.unwrap_or(1), 1, self.batch_size().clamp(1, MOST_ROWS)),
             ("batch-size", self.batch_size(), 1, MOST_ROWS),
-            ("seq-len", self.seq_len, 2, MOST_TOKENS),
+            ("seq-len", self.seq_len, 1, MOST_TOKENS),
             ("layers", self.layers.unwrap_or(1), 1, outline.layers().len().max(1)),
             ("bits", self.quantization.bits.unwrap_or(1), 1, 16),
             ("gpus", self.gpus, 1, 1 << 16),

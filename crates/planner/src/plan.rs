@@ -7,8 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Ceiling, Job, Shape, Tactics, Verdict};
 
-/// A stretch of a run with its own memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A stretch of a run with its own memory. They are ordered as a run goes through them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Phase {
@@ -30,6 +30,14 @@ pub enum Phase {
     Generate,
     /// Writing the result.
     Save,
+}
+
+impl Phase {
+    /// Whether the two share any time: a step is its loss, its backward pass and its update.
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        let is_part_of_step = |phase| matches!(phase, Self::Loss | Self::Backward | Self::Update);
+        self == other || self == Self::Step && is_part_of_step(other) || other == Self::Step && is_part_of_step(self)
+    }
 }
 
 impl fmt::Display for Phase {
@@ -111,6 +119,9 @@ pub struct Alternative {
     pub flags: String,
     /// The peak with it.
     pub peak_bytes: usize,
+    /// The [reserve](Plan::reserve_bytes) with it.
+    #[serde(default)]
+    pub reserve_bytes: usize,
     /// The verdict with it.
     pub verdict: Verdict,
     /// What that peak takes.
@@ -119,8 +130,13 @@ pub struct Alternative {
 
 impl Alternative {
     pub(crate) fn new(description: &str, flags: String, plan: &Plan) -> Self {
-        let &Plan { peak_bytes, verdict, tactics, .. } = plan;
-        Self { description: description.into(), flags, peak_bytes, verdict, tactics }
+        let &Plan { peak_bytes, reserve_bytes, verdict, tactics, .. } = plan;
+        Self { description: description.into(), flags, peak_bytes, reserve_bytes, verdict, tactics }
+    }
+
+    /// What its verdict compares with the ceiling: the peak and the reserve.
+    pub fn needed_bytes(&self) -> usize {
+        self.peak_bytes + self.reserve_bytes
     }
 }
 
@@ -164,6 +180,10 @@ pub struct Plan {
     pub ceiling: Ceiling,
     /// How the peak compares.
     pub verdict: Verdict,
+    /// Why tightfit cannot run this model, if the plan is for its own runtime and it cannot. The verdict is then about
+    /// memory alone.
+    #[serde(default)]
+    pub cannot_run: Option<String>,
     /// The runtime's settings that the plan is for.
     pub assumptions: Vec<String>,
     /// What was guessed, left out or never measured.
@@ -181,4 +201,11 @@ pub struct Plan {
     pub largest_micro_batch: Option<usize>,
     /// The longest rows that fit, at this micro-batch and within the model's positions.
     pub largest_seq_len: Option<usize>,
+}
+
+impl Plan {
+    /// What the verdict compares with the ceiling: the peak and the reserve.
+    pub fn needed_bytes(&self) -> usize {
+        self.peak_bytes + self.reserve_bytes
+    }
 }

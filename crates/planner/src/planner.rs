@@ -65,6 +65,9 @@ impl<'a> Planner<'a> {
     }
 
     /// Adds memory that the caller holds, such as a tokenizer's, in one phase or, with `None`, in all.
+    ///
+    /// It always counts. [`Phase::Step`] stands for the loss, the backward pass and the update, and each of those for
+    /// the step. Any other phase that the job lacks is added, with what the job holds between its passes.
     pub fn with_component(self, name: &str, bytes: usize, phase: Option<Phase>) -> Self {
         self.with_component_of(name, move |_| bytes, phase)
     }
@@ -141,11 +144,12 @@ impl<'a> Planner<'a> {
             return self.candidates(&Job { method: Method::Full, ..job.clone() });
         }
         job.validate_options(outline, self.stored)?;
+        job.validate_card(&self.ceiling)?;
         let adapted = if job.has_adapters() { self.adapted(job)? } else { Rc::default() };
         let candidate = |quant| Candidate {
             planner: self,
             rows: &self.rows,
-            job: job.resolved(quant, outline),
+            job: job.resolved(quant, outline, &self.ceiling),
             adapted: adapted.clone(),
         };
         Ok(job.bases(self.stored)?.into_iter().map(candidate).collect())
@@ -160,8 +164,15 @@ impl<'a> Planner<'a> {
     }
 
     fn extras(&self, phase: Phase) -> impl Iterator<Item = (&str, usize)> {
-        let extras = self.extras.iter().filter(move |extra| extra.phase.is_none_or(|when| when == phase));
+        let extras = self.extras.iter().filter(move |extra| extra.phase.is_none_or(|when| when.overlaps(phase)));
         extras.map(|extra| (extra.name.as_str(), (extra.bytes)(self.census.outline)))
+    }
+
+    /// The case's ledger, with every phase in which the caller holds memory.
+    fn ledger(&self, case: &Case<'_>) -> Result<Ledger, Error> {
+        let mut ledger = case.ledger()?;
+        self.extras.iter().filter_map(|extra| extra.phase).for_each(|phase| ledger.include(phase));
+        Ok(ledger)
     }
 }
 
@@ -194,13 +205,24 @@ impl Candidate<'_> {
             (&Job { micro_batch: Some(rows), ..self.job.clone() }, self.planner);
         let (shape, model) = (self.rows.shape(census.outline, job, rows), census.outline);
         let (evaluation, generation) = (self.rows.evaluation(model, job), self.rows.generation(model, job));
-        work(Case { census, job, adapted: &self.adapted, loaded: *loaded, tactics, shape, evaluation, generation })
+        let predates_ampere = self.planner.ceiling.predates_ampere;
+        work(Case {
+            census,
+            job,
+            adapted: &self.adapted,
+            loaded: *loaded,
+            tactics,
+            shape,
+            evaluation,
+            generation,
+            predates_ampere,
+        })
     }
 
     /// The peak and the reserve.
     fn need(&self, rung: Rung) -> Result<usize, Error> {
-        let ledger = |case: Case<'_>| checked(case.trainable_params()).and_then(|_| case.ledger());
-        let Ledger { phases, reserve } = self.with_case(rung, ledger)?;
+        let ledger = |case: Case<'_>| checked(case.trainable_params()).and_then(|_| self.planner.ledger(&case));
+        let Ledger { phases, reserve, .. } = self.with_case(rung, ledger)?;
         let extras = |phase| self.planner.extras(phase).map(|(_, bytes)| bytes as f64).sum::<f64>();
         checked(phases.iter().map(|(phase, entries)| total(entries) + extras(*phase)).fold(0.0, f64::max) + reserve)
     }
@@ -208,7 +230,9 @@ impl Candidate<'_> {
     fn plan(&self, rung: Rung) -> Result<Plan, Error> {
         let verdict = self.planner.ceiling.judge(self.need(rung)?);
         self.with_case(rung, |case| {
-            let (ledger, outline, mut phases) = (case.ledger()?, case.census.outline, Vec::new());
+            let ledger = self.planner.ledger(&case)?;
+            let outline = case.census.outline;
+            let mut phases = Vec::new();
             for (phase, entries) in ledger.phases {
                 let mut components = Components::default();
                 let own = entries.into_iter().map(|(name, bytes)| (name, bytes.ceil() as usize));
@@ -242,6 +266,11 @@ impl Candidate<'_> {
                 reserve_bytes: checked(ledger.reserve)?,
                 ceiling: self.planner.ceiling.clone(),
                 verdict,
+                cannot_run: if case.job.runtime == Runtime::Tightfit {
+                    outline.obstacle().map(String::from)
+                } else {
+                    None
+                },
                 assumptions: case.assumptions()?,
                 notes: notes(case.job, outline),
                 methods: Vec::new(),
@@ -258,13 +287,10 @@ impl Candidate<'_> {
 fn notes(job: &Job, outline: &Outline) -> Vec<String> {
     let mut notes = outline.notes().to_vec();
     match (job.runtime, outline.obstacle()) {
-        (Runtime::Tightfit, Some(obstacle)) => {
-            notes.push(format!("tightfit can plan this model but not run it, so the plan is unmeasured: {obstacle}."));
+        (Runtime::Tightfit, Some(_)) => {
+            notes.push("tightfit can plan this model but not run it, so the plan is unmeasured.".into());
         }
         (Runtime::Mlx, _) => notes.push("MLX plans are unverified: none has been compared with a run.".into()),
-        (Runtime::Pytorch, _) if job.gpus > 1 => {
-            notes.push("Plans for several GPUs are rough: real FSDP runs have needed up to a quarter more.".into());
-        }
         _ => {}
     }
     if let Some(limit) = outline.max_positions().filter(|&limit| job.seq_len > limit) {

@@ -54,6 +54,7 @@ impl<'a> Recipe<'a> {
             shape,
             evaluation,
             generation,
+            predates_ampere: false,
         };
         Ok(Self {
             job: job.clone(),

@@ -25,7 +25,7 @@ enum Change {
     Sharding,
     Optimizer(Optimizer),
     NoUpcast,
-    Bf16,
+    Dtype(Format),
     Lora,
     Quant(Method, Quant),
     Layers(usize),
@@ -52,7 +52,7 @@ impl Change {
             Self::Sharding => set("sharding", &mut job.sharding, Sharding::Fsdp),
             Self::Optimizer(optimizer) => set("optimizer", &mut job.optimizer, optimizer),
             Self::NoUpcast => switch("no-upcast", &mut job.no_upcast),
-            Self::Bf16 => set("dtype", &mut job.dtype, Format::Bf16),
+            Self::Dtype(format) => set("dtype", &mut job.dtype, format),
             Self::Lora => set("method", &mut job.method, Method::Lora),
             Self::Quant(_, quant) if job.task != Task::Train => set("quant", &mut job.quantization.quant, quant),
             Self::Quant(method, quant) => {
@@ -71,8 +71,10 @@ struct Lever {
     changes: Vec<Change>,
 }
 
-/// Least harmful first. `asked` is the job as given, and `job` has its choices filled in.
-fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
+/// Least harmful first. `asked` is the job as given, and the plan's has its choices filled in.
+fn levers(asked: &Job, plan: &Plan, outline: &Outline) -> Vec<Lever> {
+    let job = &plan.job;
+    let model_layers = outline.layers().len();
     let halves = |value: usize, times: u32, change: fn(usize) -> Change| -> Vec<Change> {
         (1..=times).map(|times| value >> times).filter(|&value| value > 0).map(change).collect()
     };
@@ -83,6 +85,8 @@ fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
     let moments = [Optimizer::Adamw8, Optimizer::Adamw4].into_iter().filter(|&other| other != job.optimizer());
     let is_smallest_base = job.is_quantized() && job.quantization.quant != Some(Quant::Int8);
     let (is_pytorch, may_adapt) = (job.runtime == Runtime::Pytorch, trains && model_layers > 0);
+    let half = if plan.ceiling.predates_ampere { Format::F16 } else { Format::Bf16 };
+    let halvings_of_length = (job.seq_len / 64).max(4).min(job.seq_len / job.shortest_row(outline)).max(1).ilog2();
     let levers = [
         (trains, "fewer rows at a time: the same updates", halves(rows, 20, Change::MicroBatch)),
         (job.task == Task::Inference, "fewer sequences at a time", halves(rows, 20, Change::BatchSize)),
@@ -99,7 +103,7 @@ fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
             moments.map(Change::Optimizer).collect(),
         ),
         (trains && is_pytorch && !job.no_upcast, "leave a quantized model's floats in 16 bits", vec![Change::NoUpcast]),
-        (!matches!(job.dtype, Some(Format::Bf16 | Format::F16)), "float weights in bf16", vec![Change::Bf16]),
+        (!matches!(job.dtype, Some(Format::Bf16 | Format::F16)), "float weights in 16 bits", vec![Change::Dtype(half)]),
         (job.trains_weights() || trains && job.method == Method::Dora, "plain adapters", vec![Change::Lora]),
         (!is_smallest_base, "a quantized base", quants.collect()),
         (may_adapt, "adapt fewer layers", halves(job.layers.unwrap_or(model_layers), 2, Change::Layers)),
@@ -107,7 +111,7 @@ fn levers(asked: &Job, job: &Job, model_layers: usize) -> Vec<Lever> {
         (
             true,
             if trains { "shorter rows: longer ones are cut" } else { "a shorter context" },
-            halves(job.seq_len, (job.seq_len / 64).max(4).ilog2(), Change::SeqLen),
+            halves(job.seq_len, halvings_of_length, Change::SeqLen),
         ),
     ];
     // An export holds one tensor, and any of these would change what it writes.
@@ -122,11 +126,11 @@ fn changed(job: &Job, changes: &[Change]) -> (Job, String) {
     (job, flags.join(" "))
 }
 
-/// Of `plans`, from the mildest, the first with a better verdict, or else the last that lowers the peak.
+/// Of `plans`, from the mildest, the first with a better verdict, or else the last that needs less.
 fn mildest(than: &Plan, plans: impl Iterator<Item = Alternative>) -> Option<Alternative> {
     let mut best: Option<Alternative> = None;
     for other in plans {
-        if other.peak_bytes < best.as_ref().map_or(than.peak_bytes, |best| best.peak_bytes)
+        if other.needed_bytes() < best.as_ref().map_or(than.needed_bytes(), Alternative::needed_bytes)
             && best.insert(other).verdict < than.verdict
         {
             break;
@@ -142,7 +146,7 @@ pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> (Vec<Altern
         let (job, flags) = changed(job, changes);
         Some(Alternative::new(description, flags, &planner.plan_alone(&job).ok()?))
     };
-    let levers = levers(job, &plan.job, planner.census.outline.layers().len());
+    let levers = levers(job, plan, planner.census.outline);
     let alone = |lever: &Lever| {
         mildest(plan, lever.changes.iter().filter_map(|&change| alternative(lever.description, &[change])))
     };

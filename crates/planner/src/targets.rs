@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use regex_lite::Regex;
+use fancy_regex::Regex;
 use tightfit_model::{Outline, TensorSpec};
 
 use crate::error::refuse;
@@ -13,7 +13,8 @@ use crate::{Error, Job};
 enum Pattern<'a> {
     All,
     Name(&'a str),
-    Regex(Regex),
+    /// Those that a regular expression matched.
+    Modules(BTreeSet<String>),
 }
 
 impl Pattern<'_> {
@@ -23,9 +24,38 @@ impl Pattern<'_> {
             Self::Name(name) => {
                 spec.module().strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
             }
-            Self::Regex(regex) => regex.is_match(spec.module()),
+            Self::Modules(modules) => modules.contains(spec.module()),
         }
     }
+}
+
+/// The modules among `candidates` whose path, or its end from a dot, matches `expression`.
+///
+/// One that looks ahead is first tried on whole paths, as PEFT tries its `target_modules`. Were it free to start at any
+/// dot, `(?!.*layers\.0\.).*q_proj` would start after the very part that it excludes.
+fn matching_modules<'s>(
+    expression: &str,
+    candidates: impl Iterator<Item = &'s TensorSpec> + Clone,
+) -> Result<BTreeSet<String>, Box<fancy_regex::Error>> {
+    // Alone, so that it cannot close the group that it is put in.
+    Regex::new(expression)?;
+    let matching = |start: &str| {
+        let regex = Regex::new(&format!("^{start}(?:{expression})$"))?;
+        let mut modules = BTreeSet::new();
+        for spec in candidates.clone() {
+            if regex.is_match(spec.module())? {
+                modules.insert(spec.module().to_owned());
+            }
+        }
+        Ok::<_, Box<fancy_regex::Error>>(modules)
+    };
+    if expression.contains("(?!") || expression.contains("(?=") {
+        let whole_paths = matching("")?;
+        if !whole_paths.is_empty() {
+            return Ok(whole_paths);
+        }
+    }
+    matching(r"(?:.*\.)?")
 }
 
 /// `text` must name one of `candidates`.
@@ -39,10 +69,13 @@ fn pattern<'a, 's>(
     } else if text.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter)) {
         Pattern::Name(text)
     } else {
-        match Regex::new(text).and_then(|_| Regex::new(&format!(r"^(.*\.)?({text})$"))) {
-            Ok(regex) => Pattern::Regex(regex),
+        match matching_modules(text, candidates.clone()) {
+            Ok(modules) => Pattern::Modules(modules),
             Err(error) => {
-                return refuse(option, format!("has \"{text}\", which is no name or regular expression: {error}"));
+                return refuse(
+                    option,
+                    format!("has \"{text}\", which is no name or usable regular expression: {error}"),
+                );
             }
         }
     };

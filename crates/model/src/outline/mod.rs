@@ -85,10 +85,10 @@ impl Outline {
         let config = Fields { path, parent: None, map: config };
         let mut outline = Builder::build(config)?;
         if let Some((scheme, note)) = quantized::foreign(config)? {
-            outline.store_as(scheme);
+            outline.store_as(scheme, config)?;
             outline.notes.push(note);
         } else {
-            outline.store_as(quantized::configured(config)?);
+            outline.store_as(quantized::configured(config)?, config)?;
         }
         Ok(Self { obstacle: Some(obstacle), ..outline })
     }
@@ -119,9 +119,14 @@ impl Outline {
         Ok(outline)
     }
 
-    pub(crate) fn store_as(&mut self, scheme: Option<Scheme>) {
-        let Some(scheme) = scheme else { return };
-        self.tensors.iter_mut().filter(|spec| spec.is_projection()).for_each(|spec| spec.stored = scheme.into());
+    /// Marks the projections as stored in `scheme`, but for those that the config says were left in floats.
+    pub(crate) fn store_as(&mut self, scheme: Option<Scheme>, config: Fields<'_>) -> Result<(), Error> {
+        let Some(scheme) = scheme else { return Ok(()) };
+        let skipped = quantized::Skipped::read(config)?;
+        for spec in self.tensors.iter_mut().filter(|spec| spec.is_projection() && !skipped.has(spec.module())) {
+            spec.stored = scheme.into();
+        }
+        Ok(())
     }
 
     /// Refuses a model so large that sums over it could overflow.

@@ -2,6 +2,7 @@
 
 mod bitsandbytes;
 mod native;
+mod skipped;
 
 use serde_json::Value;
 use tightfit_quant_core::{Code, Grouping, PackedTensor, Part, Scheme, Symmetry};
@@ -10,6 +11,7 @@ use tightfit_store::{TensorFileWriter, TensorInfo};
 use crate::config::Fields;
 use crate::files::Files;
 use crate::{Error, TensorSpec};
+pub(crate) use skipped::Skipped;
 
 pub(crate) const CONFIG_FIELD: &str = "quantization_config";
 pub(crate) const MLX_FIELD: &str = "quantization";

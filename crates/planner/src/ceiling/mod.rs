@@ -1,5 +1,7 @@
 //! The memory that a run may use, and how a peak compares with it.
 
+#[cfg(any(feature = "nvml", test))]
+mod cuda;
 #[cfg(target_os = "linux")]
 mod linux;
 
@@ -37,12 +39,27 @@ pub struct Ceiling {
     pub bytes: usize,
     /// Where the figure comes from, in words.
     pub source: String,
+    /// What the hardware can give, where that is known. A larger budget is of no use.
+    #[serde(default)]
+    pub hardware_bytes: Option<usize>,
+    /// Whether it is the memory of an NVIDIA card from before Ampere, which has neither bf16 nor FlashAttention 2.
+    #[serde(default)]
+    pub predates_ampere: bool,
 }
 
 impl Ceiling {
     /// A limit that the user gave.
     pub fn budget(bytes: usize) -> Self {
-        Self { bytes, source: "the budget".into() }
+        Self { bytes, source: "the budget".into(), hardware_bytes: None, predates_ampere: false }
+    }
+
+    pub(crate) fn of_hardware(bytes: usize, source: impl Into<String>) -> Self {
+        Self { bytes, source: source.into(), hardware_bytes: Some(bytes), predates_ampere: false }
+    }
+
+    /// The same hardware under a budget, which can lower the ceiling but not raise it.
+    pub fn with_budget(self, bytes: usize) -> Self {
+        if bytes < self.bytes { Self { bytes, source: "the budget".into(), ..self } } else { self }
     }
 
     /// What this machine can give now, if that can be found out.
@@ -59,30 +76,24 @@ impl Ceiling {
             use objc2_metal::{MTLCopyAllDevices, MTLDevice};
             if let Some(gpu) = MTLCopyAllDevices().to_vec().into_iter().find(|gpu| gpu.hasUnifiedMemory()) {
                 let bytes = gpu.recommendedMaxWorkingSetSize() as usize;
-                return Some(Self { bytes, source: "the GPU's working-set limit".into() });
+                return Some(Self::of_hardware(bytes, "the GPU's working-set limit"));
             }
         }
         let mut system = sysinfo::System::new();
         system.refresh_memory();
         let bytes = system.total_memory() as usize / 4 * 3;
-        (bytes > 0).then(|| Self { bytes, source: "three quarters of RAM".into() })
+        (bytes > 0).then(|| Self::of_hardware(bytes, "three quarters of RAM"))
     }
 
-    /// The free memory of this machine's NVIDIA GPU; of several, the least among the `gpus` that have most.
+    /// The least free memory among the NVIDIA GPUs that a job on `gpus` of them takes: the first that
+    /// `CUDA_VISIBLE_DEVICES` leaves visible. `None` if there is no such GPU.
     #[cfg(feature = "nvml")]
     pub fn this_machines_gpus(gpus: usize) -> Option<Self> {
-        let nvml = nvml_wrapper::Nvml::init().ok()?;
-        let read = |index| {
-            let gpu = nvml.device_by_index(index).ok()?;
-            let source = format!("the free memory of GPU {index}, {}, by NVML", gpu.name().ok()?);
-            Some(Self { bytes: gpu.memory_info().ok()?.free.try_into().ok()?, source })
-        };
-        let mut found: Vec<_> = (0..nvml.device_count().ok()?).filter_map(read).collect();
-        found.sort_by_key(|ceiling| std::cmp::Reverse(ceiling.bytes));
-        found.into_iter().take(gpus).next_back()
+        cuda::ceiling(gpus)
     }
 
-    pub(crate) fn judge(&self, peak: usize) -> Verdict {
+    /// How a peak of this many bytes compares with it.
+    pub fn judge(&self, peak: usize) -> Verdict {
         match peak {
             _ if peak > self.bytes => Verdict::WontFit,
             _ if 4 * peak as u128 > 3 * self.bytes as u128 => Verdict::Tight,

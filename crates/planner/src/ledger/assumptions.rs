@@ -14,7 +14,10 @@ impl Case<'_> {
     /// The format of the layers' matrices, in words.
     pub fn base_format(&self) -> Result<String, Error> {
         let (storage, kinds) = (self.job.storage(self.census.outline)?, &self.census.kinds);
-        let format = storage.format_of(kinds.iter().find(|kind| kind.spec.is_projection()).unwrap_or(&kinds[0]).spec);
+        // A model that is stored quantized may have left its first layers in floats.
+        let quantized = kinds.iter().find(|kind| kind.spec.stored.scheme().is_some());
+        let typical = quantized.or_else(|| kinds.iter().find(|kind| kind.spec.is_projection())).unwrap_or(&kinds[0]);
+        let format = storage.format_of(typical.spec);
         Ok(match self.job.runtime {
             Runtime::Mlx if storage.quantization.is_some() => {
                 let (bits, group) = self.job.quantization.affine();
@@ -45,12 +48,19 @@ impl Case<'_> {
             Format::F16 => "torch.float16",
             _ => "torch.bfloat16",
         };
-        let mut lines = vec![format!("from_pretrained(dtype={dtype}, attn_implementation=\"flash_attention_2\")")];
+        let attention = self.attention().name();
+        let mut lines = vec![format!("from_pretrained(dtype={dtype}, attn_implementation=\"{attention}\")")];
+        // FSDP flattens a layer's frozen weights into one tensor, so the codes must claim the type of the others.
+        let storage = match (self.uses_fsdp(), self.upcasts()) {
+            (false, _) => String::new(),
+            (true, false) => format!(", bnb_4bit_quant_storage={dtype}"),
+            (true, true) => ", bnb_4bit_quant_storage=torch.float32".into(),
+        };
         lines.extend(job.storage(outline)?.quantization.map(|scheme| match scheme.code() {
             Code::Int8 => "BitsAndBytesConfig(load_in_8bit=True)".into(),
             code => format!(
                 "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=\"{code}\", bnb_4bit_use_double_quant={}, \
-                 bnb_4bit_compute_dtype={dtype})",
+                 bnb_4bit_compute_dtype={dtype}{storage})",
                 python(scheme.double_quant())
             ),
         }));
@@ -87,12 +97,17 @@ impl Case<'_> {
             Optimizer::Adamw8 => "adamw_bnb_8bit",
             Optimizer::Adamw4 => "adamw_torch_4bit",
         };
+        let mixed_precision = match self.float_format() {
+            // Gradients underflow in f16 unless the loss is scaled, which this turns on.
+            Format::F16 if job.has_adapters() => "fp16=True",
+            Format::Bf16 if job.is_quantized() => "bf16=True",
+            _ => "bf16=False",
+        };
         lines.push(format!(
             "TrainingArguments(per_device_train_batch_size={rows}, gradient_accumulation_steps={}, optim=\"{optimizer}\", \
-             gradient_checkpointing={}, bf16={})  # rows of {} tokens",
+             gradient_checkpointing={}, {mixed_precision})  # rows of {} tokens",
             job.batch_size().div_ceil(rows),
             python(job.checkpointing),
-            python(job.is_quantized() && self.float_format() == Format::Bf16),
             job.seq_len
         ));
         let wrapper = match job.sharding {
@@ -104,6 +119,9 @@ impl Case<'_> {
             }
         };
         lines.extend((job.gpus > 1).then(|| format!("{wrapper}  # {} GPUs, synced after every pass", job.gpus)));
+        if self.fsdp_keeps_inputs() {
+            lines.push("gradient_checkpointing_kwargs={\"use_reentrant\": True}  # False needs less".into());
+        }
         Ok(lines)
     }
 

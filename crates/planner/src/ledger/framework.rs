@@ -5,6 +5,7 @@
 use tightfit_model::{LayerShape, TensorSpec};
 use tightfit_quant_core::Part;
 
+use super::attention::Attention;
 use super::{Case, Entry, F32, Ledger, is_table, total};
 use crate::census::Widths;
 use crate::{Error, Format, Method, Optimizer, Phase, Runtime, Sharding, Task};
@@ -13,11 +14,21 @@ use crate::{Error, Format, Method, Optimizer, Phase, Runtime, Sharding, Task};
 const CONTEXT_BYTES: f64 = 500e6;
 /// The allocator keeps blocks that it cannot reuse: this share of what comes and goes within a step.
 const FRAGMENTATION: f64 = 1.0 / 3.0;
+/// Added to each phase after loading on PyTorch, so that no peak measured on a GPU is above its plan. It stands for cuBLAS's
+/// workspaces, rotary tables, the allocator's rounding, and what differs between versions of transformers.
+const MARGIN: f64 = 0.01;
+/// The same on several GPUs, where measured peaks scatter more.
+const MARGIN_ON_SEVERAL_GPUS: f64 = 0.05;
+/// FSDP fetches a layer's weights while the one before it runs.
+const THIS_LAYER_AND_THE_NEXT: f64 = 2.0;
+/// The components that stay from one step to the next.
+const AT_REST: [&str; 6] = ["weights", "embeddings", "head", "adapters", "optimizer", "kv_cache"];
 
 /// A case, with the widths of its types in bytes.
 struct Framework<'a> {
     case: Case<'a>,
     is_mlx: bool,
+    attention: Attention,
     /// Of float weights and most activations.
     float: f64,
     /// Of the residual stream and the weights that are not quantized: f32 after PEFT's upcast.
@@ -32,14 +43,33 @@ struct Framework<'a> {
 impl Case<'_> {
     pub(super) fn framework(&self) -> Result<Ledger, Error> {
         let framework = Framework::new(*self)?;
-        let phases = if self.job.task == Task::Train { framework.training() } else { framework.forward_only() };
-        let at_rest = |entries: &[Entry]| -> f64 {
-            let stays = ["weights", "embeddings", "head", "adapters", "optimizer", "kv_cache"];
-            entries.iter().filter(|(name, _)| stays.contains(name)).map(|(_, bytes)| bytes).sum()
-        };
-        let peak = phases.iter().map(|(_, entries)| entries).max_by(|a, b| total(a).total_cmp(&total(b)));
-        let passing = peak.map_or(0.0, |peak| total(peak) - at_rest(peak));
-        Ok(Ledger { phases, reserve: if framework.is_mlx { 0.0 } else { CONTEXT_BYTES } + FRAGMENTATION * passing })
+        let mut phases = if self.job.task == Task::Train { framework.training() } else { framework.forward_only() };
+        let (_, last) = phases.last().expect("every job has phases");
+        let at_rest: Vec<Entry> = last.iter().copied().filter(|(name, _)| AT_REST.contains(name)).collect();
+        let peak = phases.iter().map(|(_, entries)| total(entries)).fold(0.0, f64::max);
+        let fragmentation = FRAGMENTATION * (peak - total(&at_rest));
+        if framework.is_mlx {
+            return Ok(Ledger { phases, at_rest, reserve: fragmentation });
+        }
+        let margin = if self.job.gpus > 1 { MARGIN_ON_SEVERAL_GPUS } else { MARGIN };
+        for (_, entries) in phases.iter_mut().filter(|(phase, _)| *phase != Phase::Load) {
+            entries.push(("margin", margin * total(entries)));
+        }
+        Ok(Ledger { phases, at_rest, reserve: CONTEXT_BYTES + fragmentation })
+    }
+
+    /// Whether FSDP shards the weights, which it does from ZeRO's stage 2 on.
+    pub(super) fn uses_fsdp(&self) -> bool {
+        self.job.gpus > 1 && !matches!(self.job.sharding, Sharding::Ddp | Sharding::Zero1)
+    }
+
+    /// Whether FSDP keeps every layer's input, and that input's gradient, to the end of the backward pass.
+    ///
+    /// To learn when to shard a layer's frozen weights again, it hooks the layer's input, and holds the hook until the
+    /// pass is over. When reentrant checkpointing runs the layer again, that input is a leaf, which the hook keeps
+    /// alive along with its `.grad`.
+    pub(super) fn fsdp_keeps_inputs(&self) -> bool {
+        self.uses_fsdp() && self.job.checkpointing && self.job.has_adapters()
     }
 
     pub(super) fn upcasts(&self) -> bool {
@@ -49,7 +79,10 @@ impl Case<'_> {
 
     pub(super) fn float_format(&self) -> Format {
         let mut stored = self.census.kinds.iter().map(|kind| kind.spec.stored);
-        self.job.dtype.or_else(|| stored.find(|format| format.scheme().is_none())).unwrap_or(Format::Bf16)
+        match self.job.dtype.or_else(|| stored.find(|format| format.scheme().is_none())).unwrap_or(Format::Bf16) {
+            Format::Bf16 if self.predates_ampere => Format::F16,
+            format => format,
+        }
     }
 }
 
@@ -74,7 +107,17 @@ impl<'a> Framework<'a> {
             scales.push(all - codes);
         }
         let hidden = outline.dimensions().map_or(0.0, |sizes| sizes.hidden as f64);
-        Ok(Self { case, is_mlx, float, stream, tokens: case.shape.tokens as f64, hidden, weights, scales })
+        Ok(Self {
+            case,
+            is_mlx,
+            attention: case.attention(),
+            float,
+            stream,
+            tokens: case.shape.tokens as f64,
+            hidden,
+            weights,
+            scales,
+        })
     }
 
     /// The share that one GPU holds of what this stage of ZeRO, and each later one, shards.
@@ -94,14 +137,14 @@ impl<'a> Framework<'a> {
         self.case.weights(&self.weights.iter().zip(&self.scales).map(own).collect::<Vec<_>>()).into()
     }
 
-    /// What FSDP gathers for a pass: what is outside the layers, and this layer and the next or, in stage 2, them all.
-    fn gathered(&self) -> Entry {
+    /// What FSDP gathers for a pass: what is outside the layers, and this many of them or, in stage 2, them all.
+    fn gathered(&self, layers: f64) -> Entry {
         let census = self.case.census;
         let bytes = match (self.share(2) < 1.0, self.share(3) < 1.0) {
             (false, _) => 0.0,
             (true, false) => census.sum(&self.weights, |_| true),
             (true, true) => {
-                census.sum(&self.weights, |spec| spec.layer().is_none()) + 2.0 * census.largest_layer(&self.weights)
+                census.sum(&self.weights, |spec| spec.layer().is_none()) + layers * census.largest_layer(&self.weights)
             }
         };
         ("communication", bytes)
@@ -136,10 +179,7 @@ impl<'a> Framework<'a> {
     fn kept(&self, layer: &LayerShape, adapted: Widths) -> f64 {
         let (job, trained) = (self.case.job, f64::from(u8::from(self.case.job.trains_weights())));
         let norms = self.norm() * layer.normed as f64 + trained * self.float * 2.0 * self.hidden;
-        // MLX has no fused backward pass for attention, and keeps the scores.
-        let scores = if self.is_mlx { self.float * self.case.shape.longest_row as f64 } else { F32 };
-        let attention = self.float * (layer.queries + layer.keys + layer.values + layer.attended) as f64
-            + scores * layer.heads as f64;
+        let attention = self.attention.kept(layer, self.float, self.case.shape.longest_row);
         let mlp = (if layer.is_gated { 3.0 } else { 1.0 } + trained) * layer.mlp as f64;
         let routed = (1.0 + trained) * self.hidden * layer.routed as f64;
         // PEFT copies each adapter's input to f32, except under the autocast that goes with a quantized base.
@@ -150,7 +190,8 @@ impl<'a> Framework<'a> {
         norms + attention + self.stream * (mlp + routed) + adapters
     }
 
-    /// What passes through an MLP beside what it keeps: three tensors of its width, and the stream's own.
+    /// What passes through a layer beside what it keeps: three tensors of the MLP's width or attention's scores, and
+    /// the stream's own.
     fn passing(&self) -> f64 {
         let census = self.case.census;
         // Quantized experts run one after another.
@@ -158,7 +199,11 @@ impl<'a> Framework<'a> {
             census.kinds.iter().map(|kind| kind.spec.experts().0).max().filter(|_| self.case.job.is_quantized());
         let width = |layer: &LayerShape| layer.mlp as f64 / experts.filter(|_| layer.routed > 0).unwrap_or(1) as f64;
         let widest = census.outline.layers().iter().map(width).fold(0.0, f64::max);
-        self.tokens * self.stream * (3.0 * widest + 2.0 * self.hidden)
+        let heads = census.outline.layers().iter().map(|layer| layer.heads).max().unwrap_or(0);
+        let scores = self.attention.passing(heads, self.case.shape.longest_row);
+        // Picking an expert's tokens gives a gradient of the whole stream's size, which is added to that of the others.
+        let streams = if census.outline.layers().iter().any(|layer| layer.routed > 0) { 4.0 } else { 2.0 };
+        self.tokens * ((self.stream * 3.0 * widest).max(scores) + self.stream * streams * self.hidden)
     }
 
     /// What all layers keep at the end of the forward pass, and what the largest does while it runs.
@@ -222,21 +267,32 @@ impl<'a> Framework<'a> {
             ("logits", (self.float + 3.0 * F32) * logits),
             // Autocast keeps a copy of an upcast head.
             ("scratch", if self.case.upcasts() { tables } else { 0.0 }),
-            self.gathered(),
+            self.gathered(THIS_LAYER_AND_THE_NEXT),
         ]);
 
         // Activations give way to gradients, so the most is at the last layer or at the first. `Trainer` has let go
         // of the logits by then.
         let in_layer = |gradients: f64, activations: f64, scratch: f64| {
-            with(&[("gradients", gradients), ("activations", activations), ("scratch", scratch), self.gathered()])
+            let gathered = self.gathered(THIS_LAYER_AND_THE_NEXT);
+            with(&[("gradients", gradients), ("activations", activations), ("scratch", scratch), gathered])
         };
         let (scratch, table_gradient) = (self.decoded() + self.dora_temporaries(), if trained { tables } else { 0.0 });
         let rerun = if job.checkpointing { one_layer } else { 0.0 };
-        let backward = [
+        let mut backward = vec![
             in_layer(earlier.max(table_gradient), all_layers + rerun + self.passing(), scratch),
             in_layer(gradients, one_layer + self.passing(), scratch),
             in_layer(gradients, 0.0, table_gradient),
         ];
+        if self.case.fsdp_keeps_inputs() {
+            // The most has piled up at the first layer, after which there is none to fetch.
+            let activations = 2.0 * all_layers + one_layer + self.passing();
+            backward.push(with(&[
+                ("gradients", gradients),
+                ("activations", activations),
+                ("scratch", scratch),
+                self.gathered(1.0),
+            ]));
+        }
         let backward = backward.into_iter().max_by(|a, b| total(a).total_cmp(&total(b))).unwrap_or_default();
         let update = with(&[("gradients", gradients), ("scratch", roots)]);
         vec![self.load(), (Phase::Loss, loss), (Phase::Backward, backward), (Phase::Update, update)]
@@ -269,7 +325,7 @@ impl<'a> Framework<'a> {
             ("activations", activations),
             ("logits", (self.float + 2.0 * F32) * logits),
             ("scratch", self.decoded()),
-            self.gathered(),
+            self.gathered(THIS_LAYER_AND_THE_NEXT),
         ];
         vec![self.load(), (phase, [&self.base()[..], &own].concat())]
     }

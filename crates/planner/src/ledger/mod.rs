@@ -3,6 +3,7 @@
 //! Bytes are summed as f64, which cannot overflow and is exact up to nine petabytes.
 
 mod assumptions;
+mod attention;
 mod framework;
 mod native;
 
@@ -28,12 +29,28 @@ pub(crate) struct Case<'a> {
     pub shape: Shape,
     pub evaluation: Option<Shape>,
     pub generation: Option<Shape>,
+    /// Whether the card lacks bf16 and FlashAttention 2.
+    pub predates_ampere: bool,
 }
 
 pub(crate) struct Ledger {
     pub phases: Vec<(Phase, Vec<Entry>)>,
+    /// What stays in memory between passes.
+    pub at_rest: Vec<Entry>,
     /// What the device needs beyond the peak.
     pub reserve: f64,
+}
+
+impl Ledger {
+    /// Adds a phase in which the runtime itself is idle, unless one of its own covers that time.
+    pub fn include(&mut self, phase: Phase) {
+        if self.phases.iter().any(|(own, _)| own.overlaps(phase)) {
+            return;
+        }
+        let entries = if phase == Phase::Prepare { Vec::new() } else { self.at_rest.clone() };
+        let place = self.phases.partition_point(|(own, _)| *own < phase);
+        self.phases.insert(place, (phase, entries));
+    }
 }
 
 impl Case<'_> {

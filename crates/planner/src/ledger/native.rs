@@ -24,7 +24,7 @@ impl Case<'_> {
                 (Phase::Prepare, vec![]),
                 (Phase::Save, vec![bookkeeping, ("scratch", self.exporting(&storage)?)]),
             ];
-            return Ok(Ledger { phases, reserve: 0.0 });
+            return Ok(Ledger { phases, at_rest: vec![bookkeeping], reserve: 0.0 });
         }
         let mut load = vec![("scratch", self.packing(&storage)?)];
         let trained = if self.job.task == Task::Train { self.trained()?.into() } else { vec![] };
@@ -56,7 +56,7 @@ impl Case<'_> {
             let writing = if self.job.trains_weights() { CheckpointWriter::WORKING_BYTES + transposing } else { 0 };
             add(Phase::Save, vec![("scratch", writing as f64)]);
         }
-        Ok(Ledger { phases, reserve: 0.0 })
+        Ok(Ledger { phases, at_rest: held, reserve: 0.0 })
     }
 
     fn generating(&self, shape: Shape, sizes: &Dimensions) -> Result<Vec<Entry>, Error> {

@@ -9,7 +9,7 @@ const GB: usize = 1_000_000_000;
 fn remedies_come_least_harmful_first_and_only_from_the_runtime() {
     let flags = |runtime| {
         let job =
-            json!({"runtime": runtime, "method": "lora", "optimizer": "adamw32", "micro_batch": 4, "streaming": "off"});
+            json!({"runtime": runtime, "method": "lora", "optimizer": "adamw32", "micro_batch": 2, "streaming": "off"});
         let remedies = plan(job, GB / 100).unwrap().remedies;
         remedies.iter().map(|remedy| remedy.flags.split(' ').next().unwrap()).collect::<Vec<_>>().join(" ")
     };

@@ -14,6 +14,65 @@ fn targets_and_layers_choose_the_adapters() {
 }
 
 #[test]
+fn patterns_may_look_ahead_and_behind_as_pefts_do() {
+    let trainable = |job| plan(job, 0).unwrap().trainable_params;
+    let query = 16 * (2048 + 2048);
+    for target in [r"^(?!.*layers\.0\.).*q_proj$", r"(?!.*layers\.0\.).*q_proj", r"(?<!\.0\.)self_attn\.q_proj"] {
+        assert_eq!(trainable(json!({"targets": [target]})), 15 * query, "{target}");
+    }
+    assert_eq!(trainable(json!({"targets": ["(?![kvo])._proj"]})), 16 * query);
+    let all_but_the_first = json!({"targets": ["q_proj"], "rank_pattern": [[r"layers\.(?!0\.).*", 32]]});
+    assert_eq!(trainable(all_but_the_first), query + 15 * 2 * query);
+    assert_error(plan(json!({"targets": ["q_proj)|(v_proj"]}), 0), &["--targets", "regular expression"]);
+    assert_error(plan(json!({"targets": [r"(.*)*(?=x)\1"]}), 0), &["--targets"]);
+}
+
+#[test]
+fn the_callers_memory_counts_in_whatever_phase_it_names() {
+    use Phase::{Backward, Evaluate, Generate, Load, Loss, Prepare, Save, Step, Update};
+    const MINE: usize = 100 << 30;
+    let model = Outline::built_in("Llama-3.2-1B").unwrap();
+    for runtime in ["tightfit", "pytorch", "mlx"] {
+        for task in ["train", "evaluate", "inference", "export"] {
+            let job: Job = serde_json::from_value(json!({"runtime": runtime, "task": task})).unwrap();
+            for phase in [Prepare, Load, Step, Loss, Backward, Update, Evaluate, Generate, Save] {
+                let planner = Planner::new(&model, Ceiling::budget(64 << 30)).with_component("mine", MINE, Some(phase));
+                let plan = planner.plan_alone(&job).unwrap();
+                let found = (plan.components.get("mine"), plan.verdict);
+                assert_eq!(found, (MINE, Verdict::WontFit), "{runtime}, {task}, {phase}");
+                assert!(plan.phases.is_sorted_by_key(|phase| phase.phase));
+            }
+        }
+    }
+    let with_mine = |runtime: &str, phase| {
+        let job = json!({"runtime": runtime, "method": "lora"});
+        let planner = Planner::new(&model, Ceiling::budget(usize::MAX)).with_component("mine", MINE, Some(phase));
+        (planner.plan(&serde_json::from_value(job.clone()).unwrap()).unwrap(), peak(job))
+    };
+    for (runtime, phase) in [("tightfit", Backward), ("pytorch", Step)] {
+        let (plan, alone) = with_mine(runtime, phase);
+        assert_eq!(plan.peak_bytes, alone + MINE);
+    }
+    assert!(with_mine("pytorch", Save).0.components.get("weights") > 1 << 30);
+}
+
+#[test]
+fn a_row_may_be_a_single_input() {
+    for runtime in ["tightfit", "pytorch", "mlx"] {
+        let activations = |seq_len| {
+            let job = json!({"runtime": runtime, "method": "lora", "seq_len": seq_len, "micro_batch": 4});
+            let phases = plan_of("256x784,10x256", &job, usize::MAX).unwrap().phases;
+            phases.iter().map(|phase| phase.components.get("activations")).max().unwrap()
+        };
+        assert!(activations(1) > 0 && activations(2) == 2 * activations(1));
+        assert_eq!(plan(json!({"runtime": runtime, "seq_len": 1}), 1).unwrap().shape.longest_row, 1);
+        let remedies = plan(json!({"runtime": runtime, "seq_len": 3}), 1).unwrap().remedies;
+        assert!(remedies.iter().all(|remedy| !remedy.flags.contains("--seq-len")), "{remedies:?}");
+    }
+    assert_error(plan(json!({"seq_len": 0}), 1), &["--seq-len", "from 1"]);
+}
+
+#[test]
 fn the_verdict_turns_at_three_quarters_and_at_the_ceiling() {
     let job = json!({"method": "lora", "streaming": "off", "checkpointing": true});
     let bytes = peak(job.clone());

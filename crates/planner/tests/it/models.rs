@@ -38,6 +38,48 @@ fn an_unknown_family_is_refused_with_a_pointer_to_a_size() {
 }
 
 #[test]
+fn a_config_alone_knows_which_modules_were_left_in_floats() {
+    let weights = |model: &Outline| {
+        let plan = Planner::new(model, Ceiling::budget(usize::MAX)).plan(&Job::default()).unwrap();
+        plan.components.get("weights")
+    };
+    let folder = fixture("llama-mixed");
+    assert_eq!(
+        weights(&Outline::read(&folder.join("config.json")).unwrap()),
+        weights(&Outline::open(&folder).unwrap())
+    );
+
+    let floats = |id: &str, skipped: &str| {
+        let mut config = Outline::built_in_config(id).unwrap().1;
+        let quantization = json!({"load_in_4bit": true, "llm_int8_skip_modules": [skipped]});
+        config.insert("quantization_config".into(), quantization);
+        let model = Outline::from_config(&config, "config.json".as_ref()).unwrap();
+        let in_layers = model.tensors().iter().filter(|spec| spec.is_projection() && spec.layer().is_some());
+        in_layers.filter(|spec| spec.stored.scheme().is_none()).count()
+    };
+    let cases = [
+        ("lm_head", 0),
+        ("down_proj", 16),
+        ("mlp", 3 * 16),
+        ("mlp.gate", 0),
+        ("model.layers.1", 7),
+        ("model.layers.1.mlp", 3),
+        (r"model\.layers\.1\d\.self_attn", 4 * 6),
+    ];
+    for (skipped, count) in cases {
+        assert_eq!(floats("Llama-3.2-1B", skipped), count, "{skipped}");
+    }
+    assert_eq!(floats("gemma-3-27b-it", "language_model.model.layers.2.mlp"), 3);
+}
+
+#[test]
+fn a_plan_for_tightfit_says_when_it_cannot_run_the_model() {
+    let cannot_run = |model, runtime| plan_of(model, &json!({"runtime": runtime}), usize::MAX).unwrap().cannot_run;
+    assert!(cannot_run("Mixtral-8x7B-v0.1", "tightfit").unwrap().contains("mixtral"));
+    assert_eq!([cannot_run("Mixtral-8x7B-v0.1", "pytorch"), cannot_run("Llama-3.2-1B", "tightfit")], [None, None]);
+}
+
+#[test]
 fn a_bare_size_is_met_and_marked_approximate() {
     for (size, params) in [("1M", 1e6), ("135m", 135e6), ("1.5B", 1.5e9), ("7B", 7e9), ("405B", 405e9), ("2T", 2e12)] {
         let plan = plan_of(size, &json!({}), usize::MAX).unwrap();

@@ -1,12 +1,13 @@
 //! `cargo test -p tightfit-planner runtimes -- --nocapture` prints each error.
 
 use serde_json::{Value, json};
-use tightfit_planner::{Device, Verdict};
+use tightfit_planner::{Device, Outline, Planner, Verdict};
 use tightfit_testkit::{assert_error, fixture, read_json};
 
 use crate::{plan, plan_of, with};
 
-fn assert_within(share: f64, cases: &[(&str, Value, u64)]) {
+/// Checks that no plan is under its measured peak, or more than `share` over it.
+fn assert_bounds(share: f64, cases: &[(&str, Value, u64)]) {
     let error = |(model, job, measured): &(&str, Value, u64)| {
         let plan = plan_of(model, &with(job.clone(), json!({"runtime": "pytorch"})), usize::MAX).unwrap();
         let error = plan.peak_bytes as f64 / *measured as f64 - 1.0;
@@ -14,7 +15,7 @@ fn assert_within(share: f64, cases: &[(&str, Value, u64)]) {
         error
     };
     let errors: Vec<_> = cases.iter().map(error).collect();
-    assert!(!errors.is_empty() && errors.iter().all(|error| error.abs() <= share), "{errors:.3?}");
+    assert!(!errors.is_empty() && errors.iter().all(|error| (0.0..=share).contains(error)), "{errors:.3?}");
 }
 
 /// A job of IBM's fms-acceleration benchmarks.
@@ -26,10 +27,16 @@ fn benchmark(method: &str, batch_size: usize, changes: Value) -> Value {
 
 const MISTRAL: &str = "Mistral-7B-v0.1";
 const MIXTRAL: &str = "Mixtral-8x7B-v0.1";
+const LLAMA: &str = "Llama-2-70b";
+
+/// One of those jobs on two GPUs. TRL leaves out the upcast when it shards.
+fn sharded(method: &str, batch_size: usize) -> Value {
+    benchmark(method, batch_size, json!({"gpus": 2, "sharding": "fsdp", "no_upcast": true}))
+}
 
 /// From `scripts/benchmarks/refs/a100_80gb.csv` of foundation-model-stack/fms-acceleration, at 876e2ed6fc4e.
 #[test]
-fn pytorch_is_within_a_twentieth_of_peaks_on_a_real_gpu() {
+fn pytorch_bounds_peaks_on_a_real_gpu() {
     let cases = [
         (MISTRAL, benchmark("full", 4, json!({})), 72_434_837_504),
         (MISTRAL, benchmark("full", 8, json!({})), 72_435_230_720),
@@ -39,36 +46,92 @@ fn pytorch_is_within_a_twentieth_of_peaks_on_a_real_gpu() {
         (MISTRAL, benchmark("qlora", 4, json!({"no_upcast": true})), 16_373_838_336),
         (MIXTRAL, benchmark("qlora", 4, json!({"no_upcast": true})), 36_731_843_072),
     ];
-    assert_within(0.05, &cases);
+    assert_bounds(0.05, &cases);
 }
 
 /// From the same file at 04702cc5b9f0. Those runs also return their logits in f32, which the plan does not assume.
 #[test]
-fn fsdp_is_near_peaks_on_two_real_gpus() {
-    let sharded =
-        |method, batch_size| benchmark(method, batch_size, json!({"gpus": 2, "sharding": "fsdp", "no_upcast": true}));
+fn fsdp_bounds_peaks_on_two_real_gpus() {
     let cases = [
         (MISTRAL, sharded("full", 2), 36_762_859_520),
         (MISTRAL, sharded("lora", 4), 21_433_753_600),
         (MIXTRAL, sharded("lora", 4), 64_347_637_760),
         (MISTRAL, sharded("qlora", 4), 16_587_205_120),
         (MIXTRAL, sharded("qlora", 4), 29_384_115_200),
+        (LLAMA, sharded("qlora", 2), 46_524_471_808),
     ];
-    assert_within(0.10, &cases);
-    // A known miss, which the plan's notes warn of.
-    assert_within(0.25, &[("Llama-2-70b", sharded("qlora", 2), 46_524_471_808)]);
+    assert_bounds(0.10, &cases);
+}
+
+/// From the same file at 61078abb087d, which has an earlier transformers, and each job at two batch sizes.
+#[test]
+fn plans_bound_a_second_round_of_those_benchmarks() {
+    let no_upcast = |batch_size| benchmark("qlora", batch_size, json!({"no_upcast": true}));
+    let cases = [
+        (MISTRAL, benchmark("lora", 4, json!({})), 25_653_881_344),
+        (MISTRAL, benchmark("lora", 8, json!({})), 36_643_613_184),
+        (MISTRAL, benchmark("qlora", 4, json!({})), 20_556_796_416),
+        (MISTRAL, benchmark("qlora", 8, json!({})), 36_801_860_096),
+        (MIXTRAL, benchmark("qlora", 4, json!({})), 43_550_249_472),
+        (MIXTRAL, benchmark("qlora", 8, json!({})), 61_492_521_984),
+        (MISTRAL, no_upcast(4), 15_323_147_776),
+        (MISTRAL, no_upcast(8), 26_312_879_616),
+        (MIXTRAL, no_upcast(4), 36_218_023_424),
+        (MIXTRAL, no_upcast(8), 47_207_755_264),
+        (LLAMA, no_upcast(4), 68_126_422_016),
+        (MISTRAL, sharded("full", 2), 36_225_955_840),
+        (MISTRAL, sharded("full", 4), 36_226_152_448),
+        (MISTRAL, sharded("lora", 2), 15_245_549_568),
+        (MISTRAL, sharded("lora", 4), 22_161_170_432),
+        (MIXTRAL, sharded("lora", 2), 58_196_957_184),
+        (MIXTRAL, sharded("lora", 4), 65_592_615_936),
+        (MISTRAL, sharded("qlora", 2), 9_525_273_600),
+        (MISTRAL, sharded("qlora", 4), 16_171_410_432),
+        (MIXTRAL, sharded("qlora", 2), 21_766_241_792),
+        (MIXTRAL, sharded("qlora", 4), 28_882_755_584),
+        (LLAMA, sharded("qlora", 2), 46_685_328_896),
+    ];
+    assert_bounds(0.15, &cases);
 }
 
 #[test]
-fn pytorch_is_within_a_twentieth_of_its_own_tracker() {
+fn pytorch_bounds_its_own_tracker() {
     let rows = read_json(fixture("pytorch-tracker.json"));
     let rows = rows.as_array().unwrap().iter();
-    assert_within(
-        0.05,
-        &Vec::from_iter(
-            rows.map(|row| (row["model"].as_str().unwrap(), row["job"].clone(), row["peak_bytes"].as_u64().unwrap())),
-        ),
-    );
+    let cases: Vec<_> = rows
+        .map(|row| (row["model"].as_str().unwrap(), row["job"].clone(), row["peak_bytes"].as_u64().unwrap()))
+        .collect();
+    assert_bounds(0.05, &cases);
+}
+
+#[test]
+fn cards_from_before_ampere_are_planned_without_bf16_or_flash_attention() {
+    let on = |card: &str, model: &str, job: Value| {
+        let job = serde_json::from_value(with(job, json!({"runtime": "pytorch", "seq_len": 2048}))).unwrap();
+        Planner::new(&Outline::built_in(model).unwrap(), Device::find(card).unwrap().ceiling()).plan(&job)
+    };
+    let qlora = json!({"method": "qlora"});
+    let modern = on("rtx4060ti-16gb", "Llama-3.2-1B", qlora.clone()).unwrap();
+    assert!(modern.assumptions[0].contains("bfloat16") && modern.assumptions[0].contains("flash_attention_2"));
+    for card in ["gtx1080ti", "v100-16gb", "gtx1650", "gtx1660", "rtx2060-6gb", "rtx2080ti", "t4"] {
+        let plan = on(card, "Llama-3.2-1B", qlora.clone()).unwrap();
+        let advice = format!("{:?} {:?}", plan.assumptions, plan.remedies);
+        assert!(["torch.float16", "sdpa", "fp16=True"].iter().all(|word| advice.contains(word)), "{advice}");
+        assert!(["bfloat16", "bf16", "flash"].iter().all(|word| !advice.contains(word)), "{advice}");
+        assert!(plan.peak_bytes > modern.peak_bytes);
+    }
+    let full = on("t4", "Llama-3.2-1B", json!({"method": "full"})).unwrap();
+    assert_eq!(full.components.get("optimizer"), 8 * full.params);
+    assert!(on("t4", "gemma-2-2b", qlora).unwrap().assumptions[0].contains("eager"));
+    assert_error(on("t4", "Llama-3.2-1B", json!({"dtype": "bf16"})), &["--dtype", "Ampere"]);
+}
+
+#[test]
+fn a_budget_lowers_a_devices_ceiling_but_cannot_raise_it() {
+    let card = Device::find("gtx1650").unwrap().ceiling();
+    assert_eq!(card.clone().with_budget(8 << 30), card);
+    let lowered = card.clone().with_budget(1 << 30);
+    assert_eq!((lowered.bytes, lowered.hardware_bytes, lowered.predates_ampere), (1 << 30, Some(card.bytes), true));
 }
 
 #[test]
