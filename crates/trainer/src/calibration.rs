@@ -2,183 +2,242 @@
 //!
 //! Each projection is fitted on the inputs that the quantized model really gives it, to the outputs of the original
 //! model. It thereby also makes up for the errors of everything before it.
+//!
+//! The work alternates between running the data and solving for the weights, and each frees its memory for the other.
+
+mod footprint;
+mod streams;
+
+use std::ops::Range;
+use std::path::Path;
 
 use tightfit_model::Projection::{self, Down, Gate, Key, Query, QueryKeyValue, Up, Value};
 use tightfit_model::{Base, Checkpoint, LayerSlot, Slot, Storage, Tensor, TensorSpec, Weights};
-use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2};
+use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, s};
 use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
 use tightfit_transformer::{Batch, Capacity, Decoder, NO_TARGET};
 
 use crate::{Dataset, Error};
+pub(crate) use footprint::footprint;
+use streams::Streams;
 
-/// The projections that share an input, in the order in which inputs become ready.
-const STAGES: [&[Projection]; 4] = [&[Query, Key, Value, QueryKeyValue], &[Projection::Output], &[Gate, Up], &[Down]];
+/// Projections that share an input.
+type Stage = &'static [Projection];
+/// Attention or the MLP: the projections that read the residual stream, and then the one that adds to it.
+type Half = [Stage; 2];
+
+const HALVES: [Half; 2] = [[&[Query, Key, Value, QueryKeyValue], &[Projection::Output]], [&[Gate, Up], &[Down]]];
 /// Short rows are packed into passes of this many tokens.
 const PASS_TOKENS: usize = 512;
 /// How much of the earlier layers' error a projection makes up for. All of it fits the sample too closely.
 const CORRECTED_SHARE: f32 = 0.5;
 
 /// The same thing in the original model and in the quantized one.
-#[derive(Clone)]
 struct Both<T> {
     original: T,
     quantized: T,
 }
 
-/// Some rows, and their residual streams where the work has got to.
+/// Rows that run together.
 struct Pass {
-    batch: Batch,
-    streams: Both<Array2<f32>>,
+    rows: Range<usize>,
+    /// Their place among the tokens of all rows.
+    tokens: Range<usize>,
+}
+
+/// What the data says about one stage.
+struct Observed<'a> {
+    inputs: Calibration,
+    /// Each projection, with the change in its outputs that is wanted.
+    drifts: Vec<(&'a TensorSpec, Array2<f32>)>,
 }
 
 struct Calibrator<'a> {
     checkpoint: &'a Checkpoint,
-    quantizer: Quantizer,
-    decoder: Decoder<'a>,
-    scratch: Scratch,
+    data: &'a Dataset,
     passes: Vec<Pass>,
-    buffers: [Vec<f32>; 3],
+    capacity: Capacity,
+    quantizer: Quantizer,
+    scratch: Scratch,
+    streams: Streams,
 }
 
 type Done<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> + 'a;
 
-/// Hands `done` every projection, quantized.
-pub(crate) fn run(checkpoint: &Checkpoint, scheme: Scheme, data: &Dataset, done: &mut Done<'_>) -> Result<(), Error> {
-    let (architecture, batches) = (checkpoint.architecture(), batches(data)?);
-    let tokens = batches.iter().map(Batch::tokens).max().ok_or(Error::NoTargets)?;
-    let mut decoder = Decoder::new(architecture, Capacity::new(tokens, tokens, rayon::current_num_threads()))?;
-    let passes = embed(checkpoint, &mut decoder, batches)?;
+/// Hands `done` every projection, quantized. The residual streams wait in a temporary file in `folder`.
+pub(crate) fn run(
+    checkpoint: &Checkpoint,
+    scheme: Scheme,
+    data: &Dataset,
+    folder: &Path,
+    done: &mut Done<'_>,
+) -> Result<(), Error> {
+    let sizes = checkpoint.architecture().dimensions();
+    let passes = passes(data);
+    let capacity = capacity(&passes, rayon::current_num_threads())?;
     let mut calibrator = Calibrator {
         checkpoint,
-        quantizer: Quantizer::new(scheme),
-        decoder,
-        scratch: Scratch::default(),
+        data,
         passes,
-        buffers: Default::default(),
+        capacity,
+        quantizer: Quantizer::new(scheme),
+        scratch: Scratch::default(),
+        streams: Streams::new(folder, capacity.tokens(), sizes.hidden)?,
     };
-    for layer in 0..architecture.dimensions().layers {
-        let original = checkpoint.load_some(&Storage::default(), |spec| spec.layer() == Some(layer))?;
-        let mut weights = Both { quantized: original.clone(), original };
-        for stage in STAGES {
-            calibrator.quantize_stage(layer, stage, &mut weights, done)?;
-            if writes_to_stream(stage[0]) {
-                calibrator.advance((layer, stage[0]), &weights)?;
-            }
+    calibrator.embed()?;
+    for layer in 0..sizes.layers {
+        for half in HALVES {
+            calibrator.quantize_half(layer, half, done)?;
         }
     }
     Ok(())
 }
 
-/// A row for each token, in memory that is used again from pass to pass.
-fn matrix<'a>(buffer: &'a mut Vec<f32>, batch: &Batch, width: usize) -> ArrayViewMut2<'a, f32> {
-    buffer.resize(buffer.len().max(batch.tokens() * width), 0.0);
-    ArrayViewMut2::from_shape((batch.tokens(), width), buffer).expect("the buffer is this large")
-}
-
-fn writes_to_stream(projection: Projection) -> bool {
-    matches!(projection, Projection::Output | Down)
-}
-
 /// Packs rows into passes.
-fn batches(data: &Dataset) -> Result<Vec<Batch>, Error> {
-    let (mut batches, mut batch) = (Vec::new(), Batch::default());
+fn passes(data: &Dataset) -> Vec<Pass> {
+    let mut passes: Vec<Pass> = Vec::new();
     for row in 0..data.rows() {
-        batch.push_row(data.row(row)?.into_iter().map(|(id, _)| (id, NO_TARGET)));
-        if row + 1 == data.rows() || batch.tokens() + data.counts(row + 1).0 > PASS_TOKENS {
-            batches.push(std::mem::take(&mut batch));
-        }
-    }
-    Ok(batches)
-}
-
-/// Starts each batch's streams, reading only the embeddings that it uses.
-fn embed(checkpoint: &Checkpoint, decoder: &mut Decoder<'_>, batches: Vec<Batch>) -> Result<Vec<Pass>, Error> {
-    let mut tables = Base::tables(checkpoint)?;
-    let start = |batch| {
-        let stream = decoder.embed(&mut tables, &batch)?;
-        Ok(Pass { batch, streams: Both { quantized: stream.clone(), original: stream } })
-    };
-    batches.into_iter().map(start).collect()
-}
-
-impl Calibrator<'_> {
-    fn quantize_stage(
-        &mut self,
-        layer: usize,
-        stage: &[Projection],
-        weights: &mut Both<Weights>,
-        done: &mut Done<'_>,
-    ) -> Result<(), Error> {
-        let Self { checkpoint, quantizer, decoder, scratch, passes, buffers } = self;
-        let in_stage = |spec: &&TensorSpec| {
-            stage.iter().any(|&projection| spec.slot == Slot::Layer(layer, LayerSlot::Weight(projection)))
-        };
-        let specs = checkpoint.architecture().tensors().iter().filter(in_stage);
-        let mut drifts: Vec<_> = specs.map(|spec| (spec, Array2::zeros(spec.matrix_shape()))).collect();
-        let (first, place) = (drifts[0].0, (layer, stage[0]));
-        let named = |spec: &TensorSpec| {
-            let tensor = spec.name.clone();
-            move |cause| Error::Calibration { tensor, cause }
-        };
-
-        let mut calibration = Calibration::new(first.shape[1])?;
-        let [input, input_error, missing] = buffers;
-        for Pass { batch, streams } in passes.iter() {
-            let [mut input, mut input_error] =
-                [&mut *input, &mut *input_error].map(|buffer| matrix(buffer, batch, first.shape[1]));
-            decoder.projection_input(
-                &mut &weights.original,
-                place,
-                (batch, streams.original.view()),
-                input_error.view_mut(),
-            )?;
-            decoder.projection_input(
-                &mut &weights.quantized,
-                place,
-                (batch, streams.quantized.view()),
-                input.view_mut(),
-            )?;
-            input_error -= &input;
-            calibration.observe(input.view(), scratch).map_err(named(first))?;
-            for (spec, drift) in &mut drifts {
-                let (mut missing, weight) = (matrix(missing, batch, spec.shape[0]), weights.original.get(spec.slot));
-                let from_input = Product::new(input_error.view(), weight.expect("the layer is loaded").matrix().t());
-                matmul(&[from_input], Output::Set(missing.view_mut()), scratch)?;
-                // Through a norm, an output cannot make up for the stream's error.
-                if writes_to_stream(stage[0]) && !checkpoint.architecture().dimensions().has_output_norms {
-                    missing += &streams.original;
-                    missing -= &streams.quantized;
-                }
-                matmul(
-                    &[Product::new(missing.t(), input.view()).scaled(CORRECTED_SHARE)],
-                    Output::Add(drift.view_mut()),
-                    scratch,
-                )?;
+        let (length, _) = data.counts(row);
+        match passes.last_mut() {
+            Some(pass) if pass.tokens.len() + length <= PASS_TOKENS => {
+                pass.rows.end += 1;
+                pass.tokens.end += length;
+            }
+            last => {
+                let start = last.map_or(0, |pass| pass.tokens.end);
+                passes.push(Pass { rows: row..row + 1, tokens: start..start + length });
             }
         }
-        for (spec, drift) in drifts {
-            let packed = quantizer.pack_calibrated(
-                checkpoint.read_dense(spec)?.view(),
-                &calibration,
-                Some(drift.view()),
-                scratch,
-            );
-            let packed = packed.map_err(named(spec))?;
-            done(spec, &packed)?;
-            weights.quantized.insert(spec.slot, Tensor::Packed(packed.into()));
+    }
+    passes
+}
+
+fn capacity(passes: &[Pass], threads: usize) -> Result<Capacity, Error> {
+    let tokens = passes.iter().map(|pass| pass.tokens.len()).max().ok_or(Error::NoTargets)?;
+    Ok(Capacity::new(tokens, tokens, threads))
+}
+
+impl Pass {
+    fn batch(&self, data: &Dataset) -> Result<Batch, Error> {
+        let mut batch = Batch::with_capacity(self.tokens.len());
+        for row in self.rows.clone() {
+            batch.push_row(data.row(row)?.into_iter().map(|(id, _)| (id, NO_TARGET)));
+        }
+        Ok(batch)
+    }
+
+    /// A row for each of its tokens, in a buffer that has room for the largest pass.
+    fn rows_of<'b>(&self, buffer: &'b mut Array2<f32>) -> ArrayViewMut2<'b, f32> {
+        buffer.slice_mut(s![..self.tokens.len(), ..])
+    }
+}
+
+fn is_in(stage: Stage, layer: usize, spec: &TensorSpec) -> bool {
+    stage.iter().any(|&projection| spec.slot == Slot::Layer(layer, LayerSlot::Weight(projection)))
+}
+
+/// Whether it is one of the layer's norms or biases, which both models share.
+fn is_vector_of(layer: usize, spec: &TensorSpec) -> bool {
+    spec.layer() == Some(layer) && !spec.is_projection()
+}
+
+fn naming(spec: &TensorSpec) -> impl FnOnce(tightfit_quant_core::Error) -> Error {
+    |cause| Error::Calibration { tensor: spec.name.clone(), cause }
+}
+
+impl<'a> Calibrator<'a> {
+    /// Starts the streams, reading only the embeddings that the data uses.
+    fn embed(&mut self) -> Result<(), Error> {
+        let mut decoder = Decoder::new(self.checkpoint.architecture(), self.capacity)?;
+        let mut tables = Base::tables(self.checkpoint)?;
+        for pass in &self.passes {
+            let embedded = decoder.embed(&mut tables, &pass.batch(self.data)?)?;
+            self.streams.write(pass, Both { original: embedded.view(), quantized: embedded.view() })?;
         }
         Ok(())
     }
 
-    fn advance(&mut self, place: (usize, Projection), weights: &Both<Weights>) -> Result<(), Error> {
-        for Pass { batch, streams } in &mut self.passes {
-            for (mut weights, stream) in
-                [(&weights.original, &mut streams.original), (&weights.quantized, &mut streams.quantized)]
-            {
-                let mut before = matrix(&mut self.buffers[0], batch, stream.ncols());
-                before.assign(stream);
-                self.decoder.advance(&mut weights, place, (batch, before.view()), stream.view_mut())?;
+    fn quantize_half(&mut self, layer: usize, half: Half, done: &mut Done<'_>) -> Result<(), Error> {
+        let mut quantized = self.checkpoint.load_some(&Storage::default(), |spec| is_vector_of(layer, spec))?;
+        for last in 0..half.len() {
+            let Observed { inputs, drifts } = self.observe(layer, &half[..=last], &quantized)?;
+            for (spec, drift) in drifts {
+                let weight = self.checkpoint.read_dense(spec)?;
+                let packed =
+                    self.quantizer.pack_calibrated(weight.view(), &inputs, Some(drift.view()), &mut self.scratch);
+                let packed = packed.map_err(naming(spec))?;
+                done(spec, &packed)?;
+                quantized.insert(spec.slot, Tensor::Packed(packed.into()));
             }
+        }
+        self.advance(layer, half, &quantized)
+    }
+
+    /// The original weights that running these stages takes.
+    fn load_original(&self, layer: usize, stages: &[Stage]) -> Result<Weights, Error> {
+        let is_needed =
+            |spec: &TensorSpec| is_vector_of(layer, spec) || stages.iter().any(|stage| is_in(stage, layer, spec));
+        Ok(self.checkpoint.load_some(&Storage::default(), is_needed)?)
+    }
+
+    /// Runs the data through both models, up to the last of a half's `stages`.
+    fn observe(&mut self, layer: usize, stages: &[Stage], mut quantized: &Weights) -> Result<Observed<'a>, Error> {
+        let architecture = self.checkpoint.architecture();
+        let stage = stages[stages.len() - 1];
+        let place = (layer, stage[0]);
+        // Through a norm, an output cannot make up for the stream's error.
+        let corrects_stream =
+            matches!(stage[0], Projection::Output | Down) && !architecture.dimensions().has_output_norms;
+        let specs: Vec<_> = architecture.tensors().iter().filter(|spec| is_in(stage, layer, spec)).collect();
+        let mut drifts: Vec<_> = specs.iter().map(|&spec| (spec, Array2::zeros(spec.matrix_shape()))).collect();
+        let mut inputs = Calibration::new(specs[0].shape[1])?;
+
+        let mut original = &self.load_original(layer, stages)?;
+        let mut decoder = Decoder::new(architecture, self.capacity)?;
+        let buffer = |width| Array2::zeros((self.capacity.tokens(), width));
+        let mut input = buffer(specs[0].shape[1]);
+        let mut input_error = buffer(specs[0].shape[1]);
+        for pass in &self.passes {
+            let batch = pass.batch(self.data)?;
+            let streams = self.streams.read(pass)?;
+            let mut input = pass.rows_of(&mut input);
+            let mut input_error = pass.rows_of(&mut input_error);
+            decoder.projection_input(&mut original, place, (&batch, streams.original), input_error.view_mut())?;
+            decoder.projection_input(&mut quantized, place, (&batch, streams.quantized), input.view_mut())?;
+            input_error -= &input;
+            inputs.observe(input.view(), &mut self.scratch).map_err(naming(specs[0]))?;
+            for (spec, drift) in &mut drifts {
+                let weight = original.get(spec.slot).expect("the stage is loaded").matrix();
+                let mut missing = Array2::zeros((batch.tokens(), spec.shape[0]));
+                let from_input = Product::new(input_error.view(), weight.t());
+                matmul(&[from_input], Output::Set(missing.view_mut()), &mut self.scratch)?;
+                if corrects_stream {
+                    missing += &streams.original;
+                    missing -= &streams.quantized;
+                }
+                let wanted = Product::new(missing.t(), input.view()).scaled(CORRECTED_SHARE);
+                matmul(&[wanted], Output::Add(drift.view_mut()), &mut self.scratch)?;
+            }
+        }
+        Ok(Observed { inputs, drifts })
+    }
+
+    /// Takes both streams through a half that has been quantized.
+    fn advance(&mut self, layer: usize, half: Half, mut quantized: &Weights) -> Result<(), Error> {
+        let architecture = self.checkpoint.architecture();
+        let place = (layer, half[0][0]);
+        let mut original = &self.load_original(layer, &half)?;
+        let mut decoder = Decoder::new(architecture, self.capacity)?;
+        let buffer = || Array2::zeros((self.capacity.tokens(), architecture.dimensions().hidden));
+        let mut after = Both { original: buffer(), quantized: buffer() };
+        for pass in &self.passes {
+            let batch = pass.batch(self.data)?;
+            let before = self.streams.read(pass)?;
+            let mut after =
+                Both { original: pass.rows_of(&mut after.original), quantized: pass.rows_of(&mut after.quantized) };
+            decoder.advance(&mut original, place, (&batch, before.original), after.original.view_mut())?;
+            decoder.advance(&mut quantized, place, (&batch, before.quantized), after.quantized.view_mut())?;
+            self.streams.write(pass, Both { original: after.original.view(), quantized: after.quantized.view() })?;
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ pub use error::{Error, Place};
 pub use evaluation::Evaluation;
 pub use order::Curriculum;
 pub use peers::Peers;
-pub use quantize::{QuantizedTensor, quantize};
+pub use quantize::{QuantizeFootprint, QuantizedTensor, quantize};
 pub use record::Record;
 pub use saved_run::SavedRun;
 pub use settings::{Length, Schedule, Settings};

@@ -2,10 +2,53 @@
 
 use std::path::Path;
 
-use tightfit_model::{Checkpoint, CheckpointWriter, Storage, TensorSpec};
-use tightfit_quant_core::{Deviation, Format, PackedTensor, Scheme};
+use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Storage, TensorSpec};
+use tightfit_quant_core::{Deviation, Format, PackedTensor, Part, Scheme};
 
 use crate::{Dataset, Error, calibration};
+
+/// Bounds what describes one tensor in the headers that are read and written, where it may be six tensors.
+const DESCRIPTION_BYTES: usize = 4096;
+/// Bounds file buffers and the thread pool's queues.
+const FIXED_BYTES: usize = 64 << 10;
+
+/// What [`quantize`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QuantizeFootprint {
+    /// The most heap bytes that it holds at once, with the open checkpoint and without the data.
+    pub memory_bytes: usize,
+    /// The bytes of calibration's temporary file.
+    pub disk_bytes: usize,
+}
+
+impl QuantizeFootprint {
+    /// For quantizing a model of this architecture to `scheme`, on `threads` threads and calibrated on any `data`.
+    ///
+    /// # Errors
+    ///
+    /// If the scheme does not suit the model's shapes, or the data has no rows.
+    pub fn new(
+        architecture: &Architecture,
+        scheme: Scheme,
+        data: Option<&Dataset>,
+        threads: usize,
+    ) -> Result<Self, Error> {
+        let storage = Storage::new(Some(scheme), None);
+        let mut working = CheckpointWriter::WORKING_BYTES;
+        for spec in architecture.tensors().iter().filter(|spec| spec.is_projection()) {
+            // Writing INT8 converts the scales, in a copy.
+            let writing = Format::from(scheme).part_bytes(&spec.shape, Part::Scales)?;
+            working = working.max(storage.footprint(spec)? + storage.working_bytes(spec)?.max(writing));
+        }
+        let (calibrating, disk_bytes) = match data {
+            Some(data) => calibration::footprint(architecture, scheme, data, threads)?,
+            None => (0, 0),
+        };
+        let bookkeeping = DESCRIPTION_BYTES * architecture.tensors().len() + FIXED_BYTES;
+        Ok(Self { memory_bytes: bookkeeping + working.max(calibrating), disk_bytes })
+    }
+}
 
 /// What became of one tensor.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +67,12 @@ pub struct QuantizedTensor {
 }
 
 /// Writes `checkpoint` to `folder` with its projections in `scheme` and its other tensors in `floats`, or as stored.
-/// It holds one tensor at a time or, to calibrate on `data`, one layer. `progress` is told of each tensor.
+/// It holds one tensor at a time or, to calibrate on `data`, half a layer: see [`QuantizeFootprint`]. `progress` is told
+/// of each tensor.
+///
+/// # Errors
+///
+/// If the model is quantized already or has a value that is not finite, or a file cannot be read or written.
 pub fn quantize(
     checkpoint: &Checkpoint,
     (scheme, floats): (Scheme, Option<Format>),
@@ -56,7 +104,7 @@ pub fn quantize(
         report(spec, tensor.bytes(), Some(tensor.deviation_with(|start, out| values.read(start, out))?))
     };
     match data {
-        Some(data) => calibration::run(checkpoint, scheme, data, &mut write)?,
+        Some(data) => calibration::run(checkpoint, scheme, data, folder, &mut write)?,
         None => {
             let mut projections = specs.iter().filter(|spec| spec.is_projection());
             projections.try_for_each(|spec| write(spec, &checkpoint.read_packed(spec, scheme.into())?))?;

@@ -1,6 +1,7 @@
 //! Whole runs against their plans: once as the command, for the process's peak, and once here, for the heap's.
 
 mod heap;
+mod quantizing;
 
 use std::process::Command;
 
@@ -114,12 +115,10 @@ pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Resul
                 if case.starts_with("stored") { "packed" } else { "model" },
                 if flags.contains("full") { "whole" } else { "out" },
             );
-            measure(
-                case,
-                &format!(
-                    "train {base} --data rows.jsonl --eval-data tiny.jsonl --steps 2 --out {out} --overwrite {flags}"
-                ),
-            )?;
+            // A second data file would add to the first, instead of replacing it.
+            let data = if flags.contains("--data") { "" } else { " --data rows.jsonl" };
+            let held_out = if flags.contains("--eval-data") { "" } else { " --eval-data tiny.jsonl" };
+            measure(case, &format!("train {base}{data}{held_out} --steps 2 --out {out} --overwrite {flags}"))?;
             if *cases == KINDS && out == "out" {
                 measure(
                     "  generating with it",
@@ -127,6 +126,9 @@ pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Resul
                 )?;
                 measure("  merging it", "export model --adapter out --out merged --overwrite")?;
             }
+        }
+        if *cases == KINDS {
+            rows.extend(quantizing::measure(allocator, folder, model, &tightfit)?);
         }
     }
     Ok(rows)
