@@ -7,7 +7,7 @@ use clap::Args;
 use tightfit_planner::Job;
 
 use super::HubOptions;
-use super::job::{BaseOptions, Threads};
+use super::job::{BaseOptions, Threads, size};
 use super::reading::ReadingOptions;
 
 #[derive(Args)]
@@ -20,6 +20,9 @@ pub struct QuantizeOptions {
     /// Write into --out even if it is not empty
     #[arg(long)]
     pub overwrite: bool,
+    /// The most memory for the whole process, such as 4GB or 4GiB [default: what this machine has free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub budget: Option<usize>,
     /// Choose codes and scales to keep the model's outputs close on this data
     #[arg(long, value_name = "FILE")]
     pub calibrate: Option<PathBuf>,

@@ -1,8 +1,14 @@
+//! `tightfit plan`.
+
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
+use tightfit_model::CONFIG_FILE;
 use tightfit_planner::{Ceiling, Device, Job, Outline, Plan, Planner, Runtime, Task, Verdict};
 
 use crate::args::PlanOptions;
+use crate::source::Source;
 use crate::terminal::{bytes, count, print};
 use crate::{Refusal, process, report, source};
 
@@ -23,7 +29,8 @@ pub fn run(options: &PlanOptions, host_bytes: usize, json: bool) -> Result<()> {
     }
     let mut planner = Planner::new(&outline, ceiling(options, device.as_ref(), runtime)?);
     if runtime == Runtime::Tightfit {
-        planner = process::before_start(planner, jobs[0].threads, host_bytes);
+        let folder = folder_at_hand(model, options.hub.revision.as_deref())?;
+        planner = process::before_start(planner, &outline, folder.as_deref(), jobs[0].threads, host_bytes);
     }
     let plan = planner.plan(&jobs[0])?;
     let grid =
@@ -42,12 +49,27 @@ pub fn run(options: &PlanOptions, host_bytes: usize, json: bool) -> Result<()> {
     if grid.iter().any(|cell| cell.verdict != Verdict::WontFit) { Ok(()) } else { Ok(report::require_fit(&plan)?) }
 }
 
+/// Where the model's other files are, if any are on this machine. A built-in name or a size has none.
+fn folder_at_hand(model: &str, revision: Option<&str>) -> Result<Option<PathBuf>> {
+    let path = Path::new(model);
+    if path.is_file() {
+        return Ok(if path.ends_with(CONFIG_FILE) { path.parent().map(PathBuf::from) } else { None });
+    }
+    if path.is_dir() {
+        return Ok(Some(path.into()));
+    }
+    if Outline::parse(model)?.is_some() {
+        return Ok(None);
+    }
+    Ok(Some(Source::resolve(model, revision)?.folder()?.into()))
+}
+
 fn cell_json(plan: &Plan) -> Value {
-    let Plan { job, peak_bytes, verdict, trainable_params, tactics, .. } = plan;
+    let Plan { job, peak_bytes, reserve_bytes, verdict, trainable_params, tactics, .. } = plan;
     json!({
         "rank": job.rank, "seq_len": job.seq_len, "micro_batch": job.micro_batch, "method": job.method,
         "quant": job.quantization.quant, "tactics": tactics, "trainable_params": trainable_params,
-        "peak_bytes": peak_bytes, "verdict": verdict,
+        "peak_bytes": peak_bytes, "reserve_bytes": reserve_bytes, "verdict": verdict,
     })
 }
 
@@ -70,17 +92,23 @@ fn runtime(options: &PlanOptions, device: Option<&Device>) -> Result<Runtime, Re
 }
 
 fn ceiling(options: &PlanOptions, device: Option<&Device>, runtime: Runtime) -> Result<Ceiling> {
-    match (options.job.resources.budget, device) {
-        (None, Some(device)) => Ok(device.ceiling()),
-        (None, None) if runtime == Runtime::Pytorch => Ceiling::this_machines_gpus(options.gpus).map_or_else(
-            || {
-                let mut ceiling = super::ceiling(None)?;
-                ceiling.source += ", as no NVIDIA GPU was found; name one with --device";
-                Ok(ceiling)
-            },
-            Ok,
-        ),
-        (budget, _) => super::ceiling(budget),
+    let budget = options.job.resources.budget;
+    match (device, budget) {
+        (Some(device), Some(budget)) => Ok(device.ceiling().with_budget(budget)),
+        (Some(device), None) => Ok(device.ceiling()),
+        (None, None) if runtime == Runtime::Pytorch => {
+            if let Some(ceiling) = Ceiling::this_machines_gpus(options.gpus) {
+                return Ok(ceiling);
+            }
+            let mut ceiling = super::ceiling(None)?;
+            ceiling.source += ", as no NVIDIA GPU was found";
+            if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() {
+                ceiling.source += " among CUDA_VISIBLE_DEVICES";
+            }
+            ceiling.source += "; name one with --device";
+            Ok(ceiling)
+        }
+        (None, _) => super::ceiling(budget),
     }
 }
 

@@ -2,15 +2,15 @@
 
 use tightfit_planner::{Plan, Runtime, Tactics, Task};
 
-use crate::terminal::{bytes, count};
+use crate::terminal::{bytes, counted};
 
 pub fn comparisons_text(plan: &Plan, grid: &[Plan]) -> String {
-    let mut lines = vec!["\nSide by side:".to_owned()];
+    let mut lines = vec![format!("\nSide by side{}:", super::reserve_remark(plan))];
     for other in &plan.methods {
         let is_own_choice = plan.job.runtime == Runtime::Tightfit && other.tactics != Tactics::default();
         let tactics = if is_own_choice { other.tactics.to_string() } else { String::new() };
         let line =
-            format!("  {:<14}{:>10}  {:<12}  {tactics}", other.description, bytes(other.peak_bytes), other.verdict);
+            format!("  {:<14}{:>10}  {:<12}  {tactics}", other.description, bytes(other.needed_bytes()), other.verdict);
         lines.push(line.trim_end().into());
     }
     if let Some(saving) = plan.saving_against_full.filter(|&saving| saving > 0.0) {
@@ -24,7 +24,12 @@ pub fn comparisons_text(plan: &Plan, grid: &[Plan]) -> String {
     }
     lines.extend(grid_lines(grid));
     if (plan.job.runtime, plan.job.task) == (Runtime::Tightfit, Task::Train) {
-        lines.push("\nThis is for rows of full length. Your data adds 32 bytes a row, and up to 4 MiB.".into());
+        lines
+            .push("\nThis is for rows of full length, and longer rows need more. Unless it is given --seq-len,".into());
+        lines.push(
+            "train keeps every row whole, so plan with the length of your longest, which tightfit data shows.".into(),
+        );
+        lines.push("Your data adds 32 bytes a row, and up to 4 MiB.".into());
     }
     lines.join("\n")
 }
@@ -44,13 +49,18 @@ fn grid_lines(grid: &[Plan]) -> Vec<String> {
         if lines.is_empty() {
             lines.push(format!(
                 "\n  rank  micro-batch{}",
-                cells(&|cell| format!("{:>9} tokens", count(cell.job.seq_len)))
+                cells(&|cell| format!("{:>16}", counted(cell.job.seq_len, "token")))
             ));
         }
         let (rank, rows) = (line[0].job.rank, line[0].job.micro_batch.unwrap_or(1));
         lines.push(format!(
             "{rank:>6}  {rows:>11}{}",
-            cells(&|cell| format!("{:>9} {}{}", bytes(cell.peak_bytes), cell.verdict, base(cell).unwrap_or_default()))
+            cells(&|cell| format!(
+                "{:>9} {}{}",
+                bytes(cell.needed_bytes()),
+                cell.verdict,
+                base(cell).unwrap_or_default()
+            ))
         ));
     }
     lines.iter().map(|line| line.trim_end().into()).collect()

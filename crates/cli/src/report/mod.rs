@@ -4,10 +4,10 @@ mod accuracy;
 mod comparisons;
 
 use serde_json::{Value, json};
-use tightfit_planner::{Job, Method, Outline, Plan, Runtime, Task, Verdict};
+use tightfit_planner::{Ceiling, Job, Method, Outline, Plan, Runtime, Task, Verdict};
 
-use crate::terminal::{bytes, count};
-use crate::{Refusal, WILL_NOT_FIT};
+use crate::terminal::{bytes, count, counted};
+use crate::{Refusal, process};
 pub use accuracy::accuracy_text;
 pub use comparisons::comparisons_text;
 
@@ -44,23 +44,40 @@ fn job_lines(model: &str, outline: &Outline, plan: &Plan) -> Vec<String> {
             format!("Trained    {trained}: {} parameters", count(plan.trainable_params)),
             format!("Optimizer  {}{}", job.optimizer(), if plan.packed_moments_share > 0.0 { &packed } else { "" }),
             format!(
-                "Batches    batch size {}, micro-batch {rows} (up to {} tokens), rows of up to {} tokens",
+                "Batches    batch size {}, micro-batch {rows} (up to {}), rows of up to {}",
                 job.batch_size(),
-                count(plan.shape.tokens),
-                count(job.seq_len)
+                counted(plan.shape.tokens, "token"),
+                counted(job.seq_len, "token")
             ),
         ]);
     } else {
         let batch = if job.task == Task::Inference { format!("batch size {rows}, ") } else { String::new() };
         lines.push(format!(
-            "Job        {}: {batch}{} tokens, weights in {}",
+            "Job        {}: {batch}{}, weights in {}",
             job.task,
-            count(job.seq_len),
+            counted(job.seq_len, "token"),
             plan.base_format
         ));
     }
     lines.push(format!("Runtime    {}: {}", job.runtime, plan.tactics));
     lines
+}
+
+fn verdict_text(plan: &Plan) -> String {
+    let ceiling = &plan.ceiling;
+    let memory =
+        format!("{}: {} of {} ({})", plan.verdict, bytes(plan.needed_bytes()), bytes(ceiling.bytes), ceiling.source);
+    let Some(reason) = &plan.cannot_run else { return format!("\nVerdict    {memory}") };
+    let verb = if plan.job.task == Task::Train { "train" } else { "run" };
+    format!(
+        "\nVerdict    tightfit cannot {verb} this model: {reason}.\n           To plan it for another runtime, add \
+         --runtime pytorch or --runtime mlx.\n           By memory alone: {memory}"
+    )
+}
+
+/// Says so if the figures under a heading include the reserve, as a verdict does.
+fn reserve_remark(plan: &Plan) -> &'static str {
+    if plan.reserve_bytes > 0 { " (with the reserve)" } else { "" }
 }
 
 pub fn plan_text(model: &str, outline: &Outline, plan: &Plan) -> String {
@@ -79,16 +96,21 @@ pub fn plan_text(model: &str, outline: &Outline, plan: &Plan) -> String {
             "for the device's context and allocator; the verdict includes it",
         ));
     }
-    let (needed, ceiling) = (bytes(plan.peak_bytes + plan.reserve_bytes), &plan.ceiling);
-    lines.push(format!("\nVerdict    {}: {needed} of {} ({})", plan.verdict, bytes(ceiling.bytes), ceiling.source));
+    lines.push(verdict_text(plan));
 
     let mut section = |title: &str, items: Vec<String>| {
         lines.extend((!items.is_empty()).then(|| format!("\n{title}\n  {}", items.join("\n  "))));
     };
     let remedies = plan.remedies.iter().map(|remedy| {
-        format!("{:>10}  {:<12}  {}  ({})", bytes(remedy.peak_bytes), remedy.verdict, remedy.flags, remedy.description)
+        format!(
+            "{:>10}  {:<12}  {}  ({})",
+            bytes(remedy.needed_bytes()),
+            remedy.verdict,
+            remedy.flags,
+            remedy.description
+        )
     });
-    section("To use less, least harmful first:", remedies.collect());
+    section(&format!("To use less, least harmful first{}:", reserve_remark(plan)), remedies.collect());
     section("This assumes:", plan.assumptions.clone());
     section("Notes:", plan.notes.clone());
     lines.join("\n")
@@ -105,18 +127,26 @@ pub fn require_fit(plan: &Plan) -> Result<(), Refusal> {
     if plan.verdict != Verdict::WontFit {
         return Ok(());
     }
-    let (needed, ceiling) = (plan.peak_bytes + plan.reserve_bytes, &plan.ceiling);
-    // The process's own share is read afresh in each run, and varies a little.
-    let margin = if plan.job.runtime == Runtime::Tightfit { 2 } else { 0 };
-    let budget = format!("The smallest budget that works is --budget {}MB", needed.div_ceil(1_000_000) + margin);
+    let variation = if plan.job.runtime == Runtime::Tightfit { process::VARIATION_BYTES } else { 0 };
     let mut fitting =
         plan.smallest_set.iter().chain(&plan.remedies).filter(|remedy| remedy.verdict != Verdict::WontFit);
     let advice = fitting.next().map_or("choose a smaller model".into(), |remedy| format!("add {}", remedy.flags));
-    let message = format!(
-        "the run needs {}, but may use {} ({}). {budget}; or {advice}",
-        bytes(needed),
-        bytes(ceiling.bytes),
-        ceiling.source
-    );
-    Err(Refusal { code: WILL_NOT_FIT, message })
+    Err(will_not_fit(plan.needed_bytes(), variation, &plan.ceiling, &advice))
+}
+
+/// The refusal of a run that needs `needed` bytes, or up to `variation` more the next time. `advice` is the other way out.
+pub fn will_not_fit(needed: usize, variation: usize, ceiling: &Ceiling, advice: &str) -> Refusal {
+    let remedy = match budget_for(needed + variation, ceiling) {
+        Some(budget) => format!("The smallest budget that works is {budget}; or {advice}"),
+        None => format!("Even the smallest budget that works is more than there is, so {advice}"),
+    };
+    let (needed, allowed) = (bytes(needed), bytes(ceiling.bytes));
+    Refusal::will_not_fit(format!("the run needs {needed}, but may use {allowed} ({}). {remedy}", ceiling.source))
+}
+
+/// The option that allows `needed` bytes, unless the hardware does not have them.
+pub fn budget_for(needed: usize, ceiling: &Ceiling) -> Option<String> {
+    let megabytes = needed.div_ceil(1_000_000);
+    let is_there = ceiling.hardware_bytes.is_none_or(|hardware| megabytes * 1_000_000 <= hardware);
+    is_there.then(|| format!("--budget {megabytes}MB"))
 }

@@ -1,6 +1,12 @@
 //! A budget is a promise about the process's peak RSS.
 
-use serde_json::Value;
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use serde_json::{Value, json};
+use tightfit_model::Architecture;
+use tightfit_quant_core::Random;
+use tightfit_store::{AtomicFile, Dtype, TensorInfo, TensorWriter};
 
 use crate::{Sandbox, number};
 
@@ -11,6 +17,12 @@ fn with_long_rows() -> Sandbox {
     let sandbox = Sandbox::new();
     std::fs::write(sandbox.path("long.txt"), "The quick brown fox jumps over the lazy dog. ".repeat(300)).unwrap();
     sandbox
+}
+
+/// The budget that a refusal names, in bytes.
+fn named_budget(refusal: &str) -> f64 {
+    let megabytes = refusal.rsplit("--budget ").next().unwrap().split("MB").next().unwrap();
+    megabytes.parse::<f64>().unwrap() * 1e6
 }
 
 #[test]
@@ -40,15 +52,120 @@ fn the_smallest_budget_that_is_named_works_and_changes_no_loss() {
     ];
     for (command, key) in commands {
         let refusal = sandbox.fails(&format!("{command} --budget 1MB"), 3, &["smallest budget"]).stderr;
-        let megabytes = refusal.rsplit("--budget ").next().unwrap().split("MB").next().unwrap();
-        let (free, tight) = (sandbox.json(&command), sandbox.json(&format!("{command} --budget {megabytes}MB")));
-        assert!(number(&tight["peak_rss_bytes"]) <= megabytes.parse::<f64>().unwrap() * 1e6, "{tight}");
+        let budget = named_budget(&refusal);
+        let (free, tight) = (sandbox.json(&command), sandbox.json(&format!("{command} --budget {budget}")));
+        assert!(number(&tight["peak_rss_bytes"]) <= budget, "{tight}");
         assert_eq!(tight[key], free[key]);
         assert_eq!(sandbox.json(&format!("{command} --streaming on"))[key], free[key]);
     }
-    let mut left: Vec<_> =
-        std::fs::read_dir(sandbox.path("out")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
-    left.sort();
-    let run = ["checkpoint.tightfit", "loss.svg", "metrics.jsonl", "tightfit.json", "train.toml"];
-    assert_eq!(left, [&["README.md", "adapter_config.json", "adapter_model.safetensors"][..], &run].concat());
+    // Streaming leaves none of its temporary files behind.
+    sandbox.json(&format!("{TRAIN} {JOB} --method qlora --out resident"));
+    let files = |folder| {
+        let entries = std::fs::read_dir(sandbox.path(folder)).unwrap();
+        entries.map(|entry| entry.unwrap().file_name()).collect::<BTreeSet<_>>()
+    };
+    assert_eq!(files("out"), files("resident"));
+}
+
+/// Writes the folder `made`: a Llama model of one layer, with small weights that differ.
+fn write_model(sandbox: &Sandbox, vocabulary: usize, hidden: usize, intermediate: usize) {
+    let config = json!({
+        "model_type": "llama", "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
+        "num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": true, "dtype": "float32",
+    });
+    tightfit_testkit::copy_fixture("llama", &sandbox.path("made"));
+    std::fs::write(sandbox.path("made/config.json"), config.to_string()).unwrap();
+    let architecture = Architecture::read(&sandbox.path("made/config.json")).unwrap();
+    let tensors = architecture.tensors().iter().map(|spec| TensorInfo::new(&spec.name, Dtype::F32, &spec.shape));
+    let file = AtomicFile::create(&sandbox.path("made/model.safetensors")).unwrap();
+    let mut writer = TensorWriter::new(file, tensors, &[]).unwrap();
+    let value = |at| (Random::new(1).uniform(at as u64) - 0.5) / 8.0;
+    let bytes: Vec<u8> = (0..architecture.parameters()).flat_map(|at| value(at).to_le_bytes()).collect();
+    writer.write_all(&bytes).unwrap();
+    writer.finish().unwrap().commit().unwrap();
+}
+
+/// Every word of up to four of fifteen letters: 54,240 tokens.
+fn words() -> Vec<String> {
+    let letters = || 'a'..='o';
+    let mut words: Vec<String> = letters().map(String::from).collect();
+    let mut next = 0;
+    while words[next].len() < 4 {
+        let stem = words[next].clone();
+        words.extend(letters().map(|letter| format!("{stem}{letter}")));
+        next += 1;
+    }
+    words
+}
+
+#[test]
+fn plans_and_refusals_allow_for_tokenizers_of_every_shape() {
+    let words = words();
+    let vocabulary: Value = words.iter().zip(0..).map(|(word, id)| (word.clone(), json!(id))).collect();
+    let pairs: Vec<_> = words.iter().flat_map(|word| (1..word.len().min(3)).map(|at| word.split_at(at))).collect();
+    let lines: Vec<_> = pairs.iter().map(|(left, right)| format!("{left} {right}")).collect();
+    let scored: Vec<_> = words.iter().map(|word| (word, -1.5)).collect();
+    let models = [
+        json!({"type": "BPE", "vocab": vocabulary, "merges": pairs}),
+        json!({"type": "BPE", "vocab": vocabulary, "merges": lines}),
+        json!({"vocab": vocabulary, "merges": lines}),
+        json!({"type": "Unigram", "unk_id": 0, "vocab": scored}),
+    ];
+    let sandbox = Sandbox::new();
+    write_model(&sandbox, words.len(), 16, 16);
+    std::fs::copy(sandbox.path("made/config.json"), sandbox.path("alone.json")).unwrap();
+    std::fs::write(sandbox.path("made/tokenizer_config.json"), r#"{"eos_token": "a"}"#).unwrap();
+    std::fs::write(sandbox.path("rows.txt"), "a bad cake on a hill").unwrap();
+    let planned = |model| number(&sandbox.json(&format!("plan {model} --threads 1"))["peak_bytes"]);
+    let eval = "eval made --data rows.txt --threads 1";
+
+    for (shape, model) in models.into_iter().enumerate() {
+        let tokenizer = json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model});
+        std::fs::write(sandbox.path("made/tokenizer.json"), tokenizer.to_string()).unwrap();
+        let used = number(&sandbox.json(eval)["peak_rss_bytes"]);
+        assert!(used <= planned("made") && used <= planned("alone.json"), "shape {shape} used {used}");
+
+        let refusal = sandbox.fails(&format!("{eval} --budget {}", used - 1e6), 3, &["tokenizer", "smallest budget"]);
+        let budget = named_budget(&refusal.stderr);
+        // A trie's nodes are bounded by the tokens' bytes, and these words share most of theirs.
+        let most = if model["type"] == "Unigram" { 3.0 * used } else { 1.1 * used + 10e6 };
+        assert!((used..=most).contains(&budget), "shape {shape} used {used}, and names {budget}");
+    }
+    let budget = named_budget(&sandbox.fails(&format!("{eval} --budget 1MB"), 3, &["smallest budget"]).stderr);
+    sandbox.json(&format!("{eval} --budget {budget}"));
+}
+
+#[test]
+fn quantize_keeps_to_the_budget_that_it_names_and_refuses_less() {
+    let sandbox = with_long_rows();
+    write_model(&sandbox, 300, 128, 2048);
+    let mut peaks = Vec::new();
+    for options in ["", "--calibrate long.txt --calibration-tokens 600"] {
+        let command = format!("quantize made --out small --threads 2 {options}");
+        let budget = named_budget(&sandbox.fails(&format!("{command} --budget 1MB"), 3, &["smallest budget"]).stderr);
+        assert!(!sandbox.path("small").exists());
+        let run = sandbox.json(&format!("{command} --budget {budget}"));
+        let (planned, used) = (number(&run["planned_peak_bytes"]), number(&run["peak_rss_bytes"]));
+        assert!(used <= planned && planned <= budget && planned <= 1.05 * used + 16e6, "{planned} for {used}");
+        std::fs::remove_dir_all(sandbox.path("small")).unwrap();
+        peaks.push(used);
+    }
+    let too_little = format!("quantize made --out small --threads 2 --calibrate long.txt --budget {}", peaks[1] - 1e6);
+    sandbox.fails(&too_little, 3, &["leave out --calibrate"]);
+}
+
+#[test]
+fn calibrations_memory_does_not_grow_with_its_tokens() {
+    let sandbox = with_long_rows();
+    std::fs::write(sandbox.path("long.txt"), "The quick brown fox jumps over the lazy dog. ".repeat(2000)).unwrap();
+    let peak = |tokens| {
+        let command = format!(
+            "quantize model --out small --overwrite --calibrate long.txt --seq-len 64 --calibration-tokens {tokens}"
+        );
+        let run = sandbox.json(&command);
+        (number(&run["calibration_tokens"]), number(&run["peak_rss_bytes"]))
+    };
+    let ((few, small_peak), (many, large_peak)) = (peak(512), peak(50_000));
+    // Both residual streams take 512 bytes for each of this model's tokens.
+    assert!(many - few > 40_000.0 && large_peak - small_peak < 128.0 * (many - few), "{small_peak}, {large_peak}");
 }

@@ -71,6 +71,37 @@ fn a_gpu_implies_pytorch_and_the_ceiling_is_named() {
 }
 
 #[test]
+fn advice_for_a_card_counts_the_reserve_and_stays_within_the_card() {
+    let sandbox = Sandbox::new();
+    let job = "plan Llama-3.2-1B --method qlora --device gtx1650-4gb";
+    let refused = sandbox.fails(job, 3, &["add --"]);
+    assert!(!refused.stderr.contains("--budget"), "{}", refused.stderr);
+    sandbox.fails(&format!("{job} --budget 80GB"), 3, &["gtx1650-4gb"]);
+    sandbox.fails("plan Llama-3.2-1B --method qlora --device a100-80gb --budget 2GB", 3, &["--budget"]);
+
+    let judged: Vec<_> =
+        refused.stdout.lines().filter(|line| line.starts_with("  ") && line.contains(" GB  ")).collect();
+    let gigabytes =
+        |line: &str| line.split(" GB  ").next().unwrap().rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+    let too_large: Vec<_> = judged.iter().filter(|line| line.contains("will not fit")).collect();
+    assert!(too_large.len() > 5 && too_large.iter().all(|line| gigabytes(line) >= 3.49), "{}", refused.stdout);
+    let plan: Value = serde_json::from_str(&sandbox.run(&format!("{job} --json")).stdout).unwrap();
+    for remedy in plan["remedies"].as_array().unwrap() {
+        let needed = number(&remedy["peak_bytes"]) + number(&remedy["reserve_bytes"]);
+        assert_eq!(remedy["verdict"] == "wont_fit", needed > number(&plan["ceiling"]["bytes"]), "{remedy}");
+    }
+}
+
+#[test]
+fn the_verdict_says_when_tightfit_cannot_train_the_family() {
+    let sandbox = Sandbox::new();
+    let job = "plan Mixtral-8x7B-v0.1 --budget 1000GB";
+    assert!(sandbox.run(job).stdout.contains("Verdict    tightfit cannot train this model"));
+    assert!(sandbox.json(job)["cannot_run"].as_str().unwrap().contains("mixtral"));
+    assert!(sandbox.json("plan model")["cannot_run"].is_null());
+}
+
+#[test]
 fn lists_give_a_grid_of_plans() {
     let (sandbox, lists) = (Sandbox::new(), "--rank 2,4 --seq-len 64,128,256 --micro-batch 1,8");
     let plan = sandbox.json(&format!("plan model {lists}"));

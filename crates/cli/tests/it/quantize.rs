@@ -88,8 +88,9 @@ fn calibration_brings_the_loss_closer_to_the_originals_at_any_thread_count() {
 #[test]
 fn nothing_is_overwritten_or_left_behind_by_a_failure() {
     let sandbox = Sandbox::new();
-    sandbox.fails("quantize model --out model", 1, &["--overwrite"]);
-    sandbox.fails("quantize model --out ./model/ --overwrite", 1, &["both the source and the output"]);
+    sandbox.json("quantize model --out taken");
+    sandbox.fails("quantize model --out taken", 1, &["--overwrite"]);
+    sandbox.fails("quantize model --out ./model/ --overwrite", 1, &["input"]);
     sandbox.fails("quantize model --out small --quant none", 2, &["--quant none"]);
     sandbox.fails("quantize model --out small --block-size 0", 2, &["block size of 0"]);
     let (path, name) = (sandbox.path("model/model.safetensors"), "model.layers.1.mlp.down_proj.weight");

@@ -1,6 +1,10 @@
+//! `tightfit quantize`.
+
+mod plan;
+
 use anyhow::Result;
 use serde_json::{Value, json};
-use tightfit_model::is_bitsandbytes_scheme;
+use tightfit_model::{Architecture, is_bitsandbytes_scheme};
 use tightfit_planner::{Format, Quant};
 use tightfit_trainer::{DataFiles, Dataset, QuantizedTensor, quantize};
 
@@ -9,25 +13,26 @@ use crate::inputs::Inputs;
 use crate::output::OutputFolder;
 use crate::process::Limits;
 use crate::source::Source;
-use crate::terminal::{self, bytes, count, print};
+use crate::terminal::{self, bytes, counted, print};
 use crate::{Refusal, process};
 
 pub fn run(options: &QuantizeOptions, json: bool) -> Result<()> {
     super::in_pool(options.threads.count(), || write(options, json))
 }
 
-fn calibration_data(options: &QuantizeOptions, source: &Source) -> Result<Option<Dataset>> {
+fn calibration_data(
+    options: &QuantizeOptions,
+    source: &Source,
+    architecture: &Architecture,
+    limits: Limits<'_>,
+) -> Result<Option<Dataset>> {
     let Some(path) = &options.calibrate else { return Ok(None) };
-    let architecture = source.architecture()?;
     let reading = options.reading.reading(Some(options.seq_len), options.reading.fields(None));
-    let ceiling = super::ceiling(None)?;
-    let limits = Limits { ceiling: &ceiling, threads: options.threads.count() };
-    let tokenizer = source.tokenizer(&architecture, None, &options.reading.prompting.prompting(None), limits)?;
+    let tokenizer = source.tokenizer(architecture, None, &options.reading.prompting.prompting(None), limits)?;
     let files = DataFiles::find(std::slice::from_ref(path))?;
-    let (data, _) = super::data::read_data(&files.training, (&tokenizer, &architecture), &reading, &ceiling)?;
-    let sample = data.sample(options.calibration_tokens.into())?;
-    note!("Calibrating on {} tokens in {} rows", count(sample.tokens()), count(sample.rows()));
-    Ok(Some(sample))
+    let (data, _) = super::data::read_data(&files.training, (&tokenizer, architecture), &reading, limits.ceiling)?;
+    drop(tokenizer);
+    Ok(Some(data.sample(options.calibration_tokens.into())?))
 }
 
 fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
@@ -37,8 +42,19 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
     let source = Source::resolve(&options.model, options.hub.revision.as_deref())?;
     let inputs = Inputs::default().with_model(source.folder()?).with_files(&options.calibrate);
     let out = OutputFolder::claim(&options.out, options.overwrite, &inputs)?;
-    let data = calibration_data(options, &source)?;
+    let ceiling = super::ceiling(options.budget)?;
+    let limits = Limits { ceiling: &ceiling, threads: options.threads.count() };
+    let architecture = source.architecture()?;
+    let data = calibration_data(options, &source, &architecture, limits)?;
+    // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
+    plan::fitting(&architecture, scheme, data.as_ref(), limits, json)?;
     let checkpoint = source.whole_checkpoint()?;
+    let plan = plan::fitting(checkpoint.architecture(), scheme, data.as_ref(), limits, json)?;
+    note!("Planned peak: {} of {} ({})", bytes(plan.peak_bytes), bytes(ceiling.bytes), ceiling.source);
+    if let Some(data) = &data {
+        let sample = format!("{} in {}", counted(data.tokens(), "token"), counted(data.rows(), "row"));
+        note!("Calibrating on {sample}, with {} of temporary space in the output folder", bytes(plan.disk_bytes));
+    }
 
     let total = checkpoint.architecture().tensors().iter().filter(|spec| spec.is_projection()).count();
     let (bar, mut tensors) = (terminal::progress_bar("Quantizing", total as u64, "{pos} of {len} tensors"), Vec::new());
@@ -79,13 +95,15 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
             "bytes_after": after,
             "bits_per_weight": bits_per_weight,
             "relative_error": mean_error,
+            "planned_peak_bytes": plan.peak_bytes,
             "peak_rss_bytes": process::peak_resident_bytes(),
+            "plan": plan,
             "tensors": Value::from_iter(packed.iter().map(row)),
         }));
     }
     print(format!(
-        "{} tensors in {format}, at {bits_per_weight:.3} bits a weight; the rest stay in floats",
-        packed.len()
+        "{} in {format}, at {bits_per_weight:.3} bits a weight; the rest stay in floats",
+        counted(packed.len(), "tensor")
     ))?;
     print(format!("Size: {} before, {} after", bytes(before), bytes(after)))?;
     if let Some((worst, error)) = packed.iter().max_by(|a, b| a.1.relative.total_cmp(&b.1.relative)) {
@@ -95,6 +113,9 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
             100.0 * error.relative,
             worst.name
         ))?;
+    }
+    if let Some(peak) = process::peak_resident_bytes() {
+        print(format!("Peak memory: {} planned, {} measured", bytes(plan.peak_bytes), bytes(peak)))?;
     }
     if data.is_some() {
         print("Calibration moves the weights further in order to move the outputs less: compare with `tightfit eval`")?;
