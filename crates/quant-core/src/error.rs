@@ -13,6 +13,8 @@ pub enum Error {
     BlockSize { size: usize, max: usize },
     #[error("the size of shape {shape:?} overflows")]
     ShapeOverflow { shape: Vec<usize> },
+    #[error("{bytes} bytes of memory cannot be allocated")]
+    OutOfMemory { bytes: usize },
     #[error("{name} is {value}, but must be {needed}")]
     Setting { name: &'static str, value: String, needed: &'static str },
     #[error("{reason}")]

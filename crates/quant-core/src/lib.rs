@@ -27,6 +27,8 @@ pub use format::{Code, Format, Grouping, Part, Scheme, Symmetry};
 pub use matmul::Worker;
 pub use matmul::{Matrix, Output, Product, Scratch, matmul};
 pub use observer::Observer;
+#[doc(hidden)]
+pub use pages::zero_matrix;
 pub use random::Random;
 pub use simd::Isa;
 pub use tensor::{Calibration, Deviation, PackedTensor, Quantizer};

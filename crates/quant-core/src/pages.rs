@@ -1,6 +1,30 @@
 //! Large zeroed buffers.
 
 use bytemuck::Zeroable;
+use ndarray::Array2;
+
+use crate::{Error, Format};
+
+/// `len` zeros, or an error where `vec!` would abort the process.
+pub(crate) fn zero_vec<T: Zeroable>(len: usize) -> Result<Vec<T>, Error> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })
+}
+
+/// A row-major matrix of zeros.
+///
+/// # Errors
+/// If its size overflows, or there is not enough memory.
+pub fn zero_matrix(rows: usize, columns: usize) -> Result<Array2<f32>, Error> {
+    Format::F32.footprint(&[rows, columns])?;
+    Ok(Array2::from_shape_vec((rows, columns), zero_vec(rows * columns)?).expect("one value for each position"))
+}
+
+/// As [`zeros`], or an error if there is not enough memory.
+pub(crate) fn try_zeros<T: Zeroable>(len: usize) -> Result<Vec<T>, Error> {
+    let mut buffer = zero_vec(len)?;
+    prefer_huge_pages(&mut buffer);
+    Ok(buffer)
+}
 
 /// `len` zeros. Filling a fresh buffer costs more in page faults than in arithmetic, so a large one asks for huge pages.
 pub(crate) fn zeros<T: Zeroable>(len: usize) -> Vec<T> {

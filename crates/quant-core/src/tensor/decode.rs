@@ -106,7 +106,7 @@ impl PackedTensor<'_> {
 
     /// The values from `start` to `end`, which fill less than a vector or lie in several groups.
     #[inline(never)]
-    fn decode_straddling(&self, scheme: Scheme, start: usize, end: usize) -> Line {
+    pub(super) fn decode_straddling(&self, scheme: Scheme, start: usize, end: usize) -> Line {
         let (codes, levels) = (self.part(Part::Codes), scheme.levels());
         let mut line = [0.0; LANES];
         for (at, value) in (start..end).zip(&mut line) {

@@ -4,6 +4,7 @@ mod calibration;
 mod decode;
 mod encode;
 mod measure;
+mod nesting;
 mod nibbles;
 mod quantizer;
 mod scales;
@@ -48,7 +49,11 @@ impl PackedTensor<'static> {
     pub fn blank(shape: &[usize], format: Format, map_bytes: usize) -> Result<Self, Error> {
         let layout = Layout::new(format, shape)?;
         let bytes = |part| if part == Part::NestedMap { map_bytes } else { layout.bytes(part) };
-        Ok(Self { shape: IxDyn(shape), layout, parts: Part::ALL.map(|part| crate::pages::zeros(bytes(part)).into()) })
+        let mut tensor = Self { shape: IxDyn(shape), layout, parts: Default::default() };
+        for part in Part::ALL {
+            tensor.parts[part as usize] = crate::pages::try_zeros(bytes(part))?.into();
+        }
+        Ok(tensor)
     }
 
     /// Every buffer, the codes first. What is written to them is not checked.

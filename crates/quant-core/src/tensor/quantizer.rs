@@ -7,7 +7,7 @@ use super::scales::ScaleTask;
 use super::{CHUNK, PackedTensor, TASK, position};
 use crate::format::Layout;
 use crate::simd::Simd;
-use crate::{Error, Format, Part, Scheme, dispatch, parallel};
+use crate::{Error, Format, Part, Scheme, Symmetry, dispatch, parallel};
 
 /// Packs values into a [`Format`].
 #[derive(Clone, Debug)]
@@ -101,6 +101,9 @@ impl Quantizer {
     }
 
     /// Packs any array or view, in row-major order.
+    ///
+    /// # Errors
+    /// If a value is not finite or too large for the format, the settings do not suit it, or there is not enough memory.
     pub fn pack<'v, D: Dimension>(&self, values: impl AsArray<'v, f32, D>) -> Result<PackedTensor<'static>, Error> {
         let values = values.into().into_dyn();
         self.pack_with(values.shape(), |start, out| {
@@ -111,6 +114,9 @@ impl Quantizer {
 
     /// Packs values that are never all in memory. `read(start, out)` fills `out` from row-major position `start`;
     /// it is called from several threads, and up to twice for each value.
+    ///
+    /// # Errors
+    /// As [`pack`](Self::pack), and those of `read`.
     pub fn pack_with<E: From<Error> + Send>(
         &self,
         shape: &[usize],
@@ -135,7 +141,7 @@ impl Quantizer {
 
         let mut stored = scheme.with_double_quant(false);
         tensor.layout.format = stored.into();
-        parallel::try_for_each(tensor.blank_scales(stored), |task| {
+        parallel::try_for_each(tensor.blank_scales(stored)?, |task| {
             let span = task.groups.start * layout.group_len..layout.len.min(task.groups.end * layout.group_len);
             let mut ranges = Ranges { quantizer: self, layout, at: span.start, open: None, task };
             let mut buffer = [0.0; CHUNK];
@@ -149,7 +155,7 @@ impl Quantizer {
         // Integer codes are rounded against the scales as they will be read. bitsandbytes rounds NF4 and FP4 against
         // the exact scales, and the codes must equal its own.
         if scheme.double_quant() && scheme.code().is_integer() {
-            tensor.nest_scales(scheme);
+            tensor.nest_scales(scheme)?;
             stored = scheme;
         }
         let codes = encode_chunks(layout, |start, values, out| {
@@ -159,7 +165,11 @@ impl Quantizer {
         })?;
         tensor.parts[Part::Codes as usize] = codes.into();
         if stored != scheme {
-            tensor.nest_scales(scheme);
+            tensor.nest_scales(scheme)?;
+        }
+        // Scales that share a second-level scale near the largest float cannot always be rounded down far enough.
+        if scheme.double_quant() && scheme.symmetry() == Symmetry::ZeroPoint {
+            tensor.validate()?;
         }
         Ok(tensor)
     }
@@ -219,12 +229,12 @@ fn feed_ranges<S: Simd>(s: S, ranges: &mut Ranges<'_>, mut values: &[f32]) {
 }
 
 /// Builds the codes by calling `encode(start, buffer, out)` for each chunk.
-pub(super) fn encode_chunks<E: Send>(
+pub(super) fn encode_chunks<E: From<Error> + Send>(
     layout: Layout,
     encode: impl Fn(usize, &mut [f32], &mut [u8]) -> Result<(), E> + Sync,
 ) -> Result<Vec<u8>, E> {
     let bits = layout.format.bits();
-    let mut codes = crate::pages::zeros(layout.bytes(Part::Codes));
+    let mut codes = crate::pages::try_zeros(layout.bytes(Part::Codes))?;
     parallel::try_for_each(codes.chunks_mut(TASK * bits / 8).enumerate(), |(task, codes)| {
         let mut buffer = [0.0; CHUNK];
         codes.chunks_mut(CHUNK * bits / 8).enumerate().try_for_each(|(chunk, out)| {

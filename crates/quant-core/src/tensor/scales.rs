@@ -9,6 +9,8 @@ use super::{PackedTensor, TASK, position};
 use crate::convert::first_not_finite;
 use crate::format::NESTED_BLOCK;
 use crate::levels::DYNAMIC_MAP;
+use crate::pages::zero_vec;
+use crate::simd::LANES;
 use crate::{Code, Error, Format, Part, Scheme, Symmetry};
 
 /// A group's values are `(level − zero) · scale + offset`.
@@ -63,6 +65,14 @@ fn bf16_at_least(value: f32) -> f32 {
     f32::from_bits((value.to_bits() + carry) & 0xFFFF_0000).min(bf16::MAX.to_f32())
 }
 
+/// The nearest bf16 at or below a positive `value`.
+fn bf16_at_most(value: f32) -> f32 {
+    f32::from_bits(value.to_bits() & 0xFFFF_0000)
+}
+
+/// The most that the top of an integer grid may reach. What is left to the largest float absorbs rounding errors.
+const LARGEST_LEVEL: f32 = f32::MAX * (1.0 - 8.0 * f32::EPSILON);
+
 impl Scheme {
     /// The levels of double-quantized scales, unless a tensor brings its own.
     #[doc(hidden)]
@@ -81,7 +91,7 @@ impl Scheme {
         }
     }
 
-    /// The group whose levels cover `low..=high`, as far as a scale within `limits` can.
+    /// The group whose levels cover `low..=high`, as far as a scale within `limits` can with every level finite.
     #[inline(always)]
     pub(super) fn fit(self, low: f32, high: f32, limits: (f32, f32)) -> Group {
         let top = self.level_range().1;
@@ -91,16 +101,23 @@ impl Scheme {
             scale.clamp(limits.0, limits.1)
         };
         match self.symmetry() {
-            Symmetry::Symmetric => Group { scale: step(low.abs().max(high.abs()).into()), zero: 0.0, offset: 0.0 },
+            Symmetry::Symmetric => {
+                let most = if self.code().is_integer() { LARGEST_LEVEL / top } else { f32::MAX };
+                Group { scale: step(low.abs().max(high.abs()).into()).min(most), zero: 0.0, offset: 0.0 }
+            }
             Symmetry::ZeroPoint => {
                 let (low, high) = (f64::from(low.min(0.0)), f64::from(high.max(0.0)));
                 // A share of the levels, not low / scale, so that a clamped scale clips both ends alike.
                 let zero = if low < 0.0 { (f64::from(top) * low / (low - high)).round_ties_even() } else { 0.0 };
-                Group { scale: step(high - low), zero: zero as f32, offset: 0.0 }
+                let zero = zero as f32;
+                let most = LARGEST_LEVEL / zero.max(top - zero);
+                Group { scale: step(high - low).min(most), zero, offset: 0.0 }
             }
             Symmetry::Affine => {
                 let offset = 0.0 - bf16_at_least(-low);
-                Group { scale: bf16_at_least(step(f64::from(high) - f64::from(offset))), zero: 0.0, offset }
+                let scale = bf16_at_least(step(f64::from(high) - f64::from(offset)));
+                let most = bf16_at_most(LARGEST_LEVEL / top - offset / top);
+                Group { scale: scale.min(most), zero: 0.0, offset }
             }
         }
     }
@@ -145,18 +162,19 @@ impl ScaleTask<'_> {
 
 impl PackedTensor<'_> {
     /// Allocates the scales and offsets, which are not yet double-quantized, and divides them into tasks.
-    pub(super) fn blank_scales(&mut self, scheme: Scheme) -> impl Iterator<Item = ScaleTask<'_>> + Send {
+    pub(super) fn blank_scales(&mut self, scheme: Scheme) -> Result<impl Iterator<Item = ScaleTask<'_>> + Send, Error> {
         let (layout, [_, scales, offsets, ..]) = (self.layout, &mut self.parts);
-        (*scales, *offsets) = (vec![0; layout.bytes(Part::Scales)].into(), vec![0; layout.bytes(Part::Offsets)].into());
+        *scales = zero_vec(layout.bytes(Part::Scales))?.into();
+        *offsets = zero_vec(layout.bytes(Part::Offsets))?.into();
         let (mut scales, mut offsets) = (scales.to_mut().as_mut_slice(), offsets.to_mut().as_mut_slice());
         let per_task = (TASK / layout.group_len).max(1);
-        (0..layout.groups).step_by(per_task).map(move |first| {
+        Ok((0..layout.groups).step_by(per_task).map(move |first| {
             let groups = first..layout.groups.min(first + per_task);
             let bytes = |part| ..layout.bytes(part) / layout.groups * groups.len();
             let scales = scales.split_off_mut(bytes(Part::Scales)).expect("sized by the layout");
             let offsets = offsets.split_off_mut(bytes(Part::Offsets)).expect("sized by the layout");
             ScaleTask { scheme, groups, scales, offsets }
-        })
+        }))
     }
 
     #[inline(always)]
@@ -164,7 +182,14 @@ impl PackedTensor<'_> {
         let (scales, offsets) = (self.part(Part::Scales), self.part(Part::Offsets));
         let zero = match scheme.symmetry() {
             Symmetry::Affine => {
-                return Group { scale: bf16_at(scales, index), zero: 0.0, offset: bf16_at(offsets, index) };
+                let scale = bf16_at(scales, index);
+                let offset = bf16_at(offsets, index);
+                // Levels from a huge negative offset up can span more than a float holds. From their zero they do not.
+                let spans_too_much = offset < 0.0 && scale.abs() > f32::MAX / scheme.level_range().1 / 2.0;
+                if spans_too_much {
+                    return Group { scale, zero: -offset / scale, offset: 0.0 };
+                }
+                return Group { scale, zero: 0.0, offset };
             }
             Symmetry::ZeroPoint => offsets[index].into(),
             Symmetry::Symmetric => 0.0,
@@ -188,7 +213,7 @@ impl PackedTensor<'_> {
         }
     }
 
-    /// Checks that every value decodes to something finite, short of overflow.
+    /// Checks that every value decodes to something finite.
     pub(super) fn validate(&self) -> Result<(), Error> {
         let Some(scheme) = self.format().scheme() else {
             let Some((index, value)) = first_not_finite(self.format(), self.part(Part::Codes)) else { return Ok(()) };
@@ -199,41 +224,35 @@ impl PackedTensor<'_> {
                 return Err(Error::PartValue { part, index });
             }
         }
+        // A signed code can hold one level less than is ever packed.
+        let highest = scheme.level_range().1;
+        let lowest = if scheme.symmetry() == Symmetry::Symmetric { -highest - 1.0 } else { 0.0 };
         for index in 0..self.layout.groups {
             let group = self.group(scheme, index);
             if !group.scale.is_finite() {
                 return Err(Error::PartValue { part: Part::Scales, index });
             }
-            if !group.offset.is_finite() || group.zero > scheme.level_range().1 {
+            let is_beyond_levels = scheme.symmetry() == Symmetry::ZeroPoint && group.zero > highest;
+            if !group.offset.is_finite() || !group.zero.is_finite() || is_beyond_levels {
                 return Err(Error::PartValue { part: Part::Offsets, index });
+            }
+            if ![lowest, highest].iter().all(|&level| group.value(level).is_finite()) {
+                self.check_values(scheme, index)?;
             }
         }
         Ok(())
     }
 
-    /// Quantizes f32 scales as bitsandbytes does: less their mean, in blocks of 256, to the nearest dynamic level.
-    pub(super) fn nest_scales(&mut self, scheme: Scheme) {
-        let (map, groups) = (&*DYNAMIC_MAP, self.layout.groups);
-        let plain = std::mem::take(&mut self.parts[Part::Scales as usize]);
-        let total: f64 = (0..groups).map(|index| f64::from(f32_at(&plain, index))).sum();
-        let mean = (total / groups.max(1) as f64) as f32;
-        let midpoints: [f32; 255] = std::array::from_fn(|code| (map[code] + map[code + 1]) / 2.0);
-
-        self.layout.format = scheme.with_double_quant(true).into();
-        let mut codes = vec![0; self.layout.bytes(Part::Scales)];
-        let mut nested = vec![0; self.layout.bytes(Part::NestedScales)];
-        let blocks = plain.chunks(4 * NESTED_BLOCK).zip(codes.chunks_mut(NESTED_BLOCK)).zip(nested.chunks_mut(4));
-        crate::parallel::for_each(blocks, |((plain, codes), nested)| {
-            let centred = |index| f32_at(plain, index) - mean;
-            let largest = (0..codes.len()).map(|index| centred(index).abs()).fold(0.0, f32::max);
-            nested.copy_from_slice(&largest.to_le_bytes());
-            for (index, code) in codes.iter_mut().enumerate() {
-                let level = if largest > 0.0 { centred(index) / largest } else { 0.0 };
-                *code = midpoints.partition_point(|&midpoint| midpoint < level) as u8;
+    /// Checks the values of a group in which some code would overflow. It need not have such a code.
+    #[cold]
+    fn check_values(&self, scheme: Scheme, group: usize) -> Result<(), Error> {
+        let start = group * self.layout.group_len;
+        let end = self.len().min(start + self.layout.group_len);
+        for at in (start..end).step_by(LANES) {
+            if !self.decode_straddling(scheme, at, end.min(at + LANES)).iter().all(|value| value.is_finite()) {
+                return Err(Error::PartValue { part: Part::Scales, index: group });
             }
-        });
-        self.parts[Part::Scales as usize] = codes.into();
-        self.parts[Part::NestedScales as usize] = nested.into();
-        self.parts[Part::NestedOffset as usize] = mean.to_le_bytes().to_vec().into();
+        }
+        Ok(())
     }
 }

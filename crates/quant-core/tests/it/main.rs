@@ -3,6 +3,7 @@
 mod bitsandbytes;
 mod calibration;
 mod conversion;
+mod extremes;
 mod packing;
 mod product;
 mod random;

@@ -2,7 +2,7 @@
 
 use ndarray::{Array2, Axis, s};
 
-use crate::{Error, Output, Product, Scratch, matmul};
+use crate::{Error, Output, Product, Scratch, matmul, zero_matrix};
 
 /// Added to the diagonal, as a share of its mean. It keeps the result near the weights where the samples say little.
 const DAMPING: f64 = 0.05;
@@ -26,7 +26,7 @@ impl Factor {
         // With nothing observed, any multiple of the identity gives plain rounding.
         let least = if mean > 1e-30 { DAMPING * mean } else { 1.0 };
 
-        let mut factor = Self { matrix: Array2::zeros((size, size)), order };
+        let mut factor = Self { matrix: zero_matrix(size, size)?, order };
         // Rounding can make a pivot negative; more damping cures that.
         for damping in [least, 10.0 * least, 100.0 * least] {
             for ((row, column), value) in factor.matrix.indexed_iter_mut() {

@@ -13,7 +13,7 @@ use ndarray::{Array2, ArrayView2, IxDyn, s};
 use super::quantizer::{encode_chunks, encode_code_chunk};
 use super::{PackedTensor, Quantizer, check_finite};
 use crate::format::Layout;
-use crate::{Error, Output, Part, Product, Scratch, matmul};
+use crate::{Error, Output, Part, Product, Scratch, matmul, zero_matrix};
 use factor::Factor;
 
 /// What a linear layer's inputs look like, gathered a batch at a time. It takes `inputs²` floats.
@@ -25,9 +25,11 @@ pub struct Calibration {
 
 impl Calibration {
     /// For a layer with this many inputs.
+    ///
+    /// # Errors
+    /// If there is not enough memory.
     pub fn new(inputs: usize) -> Result<Self, Error> {
-        crate::Format::F32.footprint(&[inputs, inputs])?;
-        Ok(Self { gram: Array2::zeros((inputs, inputs)) })
+        Ok(Self { gram: zero_matrix(inputs, inputs)? })
     }
 
     /// Takes in `[samples, inputs]` values. If one is NaN or infinite, none is taken.
@@ -67,7 +69,8 @@ impl Quantizer {
             return self.pack(weight);
         }
         let factor = Factor::new(&calibration.gram, scratch)?;
-        let mut target = weight.as_standard_layout().into_owned();
+        let mut target = zero_matrix(weight.nrows(), weight.ncols())?;
+        target.assign(&weight);
         if let Some(drift) = drift {
             Error::check_shape("the drift", drift.shape(), weight.shape())?;
             feedback::add_solution(&factor, drift, &mut target);
@@ -76,7 +79,7 @@ impl Quantizer {
 
         let mut tensor = PackedTensor { shape: IxDyn(weight.shape()), layout, parts: Default::default() };
         let values = target.as_slice_mut().expect("in standard layout");
-        search::choose_scales(self, &mut tensor, scheme, values, &factor.importance());
+        search::choose_scales(self, &mut tensor, scheme, values, &factor.importance())?;
         feedback::round(&factor, &tensor, scheme, values);
         // Every value now lies on a level, so the ordinary encoder finds its code.
         let codes = encode_chunks(layout, |start, buffer, out| {
@@ -85,6 +88,7 @@ impl Quantizer {
             Ok::<(), Error>(())
         })?;
         tensor.parts[Part::Codes as usize] = codes.into();
+        tensor.validate()?;
         Ok(tensor)
     }
 }

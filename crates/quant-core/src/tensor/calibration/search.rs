@@ -3,7 +3,7 @@
 use crate::simd::{LANES, Simd};
 use crate::tensor::encode::{Rounder, range};
 use crate::tensor::scales::Group;
-use crate::{PackedTensor, Quantizer, Scheme, dispatch, parallel};
+use crate::{Error, PackedTensor, Quantizer, Scheme, dispatch, parallel};
 
 /// The group's range is tried at these fiftieths of its size. A wider one can put a level on an important value.
 const STRETCHES: std::ops::RangeInclusive<u8> = 32..=60;
@@ -15,12 +15,12 @@ pub(super) fn choose_scales(
     scheme: Scheme,
     values: &[f32],
     importance: &[f32],
-) {
+) -> Result<(), Error> {
     // Blocks cross rows, so a vector may start at any column and run past the last.
     let cyclic: Vec<f32> = importance.iter().copied().cycle().take(importance.len() + LANES).collect();
     let (layout, stored) = (tensor.layout, scheme.with_double_quant(false));
     tensor.layout.format = stored.into();
-    let tasks = tensor.blank_scales(stored);
+    let tasks = tensor.blank_scales(stored)?;
     parallel::for_each(tasks, |mut task| {
         for index in task.groups.clone() {
             let start = index * layout.group_len;
@@ -29,8 +29,9 @@ pub(super) fn choose_scales(
         }
     });
     if scheme.double_quant() {
-        tensor.nest_scales(scheme);
+        tensor.nest_scales(scheme)?;
     }
+    Ok(())
 }
 
 #[inline(always)]
