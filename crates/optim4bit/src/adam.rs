@@ -1,22 +1,10 @@
 use std::collections::BTreeMap;
 
 use crate::error::require;
+use crate::identity::Owner;
 use crate::parameter::Parameter;
 use crate::values::Values;
-use crate::{Element, Error, MomentFormat, Settings, Statistics, clip_factor};
-
-/// A parameter tensor of an [`Adam`]. It stays valid in a saved and loaded copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Handle(usize);
-
-/// Parameters that share their [`Settings`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Group(pub(crate) usize);
-
-impl Group {
-    /// The group with the settings that the optimizer was made with.
-    pub const FIRST: Self = Self(0);
-}
+use crate::{Element, Error, Group, Handle, MomentFormat, Settings, Statistics, clip_factor};
 
 /// A parameter's [`Handle`] or name.
 #[derive(Clone, Copy, Debug)]
@@ -55,33 +43,50 @@ impl<'a> Update<'a> {
 pub struct Adam {
     pub(crate) groups: Vec<Settings>,
     pub(crate) parameters: Vec<Parameter>,
-    by_name: BTreeMap<String, usize>,
+    pub(crate) by_name: BTreeMap<String, usize>,
+    owner: Owner,
     /// For finding a parameter that a step names twice.
     seen: Vec<bool>,
 }
 
 impl Adam {
     /// An optimizer with no parameters yet.
+    ///
+    /// # Errors
+    /// If a setting is out of its range.
     pub fn new(settings: Settings) -> Result<Self, Error> {
-        let mut adam = Self { groups: Vec::new(), parameters: Vec::new(), by_name: BTreeMap::new(), seen: Vec::new() };
+        let mut adam = Self::without_groups(Owner::unique());
         adam.add_group(settings).map(|_| adam)
     }
 
+    pub(crate) fn without_groups(owner: Owner) -> Self {
+        Self { groups: Vec::new(), parameters: Vec::new(), by_name: BTreeMap::new(), owner, seen: Vec::new() }
+    }
+
     /// Starts a group with settings of its own.
+    ///
+    /// # Errors
+    /// If a setting is out of its range.
     pub fn add_group(&mut self, settings: Settings) -> Result<Group, Error> {
         settings.validate()?;
         self.groups.push(settings);
-        Ok(Group(self.groups.len() - 1))
+        Ok(Group::new(self.owner, self.groups.len() - 1))
     }
 
     /// Adds a tensor of `len` values to the first group.
+    ///
+    /// # Errors
+    /// If the name is taken, or there is not enough memory.
     pub fn add(&mut self, name: &str, len: usize) -> Result<Handle, Error> {
         self.add_to(Group::FIRST, name, len)
     }
 
     /// Adds a tensor of `len` values, and allocates its [`Precision::footprint`](crate::Precision::footprint).
+    ///
+    /// # Errors
+    /// If the group is not this optimizer's, the name is taken, or there is not enough memory.
     pub fn add_to(&mut self, group: Group, name: &str, len: usize) -> Result<Handle, Error> {
-        self.insert(Parameter::new(name, len, group.0, &self.settings(group)?)?)
+        self.insert(Parameter::new(name, len, group.index, &self.settings(group)?)?)
     }
 
     pub(crate) fn insert(&mut self, parameter: Parameter) -> Result<Handle, Error> {
@@ -91,25 +96,43 @@ impl Adam {
         self.by_name.insert(parameter.name.clone(), self.parameters.len());
         self.parameters.push(parameter);
         self.seen.push(false);
-        Ok(Handle(self.parameters.len() - 1))
+        Ok(self.handle_at(self.parameters.len() - 1))
+    }
+
+    fn handle_at(&self, index: usize) -> Handle {
+        let parameter = &self.parameters[index];
+        Handle::new(self.owner, index, &parameter.name, parameter.len)
     }
 
     /// A group's settings.
-    pub fn settings(&self, Group(group): Group) -> Result<Settings, Error> {
-        self.groups.get(group).copied().ok_or_else(|| Error::Unknown { what: format!("group number {group}") })
+    ///
+    /// # Errors
+    /// If the group is not this optimizer's.
+    pub fn settings(&self, group: Group) -> Result<Settings, Error> {
+        let Some(&settings) = self.groups.get(group.index) else {
+            return Err(Error::Unknown { what: format!("group number {}", group.index) });
+        };
+        if group.owner.may_be(self.owner) { Ok(settings) } else { Err(Error::Foreign { what: "group" }) }
     }
 
-    /// Changes them for later steps. The precision must stay, as the moments are stored in it.
+    /// Changes them for later steps.
+    ///
+    /// # Errors
+    /// If the group is not this optimizer's, a setting is out of its range, or the precision differs, as the moments
+    /// are stored in it.
     pub fn set_settings(&mut self, group: Group, settings: Settings) -> Result<(), Error> {
         let is_same = self.settings(group)?.precision == settings.precision;
         require(is_same, "the precision", "another", "the one that the group was made with")?;
-        settings.validate().map(|()| self.groups[group.0] = settings)
+        settings.validate().map(|()| self.groups[group.index] = settings)
     }
 
     fn index(&self, key: Key<'_>) -> Result<usize, Error> {
         match key.0 {
-            Ok(Handle(index)) if index < self.parameters.len() => Ok(index),
-            Ok(Handle(index)) => Err(Error::Unknown { what: format!("parameter number {index}") }),
+            Ok(handle @ Handle { index, owner, .. }) => {
+                let is_own =
+                    owner.may_be(self.owner) && index < self.parameters.len() && handle == self.handle_at(index);
+                if is_own { Ok(index) } else { Err(Error::Foreign { what: "handle" }) }
+            }
             Err(name) => {
                 self.by_name.get(name).copied().ok_or_else(|| Error::Unknown { what: format!("parameter `{name}`") })
             }
@@ -118,7 +141,7 @@ impl Adam {
 
     /// The parameter called `name`.
     pub fn handle(&self, name: &str) -> Option<Handle> {
-        self.by_name.get(name).copied().map(Handle)
+        self.by_name.get(name).map(|&index| self.handle_at(index))
     }
 
     /// Every parameter's name and length, in the order added.
@@ -128,7 +151,8 @@ impl Adam {
 
     /// Every group, in the order added.
     pub fn groups(&self) -> impl Iterator<Item = Group> + use<> {
-        (0..self.groups.len()).map(Group)
+        let owner = self.owner;
+        (0..self.groups.len()).map(move |index| Group::new(owner, index))
     }
 
     /// Changes a group's learning rate for later steps.
@@ -138,6 +162,9 @@ impl Adam {
 
     /// Updates all of `updates` or, on an error, none. With `max_norm`, their gradients are scaled down together to at
     /// most that norm. Returns the norm before scaling.
+    ///
+    /// # Errors
+    /// As [`step_tensor`](Self::step_tensor), and if a parameter comes twice or `max_norm` is not above 0.
     pub fn step(&mut self, updates: &mut [Update<'_>], max_norm: Option<f64>) -> Result<f64, Error> {
         max_norm.map_or(Ok(()), |max_norm| require(max_norm > 0.0, "the largest norm", max_norm, "above 0"))?;
         let checked = updates.iter_mut().try_for_each(|update| {
@@ -164,7 +191,11 @@ impl Adam {
     }
 
     /// Updates one tensor, as soon as its gradient is ready. That is multiplied by `gradient_scale`, such as a
-    /// [`clip_factor`]. On an error nothing changes.
+    /// [`clip_factor`].
+    ///
+    /// # Errors
+    /// Nothing changes if the parameter is not this optimizer's, a length is wrong, or the gradient or its scale is
+    /// not finite or too large.
     pub fn step_tensor<'a>(
         &mut self,
         key: impl Into<Key<'a>>,
@@ -172,7 +203,6 @@ impl Adam {
         gradient: &'a [impl Element],
         gradient_scale: f32,
     ) -> Result<(), Error> {
-        require(gradient_scale.is_finite(), "the gradient's scale", gradient_scale, "finite")?;
         let key = key.into();
         let norm = self.parameters[self.index(key)?].checked_norm(weights.len(), Values::new(gradient))?;
         self.step_measured(Update::new(key, weights, gradient), norm, gradient_scale)

@@ -17,6 +17,10 @@ pub enum Error {
     Duplicate { parameter: String },
     #[error("this optimizer has no {what}")]
     Unknown { what: String },
+    #[error("this {what} belongs to another optimizer")]
+    Foreign { what: &'static str },
+    #[error("the moments of `{parameter}` need {bytes} bytes, which cannot be allocated")]
+    OutOfMemory { parameter: String, bytes: usize },
 }
 
 pub(crate) fn require(

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 use tightfit_quant_core::Random;
 
+use crate::error::require;
 use crate::format::{Formats, SPAN, span_bytes};
 use crate::statistics::sum_of_squares;
-use crate::update::Step;
+use crate::update::{Step, can_widen};
 use crate::values::Values;
 use crate::{Error, Settings, Statistics, adaptive};
 
@@ -28,7 +29,10 @@ pub(crate) struct Parameter {
 
 impl Parameter {
     pub fn new(name: &str, len: usize, group: usize, settings: &Settings) -> Result<Self, Error> {
-        let (formats, state) = (settings.precision.formats(len), vec![0; settings.precision.footprint(len)?]);
+        let formats = settings.precision.formats(len);
+        let bytes = settings.precision.footprint(len)?;
+        let state =
+            bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { parameter: name.into(), bytes })?;
         Ok(Self { name: name.into(), len, group, steps: 0, formats, statistics: None, state })
     }
 
@@ -61,6 +65,8 @@ impl Parameter {
     }
 
     pub fn check_size(&self, norm: f64, gradient_scale: f32) -> Result<(), Error> {
+        let needed = "finite. `clip_factor` gives NaN unless its limit is above 0";
+        require(gradient_scale.is_finite(), "the gradient's scale", gradient_scale, needed)?;
         let norm = norm * f64::from(gradient_scale.abs());
         if norm <= LARGEST_NORM { Ok(()) } else { Err(Error::Overflow { parameter: self.name.clone(), norm }) }
     }
@@ -83,7 +89,8 @@ impl Parameter {
                 .map_or(newest, |average| average.blend(newest, rate));
             self.statistics = Some(average);
             let chosen = adaptive::choose(old, average.kurtosis);
-            if settings.precision.adapts(self.len) && self.has_room_for(chosen, settings) {
+            if settings.precision.adapts(self.len) && self.has_room_for(chosen, settings) && can_widen(chosen, self.len)
+            {
                 self.formats = chosen;
             }
         }

@@ -67,7 +67,14 @@ pub fn squared_norm(values: &[impl Element]) -> f64 {
 }
 
 /// What to multiply gradients of overall `norm` by, so that it is at most `max_norm`. As in PyTorch.
+///
+/// A limit that is not above 0 would reverse or erase the gradients. For that, and for a `norm` that is negative or NaN,
+/// the factor is NaN, which [`Adam::step_tensor`](crate::Adam::step_tensor) refuses.
 pub fn clip_factor(norm: f64, max_norm: f64) -> f32 {
+    let is_valid = max_norm > 0.0 && norm >= 0.0;
+    if !is_valid {
+        return f32::NAN;
+    }
     (max_norm / (norm + 1e-6)).min(1.0) as f32
 }
 

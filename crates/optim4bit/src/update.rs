@@ -71,6 +71,13 @@ fn encode_span(codec: Codec, values: &mut [Line], second: &[Line], dither: (Dith
     dispatch!(encode(codec, values, second, dither, bytes));
 }
 
+/// Whether the short last span of `len` values has room to be widened, if its format could call for that.
+pub(crate) fn can_widen(formats: Formats, len: usize) -> bool {
+    let [_, second] = codecs(formats);
+    let last = len % SPAN;
+    !second.format.double_quant || last == 0 || second.widened(last).is_some()
+}
+
 /// Whether a state from a file decodes to moments that a step can use.
 pub(crate) fn is_sound(formats: Formats, (state, pitch): (&[u8], usize), len: usize) -> bool {
     let mut moments = Moments::new();
@@ -78,6 +85,15 @@ pub(crate) fn is_sound(formats: Formats, (state, pitch): (&[u8], usize), len: us
         moments.decode(formats, state, SPAN.min(len - start));
         let [first, second] = moments.lines(SPAN.min(len - start)).map(|lines| lines.as_flattened());
         first.iter().all(|value| value.is_finite()) && second.iter().all(|value| (0.0..=f32::MAX).contains(value))
+    })
+}
+
+/// Whether a state has a split block or a widened span.
+pub(crate) fn has_split(formats: Formats, (state, pitch): (&[u8], usize), len: usize) -> bool {
+    let [first, second] = codecs(formats);
+    state.chunks(pitch).zip((0..len).step_by(SPAN)).any(|(state, start)| {
+        let len = SPAN.min(len - start);
+        second.has_split(&state[first.bytes(len)..], len)
     })
 }
 
@@ -171,5 +187,6 @@ fn advance<S: Simd>(
         weights.set_line(s, line, moved, (step.random, position));
     }
     // Lanes past the end must not stretch their block's range.
-    second.as_flattened_mut()[gradient.len()..].fill(0.0);
+    let (used, unused) = second.as_flattened_mut().split_at_mut(gradient.len());
+    unused.fill(used.last().copied().unwrap_or(0.0));
 }

@@ -28,6 +28,11 @@ impl Dither {
         Self(self.0.wrapping_mul(7))
     }
 
+    /// The threshold here, as what to add to a number before its last sixteen bits are dropped.
+    pub(super) fn carry(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
     #[inline(always)]
     pub(super) fn thresholds<S: Simd>(self, s: S, rounding: Rounding) -> Thresholds<S> {
         match rounding {
@@ -52,5 +57,11 @@ impl<S: Simd> Thresholds<S> {
         let thresholds = (self.turns >> 16).fraction();
         self.turns = self.turns + self.per_line;
         thresholds
+    }
+
+    /// Passes over those of this many lines.
+    #[inline(always)]
+    pub fn skip(&mut self, lines: usize) {
+        self.turns = self.turns + self.per_line.wrapping_mul(lines as u32);
     }
 }

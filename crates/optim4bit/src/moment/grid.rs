@@ -1,4 +1,4 @@
-//! The levels of one block. A first moment has an exact zero; a second has none unless its whole block is zero.
+//! The levels of one block. A first moment has an exact zero; a second has one only where it was zero.
 
 use tightfit_quant_core::simd::{Floats, Ints, Line, Simd};
 use tightfit_quant_core::{Code, Scheme};
@@ -187,12 +187,29 @@ pub(super) struct Geometric {
     bend: f32,
 }
 
-/// The bits of the lowest level, and how many bit patterns lie above it. A far smaller value is raised to that level,
-/// which shortens its step, so that it does not coarsen the whole block.
+/// The bit patterns from a float to its double.
+const OCTAVE: u32 = 1 << 23;
+
+/// The most bit patterns that one logarithmic grid spans. A wider block is [split](super::split) if its format allows.
+#[inline(always)]
+pub(super) fn widest_range(code_bits: usize) -> u32 {
+    OCTAVE * if code_bits == 4 { 24 } else { 64 }
+}
+
+/// Whether floats with these bits lie more than `widest` apart. Every change of grids rounds the values once more, so a
+/// range that `was_too_wide` stays so until it is well within that.
+#[inline(always)]
+pub(super) fn is_too_wide([lowest, highest]: [u32; 2], widest: u32, was_too_wide: bool) -> bool {
+    let margin = if was_too_wide { 4 * OCTAVE } else { 0 };
+    highest.saturating_sub(lowest) > widest - margin
+}
+
+/// The bits of the lowest level, and how many bit patterns lie above it. A value below the widest range is raised to
+/// that level, which shortens its step.
 #[inline(always)]
 fn bit_range(largest: f32, smallest: f32, code_bits: usize) -> (u32, u32) {
-    let octaves = if code_bits == 4 { 24 } else { 64 };
-    let lowest = smallest.to_bits().min(largest.to_bits()).max(largest.to_bits().saturating_sub(octaves << 23));
+    let floor = largest.to_bits().saturating_sub(widest_range(code_bits));
+    let lowest = smallest.to_bits().min(largest.to_bits()).max(floor);
     (lowest, largest.to_bits().saturating_sub(lowest))
 }
 
@@ -201,6 +218,15 @@ impl Geometric {
     pub fn descending(largest: f32, octaves: u32) -> Self {
         let step = (octaves << 15).min(largest.to_bits().saturating_sub(1) / 254);
         Self::with_step(largest.to_bits() - 254 * step, step, 254.0)
+    }
+
+    /// At least two `levels`, from the float with the bits `lowest` to that with the bits `highest`.
+    #[inline(always)]
+    pub fn spanning(lowest: u32, highest: u32, levels: u32) -> Self {
+        let gaps = levels - 1;
+        let grid = Self::with_step(lowest, highest.saturating_sub(lowest) / gaps, gaps as f32);
+        // Bent further, a threshold would leave its gap.
+        Self { bend: grid.bend.min(1.0), ..grid }
     }
 
     #[inline(always)]

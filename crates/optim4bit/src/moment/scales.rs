@@ -2,15 +2,31 @@
 
 use tightfit_quant_core::simd::{Ints, LANES, Line, Simd, padded, put};
 
-use super::grid::{Geometric, Grid};
+use super::grid::{Geometric, Grid, is_too_wide, widest_range};
 use super::{Codec, Dither, for_blocks};
 use crate::format::{Moment, SPAN};
 
 /// For each block its largest size and, if the format has it, its smallest positive value.
 pub(super) type Scales = [f32; 2 * SPAN / LANES];
 
+/// A bit for each block of a span.
+pub(super) type BlockSet = u128;
+const _: () = assert!(SPAN / LANES <= BlockSet::BITS as usize);
+
 #[inline(always)]
-pub(super) fn measure<S: Simd>(s: S, codec: Codec, values: &mut [Line], scales: &mut Scales) {
+fn smallest_positive<S: Simd>(s: S, values: &[Line]) -> f32 {
+    let mut low = s.splat(f32::MAX);
+    for line in values {
+        // One less in the bits turns zero into a NaN, which `min` passes over.
+        low = (s.load(line).bits() + u32::MAX).as_floats().min(low);
+    }
+    f32::from_bits(low.smallest().to_bits() + 1)
+}
+
+/// Sets `scales`. If the format has smallest values, it returns the blocks that hold zeros beside them.
+#[inline(always)]
+pub(super) fn measure<S: Simd>(s: S, codec: Codec, values: &mut [Line], scales: &mut Scales) -> BlockSet {
+    let mut with_zeros = 0;
     let (zero, per_block) = (s.splat(0.0), codec.format.scales_per_block(codec.moment));
     if per_block == 1 {
         for_blocks(
@@ -32,12 +48,18 @@ pub(super) fn measure<S: Simd>(s: S, codec: Codec, values: &mut [Line], scales: 
             #[inline(always)]
             |index, _, block| {
                 let (mut high, mut low) = (zero, s.splat(f32::MAX));
-                for line in block {
-                    // One less in the bits turns zero into a NaN, which `min` passes over.
-                    (high, low) = (high.max(s.load(line)), (s.load(line).bits() + u32::MAX).as_floats().min(low));
+                for line in &*block {
+                    high = high.max(s.load(line));
+                    low = s.load(line).min(low);
                 }
-                (scales[2 * index], scales[2 * index + 1]) =
-                    (high.largest(), f32::from_bits(low.smallest().to_bits() + 1));
+                let largest = high.largest();
+                let mut smallest = low.smallest();
+                if smallest == 0.0 && largest > 0.0 {
+                    smallest = smallest_positive(s, block);
+                    with_zeros |= 1 << index;
+                }
+                scales[2 * index] = largest;
+                scales[2 * index + 1] = smallest;
             },
         );
     }
@@ -51,6 +73,33 @@ pub(super) fn measure<S: Simd>(s: S, codec: Codec, values: &mut [Line], scales: 
         let is_smallest = (Ints::lane_numbers(s) ^ largest_lanes).to_floats();
         *line = is_smallest.if_greater(zero, s.load(line).min(limited), limited).to_array();
     }
+    with_zeros
+}
+
+/// Bytes before double-quantized scales: the largest of them, or [`WIDENED`].
+pub(super) const NESTED_HEADER: usize = size_of::<f32>();
+/// Says that floats follow, for the blocks of [`Codec::widened`].
+const WIDENED: [u8; NESTED_HEADER] = (-1f32).to_le_bytes();
+
+#[inline(always)]
+pub(super) fn is_widened(bytes: &[u8]) -> bool {
+    bytes.starts_with(&WIDENED)
+}
+
+/// Writes the header of a widened span, and returns the room after it.
+pub(super) fn mark_widened(bytes: &mut [u8]) -> &mut [u8] {
+    let (header, rest) = bytes.split_at_mut(NESTED_HEADER);
+    header.copy_from_slice(&WIDENED);
+    rest
+}
+
+/// Whether a span's values lie further apart than a 4-bit grid reaches, which byte-sized scales also cover safely.
+/// `stored` is the double-quantized scales of the step before.
+pub(super) fn too_wide_to_nest(scales: &Scales, stored: &[u8]) -> bool {
+    let measured = &scales[..stored.len() - NESTED_HEADER];
+    let positive = measured.iter().map(|scale| scale.to_bits()).filter(|&bits| bits > 0);
+    let (lowest, highest) = positive.fold((u32::MAX, 0), |(low, high), bits| (low.min(bits), high.max(bits)));
+    is_too_wide([lowest, highest], widest_range(4), is_widened(stored))
 }
 
 /// The first moment's scales are alike, so they get finer levels over fewer octaves.
@@ -64,7 +113,7 @@ pub(super) fn store<S: Simd>(s: S, codec: Codec, scales: &Scales, dither: Dither
     if !codec.format.double_quant {
         return bytes.copy_from_slice(&bytemuck::cast_slice(scales)[..bytes.len()]);
     }
-    let (header, codes) = bytes.split_at_mut(4);
+    let (header, codes) = bytes.split_at_mut(NESTED_HEADER);
     let (zero, lines) = (s.splat(0.0), &scales.as_chunks().0[..codes.len().div_ceil(LANES)]);
     let mut largest = zero;
     for line in lines {
@@ -85,7 +134,7 @@ pub(super) fn load<S: Simd>(s: S, codec: Codec, bytes: &[u8], scales: &mut Scale
         return bytemuck::cast_slice_mut(scales)[..bytes.len()].copy_from_slice(bytes);
     }
     let (grid, zero) = (nested_grid(codec, f32::from_le_bytes(padded(bytes, 0))), s.splat(0.0));
-    for (codes, scales) in bytes[4..].chunks(LANES).zip(scales.chunks_mut(LANES)) {
+    for (codes, scales) in bytes[NESTED_HEADER..].chunks(LANES).zip(scales.chunks_mut(LANES)) {
         let codes = Ints::from_u8(s, &padded(codes, 0));
         codes.to_floats().if_greater(zero, grid.value(codes + u32::MAX), zero).write(scales);
     }

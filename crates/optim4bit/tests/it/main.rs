@@ -2,6 +2,8 @@
 
 mod fidelity;
 mod files;
+mod misuse;
+mod outliers;
 mod statistics;
 mod steps;
 
