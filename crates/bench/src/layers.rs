@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use tightfit_lora::{Adapter, Gradients, LoraLinear};
+use tightfit_lora::{Adapter, Gradients, LoraLinear, STAMP_LEN};
 use tightfit_planner::{Ceiling, Outline};
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Code, Format, Output, PackedTensor, Quantizer, Random, Scheme, Scratch};
@@ -123,8 +123,10 @@ impl Suite {
         let (mut held, mut passing) = (POOL_BYTES, Scratch::footprint(rayon::current_num_threads()));
         for &[outputs, inputs] in &self.shapes {
             let activations = Format::F32.footprint(&[TOKENS, 2 * inputs + outputs + self.rank])?;
+            let stamp = STAMP_LEN * size_of::<f32>();
             let trainable = Adapter::footprint(inputs, outputs, self.rank)?;
-            let parts = [base.footprint(&[outputs, inputs])?, trainable, trainable, activations, size_of::<Layer>()];
+            let parts =
+                [base.footprint(&[outputs, inputs])?, trainable, trainable, activations, stamp, size_of::<Layer>()];
             held = parts.into_iter().fold(held, usize::saturating_add);
             passing = passing.max(Quantizer::new(base).working_bytes(&[outputs, inputs])?);
         }

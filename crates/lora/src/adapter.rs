@@ -1,19 +1,30 @@
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
-use tightfit_quant_core::{Format, Matrix, Random, Scratch};
+use tightfit_quant_core::{Format, Matrix, Random, Scratch, zero_matrix};
 
 use crate::view::check_dropout;
 use crate::{AdapterView, Error, LoraLinear};
 
 /// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`. DoRA adds a magnitude for
 /// each output.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Adapter {
     matrices: Matrices,
     alpha: f64,
     is_rank_stabilized: bool,
-    dropout: f64,
+    /// `None` until it is set.
+    pub(crate) dropout: Option<f64>,
     /// Kept by `cache_lengths` until the matrices next change.
     pub(crate) inverse_lengths: Option<Vec<f32>>,
+}
+
+/// Adapters that compute the same are equal, whether or not they have cached lengths or were given a dropout of zero.
+impl PartialEq for Adapter {
+    fn eq(&self, other: &Self) -> bool {
+        self.matrices == other.matrices
+            && self.alpha == other.alpha
+            && self.is_rank_stabilized == other.is_rank_stabilized
+            && self.dropout() == other.dropout()
+    }
 }
 
 /// Accumulated gradients of an [`Adapter`].
@@ -59,12 +70,18 @@ impl Adapter {
     }
 
     /// An adapter that changes nothing yet, started as PEFT starts one: `A` uniform in ±1/√inputs, and `B` zero.
+    ///
+    /// # Errors
+    /// If the rank is zero, alpha is not finite, or there is not enough memory.
     pub fn new(inputs: usize, outputs: usize, rank: usize, alpha: f64, random: Random) -> Result<Self, Error> {
         check_settings(rank, alpha)?;
-        Self::footprint(inputs, outputs, rank)?;
+        let mut a = zero_matrix(rank, inputs)?;
+        let b = zero_matrix(outputs, rank)?;
         let bound = (inputs as f32).sqrt().recip();
-        let draw = |(row, column)| (2.0 * random.uniform((row * inputs + column) as u64) - 1.0) * bound;
-        Self::from_matrices(Array2::from_shape_fn((rank, inputs), draw), Array2::zeros((outputs, rank)), alpha)
+        for (position, value) in (0..).zip(&mut a) {
+            *value = (2.0 * random.uniform(position) - 1.0) * bound;
+        }
+        Self::from_matrices(a, b, alpha)
     }
 
     /// An adapter with the given matrices.
@@ -73,7 +90,7 @@ impl Adapter {
         tightfit_quant_core::Error::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
         let row_major = |m: Array2<f32>| if m.is_standard_layout() { m } else { m.as_standard_layout().into_owned() };
         let matrices = Matrices { a: row_major(a), b: row_major(b), magnitudes: None };
-        Ok(Self { matrices, alpha, is_rank_stabilized: false, dropout: 0.0, inverse_lengths: None })
+        Ok(Self { matrices, alpha, is_rank_stabilized: false, dropout: None, inverse_lengths: None })
     }
 
     /// rsLoRA: whether alpha is divided by the square root of the rank, not by the rank.
@@ -81,9 +98,13 @@ impl Adapter {
         Self { is_rank_stabilized, inverse_lengths: None, ..self }
     }
 
-    /// Sets the share of its inputs that [`LoraLinear::with_dropout`] drops.
+    /// Sets the share of its inputs that [`LoraLinear::with_dropout`] drops. A backward pass that would leave
+    /// that out is then refused.
+    ///
+    /// # Errors
+    /// Unless `rate` is from 0 to below 1.
     pub fn with_dropout(self, rate: f64) -> Result<Self, Error> {
-        check_dropout(rate).map(|()| Self { dropout: rate, ..self })
+        check_dropout(rate).map(|()| Self { dropout: Some(rate), ..self })
     }
 
     /// For DoRA: works out the lengths of the rows over `base` now, and not in every forward pass, which for a few rows
@@ -144,7 +165,7 @@ impl Adapter {
 
     /// The share of its inputs that is dropped in training.
     pub fn dropout(&self) -> f64 {
-        self.dropout
+        self.dropout.unwrap_or(0.0)
     }
 
     /// The update is `B·A` times this: alpha over the rank or, for rsLoRA, over its square root.

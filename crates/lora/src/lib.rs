@@ -8,6 +8,7 @@ mod linear;
 mod loftq;
 mod merge;
 mod peft;
+mod saved;
 mod view;
 
 pub use adapter::{Adapter, Gradients};
@@ -18,3 +19,7 @@ pub use merge::Merged;
 pub use peft::{PeftAdapter, PeftModule, save_peft};
 pub use tightfit_quant_core::{self as quant, half, ndarray};
 pub use view::{AdapterView, GradientsMut};
+
+// For the decoder, which sizes its memory before it has the adapters.
+#[doc(hidden)]
+pub use saved::STAMP_LEN;

@@ -1,6 +1,7 @@
-use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
+use tightfit_quant_core::ndarray::ArrayView2;
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
 
+use crate::saved::{Saved, Stamp};
 use crate::{AdapterView, Error, GradientsMut, dora};
 
 /// A frozen `[outputs, inputs]` weight with an adapter beside it. Over a quantized weight this is QLoRA.
@@ -14,6 +15,9 @@ pub struct LoraLinear<'a> {
 
 impl<'a> LoraLinear<'a> {
     /// Pairs a packed tensor or dense view with an adapter of the same shape.
+    ///
+    /// # Errors
+    /// If their shapes differ.
     pub fn new(base: impl Into<Matrix<'a>>, adapter: impl Into<AdapterView<'a>>) -> Result<Self, Error> {
         let (base, adapter) = (base.into(), adapter.into());
         let adapted = [adapter.b.nrows(), adapter.a.ncols()];
@@ -27,14 +31,21 @@ impl<'a> LoraLinear<'a> {
     }
 
     /// Writes the length of each row of `W + (α/r)·B·A`, without forming it.
+    ///
+    /// # Errors
+    /// Unless `lengths` has one value for each output.
     pub fn row_lengths(&self, lengths: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
         TensorError::check_shape("the lengths", &[lengths.len()], &[self.base.dim().0])?;
         dora::row_lengths(self, lengths, scratch);
         Ok(())
     }
 
-    /// `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`, with DoRA scaled by each output's magnitude over its row's length.
+    /// `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`, with DoRA scaled by each output's magnitude over its row's length. Nothing is
+    /// dropped: to train an adapter that has a dropout rate, use [`with_dropout`](Self::with_dropout).
     /// `saved` has [`saved_len`](Self::saved_len) floats, and is for [`backward`](Self::backward).
+    ///
+    /// # Errors
+    /// If `x`, `y` or `saved` has another shape than the layer needs.
     pub fn forward(
         &self,
         x: ArrayView2<'_, f32>,
@@ -42,31 +53,106 @@ impl<'a> LoraLinear<'a> {
         saved: &mut [f32],
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
-        TensorError::check_shape("y", y.view_mut().shape(), &[x.nrows(), self.base.dim().0])?;
-        self.save(x, saved, scratch)?;
-        let Saved { hidden, unscaled, inverses } = self.checked(x, saved)?;
+        let mut saved = self.checked(x, saved)?;
+        self.check_output(x, &mut y)?;
+        self.fill(x, &mut saved, scratch)?;
+        saved.stamp(Stamp::new(&self.adapter, x));
         match self.adapter.magnitudes {
-            Some(magnitudes) => dora::scale(unscaled.view(), magnitudes, inverses, y),
-            None => self.sum(x, hidden.view(), y, scratch)?,
+            Some(magnitudes) => dora::scale(saved.unscaled.view(), magnitudes, saved.inverses, y),
+            None => self.sum(x, saved.hidden.view(), y, scratch)?,
         }
         Ok(())
     }
 
     /// Fills `saved` as [`forward`](Self::forward) does. Unless this is DoRA, that spares the cost of `y`.
+    ///
+    /// # Errors
+    /// If `x` or `saved` has another shape than the layer needs.
     pub fn save(&self, x: ArrayView2<'_, f32>, saved: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
-        let Saved { mut hidden, unscaled, inverses } = self.checked(x, saved)?;
+        let mut saved = self.checked(x, saved)?;
+        self.fill(x, &mut saved, scratch)?;
+        saved.stamp(Stamp::new(&self.adapter, x));
+        Ok(())
+    }
+
+    /// Adds the adapter's gradients to `gradients`, and writes the gradient of `x` if `dx` is given.
+    /// It uses up `saved`, which [`forward`](Self::forward) filled for the same `x`.
+    ///
+    /// # Errors
+    /// Nothing changes if a shape is wrong, if `saved` was used up or is from another pass, or if the adapter has a
+    /// dropout rate and neither [`with_dropout`](Self::with_dropout) nor [`without_dropout`](Self::without_dropout)
+    /// was called.
+    pub fn backward<'g>(
+        &self,
+        x: ArrayView2<'_, f32>,
+        dy: ArrayView2<'_, f32>,
+        mut dx: Option<Output<'_>>,
+        saved: &mut [f32],
+        gradients: impl Into<GradientsMut<'g>>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        let gradients = gradients.into();
+        self.check_gradients(x, dy, dx.as_mut(), &gradients)?;
+        let mut saved = self.checked(x, saved)?;
+        if let Some(rate) = self.adapter.dropout
+            && rate > 0.0
+        {
+            return Err(Error::DropoutNotApplied { rate });
+        }
+        saved.claim(Stamp::new(&self.adapter, x))?;
+        Ok(self.propagate(x, dy, dx, &mut saved, gradients, scratch)?)
+    }
+
+    /// The parts of `saved`, once it and `x` are known to fit.
+    pub(crate) fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, Error> {
+        TensorError::check_shape("x", x.shape(), &[x.nrows(), self.base.dim().1])?;
+        Saved::new(&self.adapter, x.nrows(), saved)
+    }
+
+    pub(crate) fn check_output(&self, x: ArrayView2<'_, f32>, y: &mut Output<'_>) -> Result<(), TensorError> {
+        TensorError::check_shape("y", y.view_mut().shape(), &[x.nrows(), self.base.dim().0])
+    }
+
+    pub(crate) fn check_gradients(
+        &self,
+        x: ArrayView2<'_, f32>,
+        dy: ArrayView2<'_, f32>,
+        dx: Option<&mut Output<'_>>,
+        gradients: &GradientsMut<'_>,
+    ) -> Result<(), TensorError> {
+        let (outputs, inputs) = self.base.dim();
+        TensorError::check_shape("dy", dy.shape(), &[x.nrows(), outputs])?;
+        TensorError::check_shape("the gradient of A", gradients.a.shape(), self.adapter.a.shape())?;
+        TensorError::check_shape("the gradient of B", gradients.b.shape(), self.adapter.b.shape())?;
+        let given = gradients.magnitudes.as_deref().map_or(0, <[f32]>::len);
+        let needed = self.adapter.magnitudes.map_or(0, <[f32]>::len);
+        TensorError::check_shape("the magnitudes' gradient", &[given], &[needed])?;
+        if let Some(dx) = dx {
+            TensorError::check_shape("dx", dx.view_mut().shape(), &[x.nrows(), inputs])?;
+        }
+        Ok(())
+    }
+
+    /// Works out what is saved of the adapter's input `x`.
+    pub(crate) fn fill(
+        &self,
+        x: ArrayView2<'_, f32>,
+        saved: &mut Saved<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), TensorError> {
         let down = Product::new(x, self.adapter.a.reversed_axes()).scaled(self.adapter.scale);
-        matmul(&[down], Output::Set(hidden.view_mut()), scratch)?;
+        matmul(&[down], Output::Set(saved.hidden.view_mut()), scratch)?;
         if self.adapter.magnitudes.is_some() {
-            self.sum(x, hidden.view(), Output::Set(unscaled), scratch)?;
+            self.sum(x, saved.hidden.view(), Output::Set(saved.unscaled.view_mut()), scratch)?;
             match self.adapter.inverse_lengths {
-                Some(cached) => inverses.copy_from_slice(cached),
-                None => dora::inverse_lengths(self, inverses, scratch),
+                Some(cached) => saved.inverses.copy_from_slice(cached),
+                None => dora::inverse_lengths(self, saved.inverses, scratch),
             }
         }
         Ok(())
     }
 
+    /// `x·Wᵀ + hidden·Bᵀ`.
     pub(crate) fn sum(
         &self,
         x: ArrayView2<'_, f32>,
@@ -77,29 +163,18 @@ impl<'a> LoraLinear<'a> {
         matmul(&[Product::new(x, self.base.t()), Product::new(hidden, self.adapter.b.t())], y, scratch)
     }
 
-    /// Adds the adapter's gradients to `gradients`, and writes the gradient of `x` if `dx` is given.
-    /// It uses up `saved`, which [`forward`](Self::forward) filled for the same `x`.
-    pub fn backward<'g>(
+    /// The arithmetic of the backward pass. It leaves in `saved` the gradients of what was there.
+    pub(crate) fn propagate(
         &self,
         x: ArrayView2<'_, f32>,
         dy: ArrayView2<'_, f32>,
-        mut dx: Option<Output<'_>>,
-        saved: &mut [f32],
-        gradients: impl Into<GradientsMut<'g>>,
+        dx: Option<Output<'_>>,
+        Saved { hidden, unscaled, inverses, .. }: &mut Saved<'_>,
+        gradients: GradientsMut<'_>,
         scratch: &mut Scratch,
-    ) -> Result<(), Error> {
-        let (a, b, gradients) = (self.adapter.a, self.adapter.b, gradients.into());
-        let Saved { mut hidden, mut unscaled, inverses } = self.checked(x, saved)?;
-        TensorError::check_shape("dy", dy.shape(), &[x.nrows(), b.nrows()])?;
-        TensorError::check_shape("the gradient of A", gradients.a.shape(), a.shape())?;
-        TensorError::check_shape("the gradient of B", gradients.b.shape(), b.shape())?;
-        let magnitudes = gradients.magnitudes.as_deref().map_or(0, <[f32]>::len);
-        TensorError::check_shape("the magnitudes' gradient", &[magnitudes], &[inverses.len()])?;
-        if let Some(dx) = &mut dx {
-            TensorError::check_shape("dx", dx.view_mut().shape(), x.shape())?;
-        }
-
-        let dy = match self.adapter.magnitudes.zip(gradients.magnitudes) {
+    ) -> Result<(), TensorError> {
+        let AdapterView { a, b, scale, magnitudes, .. } = self.adapter;
+        let dy = match magnitudes.zip(gradients.magnitudes) {
             Some((magnitudes, d_magnitudes)) => {
                 dora::scale_backward(unscaled.view_mut(), dy, (magnitudes, inverses), d_magnitudes);
                 unscaled.view()
@@ -107,7 +182,7 @@ impl<'a> LoraLinear<'a> {
             None => dy.view(),
         };
         matmul(&[Product::new(dy.t(), hidden.view())], Output::Add(gradients.b), scratch)?;
-        matmul(&[Product::new(dy, b).scaled(self.adapter.scale)], Output::Set(hidden.view_mut()), scratch)?;
+        matmul(&[Product::new(dy, b).scaled(scale)], Output::Set(hidden.view_mut()), scratch)?;
         let d_hidden = hidden.view();
         matmul(&[Product::new(d_hidden.t(), x)], Output::Add(gradients.a), scratch)?;
         if let Some(dx) = dx {
@@ -115,24 +190,4 @@ impl<'a> LoraLinear<'a> {
         }
         Ok(())
     }
-
-    /// The parts of `saved`, once it and `x` are known to fit.
-    pub(crate) fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, TensorError> {
-        let (rows, inputs, rank) = (x.nrows(), self.base.dim().1, self.adapter.a.nrows());
-        TensorError::check_shape("x", x.shape(), &[rows, inputs])?;
-        TensorError::check_shape("saved", &[saved.len()], &[self.adapter.saved_len(rows)])?;
-        let (hidden, rest) = saved.split_at_mut(rows * rank);
-        let (inverses, unscaled) = rest.split_at_mut(rest.len() / (rows + 1));
-        let matrix = |width, values| ArrayViewMut2::from_shape((rows, width), values).expect("the length was checked");
-        Ok(Saved { hidden: matrix(rank, hidden), unscaled: matrix(inverses.len(), unscaled), inverses })
-    }
-}
-
-/// What a forward pass saves, and the backward pass replaces with gradients. Without DoRA, all but the first are empty.
-pub(crate) struct Saved<'a> {
-    /// Between `A` and `B`.
-    pub hidden: ArrayViewMut2<'a, f32>,
-    pub unscaled: ArrayViewMut2<'a, f32>,
-    /// The reciprocal of each row's length.
-    inverses: &'a mut [f32],
 }

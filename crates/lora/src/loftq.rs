@@ -1,7 +1,7 @@
 //! LoftQ: an adapter that starts as the best correction of its rank to what quantizing did to the weight.
 
 use tightfit_quant_core::ndarray::{Array2, Axis};
-use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul};
+use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul, zero_matrix};
 
 use crate::{Adapter, Error, LoraLinear};
 
@@ -12,6 +12,9 @@ impl Adapter {
     /// Replaces the matrices so that the scaled update is the leading part of `original − quantized`. The base stays
     /// the plainly quantized weight. The search starts from `A`, which must be random, as in a new adapter.
     /// For a moment it takes another [`footprint`](Self::footprint).
+    ///
+    /// # Errors
+    /// If either weight has another shape than the adapter, or there is not enough memory.
     pub fn into_loftq(
         mut self,
         original: Matrix<'_>,
@@ -24,7 +27,9 @@ impl Adapter {
             let terms = [Product::new(rows.view(), plus), Product::new(rows.view(), minus).scaled(-1.0)];
             matmul(&terms, Output::Set(out.view_mut()), scratch)
         };
-        let (mut left, mut right) = (Array2::zeros(self.b().t().dim()), self.a().to_owned());
+        let mut left = zero_matrix(self.rank(), self.b().nrows())?;
+        let mut right = zero_matrix(self.rank(), self.a().ncols())?;
+        right.assign(&self.a());
         for _ in 0..ROUNDS {
             orthonormalize(&mut right);
             times_error(&right, [original.t(), quantized.t()], &mut left)?;

@@ -1,9 +1,11 @@
 //! Folding an adapter into its weight, and taking it out again.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, s};
-use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul};
+use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul, zero_matrix};
 
 use crate::{Adapter, AdapterView, Error, LoraLinear, dora};
 
@@ -14,6 +16,8 @@ pub struct Merged<'a> {
     adapter: &'a Adapter,
     /// What DoRA multiplied each row by.
     factors: Vec<f32>,
+    /// Shared with its clones, which stand for the same merge.
+    is_undone: Arc<AtomicBool>,
 }
 
 impl Adapter {
@@ -22,7 +26,7 @@ impl Adapter {
     pub fn merge_into(&self, weight: ArrayViewMut2<'_, f32>, scratch: &mut Scratch) -> Result<Merged<'_>, Error> {
         let mut factors = Vec::new();
         AdapterView::from(self).merge_rows(0..self.b().nrows(), weight, |factor| factors.push(factor), scratch)?;
-        Ok(Merged { adapter: self, factors })
+        Ok(Merged { adapter: self, factors, is_undone: Arc::default() })
     }
 }
 
@@ -48,12 +52,19 @@ impl AdapterView<'_> {
 }
 
 impl Merged<'_> {
-    /// Restores the weight, up to rounding. A row that DoRA gave the length zero is lost, and so is refused.
+    /// Restores the weight, up to rounding.
+    ///
+    /// # Errors
+    /// The weight stays as it is if it has another shape, if this merge was already undone, or if DoRA gave a row the
+    /// length zero, which lost it.
     pub fn unmerge(&self, mut weight: ArrayViewMut2<'_, f32>, scratch: &mut Scratch) -> Result<(), Error> {
         let (a, b) = (self.adapter.a(), self.adapter.b());
         TensorError::check_shape("the weight", weight.shape(), &[b.nrows(), a.ncols()])?;
         if self.factors.contains(&0.0) {
             return Err(Error::Setting { name: "a magnitude", value: "0".into(), needed: "another number to unmerge" });
+        }
+        if self.is_undone.swap(true, Ordering::Relaxed) {
+            return Err(Error::AlreadyUnmerged);
         }
         weight.rows_mut().into_iter().zip(&self.factors).for_each(|(mut row, &factor)| row /= factor);
         Ok(matmul(&[Product::new(b, a).scaled(-self.adapter.scale())], Output::Add(weight), scratch)?)
@@ -62,8 +73,12 @@ impl Merged<'_> {
 
 impl LoraLinear<'_> {
     /// The one weight that computes the same, as floats. Quantizing it again would round most of the update away.
+    ///
+    /// # Errors
+    /// If there is not enough memory for it.
     pub fn merge(&self, scratch: &mut Scratch) -> Result<Array2<f32>, Error> {
-        let mut merged = Array2::zeros(self.base.dim());
+        let (outputs, inputs) = self.base.dim();
+        let mut merged = zero_matrix(outputs, inputs)?;
         self.merge_rows(0, merged.as_slice_mut().expect("a new array is row-major"), scratch)?;
         Ok(merged)
     }

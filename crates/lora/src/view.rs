@@ -3,6 +3,7 @@
 use tightfit_quant_core::Error as TensorError;
 use tightfit_quant_core::ndarray::{ArrayBase, ArrayView2, ArrayViewMut2, Ix2, ViewRepr};
 
+use crate::saved::STAMP_LEN;
 use crate::{Adapter, Error, Gradients};
 
 /// With the element type left to its default, a struct that holds a view is invariant in its lifetime.
@@ -15,7 +16,8 @@ pub struct AdapterView<'a> {
     pub(crate) b: Borrowed<&'a f32>,
     pub(crate) magnitudes: Option<&'a [f32]>,
     pub(crate) scale: f32,
-    pub(crate) dropout: f64,
+    /// `None` until it is set.
+    pub(crate) dropout: Option<f64>,
     pub(crate) inverse_lengths: Option<&'a [f32]>,
 }
 
@@ -31,7 +33,7 @@ impl<'a> AdapterView<'a> {
     pub fn new(a: ArrayView2<'a, f32>, b: ArrayView2<'a, f32>, scale: f32) -> Result<Self, Error> {
         crate::adapter::check_settings(a.nrows(), scale.into())?;
         TensorError::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
-        Ok(Self { a, b, magnitudes: None, scale, dropout: 0.0, inverse_lengths: None })
+        Ok(Self { a, b, magnitudes: None, scale, dropout: None, inverse_lengths: None })
     }
 
     /// Makes it DoRA, with a magnitude for each output. They start as the [lengths](crate::LoraLinear::row_lengths).
@@ -41,14 +43,17 @@ impl<'a> AdapterView<'a> {
     }
 
     /// Sets the share of its inputs that [`LoraLinear::with_dropout`](crate::LoraLinear::with_dropout) drops.
+    ///
+    /// # Errors
+    /// Unless `rate` is from 0 to below 1.
     pub fn with_dropout(self, rate: f64) -> Result<Self, Error> {
-        check_dropout(rate).map(|()| Self { dropout: rate, ..self })
+        check_dropout(rate).map(|()| Self { dropout: Some(rate), ..self })
     }
 
     pub(crate) fn saved_len(&self, rows: usize) -> usize {
         // DoRA also saves the outputs before they are scaled, and the rows' lengths.
         let outputs = self.magnitudes.map_or(0, <[f32]>::len);
-        rows.saturating_mul(self.a.nrows() + outputs).saturating_add(outputs)
+        rows.saturating_mul(self.a.nrows() + outputs).saturating_add(outputs + STAMP_LEN)
     }
 }
 
@@ -59,7 +64,7 @@ impl<'a> From<&'a Adapter> for AdapterView<'a> {
             b: adapter.b(),
             magnitudes: adapter.magnitudes(),
             scale: adapter.scale(),
-            dropout: adapter.dropout(),
+            dropout: adapter.dropout,
             inverse_lengths: adapter.inverse_lengths.as_deref(),
         }
     }

@@ -71,6 +71,7 @@ fn other_settings_are_refused_by_name() {
         ("peft_type", json!("IA3")),
         ("bias", json!("all")),
         ("init_lora_weights", json!("pissa")),
+        ("init_lora_weights", json!("loftq")),
         ("modules_to_save", json!(["lm_head"])),
         ("a_future_field", json!(1)),
         ("target_modules", json!(null)),
@@ -106,4 +107,50 @@ fn an_adapter_that_holds_nan_is_never_written() {
     let folder = tempfile::tempdir().unwrap();
     assert_error(save_peft(folder.path(), "base", &[("layer", &adapter)]), &["`layer`", "NaN"]);
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn settings_that_leave_the_maths_plain_are_accepted() {
+    let plain = open_with(json!({})).unwrap().read(QUERY).unwrap();
+    let cases = [
+        json!({"ensure_weight_tying": true}),
+        json!({"loftq_config": {"loftq_bits": 4, "loftq_iter": 1}}),
+        json!({"corda_config": {"corda_method": "kpm"}, "lora_ga_config": {"direction": "ArB2r"}}),
+        json!({"init_lora_weights": "nora"}),
+    ];
+    for changes in cases {
+        assert_eq!(open_with(changes).unwrap().read(QUERY).unwrap(), plain);
+    }
+}
+
+#[test]
+fn patterns_may_look_ahead_and_behind() {
+    let adapter = open_with(json!({
+        "target_modules": r"^(?!.*vision).*_proj$",
+        "exclude_modules": r".*(?<=audio)\.q_proj",
+        "alpha_pattern": {r"1\.self_attn\.(?!k_)\w+": 7},
+    }))
+    .unwrap();
+    assert!(adapter.targets("model.text.q_proj"));
+    assert!(!adapter.targets("model.vision.q_proj") && !adapter.targets("model.audio.q_proj"));
+    assert_eq!(adapter.read(QUERY).unwrap().alpha(), 7.0);
+    assert_eq!(adapter.read("model.layers.1.self_attn.k_proj").unwrap().alpha(), 5.0);
+    assert_error(open_with(json!({"target_modules": "(?!"})), &["target_modules"]);
+    assert_error(open_with(json!({"target_modules": r"((?!x).+)+(?=x)"})), &["target_modules", "too long"]);
+}
+
+#[test]
+fn adapters_that_one_config_cannot_describe_leave_the_folder_as_it_was() {
+    let plain = Adapter::from_matrices(matrix(2, 4, 1), matrix(5, 2, 2), 1.0).unwrap();
+    let dropping = plain.clone().with_dropout(0.1).unwrap();
+    let dora = plain.clone().with_magnitudes(vec![1.0; 5]).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    save_peft(folder.path(), "base", &[("good", &plain)]).unwrap();
+
+    let save = |modules: &[(&str, &Adapter)]| save_peft(folder.path(), "base", modules);
+    assert_error(save(&[("a", &plain), ("b", &plain), ("a", &plain)]), &["`a`", "twice"]);
+    assert_error(save(&[("a", &dropping), ("b", &plain)]), &["`a` and `b`", "dropout (0.1 and 0)"]);
+    assert_error(save(&[("a", &plain), ("b", &dora)]), &["`a` and `b`", "DoRA"]);
+    assert_eq!(PeftAdapter::open(folder.path()).unwrap().read("good").unwrap(), plain);
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 2);
 }

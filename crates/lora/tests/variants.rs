@@ -21,7 +21,7 @@ fn masks(keys: &[u64], width: usize, rate: f64) -> Array2<f32> {
     let identity = Adapter::from_matrices(Array2::eye(width), Array2::eye(width), width as f64).unwrap();
     let (identity, base) = (identity.with_dropout(rate).unwrap(), Array2::zeros((width, width)));
     let (ones, mut work) = (Array2::ones((keys.len(), width)), vec![0.0; keys.len() * width]);
-    let (mut y, mut saved) = (ones.clone(), work.clone());
+    let (mut y, mut saved) = (ones.clone(), vec![0.0; identity.saved_len(keys.len())]);
     let mut layer =
         LoraLinear::new(base.view(), &identity).unwrap().with_dropout(Random::new(7), keys, &mut work).unwrap();
     layer.forward(ones.view(), Output::Set(y.view_mut()), &mut saved, &mut Scratch::new(2)).unwrap();

@@ -1,7 +1,7 @@
 //! The one table of activation sizes. The same code counts the buffers for a plan and cuts them for a pass.
 
-use tightfit_lora::Adapter;
-use tightfit_model::{Dimensions, TABLE_ROWS};
+use tightfit_lora::{Adapter, STAMP_LEN};
+use tightfit_model::{Dimensions, Projection, TABLE_ROWS};
 use tightfit_quant_core::Scratch;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, Axis};
 use tightfit_quant_core::parallel::AlignedFloats;
@@ -62,9 +62,10 @@ impl AdapterRoom {
         Self::new(most(Adapter::rank), magnitudes, adapters.values().any(|adapter| adapter.dropout() > 0.0))
     }
 
-    /// The sum of their [`Adapter::saved_len`]s.
+    /// The sum of their [`Adapter::saved_len`]s, if every projection has one.
     fn saved_len(self, tokens: usize) -> usize {
-        tokens * self.ranks + (tokens + 1) * self.magnitudes
+        let stamps = self.ranks.min(Projection::ALL.len()) * STAMP_LEN;
+        tokens * self.ranks + (tokens + 1) * self.magnitudes + stamps
     }
 }
 

@@ -1,19 +1,26 @@
 //! `adapter_config.json`.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
-use regex_lite::Regex;
 use serde_json::{Map, Value, json};
 
+use super::pattern::{Pattern, TooSlow};
 use crate::{Adapter, Error};
 
-/// Fields that do not change what a trained adapter computes.
-const HARMLESS: [&str; 11] = [
+/// Fields that do not change what a trained adapter computes. Those of an initialisation count only if
+/// `init_lora_weights` chooses it. Weight tying acts only on embeddings and saved modules, whose tensors are refused.
+const HARMLESS: [&str; 16] = [
+    "astra_config",
     "auto_mapping",
+    "corda_config",
+    "ensure_weight_tying",
     "eva_config",
     "fan_in_fan_out",
     "inference_mode",
     "layers_pattern",
+    "loftq_config",
+    "lora_ga_config",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
@@ -24,6 +31,7 @@ const HARMLESS: [&str; 11] = [
 
 #[derive(Debug)]
 pub(super) struct Config {
+    path: PathBuf,
     pub base_model: Option<String>,
     pub is_dora: bool,
     pub rank_stabilized: bool,
@@ -37,18 +45,23 @@ pub(super) struct Config {
 
 /// A value, and the modules that have another. The first match wins.
 #[derive(Debug)]
-struct Overridden<T>(T, Vec<(Regex, T)>);
+struct Overridden<T>(T, Vec<(Pattern, T)>);
 
 impl<T: Copy> Overridden<T> {
-    fn get(&self, module: &str) -> T {
-        self.1.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.0, |(_, value)| *value)
+    fn get(&self, module: &str, field: &'static str) -> Result<T, TooSlow> {
+        for (pattern, value) in &self.1 {
+            if pattern.matches(module, field)? {
+                return Ok(*value);
+            }
+        }
+        Ok(self.0)
     }
 }
 
 #[derive(Debug)]
 enum Modules {
     Names(Vec<String>),
-    Pattern(Regex),
+    Pattern(Pattern),
     AllLinear,
 }
 
@@ -56,24 +69,24 @@ impl Modules {
     fn parse(value: &Value) -> Option<Self> {
         match value {
             Value::String(pattern) if pattern.eq_ignore_ascii_case("all-linear") => Some(Self::AllLinear),
-            Value::String(pattern) => Regex::new(&format!("^(?:{pattern})$")).ok().map(Self::Pattern),
+            Value::String(pattern) => Pattern::new(pattern).map(Self::Pattern),
             _ => serde_json::from_value(value.clone()).ok().map(Self::Names),
         }
     }
 
-    fn matches(&self, module: &str) -> bool {
+    fn matches(&self, module: &str, field: &'static str) -> Result<bool, TooSlow> {
         let is_suffix =
             |name: &String| module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
         match self {
-            Self::Names(names) => names.iter().any(is_suffix),
-            Self::Pattern(pattern) => pattern.is_match(module),
-            Self::AllLinear => module != "lm_head",
+            Self::Names(names) => Ok(names.iter().any(is_suffix)),
+            Self::Pattern(pattern) => pattern.matches(module, field),
+            Self::AllLinear => Ok(module != "lm_head"),
         }
     }
 }
 
-fn overrides<T>(value: &Value, parse: impl Fn(&Value) -> Option<T>) -> Option<Vec<(Regex, T)>> {
-    let entry = |(key, value)| Some((Regex::new(&format!(r"^(.*\.)?({key})$")).ok()?, parse(value)?));
+fn overrides<T>(value: &Value, parse: impl Fn(&Value) -> Option<T>) -> Option<Vec<(Pattern, T)>> {
+    let entry = |(key, value)| Some((Pattern::new(&format!(r"(.*\.)?({key})"))?, parse(value)?));
     value.as_object()?.iter().map(entry).collect()
 }
 
@@ -97,6 +110,7 @@ impl Config {
             return Err(refuse(field, "is missing".into()));
         }
         let mut config = Self {
+            path: path.into(),
             base_model: None,
             is_dora: false,
             rank: Overridden(8, Vec::new()),
@@ -120,8 +134,8 @@ impl Config {
     fn set(&mut self, field: &str, value: &Value) -> Option<()> {
         match (field, value.as_str()) {
             ("peft_type", Some("LORA")) | ("bias", Some("none")) => {}
-            // The other initialisations change the base as well.
-            ("init_lora_weights", None | Some("gaussian" | "eva" | "orthogonal")) => {}
+            // The other initialisations, LoftQ's among them, rewrite the base whenever PEFT loads the adapter.
+            ("init_lora_weights", None | Some("gaussian" | "eva" | "nora" | "orthogonal")) => {}
             ("base_model_name_or_path", name) => self.base_model = Some(name?.into()),
             ("r", _) => self.rank.0 = count(value)?,
             ("lora_alpha", _) => self.alpha.0 = value.as_f64()?,
@@ -141,15 +155,20 @@ impl Config {
         Some(())
     }
 
-    pub fn rank(&self, module: &str) -> usize {
-        self.rank.get(module)
+    pub fn rank(&self, module: &str) -> Result<usize, Error> {
+        self.rank.get(module, "rank_pattern").map_err(|failure| self.too_slow(failure, module))
     }
 
-    pub fn alpha(&self, module: &str) -> f64 {
-        self.alpha.get(module)
+    pub fn alpha(&self, module: &str) -> Result<f64, Error> {
+        self.alpha.get(module, "alpha_pattern").map_err(|failure| self.too_slow(failure, module))
     }
 
-    pub fn targets(&self, module: &str) -> bool {
+    fn too_slow(&self, TooSlow { field }: TooSlow, module: &str) -> Error {
+        let problem = format!("has a pattern that takes too long to match `{module}`");
+        Error::Config { path: self.path.clone(), field: field.into(), problem }
+    }
+
+    pub fn targets(&self, module: &str) -> Result<bool, Error> {
         let in_layers = match (&self.layers, &self.targets) {
             // A module listed by its whole path is not filtered.
             (Some(layers), Modules::Names(names)) if !names.iter().any(|name| name == module) => {
@@ -157,20 +176,31 @@ impl Config {
             }
             _ => true,
         };
-        in_layers && self.targets.matches(module) && !self.excluded.matches(module)
+        let matches =
+            |modules: &Modules, field| modules.matches(module, field).map_err(|failure| self.too_slow(failure, module));
+        Ok(in_layers && matches(&self.targets, "target_modules")? && !matches(&self.excluded, "exclude_modules")?)
     }
 }
 
+/// The config of these adapters, if one config can describe them all.
 pub(super) fn describe<'a>(
     base_model: &str,
     modules: impl Iterator<Item = (&'a str, &'a Adapter)> + Clone,
 ) -> Result<Value, Error> {
     let no_modules = Error::Setting { name: "the number of adapters", value: "0".into(), needed: "at least 1" };
-    let (_, first) = modules.clone().next().ok_or(no_modules)?;
-    if let Some((name, _)) =
-        modules.clone().find(|(_, other)| other.magnitudes().is_some() != first.magnitudes().is_some())
-    {
-        return Err(Error::Setting { name: "the adapter that differs", value: name.into(), needed: "DoRA if any is" });
+    let (first_name, first) = modules.clone().next().ok_or(no_modules)?;
+    let mut names = HashSet::new();
+    for (name, adapter) in modules.clone() {
+        let mixed = |setting| Error::Mixed { setting, first: first_name.into(), other: name.into() };
+        if !names.insert(name) {
+            return Err(Error::Duplicate { module: name.into() });
+        }
+        if adapter.magnitudes().is_some() != first.magnitudes().is_some() {
+            return Err(mixed("the use of DoRA".into()));
+        }
+        if adapter.dropout() != first.dropout() {
+            return Err(mixed(format!("their dropout ({} and {})", first.dropout(), adapter.dropout())));
+        }
     }
     let rank_stabilized = modules.clone().all(|(_, adapter)| adapter.is_rank_stabilized());
     // Some readers insist on an integer.

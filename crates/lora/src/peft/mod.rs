@@ -1,6 +1,7 @@
 //! PEFT's adapter folders.
 
 mod config;
+mod pattern;
 
 use std::io::Write;
 use std::path::Path;
@@ -43,7 +44,11 @@ pub struct PeftModule {
 }
 
 impl PeftAdapter {
-    /// Opens a folder. A setting or tensor that would change the result and is not implemented is refused by name.
+    /// Opens a folder.
+    ///
+    /// # Errors
+    /// If a file is missing or damaged. A setting or tensor that would change the result and is not implemented is
+    /// refused by name.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let config = Config::read(&folder.join(CONFIG_FILE))?;
         let (weights, pickle) = (folder.join(WEIGHTS_FILE), folder.join("adapter_model.bin"));
@@ -58,7 +63,7 @@ impl PeftAdapter {
             let name = suffixes.iter().find_map(|suffix| key.strip_prefix(PREFIX)?.strip_suffix(suffix));
             let name = name.ok_or_else(|| file.tensor_error(key, "is not a LoRA A or B matrix, and cannot be used"))?;
             let [a, b, magnitudes] = keys(name).map(|key| file.tensor(&key));
-            let (a, b, rank) = (a?, b?, config.rank(name));
+            let (a, b, rank) = (a?, b?, config.rank(name)?);
             let (&[a_rank, inputs], &[outputs, b_rank]) = (a.shape(), b.shape()) else {
                 return Err(file.tensor_error(key, "or its partner is not a matrix").into());
             };
@@ -70,7 +75,7 @@ impl PeftAdapter {
             if config.is_dora && magnitudes?.shape() != [outputs] {
                 return Err(file.tensor_error(&keys(name)[2], format!("must have shape [{outputs}]")).into());
             }
-            if !config.targets(name) {
+            if !config.targets(name)? {
                 return Err(file.tensor_error(key, format!("is not among the targets in {CONFIG_FILE}")).into());
             }
             if key == a.name() {
@@ -92,10 +97,14 @@ impl PeftAdapter {
 
     /// Whether its settings call for an adapter on the linear layer at `module`.
     pub fn targets(&self, module: &str) -> bool {
-        self.config.targets(module)
+        // If a pattern cannot decide, a caller should miss the layer's matrices rather than run without them.
+        self.config.targets(module).unwrap_or(true)
     }
 
     /// Reads the adapter of the layer at `module`.
+    ///
+    /// # Errors
+    /// If it has none, or its values cannot be read or are not finite.
     pub fn read(&self, module: &str) -> Result<Adapter, Error> {
         let [a, b, magnitudes] = keys(module);
         let [a, b] = [a, b].map(|key| {
@@ -103,7 +112,7 @@ impl PeftAdapter {
             let shape = (tensor.shape()[0], tensor.shape()[1]);
             Ok::<_, Error>(Array2::from_shape_vec(shape, self.file.read_finite(tensor)?).expect("checked when opened"))
         });
-        let adapter = Adapter::from_matrices(a?, b?, self.config.alpha(module))?;
+        let adapter = Adapter::from_matrices(a?, b?, self.config.alpha(module)?)?;
         let adapter = adapter.with_rank_stabilized(self.config.rank_stabilized).with_dropout(self.config.dropout)?;
         if !self.config.is_dora {
             return Ok(adapter);
@@ -113,6 +122,10 @@ impl PeftAdapter {
 }
 
 /// Writes adapters, each with its layer's path in the model, as a folder that PEFT loads.
+///
+/// # Errors
+/// The folder stays as it is if a value is not finite, a path is listed twice, or the adapters differ in their dropout
+/// or their use of DoRA, which PEFT's config holds only once. A file may also fail to be written.
 pub fn save_peft(folder: &Path, base_model: &str, modules: &[(impl AsRef<str>, &Adapter)]) -> Result<(), Error> {
     let modules = || modules.iter().map(|(name, adapter)| (name.as_ref(), *adapter));
     let is_finite = |adapter: &Adapter| adapter.tensors().flatten().all(|value| value.is_finite());

@@ -65,7 +65,7 @@ impl Linear<'_> {
             Some((random, keys)) => {
                 layer.with_dropout(random, keys, cpu.dropped)?.backward(x, dy, dx, saved, d_adapter, scratch)
             }
-            None => layer.backward(x, dy, dx, saved, d_adapter, scratch),
+            None => layer.without_dropout().backward(x, dy, dx, saved, d_adapter, scratch),
         }?)
     }
 }
