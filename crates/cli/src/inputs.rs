@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use tightfit_model::{COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
-use tightfit_trainer::{Record, SavedRun};
+use tightfit_trainer::{ADAPTER_CONFIG_FILE, Record, SavedRun};
 
-pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
 const ADAPTER_FILES: [&str; 2] = [ADAPTER_CONFIG_FILE, "adapter_model.safetensors"];
 
 /// The names of the files that make up a model or an adapter.
@@ -32,10 +31,6 @@ impl Inputs {
         let shards = shard_names(&folder.join(INDEX_FILE)).unwrap_or_default();
         self.paths.extend(shards.iter().map(|name| folder.join(name)));
         self
-    }
-
-    pub fn contains(&self, path: &Path) -> bool {
-        self.paths.iter().any(|input| is_same_file(input, path))
     }
 
     /// Fails if `output` is an input, by whatever path or link.

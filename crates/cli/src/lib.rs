@@ -4,12 +4,15 @@
 mod terminal;
 
 mod args;
+mod base_check;
 mod commands;
 mod hub;
 mod inputs;
 mod output;
 mod process;
 mod report;
+mod row_file;
+mod signals;
 mod source;
 mod subject;
 
@@ -68,9 +71,13 @@ fn run_words(words: Vec<OsString>, host_bytes: usize, team: Team<'_>) -> u8 {
     let (arguments, matches) = match parse(words) {
         Ok(both) => both,
         Err(error) => match error.downcast::<clap::Error>() {
-            Ok(usage) => {
-                let _ = usage.print();
-                return if usage.use_stderr() { BAD_USAGE } else { 0 };
+            Ok(usage) if usage.use_stderr() => {
+                note!("{}", args::spellings::with_our_name(usage).render().to_string().trim_end());
+                return BAD_USAGE;
+            }
+            Ok(help) => {
+                let _ = help.print();
+                return 0;
             }
             Err(error) => {
                 note!("error: {error:#}");
@@ -80,7 +87,12 @@ fn run_words(words: Vec<OsString>, host_bytes: usize, team: Team<'_>) -> u8 {
     };
     let given = matches.subcommand().map_or(&matches, |(_, given)| given);
     process::return_large_blocks();
-    let result = match &arguments.command {
+    let only_writes = matches!(
+        arguments.command,
+        Command::Quantize(_) | Command::Eval(_) | Command::Generate(_) | Command::Export(_)
+    );
+    let prepared = if only_writes { signals::leave_no_partial_files() } else { Ok(()) };
+    let result = prepared.and_then(|()| match &arguments.command {
         Command::Plan(options) => commands::plan::run(options, host_bytes, arguments.json),
         Command::Train(options) => commands::train::run(options, given, team, arguments.json),
         Command::Data(options) => commands::data::run(options, arguments.json),
@@ -89,7 +101,7 @@ fn run_words(words: Vec<OsString>, host_bytes: usize, team: Team<'_>) -> u8 {
         Command::Generate(options) => commands::generate::run(options, arguments.json),
         Command::Export(options) => commands::export::run(options, arguments.json),
         Command::Completions { shell } => print_completions(*shell),
-    };
+    });
     terminal::set_quiet(false);
     result.map_or_else(
         |error| {

@@ -53,13 +53,14 @@ impl OutputFolder {
             Err(TryLockError::WouldBlock) => bail!("another run is writing to {name}. Choose another --out"),
             other => other.ok(),
         };
-        AtomicFile::remove_leftovers(path);
-        let entries = || fs::read_dir(path).with_context(|| format!("cannot read {name}"));
-        if !overwrite && entries()?.any(|entry| !entry.is_ok_and(|entry| entry.file_name() == LOCK_FILE)) {
+        let mut entries = fs::read_dir(path).with_context(|| format!("cannot read {name}"))?;
+        let is_ours =
+            |entry: &fs::DirEntry| entry.file_name() == LOCK_FILE || AtomicFile::is_unfinished(&entry.file_name());
+        if !overwrite && !entries.all(|entry| entry.as_ref().is_ok_and(is_ours)) {
             bail!("{name} already exists and is not empty. Choose another --out, or pass --overwrite");
         }
         let folder = Self { path: path.into(), is_new, lock, _temporary: None };
-        AtomicFile::create(&path.join("a file"))?;
+        check_writable(&path.join("a file"))?;
         Ok(folder)
     }
 
@@ -94,6 +95,11 @@ pub fn check_file(path: &Path, overwrite: bool, inputs: &Inputs) -> Result<()> {
     } else if path.exists() && !overwrite {
         bail!("{name} already exists. Choose another --out, or pass --overwrite");
     }
+    check_writable(path)
+}
+
+fn check_writable(path: &Path) -> Result<()> {
+    AtomicFile::remove_leftovers_beside(path);
     Ok(AtomicFile::create(path).map(drop)?)
 }
 

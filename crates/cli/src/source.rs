@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use tightfit_model::{
     Architecture, COMPANION_FILES, CONFIG_FILE, Checkpoint, INDEX_FILE, Outline, WEIGHTS_FILE, has_weights, shard_names,
 };
-use tightfit_trainer::{Prompting, TEXT_FILES, Tokenizer};
+use tightfit_trainer::{BaseModel, Prompting, TEXT_FILES, Tokenizer};
 
 use crate::hub::Repository;
 use crate::process::{self, Limits};
@@ -15,7 +15,7 @@ use crate::process::{self, Limits};
 pub enum Source {
     Folder(PathBuf),
     Config(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 /// Any model that can be planned. Only a hub id that is not built in takes the network, and then only for its config.
@@ -54,13 +54,18 @@ impl Source {
         } else if path.is_file() {
             Ok(Self::Config(path.into()))
         } else if Repository::is_id(name) {
-            Ok(Self::Hub(Repository::open(name, revision)?))
+            Ok(Self::Hub(Repository::open(name, revision)?.into()))
         } else {
             bail!("{name} does not exist, and is not a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct")
         }
     }
 
-    /// What an adapter records as its base: the id, or a path that works from anywhere.
+    /// The folder of a model, if finding it takes no network.
+    pub fn folder_at_hand(name: &str) -> Option<PathBuf> {
+        Path::new(name).is_dir().then(|| name.into())
+    }
+
+    /// The id, or a path that works from anywhere.
     pub fn name(&self) -> String {
         match self {
             Self::Hub(repository) => repository.id().into(),
@@ -95,11 +100,16 @@ impl Source {
         if let Self::Config(path) = self {
             return Ok(Architecture::read(path)?);
         }
-        let folder = self.folder()?;
-        if has_weights(folder) {
-            return Ok(Checkpoint::open(folder)?.architecture().clone());
+        match self.checkpoint_at_hand()? {
+            Some(checkpoint) => Ok(checkpoint.architecture().clone()),
+            None => Ok(Architecture::read(&self.folder()?.join(CONFIG_FILE))?),
         }
-        Ok(Architecture::read(&folder.join(CONFIG_FILE))?)
+    }
+
+    /// The checkpoint, if its weights need no download.
+    pub fn checkpoint_at_hand(&self) -> Result<Option<Checkpoint>> {
+        let folder = self.folder()?;
+        Ok(has_weights(folder).then(|| Checkpoint::open(folder)).transpose()?)
     }
 
     /// Refuses, before it is loaded, one that `limits` have no room for.
@@ -124,6 +134,12 @@ impl Source {
     fn fetch_if_present(&self, files: &[&str]) -> Result<()> {
         let Self::Hub(repository) = self else { return Ok(()) };
         files.iter().try_for_each(|file| repository.fetch_if_present(file).map(drop))
+    }
+
+    /// The base of a run, whose user called it `name`.
+    pub fn as_base(&self, name: &str) -> BaseModel {
+        let folder = if let Self::Folder(path) = self { Some(path.clone()) } else { None };
+        BaseModel { name: name.into(), folder, revision: self.commit().map(String::from) }
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {

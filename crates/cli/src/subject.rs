@@ -1,16 +1,18 @@
-//! The model that `eval`, `generate` and `export` work on: a base, any adapter, and what training recorded.
+//! The model that a command works on: a base, any adapter, and what training recorded.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 use tightfit_lora::{Adapter, PeftAdapter};
 use tightfit_model::{Architecture, Base, CONFIG_FILE, Checkpoint};
 use tightfit_planner::{Ceiling, Job, Plan, Planner, Quantization, Task, Workload};
-use tightfit_trainer::{Prompting, Record, Tokenizer, load_adapters};
+use tightfit_trainer::{ADAPTER_CONFIG_FILE, Prompting, Record, Tokenizer, load_adapters, relative_path};
 use tightfit_transformer::Adapters;
 
 use crate::args::{ModelOptions, RunOptions};
-use crate::commands::fitting;
+use crate::base_check::require_same_base;
+use crate::commands::{WholeRows, fitting};
 use crate::inputs::Inputs;
 use crate::output::spill_folder;
 use crate::process::Limits;
@@ -21,54 +23,62 @@ pub struct Subject {
     /// As it was given.
     pub name: String,
     pub source: Source,
+    /// The base, as the user would name it here.
+    pub base_name: String,
     /// As far as is known without the weights.
     pub architecture: Architecture,
     pub adapter: Option<PathBuf>,
     pub record: Option<Record>,
+    pub allows_other_base: bool,
 }
 
-/// The base that the adapter in `folder` was trained on, if it says.
-fn base_of(folder: &Path) -> Result<Option<String>> {
-    let recorded = Record::read(folder)?.map(|record| record.base_model);
-    Ok(recorded.or(PeftAdapter::open(folder)?.base_model().map(String::from)))
+/// What an adapter says of its base.
+pub struct RecordedBase {
+    /// The hub id, or the folder.
+    pub location: String,
+    /// What the user of that run typed.
+    name: Option<String>,
+    revision: Option<String>,
 }
 
-pub fn warn_of_another_base(adapter: &Path, source: &Source) -> Result<()> {
-    if let Some(base) = base_of(adapter)?.filter(|base| !source.is_called(base)) {
-        note!("warning: the adapter was trained on {base}, not {}", source.name());
-    }
-    Ok(())
+pub fn recorded_base(adapter: &Path) -> Result<Option<RecordedBase>> {
+    let name = PeftAdapter::open(adapter)?.base_model().map(String::from);
+    let Some(record) = Record::read(adapter)? else {
+        let config: Value = tightfit_store::read_json(&adapter.join(ADAPTER_CONFIG_FILE))?;
+        let revision = config["revision"].as_str().map(String::from);
+        return Ok(name.clone().map(|location| RecordedBase { location, name, revision }));
+    };
+    // An adapter that was moved without its base may still find that by the name that was typed.
+    let is_folder = |name: &str| Path::new(name).is_dir();
+    let location = match &name {
+        Some(name) if !is_folder(&record.base_model) && is_folder(name) => name.clone(),
+        _ => record.base_model,
+    };
+    Ok(Some(RecordedBase { location, name, revision: record.base_revision }))
 }
 
-/// An adapter's folder stands for its base and itself.
-pub fn base_and_adapter(
-    model: &str,
-    adapter: Option<&Path>,
-    revision: Option<&str>,
-) -> Result<(Source, Option<PathBuf>)> {
+/// The base, its name for the user, and the adapter. An adapter's folder stands for its base and itself.
+fn base_and_adapter(options: &ModelOptions) -> Result<(Source, String, Option<PathBuf>)> {
+    let model = &options.model;
     let folder = Path::new(model);
-    if !folder.join("adapter_config.json").exists() || folder.join(CONFIG_FILE).exists() {
-        let source = Source::resolve(model, revision)?;
-        adapter.map_or(Ok(()), |adapter| warn_of_another_base(adapter, &source))?;
-        return Ok((source, adapter.map(PathBuf::from)));
+    let asked_revision = options.hub.revision.clone();
+    if !folder.join(ADAPTER_CONFIG_FILE).exists() || folder.join(CONFIG_FILE).exists() {
+        let recorded = options.adapter.as_deref().map(recorded_base).transpose()?.flatten();
+        let trained_revision = recorded.filter(|base| base.location == *model).and_then(|base| base.revision);
+        let source = Source::resolve(model, asked_revision.or(trained_revision).as_deref())?;
+        return Ok((source, model.clone(), options.adapter.clone()));
     }
     ensure!(
-        adapter.is_none(),
+        options.adapter.is_none(),
         Refusal::bad_usage(format!("{model} is an adapter already. With --adapter, name a base model"))
     );
     let advice = format!("Name the base model, and pass --adapter {model}");
-    let base = base_of(folder)?.with_context(|| format!("{model} does not say what it was trained on. {advice}"))?;
-    let source = Source::resolve(&base, revision)
-        .map_err(|cause| anyhow::anyhow!("{model} was trained on {base}, but {cause:#}. {advice}"))?;
-    Ok((source, Some(folder.into())))
-}
-
-/// The quantization that is asked for or, if none is, that which an adapter was trained on.
-pub fn quantization(asked: Quantization, record: Option<&Record>, architecture: &Architecture) -> Quantization {
-    let inherits = asked == Quantization::default() && architecture.quantization().is_none();
-    record
-        .filter(|record| inherits && record.storage().quantization.is_some())
-        .map_or(asked, |record| record.job.quantization)
+    let RecordedBase { location, name, revision } =
+        recorded_base(folder)?.with_context(|| format!("{model} does not say what it was trained on. {advice}"))?;
+    let source = Source::resolve(&location, asked_revision.or(revision).as_deref())
+        .map_err(|cause| anyhow::anyhow!("{model} was trained on {location}, but {cause:#}. {advice}"))?;
+    let name = name.filter(|name| source.is_called(name)).or(relative_path(location.as_ref(), ".".as_ref()));
+    Ok((source, name.unwrap_or(location), Some(folder.into())))
 }
 
 /// A subject whose plan fits.
@@ -87,10 +97,21 @@ impl Planned {
 
 impl Subject {
     pub fn open(options: &ModelOptions) -> Result<Self> {
-        let (source, adapter) =
-            base_and_adapter(&options.model, options.adapter.as_deref(), options.hub.revision.as_deref())?;
-        let record = Record::read(adapter.as_deref().unwrap_or(Path::new(&options.model)))?;
-        Ok(Self { name: options.model.clone(), architecture: source.architecture()?, source, adapter, record })
+        let (source, base_name, adapter) = base_and_adapter(options)?;
+        Ok(Self {
+            name: options.model.clone(),
+            record: Record::read(adapter.as_deref().unwrap_or(Path::new(&options.model)))?,
+            architecture: source.architecture()?,
+            source,
+            base_name,
+            adapter,
+            allows_other_base: options.allow_other_base,
+        })
+    }
+
+    /// The folder that training wrote, if it is a run's output.
+    pub fn run_folder(&self) -> &Path {
+        self.adapter.as_deref().unwrap_or(Path::new(&self.name))
     }
 
     pub fn tokenizer(&self, prompting: &Prompting, limits: Limits<'_>) -> Result<Tokenizer> {
@@ -103,25 +124,46 @@ impl Subject {
         Ok(self.adapter.iter().fold(base, |inputs, adapter| inputs.with_model(adapter)))
     }
 
-    /// The base is as `quantization` asks, or else as it was in training, or else as it is stored.
-    pub fn job(&self, task: Task, asked: Quantization, threads: usize) -> Job {
-        let (mut job, record) = (Job::default(), self.record.as_ref());
-        (job.task, job.threads, job.quantization) = (task, threads, quantization(asked, record, &self.architecture));
-        job.seq_len = self.seq_len();
-        job.dtype = record.and_then(|record| record.storage().floats);
-        job
+    /// The quantization that is asked for or, if none is, that which an adapter was trained on.
+    pub fn quantization(&self, asked: Quantization) -> Result<Quantization> {
+        let inherits = asked == Quantization::default() && self.architecture.quantization().is_none();
+        let Some(record) = self.record.as_ref().filter(|record| inherits && record.storage().quantization.is_some())
+        else {
+            return Ok(asked);
+        };
+        let mut projections = self.architecture.tensors().iter().filter(|spec| spec.is_projection());
+        if let Some(spec) = projections.find(|spec| record.unpacked_modules.iter().any(|name| name == spec.module())) {
+            bail!(
+                "the adapter was trained on a base that was quantized but for `{}`, and tightfit quantizes all of a \
+                 model's layers or none. Choose one of those with --quant",
+                spec.module()
+            );
+        }
+        Ok(record.job.quantization)
     }
 
-    /// As in training, or the default.
-    pub fn seq_len(&self) -> usize {
-        self.record.as_ref().map_or(Job::default().seq_len, |record| record.job.seq_len)
+    /// The base is as `quantization` asks, or else as it was in training, or else as it is stored.
+    pub fn job(&self, task: Task, asked: Quantization, threads: usize) -> Result<Job> {
+        let mut job = Job::default();
+        job.task = task;
+        job.threads = threads;
+        job.quantization = self.quantization(asked)?;
+        job.dtype = self.record.as_ref().and_then(|record| record.storage().floats);
+        Ok(job)
+    }
+
+    /// The length of a window of plain text: that which training was given, or the default.
+    pub fn window(&self) -> usize {
+        let cut = self.record.as_ref().filter(|record| !record.keeps_rows_whole);
+        cut.map_or(Job::default().seq_len, |record| record.job.seq_len)
     }
 
     /// The [`job`](Self::job) of a command that runs the model.
-    pub fn running_job(&self, task: Task, options: &RunOptions) -> Job {
-        let mut job = self.job(task, options.base.quantization(), options.resources.threads.count());
-        (job.dtype, job.streaming) = (options.base.floats(job.dtype), options.resources.streaming);
-        job
+    pub fn running_job(&self, task: Task, options: &RunOptions) -> Result<Job> {
+        let mut job = self.job(task, options.base.quantization(), options.resources.threads.count())?;
+        job.dtype = options.base.floats(job.dtype);
+        job.streaming = options.resources.streaming;
+        Ok(job)
     }
 
     /// Whether it takes conversations. A model with no template does once it has been trained on them.
@@ -142,6 +184,18 @@ impl Subject {
         (data, data_bytes): (Option<&dyn Workload>, usize),
         json: bool,
     ) -> Result<Planned> {
+        self.plan_for_rows(job, ceiling, (data, data_bytes), None, json)
+    }
+
+    /// The same for data whose rows are all whole, so that a refusal can say what length would fit.
+    pub fn plan_for_rows(
+        &self,
+        job: &Job,
+        ceiling: &Ceiling,
+        (data, data_bytes): (Option<&dyn Workload>, usize),
+        whole_rows: Option<&WholeRows>,
+        json: bool,
+    ) -> Result<Planned> {
         let adapters = self.adapters()?;
         let held: usize = adapters.values().flat_map(Adapter::tensors).map(size_of_val).sum();
         let lengths: usize = adapters.values().filter_map(Adapter::magnitudes).map(size_of_val).sum();
@@ -153,11 +207,14 @@ impl Subject {
             let planner = planner.with_component("data", data_bytes, None);
             let planner = process::from_now(planner, architecture.as_ref(), job.threads, held + data_bytes);
             fitting(&self.name, architecture, planner.plan(job)?, json)
+                .map_err(|refusal| WholeRows::explain(whole_rows, refusal, planner, job))
         };
         // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
         plan_for(&self.architecture)?;
         let checkpoint =
             if job.task == Task::Export { self.source.whole_checkpoint()? } else { self.source.checkpoint()? };
-        Ok(Planned { plan: plan_for(checkpoint.architecture())?, checkpoint, adapters })
+        let plan = plan_for(checkpoint.architecture())?;
+        require_same_base(self, &checkpoint)?;
+        Ok(Planned { plan, checkpoint, adapters })
     }
 }

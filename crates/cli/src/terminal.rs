@@ -16,13 +16,26 @@ pub fn is_quiet() -> bool {
     IS_QUIET.load(Ordering::Relaxed)
 }
 
+/// Text that cannot drive a terminal. Control characters are spelled as in JSON, so JSON keeps its meaning.
+pub fn inert(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for letter in text.replace("\r\n", "\n").chars() {
+        if letter.is_control() && !matches!(letter, '\n' | '\t') {
+            shown += &format!("\\u{:04x}", letter as u32);
+        } else {
+            shown.push(letter);
+        }
+    }
+    shown
+}
+
 /// A line of progress, on stderr. Unlike `eprintln!`, it does not end a run when its reader has gone.
 macro_rules! note {
     ($($format:tt)*) => {{
         use std::io::Write;
         if !$crate::terminal::is_quiet() {
             // In one write, so that the lines of several processes stay whole.
-            let _ = std::io::stderr().write_all((format!($($format)*) + "\n").as_bytes());
+            let _ = std::io::stderr().write_all(($crate::terminal::inert(&format!($($format)*)) + "\n").as_bytes());
         }
     }};
 }
@@ -30,7 +43,7 @@ macro_rules! note {
 /// A result, on stdout.
 pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
     use std::io::{ErrorKind, Write};
-    match writeln!(std::io::stdout(), "{text}") {
+    match writeln!(std::io::stdout(), "{}", inert(&text.to_string())) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => anyhow::bail!("cannot write the result: {error}"),
         _ => Ok(()),
     }
@@ -41,7 +54,7 @@ pub fn progress_bar(message: &str, total: u64, counts: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{{msg}} [{{bar:30}}] {counts}, {{eta}} left"))
         .expect("a fixed template");
     let bar = if is_quiet() { ProgressBar::hidden() } else { ProgressBar::new(total) };
-    bar.with_style(style.progress_chars("=> ")).with_message(message.to_owned())
+    bar.with_style(style.progress_chars("=> ")).with_message(inert(message))
 }
 
 /// In powers of 1,000, as `--budget 4GB` reads them.
@@ -74,5 +87,32 @@ pub fn duration(time: Duration) -> String {
 pub fn shell_word(path: &std::path::Path) -> String {
     let text = path.to_string_lossy();
     let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || "/._-+:".contains(letter));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    if is_plain && !text.is_empty() {
+        return text.into();
+    }
+    let mut word = String::from("'");
+    for letter in text.chars() {
+        match letter {
+            '\'' => word += r"'\''",
+            '\n' | '\t' => word.push(letter),
+            // The character itself would not be printed.
+            _ if letter.is_control() => {
+                let octal: String = letter.to_string().bytes().map(|byte| format!("\\{byte:03o}")).collect();
+                word += &format!("'\"$(printf '{octal}')\"'");
+            }
+            _ => word.push(letter),
+        }
+    }
+    word + "'"
+}
+
+#[cfg(unix)]
+#[test]
+fn a_printed_word_reaches_the_shell_as_it_was() {
+    for text in ["plain", "", "it's $HOME `x`", "a\u{1b}[2J\r\n\u{9b}é"] {
+        let script = inert(&format!("printf %s {}", shell_word(text.as_ref())));
+        assert!(!script.contains(['\u{1b}', '\r', '\u{9b}']));
+        let printed = std::process::Command::new("sh").args(["-c", &script]).output().unwrap().stdout;
+        assert_eq!(printed, text.as_bytes());
+    }
 }

@@ -2,20 +2,22 @@
 
 use std::collections::HashSet;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tightfit_quant_core::ndarray::{Array2, ShapeBuilder};
-use tightfit_quant_core::{Format, PackedTensor, Quantizer, Random};
+use tightfit_quant_core::{Format, PackedTensor, Quantizer};
 
 use crate::files::Files;
 use crate::outline::HEAD;
-use crate::{Architecture, CONFIG_FILE, Error, Rope, Slot, Storage, Tensor, TensorSpec, Values, Weights, quantized};
+use crate::{Architecture, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSpec, Values, Weights, quantized};
 
 /// An open model folder, checked to hold exactly the tensors that its config calls for.
 #[derive(Debug)]
 pub struct Checkpoint {
     architecture: Architecture,
     pub(crate) files: Arc<Files>,
+    /// A hash of each tensor, once one has been asked for.
+    pub(crate) tensor_hashes: OnceLock<Vec<u64>>,
 }
 
 impl Checkpoint {
@@ -42,7 +44,7 @@ impl Checkpoint {
         }
         refuse_others(&files, known, architecture.family())?;
 
-        let mut checkpoint = Self { architecture, files: files.into() };
+        let mut checkpoint = Self { architecture, files: files.into(), tensor_hashes: OnceLock::new() };
         // As in transformers, a head that differs from the embedding stays untied, whatever the config says.
         if let (true, [embedding, .., head]) = (has_spare_head, checkpoint.architecture.tensors())
             && checkpoint.are_equal(embedding, head)?
@@ -55,25 +57,6 @@ impl Checkpoint {
     /// The architecture, with each tensor's format as the files have it.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
-    }
-
-    /// A hash of its constants and of a sample of each tensor, to tell it from another model of the same shapes.
-    pub fn fingerprint(&self) -> Result<u64, Error> {
-        const SAMPLE: usize = 256;
-        let (maths, mut sample) = (self.architecture.maths(), [0; SAMPLE]);
-        let frequencies = [&maths.rope, &maths.window_rope].into_iter().flatten().flat_map(Rope::frequencies);
-        // Powers may round differently from one system to another.
-        let constants =
-            [maths.epsilon, maths.attention_scale].into_iter().chain(frequencies).map(|value| value.to_bits() >> 12);
-        let window = self.architecture.dimensions().window.unwrap_or(0) as u64;
-        let mut hash = constants.fold(Random::new(window), |hash, bits| hash.fork(bits.into()));
-        for spec in self.architecture.tensors() {
-            let (file, info) = self.files.locate(&spec.name)?;
-            let sample = &mut sample[..SAMPLE.min(info.bytes())];
-            file.read_bytes(info, (info.bytes() - sample.len()) / 2, sample)?;
-            hash = sample.iter().fold(hash.fork(info.bytes() as u64), |hash, &byte| hash.fork(byte.into()));
-        }
-        Ok(hash.bits(0))
     }
 
     /// Reads every weight. Beyond the result, it holds only the scales of one tensor and a slice for each thread.

@@ -80,6 +80,10 @@ impl Files {
         }
     }
 
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.files.iter().find_map(|file| file.header().metadata(key))
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = (&TensorFile, &TensorInfo)> {
         self.files.iter().flat_map(|file| file.header().tensors().iter().map(move |info| (file, info)))
     }

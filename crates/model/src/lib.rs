@@ -8,6 +8,7 @@ mod config;
 mod error;
 mod family;
 mod files;
+mod fingerprint;
 mod gguf;
 mod maths;
 mod outline;
@@ -25,6 +26,7 @@ pub use architecture::{Architecture, Dimensions};
 pub use base::Streamed;
 pub use checkpoint::Checkpoint;
 pub use error::Error;
+pub use fingerprint::Fingerprint;
 pub use outline::Outline;
 
 // Shared with the other tightfit crates, and free to change with them.

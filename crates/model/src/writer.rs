@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use tightfit_quant_core::{Format, PackedTensor, Part, Scheme};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, TensorFileWriter, TensorInfo};
 
+use crate::fingerprint::ORIGINAL_KEY;
 use crate::values::read_transposed;
 use crate::{CONFIG_FILE, Checkpoint, Error, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized};
 
@@ -77,7 +78,12 @@ impl<'a> CheckpointWriter<'a> {
                 floats => tensors.push(TensorInfo::new(&spec.name, float_names(floats).0, &spec.float_shape())),
             }
         }
-        let extra = storage.quantization.map(|scheme| quantized::layout(scheme).metadata(scheme)).unwrap_or_default();
+        let mut extra = Vec::new();
+        if let Some(scheme) = storage.quantization {
+            extra.extend(quantized::layout(scheme).metadata(scheme));
+            // So that an adapter that was trained on the original is known to belong on this copy too.
+            extra.push((ORIGINAL_KEY, source.weights_fingerprint()?.to_string()));
+        }
         let metadata: Vec<_> =
             extra.iter().map(|(key, value)| (*key, value.as_str())).chain([("format", "pt")]).collect();
         let weights = TensorFileWriter::create(&folder.join(WEIGHTS_FILE), tensors, &metadata)?;

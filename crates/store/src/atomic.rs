@@ -1,11 +1,11 @@
-//! Files that appear whole or not at all, and JSON files.
+//! Files that appear whole or not at all.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 use crate::Error;
@@ -15,9 +15,39 @@ use crate::Error;
 pub struct AtomicFile {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
+    _listed: Listed,
 }
 
-const PARTIAL: &str = ".partial-";
+const PARTIAL: &str = ".partial-tightfit-";
+
+/// The temporary names of this process's files, so that it can remove them when a signal ends it.
+static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An entry of [`UNFINISHED`].
+#[derive(Debug)]
+struct Listed(PathBuf);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        unfinished().retain(|path| *path != self.0);
+    }
+}
+
+/// Creates a file and locks it. The lock tells other processes that its writer is alive.
+fn create_locked(path: &Path) -> io::Result<File> {
+    let file = File::create_new(path)?;
+    // Not every file system has locks.
+    let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    if is_taken || !path.exists() {
+        // Another process took it for a leftover before it was locked. This error asks for a new name.
+        return Err(io::ErrorKind::AlreadyExists.into());
+    }
+    Ok(file)
+}
 
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
@@ -27,17 +57,38 @@ impl AtomicFile {
     /// Starts a file that will become `path`, making its folder if need be.
     pub fn create(path: &Path) -> Result<Self, Error> {
         std::fs::create_dir_all(folder_of(path)).map_err(Error::writing(path))?;
+        let mut listed = unfinished();
         // `make_in` keeps the usual permissions; tempfile's own files are private.
-        let file = tempfile::Builder::new().prefix(PARTIAL).make_in(folder_of(path), |name| File::create_new(name));
-        Ok(Self { path: path.into(), file: BufWriter::new(file.map_err(Error::writing(path))?) })
+        let file = tempfile::Builder::new().prefix(PARTIAL).make_in(folder_of(path), create_locked);
+        let file = file.map_err(Error::writing(path))?;
+        listed.push(file.path().into());
+        Ok(Self { path: path.into(), _listed: Listed(file.path().into()), file: BufWriter::new(file) })
     }
 
-    /// Removes what killed processes left unfinished in `folder`. No other may be writing there.
-    pub fn remove_leftovers(folder: &Path) {
-        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-        entries
-            .filter(|entry| entry.file_name().to_string_lossy().starts_with(PARTIAL))
-            .for_each(|entry| _ = std::fs::remove_file(entry.path()));
+    /// Removes what killed processes left unfinished beside `path`. A file that is still being written stays.
+    pub fn remove_leftovers_beside(path: &Path) {
+        for entry in std::fs::read_dir(folder_of(path)).into_iter().flatten().flatten() {
+            if Self::is_unfinished(&entry.file_name())
+                && let Ok(file) = File::options().write(true).open(entry.path())
+                && file.try_lock().is_ok()
+            {
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    /// Whether this is the temporary name of a file.
+    pub fn is_unfinished(name: &std::ffi::OsStr) -> bool {
+        name.to_string_lossy().starts_with(PARTIAL)
+    }
+
+    /// Removes this process's unfinished files, and calls `end`, which ends the process. No file is started meanwhile.
+    pub fn abandon_all(end: impl FnOnce()) {
+        let listed = unfinished();
+        for path in listed.iter() {
+            let _ = std::fs::remove_file(path);
+        }
+        end();
     }
 
     /// Starts a file that holds `value` as indented JSON.
@@ -81,18 +132,4 @@ impl Seek for AtomicFile {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
         self.file.seek(position)
     }
-}
-
-/// Writes `value` as indented JSON, atomically.
-pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Error> {
-    AtomicFile::with_json(path, value)?.commit()
-}
-
-/// Reads a JSON file, which may start with a byte-order mark.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let bytes = std::fs::read(path).map_err(Error::reading(path))?;
-    serde_json::from_slice(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&bytes)).map_err(|error| {
-        let advice = if error.is_eof() { ". It is cut off: download or copy it again" } else { "" };
-        Error::Malformed { path: path.into(), format: "the expected JSON", reason: format!("{error}{advice}") }
-    })
 }

@@ -17,6 +17,8 @@ pub enum Error {
     CutOff { path: PathBuf, inside: String, expected: u64, actual: u64 },
     #[error("{} is damaged or not in {format} format: {reason}", path.display())]
     Malformed { path: PathBuf, format: &'static str, reason: String },
+    #[error("{} was changed while it was in use. Put it back as it was, or start again", path.display())]
+    Changed { path: PathBuf },
     #[error("{}: tensor `{tensor}` {problem}", path.display())]
     Tensor { path: PathBuf, tensor: String, problem: String },
 }

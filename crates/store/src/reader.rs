@@ -1,6 +1,7 @@
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -13,14 +14,31 @@ pub struct TensorFile {
     path: PathBuf,
     file: File,
     header: Header,
+    /// As it was when the file was opened.
+    stamp: Stamp,
+}
+
+/// What writing to a file changes.
+#[derive(Debug, PartialEq, Eq)]
+struct Stamp {
+    bytes: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamp {
+    fn of(file: &File, path: &Path) -> Result<Self, Error> {
+        let metadata = file.metadata().map_err(Error::reading(path))?;
+        Ok(Self { bytes: metadata.len(), modified: metadata.modified().ok() })
+    }
 }
 
 impl TensorFile {
     /// Reads the header, and checks that the file is as long as it says.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let file = File::open(path).map_err(Error::reading(path))?;
+        let stamp = Stamp::of(&file, path)?;
         let header = Header::read(&file, path)?;
-        let (expected, actual) = (header.file_bytes, file.metadata().map_err(Error::reading(path))?.len());
+        let (expected, actual) = (header.file_bytes, stamp.bytes);
         if let Some(tensor) = header.tensors().iter().find(|tensor| tensor.offset + tensor.bytes() as u64 > actual) {
             return Err(Error::CutOff {
                 path: path.into(),
@@ -33,7 +51,7 @@ impl TensorFile {
             let reason = format!("{} bytes follow its last tensor. Download or copy it again", actual - expected);
             return Err(Error::Malformed { path: path.into(), format: "safetensors", reason });
         }
-        Ok(Self { path: path.into(), file, header })
+        Ok(Self { path: path.into(), file, header, stamp })
     }
 
     /// Where the file is.
@@ -56,12 +74,17 @@ impl TensorFile {
         self.header.get(name).ok_or_else(|| self.tensor_error(name, "is missing"))
     }
 
-    /// Fills `out` with a tensor's bytes, from its byte `start`.
+    /// Fills `out` with a tensor's bytes, from its byte `start`. It fails if the file has been written to since it was
+    /// opened, as the bytes may then be another model's.
     pub fn read_bytes(&self, tensor: &TensorInfo, start: usize, out: &mut [u8]) -> Result<(), Error> {
         if start.saturating_add(out.len()) > tensor.bytes() {
             return Err(self.tensor_error(tensor.name(), format!("has only {} bytes", tensor.bytes())));
         }
-        read_exact_at(&self.file, out, tensor.offset + start as u64).map_err(Error::reading(&self.path))
+        let read = read_exact_at(&self.file, out, tensor.offset + start as u64);
+        if Stamp::of(&self.file, &self.path)? != self.stamp {
+            return Err(Error::Changed { path: self.path.clone() });
+        }
+        read.map_err(Error::reading(&self.path))
     }
 
     /// All of a tensor's bytes.

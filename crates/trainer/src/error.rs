@@ -46,7 +46,10 @@ pub enum Error {
     Row { path: PathBuf, place: Place, problem: String },
     #[error("--{option} is {value}, but must be {needed}")]
     Setting { option: &'static str, value: String, needed: &'static str },
-    #[error("the loss or its gradient was not finite for {steps} steps in a row. Try a lower --lr")]
+    #[error(
+        "the loss or its gradient was not finite {}. Try a lower --lr",
+        if *steps == 1 { "in the only step".into() } else { format!("for {steps} steps in a row") }
+    )]
     Diverged { steps: usize },
     #[error("cannot reach the other processes, one of which may have failed: {0}")]
     Peers(std::io::Error),

@@ -3,17 +3,22 @@
 mod accuracy;
 mod adapters;
 mod calibration;
+mod checksum;
 mod data;
 mod error;
 mod evaluation;
 mod export;
+mod held_out;
 mod order;
+mod output;
 mod parameters;
+mod paths;
 mod peers;
 mod quantize;
 mod record;
 mod saved_run;
 mod settings;
+mod stopping;
 mod text;
 mod trainer;
 
@@ -40,5 +45,9 @@ pub use {
     data::Prompt,
     evaluation::evaluate,
     export::{FineTuned, GgufText, write_gguf_adapter},
+    held_out::HeldOutRows,
+    output::{ADAPTER_CONFIG_FILE, BaseModel},
+    paths::relative_path,
+    stopping::{Stops, is_untrained},
     text::TEXT_FILES,
 };

@@ -3,7 +3,7 @@
 use tightfit_planner::{Extent, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{Dataset, Error, Fields, Length, Peers, Prompting, Quiz, Settings};
+use crate::{Dataset, Error, Fields, Length, Peers, Prompting, Quiz, Reading, Settings};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -16,6 +16,7 @@ pub struct Curriculum<'a> {
     pub(crate) quiz: Option<&'a Quiz<'a>>,
     pub(crate) fields: Option<&'a Fields>,
     pub(crate) prompting: Option<&'a Prompting>,
+    pub(crate) keeps_rows_whole: bool,
     pub(crate) peers: Option<&'a dyn Peers>,
     pub(crate) settings: Settings,
     batch_size: usize,
@@ -36,7 +37,17 @@ impl<'a> Curriculum<'a> {
         if batch_size == 0 {
             return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
         }
-        Ok(Self { data, evaluation, quiz: None, fields: None, prompting: None, peers: None, settings, batch_size })
+        Ok(Self {
+            data,
+            evaluation,
+            quiz: None,
+            fields: None,
+            prompting: None,
+            keeps_rows_whole: false,
+            peers: None,
+            settings,
+            batch_size,
+        })
     }
 
     /// Adds questions to measure accuracy on.
@@ -47,6 +58,11 @@ impl<'a> Curriculum<'a> {
     /// Says how the data's fields were read, for the output's record.
     pub fn with_fields(self, fields: &'a Fields) -> Self {
         Self { fields: Some(fields), ..self }
+    }
+
+    /// The same for all that `reading` says.
+    pub fn with_reading(self, reading: &'a Reading) -> Self {
+        Self { keeps_rows_whole: reading.keeps_rows_whole, ..self.with_fields(&reading.fields) }
     }
 
     /// Says how its conversations became prompts, for the output's record and the checkpoint.

@@ -12,7 +12,7 @@ use tightfit_store::Dtype;
 use tightfit_transformer::{Adapters, Gradients};
 
 use crate::adapters::starting_adapters;
-use crate::{Error, Settings};
+use crate::{BaseModel, Error, Settings};
 
 #[derive(Debug)]
 pub(crate) struct Parameters {
@@ -104,14 +104,15 @@ impl Parameters {
         checkpoint: &Checkpoint,
         recipe: &Recipe<'_>,
         folder: &Path,
-        base_model: &str,
+        base: &BaseModel,
         files: &[(&str, String)],
     ) -> Result<(), Error> {
         if recipe.trained.is_empty() {
             let modules: Vec<_> =
                 recipe.adapted.iter().map(|(spec, ..)| spec.module()).zip(self.adapters.values()).collect();
             let companions = checkpoint.companions(folder, files)?;
-            save_peft(folder, base_model, &modules)?;
+            save_peft(folder, &base.name, &modules)?;
+            base.pin_revision(folder)?;
             return Ok(companions.commit()?);
         }
         let mut writer = CheckpointWriter::create(checkpoint, folder, recipe.storage)?;

@@ -3,27 +3,37 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tightfit_model::Storage;
+use tightfit_model::{Checkpoint, Fingerprint, Storage};
 use tightfit_planner::{Job, Quant, Quantization, Recipe};
 use tightfit_quant_core::{Format, Scheme};
 
-use crate::{Curriculum, Error, Fields, Prompting, Settings};
+use crate::{BaseModel, Curriculum, Error, Fields, Prompting, Settings, relative_path};
 
-const VERSION: u64 = 1;
+/// Version 1 has a base's folder as an absolute path, and no fingerprint.
+const VERSION: u64 = 2;
 
 /// What an output was trained on, and how.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Record {
     format_version: u64,
-    /// The base's hub id or folder.
+    /// The base's hub id or folder. In the file, a folder is relative to the output's, and starts with a dot.
     pub base_model: String,
+    /// The commit of a hub id.
+    #[serde(default)]
+    pub base_revision: Option<String>,
+    /// Those of the base as it was stored, of any original of that, and of the base as it was quantized for training.
+    #[serde(default)]
+    pub base_fingerprints: Vec<Fingerprint>,
     quantization: Option<Scheme>,
     dtype: Option<Format>,
     /// The job, with every choice made.
     pub job: Job,
     /// The other settings, unless another framework trained it.
     pub settings: Option<Settings>,
+    /// Whether no row was cut, so that the job's `seq_len` was not the user's choice.
+    #[serde(default)]
+    pub keeps_rows_whole: bool,
     /// Whether the data was conversations, and not plain text.
     pub is_chat: bool,
     /// How its rows became conversations, as far as the user said.
@@ -40,11 +50,19 @@ impl Record {
     /// Its name in an output folder.
     pub const FILE: &str = "tightfit.json";
 
-    pub(crate) fn new(base_model: &str, recipe: &Recipe<'_>, curriculum: Curriculum<'_>) -> Self {
+    pub(crate) fn new(
+        base: &BaseModel,
+        base_fingerprints: &[Fingerprint],
+        recipe: &Recipe<'_>,
+        curriculum: Curriculum<'_>,
+    ) -> Self {
         let Storage { quantization, floats: dtype, .. } = recipe.storage;
         Self {
             format_version: VERSION,
-            base_model: base_model.into(),
+            base_model: base.folder.as_ref().map_or(base.name.clone(), |folder| folder.to_string_lossy().into()),
+            base_revision: base.revision.clone(),
+            base_fingerprints: base_fingerprints.into(),
+            keeps_rows_whole: curriculum.keeps_rows_whole,
             quantization,
             dtype,
             job: recipe.job.clone(),
@@ -71,6 +89,9 @@ impl Record {
         Ok(Self {
             format_version: VERSION,
             base_model: base_model.into(),
+            base_revision: None,
+            base_fingerprints: Vec::new(),
+            keeps_rows_whole: true,
             quantization: quantization.scheme(quantization.quant.unwrap_or(Quant::None))?,
             dtype: None,
             job,
@@ -89,16 +110,30 @@ impl Record {
             return Ok(None);
         }
         let value: serde_json::Value = tightfit_store::read_json(&path)?;
-        if value["format_version"] != VERSION {
-            let found = &value["format_version"];
-            return Err(Error::content(
-                &path,
-                format!("its format version is {found}, not {VERSION}. Use a newer tightfit"),
-            ));
+        let version = &value["format_version"];
+        if !matches!(version.as_u64(), Some(1..=VERSION)) {
+            let problem = format!("its format version is {version}, not {VERSION}. Use a newer tightfit");
+            return Err(Error::content(&path, problem));
         }
-        serde_json::from_value(value)
-            .map(Some)
-            .map_err(|error| Error::content(&path, format!("it is damaged: {error}")))
+        let mut record: Self =
+            serde_json::from_value(value).map_err(|error| Error::content(&path, format!("it is damaged: {error}")))?;
+        if record.format_version > 1 && record.base_model.starts_with('.') {
+            record.base_model = folder.join(&record.base_model).to_string_lossy().into();
+        }
+        Ok(Some(record))
+    }
+
+    /// Whether `checkpoint` has the weights that the output was trained on, or is a quantized copy of them. It is
+    /// `None` if the record has no fingerprint.
+    ///
+    /// # Errors
+    /// If the weights cannot be read.
+    pub fn was_trained_on(&self, checkpoint: &Checkpoint) -> Result<Option<bool>, Error> {
+        if self.base_fingerprints.is_empty() {
+            return Ok(None);
+        }
+        let is_known = |fingerprint| self.base_fingerprints.contains(&fingerprint);
+        Ok(Some(checkpoint.original_fingerprint().is_some_and(is_known) || is_known(checkpoint.weights_fingerprint()?)))
     }
 
     /// Writes it into an output folder.
@@ -106,7 +141,16 @@ impl Record {
     /// # Errors
     /// If the file cannot be written.
     pub fn write(&self, folder: &Path) -> Result<(), Error> {
-        Ok(tightfit_store::write_json(&folder.join(Self::FILE), self)?)
+        std::fs::create_dir_all(folder).map_err(tightfit_store::Error::writing(folder))?;
+        let mut stored = Self { format_version: VERSION, ..self.clone() };
+        let base = Path::new(&self.base_model);
+        if base.is_dir() || base.is_absolute() {
+            // With no way to the base, its name still tells the user what to look for.
+            let name = || base.file_name().unwrap_or_default().to_string_lossy().into();
+            let way = relative_path(base, folder).unwrap_or_else(name);
+            stored.base_model = if way.starts_with('.') { way } else { format!("./{way}") };
+        }
+        Ok(tightfit_store::write_json(&folder.join(Self::FILE), &stored)?)
     }
 
     /// The formats that the base had in training.

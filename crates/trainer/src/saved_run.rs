@@ -1,39 +1,60 @@
 //! A checkpoint of a run, in one file, so that one rename replaces it whole.
 //!
 //! It is two safetensors files end to end: the trained tensors, with the run's state as metadata, and the optimizer.
+//! Eight bytes follow, the XXH3 hash of all before them, which version 1 lacks.
 //! The order of the rows and the schedule follow from the step.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::Adam;
 use tightfit_planner::Job;
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
 
+use crate::checksum::{self, Summing};
 use crate::parameters::Parameters;
-use crate::{Error, Peers, Settings};
+use crate::{Dataset, Error, Peers, Prompting, Settings};
 
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 const VERSION_KEY: &str = "tightfit.checkpoint.format_version";
 const STATE_KEY: &str = "tightfit.checkpoint";
-/// What may differ when a run goes on: how it is carried out, and its rate and length.
-const MAY_CHANGE: [&str; 8] =
-    ["micro_batch", "checkpointing", "streaming", "threads", "length", "learning_rate", "schedule", "warmup_steps"];
-/// The first of those, which may also differ among a run's processes.
-const MEANS: &[&str] = MAY_CHANGE.split_at(4).0;
+/// How a run is carried out, which may differ when it goes on, and among its processes.
+const MEANS: [&str; 4] = ["micro_batch", "checkpointing", "streaming", "threads"];
+/// Its rate and length, which may differ when it goes on.
+const SCHEDULE: [&str; 4] = ["length", "learning_rate", "schedule", "warmup_steps"];
+
+/// What a run's base and data are recognised by.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Fingerprints {
+    /// Of the base's constants and a sample of its weights.
+    base: u64,
+    /// Of all its weights. Version 1 has none.
+    #[serde(default)]
+    weights: Option<Fingerprint>,
+    data: u64,
+}
+
+impl Fingerprints {
+    pub fn of(checkpoint: &Checkpoint, data: &Dataset) -> Result<Self, Error> {
+        let weights = Some(checkpoint.weights_fingerprint()?);
+        Ok(Self { base: checkpoint.fingerprint()?, weights, data: data.fingerprint() })
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct State {
     pub steps_done: usize,
     pub skips: usize,
-    /// Fingerprints.
-    pub base: u64,
-    pub data: u64,
+    #[serde(flatten)]
+    pub fingerprints: Fingerprints,
     pub job: Job,
     pub settings: Settings,
+    #[serde(default)]
+    pub prompting: Option<Prompting>,
     pub notes: Value,
 }
 
@@ -42,6 +63,7 @@ pub(crate) struct State {
 pub struct SavedRun {
     path: PathBuf,
     pub(crate) state: State,
+    is_version_1: bool,
 }
 
 fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
@@ -61,18 +83,25 @@ fn difference(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
 
 impl State {
     /// The first thing that makes these arguments another run. Options that are `free` do not.
-    fn change(&self, (job, settings): (&Job, &Settings), [base, data]: [u64; 2], free: &[&str]) -> Option<String> {
-        let change = (base != self.base).then(|| "the base model has changed".into());
-        change
-            .or_else(|| difference(&json!(self.job), &json!(job), free))
-            .or_else(|| difference(&json!(self.settings), &json!(settings), free))
-            .or_else(|| (data != self.data).then(|| "the data file, or how it is read, has changed".into()))
+    fn change(&self, job: &Job, settings: &Settings, now: Fingerprints, free: &[&str]) -> Option<String> {
+        let then = self.fingerprints;
+        if then.base != now.base || then.weights.is_some() && then.weights != now.weights {
+            return Some("the base model has changed".into());
+        }
+        let option = difference(&json!(self.job), &json!(job), free)
+            .or_else(|| difference(&json!(self.settings), &json!(settings), free));
+        if then.data == now.data {
+            return option;
+        }
+        // The length follows the data unless it is given, so it may be the effect and not the cause.
+        let data = "the data file, or how it is read, has changed";
+        Some(option.map_or(data.into(), |option| format!("{data} ({option})")))
     }
 
     /// Refuses a run that is not that of rank 0.
     pub fn agree(&self, peers: &dyn Peers) -> Result<(), Error> {
         let first = Self::deserialize(peers.first(&json!(self))?).map_err(|error| Error::Peers(error.into()))?;
-        let difference = first.change((&self.job, &self.settings), [self.base, self.data], MEANS);
+        let difference = first.change(&self.job, &self.settings, self.fingerprints, &MEANS);
         difference.map_or(Ok(()), |difference| Err(Error::Disagreement { rank: peers.rank(), difference }))
     }
 }
@@ -88,8 +117,11 @@ impl SavedRun {
             return Ok(None);
         }
         let header = Header::read(File::open(&path).map_err(FileError::reading(&path))?, &path)?;
-        match header.metadata(VERSION_KEY) {
-            Some(VERSION) => {}
+        let version = header.metadata(VERSION_KEY);
+        match version {
+            Some("1") => {}
+            Some(VERSION) if checksum::holds(&path).map_err(FileError::reading(&path))? => {}
+            Some(VERSION) => return Err(damaged(&path, "its bytes do not match its checksum")),
             Some(other) => {
                 return Err(Error::content(
                     &path,
@@ -100,7 +132,7 @@ impl SavedRun {
         }
         let state = serde_json::from_str(header.metadata(STATE_KEY).unwrap_or_default())
             .map_err(|error| damaged(&path, error))?;
-        Ok(Some(Self { path, state }))
+        Ok(Some(Self { path, state, is_version_1: version == Some("1") }))
     }
 
     /// The updates that it has made.
@@ -123,10 +155,27 @@ impl SavedRun {
         &self.state.notes
     }
 
-    /// Refuses, by name, any change that would make this another run. `base` and `data` are fingerprints.
+    /// How its conversations became prompts, if it was told.
+    pub fn prompting(&self) -> Option<&Prompting> {
+        self.state.prompting.as_ref()
+    }
+
+    /// Whether it has the first version of the format. Those runs cut their rows, and let messages spell special tokens.
+    pub fn is_version_1(&self) -> bool {
+        self.is_version_1
+    }
+
+    /// Takes `data` for the run's own, though its tokens differ. Returns whether they do.
     #[doc(hidden)]
-    pub fn check(&self, job: &Job, settings: &Settings, base: u64, data: u64) -> Result<(), Error> {
-        self.state.change((job, settings), [base, data], &MAY_CHANGE).map_or(Ok(()), |change| {
+    pub fn adopt_data(&mut self, data: &Dataset) -> bool {
+        std::mem::replace(&mut self.state.fingerprints.data, data.fingerprint()) != data.fingerprint()
+    }
+
+    /// Refuses, by name, any change that would make this another run.
+    #[doc(hidden)]
+    pub fn check(&self, job: &Job, settings: &Settings, base: &Checkpoint, data: &Dataset) -> Result<(), Error> {
+        let free = [MEANS, SCHEDULE].concat();
+        self.state.change(job, settings, Fingerprints::of(base, data)?, &free).map_or(Ok(()), |change| {
             Err(Error::content(
                 &self.path,
                 format!("the run cannot go on, as {change}. Undo that, or start afresh with another --out"),
@@ -145,12 +194,13 @@ impl SavedRun {
             }
             tensors.push(TensorInfo::new(number.to_string(), dtype, &[bytes.len() / dtype.size()]));
         }
-        let (file, state) = (AtomicFile::create(&path)?, json!(state).to_string());
+        let (file, state) = (Summing::new(AtomicFile::create(&path)?), json!(state).to_string());
         let written =
             TensorWriter::new(file, tensors, &[(VERSION_KEY, VERSION), (STATE_KEY, &state)]).and_then(|mut writer| {
                 parameters.trained_bytes().try_for_each(|(_, bytes)| writer.write_all(bytes))?;
                 let mut file = writer.finish()?;
-                parameters.optimizer.write_to(&mut file).map(|()| file)
+                parameters.optimizer.write_to(&mut file)?;
+                file.finish()
             });
         Ok(written.map_err(FileError::writing(&path))?.commit()?)
     }
@@ -171,7 +221,11 @@ impl SavedRun {
         }
         // The empty moments go first, so that two sets are never held.
         parameters.optimizer = Adam::new(Default::default())?;
-        parameters.optimizer = Adam::read_from(file).map_err(|error| damaged(path, error))?;
+        parameters.optimizer = Adam::read_from(&mut file).map_err(|error| damaged(path, error))?;
+        // A damaged digit must not pass for the version that has no checksum.
+        if self.is_version_1 && !file.fill_buf().map_err(FileError::reading(path))?.is_empty() {
+            return Err(damaged(path, "bytes follow its end"));
+        }
         Ok(())
     }
 }

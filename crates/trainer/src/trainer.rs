@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use tightfit_lora::Adapter;
-use tightfit_model::Checkpoint;
+use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::{clip_factor, squared_norm};
 use tightfit_planner::{Plan, Recipe, Streaming};
 use tightfit_quant_core::Random;
@@ -12,8 +12,8 @@ use tightfit_transformer::{Generator, Gradients};
 use crate::evaluation::Passes;
 use crate::order::Order;
 use crate::parameters::Parameters;
-use crate::saved_run::State;
-use crate::{Accuracy, Curriculum, Error, Evaluation, Record, SavedRun, prepare_for_generation};
+use crate::saved_run::{Fingerprints, State};
+use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Record, SavedRun, prepare_for_generation};
 
 /// Steps in a row that may be skipped before the run stops.
 const MOST_SKIPS: usize = 3;
@@ -40,6 +40,10 @@ pub struct Step {
 #[derive(Debug)]
 pub struct Trainer<'a> {
     checkpoint: &'a Checkpoint,
+    /// What a checkpoint knows the base and the data by.
+    fingerprints: Fingerprints,
+    /// What an adapter knows its base by.
+    base_fingerprints: Vec<Fingerprint>,
     recipe: Recipe<'a>,
     curriculum: Curriculum<'a>,
     order: Order<'a>,
@@ -72,9 +76,19 @@ impl<'a> Trainer<'a> {
         adapters: Option<&Path>,
     ) -> Result<Self, Error> {
         let recipe = Recipe::new(plan, checkpoint.architecture())?;
-        let parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, adapters)?;
+        // Before the weights are loaded, as hashing holds a quantized tensor.
+        let fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
+        let mut parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, adapters)?;
+        let mut base_fingerprints = vec![
+            checkpoint.weights_fingerprint()?,
+            checkpoint.quantized_fingerprint(&recipe.storage, &mut parameters.weights)?,
+        ];
+        base_fingerprints.dedup();
+        base_fingerprints.extend(checkpoint.original_fingerprint());
         let mut trainer = Self {
             checkpoint,
+            fingerprints,
+            base_fingerprints,
             recipe,
             curriculum,
             order: curriculum.order(),
@@ -84,7 +98,7 @@ impl<'a> Trainer<'a> {
             skips: 0,
         };
         if let Some(peers) = curriculum.peers {
-            trainer.state(serde_json::Value::Null)?.agree(peers)?;
+            trainer.state(serde_json::Value::Null).agree(peers)?;
             // All start from the adapters of rank 0, which LoftQ may have rounded in its own way.
             let mut tensors = Vec::from_iter(trainer.adapter_tensors_mut());
             tensors.iter_mut().filter(|_| peers.rank() > 0).for_each(|tensor| tensor.fill(0.0));
@@ -190,6 +204,34 @@ impl<'a> Trainer<'a> {
         Ok(own.filter(|_| stopped == 0.0).map(|(_, tokens)| (loss.into(), tokens)))
     }
 
+    /// The mean loss that the weights now give on the rows of update `number`, counted from 1. It changes nothing, and
+    /// any peers call it together. A step's own loss is from before its update, so only this shows what the last did.
+    ///
+    /// # Errors
+    /// If streamed weights cannot be read, or the peers cannot be reached.
+    pub fn loss_on_step(&mut self, number: usize) -> Result<f64, Error> {
+        let passes = match &mut self.passes {
+            Some(passes) => passes,
+            none => none.insert(Passes::new(self.checkpoint.architecture(), self.recipe.training)?),
+        };
+        let data = self.curriculum.data;
+        let rows = self.order.rows(number.clamp(1, self.curriculum.steps()) - 1);
+        let targets: usize = rows.iter().map(|&row| data.counts(row).1).sum();
+        let mut total = 0.0;
+        for pass in self.curriculum.own(rows).chunks(self.recipe.job.micro_batch.unwrap_or(1)) {
+            passes.batch.clear();
+            for &row in pass {
+                data.add_to(&mut passes.batch, row, 0)?;
+            }
+            total += passes.decoder.loss(&mut self.parameters.weights, &self.parameters.adapters, &passes.batch)?;
+        }
+        let mut loss = [(total / targets as f64) as f32];
+        if let Some(peers) = self.curriculum.peers {
+            peers.sum(&mut [&mut loss]).map_err(Error::Peers)?;
+        }
+        Ok(loss[0].into())
+    }
+
     /// The updates made so far, by this trainer and by any run that it resumed.
     pub fn steps_done(&self) -> usize {
         self.steps_done
@@ -198,29 +240,29 @@ impl<'a> Trainer<'a> {
     /// Writes a checkpoint into `folder`, with the caller's own `notes`. Any earlier one stays until this is whole.
     pub fn save_run(&mut self, folder: &Path, notes: serde_json::Value) -> Result<(), Error> {
         self.passes = None;
-        SavedRun::write(folder, &self.state(notes)?, &mut self.parameters)
+        SavedRun::write(folder, &self.state(notes), &mut self.parameters)
     }
 
-    fn state(&self, notes: serde_json::Value) -> Result<State, Error> {
-        let (base, data) = (self.checkpoint.fingerprint()?, self.curriculum.data.fingerprint());
+    fn state(&self, notes: serde_json::Value) -> State {
         // The result does not depend on the machine, and so neither does the file.
         let mut job = self.recipe.job.clone();
-        (job.threads, job.streaming, job.checkpointing) = (1, Streaming::Auto, false);
-        Ok(State {
+        job.threads = 1;
+        job.streaming = Streaming::Auto;
+        job.checkpointing = false;
+        State {
             steps_done: self.steps_done,
             skips: self.skips,
-            base,
-            data,
+            fingerprints: self.fingerprints,
             job,
             settings: self.curriculum.settings,
+            prompting: self.curriculum.prompting.cloned(),
             notes,
-        })
+        }
     }
 
     /// Goes on from a checkpoint of the same run. After an error in reading it, the trainer is of no use.
     pub fn resume(&mut self, saved: &SavedRun) -> Result<(), Error> {
-        let Curriculum { data, settings, .. } = &self.curriculum;
-        saved.check(&self.recipe.job, settings, self.checkpoint.fingerprint()?, data.fingerprint())?;
+        saved.check(&self.recipe.job, &self.curriculum.settings, self.checkpoint, self.curriculum.data)?;
         self.passes = None;
         saved.read_into(&mut self.parameters)?;
         (self.steps_done, self.skips) = (saved.state.steps_done, saved.state.skips);
@@ -249,14 +291,14 @@ impl<'a> Trainer<'a> {
     /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or
     /// folder that PEFT will load.
     pub fn save(&mut self, folder: &Path, base_model: &str) -> Result<(), Error> {
-        self.save_with(folder, base_model, &[])
+        self.save_with(folder, &BaseModel::named(base_model), &[])
     }
 
     /// The same, with the tokenizer's [`amended_files`](crate::Tokenizer::amended_files).
     #[doc(hidden)]
-    pub fn save_with(&mut self, folder: &Path, base_model: &str, files: &[(&str, String)]) -> Result<(), Error> {
+    pub fn save_with(&mut self, folder: &Path, base: &BaseModel, files: &[(&str, String)]) -> Result<(), Error> {
         self.passes = None;
-        self.parameters.save(self.checkpoint, &self.recipe, folder, base_model, files)?;
-        Record::new(base_model, &self.recipe, self.curriculum).write(folder)
+        self.parameters.save(self.checkpoint, &self.recipe, folder, base, files)?;
+        Record::new(base, &self.base_fingerprints, &self.recipe, self.curriculum).write(folder)
     }
 }

@@ -2,54 +2,34 @@
 
 use std::ffi::OsString;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Command, CommandFactory};
-use tightfit_planner::Job;
-use tightfit_trainer::Settings;
+use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory};
+use tightfit_trainer::relative_path;
 use toml::{Table, Value};
 
-use super::Arguments;
+use super::{Arguments, spellings};
 
-/// Where a run saves the settings that repeat it.
-pub const FILE: &str = "train.toml";
 const MOST_BYTES: u64 = 1 << 20;
-/// Options that are about one invocation, and not about the run.
-const NOT_SAVED: [&str; 14] = [
-    "config",
-    "config_model",
-    "out",
-    "overwrite",
-    "resume",
-    "json",
-    "dry_run",
-    "count",
-    "budget",
-    "streaming",
-    "checkpointing",
-    "save_every",
-    "save_minutes",
-    "no_checkpoints",
-];
 
-fn train_command() -> Command {
+pub(super) fn train_command() -> Command {
     let mut command = Arguments::command();
     command.build();
     command.find_subcommand("train").expect("it is declared").clone()
 }
 
-fn is_path(option: &Arg) -> bool {
+pub(super) fn is_path(option: &Arg) -> bool {
     option.get_value_names().is_some_and(|names| names[0] == "FILE" || names[0] == "DIR")
 }
 
-fn is_given(matches: &ArgMatches, option: &Arg) -> bool {
+pub(super) fn is_given(matches: &ArgMatches, option: &Arg) -> bool {
     matches.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
 }
 
-fn read(path: &Path) -> Result<Table> {
+pub(super) fn read(path: &Path) -> Result<Table> {
     let (mut text, file) = (String::new(), std::fs::File::open(path)?.take(MOST_BYTES + 1));
     encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
@@ -65,7 +45,7 @@ fn read(path: &Path) -> Result<Table> {
     })
 }
 
-fn word(key: &str, value: &Value) -> Result<String> {
+pub(super) fn word(key: &str, value: &Value) -> Result<String> {
     Ok(match value {
         Value::String(text) => text.replace("\r\n", "\n"),
         Value::Integer(number) => number.to_string(),
@@ -87,9 +67,33 @@ fn check_value(command: &Command, option: &OsString) -> Result<()> {
     }
 }
 
-/// The words for a file's settings, but for those that `given` has or rules out. Paths start from `folder`.
-fn words(table: &Table, folder: &Path, command: &Command, given: &ArgMatches) -> Result<Vec<OsString>> {
-    let (mut all, mut seen) = (Vec::new(), Vec::new());
+/// The items of a list, if each is an option of its own on the command line, or else the whole value.
+fn values(key: &str, value: &Value, option: &Arg) -> Result<Vec<String>> {
+    let is_repeated = matches!(option.get_action(), ArgAction::Append) && option.get_value_delimiter().is_none();
+    match value {
+        Value::Array(items) if is_repeated => items.iter().map(|item| word(key, item)).collect(),
+        _ => Ok(vec![word(key, value)?]),
+    }
+}
+
+/// A path in a file in `folder`, as the user would have typed it in the working folder.
+fn typed_here(folder: &Path, text: &str) -> OsString {
+    let path = folder.join(text);
+    let short = if Path::new(text).is_relative() { relative_path(&path, Path::new(".")) } else { None };
+    short.map_or(path.into(), OsString::from)
+}
+
+/// The words for a file's settings, but for those that `given` has or rules out, and those `turned_off`. Paths start
+/// from `folder`.
+fn words(
+    table: &Table,
+    folder: &Path,
+    command: &Command,
+    given: &ArgMatches,
+    turned_off: &[String],
+) -> Result<Vec<OsString>> {
+    let mut all = Vec::new();
+    let mut seen = Vec::new();
     // Sections only group.
     let entries = table
         .iter()
@@ -97,17 +101,18 @@ fn words(table: &Table, folder: &Path, command: &Command, given: &ArgMatches) ->
     for (key, value) in entries {
         let name = key.trim().to_lowercase().replace('_', "-");
         let is_named = |option: &&Arg| option.get_long() == Some(&name) && !["config", "help"].contains(&&*name);
-        let option = command
-            .get_arguments()
-            .find(is_named)
-            .with_context(|| format!("`{key}` is not an option of tightfit train"))?;
+        let option = command.get_arguments().find(is_named).with_context(|| {
+            let hint = spellings::our_name(&name).map(|ours| format!(". Here that is `{ours}`")).unwrap_or_default();
+            format!("`{key}` is not an option of tightfit train{hint}")
+        })?;
         anyhow::ensure!(!seen.contains(&name), "`{key}` is there twice");
         let clashes =
             |a: &Arg, b: &Arg| command.get_arg_conflicts_with(a).iter().any(|other| other.get_id() == b.get_id());
         let rules_out =
             |other: &Arg| other.get_id() == option.get_id() || clashes(option, other) || clashes(other, option);
         seen.push(name.clone());
-        if command.get_arguments().any(|other| is_given(given, other) && rules_out(other)) {
+        if turned_off.contains(&name) || command.get_arguments().any(|other| is_given(given, other) && rules_out(other))
+        {
             continue;
         }
         if !option.get_action().takes_values() {
@@ -115,66 +120,63 @@ fn words(table: &Table, folder: &Path, command: &Command, given: &ArgMatches) ->
             all.extend(is_on.then(|| format!("--{name}").into()));
             continue;
         }
-        let (mut whole, text) = (OsString::from(format!("--{name}=")), word(key, value)?);
-        let is_relative = is_path(option) || name == "model" && folder.join(&text).exists();
-        whole.push(if is_relative { folder.join(text).into_os_string() } else { text.into() });
-        check_value(command, &whole).with_context(|| format!("`{key}`"))?;
-        all.push(whole);
+        for text in values(key, value, option)? {
+            let names_a_path =
+                is_path(option) || name == "model" && (text.starts_with('.') || folder.join(&text).exists());
+            let mut whole = OsString::from(format!("--{name}="));
+            whole.push(if names_a_path { typed_here(folder, &text) } else { text.into() });
+            check_value(command, &whole).with_context(|| format!("`{key}`"))?;
+            all.push(whole);
+        }
     }
     Ok(all)
 }
 
+/// Takes `--flag=false` out of `arguments`, and makes `--flag=true` the bare flag. Returns the flags that are off.
+fn take_turned_off(arguments: &mut Vec<OsString>, command: &Command) -> Vec<String> {
+    let option = |name: &str| command.get_arguments().find(|option| option.get_long() == Some(name));
+    let mut turned_off = Vec::new();
+    let mut is_value = false;
+    arguments.retain_mut(|argument| {
+        let text = argument.to_str().and_then(|text| text.strip_prefix("--")).unwrap_or_default().to_owned();
+        if std::mem::take(&mut is_value) {
+            return true;
+        }
+        let Some((name, value)) = text.split_once('=') else {
+            is_value = option(&text).is_some_and(Arg::is_allow_hyphen_values_set);
+            return true;
+        };
+        let is_flag = option(name).is_some_and(|option| matches!(option.get_action(), ArgAction::SetTrue));
+        match value {
+            "true" if is_flag => *argument = format!("--{name}").into(),
+            "false" if is_flag => {
+                turned_off.push(name.to_owned());
+                return false;
+            }
+            _ => {}
+        }
+        true
+    });
+    turned_off
+}
+
 /// The command line, with the settings of any `--config` added.
 pub fn expand(mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
+    // Only options without a value may come before the command's name.
+    let name = arguments.iter().skip(1).position(|word| !word.to_string_lossy().starts_with('-'));
+    if name.is_none_or(|at| arguments[at + 1] != "train") {
+        return Ok(arguments);
+    }
+    let command = train_command();
+    let turned_off = take_turned_off(&mut arguments, &command);
     let matches = Arguments::command().ignore_errors(true).try_get_matches_from(&arguments).ok();
     let given = matches.as_ref().and_then(|matches| matches.subcommand_matches("train"));
-    let Some((given, path)) = given.and_then(|given| Some((given, given.get_one::<std::path::PathBuf>("config")?)))
-    else {
+    let Some((given, path)) = given.and_then(|given| Some((given, given.get_one::<PathBuf>("config")?))) else {
         return Ok(arguments);
     };
-    let added =
-        read(path).and_then(|table| words(&table, path.parent().unwrap_or(Path::new("")), &train_command(), given));
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let added = read(path).and_then(|table| words(&table, folder, &command, given, &turned_off));
     let place = arguments.iter().position(|word| word == "train").map_or(arguments.len(), |at| at + 1);
     arguments.splice(place..place, added.with_context(|| path.display().to_string())?);
     Ok(arguments)
-}
-
-fn typed(text: String) -> Value {
-    let number = text.parse().map(Value::Integer).or(text.parse().map(Value::Float)).ok();
-    number.filter(|number| word("", number).is_ok_and(|again| again == text)).unwrap_or(Value::String(text))
-}
-
-/// The file that repeats a run: what was `given`, and what was chosen for it.
-pub fn repeating(given: &ArgMatches, job: &Job, settings: &Settings) -> Result<String> {
-    let mut table = Table::new();
-    for option in train_command().get_arguments().filter(|option| is_given(given, option)) {
-        let (id, name) = (option.get_id().as_str(), option.get_long().unwrap_or("model"));
-        if NOT_SAVED.contains(&id) && (name != "model" || table.contains_key("model")) {
-            continue;
-        }
-        let text = |raw: &std::ffi::OsStr| match is_path(option) || name == "model" && Path::new(raw).exists() {
-            true => std::path::absolute(raw).unwrap_or(raw.into()).to_string_lossy().into_owned(),
-            false => raw.to_string_lossy().into_owned(),
-        };
-        let mut values: Vec<_> = given.get_raw(id).into_iter().flatten().map(text).map(typed).collect();
-        let value = match values.len() {
-            _ if !option.get_action().takes_values() => true.into(),
-            1 => values.remove(0),
-            _ => values.into(),
-        };
-        table.insert(name.into(), value);
-    }
-    let chosen = [
-        ("method", Some(job.method.to_string())),
-        ("quant", job.quantization.quant.map(|quant| quant.to_string())),
-        ("optimizer", Some(job.optimizer().to_string())),
-        ("batch-size", Some(job.batch_size().to_string())),
-        ("micro-batch", job.micro_batch.map(|rows| rows.to_string())),
-        ("seq-len", Some(job.seq_len.to_string())),
-        ("lr", Some(settings.learning_rate.to_string())),
-        ("schedule", Some(settings.schedule.to_string())),
-        ("seed", Some(settings.seed.to_string())),
-    ];
-    table.extend(chosen.into_iter().filter_map(|(name, text)| Some((name.to_owned(), typed(text?)))));
-    Ok(format!("# tightfit train --config {FILE} --out DIR\n{}", toml::to_string(&table)?))
 }

@@ -112,6 +112,10 @@ pub struct Resources {
 }
 
 pub fn size(text: &str) -> Result<usize, &'static str> {
+    // A large bare number is bytes, as programs write it. A small one was meant to have a unit.
+    if text.trim().parse::<f64>().is_ok_and(|number| number < 1e6) {
+        return Err("it has no unit. Give a size such as 600MB, 4GB or 4GiB");
+    }
     let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| size.as_u64().try_into().ok());
     bytes.ok_or("give a size such as 600MB, 4GB or 4GiB")
 }
@@ -162,8 +166,9 @@ pub struct JobOptions {
     /// whole batch on other runtimes]
     #[arg(long, value_name = "N", value_delimiter = ',', action = ArgAction::Set)]
     micro_batch: Vec<usize>,
-    /// The most tokens in a row; longer rows are cut. plan takes a list
-    #[arg(long, visible_alias = "context", value_name = "N", value_delimiter = ',', action = ArgAction::Set, default_values_t = [Job::default().seq_len])]
+    /// Cut longer rows to this many tokens; plan takes a list [default: rows stay whole; 512 for plain text, and in
+    /// plan]
+    #[arg(long, visible_alias = "context", value_name = "N", value_delimiter = ',', action = ArgAction::Set)]
     seq_len: Vec<usize>,
     /// Recompute every layer in the backward pass: less memory, more time, the same result [default: as many as the
     /// memory requires]
@@ -194,6 +199,11 @@ impl JobOptions {
         given.into_iter().find(|(_, is_given)| *is_given).map(|(option, _)| option)
     }
 
+    /// The first length that is given.
+    pub fn seq_len(&self) -> Option<usize> {
+        self.seq_len.first().copied()
+    }
+
     /// A job for each combination of the lists.
     pub fn jobs(&self) -> impl Iterator<Item = Job> {
         let mut job = Job::default();
@@ -215,7 +225,8 @@ impl JobOptions {
         let rows = self.micro_batch.iter().copied().map(Some).chain(self.micro_batch.is_empty().then_some(None));
         let ranks = self.rank.iter().copied().chain(self.rank.is_empty().then_some(job.rank));
         let lines = ranks.flat_map(move |rank| rows.clone().map(move |rows| (rank, rows)));
-        lines.flat_map(|line| self.seq_len.iter().map(move |&seq_len| (line, seq_len))).map(move |(line, seq_len)| {
+        let lengths = self.seq_len.iter().copied().chain(self.seq_len.is_empty().then_some(job.seq_len));
+        lines.flat_map(move |line| lengths.clone().map(move |seq_len| (line, seq_len))).map(move |(line, seq_len)| {
             ((job.rank, job.micro_batch), job.seq_len) = (line, seq_len);
             job.clone()
         })

@@ -8,6 +8,8 @@ mod plan;
 mod prompting;
 mod quantize;
 mod reading;
+pub mod saved_config;
+pub mod spellings;
 mod training;
 mod using;
 
@@ -45,9 +47,9 @@ pub enum Command {
     /// Fine-tune a model and write a PEFT adapter or a whole model
     Train(Box<TrainOptions>),
     /// Measure a model's loss on a data file, and its accuracy if the answers are short
-    Eval(EvalOptions),
+    Eval(Box<EvalOptions>),
     /// Answer a prompt, or every row of a file
-    Generate(GenerateOptions),
+    Generate(Box<GenerateOptions>),
     /// Write a fine-tuned model for transformers, llama.cpp or Ollama
     Export(ExportOptions),
     /// Write a quantized copy of a model, by default in NF4 as bitsandbytes stores it

@@ -3,17 +3,16 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Args, ValueEnum};
+use clap::{Args, ValueEnum};
 use tightfit_model::Architecture;
 use tightfit_planner::Method;
 use tightfit_trainer::{Length, Schedule, Settings};
 
-use super::HubOptions;
 use super::job::JobOptions;
 use super::reading::ReadingOptions;
+use super::{HubOptions, ModelOptions};
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("held_out").args(["eval_data", "eval_split"]).multiple(true)))]
 pub struct TrainOptions {
     /// A Hugging Face id or a model's folder; or an adapter's folder, to train it further
     #[arg(required_unless_present = "config_model")]
@@ -23,10 +22,13 @@ pub struct TrainOptions {
     config_model: Option<String>,
     /// Take options from this TOML file, such as a run's train.toml. Those given here come first
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Train this PEFT adapter further. It decides the targets, ranks and alphas
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
+    /// Train the adapter further even on other weights than it was trained on
+    #[arg(long)]
+    pub allow_other_base: bool,
     /// Training data: JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
     #[arg(long, value_name = "FILE", required = true)]
     pub data: Vec<PathBuf>,
@@ -43,14 +45,17 @@ pub struct TrainOptions {
     #[arg(long, value_name = "FILE")]
     pub eval_data: Vec<PathBuf>,
     /// Evaluate only the first N rows of it
-    #[arg(long, value_name = "N", requires = "eval_data")]
+    #[arg(long, value_name = "N")]
     pub eval_rows: Option<NonZeroUsize>,
-    /// Instead, hold out this share of --data, or this many rows
-    #[arg(long, value_name = "AMOUNT", conflicts_with_all = ["eval_data", "eval_rows"])]
+    /// Instead, hold out this share of --data (0.1 or 10%), or this many rows
+    #[arg(long, value_name = "AMOUNT", value_parser = amount, conflicts_with_all = ["eval_data", "eval_rows"])]
     pub eval_split: Option<f64>,
     /// Do not generate answers to measure exact match
     #[arg(long)]
     pub no_accuracy: bool,
+    /// Train even if the model cannot learn to stop, as when --seq-len cuts the end off most rows
+    #[arg(long)]
+    pub allow_no_stop: bool,
     #[command(flatten)]
     pub hub: HubOptions,
     #[command(flatten)]
@@ -63,7 +68,24 @@ pub struct TrainOptions {
     pub job: JobOptions,
 }
 
+fn amount(text: &str) -> Result<f64, &'static str> {
+    let Some(percent) = text.trim().strip_suffix('%') else {
+        return text.trim().parse().map_err(|_| "give a share such as 0.1 or 10%, or a number of rows");
+    };
+    let share = percent.trim().parse::<f64>().map(|percent| percent / 100.0).ok();
+    share.filter(|&share| share > 0.0 && share < 1.0).ok_or("give a percentage above 0 and below 100")
+}
+
 impl TrainOptions {
+    pub fn model_options(&self) -> ModelOptions {
+        ModelOptions {
+            model: self.model().into(),
+            adapter: self.adapter.clone(),
+            allow_other_base: self.allow_other_base,
+            hub: self.hub.clone(),
+        }
+    }
+
     pub fn model(&self) -> &str {
         self.model.as_deref().or(self.config_model.as_deref()).unwrap_or_default()
     }
@@ -73,7 +95,7 @@ impl TrainOptions {
 #[command(next_help_heading = "Along the way")]
 pub struct SavingOptions {
     /// Also evaluate every N steps
-    #[arg(long, value_name = "N", requires = "held_out")]
+    #[arg(long, value_name = "N")]
     pub eval_every: Option<NonZeroUsize>,
     /// Keep the output with the lowest evaluation loss, not the last
     #[arg(long, requires = "eval_every")]

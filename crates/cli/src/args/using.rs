@@ -44,8 +44,18 @@ pub struct EvalOptions {
     #[command(flatten)]
     pub model: ModelOptions,
     /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
-    #[arg(long, value_name = "FILE", required = true)]
+    /// [default: the rows that the run held out with --eval-split]
+    #[arg(long, value_name = "FILE")]
     pub data: Vec<PathBuf>,
+    /// Take only those held-out rows from --data, which is the training data in another place
+    #[arg(long)]
+    pub held_out: bool,
+    /// Write the held-out rows to this JSONL, JSON, CSV or TSV file
+    #[arg(long, value_name = "FILE")]
+    pub save_rows: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long, requires = "save_rows")]
+    pub overwrite: bool,
     /// Evaluate only the first N rows
     #[arg(long, value_name = "N")]
     pub eval_rows: Option<NonZeroUsize>,
@@ -71,7 +81,7 @@ pub struct GenerateOptions {
     /// Answer every row of this file instead
     #[arg(long, value_name = "FILE", requires = "out")]
     pub data: Vec<PathBuf>,
-    /// Where those rows go, as JSONL, each with its `prediction`
+    /// The JSONL, JSON, CSV or TSV file for those rows, each with its `prediction`
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
     /// Replace --out if it exists

@@ -17,7 +17,7 @@ use crate::{Refusal, process, report};
 pub fn run(options: &ExportOptions, json: bool) -> Result<()> {
     super::in_pool(options.threads.count(), || {
         let subject = Subject::open(&options.model)?;
-        let job = subject.job(Task::Export, options.base.quantization(), options.threads.count());
+        let job = subject.job(Task::Export, options.base.quantization(), options.threads.count())?;
         job.validate(&subject.architecture)?;
         let mut export = Export { options, subject, job, json, plan: Value::Null };
         let (lines, mut result) = match options.target() {

@@ -4,16 +4,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tightfit_planner::Task;
-use tightfit_store::AtomicFile;
 use tightfit_trainer::{DataFiles, Prompt, Vocabulary, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
 use crate::args::GenerateOptions;
 use crate::process::Limits;
+use crate::row_file::{RowFile, RowFormat};
 use crate::subject::{Planned, Subject};
-use crate::terminal::{self, count, print};
+use crate::terminal::{self, count, counted, inert, print};
 use crate::{Refusal, output, process, report};
 
 pub fn run(options: &GenerateOptions, json: bool) -> Result<()> {
@@ -82,6 +82,7 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
     let files = DataFiles::find(&options.data)?;
     if let Some(out) = &options.out {
         let inputs = subject.inputs()?.with_files(&files.training).with_files(&files.evaluation);
+        RowFormat::of(out)?;
         output::check_file(out, options.overwrite, &inputs)?;
     }
     let record = subject.record.as_ref();
@@ -98,7 +99,7 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
     let vocabulary = tokenizer.vocabulary();
     drop(tokenizer);
 
-    let mut job = subject.running_job(Task::Inference, &options.run);
+    let mut job = subject.running_job(Task::Inference, &options.run)?;
     let longest = single.iter().chain(rows.iter().map(|row| &row.tokens)).map(Vec::len).max().unwrap_or(0);
     job.seq_len = context(&subject, longest, options.max_tokens.into())?;
     let planned = subject.plan(&job, &ceiling, (None, 0), json)?;
@@ -137,14 +138,15 @@ fn context(subject: &Subject, prompt: usize, answer: usize) -> Result<usize> {
 }
 
 fn answer_one(speaker: &mut Speaker<'_>, prompt: &[u32], sampling: &Sampling, json: bool) -> Result<Value> {
-    let show =
-        |text: &str| json || write!(std::io::stdout(), "{text}").and_then(|()| std::io::stdout().flush()).is_ok();
+    let show = |text: &str| {
+        json || write!(std::io::stdout(), "{}", inert(text)).and_then(|()| std::io::stdout().flush()).is_ok()
+    };
     let answer = speaker.answer(prompt, sampling, show)?;
     if !json {
         print("")?;
         let rate = speaker.tokens_per_second().map(|rate| format!(" at {rate:.0} tokens/s")).unwrap_or_default();
         let ending = if answer.stopped { "" } else { "; cut off by --max-tokens or the model's context" };
-        note!("{} tokens{rate}{ending}", count(answer.tokens.len()));
+        note!("{}{rate}{ending}", counted(answer.tokens.len(), "token"));
     }
     let finish_reason = answer.finish_reason();
     Ok(
@@ -159,28 +161,23 @@ fn answer_rows(
     out: &Path,
     json: bool,
 ) -> Result<Value> {
-    let (bar, mut file) =
-        (terminal::progress_bar("Answering", rows.len() as u64, "{pos} of {len} rows"), AtomicFile::create(out)?);
+    let bar = terminal::progress_bar("Answering", rows.len() as u64, "{pos} of {len} rows");
+    let mut file = RowFile::create(out)?;
     let mut cut_off = 0;
     for prompt in bar.wrap_iter(rows.iter()) {
-        let (answer, mut row) =
-            (speaker.answer(&prompt.tokens, &sampling, |_| true)?, serde_json::from_str::<Map<_, _>>(&prompt.row)?);
+        let answer = speaker.answer(&prompt.tokens, &sampling, |_| true)?;
         // Equal rows should not draw alike.
         sampling.seed = sampling.seed.wrapping_add(1);
         cut_off += usize::from(!answer.stopped);
-        row.extend([
-            ("prediction".into(), answer.text.as_str().into()),
-            ("finish_reason".into(), answer.finish_reason().into()),
-        ]);
-        writeln!(file, "{}", Value::Object(row)).with_context(|| format!("cannot write {}", out.display()))?;
+        file.push(&prompt.row, &[("prediction", &answer.text), ("finish_reason", answer.finish_reason())])?;
     }
     bar.finish_and_clear();
     file.commit()?;
     if cut_off > 0 {
-        note!("warning: {} answers were cut off. Raise --max-tokens to see their ends", count(cut_off));
+        note!("warning: --max-tokens or the model's context cut off {}", counted(cut_off, "answer"));
     }
     if !json {
-        print(format!("{} predictions are in {}", count(rows.len()), out.display()))?;
+        print(format!("{} has {}", out.display(), counted(rows.len(), "prediction")))?;
     }
     Ok(json!({"out": out.to_string_lossy(), "rows": rows.len(), "cut_off_rows": cut_off}))
 }

@@ -7,13 +7,16 @@ pub mod generate;
 pub mod plan;
 pub mod quantize;
 pub mod train;
+mod whole_rows;
 
 use anyhow::{Context, Result};
 use tightfit_model::Architecture;
 use tightfit_planner::{Ceiling, Plan, Verdict};
+use tightfit_trainer::{Dataset, NoQuiz, Quiz};
 
 use crate::report;
 use crate::terminal::{self, print};
+pub use whole_rows::WholeRows;
 
 /// Runs all of `work` inside a pool, so that the thread that hands out tasks also takes them.
 fn in_pool(threads: usize, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
@@ -35,6 +38,15 @@ pub fn fitting(model: &str, architecture: &Architecture, plan: Plan, json: bool)
         print(if json { report::plan_json(model, &plan).to_string() } else { text })?;
     }
     Ok(report::require_fit(&plan).map(|()| plan)?)
+}
+
+/// Why `data` gets no accuracy, unless the user has `declined` it. No `quiz` is tried for plain text.
+fn reason_for_no_accuracy(data: &Dataset, quiz: Option<&Result<Quiz<'_>, NoQuiz>>, declined: bool) -> Option<String> {
+    match quiz {
+        _ if declined => None,
+        _ if !data.is_chat() => Some(NoQuiz::PlainText.to_string()),
+        quiz => quiz?.as_ref().err().map(NoQuiz::to_string),
+    }
 }
 
 /// Runs `work` on `rows` under a progress bar.

@@ -2,7 +2,7 @@
 
 use tightfit_trainer::{Accuracy, LabelAccuracy};
 
-use crate::terminal::count;
+use crate::terminal::{count, counted};
 
 /// `results` are of one quiz, each with when it was taken, such as " before".
 pub fn accuracy_text(results: &[(&str, &Accuracy)]) -> String {
@@ -13,7 +13,7 @@ pub fn accuracy_text(results: &[(&str, &Accuracy)]) -> String {
     };
     let of_labels = |value: &dyn Fn(&LabelAccuracy) -> String| each(&|result| result.labels.as_ref().map(value));
     let (first, exact) = (results[0].1, each(&|result| Some(percent(result.exact_match))));
-    let mut lines = vec![format!("Exact match on {} rows: {exact}", count(first.rows))];
+    let mut lines = vec![format!("Exact match on {}: {exact}", counted(first.rows, "row"))];
     if let Some(labels) = &first.labels {
         lines.push(format!("  Always giving the commonest label would score {}", percent(labels.majority_baseline)));
         lines.push(format!("  Answers that are no label: {}", of_labels(&|labels| count(labels.invalid_answers))));

@@ -1,17 +1,24 @@
 //! The command as a user runs it, on the tiny fixture models and with no network.
 
+mod bases;
 #[cfg(target_os = "linux")]
 mod budget;
 mod data;
 mod export;
+mod first_release;
+mod held_out;
 mod hub;
+mod messages;
+mod outputs;
 mod plan;
 mod prompts;
 mod quantize;
+mod refusals;
 mod runs;
 mod train;
 mod using;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -41,6 +48,32 @@ impl Sandbox {
 
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn text(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Every file in a folder, by its name.
+    fn files(&self, folder: &str) -> BTreeMap<String, Vec<u8>> {
+        let entries = std::fs::read_dir(self.path(folder)).unwrap().map(Result::unwrap);
+        entries.map(|entry| (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())).collect()
+    }
+
+    /// Changes the bytes of one of a model's tensors.
+    fn edit_tensor(&self, model: &str, name: &str, edit: impl FnOnce(&mut [u8])) {
+        let path = self.path(model).join("model.safetensors");
+        let mut file = std::fs::read(&path).unwrap();
+        let start = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+        let header: Value = serde_json::from_slice(&file[8..start]).unwrap();
+        let [from, to] = [0, 1].map(|end| start + number(&header[name]["data_offsets"][end]) as usize);
+        edit(&mut file[from..to]);
+        std::fs::write(path, file).unwrap();
     }
 
     fn command(&self, arguments: &str) -> Command {

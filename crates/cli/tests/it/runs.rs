@@ -1,25 +1,19 @@
 //! Runs that are stopped, resumed and repeated, and what they leave behind.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
 use serde_json::{Value, json};
-use tightfit_testkit::{copy_fixture, fixture, read_json};
+use tightfit_testkit::read_json;
 
 use crate::{Sandbox, number};
 
 const TRAIN: &str = "train model --data chats.jsonl";
 
-fn files(sandbox: &Sandbox, folder: &str) -> BTreeMap<String, Vec<u8>> {
-    let entries = fs::read_dir(sandbox.path(folder)).unwrap().map(Result::unwrap);
-    entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
-}
-
 #[track_caller]
 fn assert_same_files(sandbox: &Sandbox, one: &str, other: &str) {
-    let (one, other) = (files(sandbox, one), files(sandbox, other));
+    let (one, other) = (sandbox.files(one), sandbox.files(other));
     assert_eq!(Vec::from_iter(one.keys()), Vec::from_iter(other.keys()));
     assert_eq!(one.iter().find(|(name, bytes)| other[*name] != **bytes).map(|(name, _)| name), None);
 }
@@ -29,6 +23,12 @@ fn stepping(sandbox: &Sandbox, arguments: &str) -> Child {
     let mut child = sandbox.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     BufReader::new(child.stderr.as_mut().unwrap()).lines().map_while(Result::ok).find(|line| line.starts_with("step "));
     child
+}
+
+#[cfg(unix)]
+pub fn send(signal: &str, child: &Child) {
+    let kill = format!("kill {signal} {}", child.id());
+    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 #[test]
@@ -53,17 +53,13 @@ fn killed_fifty_times_a_run_ends_with_the_same_bytes() {
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_and_the_run_goes_on_to_the_same_end() {
-    for (signal, code, method) in [("-INT", 130, "--method dora"), ("-TERM", 143, "--method full --dtype bf16")] {
+    for (signal, code, method) in
+        [("-INT", 130, "--method dora"), ("-TERM", 143, "--method full --dtype bf16"), ("-HUP", 129, "")]
+    {
         let (sandbox, job) =
             (Sandbox::new(), format!("{TRAIN} {method} --schedule constant --warmup-steps 0 --micro-batch 1"));
         let mut child = stepping(&sandbox, &format!("{job} --steps 1000000 --out broken"));
-        assert!(
-            std::process::Command::new("sh")
-                .args(["-c", &format!("kill {signal} {}", child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+        send(signal, &child);
         assert_eq!(child.wait().unwrap().code(), Some(code));
         sandbox.json("eval broken --data chats.jsonl --no-accuracy");
         let done = fs::read_to_string(sandbox.path("broken/metrics.jsonl")).unwrap().lines().count();
@@ -78,7 +74,7 @@ fn a_signal_saves_and_the_run_goes_on_to_the_same_end() {
 fn another_run_is_refused_by_name_and_other_means_are_not() {
     let (sandbox, resume) = (Sandbox::new(), "--out out --resume --steps 4");
     sandbox.json(&format!("{TRAIN} --out out --steps 2"));
-    let before = files(&sandbox, "out");
+    let before = sandbox.files("out");
     fs::write(sandbox.path("other.jsonl"), "{\"text\": \"A pear.\"}").unwrap();
     sandbox.json("train model --data chats.jsonl --out tuned --method full --dtype bf16 --lr 0.01");
     sandbox.fails(&format!("{TRAIN} --out out"), 1, &["--resume", "--overwrite"]);
@@ -86,8 +82,10 @@ fn another_run_is_refused_by_name_and_other_means_are_not() {
     sandbox.fails(&format!("{TRAIN} {resume} --seed 1"), 1, &["--seed"]);
     sandbox.fails(&format!("train model --data other.jsonl {resume}"), 1, &["data file"]);
     sandbox.fails(&format!("train tuned --data chats.jsonl {resume}"), 1, &["base model"]);
-    sandbox.fails(&format!("{TRAIN} --out model --resume"), 1, &["not empty"]);
-    assert!(files(&sandbox, "out") == before);
+    sandbox.fails(&format!("{TRAIN} --out tuned --resume"), 1, &["holds a whole model"]);
+    sandbox.write("notes/mine.txt", "mine");
+    sandbox.fails(&format!("{TRAIN} --out notes --resume"), 1, &["not empty"]);
+    assert!(sandbox.files("out") == before);
     let resumed = sandbox.json(&format!("{TRAIN} {resume} --micro-batch 1 --threads 3 --budget 90MB --streaming on"));
     assert_eq!((&resumed["resumed_after_step"], resumed["losses"].as_array().unwrap().len()), (&json!(2), 4));
 
@@ -104,13 +102,15 @@ fn an_earlier_result_is_neither_lost_nor_mixed_with_a_new_one() {
 
     let run = "train model --data chats.jsonl --out out --steps 1 --no-checkpoints";
     sandbox.json(&format!("{run} --eval-split 1"));
-    let before = files(&sandbox, "out");
+    let before = sandbox.files("out");
     sandbox.fails("train model --data chats.jsonl --out out --resume", 1, &["no checkpoint", "--overwrite"]);
-    assert!(files(&sandbox, "out") == before);
-    sandbox.json(&format!("{run} --overwrite --eval-data out/eval-split.jsonl"));
-    assert!(files(&sandbox, "out")["eval-split.jsonl"] == before["eval-split.jsonl"]);
+    assert!(sandbox.files("out") == before);
+    // The first release left this file in the folder, and users go on to train on it.
+    sandbox.write("out/eval-split.jsonl", sandbox.text("chats.jsonl"));
+    sandbox.json("train model --data out/eval-split.jsonl --eval-split 1 --out out --steps 1 --overwrite");
+    assert_eq!(sandbox.text("out/eval-split.jsonl"), sandbox.text("chats.jsonl"));
     sandbox.json(&format!("{run} --overwrite"));
-    assert!(files(&sandbox, "out").keys().all(|name| !name.starts_with("eval-split")));
+    assert!(sandbox.files("out").keys().all(|name| !name.starts_with("eval-split")));
 }
 
 #[cfg(unix)]
@@ -126,7 +126,7 @@ fn a_write_that_fails_or_a_run_that_diverges_leaves_the_checkpoint_whole() {
         std::process::Command::new("sh").args(["-c", &limited]).current_dir(sandbox.path("")).output().unwrap();
     assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains("checkpoint.tightfit"));
     sandbox.fails(&format!("{resume} --lr 1e9 --save-every 1"), 1, &["not finite", "from step 2"]);
-    assert!(checkpoint() == good && files(&sandbox, "out").keys().all(|name| !name.starts_with('.')));
+    assert!(checkpoint() == good && sandbox.files("out").keys().all(|name| !name.starts_with('.')));
     assert_eq!(sandbox.json(&resume)["skipped_steps"], 0);
 }
 
@@ -143,7 +143,7 @@ fn the_best_evaluation_is_kept_and_the_split_is_saved() {
     assert_eq!((losses.len(), number(&run["eval_loss_after"])), (13, losses.iter().copied().fold(f64::MAX, f64::min)));
     assert!(number(&run["best_step"]) < 60.0);
     // The fields and the system prompt come with the adapter.
-    assert_eq!(sandbox.json("eval out --data out/eval-split.jsonl")["loss"], run["eval_loss_after"]);
+    assert_eq!(sandbox.json("eval out")["loss"], run["eval_loss_after"]);
     assert_eq!(read_json(sandbox.path("out/eval-split.json"))["rows"].as_array().unwrap().len(), 5);
     let shown = sandbox.run("data out --data rows.csv --rows 1").stdout;
     assert!(
@@ -186,14 +186,88 @@ fn a_runs_settings_repeat_it_and_the_command_line_comes_first() {
 }
 
 #[test]
-fn a_run_that_the_first_format_stored_goes_on() {
+fn ruined_weights_replace_nothing_and_are_no_success() {
     let sandbox = Sandbox::new();
-    copy_fixture("stored/run-v1", &sandbox.path("out"));
-    fs::copy(fixture("stored/run-v1/train.toml"), sandbox.path("train.toml")).unwrap();
-    let stored = sandbox.json("eval model --adapter out --data chats.jsonl --no-accuracy");
-    let resumed = sandbox.json("train --config train.toml --out out --resume");
-    assert_eq!((&resumed["resumed_after_step"], &resumed["eval_loss_after"]), (&json!(3), &stored["loss"]));
-    let longer = sandbox.json("train --config train.toml --out out --resume --steps 6");
-    let fresh = sandbox.json("train --config train.toml --out fresh --steps 6");
-    assert!((number(&longer["eval_loss_after"]) - number(&fresh["eval_loss_after"])).abs() < 1e-3);
+    sandbox.json(&format!("{TRAIN} --out out --steps 20 --lr 0.02"));
+    let kept = || {
+        let mut files = sandbox.files("out");
+        files.remove("metrics.jsonl");
+        files
+    };
+    let good = kept();
+    for more in ["--steps 22 --lr 1e12", "--steps 21 --lr 1e12", "--steps 26 --lr 2e4 --save-every 1"] {
+        sandbox.fails(&format!("{TRAIN} --out out --resume {more}"), 1, &["--lr", "from step 20"]);
+        assert!(kept() == good, "{more}");
+    }
+    sandbox.fails("train out --data chats.jsonl --out fresh --steps 6 --lr 2", 1, &["diverged", "has risen", "--lr"]);
+    sandbox.fails(&format!("{TRAIN} --out fresh --overwrite --steps 6 --lr 2e4"), 1, &["diverged", "at random"]);
+    assert!(!sandbox.path("fresh/adapter_model.safetensors").exists());
+}
+
+#[test]
+fn the_best_loss_is_not_compared_with_one_on_other_rows() {
+    let sandbox = Sandbox::new();
+    sandbox.write("one.csv", "prompt,completion\nFruit?,A pear");
+    sandbox.write("other.csv", "prompt,completion\nSky?,It is blue");
+    let job = format!("{TRAIN} --out out --resume --no-accuracy --eval-every 1");
+    sandbox.json(&format!("{job} --keep-best --eval-data one.csv --steps 2"));
+    let before = sandbox.files("out");
+    sandbox.fails(
+        &format!("{job} --keep-best --eval-data other.csv --steps 4"),
+        1,
+        &["--keep-best", "evaluation data"],
+    );
+    assert!(sandbox.files("out") == before);
+    let resumed = sandbox.json(&format!("{job} --eval-data other.csv --steps 4"));
+    assert_eq!(resumed["eval_loss_before"], sandbox.json("eval model --data other.csv")["loss"]);
+}
+
+#[test]
+fn a_checkpoint_or_a_base_with_changed_bytes_does_not_resume() {
+    let sandbox = Sandbox::new();
+    sandbox.json(&format!("{TRAIN} --out out --steps 2"));
+    let resume = format!("{TRAIN} --out out --steps 4 --resume");
+    let good = fs::read(sandbox.path("out/checkpoint.tightfit")).unwrap();
+    let version = good.windows(19).position(|text| text == br#"format_version":"2""#).unwrap() + 17;
+    for (place, byte) in [(20_000..52_000, 0), (good.len() - 40..good.len() - 39, 7), (version..version + 1, b'1')] {
+        let mut damaged = good.clone();
+        damaged[place].fill(byte);
+        sandbox.write("out/checkpoint.tightfit", damaged);
+        sandbox.fails(&resume, 1, &["checkpoint.tightfit", "damaged"]);
+    }
+    sandbox.write("out/checkpoint.tightfit", good);
+    sandbox.edit_tensor("model", "model.layers.1.mlp.up_proj.weight", |bytes| bytes[..64].fill(0));
+    sandbox.fails(&resume, 1, &["base model has changed"]);
+}
+
+#[test]
+fn weights_that_are_copied_over_stop_a_streamed_run_and_its_work_is_kept() {
+    let sandbox = Sandbox::new();
+    let original = fs::read(sandbox.path("model/model.safetensors")).unwrap();
+    let job = format!("{TRAIN} --streaming on --schedule constant --warmup-steps 0 --resume");
+    let child = stepping(&sandbox, &format!("{job} --steps 1000000 --out broken"));
+    sandbox.edit_tensor("model", "model.layers.1.mlp.up_proj.weight", |bytes| bytes.fill(0));
+    let ended = child.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&ended.stderr);
+    assert!(ended.status.code() == Some(1) && said.contains("model.safetensors was changed"), "{said}");
+
+    sandbox.write("model/model.safetensors", original);
+    let steps = sandbox.text("broken/metrics.jsonl").lines().count() + 2;
+    for out in ["broken", "whole"] {
+        sandbox.json(&format!("{job} --steps {steps} --out {out}"));
+    }
+    assert_same_files(&sandbox, "broken", "whole");
+}
+
+#[test]
+fn a_flag_in_a_file_can_be_turned_off_and_lists_repeat_their_option() {
+    let sandbox = Sandbox::new();
+    sandbox.write("more.csv", "prompt,completion\nFruit?,A pear");
+    sandbox.write("job.toml", "model = 'model'\ndata = ['chats.jsonl', 'more.csv']\nrslora = true\nbatch-size = 1");
+    let dry = |flags| sandbox.json(&format!("train --config job.toml --dry-run {flags}"));
+    let from_file = dry("");
+    assert_eq!((&from_file["plan"]["job"]["rslora"], &from_file["steps"]), (&json!(true), &json!(4)));
+    let overridden = dry("--rslora=false --no-shuffle=true --data more.csv");
+    assert_eq!(overridden["plan"]["job"]["rslora"], false);
+    assert_eq!((&overridden["settings"]["shuffle"], &overridden["steps"]), (&json!(false), &json!(1)));
 }

@@ -49,11 +49,8 @@ fn a_full_fine_tune_is_a_model_of_its_own() {
     sandbox.fails("plan model --method full --rank 4", 2, &["--rank", "full"]);
     sandbox.fails("plan model --method full --quant nf4", 2, &["--quant", "full"]);
     sandbox.fails("plan model --method full --dtype f16", 2, &["--dtype"]);
-    let refused = sandbox.fails(
-        "train model --data chats.jsonl --method full --out model --overwrite",
-        1,
-        &["source and the output"],
-    );
+    let refused =
+        sandbox.fails("train model --data chats.jsonl --method full --out model --overwrite", 1, &["is an input"]);
     assert!(!refused.stderr.contains("step 1"));
 }
 

@@ -25,12 +25,14 @@ fn a_trained_model_answers_stops_and_is_marked() {
         labelled(&[("sky", "blue"), ("sea", "blue"), ("plum", "brûlée"), ("plum", "blue")]),
     );
     let result = sandbox
-        .json(&format!("train model --data train.jsonl --eval-data test.jsonl --out out {LEARN} --method qlora"));
+        .json(&format!("train model --data train.jsonl --eval-data train.jsonl --out out {LEARN} --method qlora"));
     let before = json!({"rows": 4, "exact_match": 0.0, "majority_baseline": 0.75, "recall": {"blue": 0.0, "brûlée": 0.0}, "invalid_answers": 4});
     let after = json!({"rows": 4, "exact_match": 0.75, "majority_baseline": 0.75, "recall": {"blue": 2.0 / 3.0, "brûlée": 1.0}, "invalid_answers": 0});
-    assert_eq!((&result["accuracy_before"], &result["accuracy_after"]), (&before, &after));
-    let evaluated = sandbox.json("eval out --data test.jsonl");
-    assert_eq!((&evaluated["accuracy"], &evaluated["loss"]), (&after, &result["eval_loss_after"]));
+    assert_eq!(sandbox.json("eval model --data test.jsonl")["accuracy"], before);
+    assert_eq!(sandbox.json("eval out --data test.jsonl")["accuracy"], after);
+    let evaluated = sandbox.json("eval out --data train.jsonl");
+    assert_eq!((&evaluated["accuracy"], &evaluated["loss"]), (&result["accuracy_after"], &result["eval_loss_after"]));
+    assert_eq!([&result["accuracy_before"]["exact_match"], &result["accuracy_after"]["exact_match"]], [0.0, 1.0]);
     assert_eq!(sandbox.json("eval out --data test.jsonl --no-accuracy")["accuracy"], Value::Null);
 
     // Its accented letters are two tokens each, and are shown only when whole.
@@ -100,7 +102,6 @@ fn an_output_names_its_base_and_can_be_trained_further() {
 
     assert!(!sandbox.run("generate ./model --adapter first --prompt a --max-tokens 1").stderr.contains("warning"));
     std::fs::rename(sandbox.path("model"), sandbox.path("moved")).unwrap();
-    assert!(sandbox.run("generate moved --adapter first --prompt a --max-tokens 1").stderr.contains("was trained on"));
     sandbox.fails("generate first --prompt a", 1, &["was trained on", "--adapter first"]);
 }
 

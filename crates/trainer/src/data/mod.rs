@@ -7,7 +7,7 @@ mod plain;
 mod prompts;
 mod reading;
 mod row;
-mod split;
+pub(crate) mod split;
 mod store;
 mod template;
 mod turns;

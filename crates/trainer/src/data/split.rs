@@ -1,15 +1,13 @@
 //! Setting rows aside for evaluation.
 
 use std::collections::HashSet;
-use std::io::Write;
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde_json::Value;
 use tightfit_quant_core::Random;
-use tightfit_store::{AtomicFile, Error as FileError};
 
 use super::reading::for_each_row;
-use super::{Dataset, Kind, Reading, files};
+use super::{Dataset, Kind, Reading};
 use crate::Error;
 
 impl Dataset {
@@ -57,28 +55,51 @@ impl Dataset {
         }
     }
 
-    /// Saves which rows of the file `source` these are in `eval-split.json` and, unless that is plain text or a pipe,
-    /// the rows themselves in `eval-split.jsonl`.
-    #[doc(hidden)]
-    pub fn save_as_split(&self, source: &Path, reading: &Reading, folder: &Path) -> Result<(), Error> {
-        let numbers: Vec<u32> = self.index.iter().map(|entry| entry.number).collect();
-        AtomicFile::with_text(
-            &folder.join("eval-split.json"),
-            &format!("{{\"format_version\": 1, \"rows\": {numbers:?}}}\n"),
-        )?
-        .commit()?;
-        if files::is_plain_text(source) || !source.is_file() {
-            return Ok(());
+    /// The rows that `training` does not have too.
+    ///
+    /// # Errors
+    /// If a temporary file of tokens cannot be used.
+    pub fn without_rows_of(&self, training: &Self) -> Result<Self, Error> {
+        let hashes: Vec<u64> = (0..self.rows()).map(|row| self.hash_of(row)).collect::<Result<_, _>>()?;
+        let mut unseen: HashSet<u64> = hashes.iter().copied().collect();
+        for row in 0..training.rows() {
+            unseen.remove(&training.hash_of(row)?);
         }
-        let path = folder.join("eval-split.jsonl");
-        let (mut file, mut wanted, mut number) = (AtomicFile::create(&path)?, numbers.iter().peekable(), 0);
-        for_each_row(&[source.into()], reading, |_, row| {
-            number += 1;
-            if let Some((_, row)) = wanted.next_if_eq(&&number).zip(row.ok()) {
-                writeln!(file, "{}", Value::Object(row.to_object())).map_err(FileError::writing(&path))?;
-            }
-            Ok(wanted.peek().is_some())
-        })?;
-        Ok(file.commit()?)
+        self.select((0..self.rows()).filter(|&row| unseen.contains(&hashes[row])))
     }
+
+    fn hash_of(&self, row: usize) -> Result<u64, Error> {
+        Ok(self.row(row)?.into_iter().fold(Random::new(0), |hash, (id, _)| hash.fork(id.into())).bits(0))
+    }
+
+    /// Which of its files' rows each is, counted from 1.
+    pub(crate) fn row_numbers(&self) -> Vec<u32> {
+        self.index.iter().map(|entry| entry.number).collect()
+    }
+
+    /// The rows with these numbers, which are in order.
+    pub(crate) fn numbered(&self, numbers: &[u32]) -> Result<Self, Error> {
+        self.select((0..self.rows()).filter(|&row| numbers.binary_search(&self.index[row].number).is_ok()))
+    }
+}
+
+/// Gives `take` the rows of `paths` that have these numbers, which are in order, each as a JSON object.
+pub(crate) fn for_each_numbered(
+    paths: &[PathBuf],
+    reading: &Reading,
+    numbers: &[u32],
+    take: &mut dyn FnMut(&str) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut wanted = numbers.iter().peekable();
+    let mut number = 0;
+    for_each_row(paths, reading, |_, row| {
+        number += 1;
+        if wanted.next_if_eq(&&number).is_some()
+            && let Ok(row) = row
+        {
+            take(&Value::Object(row.to_object()).to_string())?;
+        }
+        Ok(wanted.peek().is_some())
+    })?;
+    Ok(())
 }

@@ -1,13 +1,14 @@
 //! The output's `README.md`, as a Hugging Face model card.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tightfit_planner::{Method, Plan};
 
 use super::run::{Marks, Run};
-use crate::terminal::count;
+use crate::terminal::{count, counted};
 
+pub const FILE: &str = "README.md";
 const MARK: &str = "<!-- Written by tightfit. It is left alone once this line is removed. -->";
 
 /// Text that Markdown shows as it is.
@@ -25,30 +26,32 @@ pub fn may_replace(path: &Path) -> bool {
     !path.exists() || std::fs::read_to_string(path).is_ok_and(|text| text.contains(MARK))
 }
 
-pub fn text(run: &Run<'_>, plan: &Plan, data: &Path, after: Option<&Marks>) -> String {
+pub fn text(run: &Run<'_>, plan: &Plan, data: &[PathBuf], after: Option<&Marks>) -> String {
     let (library, kind) =
         if plan.job.method == Method::Full { ("transformers", "A fine-tune") } else { ("peft", "An adapter") };
     // The hub takes only its own ids as a base. A JSON string is a YAML one.
-    let base = Some(&run.base_model)
-        .filter(|base| !Path::new(base).is_absolute())
-        .map(|base| format!("base_model: {}\n", Value::from(&**base)));
-    let name = |path: &Path| escaped(&path.file_name().unwrap_or_default().to_string_lossy());
+    let base = run.base.folder.is_none().then(|| format!("base_model: {}\n", Value::from(&*run.base.name)));
+    let name = |path: &Path| {
+        let path = if path.file_name().is_some() { path.into() } else { path.canonicalize().unwrap_or_default() };
+        escaped(&path.file_name().unwrap_or_default().to_string_lossy())
+    };
+    let data: Vec<String> = data.iter().map(|path| name(path)).collect();
     let mut rows = vec![
         ("Method", format!("{}, on a base in {}", plan.job.method, plan.base_format)),
         ("Trained parameters", count(plan.trainable_params)),
         (
             "Data",
             format!(
-                "{}: {} tokens in {} steps",
-                name(data),
-                count(run.journal.tokens),
-                count(run.journal.losses.len())
+                "{}: {} in {}",
+                data.join(", "),
+                counted(run.journal.tokens, "token"),
+                counted(run.journal.losses.len(), "step")
             ),
         ),
     ];
     if let Some((before, after)) = run.notes.before.as_ref().zip(after) {
         let [from, to] = [before, after].map(|marks| marks.loss.unwrap_or(f64::NAN));
-        rows.push(("Evaluation loss", format!("{from:.4} before, {to:.4} after step {}", after.step)));
+        rows.push((run.loss_name, format!("{from:.4} before, {to:.4} after step {}", after.step)));
         let shares = before
             .accuracy
             .as_ref()
@@ -57,7 +60,7 @@ pub fn text(run: &Run<'_>, plan: &Plan, data: &Path, after: Option<&Marks>) -> S
         rows.extend(shares.map(|[from, to]| ("Exact match", format!("{from:.1}% before, {to:.1}% after"))));
     }
     let table: String = rows.iter().map(|(name, value)| format!("| {name} | {value} |\n")).collect();
-    let shown_base = if base.is_some() { escaped(&run.base_model) } else { name(Path::new(&run.base_model)) };
+    let shown_base = run.base.folder.as_deref().map_or_else(|| escaped(&run.base.name), name);
     format!(
         "---\nlibrary_name: {library}\npipeline_tag: text-generation\n{}tags: [tightfit]\n---\n{MARK}\n\n\
          # {kind} of {shown_base}\n\n| | |\n|---|---|\n{table}\n![The loss by step](loss.svg)\n\n\

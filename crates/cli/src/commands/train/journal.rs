@@ -11,6 +11,8 @@ use tightfit_trainer::Step;
 
 use super::run::Marks;
 
+pub const FILE: &str = "metrics.jsonl";
+
 pub struct Journal {
     path: PathBuf,
     file: File,
@@ -21,12 +23,18 @@ pub struct Journal {
     pub evaluations: Vec<(usize, f64)>,
     pub tokens: usize,
     pub skipped: usize,
+    /// The steps that it had when it was opened.
+    resumed_steps: usize,
 }
 
 impl Journal {
     /// Keeps the first `bytes`, which are what a checkpoint had seen.
     pub fn open(folder: &Path, bytes: u64, steps: usize) -> Result<Self> {
-        let path = folder.join("metrics.jsonl");
+        let path = folder.join(FILE);
+        if bytes == 0 {
+            // It may be a link to a file that is not ours, which a new one leaves alone.
+            let _ = std::fs::remove_file(&path);
+        }
         let file =
             File::options().read(true).append(true).create(true).open(&path).map_err(FileError::writing(&path))?;
         let bytes = bytes.min(file.metadata().map_err(FileError::reading(&path))?.len());
@@ -44,11 +52,13 @@ impl Journal {
             evaluations: Vec::new(),
             tokens: 0,
             skipped: 0,
+            resumed_steps: 0,
         };
         lines
             .map_while(Result::ok)
             .filter_map(|line| serde_json::from_str(&line).ok())
             .for_each(|entry| journal.count(&entry));
+        journal.resumed_steps = journal.losses.len();
         Ok(journal)
     }
 
@@ -83,6 +93,17 @@ impl Journal {
     pub fn evaluation(&mut self, marks: &Marks) -> Result<()> {
         let exact_match = marks.accuracy.as_ref().map(|accuracy| accuracy.exact_match);
         self.write(json!({"step": marks.step, "eval_loss": marks.loss, "exact_match": exact_match}))
+    }
+
+    /// The loss that this process's steps start from: the first step's or, if that is lower, the mean of the last few
+    /// before it resumed.
+    pub fn starting_loss(&self) -> Option<f64> {
+        const FEW: usize = 10;
+        let first = self.losses.iter().copied().find(|loss| loss.is_finite())?;
+        let latest = &self.losses[self.resumed_steps.saturating_sub(FEW)..self.resumed_steps];
+        let latest: Vec<f32> = latest.iter().copied().filter(|loss| loss.is_finite()).collect();
+        // With none, the mean is NaN, which `min` passes over.
+        Some(first.min(latest.iter().sum::<f32>() / latest.len() as f32).into())
     }
 
     pub fn sync(&self) -> Result<()> {

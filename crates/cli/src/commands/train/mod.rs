@@ -1,11 +1,16 @@
+//! `tightfit train`.
+
 mod card;
 mod curve;
 mod estimate;
 mod folder;
 mod journal;
+mod outcome;
+mod planning;
 mod prepare;
+mod resuming;
 mod run;
-mod signals;
+mod stopping;
 mod team;
 
 use std::path::Path;
@@ -14,17 +19,20 @@ use std::time::Instant;
 use anyhow::{Result, bail, ensure};
 use clap::ArgMatches;
 use serde_json::json;
-use tightfit_model::{Architecture, CheckpointWriter};
-use tightfit_planner::{Ceiling, Job, Method, Plan, Planner, Verdict};
-use tightfit_quant_core::Isa;
+use tightfit_planner::{Job, Method, Plan};
 use tightfit_store::AtomicFile;
-use tightfit_trainer::{Curriculum, DataReport, Quiz, Record, SavedRun, Settings, Trainer};
+use tightfit_trainer::{Curriculum, HeldOutRows, Quiz, SavedRun, Settings, Trainer};
 
-use crate::args::{TrainOptions, config};
-use crate::terminal::{self, bytes, count, duration, print};
-use crate::{Refusal, process, report, subject};
+use crate::args::{TrainOptions, saved_config};
+use crate::base_check::require_same_base;
+use crate::process::Limits;
+use crate::subject::Subject;
+use crate::terminal::{self, count, print};
+use crate::{Refusal, report};
 use journal::Journal;
-use prepare::Prepared;
+use planning::Planning;
+use prepare::{Preparation, Prepared};
+use resuming::Resumed;
 use run::{Marks, Notes, Run};
 pub use team::Team;
 use team::Word;
@@ -45,226 +53,199 @@ pub fn run(options: &TrainOptions, given: &ArgMatches, team: Team<'_>, json: boo
     super::in_pool(job.threads, || train(options, given, job, team, json))
 }
 
-fn train(options: &TrainOptions, given: &ArgMatches, job: Job, team: Team<'_>, json: bool) -> Result<()> {
-    let (started, ceiling) = (Instant::now(), team.ceiling(options.job.resources.budget)?);
-    let out = folder::claim(options, job.method == Method::Full, team)?;
-    let resumes = options.saving.resume || !team.leads();
-    out.iter().try_for_each(|out| team.copy_from_leader(&out.path().join(SavedRun::FILE), resumes))?;
-    let saved = out.as_ref().filter(|_| resumes).map(|out| SavedRun::open(out.path())).transpose()?.flatten();
-    let (source, start) =
-        subject::base_and_adapter(options.model(), options.adapter.as_deref(), options.hub.revision.as_deref())?;
-    let architecture = source.architecture()?;
-    let job = start.iter().try_fold(job, |job, adapter| prepare::continuing(options, job, adapter, &architecture))?;
-    let job = saved.iter().fold(job, |job, saved| prepare::resuming(job, saved.job()));
-    let settings = options.settings.settings(&architecture, job.method);
-    job.validate(&architecture)?;
-    settings.validate()?;
+fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_>, json: bool) -> Result<()> {
+    let started = Instant::now();
     let is_full = job.method == Method::Full;
+    let ceiling = team.ceiling(options.job.resources.budget)?;
+    let files = prepare::data_files(options)?;
+    let subject = Subject::open(&options.model_options())?;
+    let inputs = subject.inputs()?.with_files(&files.training).with_files(&files.evaluation);
+    let out = folder::claim(options, is_full, &inputs, team)?;
+
+    let mut resumed = None;
+    if let Some(out) = &out {
+        let resumes = options.saving.resume || !team.leads();
+        team.copy_from_leader(&out.path().join(SavedRun::FILE), resumes)?;
+        resumed = if resumes { Resumed::open(out.path())? } else { None };
+    }
+    if let Some(adapter) = &subject.adapter {
+        job = prepare::continuing(options, job, &subject, adapter)?;
+    }
+    if let Some(resumed) = &resumed {
+        job = resumed.job(job);
+    }
+    let settings = options.settings.settings(&subject.architecture, job.method);
+    job.validate(&subject.architecture)?;
+    settings.validate()?;
     ensure!(
         !is_full || settings.lora_plus == 1.0,
         Refusal::bad_usage("--lora-plus applies to adapters, and --method full has none")
     );
 
-    let record = start.as_deref().map(Record::read).transpose()?.flatten();
-    let fields = options.reading.fields(record.as_ref());
-    let prompting = options.reading.prompting.prompting(record.as_ref());
-    let limits = process::Limits { ceiling: &ceiling, threads: job.threads };
-    let Prepared { data, data_report, held_out, vocabulary, prompting, files } = prepare::prepare(
-        options,
-        (&source, &architecture),
-        &fields,
-        job.seq_len,
-        settings.seed,
-        (start.as_deref(), &prompting, limits),
-    )?;
-    let quiz = held_out
-        .as_ref()
-        .zip(vocabulary.as_ref())
-        .map(|(held_out, words)| Quiz::new(held_out, Some(&data), words))
-        .transpose()?
-        .flatten();
-    let curriculum = Curriculum::new(&data, held_out.as_ref(), settings, job.batch_size())?
+    let limits = Limits { ceiling: &ceiling, threads: job.threads };
+    let preparation =
+        Preparation { options, subject: &subject, files: &files, resumed: resumed.as_ref(), limits, team };
+    let prepared = preparation.prepare(settings.seed)?;
+    job.seq_len = prepared.whole_rows.as_ref().map_or(prepared.reading.seq_len, |rows| rows.seq_len());
+    // A run that has begun has been through these checks, or comes from before there were any.
+    let checks_stops = !options.allow_no_stop && resumed.is_none();
+    if checks_stops {
+        stopping::require_stops_in_rows(&prepared)?;
+    }
+    let held_out = prepared.evaluation.as_ref().map(|evaluation| &evaluation.data);
+    let quiz = quiz(&prepared)?;
+    let mut curriculum = Curriculum::new(&prepared.data, held_out, settings, job.batch_size())?
         .with_quiz(quiz.as_ref())
-        .with_fields(&fields)
-        .with_prompting(&prompting);
-    let curriculum = team.peers.into_iter().try_fold(curriculum, Curriculum::with_peers)?;
-    let plan_for = |architecture: &Architecture| {
-        let plan = make_plan(architecture, (&job, saved.as_ref()), &curriculum, (&ceiling, team))?;
-        super::fitting(options.model(), architecture, plan, json)
-    };
-    let describe = |architecture: &Architecture, plan: &Plan| {
-        format!(
-            "{}\n\n{}",
-            report::plan_text(options.model(), architecture.as_ref(), plan),
-            run_text(&curriculum, &settings, &job, team)
-        )
+        .with_reading(&prepared.reading)
+        .with_prompting(&prepared.prompting);
+    if let Some(peers) = team.peers {
+        curriculum = curriculum.with_peers(peers)?;
+    }
+
+    let saved_micro_batch = resumed.as_ref().and_then(|resumed| resumed.saved.job().micro_batch);
+    let planning = Planning {
+        model: options.model(),
+        job: &job,
+        settings: &settings,
+        saved_micro_batch,
+        curriculum: &curriculum,
+        prepared: &prepared,
+        ceiling: &ceiling,
+        team,
+        json,
     };
     // Once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
-    let plan = plan_for(&architecture)?;
+    let plan = planning.plan(&subject.architecture)?;
+    let checks_head = checks_stops && !is_full;
     let Some(out) = out else {
-        if !team.leads() {
-            return Ok(());
+        if checks_head && let Some(checkpoint) = subject.source.checkpoint_at_hand()? {
+            stopping::require_trained_stop(&prepared, &checkpoint)?;
         }
-        let time = estimate::time(&architecture, &plan, &curriculum, &data)? / team.count() as u32;
-        let result = json!({"steps": curriculum.steps(), "estimated_seconds": time.as_secs_f64(), "planned_peak_bytes": plan.peak_bytes, "settings": settings, "plan": report::plan_json(options.model(), &plan)});
-        return print(if json {
-            result.to_string()
-        } else {
-            format!("{}\nTime       about {} for the steps", describe(&architecture, &plan), duration(time))
-        });
+        return planning.print_dry_run(&subject.architecture, &plan);
     };
-    let checkpoint = source.whole_checkpoint()?;
+    let folder = out.path();
+    let checkpoint = subject.source.whole_checkpoint()?;
     if is_full {
-        CheckpointWriter::check_destination(&checkpoint, out.path())?;
+        tightfit_model::CheckpointWriter::check_destination(&checkpoint, folder)?;
     }
-    let (plan, folder) = (plan_for(checkpoint.architecture())?, out.path());
-    saved
-        .iter()
-        .try_for_each(|saved| saved.check(&plan.job, &settings, checkpoint.fingerprint()?, data.fingerprint()))?;
-    note!("\n{}", describe(checkpoint.architecture(), &plan));
+    let plan = planning.plan(checkpoint.architecture())?;
+    require_same_base(&subject, &checkpoint)?;
+    if checks_head {
+        stopping::require_trained_stop(&prepared, &checkpoint)?;
+    }
+    let given = saved_config::given_settings(given, folder);
+    if let Some(resumed) = &mut resumed {
+        resumed.accept_corrected_rows(folder, &given, &files.training, &prepared.data, team)?;
+        resumed.saved.check(&plan.job, &settings, &checkpoint, &prepared.data)?;
+    }
+    note!("\n{}", planning.describe(checkpoint.architecture(), &plan));
 
-    let (mut trainer, mut notes) =
-        (Trainer::starting_from(&checkpoint, &plan, curriculum, folder, start.as_deref())?, Notes::default());
-    if let Some(saved) = &saved {
-        trainer.resume(saved)?;
-        notes = serde_json::from_value(saved.notes().clone())?;
-        notes.best = notes.best.filter(|_| options.saving.keep_best);
-        let change = if *saved.settings() == settings { "" } else { ", with another rate or length" };
-        note!("Going on after step {}{change}", count(saved.steps_done()));
-    } else {
-        folder::start_afresh(folder, options)?;
-    }
+    let mut trainer = Trainer::starting_from(&checkpoint, &plan, curriculum, folder, subject.adapter.as_deref())?;
+    let is_fresh = resumed.is_none();
+    let notes = match resumed {
+        Some(mut resumed) => {
+            if team.leads() {
+                resumed.reconcile_evaluations(held_out, options.saving.keep_best, &mut trainer, team)?;
+            }
+            trainer.resume(&resumed.saved)?;
+            let change = if *resumed.saved.settings() == settings { "" } else { ", with another rate or length" };
+            note!("Going on after step {}{change}", count(resumed.saved.steps_done()));
+            resumed.notes
+        }
+        None => {
+            folder::start_afresh(folder, &inputs)?;
+            Notes { evaluation_data: held_out.map(|rows| rows.fingerprint()), ..Notes::default() }
+        }
+    };
     if !team.leads() {
         drop(out);
         return team.follow(&mut trainer);
     }
-    write_text(&folder.join(config::FILE), &config::repeating(given, &plan.job, &settings)?)?;
-    if let Some(held_out) = held_out.as_ref().filter(|_| options.eval_split.is_some()) {
-        held_out.save_as_split(&options.data[0], &options.reading.reading(None, fields.clone()), folder)?;
-    }
-    let (steps, held_out_rows) = (curriculum.steps(), held_out.as_ref().map_or(0, |data| data.rows()));
-    let (journal, base_model, pace) =
-        (Journal::open(folder, notes.journal_bytes, steps)?, source.name(), Default::default());
+
+    let base = subject.source.as_base(&subject.base_name);
+    let chosen = chosen_settings(&plan, &settings, &prepared, base.revision.as_deref(), &notes);
+    let is_on_training_rows = prepared.evaluation.as_ref().is_some_and(|evaluation| evaluation.is_training_data);
     let mut run = Run {
         trainer,
         options: &options.saving,
         folder,
-        base_model,
-        files: &files,
-        steps,
-        held_out_rows,
-        journal,
+        base,
+        text_files: &prepared.text_files,
+        unsaved_settings: folder::may_write_settings(options, folder)
+            .then(|| saved_config::text(given, chosen))
+            .transpose()?,
+        vocabulary_size: subject.architecture.dimensions().vocabulary,
+        steps: curriculum.steps(),
+        held_out_rows: held_out.map_or(0, |rows| rows.rows()),
+        loss_name: if is_on_training_rows { "Loss on training rows" } else { "Evaluation loss" },
+        journal: Journal::open(folder, notes.journal_bytes, curriculum.steps())?,
         notes,
-        pace,
+        pace: Default::default(),
         team,
     };
-    let after = run.finish()?;
-
-    write_text(&folder.join(folder::CURVE_FILE), &curve::svg(&run.journal.losses, &run.journal.evaluations))?;
-    if card::may_replace(&folder.join("README.md")) {
-        write_text(&folder.join("README.md"), &card::text(&run, &plan, &options.data[0], after.as_ref()))?;
+    if is_fresh {
+        run.save_settings()?;
     }
+    if let (Some(held_out), Some(_)) = (held_out, options.eval_split) {
+        HeldOutRows::write(folder, held_out, &files.training, &prepared.reading)?;
+    }
+    let after = run.finish()?;
+    write_reports(&run, &plan, options, after.as_ref())?;
     // The output is whole, whatever has become of the others.
     let _ = team.exchange(Word::Done);
     if !json {
-        return print(summary(&run, &plan, after.as_ref()));
+        return print(outcome::summary(&run, &plan, after.as_ref(), &prepared));
     }
-    let mut result = outcome(&run, &plan, after.as_ref(), &data_report);
+    let mut result = outcome::json(&run, &plan, after.as_ref(), &prepared);
     result["seconds_before_first_step"] = run.pace.began.map(|began| (began - started).as_secs_f64()).into();
-    (result["settings"], result["plan"]) = (json!(settings), report::plan_json(options.model(), &plan));
+    result["settings"] = json!(settings);
+    result["plan"] = report::plan_json(options.model(), &plan);
     print(result)
+}
+
+fn quiz(prepared: &Prepared) -> Result<Option<Quiz<'_>>> {
+    let Some(evaluation) = &prepared.evaluation else { return Ok(None) };
+    let Some(vocabulary) = &evaluation.vocabulary else { return Ok(None) };
+    Ok(Quiz::new(&evaluation.data, Some(&prepared.data), vocabulary)?)
+}
+
+/// What a run chose or inherited, and so must be given to repeat it.
+fn chosen_settings(
+    Plan { job, .. }: &Plan,
+    settings: &Settings,
+    Prepared { reading, .. }: &Prepared,
+    revision: Option<&str>,
+    notes: &Notes,
+) -> Vec<(&'static str, String)> {
+    let chosen = [
+        ("revision", revision.map(String::from)),
+        ("method", Some(job.method.to_string())),
+        ("quant", job.quantization.quant.map(|quant| quant.to_string())),
+        ("optimizer", Some(job.optimizer().to_string())),
+        ("batch-size", Some(job.batch_size().to_string())),
+        ("micro-batch", job.micro_batch.map(|rows| rows.to_string())),
+        ("seq-len", (!reading.keeps_rows_whole).then(|| job.seq_len.to_string())),
+        ("encoding", reading.encoding.clone()),
+        ("special-tokens", notes.has_first_defaults.then(|| "control".into())),
+        ("lr", Some(settings.learning_rate.to_string())),
+        ("schedule", Some(settings.schedule.to_string())),
+        ("seed", Some(settings.seed.to_string())),
+    ];
+    chosen.into_iter().filter_map(|(name, text)| Some((name, text?))).collect()
+}
+
+/// The loss curve and the model card.
+fn write_reports(run: &Run<'_>, plan: &Plan, options: &TrainOptions, after: Option<&Marks>) -> Result<()> {
+    let mut evaluations = run.journal.evaluations.clone();
+    evaluations.retain(|&(step, _)| Some(step) > run.notes.evaluations_after_step);
+    write_text(&run.folder.join(folder::CURVE_FILE), &curve::svg(&run.journal.losses, &evaluations))?;
+    let card = run.folder.join(card::FILE);
+    if card::may_replace(&card) {
+        write_text(&card, &card::text(run, plan, &options.data, after))?;
+    }
+    Ok(())
 }
 
 fn write_text(path: &Path, text: &str) -> Result<()> {
     Ok(AtomicFile::with_text(path, text)?.commit()?)
-}
-
-/// A saved run keeps its micro-batch, and so its rounding, if that fits.
-fn make_plan(
-    architecture: &Architecture,
-    (job, saved): (&Job, Option<&SavedRun>),
-    curriculum: &Curriculum<'_>,
-    (ceiling, team): (&Ceiling, Team<'_>),
-) -> Result<Plan> {
-    let data = curriculum.bytes() + size_of::<f32>() * curriculum.steps();
-    let planner =
-        Planner::new(architecture, ceiling.clone()).with_workload(curriculum).with_component("data", data, None);
-    let planner = planner.with_component("process", team.network_bytes(), None);
-    let (planner, mut as_saved) =
-        (process::from_now(planner, architecture.as_ref(), job.threads, curriculum.bytes()), job.clone());
-    as_saved.micro_batch =
-        job.micro_batch.or(saved.and_then(|saved| saved.job().micro_batch).filter(|&rows| rows <= job.batch_size()));
-    let plan = planner.plan(&as_saved)?;
-    Ok(if plan.verdict == Verdict::WontFit && as_saved != *job { planner.plan(job)? } else { plan })
-}
-
-fn run_text(curriculum: &Curriculum<'_>, settings: &Settings, job: &Job, team: Team<'_>) -> String {
-    let processes = if team.count() > 1 { format!("{} processes of ", team.count()) } else { String::new() };
-    let (steps, epochs) = (curriculum.steps(), curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64);
-    format!(
-        "Training   {} ({epochs:.2} epochs), rate {:e}, {} schedule, {} warm-up steps, seed {}; {processes}{} threads, {}",
-        terminal::counted(steps, "step"),
-        settings.learning_rate,
-        settings.schedule,
-        settings.warmup(steps),
-        settings.seed,
-        job.threads,
-        Isa::current().name()
-    )
-}
-
-fn outcome(run: &Run<'_>, plan: &Plan, after: Option<&Marks>, data: &DataReport) -> serde_json::Value {
-    let before = run.notes.before.as_ref();
-    json!({
-        "out": run.folder.to_string_lossy(),
-        "steps": run.trainer.steps_done(),
-        "resumed_after_step": run.trainer.steps_done() - run.pace.steps,
-        "best_step": run.notes.best.as_ref().map(|best| best.step),
-        "skipped_steps": run.journal.skipped,
-        "train_tokens": run.journal.tokens,
-        "tokens_per_second": run.pace.tokens_per_second(),
-        "trainable_params": plan.trainable_params,
-        "truncated_rows": data.truncated_rows,
-        "dropped_rows": data.dropped_rows,
-        "skipped_rows": data.skipped_rows,
-        "losses": run.journal.losses,
-        "eval_loss_before": before.and_then(|marks| marks.loss),
-        "eval_loss_after": after.and_then(|marks| marks.loss),
-        "accuracy_before": before.map(|marks| &marks.accuracy),
-        "accuracy_after": after.map(|marks| &marks.accuracy),
-        "planned_peak_bytes": plan.peak_bytes,
-        "peak_rss_bytes": process::peak_resident_bytes(),
-    })
-}
-
-fn summary(run: &Run<'_>, plan: &Plan, after: Option<&Marks>) -> String {
-    let (pace, peak) = (run.pace, process::peak_resident_bytes().map_or("not".into(), bytes));
-    let mut lines = vec![match pace.steps {
-        0 => "\nThe run had ended already".into(),
-        _ => format!(
-            "\nTrained on {} tokens in {}, at {:.0} tokens/s",
-            count(pace.tokens),
-            duration(pace.time),
-            pace.tokens_per_second()
-        ),
-    }];
-    lines.extend(
-        run.notes
-            .best
-            .iter()
-            .map(|best| format!("The best evaluation was after step {}, and that is kept", count(best.step))),
-    );
-    if let Some((before, after)) = run.notes.before.as_ref().zip(after) {
-        let [from, to] = [before, after].map(|marks| marks.loss.unwrap_or(f64::NAN));
-        lines.push(format!("Evaluation loss: {from:.4} before, {to:.4} after"));
-        let both = before.accuracy.as_ref().zip(after.accuracy.as_ref());
-        lines.extend(both.map(|(before, after)| report::accuracy_text(&[(" before", before), (" after", after)])));
-    }
-    lines.push(format!("Peak memory: {} planned, {peak} measured", bytes(plan.peak_bytes)));
-    lines.push(format!(
-        "The {} is in {}",
-        if plan.job.method == Method::Full { "model" } else { "adapter" },
-        run.folder.display()
-    ));
-    lines.join("\n")
 }

@@ -7,18 +7,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tightfit_trainer::{Accuracy, Error, SavedRun, Step, Trainer};
+use tightfit_store::AtomicFile;
+use tightfit_trainer::{Accuracy, BaseModel, Error, Record, SavedRun, Step, Trainer};
 
 use super::journal::Journal;
-use super::signals::Signals;
 use super::team::{Team, Word};
-use crate::args::SavingOptions;
+use crate::args::{SavingOptions, saved_config};
 use crate::commands::with_row_progress;
+use crate::signals::Signals;
 use crate::terminal::duration;
 use crate::{FAILED, Refusal};
 
-/// A second name for the checkpoint before the latest, until the latest one's weights have given a finite loss.
+/// A second name for the checkpoint before the latest, until the latest one's weights have given a sound loss.
 const PREVIOUS: &str = ".previous-checkpoint";
+/// A loss this far above the first, in nats, is no longer noise: the right tokens have become e times less likely.
+const FAR_ABOVE: f64 = 1.0;
 const BETWEEN_LINES: Duration = Duration::from_millis(500);
 
 /// An evaluation after `step`.
@@ -36,19 +39,30 @@ pub struct Marks {
 pub struct Notes {
     pub journal_bytes: u64,
     pub before: Option<Marks>,
-    /// With `--keep-best`, those of the output that is in the folder.
+    /// With `--keep-best`, the evaluation of the best output saved so far.
     pub best: Option<Marks>,
+    /// The fingerprint of the rows that those two were measured on.
+    pub evaluation_data: Option<u64>,
+    /// The journal's evaluations up to this step were of other rows.
+    pub evaluations_after_step: Option<usize>,
+    /// Whether the first release began the run, which then keeps that release's defaults.
+    pub has_first_defaults: bool,
 }
 
 pub struct Run<'a> {
     pub trainer: Trainer<'a>,
     pub options: &'a SavingOptions,
     pub folder: &'a Path,
-    pub base_model: String,
-    /// For a whole model's folder.
-    pub files: &'a [(&'static str, String)],
+    pub base: BaseModel,
+    /// The tokenizer's files that the output needs in place of the base's.
+    pub text_files: &'a [(&'static str, String)],
+    /// The text of `train.toml`, until it is written. A resumed run's new settings count only once they have worked.
+    pub unsaved_settings: Option<String>,
+    pub vocabulary_size: usize,
     pub steps: usize,
     pub held_out_rows: usize,
+    /// What the loss on those is called.
+    pub loss_name: &'static str,
     pub journal: Journal,
     pub notes: Notes,
     pub pace: Pace,
@@ -85,6 +99,19 @@ fn reporting<T>(team: Team<'_>, title: &str, rows: usize, work: impl FnOnce(&mut
     })
 }
 
+/// Evaluates the trainer's weights as they are, if it has `rows` to evaluate on.
+pub fn evaluate(trainer: &mut Trainer<'_>, rows: usize, team: Team<'_>) -> Result<Option<Marks>> {
+    let Some(result) = reporting(team, "Evaluating", rows, |progress| trainer.evaluate(progress))? else {
+        return Ok(None);
+    };
+    let mut marks = Marks { step: trainer.steps_done(), loss: None, accuracy: None };
+    if result.loss.is_finite() {
+        marks.loss = Some(result.loss);
+        marks.accuracy = reporting(team, "Answering", rows, |progress| trainer.accuracy(progress))?;
+    }
+    Ok(Some(marks))
+}
+
 impl Run<'_> {
     /// Trains to the end. Returns the evaluation of the output.
     pub fn finish(&mut self) -> Result<Option<Marks>> {
@@ -114,9 +141,9 @@ impl Run<'_> {
             }
         }
         if self.trainer.steps_done() < self.steps {
-            let refusal = self.stop(signals.exit_code().unwrap_or(FAILED))?;
+            let refusal = self.stop(signals.exit_code().unwrap_or(FAILED));
             let _ = self.team.exchange(Word::Stopped);
-            return Err(refusal.into());
+            return Err(refusal?.into());
         }
         self.conclude()
     }
@@ -126,66 +153,116 @@ impl Run<'_> {
         self.pace.began.get_or_insert(started);
         let step = self.team.exchange(Word::Step);
         let step = match step.and_then(|_| self.trainer.step_unless(&|| signals.exit_code().is_some())) {
-            Err(error @ Error::Peers(_)) => bail!("{}: {error}", self.stop(FAILED)?),
             Err(error @ Error::Diverged { .. }) => return Err(self.diverged(error)),
+            // The step changed nothing, so the work before it can be kept.
+            Err(error) if self.pace.steps > 0 || matches!(error, Error::Peers(_)) => {
+                self.save_checkpoint()?;
+                bail!("{}: {error}", self.stopped());
+            }
             other => other?,
         };
         if let Some(step) = &step {
-            let Pace { steps, tokens, time, .. } = &mut self.pace;
-            (*steps, *tokens, *time) = (*steps + 1, *tokens + step.tokens, *time + started.elapsed());
+            self.pace.steps += 1;
+            self.pace.tokens += step.tokens;
+            self.pace.time += started.elapsed();
             self.journal.step(step)?;
-            if !step.skipped {
+            if !step.skipped && self.is_sound(step.loss, self.journal.starting_loss()) {
                 forget_previous(self.folder);
             }
         }
         Ok(step)
     }
 
-    fn diverged(&self, error: Error) -> anyhow::Error {
+    /// Whether `loss` is finite, not far above the loss at the `start`, and not that of a model that has collapsed.
+    fn is_sound(&self, loss: f64, start: Option<f64>) -> bool {
+        loss.is_finite() && start.is_none_or(|start| loss <= start + FAR_ABOVE) && !self.has_collapsed(loss)
+    }
+
+    /// Once activations overflow, the last norm gives zeros, and every token is exactly as likely as any other.
+    fn has_collapsed(&self, loss: f64) -> bool {
+        (loss - (self.vocabulary_size as f64).ln()).abs() < 1e-5
+    }
+
+    /// Goes back to the last checkpoint whose weights were seen to be sound.
+    fn diverged(&self, problem: impl std::fmt::Display) -> anyhow::Error {
         let _ = fs::rename(self.folder.join(PREVIOUS), self.folder.join(SavedRun::FILE));
-        match SavedRun::open(self.folder)
-            .ok()
-            .flatten()
-            .filter(|saved| self.journal.losses.iter().skip(saved.steps_done()).any(|loss| loss.is_finite()))
-        {
-            Some(saved) => anyhow!(
-                "{error}. The last good checkpoint is from step {}, and --resume goes on from there",
+        // Renaming does nothing if both are names of one file.
+        forget_previous(self.folder);
+        let is_good = |saved: &SavedRun| {
+            let mut later_losses = self.journal.losses.iter().skip(saved.steps_done());
+            later_losses.any(|&loss| self.is_sound(loss.into(), self.journal.starting_loss()))
+        };
+        let best = self.notes.best.as_ref().map(|best| format!(". The output of step {} is kept", best.step));
+        let best = best.unwrap_or_default();
+        match SavedRun::open(self.folder).ok().flatten() {
+            Some(saved) if is_good(&saved) => anyhow!(
+                "{problem}{best}. The last good checkpoint is from step {}, and --resume goes on from there",
                 saved.steps_done()
             ),
-            None => error.into(),
+            _ => anyhow!("{problem}{best}. Pass --overwrite to start afresh"),
         }
     }
 
+    /// Fails if the updates have ruined the weights, which then replace nothing.
+    ///
+    /// The first update's rows are compared with the loss at the start. One of them may be an odd one that the
+    /// model has rightly unlearned, so the latest update's rows must agree.
+    fn require_sound_weights(&mut self) -> Result<()> {
+        let start = self.journal.starting_loss();
+        self.team.exchange(Word::LossOnFirst)?;
+        let loss = self.trainer.loss_on_step(1)?;
+        if self.is_sound(loss, start) {
+            return Ok(());
+        }
+        self.team.exchange(Word::LossOnLatest)?;
+        let latest = self.trainer.loss_on_step(self.trainer.steps_done())?;
+        if loss.is_finite() && self.is_sound(latest, start) {
+            return Ok(());
+        }
+        let change = match start {
+            _ if self.has_collapsed(loss) => "is that of guessing tokens at random".into(),
+            Some(start) if loss.is_finite() => format!("has risen from {start:.4} to {loss:.4}"),
+            _ => "is not finite".into(),
+        };
+        let done = self.trainer.steps_done();
+        Err(self.diverged(format!(
+            "the run diverged: after step {done} the loss {change}, so those weights are not saved. Try a lower --lr"
+        )))
+    }
+
     fn show(&self, step: &Step) {
-        let (steps, rate, width) = (self.steps, self.pace.tokens_per_second(), self.steps.to_string().len());
+        let steps = self.steps;
+        let width = steps.to_string().len();
+        let rate = self.pace.tokens_per_second();
         let left = duration(self.pace.time.mul_f64((steps - step.number) as f64 / self.pace.steps as f64));
         note!("step {:>width$}/{steps}  loss {:.4}  {rate:.0} tokens/s  {left} left", step.number, step.loss);
     }
 
     fn evaluate(&mut self) -> Result<Option<Marks>> {
-        let (trainer, rows, team) = (&mut self.trainer, self.held_out_rows, self.team);
-        let Some(result) = reporting(team, "Evaluating", rows, |progress| trainer.evaluate(progress))? else {
-            return Ok(None);
-        };
-        let loss = Some(result.loss).filter(|loss| loss.is_finite());
-        let accuracy = loss
-            .map(|_| reporting(team, "Answering", rows, |progress| trainer.accuracy(progress)))
-            .transpose()?
-            .flatten();
-        let marks = Marks { step: trainer.steps_done(), loss, accuracy };
+        let Some(marks) = evaluate(&mut self.trainer, self.held_out_rows, self.team)? else { return Ok(None) };
+        let loss = marks.loss.unwrap_or(f64::NAN);
         let when = if marks.step == 0 { "before training".into() } else { format!("after step {}", marks.step) };
-        note!("Evaluation loss {when}: {:.4}", result.loss);
+        note!("{} {when}: {loss:.4}", self.loss_name);
         self.journal.evaluation(&marks)?;
         let best = self.notes.best.as_ref().and_then(|best| best.loss).unwrap_or(f64::INFINITY);
-        if self.options.keep_best && marks.step > 0 && result.loss < best {
+        let start = self.notes.before.as_ref().and_then(|before| before.loss);
+        if self.options.keep_best && marks.step > 0 && loss < best && self.is_sound(loss, start) {
             self.save_output()?;
             self.notes.best = Some(marks.clone());
         }
         Ok(Some(marks))
     }
 
+    pub fn save_settings(&mut self) -> Result<()> {
+        if let Some(text) = self.unsaved_settings.take() {
+            AtomicFile::with_text(&self.folder.join(saved_config::FILE), &text)?.commit()?;
+        }
+        Ok(())
+    }
+
     fn save_output(&mut self) -> Result<()> {
-        Ok(self.trainer.save_with(self.folder, &self.base_model, self.files)?)
+        self.trainer.save_with(self.folder, &self.base, self.text_files)?;
+        self.save_settings()
     }
 
     fn save_checkpoint(&mut self) -> Result<()> {
@@ -207,19 +284,28 @@ impl Run<'_> {
         note!("Saving. A second signal stops at once");
         self.save_checkpoint()?;
         if self.notes.best.is_none() {
+            // The check takes time that a run which is told to stop may not have, so it only guards an earlier output.
+            if self.folder.join(Record::FILE).exists() {
+                self.require_sound_weights()?;
+            }
             self.save_output()?;
         }
-        let advice = if self.options.no_checkpoints { "" } else { ". Add --resume to go on" };
-        let (done, folder) = (self.trainer.steps_done(), self.folder.display());
-        Ok(Refusal {
-            code,
-            message: format!("stopped after step {done} of {}, and saved in {folder}{advice}", self.steps),
-        })
+        Ok(Refusal { code, message: self.stopped() })
+    }
+
+    fn stopped(&self) -> String {
+        let stopped = format!("stopped after step {} of {}", self.trainer.steps_done(), self.steps);
+        match self.options.no_checkpoints {
+            true => stopped,
+            false => format!("{stopped}, and saved in {}. Add --resume to go on", self.folder.display()),
+        }
     }
 
     /// The last evaluation is left out of the checkpoint's journal, so that a run that is resumed at its end repeats it.
     fn conclude(&mut self) -> Result<Option<Marks>> {
+        self.require_sound_weights()?;
         self.save_checkpoint()?;
+        self.save_settings()?;
         if self.notes.best.is_none() {
             self.save_output()?;
         }

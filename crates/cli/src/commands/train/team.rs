@@ -5,11 +5,13 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tightfit_planner::Ceiling;
 use tightfit_store::Error as FileError;
 use tightfit_trainer::{Error, Peers, Trainer};
 
-use super::signals::Signals;
+use crate::signals::Signals;
 use crate::{FAILED, Refusal};
 
 const PIECE_BYTES: u64 = 256 << 10;
@@ -22,6 +24,9 @@ pub enum Word {
     /// It is still at work, so that they do not time out.
     Wait,
     Step,
+    /// It wants the loss on the first update's rows, or on the latest one's.
+    LossOnFirst,
+    LossOnLatest,
     Done,
     Stopped,
 }
@@ -65,8 +70,15 @@ impl Team<'_> {
     pub fn exchange(&self, word: Word) -> Result<Word, Error> {
         let mut number = [if self.leads() { f32::from(word as u8) } else { 0.0 }];
         self.peers.map_or(Ok(()), |peers| peers.sum(&mut [&mut number])).map_err(Error::Peers)?;
-        let words = [Word::Wait, Word::Step, Word::Done];
+        let words = [Word::Wait, Word::Step, Word::LossOnFirst, Word::LossOnLatest, Word::Done];
         Ok(words.get(number[0] as usize).copied().unwrap_or(Word::Stopped))
+    }
+
+    /// Returns the leader's value.
+    pub fn leaders<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<T> {
+        let mut bytes = serde_json::to_vec(value)?;
+        self.peers.map_or(Ok(()), |peers| peers.share(&mut bytes))?;
+        Ok(serde_json::from_slice(&bytes)?)
     }
 
     /// Gives the others, who may not share its disk, the leader's file at `path`, if that is `wanted` and there.
@@ -96,6 +108,8 @@ impl Team<'_> {
             match self.exchange(Word::Wait)? {
                 Word::Wait => {}
                 Word::Step => drop(trainer.step_unless(&|| signals.exit_code().is_some())?),
+                Word::LossOnFirst => drop(trainer.loss_on_step(1)?),
+                Word::LossOnLatest => drop(trainer.loss_on_step(trainer.steps_done())?),
                 Word::Done => return Ok(()),
                 Word::Stopped => {
                     let message = format!("stopped after step {}, with the other processes", trainer.steps_done());

@@ -1,39 +1,52 @@
+//! `tightfit eval`.
+
+mod rows;
+
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tightfit_planner::{Task, Workload};
-use tightfit_trainer::{DataFiles, Quiz, evaluate, prepare_for_generation};
+use tightfit_trainer::{Quiz, evaluate, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator};
 
+use super::WholeRows;
 use crate::args::EvalOptions;
 use crate::process::Limits;
 use crate::subject::{Planned, Subject};
-use crate::terminal::{count, print};
+use crate::terminal::{counted, print};
 use crate::{process, report};
+pub use rows::FIRST_RELEASES_ROWS;
+use rows::Rows;
 
 pub fn run(options: &EvalOptions, json: bool) -> Result<()> {
     super::in_pool(options.run.resources.threads.count(), || measure(options, json))
 }
 
 fn measure(options: &EvalOptions, json: bool) -> Result<()> {
-    let (ceiling, subject) = (super::ceiling(options.run.resources.budget)?, Subject::open(&options.model)?);
-    let mut job = subject.running_job(Task::Evaluate, &options.run);
+    let ceiling = super::ceiling(options.run.resources.budget)?;
+    let subject = Subject::open(&options.model)?;
+    let mut job = subject.running_job(Task::Evaluate, &options.run)?;
     job.seq_len = options.seq_len.unwrap_or(job.seq_len);
     job.validate(&subject.architecture)?;
+    let rows = Rows::find(options, &subject)?;
     let limits = Limits { ceiling: &ceiling, threads: job.threads };
     let tokenizer = subject.tokenizer(&options.reading.prompting.prompting(subject.record.as_ref()), limits)?;
-    let mut reading = options.reading.reading(Some(job.seq_len), options.reading.fields(subject.record.as_ref()));
-    reading.max_rows = options.eval_rows.map(usize::from);
-    let (data, data_report) = super::data::read_data(
-        DataFiles::find(&options.data)?.to_evaluate(),
-        (&tokenizer, &subject.architecture),
-        &reading,
-        &ceiling,
-    )?;
+    let (data, data_report) = rows.read(options, &subject, &tokenizer, &ceiling)?;
     let vocabulary = (data.is_chat() && !options.no_accuracy).then(|| tokenizer.vocabulary());
     drop(tokenizer);
-    let quiz = vocabulary.as_ref().map(|vocabulary| Quiz::new(&data, None, vocabulary)).transpose()?.flatten();
+
+    let mut whole_rows = None;
+    if rows.reading.keeps_rows_whole {
+        let lengths = whole_rows.insert(WholeRows::default());
+        lengths.add(&data_report);
+        job.seq_len = lengths.seq_len();
+    } else {
+        job.seq_len = rows.reading.seq_len;
+    }
+    let quiz = vocabulary.as_ref().map(|vocabulary| Quiz::or_reason(&data, None, vocabulary)).transpose()?;
+    let no_accuracy = super::reason_for_no_accuracy(&data, quiz.as_ref(), options.no_accuracy);
+    let quiz = quiz.and_then(Result::ok);
     let workload = quiz.as_ref().map_or(&data as &dyn Workload, |quiz| quiz);
-    let planned = subject.plan(&job, &ceiling, (Some(workload), data.bytes()), json)?;
+    let planned = subject.plan_for_rows(&job, &ceiling, (Some(workload), data.bytes()), whole_rows.as_ref(), json)?;
 
     let (mut weights, Planned { checkpoint, mut adapters, plan }) = (planned.load_weights()?, planned);
     let architecture = checkpoint.architecture();
@@ -54,6 +67,7 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
             "loss": result.loss,
             "perplexity": result.loss.exp(),
             "accuracy": accuracy,
+            "no_accuracy_reason": no_accuracy,
             "rows": data.rows(),
             "tokens": result.tokens,
             "target_tokens": result.target_tokens,
@@ -64,7 +78,10 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
             "peak_rss_bytes": process::peak_resident_bytes(),
         }));
     }
-    let targets = count(result.target_tokens);
-    print(format!("Loss {:.4}, perplexity {:.2}, over {targets} target tokens", result.loss, result.loss.exp()))?;
+    let targets = counted(result.target_tokens, "target token");
+    print(format!("Loss {:.4}, perplexity {:.2}, over {targets}", result.loss, result.loss.exp()))?;
+    if let Some(reason) = no_accuracy {
+        print(format!("Accuracy is not measured, as {reason}"))?;
+    }
     accuracy.map_or(Ok(()), |accuracy| print(report::accuracy_text(&[("", &accuracy)])))
 }

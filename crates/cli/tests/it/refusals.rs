@@ -1,0 +1,72 @@
+//! Rows stay whole, and a run that cannot succeed says so before it starts.
+
+use serde_json::json;
+
+use crate::{Sandbox, number};
+
+/// Three rows of about 1,900 tokens in `long.csv`, and a short one.
+fn with_long_rows() -> Sandbox {
+    let sandbox = Sandbox::new();
+    let rows: String = (0..3).map(|row| format!("Count {row},{}\n", "1 2 3 ".repeat(315))).collect();
+    sandbox.write("long.csv", format!("prompt,completion\n{rows}Sky?,Blue"));
+    sandbox
+}
+
+#[test]
+fn rows_stay_whole_in_training_and_evaluation_unless_a_length_is_given() {
+    let sandbox = with_long_rows();
+    let tokens = sandbox.json("data model --data long.csv --seq-len 2000")["tokens"].clone();
+    assert!(number(&tokens) > 3.0 * 512.0 + 100.0);
+    let run = sandbox.json("train model --data long.csv --out out --steps 1");
+    assert_eq!((&run["train_tokens"], &run["truncated_rows"]), (&tokens, &json!(0)));
+    assert!(!sandbox.text("out/train.toml").contains("seq-len"));
+
+    let cut = sandbox.json("train model --data long.csv --out cut --steps 1 --seq-len 64 --allow-no-stop");
+    assert_eq!(cut["truncated_rows"], 3);
+    assert_eq!(sandbox.json("eval cut --data long.csv")["tokens"], tokens);
+    sandbox.write("text.txt", "xy".repeat(400));
+    let windows = |model| sandbox.json(&format!("eval {model} --data text.txt"))["rows"].clone();
+    assert_eq!([windows("out"), windows("cut")], [2, 13]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_row_that_exceeds_the_budget_is_refused_with_a_length_that_fits() {
+    let sandbox = with_long_rows();
+    let job = "train model --data long.csv --out out --steps 1 --rank 512 --allow-no-stop";
+    let refusal = sandbox.fails(&format!("{job} --budget 1MB"), 3, &["smallest budget"]).stderr;
+    let whole: usize = refusal.rsplit("--budget ").next().unwrap().split("MB").next().unwrap().parse().unwrap();
+    let job = format!("{job} --budget {}MB", whole - 6);
+    let refusal = sandbox.fails(&job, 3, &["longest row", "would cut 3 of 4 rows"]).stderr;
+    let seq_len = refusal.split("too many: --seq-len ").nth(1).unwrap().split(' ').next().unwrap();
+    assert_eq!(sandbox.json(&format!("{job} --seq-len {seq_len}"))["truncated_rows"], 3);
+}
+
+#[test]
+fn a_length_that_cuts_the_stop_token_from_most_rows_is_refused() {
+    let sandbox = with_long_rows();
+    let job = "train model --data long.csv --out out --steps 1 --seq-len 64";
+    sandbox.fails(job, 2, &["--seq-len 64", "stop token from 3 of 4 rows", "--allow-no-stop"]);
+    sandbox.write("long.csv", sandbox.text("long.csv") + "\nSea?,Green\nFruit?,A pear");
+    sandbox.json(job);
+}
+
+#[test]
+fn adapters_are_refused_for_a_stop_token_that_the_model_never_trained() {
+    // The stop token's row is the second of 300. Rows that were never trained are all alike, or all zero.
+    let edits: [fn(&mut [u8]); 2] = [
+        |table| table.copy_within(299 * table.len() / 300.., table.len() / 300),
+        |table| {
+            let width = table.len() / 300;
+            table[width..2 * width].fill(0);
+        },
+    ];
+    for edit in edits {
+        let sandbox = Sandbox::new();
+        sandbox.edit_tensor("model", "model.embed_tokens.weight", edit);
+        let job = "train model --data chats.jsonl --steps 1";
+        sandbox.fails(&format!("{job} --out out"), 1, &["<|end|>", "never trained", "--method full"]);
+        sandbox.fails(&format!("{job} --dry-run"), 1, &["never trained"]);
+        sandbox.json(&format!("{job} --out out --method full"));
+    }
+}

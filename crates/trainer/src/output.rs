@@ -1,0 +1,38 @@
+//! What an output folder says of its base.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+/// PEFT's name for an adapter's settings.
+pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+
+/// Where a run's base is to be found again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BaseModel {
+    /// The hub id or the folder as the user typed it, which is what PEFT loads.
+    pub name: String,
+    /// Its folder, unless it is a hub id.
+    pub folder: Option<PathBuf>,
+    /// The commit of a hub id.
+    pub revision: Option<String>,
+}
+
+impl BaseModel {
+    /// The folder of this name if there is one, or else a hub id.
+    pub fn named(name: &str) -> Self {
+        let folder = Path::new(name).is_dir().then(|| name.into());
+        Self { name: name.into(), folder, revision: None }
+    }
+
+    /// Makes PEFT load the commit that the adapter in `folder` was trained on.
+    pub(crate) fn pin_revision(&self, folder: &Path) -> Result<(), Error> {
+        let Some(revision) = &self.revision else { return Ok(()) };
+        let path = folder.join(ADAPTER_CONFIG_FILE);
+        let mut config: Map<String, Value> = tightfit_store::read_json(&path)?;
+        config.insert("revision".into(), revision.as_str().into());
+        Ok(tightfit_store::write_json(&path, &config)?)
+    }
+}
