@@ -31,7 +31,7 @@ fn a_handle_works_in_copies_of_its_optimizer_and_in_no_other() {
 }
 
 #[test]
-fn so_does_a_group_other_than_the_first() {
+fn a_group_works_in_copies_of_its_optimizer_and_in_no_other() {
     let own = with_tensor("w");
     let group = own.groups().last().unwrap();
     own.clone().set_learning_rate(group, 0.5).unwrap();

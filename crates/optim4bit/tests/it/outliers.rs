@@ -7,8 +7,10 @@ use tightfit_quant_core::Random;
 const LEN: usize = 4096 + 300;
 const STEPS: u64 = 500;
 
-/// Where the large gradients are.
-const LAYOUTS: [(&str, fn(usize) -> bool); 6] = [
+/// A name, and whether a position has a large gradient.
+type Layout = (&'static str, fn(usize) -> bool);
+
+const LAYOUTS: [Layout; 6] = [
     ("every 128th", |at| at % 128 == 0),
     ("columns", |at| at % 50 < 3),
     ("rows", |at| at / 100 % 2 == 0),
@@ -53,7 +55,7 @@ fn every_weight_keeps_up_in_any_layout() {
 }
 
 #[test]
-fn so_it_does_in_the_other_logarithmic_formats() {
+fn every_weight_keeps_up_in_the_other_logarithmic_formats() {
     let first = MomentFormat::bits_4(Levels::Nf4);
     let nested = MomentFormat::bits_4(Levels::Log).with_block_size(32).with_double_quant(true);
     for precision in [Precision::ADAPTIVE, Precision::BITS_8, Precision::new(first, nested)] {
