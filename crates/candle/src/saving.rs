@@ -13,14 +13,29 @@ use crate::{QloraLinear, failure};
 
 const RECORD_FILE: &str = "tightfit.json";
 
-/// The first version of the record that the `tightfit` command reads. Its own type would bring in a tokenizer.
+/// A hub id as it is, and a folder as the way to it from the output, which people upload.
+fn base_location(base_model: &str, folder: &Path) -> Result<String> {
+    let base = Path::new(base_model);
+    if !base.is_dir() {
+        return Ok(base_model.into());
+    }
+    std::fs::create_dir_all(folder)?;
+    let way = pathdiff::diff_paths(base.canonicalize()?, folder.canonicalize()?).filter(|way| way.is_relative());
+    // With no way to the base, its name still tells the user what to look for.
+    let way = way.unwrap_or_else(|| base.file_name().unwrap_or_default().into());
+    let parts: Vec<_> = way.iter().map(|part| part.to_string_lossy()).collect();
+    Ok(format!("./{}", parts.join("/")))
+}
+
+/// The record that the `tightfit` command reads. Its own type would bring in a tokenizer.
 fn record(base_model: &str, format: Format, unpacked_modules: &[&str]) -> Result<Value> {
     let mut record = json!({
-        "format_version": 1,
+        "format_version": 2,
         "base_model": base_model,
         "quantization": null,
         "dtype": null,
         "job": {},
+        "keeps_rows_whole": true,
         "is_chat": false,
         "fields": {},
         "unpacked_modules": unpacked_modules,
@@ -79,7 +94,7 @@ pub fn save_adapter<'a>(
     if let Some(name) = others.map(|(name, _)| name).min() {
         bail!("`{name}` is trained, but is no part of these layers' adapters. Keep it with `VarMap::save`");
     }
-    let record = record(base_model, format, unpacked_modules)?;
+    let record = record(&base_location(base_model, folder)?, format, unpacked_modules)?;
     let adapters: Vec<_> = layers.iter().map(|layer| layer.to_adapter()).collect::<Result<_>>()?;
     let named: Vec<_> = layers.iter().map(|layer| layer.path()).zip(&adapters).collect();
     save_peft(folder, base_model, &named).map_err(failure)?;

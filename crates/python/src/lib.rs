@@ -33,7 +33,7 @@ mod _native {
     #[pymodule_export]
     use crate::packed::{describe, multiply, pack, unpack};
     #[pymodule_export]
-    use crate::record::{read_record, write_record};
+    use crate::record::{has_other_weights, read_record, write_record};
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

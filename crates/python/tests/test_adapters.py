@@ -1,5 +1,6 @@
 """What `save_adapter` writes gives the trained model back, in PEFT, in `load_adapter` and in the command."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -65,12 +66,23 @@ def test_an_export_merges_onto_the_weights_that_were_trained_against(fixtures, t
 
 def test_an_export_honours_the_record_that_the_candle_bridge_writes(fixtures, tmp_path):
     shutil.copytree(fixtures / "llama-adapter", tmp_path / "adapter")
-    shutil.copy(fixtures / "stored/candle-record-v1.json", tmp_path / "adapter/tightfit.json")
+    shutil.copy(fixtures / "stored/candle-record-v2.json", tmp_path / "adapter/tightfit.json")
     model = convert(load(fixtures / "llama"))
     load_adapter(model, tmp_path / "adapter")
     done = export(fixtures / "llama", tmp_path / "merged", "--adapter", tmp_path / "adapter", "--dtype", "f32")
     assert done.returncode == 0, done.stderr
     assert_same_logits(load(tmp_path / "merged"), model)
+
+
+def test_the_command_refuses_what_it_cannot_reproduce(fixtures, tmp_path):
+    save_adapter(convert(load(fixtures / "llama"), skip="up_proj"), tmp_path / "partly")
+    refusal = export(tmp_path / "partly", tmp_path / "merged")
+    assert refusal.returncode != 0 and "up_proj" in refusal.stderr
+    model = convert(load(fixtures / "llama"))
+    model.model.norm.requires_grad_()
+    save_adapter(model, tmp_path / "more")
+    refusal = export(tmp_path / "more", tmp_path / "merged")
+    assert refusal.returncode != 0 and "modules_to_save" in refusal.stderr
 
 
 def test_an_adapter_loads_only_onto_the_base_that_it_was_trained_on(fixtures, tmp_path):
@@ -93,6 +105,35 @@ def test_an_adapter_loads_only_onto_the_base_that_it_was_trained_on(fixtures, tm
         assert not other.model.layers[0].mlp.down_proj.lora_B.any()
         load_adapter(other, tmp_path / folder, allow_other_base=True)
         assert other.model.layers[0].mlp.down_proj.lora_B.any()
+
+
+def test_an_adapter_is_refused_on_other_weights_of_the_same_shapes(fixtures, tmp_path):
+    save_adapter(convert(load(fixtures / "llama")), tmp_path / "adapter")
+    shutil.copytree(fixtures / "llama", tmp_path / "copy")
+    load_adapter(convert(load(tmp_path / "copy")), tmp_path / "adapter")
+    changed = load(fixtures / "llama")
+    changed.model.norm.weight.data[0] += 1
+    changed.save_pretrained(tmp_path / "copy")
+    other = convert(load(tmp_path / "copy"))
+    with pytest.raises(ValueError, match="copy has other weights"):
+        load_adapter(other, tmp_path / "adapter")
+    load_adapter(other, tmp_path / "adapter", allow_other_base=True)
+    refusal = export(tmp_path / "copy", tmp_path / "merged", "--adapter", tmp_path / "adapter")
+    assert refusal.returncode != 0 and "other weights" in refusal.stderr
+
+
+def test_the_commit_of_a_hub_id_is_recorded(fixtures, tmp_path, monkeypatch):
+    commit, cache = "1" * 40, tmp_path / "hub"
+    shutil.copytree(fixtures / "llama", cache / "models--org--tiny/snapshots" / commit)
+    (cache / "models--org--tiny/refs").mkdir()
+    (cache / "models--org--tiny/refs/v1").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    model = convert(load(fixtures / "llama"))
+    save_adapter(model, tmp_path / "adapter", "org/tiny", revision="v1")
+    assert json.loads((tmp_path / "adapter/tightfit.json").read_text())["base_revision"] == commit
+    done = export(tmp_path / "adapter", tmp_path / "merged")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")

@@ -43,6 +43,20 @@ def test_a_bool_sets_a_flag_or_its_negative_or_is_refused():
         peak(checkpoiting=False)
 
 
+def test_a_bool_overrides_a_config_file(fixtures, tmp_path):
+    def train(out, **options):
+        return tightfit.train(fixtures / "llama", fixtures / "chats.jsonl", tmp_path / out, steps=3, **options)[
+            "losses"
+        ]
+
+    config = tmp_path / "settings.toml"
+    config.write_text("rslora = true\nno_shuffle = true\nno_double_quant = true\n")
+    common = {"method": "qlora", "rank": 4, "lr": 0.01, "batch_size": 1}
+    turned_off = {"rslora": False, "shuffle": True, "no_double_quant": False, "resume": False, "overwrite": True}
+    assert train("off", config=config, **turned_off, **common) == train("plain", **common)
+    assert train("on", config=config, **common) != train("plain", overwrite=True, **common)
+
+
 def test_failures_are_exceptions_that_name_the_cause(fixtures, tmp_path):
     with pytest.raises(tightfit.UsageError, match="--rnak"):
         tightfit.plan("7B", rnak=4)

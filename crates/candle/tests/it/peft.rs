@@ -69,7 +69,12 @@ fn a_saved_folder_has_the_adapters_and_says_how_the_base_was_quantized() -> Resu
         assert_eq!(saved.read(&module.name).unwrap(), original.read(&module.name).unwrap());
     }
     // The Python package's tests export an adapter with this record.
-    assert_eq!(read_json(folder.path().join("tightfit.json")), read_json(fixture("stored/candle-record-v1.json")));
+    assert_eq!(read_json(folder.path().join("tightfit.json")), read_json(fixture("stored/candle-record-v2.json")));
+
+    let adapter = folder.path().join("out/adapter");
+    std::fs::create_dir(folder.path().join("base"))?;
+    save_adapter(&adapter, folder.path().join("base").to_str().unwrap(), &map, model.projections(), &[])?;
+    assert_eq!(read_json(adapter.join("tightfit.json"))["base_model"], "./../../base");
     Ok(())
 }
 

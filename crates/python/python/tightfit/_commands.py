@@ -28,6 +28,7 @@ from tightfit.__main__ import {0}
 sys.exit({0}())
 """
 _BAD_USAGE, _WILL_NOT_FIT = 2, 3
+_REPEATED = ("data", "eval-data", "template-option")
 
 
 class Error(RuntimeError):
@@ -58,24 +59,44 @@ def _command_line(entry: str, *words: str) -> list[str]:
     return [sys.executable, "-c", _PROGRAM.format(entry), json.dumps(list(map(str, sys.path))), *words]
 
 
-def _switch(name: str, is_on: bool, usage: str) -> list[str]:
-    """A flag, its `--no-` form, or an option that takes on and off, whichever the command has."""
-    if option := re.search(rf"^ +--{re.escape(name)}( <|\s)", usage, re.MULTILINE):
-        return [f"--{name}={'on' if is_on else 'off'}"] if "<" in option[1] else [f"--{name}"] * is_on
-    if re.search(rf"^ +--no-{re.escape(name)}\s", usage, re.MULTILINE):
-        return [f"--no-{name}"] * (not is_on)
+def _flag(name: str, is_on: bool, has_config: bool) -> list[str]:
+    """Leaving a flag out turns it off, unless a config file turns it on."""
+    if is_on:
+        return [f"--{name}"]
+    return [f"--{name}=false"] if has_config else []
+
+
+def _switch(name: str, is_on: bool, usage: str, has_config: bool) -> list[str]:
+    """An option that takes on and off, a flag, or its `--no-` form, whichever the command has."""
+    takes_value = {option: bool(value) for option, value in re.findall(r"^ +--([\w-]+)( <)?", usage, re.MULTILINE)}
+    if takes_value.get(name):
+        return [f"--{name}={'on' if is_on else 'off'}"]
+    if name in takes_value:
+        return _flag(name, is_on, has_config)
+    if f"no-{name}" in takes_value:
+        return _flag(f"no-{name}", not is_on, has_config)
     # The command refuses it, and names any similar option.
     return [f"--{name}"]
 
 
+def _words(name: str, value: object) -> list[str]:
+    """An option's value, or its values if it is one that is repeated. Those may hold commas."""
+    if name == "template-option" and isinstance(value, Mapping):
+        return [f"{key}={json.dumps(item)}" for key, item in value.items()]
+    if name in _REPEATED and isinstance(value, Iterable) and not isinstance(value, str):
+        return [_word(item) for item in value]
+    return [_word(value)]
+
+
 def _flags(command: str, options: Mapping[str, object]) -> list[str]:
     flags, usage = [], ""
-    for name, value in options.items():
+    for key, value in options.items():
+        name = key.replace("_", "-")
         if isinstance(value, bool):
             usage = usage or subprocess.check_output(_command_line("main", command, "--help"), encoding="utf-8")
-            flags += _switch(name.replace("_", "-"), value, usage)
+            flags += _switch(name, value, usage, has_config=options.get("config") is not None)
         elif value is not None:
-            flags.append(f"--{name.replace('_', '-')}={_word(value)}")
+            flags += [f"--{name}={word}" for word in _words(name, value)]
     return flags
 
 
@@ -154,7 +175,7 @@ def plan(model: Path, **options: object) -> dict[str, Any]:
 
 
 def train(
-    model: Path | None = None, data: Path | None = None, out: Path | None = None, **options: object
+    model: Path | None = None, data: Path | Iterable[Path] | None = None, out: Path | None = None, **options: object
 ) -> dict[str, Any]:
     """Fine-tunes a model, and returns what `tightfit train --json` prints. `config=` may stand for any argument.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,9 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._arrays import view
-from .._packed import PackedTensor
 from ._linear import QLoRALinear
-from ._models import dense_layers
+from ._models import packed_layers
+from ._record import own_name, require_same_base, write_record
 
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
@@ -30,20 +29,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     return _unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in dict(model.named_children()) else model
-
-
-def _packed_layers(model: nn.Module) -> dict[str, QLoRALinear]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, QLoRALinear)}
-
-
-def _packed(layer: QLoRALinear) -> PackedTensor:
-    return PackedTensor(view(layer.packed_weight, "the model"))
-
-
-def _layers_not_in(weight_format: str, model: nn.Module) -> list[str]:
-    """The linear layers that stayed dense, or were packed in another format."""
-    others = [name for name, layer in _packed_layers(model).items() if _packed(layer).format != weight_format]
-    return sorted([*dense_layers(model), *others])
 
 
 def _task_type(model: nn.Module) -> str | None:
@@ -63,7 +48,7 @@ def _task_head(model: nn.Module) -> set[nn.Parameter]:
 
 def _can_be_saved_whole(name: str, module: nn.Module) -> bool:
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
-    return bool(name) and not is_container and not _packed_layers(module)
+    return bool(name) and not is_container and not packed_layers(module)
 
 
 def _trained_weights(module: nn.Module, head: set[nn.Parameter]) -> list[str]:
@@ -124,14 +109,17 @@ def _move_durably(source: Path, destination: Path) -> None:
     source.replace(destination)
 
 
-def save_adapter(model: nn.Module, folder: str | os.PathLike[str], base_model: str | None = None) -> None:
+def save_adapter(
+    model: nn.Module, folder: str | os.PathLike[str], base_model: str | None = None, *, revision: str | None = None
+) -> None:
     """Writes the adapters as a folder that PEFT and the command load. `base_model` defaults to the model's own name.
 
     Other modules with trainable weights are saved whole, as PEFT's `modules_to_save`; where that cannot be done, it
-    raises ValueError and writes nothing. `tightfit.json` records how the base was quantized.
+    raises ValueError and writes nothing. `tightfit.json` records the base and how it was quantized. Give the `revision`
+    of a hub id if you loaded another than `main`.
     """
     model = _unwrapped(model)
-    layers = _packed_layers(model)
+    layers = packed_layers(model)
     adapters = []
     for name, layer in layers.items():
         if layer.lora_A is not None and layer.lora_B is not None:
@@ -140,41 +128,22 @@ def save_adapter(model: nn.Module, folder: str | os.PathLike[str], base_model: s
             adapters.append((name, (*matrices, magnitudes, layer.alpha, layer.rslora, layer.dropout)))
     if not adapters:
         raise ValueError("the model has no adapter. Call tightfit.torch.convert first")
-    base_model = base_model or str(getattr(model, "name_or_path", ""))
+    base_model = base_model or own_name(model)
     whole_modules = _modules_to_save(model)
-    weights = [_packed(layer) for layer in layers.values()]
-    usual_format, _ = Counter(weight.format for weight in weights).most_common(1)[0]
-    usual_weight = next(weight for weight in weights if weight.format == usual_format)
 
     os.makedirs(folder, exist_ok=True)
     # Both files are finished before either replaces an older adapter's.
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
         _native.write_adapters(staging, base_model, adapters)
         config_path = Path(staging, _CONFIG_FILE)
-        config = json.loads(config_path.read_bytes()) | {"task_type": _task_type(model)}
+        config = json.loads(config_path.read_bytes()) | {"task_type": _task_type(model), "revision": revision}
         if whole_modules:
             config["modules_to_save"] = whole_modules
             _add_tensors(Path(staging, _WEIGHTS_FILE), _whole_tensors(model, whole_modules))
         config_path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        _native.write_record(folder, base_model, usual_weight.data, _layers_not_in(usual_format, model))
+        write_record(model, folder, base_model, revision)
         for file in (_WEIGHTS_FILE, _CONFIG_FILE):
             _move_durably(Path(staging, file), Path(folder, file))
-
-
-def _require_same_base(model: nn.Module, folder: Path) -> None:
-    """An adapter also corrects the errors of the quantization that it was trained on, and so suits no other."""
-    if (record := _native.read_record(folder)) is None:
-        return
-    weight_format, unpacked = record
-    if differing := sorted(set(_layers_not_in(weight_format, model)) ^ set(unpacked)):
-        name = differing[0]
-        module = dict(model.named_modules()).get(name)
-        own = _packed(module).format if isinstance(module, QLoRALinear) else "not packed"
-        trained = f"not {weight_format}" if name in unpacked else weight_format
-        raise ValueError(
-            f"{folder} was trained on a base whose `{name}` was {trained}, and this model's is {own}. "
-            "Convert the model as it was in training, or pass allow_other_base=True"
-        )
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -215,12 +184,12 @@ def _destinations(model: nn.Module, tensors: dict[str, Tensor], folder: Path) ->
 def load_adapter(model: nn.Module, folder: str | os.PathLike[str], *, allow_other_base: bool = False) -> None:
     """Replaces a converted model's adapters with those of a PEFT folder. Make the optimizer afterwards.
 
-    The folder's `modules_to_save` are loaded too, and become trainable. If it records a base that was quantized
-    otherwise than the model is, that raises ValueError unless `allow_other_base` is set. A refusal changes nothing.
+    The folder's `modules_to_save` are loaded too, and become trainable. If it records a base with other weights
+    or another quantization, that raises ValueError unless `allow_other_base` is set. A refusal changes nothing.
     """
     model = _unwrapped(model)
     folder = Path(folder)
-    layers = _packed_layers(model)
+    layers = packed_layers(model)
     adapters, whole_tensors = _read(folder)
     for name, (a, b, *_) in adapters.items():
         if name not in layers:
@@ -230,7 +199,7 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str], *, allow_othe
             raise ValueError(f"{folder} adapts `{name}` with shape {shapes[0]}, and the model's is {shapes[1]}")
     destinations = _destinations(model, whole_tensors, folder)
     if not allow_other_base:
-        _require_same_base(model, folder)
+        require_same_base(model, folder)
 
     for name, layer in layers.items():
         *tensors, layer.alpha, layer.rslora, layer.dropout = adapters.get(name, (None, None, None, 0.0, False, 0.0))

@@ -170,13 +170,13 @@ class QLoRALinear(nn.Module):
         return result
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             # Tools that save or stage a state take only ordinary tensors.
             destination[prefix + "packed_weight"] = destination[prefix + "packed_weight"].as_subclass(Tensor)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         # Pickling makes an ordinary parameter of it.
         if not isinstance(self.packed_weight, FrozenBytes):
             self.packed_weight = FrozenBytes(self.packed_weight.data)

@@ -48,6 +48,10 @@ def dense_layers(model: nn.Module) -> dict[str, list[str]]:
     return {names[0]: names for names in paths.values() if names}
 
 
+def packed_layers(model: nn.Module) -> dict[str, QLoRALinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QLoRALinear)}
+
+
 def _chosen(layers: dict[str, list[str]], patterns: str | Iterable[str]) -> set[str]:
     chosen = set()
     for wanted in patterns.split(",") if isinstance(patterns, str) else patterns:
