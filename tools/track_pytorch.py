@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Writes `fixtures/pytorch-tracker.json`: the peaks that PyTorch's memory tracker sees in transformers + PEFT.
 
-The tensors are fake, so this needs neither a GPU nor weights. Each case takes two AdamW steps in bf16.
+The tensors are fake, so this needs neither a GPU nor weights. Each case takes two AdamW steps in bf16. One that
+names a card from before Ampere runs as on that card: in f16, and with the attention that is left to it.
 """
 
 import json
@@ -16,6 +17,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
 LLAMA, QWEN = "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-8B"
+OLD_CARD = "t4"
 
 
 def whole_process_tracker() -> MemTracker:
@@ -25,11 +27,12 @@ def whole_process_tracker() -> MemTracker:
     return tracker
 
 
-def build(model: str, job: dict[str, Any]) -> Any:
+def build(model: str, job: dict[str, Any], card: str | None) -> Any:
+    config = AutoConfig.for_model(**built_in_configs()[model])
+    dtype = torch.float16 if card else torch.bfloat16
+    attention = "eager" if card and config.model_type == "gemma2" else "sdpa"
     with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**built_in_configs()[model]), dtype=torch.bfloat16
-        )
+        network = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
         if job["checkpointing"]:
             network.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         if job["method"] != "full":
@@ -54,19 +57,21 @@ def make_fake(network: Any) -> None:
     assert len(fakes) == len(originals)
 
 
-def peak(model: str, job: dict[str, Any]) -> int:
-    network = build(model, job)
+def peak(model: str, job: dict[str, Any], card: str | None) -> int:
+    network = build(model, job, card)
     with FakeTensorMode(allow_non_fake_inputs=True):
         make_fake(network)
         # On a GPU, `foreach` is the default.
         optimizer = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], foreach=True)
         ids = torch.zeros(job["micro_batch"], job["seq_len"], dtype=torch.long)
+        # Flash attention takes padded rows without a mask, but the other kernels need one.
+        mask = torch.ones(job["micro_batch"], 1, job["seq_len"], job["seq_len"], dtype=torch.bool) if card else None
         tracker = whole_process_tracker()
         tracker.track_external(optimizer, ids, *network.parameters(), *network.buffers())
         with tracker:
             for _ in range(2):
                 for _ in range(job["batch_size"] // job["micro_batch"]):
-                    output = network(input_ids=ids, labels=ids, use_cache=False)
+                    output = network(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False)
                     output.loss.backward()
                     del output
                 optimizer.step()
@@ -74,14 +79,14 @@ def peak(model: str, job: dict[str, Any]) -> int:
         return max(int(device["Total"]) for device in tracker.get_tracker_snapshot("peak").values())
 
 
-def cases() -> list[tuple[str, dict[str, Any]]]:
+def cases() -> list[tuple[str, dict[str, Any], str | None]]:
     def job(method: str, seq_len: int, checkpointing: bool, **changes: Any) -> dict[str, Any]:
         batch = {"batch_size": 1, "micro_batch": 1}
         return {"method": method, "seq_len": seq_len, "checkpointing": checkpointing} | batch | changes
 
     jobs = [job(method, 2048, on) for method in ("lora", "full") for on in (False, True)]
     jobs += [job("lora", 8192, True), job("lora", 4096, False, targets=["q_proj", "v_proj"])]
-    return [(model, one) for model in (LLAMA, QWEN) for one in jobs] + [
+    on_any_card = [(model, one) for model in (LLAMA, QWEN) for one in jobs] + [
         (LLAMA, job("full", 8192, False, batch_size=2)),
         (LLAMA, job("dora", 2048, False)),
         (LLAMA, job("dora", 2048, True)),
@@ -89,14 +94,20 @@ def cases() -> list[tuple[str, dict[str, Any]]]:
         ("meta-llama/Llama-2-7b-hf", job("lora", 4096, True, batch_size=4, micro_batch=4)),
         ("google/gemma-3-1b-it", job("lora", 500, False, batch_size=4, micro_batch=4)),
     ]
+    on_an_old_card = [
+        ("meta-llama/Llama-3.2-1B", job("lora", 4096, False)),
+        ("google/gemma-2-2b", job("lora", 2048, False)),
+    ]
+    return [(*case, None) for case in on_any_card] + [(*case, OLD_CARD) for case in on_an_old_card]
 
 
 def main() -> None:
     # A real batch of whole rows needs no mask, but transformers cannot see that in fake values.
     masking_utils.find_packed_sequence_indices = lambda _: None
     rows = []
-    for model, job in cases():
-        rows.append(json.dumps({"model": model, "job": job, "peak_bytes": peak(model, job)}))
+    for model, job, card in cases():
+        row = {"model": model, "job": job, "peak_bytes": peak(model, job, card)}
+        rows.append(json.dumps(row | ({"card": card} if card else {})))
         print(rows[-1], flush=True)
     (ROOT / "fixtures/pytorch-tracker.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
 

@@ -15,13 +15,13 @@ use tightfit_planner::Outline;
 pub const FILE: &str = "tokenizer.json";
 
 /// The code that first runs, the compiled regular expressions and the chat template.
-const FIXED_BYTES: usize = 6 << 20;
+const FIXED_BYTES: usize = 8 << 20;
 /// An entry of the vocabulary, when the hash tables have just doubled.
-const TOKEN_BYTES: usize = 270;
+const TOKEN_BYTES: usize = 295;
 /// A merge that is written as `"a b"`.
 const MERGE_BYTES: usize = 175;
 /// The same in a file that does not name its model's type, and so is copied while each type is tried.
-const UNTYPED_MERGE_BYTES: usize = 260;
+const UNTYPED_MERGE_BYTES: usize = 240;
 /// A merge that is written as `["a", "b"]`.
 const PAIR_BYTES: usize = 735;
 /// An added token, which `tokenizer_config.json` describes again.
@@ -30,6 +30,8 @@ const ADDED_TOKEN_BYTES: usize = 1700;
 const STATE_BYTES: usize = 36;
 /// A node of a Unigram model's trie, of which each byte of a token may need one.
 const NODE_BYTES: usize = 340;
+/// The list that a Unigram model's token and its score are in.
+const SCORE_BYTES: usize = 135;
 /// Without the file: enough for each token to have 2.5 merges, written as pairs in an indented file. Those of Llama,
 /// Mistral, Qwen and Gemma have from 1 to 2.3.
 const BOUND_BYTES_PER_TOKEN: usize = 2300;
@@ -58,7 +60,7 @@ fn count(path: &Path) -> Option<usize> {
     };
     let tables = TOKEN_BYTES * vocab.entries + merge_bytes * merges.entries + vocab.text_bytes + merges.text_bytes;
     // Only Unigram lists its tokens, each with its score.
-    let trie = if vocab.has_lists { NODE_BYTES * vocab.text_bytes + TOKEN_BYTES / 2 * vocab.entries } else { 0 };
+    let trie = if vocab.has_lists { NODE_BYTES * vocab.text_bytes + SCORE_BYTES * vocab.entries } else { 0 };
     let added = added_tokens.iter().map(|token| ADDED_TOKEN_BYTES + STATE_BYTES * token.content.text_bytes);
     Some(file_bytes + tables + trie + added.sum::<usize>())
 }

@@ -128,7 +128,7 @@ fn plans_and_refusals_allow_for_tokenizers_of_every_shape() {
         let refusal = sandbox.fails(&format!("{eval} --budget {}", used - 1e6), 3, &["tokenizer", "smallest budget"]);
         let budget = named_budget(&refusal.stderr);
         // A trie's nodes are bounded by the tokens' bytes, and these words share most of theirs.
-        let most = if model["type"] == "Unigram" { 3.0 * used } else { 1.1 * used + 10e6 };
+        let most = if model["type"] == "Unigram" { 3.0 * used } else { 1.05 * used + 16e6 };
         assert!((used..=most).contains(&budget), "shape {shape} used {used}, and names {budget}");
     }
     let budget = named_budget(&sandbox.fails(&format!("{eval} --budget 1MB"), 3, &["smallest budget"]).stderr);

@@ -260,11 +260,13 @@ impl<'a> Framework<'a> {
         let earlier = if job.batch_size() > job.micro_batch.unwrap_or(1) { gradients } else { 0.0 };
         let (logits, tables) = (self.logits(self.tokens), self.float * self.largest(is_table));
         let final_norm = self.tokens * self.hidden * (self.norm() + self.float);
+        // Gemma 2 caps its logits with a tanh, whose result is kept.
+        let capped = if self.case.census.outline.family() == "gemma2" { self.float } else { 0.0 };
         let loss = with(&[
             ("gradients", earlier),
             ("activations", all_layers + final_norm),
             // The model's own, and in f32 their log-softmax, its gradient and theirs.
-            ("logits", (self.float + 3.0 * F32) * logits),
+            ("logits", (self.float + capped + 3.0 * F32) * logits),
             // Autocast keeps a copy of an upcast head.
             ("scratch", if self.case.upcasts() { tables } else { 0.0 }),
             self.gathered(THIS_LAYER_AND_THE_NEXT),

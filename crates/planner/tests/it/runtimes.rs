@@ -1,15 +1,22 @@
 //! `cargo test -p tightfit-planner runtimes -- --nocapture` prints each error.
 
 use serde_json::{Value, json};
-use tightfit_planner::{Device, Outline, Planner, Verdict};
+use tightfit_planner::{Device, Error, Outline, Plan, Planner, Verdict};
 use tightfit_testkit::{assert_error, fixture, read_json};
 
 use crate::{plan, plan_of, with};
 
+const A100: &str = "a100-80gb";
+
+fn plan_on(card: &str, model: &str, job: Value) -> Result<Plan, Error> {
+    let job = serde_json::from_value(with(job, json!({"runtime": "pytorch"}))).unwrap();
+    Planner::new(&Outline::built_in(model).unwrap(), Device::find(card)?.ceiling()).plan(&job)
+}
+
 /// Checks that no plan is under its measured peak, or more than `share` over it.
-fn assert_bounds(share: f64, cases: &[(&str, Value, u64)]) {
+fn assert_bounds(card: &str, share: f64, cases: &[(&str, Value, u64)]) {
     let error = |(model, job, measured): &(&str, Value, u64)| {
-        let plan = plan_of(model, &with(job.clone(), json!({"runtime": "pytorch"})), usize::MAX).unwrap();
+        let plan = plan_on(card, model, job.clone()).unwrap();
         let error = plan.peak_bytes as f64 / *measured as f64 - 1.0;
         println!("{:+.1}% of {:.2} GB, in {}: {model} {job}", 100.0 * error, *measured as f64 / 1e9, plan.peak_phase);
         error
@@ -46,7 +53,7 @@ fn pytorch_bounds_peaks_on_a_real_gpu() {
         (MISTRAL, benchmark("qlora", 4, json!({"no_upcast": true})), 16_373_838_336),
         (MIXTRAL, benchmark("qlora", 4, json!({"no_upcast": true})), 36_731_843_072),
     ];
-    assert_bounds(0.05, &cases);
+    assert_bounds(A100, 0.05, &cases);
 }
 
 /// From the same file at 04702cc5b9f0. Those runs also return their logits in f32, which the plan does not assume.
@@ -60,7 +67,7 @@ fn fsdp_bounds_peaks_on_two_real_gpus() {
         (MIXTRAL, sharded("qlora", 4), 29_384_115_200),
         (LLAMA, sharded("qlora", 2), 46_524_471_808),
     ];
-    assert_bounds(0.10, &cases);
+    assert_bounds(A100, 0.10, &cases);
 }
 
 /// From the same file at 61078abb087d, which has an earlier transformers, and each job at two batch sizes.
@@ -91,39 +98,37 @@ fn plans_bound_a_second_round_of_those_benchmarks() {
         (MIXTRAL, sharded("qlora", 4), 28_882_755_584),
         (LLAMA, sharded("qlora", 2), 46_685_328_896),
     ];
-    assert_bounds(0.15, &cases);
+    assert_bounds(A100, 0.15, &cases);
 }
 
 #[test]
 fn pytorch_bounds_its_own_tracker() {
     let rows = read_json(fixture("pytorch-tracker.json"));
-    let rows = rows.as_array().unwrap().iter();
-    let cases: Vec<_> = rows
-        .map(|row| (row["model"].as_str().unwrap(), row["job"].clone(), row["peak_bytes"].as_u64().unwrap()))
-        .collect();
-    assert_bounds(0.05, &cases);
+    for card in [None, Some("t4")] {
+        let rows = rows.as_array().unwrap().iter().filter(|row| row["card"].as_str() == card);
+        let cases: Vec<_> = rows
+            .map(|row| (row["model"].as_str().unwrap(), row["job"].clone(), row["peak_bytes"].as_u64().unwrap()))
+            .collect();
+        assert_bounds(card.unwrap_or(A100), 0.05, &cases);
+    }
 }
 
 #[test]
 fn cards_from_before_ampere_are_planned_without_bf16_or_flash_attention() {
-    let on = |card: &str, model: &str, job: Value| {
-        let job = serde_json::from_value(with(job, json!({"runtime": "pytorch", "seq_len": 2048}))).unwrap();
-        Planner::new(&Outline::built_in(model).unwrap(), Device::find(card).unwrap().ceiling()).plan(&job)
-    };
     let qlora = json!({"method": "qlora"});
-    let modern = on("rtx4060ti-16gb", "Llama-3.2-1B", qlora.clone()).unwrap();
+    let modern = plan_on("rtx4060ti-16gb", "Llama-3.2-1B", qlora.clone()).unwrap();
     assert!(modern.assumptions[0].contains("bfloat16") && modern.assumptions[0].contains("flash_attention_2"));
     for card in ["gtx1080ti", "v100-16gb", "gtx1650", "gtx1660", "rtx2060-6gb", "rtx2080ti", "t4"] {
-        let plan = on(card, "Llama-3.2-1B", qlora.clone()).unwrap();
+        let plan = plan_on(card, "Llama-3.2-1B", qlora.clone()).unwrap();
         let advice = format!("{:?} {:?}", plan.assumptions, plan.remedies);
         assert!(["torch.float16", "sdpa", "fp16=True"].iter().all(|word| advice.contains(word)), "{advice}");
         assert!(["bfloat16", "bf16", "flash"].iter().all(|word| !advice.contains(word)), "{advice}");
         assert!(plan.peak_bytes > modern.peak_bytes);
     }
-    let full = on("t4", "Llama-3.2-1B", json!({"method": "full"})).unwrap();
+    let full = plan_on("t4", "Llama-3.2-1B", json!({"method": "full"})).unwrap();
     assert_eq!(full.components.get("optimizer"), 8 * full.params);
-    assert!(on("t4", "gemma-2-2b", qlora).unwrap().assumptions[0].contains("eager"));
-    assert_error(on("t4", "Llama-3.2-1B", json!({"dtype": "bf16"})), &["--dtype", "Ampere"]);
+    assert!(plan_on("t4", "gemma-2-2b", qlora).unwrap().assumptions[0].contains("eager"));
+    assert_error(plan_on("t4", "Llama-3.2-1B", json!({"dtype": "bf16"})), &["--dtype", "Ampere"]);
 }
 
 #[test]
