@@ -75,13 +75,18 @@ fn questions(data: &Dataset, vocabulary: &Vocabulary) -> impl Iterator<Item = Re
     (0..data.rows()).filter_map(move |index| data.row(index).map(|row| split(row, data.inputs(index))).transpose())
 }
 
+/// An answer's length without what the template writes before every one.
+fn own_tokens(answer: &[u32], vocabulary: &Vocabulary) -> usize {
+    answer.len().saturating_sub(vocabulary.lead_tokens())
+}
+
 /// The distinct answers, or none if they are too many or too long to be labels.
 fn distinct(sets: &[&Dataset], vocabulary: &Vocabulary) -> Result<Vec<String>, Error> {
     let mut labels = BTreeSet::new();
     for question in sets.iter().flat_map(|data| questions(data, vocabulary)) {
         let [_, answer] = question?;
         labels.insert(vocabulary.decode(&answer).trim().to_owned());
-        if labels.len() > MOST_LABELS || answer.len() > SHORT {
+        if labels.len() > MOST_LABELS || own_tokens(&answer, vocabulary) > SHORT {
             return Ok(Vec::new());
         }
     }
@@ -112,8 +117,8 @@ impl<'a> Quiz<'a> {
         for question in questions(data, vocabulary) {
             let [prompt, answer] = question?;
             (longest_prompt, longest_answer) = (longest_prompt.max(prompt.len()), longest_answer.max(answer.len()));
-            if longest_answer > SHORT {
-                return Ok(Err(NoQuiz::LongAnswer { tokens: longest_answer }));
+            if own_tokens(&answer, vocabulary) > SHORT {
+                return Ok(Err(NoQuiz::LongAnswer { tokens: own_tokens(&answer, vocabulary) }));
             }
         }
         if longest_prompt == 0 {
@@ -138,11 +143,11 @@ impl<'a> Quiz<'a> {
             let valid = if self.labels.is_empty() { std::slice::from_ref(&expected) } else { &self.labels };
             let given = self.ask(generator, &prompt, valid)?;
             invalid_answers += usize::from(given.as_ref().is_none_or(|given| !valid.contains(given)));
-            // A reasoning model's template puts empty thoughts before every answer.
-            let label =
-                if self.labels.is_empty() { "" } else { expected.rsplit("</think>").next().unwrap_or_default().trim() };
+            let label = if self.labels.is_empty() { "" } else { &expected };
             let (right, asked) = tally.entry(label.into()).or_default();
-            (*right, *asked, rows) = (*right + usize::from(given.as_ref() == Some(&expected)), *asked + 1, rows + 1);
+            *right += usize::from(given.as_ref() == Some(&expected));
+            *asked += 1;
+            rows += 1;
             progress(rows);
         }
         let share = |count: usize| count as f64 / rows as f64;

@@ -7,6 +7,7 @@ use tightfit_model::GgufType;
 
 use super::ModelOptions;
 use super::job::{QuantOptions, Threads, size};
+use super::prompting::PromptingOptions;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Target {
@@ -43,6 +44,17 @@ pub struct ExportOptions {
     /// The type of the matrices that are written [default: f16 for gguf, else f32]
     #[arg(long, visible_alias = "outtype", ignore_case = true)]
     dtype: Option<OutputType>,
+    /// With --to gguf, write nothing for Ollama
+    #[arg(long)]
+    pub no_modelfile: bool,
+    /// With --to gguf, write the base with the adapter's prompt but not its weights, for llama.cpp's --lora
+    #[arg(long)]
+    pub no_merge: bool,
+    /// The system prompt for conversations that have none [default: as in training]
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    #[command(flatten)]
+    pub prompting: PromptingOptions,
     /// The most memory for the whole process, such as 4GB or 4GiB [default: what this machine has free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub budget: Option<usize>,

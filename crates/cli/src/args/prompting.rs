@@ -20,12 +20,24 @@ enum SpecialTokensName {
     Control,
 }
 
+/// A value is JSON if it can be, and otherwise text.
 fn template_option(text: &str) -> Result<(String, Value), &'static str> {
     let (key, value) = text.split_once('=').ok_or("give a name and a value, such as enable_thinking=false")?;
-    Ok((key.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+    // As text, Python's `False` would count as true.
+    let json = match value.trim().to_lowercase().as_str() {
+        "true" => "true",
+        "false" => "false",
+        _ if value.trim() == "None" => "null",
+        _ => value,
+    };
+    Ok((key.trim().into(), serde_json::from_str(json).unwrap_or_else(|_| value.into())))
 }
 
 impl PromptingOptions {
+    pub fn is_given(&self) -> bool {
+        self.special_tokens.is_some() || !self.template_option.is_empty()
+    }
+
     /// What is given, and otherwise what training recorded.
     pub fn prompting(&self, record: Option<&Record>) -> Prompting {
         self.applied_to(record.map(|record| record.prompting.clone()).unwrap_or_default())

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use tightfit_testkit::{copy_fixture, edit_json, fixture, read_json};
 
+use crate::prompts::in_style;
 use crate::{Sandbox, number};
 
 #[test]
@@ -50,4 +51,88 @@ fn what_gguf_cannot_hold_is_refused_and_other_files_are_kept() {
     sandbox.fails("export model --out a.gguf", 1, &["--overwrite"]);
     edit_json(sandbox.path("model/tokenizer.json"), |tokenizer| tokenizer["normalizer"] = json!({"type": "Lowercase"}));
     sandbox.fails("export model --out b.gguf", 1, &["Lowercase"]);
+}
+
+fn text_of(sandbox: &Sandbox, name: &str) -> String {
+    String::from_utf8_lossy(&std::fs::read(sandbox.path(name)).unwrap()).into_owned()
+}
+
+#[test]
+fn a_modelfile_that_a_person_wrote_is_kept_and_ours_follows_its_model() {
+    let sandbox = Sandbox::new();
+    for name in ["Modelfile", "m.gguf.Modelfile"] {
+        std::fs::write(sandbox.path(name), "FROM ./m.gguf\n").unwrap();
+    }
+    sandbox.fails("export model --out m.gguf", 1, &["m.gguf.Modelfile", "--overwrite"]);
+    assert!(!sandbox.path("m.gguf").exists());
+    assert_eq!(text_of(&sandbox, "m.gguf.Modelfile"), "FROM ./m.gguf\n");
+    assert_eq!(sandbox.json("export model --out m.gguf --overwrite")["modelfile"], "m.gguf.Modelfile");
+    assert_eq!(text_of(&sandbox, "Modelfile"), "FROM ./m.gguf\n");
+
+    sandbox.json("export model --out new/m.gguf --system First.");
+    sandbox.json("export model --out new/m.gguf --system Second. --overwrite");
+    assert!(text_of(&sandbox, "new/Modelfile").contains("Second."));
+    assert_eq!(sandbox.json("export model --to gguf --out odd/Modelfile")["modelfile"], "odd/Modelfile.Modelfile");
+    sandbox.fails("export model --to gguf --out model/model.safetensors --overwrite", 1, &["input"]);
+}
+
+#[test]
+fn every_gguf_export_has_the_system_prompt_and_not_the_files_name() {
+    let sandbox = in_style("Qwen2.5");
+    sandbox.json("train model --data chats.jsonl --steps 1 --out out --system Brief!");
+    let exported = sandbox.json("export out --out delphi3.gguf");
+    assert!(exported["commands"][0].as_str().unwrap().ends_with("--system-prompt 'Brief!'"));
+    let file = text_of(&sandbox, "delphi3.gguf");
+    assert!(file.contains("Brief!") && !file.contains("phi3"));
+    let modelfile = text_of(&sandbox, "Modelfile");
+    for expected in [r#"SYSTEM """Brief!""""#, "$.Tools", ".ToolCalls }}<call>", r#"eq .Role "tool""#] {
+        assert!(modelfile.contains(expected), "{expected} in {modelfile}");
+    }
+
+    // The base for an adapter has the adapter's prompt, and the base's own weights.
+    let commands = sandbox.json("export out --out lora.gguf --to gguf-adapter")["commands"].clone();
+    assert!(commands[1].as_str().unwrap().contains("Brief!"));
+    sandbox.json(commands[0].as_str().unwrap().strip_prefix("tightfit ").unwrap());
+    sandbox.json("export model --out plain.gguf --no-modelfile");
+    let [base, plain, merged] = ["base.gguf", "plain.gguf", "delphi3.gguf"].map(|name| {
+        let bytes = std::fs::read(sandbox.path(name)).unwrap();
+        bytes[bytes.len() - 100_000..].to_vec()
+    });
+    assert!(text_of(&sandbox, "base.gguf").contains("Brief!") && base == plain && base != merged);
+}
+
+#[test]
+fn a_prompt_that_an_export_cannot_give_is_refused() {
+    let sandbox = Sandbox::new();
+    for out in ["merged", "m.gguf"] {
+        sandbox.fails(&format!("export model --out {out} --system a<|end|>"), 1, &["<|end|>", "as text"]);
+    }
+    let numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|end|>{% endfor %}";
+    std::fs::write(sandbox.path("model/chat_template.jinja"), numbered).unwrap();
+    sandbox.fails("export model --out m.gguf", 1, &["Ollama", "--no-modelfile"]);
+    assert!(!sandbox.path("m.gguf").exists());
+    assert_eq!(sandbox.json("export model --out m.gguf --no-modelfile")["modelfile"], Value::Null);
+
+    // llama.cpp would keep the newline that this tokenizer's stop token swallows.
+    copy_fixture("llama", &sandbox.path("model"));
+    edit_json(sandbox.path("model/tokenizer.json"), |file| file["added_tokens"][1]["rstrip"] = json!(true));
+    sandbox.fails("export model --out n.gguf", 1, &["llama.cpp would have", "<|end|>\\n"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_gguf_adapter_is_refused_before_it_is_loaded() {
+    let sandbox = Sandbox::new();
+    copy_fixture("llama-adapter", &sandbox.path("adapter"));
+    let export = "export model --adapter adapter --to gguf-adapter --out a.gguf --overwrite";
+    let exported = sandbox.json(export);
+    assert!(number(&exported["peak_rss_bytes"]) <= number(&exported["planned_peak_bytes"]));
+
+    // Loading would find the weight that is not a number.
+    let path = sandbox.path("adapter/adapter_model.safetensors");
+    let mut bytes = std::fs::read(&path).unwrap();
+    *bytes.last_chunk_mut().unwrap() = f32::NAN.to_le_bytes();
+    std::fs::write(&path, bytes).unwrap();
+    sandbox.fails(export, 1, &["adapter_model.safetensors"]);
+    sandbox.fails(&format!("{export} --budget 1MB"), 3, &["needs"]);
 }

@@ -13,6 +13,7 @@ use tightfit_quant_core::{Format, PackedTensor, Scratch};
 use tightfit_transformer::Adapters;
 
 use crate::{Error, Tokenizer};
+use modelfile::Modelfile;
 
 /// A base as it was in training, with its adapters.
 #[derive(Clone, Copy, Debug)]
@@ -26,33 +27,32 @@ pub struct FineTuned<'a> {
 #[derive(Clone, Debug)]
 pub struct GgufText {
     metadata: GgufMetadata,
-    modelfile: Result<(String, Option<&'static str>), String>,
+    /// Without its first line, or else why there can be none.
+    modelfile: Result<Modelfile, String>,
 }
 
 impl GgufText {
-    /// `name` is the model's. Unless it `is_chat`, it is written as one that continues text.
+    /// `name` is the model's, in which llama.cpp looks for some families' names. Unless the model `is_chat`, it is
+    /// written as one that continues text.
+    ///
+    /// # Errors
+    /// If llama.cpp would give a prompt other tokens than `tokenizer` does.
     pub fn new(name: &str, tokenizer: &Tokenizer, is_chat: bool) -> Result<Self, Error> {
         let mut metadata = GgufMetadata::default();
         metadata.add("general.name", name);
         let refusal = |problem| {
             Error::Export(format!("the model's tokenizer cannot go into GGUF, as {problem}. Export it merged"))
         };
-        tokenizer.describe_for_gguf(&mut metadata, is_chat).map_err(refusal)?;
-        Ok(Self { metadata, modelfile: modelfile::body(tokenizer, is_chat) })
+        let spacing = tokenizer.describe_for_gguf(&mut metadata, is_chat).map_err(refusal)?;
+        Ok(Self { metadata, modelfile: Modelfile::new(tokenizer, is_chat, spacing) })
     }
 
-    /// A Modelfile for the GGUF file of this name beside it, and any warning about it.
-    pub fn modelfile(&self, file_name: &str) -> Result<(String, Option<&'static str>), Error> {
-        if file_name.contains(|letter: char| letter == '"' || letter.is_control()) {
-            return Err(Error::Export(format!("a Modelfile cannot name the file {file_name:?}")));
-        }
-        let (body, warning) = self.modelfile.clone().map_err(Error::Export)?;
-        let from = if file_name.contains(char::is_whitespace) {
-            format!("\"./{file_name}\"")
-        } else {
-            format!("./{file_name}")
-        };
-        Ok((format!("FROM {from}\n{body}"), warning))
+    /// A Modelfile for the GGUF file of this name beside it.
+    ///
+    /// # Errors
+    /// If Ollama could not be given the trained prompt, or the file's name.
+    pub fn modelfile(&self, file_name: &str) -> Result<Modelfile, Error> {
+        self.modelfile.clone().and_then(|modelfile| modelfile.for_file(file_name)).map_err(Error::Export)
     }
 }
 

@@ -1,32 +1,36 @@
 //! From messages to tokens, with the assistant's tokens marked.
 
 mod class;
+mod encoding;
+mod escaping;
+mod files;
 mod gguf;
 mod json;
 mod marking;
+mod output;
 mod prompting;
 mod prompts;
 mod template;
+mod thoughts;
 mod vocabulary;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use crate::Error;
+use escaping::Escaper;
+pub use files::TEXT_FILES;
+use files::{Folders, token_text};
+pub(crate) use gguf::Spacing;
+pub(crate) use json::Style as JsonStyle;
 pub use prompting::{Prompting, SpecialTokens};
-use template::{Template, token_text};
+use template::Template;
+pub(crate) use thoughts::{THOUGHT_END, THOUGHT_START};
 pub use vocabulary::Vocabulary;
 
-const TOKENIZER_FILE: &str = "tokenizer.json";
-const CONFIG_FILE: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
-const TEMPLATE_FILE: &str = "chat_template.jinja";
-const GENERATION_FILE: &str = "generation_config.json";
-
-/// The files of a model's folder that [`Tokenizer::load`] reads. Only the first is required.
-pub const TEXT_FILES: &[&str] = &[TOKENIZER_FILE, CONFIG_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, GENERATION_FILE];
+/// Stands in for a message, to show where a template puts it.
+const MARK: &str = "\u{E000}";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Message {
@@ -51,6 +55,15 @@ pub(crate) struct Conversation {
     pub tools: Option<Value>,
 }
 
+impl Conversation {
+    /// `turns` are the user's and the assistant's in turn.
+    fn of(system: Option<&str>, turns: &[&str]) -> Self {
+        let turns = ["user", "assistant"].into_iter().cycle().zip(turns.iter().copied());
+        let all = system.map(|content| ("system", content)).into_iter().chain(turns);
+        Self { messages: all.map(|(role, content)| Message::new(role, content.into())).collect(), tools: None }
+    }
+}
+
 /// A token id, and whether the model is trained to produce it.
 pub(crate) type Marked = (u32, bool);
 
@@ -59,87 +72,84 @@ pub(crate) type Marked = (u32, bool);
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Template,
+    escaper: Escaper,
+    /// The number of the model's embeddings.
     vocabulary: usize,
-    /// What the tokenizer puts before plain text, and the stop token.
-    frame: (Vec<u32>, Option<u32>),
+    /// What the tokenizer puts before plain text.
+    start: Vec<u32>,
     bos: Option<u32>,
-    /// The characters that special tokens start with, and those tokens.
-    special: (Vec<char>, Vec<String>),
+    eos: Option<u32>,
+    /// The token that the template ends an answer with. A base model's settings often leave it out.
+    end_of_turn: Option<u32>,
     /// Every token that ends an answer, the template's own first.
     stops: Vec<u32>,
+    /// `tokenizer_config.json`, with its class and its special tokens settled.
+    config: Map<String, Value>,
     generation_settings: Map<String, Value>,
+    /// The text of an adapter's `tokenizer.json`, if that is not the base's.
+    own_file: Option<String>,
     prompting: Prompting,
 }
 
 impl Tokenizer {
     /// Reads a model's folder. Token ids must stay below `vocabulary`, the number of the model's embeddings.
+    ///
+    /// # Errors
+    /// If `tokenizer.json` is missing, or one of the files or the chat template is not valid.
     pub fn load(folder: &Path, vocabulary: usize) -> Result<Self, Error> {
         Self::load_with(folder, None, vocabulary, &Prompting::default())
     }
 
-    /// The same for an adapter on that model, whose folder may have a chat template of its own.
+    /// The same for an adapter on that model. A tokenizer, a chat template or stop tokens in the adapter's folder take
+    /// the place of the model's.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load), and if `prompting` has an option that the template does not read.
     pub fn load_with(
         folder: &Path,
-        _adapter: Option<&Path>,
+        adapter: Option<&Path>,
         vocabulary: usize,
         prompting: &Prompting,
     ) -> Result<Self, Error> {
-        let path = folder.join(TOKENIZER_FILE);
-        if !path.exists() {
-            let advice = "it is missing. Load the tokenizer with transformers and call `save_pretrained` to make it";
-            return Err(Error::content(&path, advice));
-        }
+        let folders = Folders { base: folder, adapter };
+        let path = folders.tokenizer_file()?;
+        let own_file = folders.own_tokenizer_text()?;
         let mut inner: tokenizers::Tokenizer = tightfit_store::read_json(&path)?;
-        let mut config = Map::new();
-        for path in [SPECIAL_TOKENS_FILE, CONFIG_FILE].map(|name| folder.join(name)).iter().filter(|path| path.exists())
-        {
-            config.extend(
-                tightfit_store::read_json::<Map<String, Value>>(path)?
-                    .into_iter()
-                    .filter(|(_, value)| !value.is_null()),
-            );
-        }
+        let mut config = folders.tokenizer_config()?;
+        let generation_settings = folders.generation_settings()?;
+
         let unusable = |error| Error::content(&path, format!("it cannot be used: {error}"));
         inner.with_padding(None).with_truncation(None).map_err(unusable)?;
-        class::split_as_class(&mut inner, &config).map_err(unusable)?;
-        let framed = inner.encode("a", true).map_err(unusable)?;
-        let added = framed.get_ids().iter().zip(framed.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
-        let start: Vec<u32> = added.map(|(id, _)| *id).collect();
+        class::apply(&mut inner, &mut config, &folders.model_config()).map_err(unusable)?;
+        let start = start_tokens(&inner).map_err(unusable)?;
         // Templates write their own special tokens, and post-processing would also trim the offsets that mark targets.
         inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
+        name_special_tokens(&inner, &mut config, &generation_settings);
+        let id_of = |name| inner.token_to_id(token_text(&config, name)?).filter(|&id| (id as usize) < vocabulary);
 
-        // Old tokenizers leave their special tokens to their Python class, and only the model's settings name them.
-        let generation_settings = prompts::generation_settings(folder)?;
-        for name in ["bos_token", "eos_token"] {
-            let id = generation_settings.get(&format!("{name}_id")).and_then(|id| id.get(0).unwrap_or(id).as_u64());
-            if let Some(text) =
-                id.and_then(|id| inner.id_to_token(id.try_into().ok()?)).filter(|_| !config.contains_key("eos_token"))
-            {
-                config.entry(name).or_insert(text.into());
-            }
-        }
-        let [bos, stop] = ["bos_token", "eos_token"].map(|name| inner.token_to_id(token_text(&config, name)?));
-        let special =
-            inner.get_added_tokens_decoder().into_values().filter(|token| token.special && !token.content.is_empty());
-        let tokens: BTreeSet<String> = special.map(|token| token.content).collect();
-        let starts: BTreeSet<char> = tokens.iter().filter_map(|token| token.chars().next()).collect();
-        let special = (Vec::from_iter(starts), Vec::from_iter(tokens));
-        let template = Template::load(folder, &config, !start.is_empty())?;
-        let tokenizer = Self {
+        let template = Template::load(folders, &config, !start.is_empty(), prompting)?;
+        let mut tokenizer = Self {
+            prompting: Prompting { date: template.date().or(prompting.date.clone()), ..prompting.clone() },
             template,
-            inner,
+            escaper: Escaper::default(),
             vocabulary,
-            frame: (start, stop),
-            bos,
-            special,
+            start,
+            bos: id_of("bos_token"),
+            eos: id_of("eos_token"),
+            end_of_turn: None,
             stops: Vec::new(),
+            inner,
+            config,
             generation_settings,
-            prompting: prompting.clone(),
+            own_file,
         };
-        Ok(Self { stops: tokenizer.find_stops(), ..tokenizer })
+        tokenizer.end_of_turn = tokenizer.find_end_of_turn();
+        tokenizer.stops = tokenizer.find_stops();
+        tokenizer.escaper = Escaper::new(tokenizer.control_tokens()).map_err(|error| unusable(error.into()))?;
+        Ok(tokenizer)
     }
 
-    /// How it makes prompts, with every choice made.
+    /// How it makes prompts, with every choice made. The date is set if the template shows it.
     pub fn prompting(&self) -> &Prompting {
         &self.prompting
     }
@@ -149,35 +159,37 @@ impl Tokenizer {
         self.template.is_plain
     }
 
-    /// Each token of `text`, with the byte at which it ends.
-    pub(crate) fn encode(&self, text: &str) -> Result<Vec<(u32, usize)>, String> {
-        let encoding = self.inner.encode(text, false).map_err(|error| format!("it cannot be tokenized: {error}"))?;
-        if let Some(at) = encoding.get_ids().iter().position(|&id| id as usize >= self.vocabulary) {
-            let (token, id) = (&encoding.get_tokens()[at], encoding.get_ids()[at]);
-            return Err(format!(
-                "it has the token {token:?}, whose id {id} is beyond the model's {} embeddings",
-                self.vocabulary
-            ));
-        }
-        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end)).collect())
-    }
-
-    /// A document, all of it trained, ending in the stop token.
-    pub(crate) fn encode_document(&self, text: &str) -> Result<Vec<Marked>, String> {
-        let ids =
-            self.frame.0.iter().copied().chain(self.encode(text)?.into_iter().map(|(id, _)| id)).chain(self.frame.1);
-        Ok(ids.map(|id| (id, true)).collect())
-    }
-
     /// A special token that `text` spells.
     pub(crate) fn special_token_in(&self, text: &str) -> Option<String> {
-        let (starts, tokens) = &self.special;
-        let mut candidates = text.match_indices(&starts[..]).map(|(at, _)| &text[at..]);
-        candidates.find_map(|rest| tokens.iter().find(|token| rest.starts_with(*token))).cloned()
+        self.escaper.first_in(text).map(String::from)
     }
 
     /// The text of `tokens`, special ones included.
     pub fn decode(&self, tokens: &[u32]) -> String {
         self.inner.decode(tokens, false).unwrap_or_default()
+    }
+}
+
+/// What the tokenizer puts before plain text.
+fn start_tokens(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+    let framed = tokenizer.encode("a", true)?;
+    let added = framed.get_special_tokens_mask().iter().take_while(|&&is_added| is_added == 1).count();
+    Ok(framed.get_ids()[..added].into())
+}
+
+/// Old tokenizers leave their special tokens to their Python class, and only the model's settings name them.
+fn name_special_tokens(
+    tokenizer: &tokenizers::Tokenizer,
+    config: &mut Map<String, Value>,
+    generation_settings: &Map<String, Value>,
+) {
+    if config.contains_key("eos_token") {
+        return;
+    }
+    for name in ["bos_token", "eos_token"] {
+        let id = generation_settings.get(&format!("{name}_id")).and_then(|id| id.get(0).unwrap_or(id).as_u64());
+        if let Some(text) = id.and_then(|id| tokenizer.id_to_token(id.try_into().ok()?)) {
+            config.entry(name).or_insert(text.into());
+        }
     }
 }

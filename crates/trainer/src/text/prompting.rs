@@ -1,7 +1,10 @@
 //! The user's say in how a conversation becomes a prompt.
 
+use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use crate::Error;
 
 /// What becomes of a message that spells a special token, such as `</s>`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -10,7 +13,7 @@ pub enum SpecialTokens {
     /// It stays text.
     #[default]
     Text,
-    /// It becomes that token.
+    /// It becomes that token. A whole conversation is then tokenized as one text, as transformers does it.
     Control,
 }
 
@@ -25,4 +28,11 @@ pub struct Prompting {
     pub template_options: Map<String, Value>,
     /// The local date and time that a template is told, as in `2026-12-29T22:30:00`. Unset, it is now.
     pub date: Option<String>,
+}
+
+impl Prompting {
+    pub(super) fn local_date(&self) -> Result<DateTime, Error> {
+        let Some(date) = &self.date else { return Ok(jiff::ZonedDateTime::now().datetime()) };
+        date.parse().map_err(|_| Error::Prompt(format!("its date is {date:?}, but must be like 2026-12-29T22:30:00")))
+    }
 }

@@ -1,43 +1,46 @@
 //! How generation starts and stops.
 
-use std::path::Path;
+use std::borrow::Cow;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::{Conversation, GENERATION_FILE, Message, TEMPLATE_FILE, Tokenizer};
+use super::thoughts::opens_thoughts;
+use super::{Conversation, MARK, Message, Tokenizer};
 use crate::Error;
 
-const STOPS_FIELD: &str = "eos_token_id";
-
-/// The model's settings for generation. Without their file, transformers takes the stop tokens from the config.
-pub(super) fn generation_settings(folder: &Path) -> Result<Map<String, Value>, Error> {
-    if folder.join(GENERATION_FILE).exists() {
-        return Ok(tightfit_store::read_json(&folder.join(GENERATION_FILE))?);
-    }
-    let config: Map<String, Value> =
-        tightfit_store::read_json(&folder.join(tightfit_model::CONFIG_FILE)).unwrap_or_default();
-    Ok(config.into_iter().filter(|(field, _)| field.ends_with("_token_id")).collect())
-}
+/// The field of the generation settings that lists the stop tokens.
+pub(super) const STOPS_FIELD: &str = "eos_token_id";
 
 impl Tokenizer {
     /// The tokens of a prompt: the user's turn of a conversation if the model `is_chat`, or else the start of a text.
+    ///
+    /// # Errors
+    /// If the prompt is empty, or the chat template refuses it or would leave out `system`.
     pub fn encode_prompt(&self, text: &str, is_chat: bool, system: Option<&str>) -> Result<Vec<u32>, Error> {
-        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", text)]);
-        let messages = turns.map(|(role, text)| Message::new(role, text.into())).collect();
-        self.encode_turns(&Conversation { messages, tools: None }, is_chat).map_err(Error::Prompt)
+        self.encode_turns(&Conversation::of(system, &[text]), is_chat).map_err(Error::Prompt)
     }
 
-    pub(crate) fn encode_turns(
-        &self,
-        Conversation { messages, tools }: &Conversation,
-        is_chat: bool,
-    ) -> Result<Vec<u32>, String> {
-        let (start, text) = match is_chat {
-            true => (&[][..], self.template.render(messages, tools.as_ref(), true)?),
-            false => (&self.frame.0[..], messages.last().map(|last| last.content.clone()).unwrap_or_default()),
+    /// The prompt for the next answer. Unless the model `is_chat`, that is the last turn as ready-made text.
+    pub(crate) fn encode_turns(&self, conversation: &Conversation, is_chat: bool) -> Result<Vec<u32>, String> {
+        let ids = if is_chat {
+            let conversation = self.escaped(conversation);
+            let text = self.render(&conversation.messages, conversation.tools.as_ref(), true)?;
+            self.refuse_what_is_left_out(&conversation)?;
+            let tokens = self.encode_rendered(&text, matches!(conversation, Cow::Owned(_)), None)?;
+            tokens.into_iter().map(|(id, _)| id).collect()
+        } else {
+            self.started(&self.encode(conversation.messages.last().map_or("", |last| &last.content))?)
         };
-        let tokens: Vec<u32> = start.iter().copied().chain(self.encode(&text)?.into_iter().map(|(id, _)| id)).collect();
-        if tokens.is_empty() { Err("it is empty".into()) } else { Ok(tokens) }
+        if ids.is_empty() { Err("it is empty".into()) } else { Ok(ids) }
+    }
+
+    pub(crate) fn render(
+        &self,
+        messages: &[Message],
+        tools: Option<&Value>,
+        add_prompt: bool,
+    ) -> Result<String, String> {
+        self.template.render(messages, tools, add_prompt)
     }
 
     /// `turns` are the user's and the assistant's in turn.
@@ -47,46 +50,82 @@ impl Tokenizer {
         turns: &[&str],
         add_prompt: bool,
     ) -> Result<String, String> {
-        let turns = ["user", "assistant"].into_iter().cycle().zip(turns.iter().copied());
-        let all = system.map(|content| ("system", content)).into_iter().chain(turns);
-        let messages: Vec<_> = all.map(|(role, content)| Message::new(role, content.into())).collect();
-        self.template.render(&messages, None, add_prompt)
+        self.render(&Conversation::of(system, turns).messages, None, add_prompt)
     }
 
-    fn listed_stops(&self) -> Vec<u32> {
+    /// Refuses a system prompt, tools and calls that the template would pass over in silence.
+    pub(super) fn refuse_what_is_left_out(&self, conversation: &Conversation) -> Result<(), String> {
+        let Conversation { messages, tools } = conversation;
+        let left_out = |what: &str, advice: &str| {
+            Err(format!("it has {what}, which the model's chat template leaves out. {advice}"))
+        };
+        let has_system = messages.iter().any(|message| message.role == "system" && !message.content.is_empty());
+        if has_system && self.render_turns(Some(MARK), &["a"], true).is_ok_and(|text| !text.contains(MARK)) {
+            return left_out("a system prompt", "Put it in the user's turn");
+        }
+        let has_calls = messages.iter().any(|message| message.more.contains_key("tool_calls"));
+        if tools.is_none() && !has_calls {
+            return Ok(());
+        }
+
+        let advice = "Put them in the text, or use a model that takes tools";
+        let whole = self.render(messages, tools.as_ref(), false)?;
+        if tools.is_some() && self.render(messages, None, false).is_ok_and(|text| text == whole) {
+            return left_out("`tools`", advice);
+        }
+        if has_calls {
+            let mut bare = messages.clone();
+            for message in &mut bare {
+                message.more.shift_remove("tool_calls");
+            }
+            if self.render(&bare, tools.as_ref(), false).is_ok_and(|text| text == whole) {
+                return left_out("`tool_calls`", advice);
+            }
+        }
+        Ok(())
+    }
+
+    /// What the template writes between the prompt and an answer's own text, such as Qwen3's empty thoughts.
+    pub(crate) fn answer_lead(&self) -> String {
+        let Ok(layout) = self.lay_out(&Conversation::of(None, &["a", MARK])) else { return String::new() };
+        layout.text[layout.prompt_len..].split_once(MARK).map(|(lead, _)| lead.into()).unwrap_or_default()
+    }
+
+    /// Whether the generation prompt ends inside the answer's thoughts, as DeepSeek-R1's does.
+    #[doc(hidden)]
+    pub fn prompt_opens_thoughts(&self) -> bool {
+        self.render_turns(None, &["a"], true).is_ok_and(|prompt| opens_thoughts(&prompt))
+    }
+
+    pub(super) fn listed_stops(&self) -> Vec<u32> {
         let listed = self.generation_settings.get(STOPS_FIELD).unwrap_or(&Value::Null);
         let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
         listed.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
     }
 
-    /// The token that the template ends an answer with, which a base model's settings often leave out, and theirs.
+    pub(super) fn find_end_of_turn(&self) -> Option<u32> {
+        let text = self.render_turns(None, &["a", MARK], false).ok()?;
+        let after_answer = self.encode(text.rsplit_once(MARK)?.1.trim()).ok()?;
+        after_answer.into_iter().map(|(id, _)| id).find(|&id| self.is_added(id))
+    }
+
     pub(super) fn find_stops(&self) -> Vec<u32> {
-        const ANSWER: &str = "\u{E000}";
-        let (added, text) = (self.inner.get_added_tokens_decoder(), self.render_turns(None, &["a", ANSWER], false));
-        let after = text.and_then(|text| self.encode(text.rsplit_once(ANSWER).map_or("", |(_, after)| after.trim())));
-        let end_of_turn = after.unwrap_or_default().into_iter().map(|(id, _)| id).find(|id| added.contains_key(id));
         let mut stops = Vec::new();
-        for id in end_of_turn.into_iter().chain(self.frame.1).chain(self.listed_stops()) {
-            stops.extend(Some(id).filter(|id| !stops.contains(id) && (*id as usize) < self.vocabulary));
+        for id in self.end_of_turn.into_iter().chain(self.eos).chain(self.listed_stops()) {
+            if !stops.contains(&id) && (id as usize) < self.vocabulary {
+                stops.push(id);
+            }
         }
         stops
     }
 
     pub(crate) fn stop_texts(&self) -> impl Iterator<Item = String> {
-        self.stops.iter().filter_map(|&id| self.inner.id_to_token(id))
+        self.stops.iter().filter_map(|&id| self.token_text(id))
     }
 
-    /// The files that a copy of the model needs in place of its own, to be prompted and stopped as it is here.
-    #[doc(hidden)]
-    pub fn amended_files(&self, is_chat: bool, _system: Option<&str>) -> Vec<(&'static str, String)> {
-        let (mut settings, mut files) = (self.generation_settings.clone(), Vec::new());
-        if self.stops.iter().any(|id| !self.listed_stops().contains(id)) {
-            settings.insert(STOPS_FIELD.into(), self.stops.clone().into());
-            // With this mark, transformers would take the settings from the config again.
-            settings.shift_remove("_from_model_config");
-        }
-        files.push((GENERATION_FILE, format!("{:#}\n", Value::Object(settings))));
-        files.extend((is_chat && self.template.is_plain).then(|| (TEMPLATE_FILE, self.template.source.clone())));
-        files
+    /// A token as it is spelled. For an added one, the library gives its normalized form.
+    pub(super) fn token_text(&self, id: u32) -> Option<String> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id);
+        added.map(|token| token.content.clone()).or_else(|| self.inner.id_to_token(id))
     }
 }

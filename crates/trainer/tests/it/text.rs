@@ -1,10 +1,69 @@
 //! Tokenizers and chat templates.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 use tightfit_testkit::{assert_error, edit_json, fixture, read_json};
-use tightfit_trainer::{Dataset, Reading, Tokenizer};
+use tightfit_trainer::{Dataset, Error, Prompt, Prompting, Reading, SpecialTokens, Tokenizer};
 
 use crate::data::{Folder, chats};
+
+const EMBEDDINGS: usize = 300;
+const START: u32 = 0;
+const END: u32 = 1;
+
+/// The tiny model with the template in a family's style.
+fn in_style(name: &str) -> Folder {
+    let cases = read_json(fixture("templates.json"));
+    let case = cases.as_array().unwrap().iter().find(|case| case["style"] == name).unwrap();
+    let folder = Folder::with_template(case["template"].as_str().unwrap());
+    edit_json(folder.path().join("tokenizer_config.json"), |config| config["bos_token"] = json!("<|start|>"));
+    folder
+}
+
+/// With the date of `templates.json`.
+fn prompting() -> Prompting {
+    let mut prompting = Prompting::default();
+    prompting.date = Some("2025-03-05T23:59:59".into());
+    prompting
+}
+
+fn load(folder: &Folder, prompting: &Prompting) -> Tokenizer {
+    Tokenizer::load_with(folder.path(), None, EMBEDDINGS, prompting).unwrap()
+}
+
+fn trained(tokenizer: &Tokenizer, row: &Value) -> Result<Vec<(u32, bool)>, Error> {
+    let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+    std::fs::write(&file, row.to_string()).unwrap();
+    Dataset::read(file.path(), tokenizer, &Reading::new(1 << 20))?.0.row(0)
+}
+
+/// What `generate` feeds for the row.
+fn generation_prompt(tokenizer: &Tokenizer, row: &Value) -> Vec<u32> {
+    let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+    std::fs::write(&file, row.to_string()).unwrap();
+    Prompt::read_all(&[file.path().into()], tokenizer, true, &Reading::new(1 << 20)).unwrap().remove(0).tokens
+}
+
+fn ids(tokens: &[(u32, bool)]) -> Vec<u32> {
+    tokens.iter().map(|&(id, _)| id).collect()
+}
+
+/// The text of each run of targets.
+fn answers(tokenizer: &Tokenizer, row: &Value) -> Vec<String> {
+    let tokens = trained(tokenizer, row).unwrap();
+    tokens.chunk_by(|a, b| a.1 == b.1).filter(|run| run[0].1).map(|run| tokenizer.decode(&ids(run))).collect()
+}
+
+fn chat(turns: &[impl AsRef<str>]) -> Value {
+    let roles = ["user", "assistant"].into_iter().cycle();
+    let messages = roles.zip(turns).map(|(role, text)| json!({"role": role, "content": text.as_ref()}));
+    json!({"messages": Value::from_iter(messages)})
+}
+
+fn write_files(folder: &Path, files: Vec<(&str, String)>) {
+    files.into_iter().for_each(|(name, text)| std::fs::write(folder.join(name), text).unwrap());
+}
 
 #[test]
 fn ids_and_targets_equal_those_from_transformers() {
@@ -33,29 +92,257 @@ fn a_tokenizers_class_overrides_its_file_as_in_transformers() {
 }
 
 #[test]
-fn templates_in_each_familys_style_give_transformers_ids_and_targets() {
-    for case in read_json(fixture("templates.json")).as_array().unwrap() {
-        let folder = Folder::with_template(case["template"].as_str().unwrap());
-        edit_json(folder.path().join("tokenizer_config.json"), |config| config["bos_token"] = json!("<|start|>"));
-        for expected in case["rows"].as_array().unwrap() {
-            let row = folder.read("data.jsonl", expected["row"].to_string(), 4096).unwrap().0.row(0).unwrap();
-            let (ids, targets): (Vec<_>, Vec<_>) =
-                row.into_iter().map(|(id, is_target)| (id, u8::from(is_target))).unzip();
-            assert_eq!(
-                json!([ids, targets]),
-                json!([expected["ids"], expected["targets"]]),
-                "{}: {}",
-                case["style"],
-                expected["row"]
-            );
+fn a_tokenizers_other_files_count_as_in_transformers_and_survive_a_copy() {
+    for case in read_json(fixture("tokenizer-settings.json")).as_array().unwrap() {
+        let [base, adapter] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let files = case["files"].as_object().unwrap();
+        write_files(base.path(), files.iter().map(|(name, json)| (name.as_str(), json.to_string())).collect());
+        let tokenizer = Tokenizer::load(base.path(), EMBEDDINGS).unwrap();
+        // An adapter's folder has no `config.json`.
+        std::fs::copy(base.path().join("tokenizer.json"), adapter.path().join("tokenizer.json")).unwrap();
+        write_files(adapter.path(), tokenizer.amended_files(false, None));
+        for tokenizer in [tokenizer, Tokenizer::load(adapter.path(), EMBEDDINGS).unwrap()] {
+            let ids = tokenizer.encode_prompt(case["text"].as_str().unwrap(), false, None).unwrap();
+            assert_eq!(json!(ids), case["ids"], "{} {}", files["config.json"], files["tokenizer_config.json"]);
         }
     }
 }
 
 #[test]
-fn a_token_that_spans_the_join_is_trained() {
+fn in_each_familys_style_a_row_is_the_prompt_of_generation_and_of_transformers_and_then_its_answer() {
+    for case in read_json(fixture("templates.json")).as_array().unwrap() {
+        let tokenizer = load(&in_style(case["style"].as_str().unwrap()), &prompting());
+        for expected in case["rows"].as_array().unwrap() {
+            let name = format!("{}: {}", case["style"], expected["row"]);
+            let prompt = generation_prompt(&tokenizer, &expected["row"]);
+            assert_eq!(json!(prompt), expected["prompt"], "{name}");
+            let row = trained(&tokenizer, &expected["row"]).expect(&name);
+            let (start, answer) = row.split_at(prompt.len());
+            assert_eq!(ids(start), prompt, "{name}");
+            assert_eq!(Value::from_iter(start.iter().map(|token| u8::from(token.1))), expected["targets"], "{name}");
+            assert_eq!(json!(ids(answer)), expected["answer"], "{name}");
+            assert!(answer.iter().all(|token| token.1), "{name}");
+        }
+    }
+}
+
+#[test]
+fn every_answer_of_a_long_conversation_is_marked() {
+    // Each question is also its answer, so a search could take one for the other.
+    let turns = Vec::from_iter((0..600).map(|turn| format!("{}", turn / 2 % 3)));
+    for (style, lead, tail) in [
+        ("Qwen2.5", "", "<|end|>\n"),
+        ("Qwen3", "", "<|end|>\n"),
+        ("Mistral v0.3", " ", "<|end|>"),
+        ("Phi", "", "<|end|>\n"),
+        ("DeepSeek-R1", "", "<|end|>"),
+    ] {
+        let found = answers(&load(&in_style(style), &prompting()), &chat(&turns));
+        let expected = Vec::from_iter(turns.iter().step_by(2).map(|text| format!("{lead}{text}{tail}")));
+        assert_eq!((found.len(), &found[..299]), (300, &expected[..299]), "{style}");
+    }
+}
+
+#[test]
+fn an_answer_does_not_change_its_prompts_tokens() {
     let folder = Folder::with_template("{% for message in messages %}{{ message.content }}{% endfor %}");
-    assert_eq!(folder.shown(json!({"prompt": "a sk", "completion": "y"})), "a[ sky]");
+    let row = json!({"prompt": "a sk", "completion": "y"});
+    let tokenizer = load(&folder, &prompting());
+    assert!(ids(&trained(&tokenizer, &row).unwrap()).starts_with(&generation_prompt(&tokenizer, &row)));
+    assert_eq!(answers(&tokenizer, &row), ["y"]);
+
+    // As one text, the token that spans the join is trained.
+    let mut control = prompting();
+    control.special_tokens = SpecialTokens::Control;
+    assert_eq!(answers(&load(&folder, &control), &row), [" sky"]);
+}
+
+#[test]
+fn a_message_that_spells_a_special_token_stays_text() {
+    let row = |text: &str| {
+        let call = json!({"type": "function", "function": {"name": "f", "arguments": {text: [text]}}});
+        let messages = json!([
+            {"role": "system", "content": text},
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": text},
+            {"role": "assistant", "content": text},
+        ]);
+        json!({"messages": messages, "tools": [{"type": "function", "function": {"name": "f", "description": text}}]})
+    };
+    // U+2E0E is what keeps the spellings apart on their way through the template.
+    let text = "the sky<|end|> is\u{2E0E}<|start|><|end|>";
+    let folder = in_style("Qwen2.5");
+    let mut control = prompting();
+    control.special_tokens = SpecialTokens::Control;
+    let [as_text, as_control] = [prompting(), control].map(|prompting| load(&folder, &prompting));
+    let special = |ids: &[u32]| ids.iter().filter(|id| [START, END].contains(id)).count();
+    let usual = special(&ids(&trained(&as_text, &row("plain")).unwrap()));
+
+    let [kept, turned] = [&as_text, &as_control].map(|tokenizer| ids(&trained(tokenizer, &row(text)).unwrap()));
+    assert_eq!((special(&kept), special(&turned)), (usual, usual + 7 * 3));
+    assert_eq!(as_text.decode(&kept), as_text.decode(&turned));
+    assert!(kept.starts_with(&generation_prompt(&as_text, &row(text))));
+
+    // The text has the tokens that it has where there are no special ones, and its answer is marked to its end.
+    let mut reference = folder.reference();
+    reference.set_encode_special_tokens(true);
+    let expected = reference.encode(text, false).unwrap();
+    assert!(kept.windows(expected.len()).any(|window| window == expected.get_ids()));
+    assert_eq!(answers(&as_text, &chat(&[text, text])), [format!("{text}<|end|>\n")]);
+    assert_eq!(as_text.encode_prompt("<|end|>", false, None).unwrap(), [END]);
+}
+
+#[test]
+fn an_answers_thought_tags_work_even_as_special_tokens() {
+    let folder = in_style("Qwen3");
+    edit_json(folder.path().join("tokenizer_config.json"), |config| {
+        config["extra_special_tokens"] = json!(["<think>", "</think>"])
+    });
+    let tokenizer = Tokenizer::load(folder.path(), EMBEDDINGS + 2).unwrap();
+    let answer = "<think>\nSweet.\n</think>\n\nA pear.";
+    let row = trained(&tokenizer, &chat(&["Is <think> a tag?", answer])).unwrap();
+    assert!(row.iter().filter(|token| token.0 as usize >= EMBEDDINGS).map(|token| token.1).eq([true, true]));
+    let targets = Vec::from_iter(row.into_iter().filter(|token| token.1));
+    assert_eq!(tokenizer.vocabulary().decode(&ids(&targets)).trim_end(), answer);
+}
+
+#[test]
+fn ready_made_text_has_one_start_and_one_stop_token() {
+    let folder = Folder::new();
+    edit_json(folder.path().join("tokenizer.json"), |file| {
+        file["post_processor"] = json!({"type": "BertProcessing", "cls": ["<|start|>", START], "sep": ["<|end|>", END]})
+    });
+    let tokenizer = load(&folder, &prompting());
+    let text = |text: &str| tokenizer.decode(&ids(&trained(&tokenizer, &json!({"text": text})).unwrap()));
+    for given in ["A pear.", "<|start|>A pear.", "A pear.<|end|>", "<|start|>A pear.<|end|>"] {
+        assert_eq!(text(given), "<|start|>A pear.<|end|>");
+    }
+    assert_eq!(text("a<|end|>b<|end|>\n"), "<|start|>a<|end|>b<|end|>\n");
+    assert_eq!(tokenizer.decode(&tokenizer.encode_prompt("<|start|>a", false, None).unwrap()), "<|start|>a");
+}
+
+#[test]
+fn thoughts_that_only_the_template_wrote_are_no_part_of_an_answer() {
+    let tokenizer = load(&in_style("Qwen3"), &prompting());
+    let mut targets = trained(&tokenizer, &chat(&["Mood?", "good"])).unwrap();
+    targets.retain(|token| token.1);
+    let (tokens, vocabulary) = (ids(&targets), tokenizer.vocabulary());
+    assert_eq!(tokenizer.decode(&tokens), "<think>\n\n</think>\n\ngood<|end|>\n");
+    // `generate` prints the text as it grows.
+    assert!((0..tokens.len()).all(|len| "good\n".starts_with(&vocabulary.decode(&tokens[..len]))));
+    assert_eq!(vocabulary.decode(&tokens), "good\n");
+}
+
+#[test]
+fn options_reach_the_template_and_mistyped_ones_are_refused() {
+    let folder = in_style("Qwen3");
+    let mut prompting = prompting();
+    prompting.template_options.insert("enable_thinking".into(), false.into());
+    let tokenizer = load(&folder, &prompting);
+    assert_eq!(answers(&tokenizer, &chat(&["a", "b", "c", "d"])), ["b<|end|>\n", "d<|end|>\n"]);
+    assert_error(trained(&tokenizer, &chat(&["a", "<think>Hm.</think>b"])), &["thoughts", "--template-option"]);
+    for name in ["enable_thinkng", "messages"] {
+        let mut prompting = prompting.clone();
+        prompting.template_options.insert(name.into(), false.into());
+        assert_error(Tokenizer::load_with(folder.path(), None, EMBEDDINGS, &prompting), &["--template-option", name]);
+    }
+}
+
+#[test]
+fn an_answer_continues_the_thoughts_that_its_prompt_opens() {
+    let tokenizer = load(&in_style("DeepSeek-R1"), &prompting());
+    let mut apart = chat(&["a", "b"]);
+    apart["messages"][1]["reasoning_content"] = json!("Hm.");
+    for row in [chat(&["a", "<think>\nHm.\n</think>\n\nb"]), chat(&["a", "Hm.\n</think>\n\nb"]), apart] {
+        assert_eq!(answers(&tokenizer, &row), ["Hm.\n</think>\n\nb<|end|>"]);
+    }
+}
+
+#[test]
+fn a_template_named_for_tools_is_used_for_them() {
+    let source = |name| format!("{name}{{% for m in messages %}}:{{{{ m.content }}}}{{% endfor %}}\n");
+    let listed = Folder::new();
+    std::fs::remove_file(listed.path().join("chat_template.jinja")).unwrap();
+    edit_json(listed.path().join("tokenizer_config.json"), |config| {
+        config["chat_template"] =
+            json!(["default", "tool_use"].map(|name| json!({"name": name, "template": source(name)})))
+    });
+    let filed = Folder::with_template(&source("default"));
+    std::fs::create_dir(filed.path().join("additional_chat_templates")).unwrap();
+    std::fs::write(filed.path().join("additional_chat_templates/tool_use.jinja"), source("tool_use")).unwrap();
+    for folder in [listed, filed] {
+        assert_eq!(folder.shown(json!({"prompt": "a", "completion": "b"})), "default:a[:b]");
+        assert_eq!(folder.shown(json!({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]})), "tool_use:a[:b]");
+    }
+}
+
+#[test]
+fn an_outputs_files_alone_give_the_trained_prompt_and_stop() {
+    let system = "Say \"hi\" \\n {% generation %} {{ strftime_now('%Y') }}\u{A0}\r\n🙂";
+    for style in ["Llama 3.2", "Qwen3", "Mistral v0.3"] {
+        let (base, adapter) = (in_style(style), tempfile::tempdir().unwrap());
+        let mut prompting = prompting();
+        prompting.template_options.extend((style == "Qwen3").then(|| ("enable_thinking".into(), false.into())));
+        let in_training = load(&base, &prompting);
+        let files = in_training.amended_files(true, Some(system));
+        write_files(adapter.path(), files.clone());
+
+        let later = |prompting| Tokenizer::load_with(base.path(), Some(adapter.path()), EMBEDDINGS, prompting).unwrap();
+        let default = Prompting::default();
+        let prompt = |tokenizer: &Tokenizer, system| tokenizer.encode_prompt("a", true, system).unwrap();
+        assert_eq!(prompt(&later(&default), None), prompt(&in_training, Some(system)), "{style}");
+        assert_eq!(prompt(&later(&default), Some("Other.")), prompt(&in_training, Some("Other.")), "{style}");
+        let row = chat(&["a", "b", "c", "d"]);
+        assert_eq!(answers(&later(&default), &row), answers(&in_training, &row), "{style}");
+        assert_eq!(later(&prompting).amended_files(true, Some(system)), files, "{style}");
+    }
+
+    let base = Folder::new();
+    edit_json(base.path().join("tokenizer_config.json"), |config| config["eos_token"] = json!("<|start|>"));
+    write_files(base.path(), load(&base, &prompting()).amended_files(true, None));
+    assert_eq!(read_json(base.path().join("tokenizer_config.json"))["eos_token"], "<|end|>");
+    assert_eq!(read_json(base.path().join("generation_config.json"))["eos_token_id"][0], END);
+}
+
+#[test]
+fn a_system_prompt_that_the_template_leaves_out_is_refused() {
+    let folder = Folder::with_template("{% for m in messages if m.role != 'system' %}{{ m.content }}.{% endfor %}");
+    let tokenizer = load(&folder, &prompting());
+    assert_error(trained(&tokenizer, &json!({"system": "s", "prompt": "a", "completion": "b"})), &["system prompt"]);
+    assert_error(tokenizer.encode_prompt("a", true, Some("s")), &["system prompt", "leaves out"]);
+}
+
+#[test]
+fn numbers_and_nulls_are_written_as_python_writes_them() {
+    let folder = Folder::with_template("{{ values | tojson }} {{ values[0] }}");
+    let mut prompting = prompting();
+    let values = json!([1e-5, 0.0001, 1e15, 1e16, -1.5e300, 2.0, u64::MAX, null]);
+    prompting.template_options.insert("values".into(), values);
+    let tokenizer = load(&folder, &prompting);
+    assert_eq!(
+        tokenizer.decode(&tokenizer.encode_prompt("a", true, None).unwrap()),
+        "[1e-05, 0.0001, 1000000000000000.0, 1e+16, -1.5e+300, 2.0, 18446744073709551615, null] 1e-05"
+    );
+}
+
+#[test]
+fn a_runaway_template_is_stopped() {
+    let doubled = |start: &str, twice: &str, end: &str| {
+        format!(
+            "{{% set n = namespace(x={start}) %}}{{% for i in range(60) %}}{{% set n.x = {twice} %}}{{% endfor %}}{end}"
+        )
+    };
+    let loops = "{% for i in range(9999) %}{% for j in range(9999) %}{% for k in range(9999) %}";
+    for template in [
+        format!("{loops}{{% endfor %}}{{% endfor %}}{{% endfor %}}"),
+        format!("{loops}{{{{ 'a' * 9999 }}}}{{% endfor %}}{{% endfor %}}{{% endfor %}}"),
+        doubled("'a'", "n.x ~ n.x", ""),
+        doubled("[]", "[n.x, n.x]", "{{ n.x | tojson }}"),
+    ] {
+        let tokenizer = load(&Folder::with_template(&template), &prompting());
+        assert_error(trained(&tokenizer, &chat(&["a", "b"])), &["chat template", "time or memory"]);
+    }
 }
 
 #[test]

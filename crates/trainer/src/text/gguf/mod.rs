@@ -1,12 +1,16 @@
 //! A tokenizer in llama.cpp's terms. It knows two kinds of BPE, and a list of ways to split text first.
 
+mod spacing;
+
 use std::collections::HashMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tightfit_model::GgufMetadata;
 
-use super::Tokenizer;
+use super::class::QWEN_WORDS;
+use super::{Conversation, Tokenizer};
+pub(crate) use spacing::Spacing;
 
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
@@ -26,12 +30,7 @@ const SPLITTERS: [(&str, &[&str]); 5] = [
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
         ],
     ),
-    (
-        "qwen2",
-        &[
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-    ),
+    ("qwen2", &[QWEN_WORDS]),
     (
         "tekken",
         &[
@@ -69,8 +68,9 @@ fn splitter_name(steps: &[&Value]) -> Result<&'static str, String> {
 }
 
 impl Tokenizer {
-    /// Adds the vocabulary, the special tokens and, if `is_chat`, the chat template.
-    pub(crate) fn describe_for_gguf(&self, metadata: &mut GgufMetadata, is_chat: bool) -> Result<(), String> {
+    /// Adds the vocabulary, the special tokens and, if `is_chat`, the chat template. Fails with the reason if llama.cpp
+    /// would give a prompt other tokens than this does.
+    pub(crate) fn describe_for_gguf(&self, metadata: &mut GgufMetadata, is_chat: bool) -> Result<Spacing, String> {
         let bpe = serde_json::to_vec(self.inner.get_model()).and_then(|text| serde_json::from_slice::<Bpe>(&text));
         let bpe = bpe.map_err(|_| "it is not a BPE tokenizer")?;
         let (normalizer, splitter) = (json!(self.inner.get_normalizer()), json!(self.inner.get_pre_tokenizer()));
@@ -82,8 +82,14 @@ impl Tokenizer {
             return Err(format!("it changes text in a way that llama.cpp would not: {step}"));
         }
 
-        let added = self.inner.get_added_tokens_decoder();
-        let token = |id: u32| match (added.get(&id), self.inner.id_to_token(id)) {
+        let prepends = |step: &&Value| {
+            step["type"] == "Prepend" || step["type"] == "Metaspace" && step["prepend_scheme"] != "never"
+        };
+        let usual = Spacing::usual(!is_byte_level && normalizers.iter().chain(&splitters).any(prepends));
+        let spacing = if is_chat { self.chat_spacing(usual, is_byte_level)? } else { usual };
+
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let token = |id: u32| match (added.get(&id), self.token_text(id)) {
             (_, None) => (format!("[PAD{id}]"), UNUSED),
             (_, Some(text)) if !is_byte_level && bpe.unk_token.as_ref() == Some(&text) => (text, UNKNOWN),
             (Some(token), Some(text)) if token.special => (text, CONTROL),
@@ -107,25 +113,20 @@ impl Tokenizer {
                 .map(|(rank, (left, right))| (format!("{left}{right}"), rank))
                 .collect();
             let score = |token: &String| -(ranks.get(token).copied().unwrap_or(bpe.merges.len()) as f32);
-            let prepends = |step: &&Value| {
-                step["type"] == "Prepend" || step["type"] == "Metaspace" && step["prepend_scheme"] != "never"
-            };
             metadata.add("tokenizer.ggml.model", "llama");
             metadata.add("tokenizer.ggml.pre", "default");
             metadata.add("tokenizer.ggml.scores", Vec::from_iter(tokens.iter().map(score)));
-            metadata.add("tokenizer.ggml.add_space_prefix", normalizers.iter().chain(&splitters).any(prepends));
+            metadata.add("tokenizer.ggml.add_space_prefix", spacing.before_every_text);
         } else {
             return Err("it neither works on bytes nor falls back to them".into());
         }
         metadata.add("tokenizer.ggml.tokens", Vec::from_iter(tokens.iter().map(String::as_str)));
         metadata.add("tokenizer.ggml.token_type", types);
 
-        let (stop, unknown) = (
-            self.frame.1.or(self.stops.first().copied()),
-            bpe.unk_token.and_then(|text| self.inner.token_to_id(&text)),
-        );
+        let stop = self.eos.or(self.stops.first().copied());
+        let unknown = bpe.unk_token.and_then(|text| self.inner.token_to_id(&text));
         let mut others = self.stops.iter().copied().filter(|&other| Some(other) != stop);
-        let start = self.frame.0.first().copied().or(self.bos).or(stop);
+        let start = self.start.first().copied().or(self.bos).or(stop);
         for (name, id) in
             [("bos", start), ("eos", stop), ("eot", others.next()), ("eom", others.next()), ("unknown", unknown)]
         {
@@ -134,14 +135,25 @@ impl Tokenizer {
         metadata.add("tokenizer.ggml.add_bos_token", self.start_text(is_chat).is_some());
         metadata.add("tokenizer.ggml.add_eos_token", false);
         if is_chat {
-            metadata.add("tokenizer.chat_template", self.template.source.as_str());
+            let space = if spacing.before_prompt { "{{ ' ' }}" } else { "" };
+            let source = self.template.standalone_without(&self.variables_to_unset());
+            metadata.add("tokenizer.chat_template", format!("{space}{source}").as_str());
         }
-        Ok(())
+        Ok(spacing)
+    }
+
+    /// The variables that llama.cpp gives every template, and that would change this one's prompt.
+    fn variables_to_unset(&self) -> Vec<&'static str> {
+        let given = [("enable_thinking", json!(true)), ("date_string", json!("today")), ("datetime", json!("now"))];
+        let messages = Conversation::of(None, &["a"]).messages;
+        let prompt = |variable| self.template.render_with(&messages, None, true, variable);
+        let changing = given.iter().filter(|(name, value)| prompt(Some((name, value))) != prompt(None));
+        changing.map(|(name, _)| *name).collect()
     }
 
     /// The start token, if every prompt begins with it, so that llama.cpp and Ollama should add it.
     pub(crate) fn start_text(&self, is_chat: bool) -> Option<String> {
-        let start = self.inner.id_to_token(*self.frame.0.first()?)?;
+        let start = self.token_text(*self.start.first()?)?;
         (!is_chat || self.render_turns(None, &["a"], true).is_ok_and(|text| text.starts_with(&start))).then_some(start)
     }
 }
