@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import interop_gguf
+import interop_prompts
 import interop_python
 import transformers
 from interop_tools import Tools
@@ -25,7 +26,8 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    checks = [check for check in (*interop_python.CHECKS, *interop_gguf.CHECKS) if args.filter in check.__name__]
+    every = (*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_prompts.CHECKS)
+    checks = [check for check in every if args.filter in check.__name__]
     failures = 0 if checks else 1
     for check in checks:
         print(f"== {check.__name__}", flush=True)

@@ -72,7 +72,7 @@ def every_family_runs_in_llama_cpp(tools: Tools) -> None:
         tools.tightfit(f"train {name} --out {name}-adapter {flags} --data", TICKETS)
         tools.tightfit(f"export {name}-adapter --out {name}.gguf")
         tools.tightfit(f"export {name}-adapter --out {name}-lora.gguf --to gguf-adapter")
-        tools.tightfit(f"export {name} --out {name}-base.gguf")
+        tools.tightfit(f"export {name} --adapter {name}-adapter --no-merge --out {name}-base.gguf")
         ids = tools.tightfit(f"generate {name} --raw --max-tokens 1 --prompt", TEXT)["prompt_token_ids"]
         logits = tools.logits(name, f"{name}-adapter", ids)
         with tools.llama_server("--model", f"{name}.gguf") as server:
@@ -125,7 +125,8 @@ def the_example_answers_in_llama_cpp_and_ollama(tools: Tools) -> None:
         story = tools.tightfit(f"generate {SMOL} --max-tokens 48 --prompt", "Why is the sky blue?")
         require_equal("a long answer", story["text"], llama_answer(server, "Why is the sky blue?")[0])
 
-    with tools.ollama_serving("tickets", files["f16"]["modelfile"]) as server:
+    with tools.ollama_serving() as server:
+        tools.ollama_create(server, "tickets", files["f16"]["modelfile"])
         request = {"model": "tickets", "stream": False}
         for text, answer in zip(texts, ours, strict=True):
             theirs = server.ask("/api/generate", request | {"prompt": text})

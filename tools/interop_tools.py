@@ -121,9 +121,23 @@ class Tools:
             yield server
 
     @contextmanager
-    def ollama_serving(self, name: str, modelfile: str) -> Iterator[Server]:
+    def inside(self) -> Iterator[None]:
+        """Makes the check's folder the working one, as an adapter names its base as the user typed it."""
+        before = Path.cwd()
+        os.chdir(self.folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+    def ollama_settings(self, server: Server) -> dict[str, str]:
+        return {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(self.folder)}
+
+    @contextmanager
+    def ollama_serving(self) -> Iterator[Server]:
         server = Server(free_port())
-        environment = {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(self.folder)}
-        with self.serving([self.ollama / "ollama", "serve"], server, "/api/version", **environment):
-            self.run(self.ollama / "ollama", "create", name, "-f", modelfile, **environment)
+        with self.serving([self.ollama / "ollama", "serve"], server, "/api/version", **self.ollama_settings(server)):
             yield server
+
+    def ollama_create(self, server: Server, name: str, modelfile: str) -> None:
+        self.run(self.ollama / "ollama", "create", name, "-f", modelfile, **self.ollama_settings(server))
