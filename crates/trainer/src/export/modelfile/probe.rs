@@ -72,6 +72,9 @@ pub(super) struct Case {
     pub has_system: bool,
 }
 
+/// A part and the one before it, with the text between them.
+type Joint = ((Part, Part), String);
+
 /// The text before a part, by that part, the one before it and the case.
 pub(super) type Joints = BTreeMap<(Part, Part), BTreeMap<Case, String>>;
 
@@ -314,12 +317,7 @@ impl Prober<'_> {
     }
 
     /// The text before each part of one conversation.
-    fn joints_of(
-        &self,
-        letters: &str,
-        case: Case,
-        tools: Option<&ToolFormat>,
-    ) -> Result<Vec<((Part, Part), String)>, String> {
+    fn joints_of(&self, letters: &str, case: Case, tools: Option<&ToolFormat>) -> Result<Vec<Joint>, String> {
         let (messages, parts) = conversation(letters, case.has_system);
         let mut text = self.render_messages(&messages, case)?;
         if let Some(format) = tools {
@@ -347,7 +345,7 @@ impl Prober<'_> {
         joints.push(((Part::End, before), rest.into()));
 
         // Go's template knows the call or the result that it has just written, and no other.
-        let has_stray_mark = |((_, before), joint): &((Part, Part), String)| {
+        let has_stray_mark = |((_, before), joint): &Joint| {
             let known: &[&str] = match before {
                 Part::Call => &[SYSTEM, TOOLS, ARGUMENTS, CALL_ID],
                 Part::Result => &[SYSTEM, TOOLS, RESULT_ID],

@@ -27,7 +27,8 @@ impl Spacing {
         let prompt = if self.before_prompt { format!(" {prompt}") } else { prompt.into() };
         let mut spaced = String::new();
         let mut done = 0;
-        for token in added.find_iter(&prompt).map(|found| found.range()).chain([prompt.len()..prompt.len()]) {
+        let end = std::iter::once(prompt.len()..prompt.len());
+        for token in added.find_iter(&prompt).map(|found| found.range()).chain(end) {
             if self.before_every_text && done < token.start {
                 spaced.push(' ');
             }
