@@ -24,7 +24,10 @@ fn folder(path: &Path) -> &Path {
 
 fn read_rows(path: &Path, tokenizer: &Tokenizer, template: Option<String>) -> Result<()> {
     let mut reading = Reading::new(96);
-    (reading.skip_bad_rows, reading.fields.prompt_template) = (true, template);
+    reading.skip_bad_rows = true;
+    reading.fields.prompt_template = template;
+    // So little that the larger inputs are measured, shortened or skipped.
+    reading.spare_bytes = Some(1 << 20);
     let (data, _) = Dataset::read(path, tokenizer, &reading)?;
     assert!(data.rows() > 0 && data.target_tokens() >= data.rows() && data.longest_row() <= reading.seq_len);
     Ok(())

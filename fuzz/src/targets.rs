@@ -15,6 +15,10 @@ const TOOLS: &str = r#"{"messages": [{"role": "user", "content": [{"type": "text
  {"role": "assistant", "content": "Yes"}, {"role": "tool", "content": "3"}], "tools": null}"#;
 const SHAREGPT: &str = r#"[{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}]"#;
 const ALPACA: &str = r#"{"instruction": "Add", "input": "1 é", "output": 2, "system": "Be brief."}"#;
+const HISTORY: &str =
+    r#"{"question": "q", "context": "c", "answer": {"a": [1.10, "\u00e9"]}, "history": [["q", "a"]]}"#;
+const FLAGS: &str =
+    r#"{"prompt": [{"role": "user", "content": "q"}], "completion": [{"from": "gpt", "value": "a", "weight": 1}]}"#;
 const SETTINGS: &str = "model = 'm'\ndata = 'd.csv'\n[job]\nbudget = '1GiB'\nrank_pattern = ['q_proj=8']\n\
     block-size = 'channel'\nrslora = true\nepochs = 1.5\neval-split = 0.1\n";
 const BITSANDBYTES_STATE: &str = "model.layers.0.self_attn.q_proj.weight.quant_state.bitsandbytes__nf4";
@@ -26,15 +30,18 @@ pub fn samples(name: &str) -> Option<Vec<Sample>> {
     Some(match name {
         "tables" => vec![
             data("a.csv", CSV.as_bytes()),
-            data("a.csv", b"prompt;completion\n\xE9t\xE9;\"a;b\"\n"),
+            data("a.csv", "prompt;completion\nété;\"a;b\"\n".as_bytes()),
             data("a.csv", b"messages\n\"[{\"\"role\"\":\"\"user\"\",\"\"content\"\":\"\"a\"\"},{\"\"role\"\":\"\"assistant\"\",\"\"content\"\":\"\"b\"\"}]\"\n"),
+            data("a.tsv", b"text\tlabel\n\"Open\tgood\nOnly 5\"\tbad\t\n\"Two\nlines\"\tbad\n"),
             data("a.tsv", b"question\tanswer\n\"Hi\", she said\t4\n"),
-            data("a", &Vec::from_iter(CSV.encode_utf16().flat_map(u16::to_le_bytes))),
+            data("a", &Vec::from_iter(format!("\u{FEFF}{CSV}").encode_utf16().flat_map(u16::to_le_bytes))),
         ],
         "json" => vec![
             data("a.jsonl", &read("chats.jsonl")),
             data("a.jsonl", TOOLS.replace('\n', "").as_bytes()),
             data("a.jsonl", ALPACA.as_bytes()),
+            data("a.jsonl", HISTORY.as_bytes()),
+            data("a.jsonl", FLAGS.as_bytes()),
             data("a.json", SHAREGPT.as_bytes()),
             data("a", format!("{:#}", json!({"text": "A pear.", "label": true})).as_bytes()),
         ],

@@ -24,7 +24,7 @@ mod trainer;
 
 pub use accuracy::{Accuracy, LabelAccuracy, NoQuiz, Quiz};
 pub use adapters::adopt_adapters;
-pub use data::{DataFiles, DataReport, Dataset, Fields, Reading};
+pub use data::{BadRow, DataFiles, DataReport, Dataset, Fields, Reading};
 pub use error::{Error, Place};
 pub use evaluation::Evaluation;
 pub use order::Curriculum;

@@ -7,55 +7,128 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tightfit_model::Architecture;
 use tightfit_planner::Ceiling;
-use tightfit_trainer::{DataFiles, DataReport, Dataset, Reading, Tokenizer};
+use tightfit_trainer::{BadRow, DataFiles, DataReport, Dataset, Error, Reading, Tokenizer};
 
+use crate::Refusal;
 use crate::args::{DataOptions, ModelOptions};
-use crate::process::Limits;
+use crate::process::{self, Limits};
 use crate::subject::Subject;
-use crate::terminal::{count, print};
+use crate::terminal::{bytes, count, counted, print};
 
 /// The share of rows that the suggested length holds whole.
 const COVERED: f64 = 0.99;
 const BAR: usize = 40;
+const MOST_FILES_NAMED: usize = 3;
+/// What reading takes without counting it: 4 MiB of tokens, the readers' code and their buffers.
+const UNSEEN_BYTES: usize = 7 << 20;
+/// A thread's stack, and the words that its tokenizer remembers.
+const UNSEEN_BYTES_PER_THREAD: usize = 1 << 20;
+/// Enough for ordinary rows. Every plan has this much beyond what the process holds, so one that fits is not refused.
+const LEAST_SPARE_BYTES: usize = 4 << 20;
+/// A ceiling that is passed already cannot be kept, and the plan that follows says more than a refusal here would.
+const SPARE_BYTES_BEYOND_CEILING: usize = 256 << 20;
 
+/// `reading`, within what the ceiling leaves this process.
+pub fn within(reading: &Reading, ceiling: &Ceiling) -> Reading {
+    let resident = process::resident_bytes().unwrap_or(0);
+    let unseen = UNSEEN_BYTES + rayon::current_num_threads() * UNSEEN_BYTES_PER_THREAD;
+    let mut reading = reading.clone();
+    reading.spare_bytes = Some(match ceiling.bytes.checked_sub(resident) {
+        Some(spare) => spare.saturating_sub(unseen).max(LEAST_SPARE_BYTES),
+        None => SPARE_BYTES_BEYOND_CEILING,
+    });
+    reading
+}
+
+/// Gives an error for want of memory its exit code, and the budget that it asks for. `reading` is from [`within`].
+pub fn explain(error: Error, reading: &Reading, ceiling: &Ceiling) -> anyhow::Error {
+    let Some(missing) = error.missing_bytes() else { return error.into() };
+    let taken = process::resident_bytes().unwrap_or(0)
+        + UNSEEN_BYTES
+        + rayon::current_num_threads() * UNSEEN_BYTES_PER_THREAD
+        + reading.spare_bytes.unwrap_or(0);
+    let megabytes = (taken.max(ceiling.bytes) + missing).div_ceil(1_000_000);
+    Refusal::will_not_fit(format!(
+        "{error}. The command may use {} ({}), and going on needs at least --budget {megabytes}MB",
+        bytes(ceiling.bytes),
+        ceiling.source
+    ))
+    .into()
+}
+
+/// Reads data for a model, and says what was found.
 pub fn read_data(
     paths: &[PathBuf],
     (tokenizer, architecture): (&Tokenizer, &Architecture),
     reading: &Reading,
-    _ceiling: &Ceiling,
+    ceiling: &Ceiling,
 ) -> Result<(Dataset, DataReport)> {
-    let path = &paths[0];
-    let (mut reading, limit) = (reading.clone(), architecture.position_limit().unwrap_or(usize::MAX));
-    let advice = if limit <= reading.seq_len { "The model can take no more" } else { "Raise --seq-len" };
+    let mut reading = within(reading, ceiling);
+    let limit = architecture.position_limit().unwrap_or(usize::MAX);
     reading.seq_len = reading.seq_len.min(limit);
-    let ((data, report), seq_len) = (Dataset::read_all(paths, tokenizer, &reading)?, reading.seq_len);
-    let (rows, tokens, targets) = (count(data.rows()), count(data.tokens()), count(data.target_tokens()));
-    note!("{}: {rows} rows, {tokens} tokens, {targets} of them targets; {}", path.display(), report.mapping);
-    if report.is_windows_1252 {
-        note!("warning: it is not UTF-8, and was read as Windows-1252. If that is wrong, save it as UTF-8");
-    }
-    if let Some((place, problem)) = &report.first_skipped {
-        note!("warning: {} bad rows were skipped. The first is at {place}: {problem}", count(report.skipped_rows));
-    }
-    if report.truncated_rows > 0 {
-        note!("warning: {} rows were cut to {seq_len} tokens. {advice}", count(report.truncated_rows));
-    }
-    if report.dropped_rows > 0 {
-        note!(
-            "warning: {} rows were left out, as their answers start beyond {seq_len} tokens. {advice}",
-            count(report.dropped_rows)
-        );
-    }
-    if let Some((place, token)) = &report.first_special_token {
-        let rows = count(report.special_token_rows);
-        note!(
-            "warning: {rows} rows spell a special token, which the model takes for that token. The first is {token} at {place}"
-        );
-    }
-    if let Some(limit) = architecture.max_positions().filter(|&limit| data.longest_row() > limit) {
-        note!("warning: a row has {} tokens, but the model was made for at most {limit}", data.longest_row());
+    reading.context = architecture.max_positions();
+    let (data, report) =
+        Dataset::read_all(paths, tokenizer, &reading).map_err(|error| explain(error, &reading, ceiling))?;
+
+    let (rows, tokens) = totals(&data, &report);
+    note!(
+        "{}: {}, {}, {} of them targets; {}",
+        files_in_words(paths),
+        counted(rows, "row"),
+        counted(tokens, "token"),
+        count(data.target_tokens()),
+        report.mapping
+    );
+    for warning in report.warnings.iter().cloned().chain(row_warnings(&data, &report, &reading, limit)) {
+        note!("warning: {warning}");
     }
     Ok((data, report))
+}
+
+/// The rows and their tokens, with those that were only measured.
+fn totals(data: &Dataset, report: &DataReport) -> (usize, usize) {
+    (data.rows() + report.measured_lengths.len(), data.tokens() + report.measured_lengths.iter().sum::<usize>())
+}
+
+fn files_in_words(paths: &[PathBuf]) -> String {
+    let names: Vec<_> = paths.iter().take(MOST_FILES_NAMED).map(|path| path.display().to_string()).collect();
+    match paths.len() - names.len() {
+        0 => names.join(", "),
+        more => format!("{} and {}", names.join(", "), counted(more, "more file")),
+    }
+}
+
+/// What became of the rows that are not as in their files. `limit` is the most tokens that the model can run.
+fn row_warnings(data: &Dataset, report: &DataReport, reading: &Reading, limit: usize) -> Vec<String> {
+    let were =
+        |rows: usize, thing: &str| format!("{} {}", counted(rows, thing), if rows == 1 { "was" } else { "were" });
+    let seq_len = reading.seq_len;
+    let advice = if seq_len == limit { "The model can take no more" } else { "Raise --seq-len" };
+    let mut warnings = Vec::new();
+    if let Some(BadRow { path, place, problem, .. }) = &report.first_skipped {
+        let which = if report.skipped_rows == 1 { "It" } else { "The first" };
+        let rows = were(report.skipped_rows, "bad row");
+        warnings.push(format!("{rows} skipped. {which} is in {}, {place}: {problem}", path.display()));
+    }
+    if report.truncated_rows > 0 {
+        warnings.push(format!("{} cut to {seq_len} tokens. {advice}", were(report.truncated_rows, "row")));
+    }
+    if report.dropped_rows > 0 {
+        let rows = were(report.dropped_rows, "row");
+        warnings.push(format!("{rows} left out, as the answer starts beyond {seq_len} tokens. {advice}"));
+    }
+    match reading.context {
+        Some(context) if report.overlong_rows > 0 => warnings.push(format!(
+            "training will refuse rows beyond the model's context. --seq-len {context} fits, and would cut {}",
+            counted(report.overlong_rows, "row")
+        )),
+        Some(context) if data.longest_row() > context => {
+            let longest = data.longest_row();
+            warnings.push(format!("a row has {longest} tokens, but the model was made for at most {context}"));
+        }
+        _ => {}
+    }
+    warnings
 }
 
 /// The least length that `share` of the rows are within.
@@ -92,26 +165,32 @@ fn show(options: &DataOptions, json: bool) -> Result<()> {
     let ceiling = super::ceiling(None)?;
     let limits = Limits { ceiling: &ceiling, threads: options.threads.count() };
     let tokenizer = subject.tokenizer(&options.reading.prompting.prompting(record), limits)?;
-    let reading = options.reading.reading(options.seq_len, options.reading.fields(record));
+    let mut reading = options.reading.reading(options.seq_len, options.reading.fields(record));
+    reading.allows_overlong_rows = true;
     let files = DataFiles::find(&options.data)?;
-    let (data, report) = read_data(&files.training, (&tokenizer, &subject.architecture), &reading, &ceiling)?;
+    let shown = if files.training.is_empty() { files.to_evaluate() } else { &files.training };
+    let (data, report) = read_data(shown, (&tokenizer, &subject.architecture), &reading, &ceiling)?;
+    if !files.training.is_empty() && !files.evaluation.is_empty() {
+        note!("Training evaluates on {}", files_in_words(&files.evaluation));
+    }
     let samples =
         (0..data.rows().min(options.rows)).map(|row| spans(&data, row, &tokenizer)).collect::<Result<Vec<_>>>()?;
-    let ([median, covering, longest], bins) =
-        ([0.5, COVERED, 1.0].map(|share| quantile(&report.lengths, share)), histogram(&report.lengths));
+    let [median, covering, longest] = [0.5, COVERED, 1.0].map(|share| quantile(&report.lengths, share));
+    let bins = histogram(&report.lengths);
     let suggested = covering.next_multiple_of(64).min(subject.architecture.max_positions().unwrap_or(usize::MAX));
     if json {
         let sample = |spans: &Vec<(String, bool)>| {
             Value::from_iter(spans.iter().map(|(text, trained)| json!({"text": text, "trained": trained})))
         };
+        let (rows, tokens) = totals(&data, &report);
         return print(json!({
-            "rows": data.rows(),
-            "tokens": data.tokens(),
+            "rows": rows,
+            "tokens": tokens,
             "target_tokens": data.target_tokens(),
             "truncated_rows": report.truncated_rows,
             "dropped_rows": report.dropped_rows,
             "skipped_rows": report.skipped_rows,
-            "special_token_rows": report.special_token_rows,
+            "overlong_rows": report.overlong_rows,
             "mapping": report.mapping,
             "fingerprint": format!("{:016x}", data.fingerprint()),
             "median_length": median,
@@ -134,9 +213,11 @@ fn show(options: &DataOptions, json: bool) -> Result<()> {
         print(format!("≤ {:<7} {:>6} {}", count(most), count(rows), "█".repeat((BAR * rows).div_ceil(tallest))))?;
     }
     let whole: usize = report.lengths.range(..=suggested).map(|(_, rows)| rows).sum();
-    let (median, longest, all) = (count(median), count(longest), count(report.lengths.values().sum()));
     print(format!(
-        "\nThe median is {median} tokens and the longest {longest}. --seq-len {suggested} holds {} of {all} rows whole",
-        count(whole)
+        "\nThe median is {} tokens and the longest {}. --seq-len {suggested} holds {} of {} whole",
+        count(median),
+        count(longest),
+        count(whole),
+        counted(report.lengths.values().sum(), "row")
     ))
 }

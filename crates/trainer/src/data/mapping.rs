@@ -3,51 +3,15 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
-use super::Kind;
+use super::cell::Cell;
+use super::names::{self, ABOUT_TEXT, AFTER_PROMPT, ANSWERS, HISTORY, LABELS, PROMPTS, SYSTEM, TOOLS, TURNS};
 use super::row::{Row, key_of, quoted};
 use super::template::PromptTemplate;
-use super::turns;
-use crate::Error;
+use super::turns::{self, Unheeded, are_turns};
+use super::{Fields, Kind};
 use crate::text::{Conversation, Message};
 
-const TURNS: [&str; 3] = ["messages", "conversations", "conversation"];
-/// The usual names, the likeliest first.
-const PROMPTS: [&str; 6] = ["instruction", "prompt", "question", "input", "text", "sentence"];
-const ANSWERS: [&str; 6] = ["output", "completion", "response", "answer", "label", "target"];
-/// Names that are not taken for the answer, but might be it.
-const LIKE_ANSWERS: [&str; 7] = ["answers", "labels", "label_text", "outputs", "responses", "solution", "chosen"];
-/// What may stand beside a `text` that is trained whole.
-const ABOUT_TEXT: [&str; 8] = ["id", "idx", "url", "source", "meta", "metadata", "timestamp", "date"];
-
-/// The user's say in how rows become conversations. What is unset is detected from the first row.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Fields {
-    /// The field with the user's turn, or with a list of turns.
-    pub prompt_field: Option<String>,
-    /// Or the user's turn made of several fields, such as `{subject}: {body}`.
-    pub prompt_template: Option<String>,
-    /// The field with the answer. If there is no prompt, it is trained as plain text.
-    pub response_field: Option<String>,
-    /// A system prompt for rows that have none.
-    pub system: Option<String>,
-}
-
-impl Fields {
-    pub(super) fn template(&self) -> Result<Option<PromptTemplate>, Error> {
-        let parse = |text: &String| {
-            PromptTemplate::parse(text).map_err(|needed| Error::Setting {
-                option: "prompt-template",
-                value: format!("{text:?}"),
-                needed,
-            })
-        };
-        self.prompt_template.as_ref().map(parse).transpose()
-    }
-}
+const MOST_UNUSED_NOTED: usize = 8;
 
 pub(super) enum Example {
     Chat(Conversation),
@@ -57,9 +21,10 @@ pub(super) enum Example {
 #[derive(Clone)]
 enum Question {
     Turns(String),
+    /// A field that the user named, which stands alone.
     Field(String),
-    /// Alpaca's, which any `input` or `context` follows.
-    Instruction,
+    /// A field with a usual name, which any `input` or `context` follows.
+    Detected(&'static str),
     Template(PromptTemplate),
     None,
 }
@@ -72,142 +37,318 @@ pub(super) struct Mapping {
     system: Option<String>,
     /// Whether the user has named the answer, and so has seen any other candidate.
     is_settled: bool,
+    /// Which of `input`, `context` and `history` the rows so far have used.
+    extras: BTreeSet<&'static str>,
     unused: BTreeSet<String>,
+    pub unheeded: Unheeded,
 }
 
-const ADVICE: &str = "Name them with --prompt-field and --response-field";
+fn find_question(row: &Row, fields: &Fields) -> Result<Question, String> {
+    if let Some(template) = fields.template().map_err(|error| error.to_string())? {
+        return Ok(Question::Template(template));
+    }
+    let is_turns = |name: &str| TURNS.contains(&name) || are_turns(row, name);
+    if let Some(name) = fields.prompt_field.as_deref().map(key_of) {
+        return Ok(if is_turns(&name) { Question::Turns(name) } else { Question::Field(name) });
+    }
+    let answer = fields.answer_key();
+    // A whole conversation has its answers in it.
+    let conversations = if answer.is_none() { &TURNS[..] } else { &[] };
+    let is_free = |name: &&str| row.declares(name) && Some(*name) != answer.as_deref();
+    Ok(match conversations.iter().copied().chain(PROMPTS).find(is_free) {
+        Some(name) if is_turns(name) => Question::Turns(name.into()),
+        Some(name) => Question::Detected(name),
+        None => Question::None,
+    })
+}
+
+/// The answer, if the user has not named it.
+fn find_answer(row: &Row, fields: &Fields, question: &Question) -> Option<&'static str> {
+    let taken = fields.prompt_keys();
+    let mut candidates = ANSWERS.into_iter().filter(|name| row.declares(name) && !taken.iter().any(|key| key == name));
+    match question {
+        Question::None => None,
+        Question::Turns(name) if TURNS.contains(&name.as_str()) => None,
+        // Naming a list of turns says that it is whole, unless the row has TRL's `completion`.
+        Question::Turns(_) => {
+            candidates.find(|name| row.get(name).is_some() && (taken.is_empty() || *name == "completion"))
+        }
+        _ => candidates.next(),
+    }
+}
+
+/// Refuses a row that is a single turn, as in OpenAssistant's trees and in chat logs.
+fn require_whole_example(row: &Row) -> Result<(), String> {
+    let has_any = |keys: &[&str]| keys.iter().any(|key| row.declares(key));
+    if !has_any(&["role", "from"]) || has_any(&TURNS) || has_any(&ANSWERS) {
+        return Ok(());
+    }
+    if has_any(&["parent_id", "parent_message_id", "parent"]) {
+        return Err("a row is one turn of a message tree, and not an example. Follow the parents to join the turns \
+                    of each conversation in one row, as a list of `messages`"
+            .into());
+    }
+    if has_any(&["content", "value", "text"]) {
+        return Err("a row is one turn of a conversation, and not an example. Put the turns of each conversation in \
+                    one row, as a list of `messages`, or name the fields with --prompt-field and --response-field"
+            .into());
+    }
+    Ok(())
+}
 
 impl Mapping {
     /// Rows that are only to be answered need no answer.
     pub fn detect(row: &Row, fields: &Fields, needs_answer: bool) -> Result<Self, String> {
-        let [prompt, answer] = [&fields.prompt_field, &fields.response_field].map(|name| name.as_deref().map(key_of));
-        let template = fields.template().map_err(|error| error.to_string())?;
-        let named = || prompt.as_deref().into_iter().chain(template.iter().flat_map(PromptTemplate::fields));
-        if let Some(missing) =
-            named().chain(answer.as_deref().filter(|_| needs_answer)).find(|name| !row.declares(name))
-        {
-            return Err(format!("it has no field {}. Its fields are {}", quoted([missing]), quoted(row.keys())));
+        let mut question = find_question(row, fields)?;
+        let mut named = fields.prompt_keys();
+        if needs_answer {
+            named.extend(fields.answer_key());
         }
-        let is_free =
-            |name: &&str| row.declares(name) && Some(*name) != answer.as_deref() && named().all(|taken| taken != *name);
-        let is_turns = |name: &str| TURNS.contains(&name) || row.get(name).is_some_and(|value| value[0].is_object());
-        let question = match (&template, &prompt) {
-            (Some(template), _) => Question::Template(template.clone()),
-            (_, Some(name)) if is_turns(name) => Question::Turns(name.clone()),
-            (_, Some(name)) => Question::Field(name.clone()),
-            _ => match TURNS.into_iter().filter(|_| answer.is_none()).chain(PROMPTS).find(is_free) {
-                Some("instruction") => Question::Instruction,
-                Some(name) if is_turns(name) => Question::Turns(name.into()),
-                Some(name) => Question::Field(name.into()),
-                None => Question::None,
-            },
+        if let Some(missing) = named.iter().find(|name| !row.declares(name)) {
+            return Err(format!("it has no field {}. Its fields are {}", quoted([&**missing]), quoted(row.keys())));
+        }
+        if needs_answer && named.is_empty() {
+            require_whole_example(row)?;
+        }
+
+        let is_named_turns = fields.prompt_field.is_some() && matches!(question, Question::Turns(_));
+        let is_settled = !needs_answer || fields.response_field.is_some() || is_named_turns;
+        let mut answer = fields.answer_key().or_else(|| find_answer(row, fields, &question).map(String::from));
+        if needs_answer && answer.is_none() && matches!(question, Question::Detected("text")) {
+            question = Question::None;
+            answer = Some("text".into());
+        }
+        let is_known = match question {
+            Question::Turns(_) => true,
+            Question::None => needs_answer && answer.is_some(),
+            _ => !needs_answer || answer.is_some(),
         };
-        let is_settled =
-            answer.is_some() || !needs_answer || prompt.is_some() && matches!(question, Question::Turns(_));
-        let found =
-            ANSWERS.into_iter().find(is_free).filter(|_| !matches!(question, Question::Turns(_) | Question::None));
-        let answer = answer.clone().or(found.map(String::from));
-        let mut mapping = Self { question, answer, system: fields.system.clone(), is_settled, unused: BTreeSet::new() };
-        match (&mapping.question, &mapping.answer) {
-            (Question::None, Some(_)) if needs_answer => {}
-            (Question::Turns(_) | Question::Field(_) | Question::Instruction | Question::Template(_), _)
-                if !needs_answer => {}
-            (Question::Field(name), None) if name == "text" && prompt.is_none() => {
-                (mapping.question, mapping.answer) = (Question::None, Some("text".into()));
-            }
-            (Question::Turns(_), _) | (Question::Field(_) | Question::Instruction | Question::Template(_), Some(_)) => {
-            }
-            _ => {
-                return Err(format!(
-                    "its fields ({}) are not a known shape, such as `messages`, `prompt` and `completion`, `instruction` \
-                     and `output`, `text` and `label`, or `text` alone. {ADVICE}",
-                    quoted(row.keys())
-                ));
-            }
+        let keys = quoted(row.keys());
+        if !is_known && needs_answer {
+            return Err(format!(
+                "its fields ({keys}) are not a known shape, such as `messages`, `prompt` and `completion`, \
+                 `instruction` and `output`, `text` and `label`, or `text` alone. Name them with --prompt-field and \
+                 --response-field"
+            ));
         }
-        mapping.note_unused(row).map(|()| mapping)
+        if !is_known {
+            return Err(format!(
+                "its fields ({keys}) are not a known shape, such as `messages`, `prompt`, `question` or `text`. Name \
+                 the one to answer with --prompt-field"
+            ));
+        }
+        let mut mapping = Self {
+            question,
+            answer,
+            system: fields.system.clone(),
+            is_settled,
+            extras: BTreeSet::new(),
+            unused: BTreeSet::new(),
+            unheeded: Unheeded::default(),
+        };
+        mapping.note_fields(row)?;
+        Ok(mapping)
+    }
+
+    /// Says, from a table's names alone, which columns the examples depend on.
+    pub fn columns_needed(names: &Row, fields: &Fields) -> impl Fn(&str) -> bool + use<> {
+        let mapping = Self::detect(names, fields, false).ok();
+        let answer = fields.answer_key();
+        let has_named_turns = fields.prompt_field.as_deref().is_some_and(|name| TURNS.contains(&&*key_of(name)));
+        move |key| {
+            let is_answer = match &answer {
+                Some(answer) => answer == key,
+                None => !has_named_turns && names::might_be_answer(key),
+            };
+            is_answer || mapping.as_ref().is_some_and(|mapping| mapping.uses(key))
+        }
     }
 
     pub fn kind(&self) -> Kind {
         match (&self.question, self.answer.as_deref()) {
             (Question::None, _) => Kind::Text,
             (Question::Turns(_), _) => Kind::Chat,
-            (_, Some("label" | "label_text" | "category" | "class")) => Kind::Labels,
+            (_, Some(answer)) if LABELS.contains(&answer) => Kind::Labels,
             _ => Kind::Chat,
         }
     }
 
-    fn uses(&self, key: &str) -> bool {
+    /// Whether the field is the question, a part of it that the user named, or the answer.
+    fn is_main(&self, key: &str) -> bool {
         let in_question = match &self.question {
             Question::Turns(name) | Question::Field(name) => name == key,
-            Question::Instruction => matches!(key, "instruction" | "input" | "context"),
+            Question::Detected(name) => *name == key,
             Question::Template(template) => template.fields().any(|name| name == key),
-            Question::None => return self.answer.as_deref() == Some(key),
+            Question::None => false,
         };
-        in_question || self.answer.as_deref() == Some(key) || matches!(key, "system" | "system_prompt" | "tools")
+        in_question || self.answer.as_deref() == Some(key)
     }
 
-    /// Refuses to drop a field that might be the answer.
-    fn note_unused(&mut self, row: &Row) -> Result<(), String> {
-        let unused: Vec<_> = row.keys().filter(|key| !self.uses(key)).collect();
-        let might_answer = |key: &&&str| match self.question {
-            Question::None => !ABOUT_TEXT.contains(key),
-            _ => (ANSWERS.contains(key) || LIKE_ANSWERS.contains(key)) && row.get(key).is_some(),
+    /// Whether the field adds to the question if a row has it.
+    fn is_extra(&self, key: &str) -> bool {
+        let adds = match self.question {
+            Question::Detected(_) => key == HISTORY || AFTER_PROMPT.contains(&key),
+            Question::Field(_) | Question::Template(_) => key == HISTORY,
+            Question::Turns(_) | Question::None => false,
         };
-        if let Some(key) = unused.iter().find(might_answer).filter(|_| !self.is_settled) {
-            let (key, read) = (quoted([*key]), self.described());
-            let settle = match (&self.question, &self.answer) {
-                (Question::Turns(name), _) => format!("--prompt-field {name}"),
-                (_, answer) => format!("--response-field {}", answer.as_deref().unwrap_or_default()),
-            };
-            return Err(format!(
-                "it would be read as {read}, but {key} might be the answer. Name the answer with --response-field, or confirm with {settle}"
-            ));
+        adds && !self.is_main(key)
+    }
+
+    fn uses(&self, key: &str) -> bool {
+        let is_setting = !matches!(self.question, Question::None) && (SYSTEM.contains(&key) || key == TOOLS);
+        is_setting || self.is_main(key) || self.is_extra(key)
+    }
+
+    /// A `history` that is not a list, such as a patient's, is no earlier turns.
+    fn has_history(&self, row: &Row) -> bool {
+        self.is_extra(HISTORY) && row.get(HISTORY).is_some_and(Cell::looks_like_list)
+    }
+
+    /// The memory that making an example of `row` takes, apart from copies of its text.
+    pub fn parsing_bytes(&self, row: &Row) -> usize {
+        row.cells().filter(|(key, _)| self.uses(key)).map(|(_, cell)| cell.parsed_bytes()).sum()
+    }
+
+    /// Notes which fields are used. Refuses to drop one that might be the answer.
+    fn note_fields(&mut self, row: &Row) -> Result<(), String> {
+        let has_history = self.has_history(row);
+        for key in AFTER_PROMPT {
+            if self.is_extra(key) && row.get(key).is_some() {
+                self.extras.insert(key);
+            }
         }
-        self.unused.extend(unused.into_iter().map(String::from).take(8usize.saturating_sub(self.unused.len())));
+        if has_history {
+            self.extras.insert(HISTORY);
+        }
+        for (key, cell) in row.cells() {
+            let is_other_history =
+                key == HISTORY && !self.is_main(key) && !has_history && !cell.as_written().is_empty();
+            if self.uses(key) && !is_other_history {
+                continue;
+            }
+            let might_be_answer = match self.question {
+                Question::None => !ABOUT_TEXT.contains(&key),
+                _ => names::might_be_answer(key) && *cell != Cell::Null,
+            };
+            if might_be_answer && !self.is_settled {
+                return Err(self.doubt_about(key));
+            }
+            if self.unused.len() < MOST_UNUSED_NOTED {
+                self.unused.insert(key.into());
+            }
+        }
         Ok(())
     }
 
-    /// The turns that the row has apart from any field for the answer.
-    fn conversation(&self, row: &Row) -> Result<Conversation, String> {
-        let mut messages = match &self.question {
-            Question::Turns(name) => turns::messages(row, name)?,
-            Question::Field(name) => vec![Message::new("user", row.text(name)?)],
-            Question::Template(template) => vec![Message::new("user", template.fill(row)?)],
-            Question::Instruction => {
-                let parts =
-                    [Some(row.text("instruction")?), row.optional_text("input")?, row.optional_text("context")?];
-                vec![Message::new("user", Vec::from_iter(parts.into_iter().flatten()).join("\n\n"))]
-            }
-            Question::None => Vec::new(),
+    fn doubt_about(&self, key: &str) -> String {
+        let settle = match (&self.question, &self.answer) {
+            (Question::Turns(name), None) => format!("--prompt-field {name}"),
+            (_, answer) => format!("--response-field {}", answer.as_deref().unwrap_or_default()),
         };
-        let system = row.optional_text("system")?.or(row.optional_text("system_prompt")?).or(self.system.clone());
-        if let Some(system) = system.filter(|_| messages.iter().all(|message| message.role != "system")) {
-            messages.insert(0, Message::new("system", system));
+        format!(
+            "it would be read as {}, but {} might be the answer. Name the answer with --response-field, or confirm \
+             with {settle}",
+            self.described(),
+            quoted([key])
+        )
+    }
+
+    /// The field `name`, and what follows it.
+    fn question_with_extras(&self, row: &Row, name: &str) -> Result<String, String> {
+        row.require_no_list(name)?;
+        let mut parts = Vec::new();
+        // Alpaca's `input` may be the whole request.
+        if name == "instruction" && self.is_extra("input") && row.optional_text("input")?.is_some() {
+            parts.extend(row.optional_text(name)?);
+        } else {
+            parts.push(row.text(name)?);
         }
-        Ok(Conversation { messages, tools: row.list("tools")?.map(|tools| turns::without_nulls(tools.into())) })
+        for key in AFTER_PROMPT {
+            if self.is_extra(key) {
+                parts.extend(row.optional_text(key)?);
+            }
+        }
+        Ok(if parts.len() == 1 { parts.remove(0) } else { parts.join("\n\n") })
+    }
+
+    /// The turns that the row has apart from any field for the answer.
+    fn conversation(&mut self, row: &Row) -> Result<Conversation, String> {
+        let mut messages = Vec::new();
+        if self.has_history(row) {
+            messages = turns::history(row, HISTORY, &mut self.unheeded)?;
+        }
+        match &self.question {
+            Question::Turns(name) => messages = turns::messages(row, name, &mut self.unheeded)?,
+            Question::Field(name) => {
+                row.require_no_list(name)?;
+                messages.push(Message::new("user", row.text(name)?));
+            }
+            Question::Detected(name) => messages.push(Message::new("user", self.question_with_extras(row, name)?)),
+            Question::Template(template) => messages.push(Message::new("user", template.fill(row)?)),
+            Question::None => {}
+        }
+        if messages.iter().all(|message| message.role != "system") {
+            let mut system = None;
+            for key in SYSTEM {
+                row.require_no_list(key)?;
+                system = system.or(row.optional_text(key)?);
+            }
+            if let Some(system) = system.or_else(|| self.system.clone()) {
+                messages.insert(0, Message::new("system", system));
+            }
+        }
+        Ok(Conversation { messages, tools: row.list_value(TOOLS)? })
+    }
+
+    fn add_answer(&mut self, row: &Row, messages: &mut Vec<Message>) -> Result<(), String> {
+        let Some(name) = &self.answer else { return Ok(()) };
+        let turns_field = if let Question::Turns(field) = &self.question { Some(field.as_str()) } else { None };
+        // Beside a plain question, a text that spells turns is the answer as it stands.
+        let is_turns = (turns_field.is_some() || row.is_list(name)) && are_turns(row, name);
+        // As in TRL, a prompt's turns are not trained, even the assistant's.
+        if turns_field == Some("prompt") || turns_field.is_some() && is_turns {
+            messages.iter_mut().for_each(|message| message.is_trained = false);
+        }
+        if !is_turns {
+            messages.push(Message::new("assistant", row.text(name)?));
+            return Ok(());
+        }
+        let answer =
+            turns::messages(row, name, &mut self.unheeded).map_err(|problem| format!("in `{name}`, {problem}"))?;
+        if answer[0].role != "assistant" {
+            return Err(format!(
+                "`{name}` starts with a {} message, so it is a whole conversation and not an answer. Read it with \
+                 --prompt-field {name}",
+                answer[0].role
+            ));
+        }
+        messages.extend(answer);
+        Ok(())
     }
 
     pub fn example(&mut self, row: &Row) -> Result<Example, String> {
-        self.note_unused(row)?;
+        self.note_fields(row)?;
         if let (Question::None, Some(name)) = (&self.question, &self.answer) {
+            row.require_no_list(name)?;
             return row.text(name).map(Example::Document);
         }
         let mut conversation = self.conversation(row)?;
-        conversation.messages.extend(
-            self.answer.as_ref().map(|name| row.text(name)).transpose()?.map(|text| Message::new("assistant", text)),
-        );
-        match conversation.messages.iter().position(|message| message.role == "assistant") {
-            None => Err("it has no assistant message, so there is nothing to learn. Add one, or remove the row".into()),
-            Some(0) => {
-                Err("it starts with an assistant message, which answers nothing. Put a user message first".into())
-            }
-            Some(_) => Ok(Example::Chat(conversation)),
+        self.add_answer(row, &mut conversation.messages)?;
+        let answers = || conversation.messages.iter().filter(|message| message.role == "assistant");
+        if answers().next().is_none() {
+            return Err("it has no assistant message, so there is nothing to learn. Add one, or remove the row".into());
         }
+        if conversation.messages[0].role == "assistant" {
+            return Err("it starts with an assistant message, which answers nothing. Put a user message first".into());
+        }
+        if !answers().any(|message| message.is_trained) {
+            return Err("its flags leave no assistant message to train. Change one, or remove the row".into());
+        }
+        Ok(Example::Chat(conversation))
     }
 
     /// The turns before the last answer, which need not be there.
-    pub fn prompt(&self, row: &Row) -> Result<Conversation, String> {
+    pub fn prompt(&mut self, row: &Row) -> Result<Conversation, String> {
         let mut conversation = self.conversation(row)?;
         conversation.messages.pop_if(|last| last.role == "assistant");
         if conversation.messages.is_empty() { Err("it has nothing to answer".into()) } else { Ok(conversation) }
@@ -215,17 +356,20 @@ impl Mapping {
 
     fn described(&self) -> String {
         let answer = quoted(self.answer.as_deref());
-        match &self.question {
-            Question::Turns(name) => format!("`{name}`, with the assistant's turns trained"),
-            Question::Field(name) => format!("`{name}` as the user's turn and {answer} as the answer"),
-            Question::Instruction => {
-                format!("`instruction` and any input as the user's turn, and {answer} as the answer")
+        let question = match &self.question {
+            Question::None => return format!("{answer}, every token trained"),
+            Question::Turns(name) if self.answer.is_some() => {
+                return format!("`{name}` as the earlier turns and {answer} as the answer");
             }
-            Question::Template(template) => {
-                format!("{} as the user's turn and {answer} as the answer", quoted(template.fields()))
+            Question::Turns(name) => return format!("`{name}`, with the assistant's turns trained"),
+            Question::Field(name) => format!("`{name}`"),
+            Question::Detected(name) => {
+                quoted([*name].into_iter().chain(AFTER_PROMPT.into_iter().filter(|key| self.extras.contains(key))))
             }
-            Question::None => format!("{answer}, every token trained"),
-        }
+            Question::Template(template) => quoted(template.fields()),
+        };
+        let history = if self.extras.contains(HISTORY) { "`history` as earlier turns, " } else { "" };
+        format!("{history}{question} as the user's turn and {answer} as the answer")
     }
 }
 

@@ -1,8 +1,15 @@
 //! Training and evaluation data, as tokens.
 
+mod allowance;
+mod builder;
+mod cell;
+mod fields;
 mod files;
 mod folder;
+mod labels;
 mod mapping;
+mod names;
+mod pieces;
 mod plain;
 mod prompts;
 mod reading;
@@ -10,6 +17,7 @@ mod row;
 pub(crate) mod split;
 mod store;
 mod template;
+mod tokens;
 mod turns;
 
 use std::path::Path;
@@ -19,10 +27,10 @@ use tightfit_quant_core::Random;
 use tightfit_transformer::{Batch, NO_TARGET};
 
 use crate::Error;
+pub use fields::Fields;
 pub use folder::DataFiles;
-pub use mapping::Fields;
 pub use prompts::Prompt;
-pub use reading::{DataReport, Reading};
+pub use reading::{BadRow, DataReport, Reading};
 use store::Store;
 
 /// Token ids are far below this bit.
@@ -48,7 +56,7 @@ struct Entry {
     /// The tokens that go through the model: those before the last target.
     inputs: u32,
     targets: u32,
-    /// Which of its file's rows it is, from 1.
+    /// Which of its files' rows it is, from 1.
     number: u32,
 }
 
@@ -83,6 +91,9 @@ impl Dataset {
 
     /// Adds a row of token ids, each with whether it is a target. The first never is, as nothing predicts it.
     /// A row with no target is left out, and `false` returned.
+    ///
+    /// # Errors
+    /// If the temporary file cannot be written.
     pub fn push_row(&mut self, row: impl IntoIterator<Item = (u32, bool)>) -> Result<bool, Error> {
         self.push_numbered(self.rows() + 1, row)
     }
@@ -143,6 +154,9 @@ impl Dataset {
 
     /// A row's token ids, each with whether it is a target.
     ///
+    /// # Errors
+    /// If the temporary file cannot be read.
+    ///
     /// # Panics
     /// If there is no such row.
     pub fn row(&self, index: usize) -> Result<Vec<(u32, bool)>, Error> {
@@ -161,6 +175,9 @@ impl Dataset {
     }
 
     /// Whole rows, spread evenly over the data, that come to about `tokens`. At least one.
+    ///
+    /// # Errors
+    /// If a temporary file cannot be read or written.
     pub fn sample(&self, tokens: usize) -> Result<Self, Error> {
         let count = (self.rows() as f64 * tokens as f64 / self.tokens() as f64).round() as usize;
         let count = count.max(1).min(self.rows());

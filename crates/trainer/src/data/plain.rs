@@ -1,64 +1,53 @@
 //! A text file as consecutive windows of tokens.
 
-use std::fs::File;
 use std::path::Path;
 
-use super::files::failure;
-use super::files::lines::{Lines, decoded};
-use super::reading::Builder;
-use crate::text::Marked;
+use super::builder::Builder;
+use super::files::lines::Lines;
+use super::files::{Request, failure, open_text};
+use super::pieces::{self, Cut};
 use crate::{Error, Place, Tokenizer};
 
 /// Text that is tokenized at once.
 const PIECE_BYTES: usize = 16 << 10;
 
-/// Where the first word to end after a piece's length has its last character, and where it ends. No token crosses that.
-fn word_end(text: &str) -> Option<(usize, usize)> {
-    let start = text.ceil_char_boundary(PIECE_BYTES);
-    let rest = &text[start..];
-    let mut pairs = rest.char_indices().zip(rest.chars().skip(1));
-    // A text with no words at all is cut anywhere, so that it is never tokenized whole.
-    let ends = |((at, last), next): &((usize, char), char)| {
-        last.is_alphanumeric() && matches!(next, ' ' | '\n' | '。' | '，') || *at > PIECE_BYTES
-    };
-    let ((at, last), _) = pairs.find(ends)?;
-    Some((start + at, start + at + last.len_utf8()))
-}
-
-pub(super) fn read(path: &Path, tokenizer: &Tokenizer, builder: &mut Builder<'_>) -> Result<(), Error> {
-    builder.report.mapping = "plain text, every token trained".into();
-    let (reader, is_windows_1252) = File::open(path).and_then(decoded).map_err(failure(path))?;
-    let (mut lines, mut place, seq_len) = (Lines::new(reader), Place::Line(1), builder.reading.seq_len);
-    builder.report.is_windows_1252 = is_windows_1252;
-    // Each piece starts with the last character of the one before, as some tokenizers treat a text's start specially.
-    let (mut text, mut context, mut window) = (String::new(), 0, Vec::<Marked>::new());
+pub(super) fn read(
+    path: &Path,
+    tokenizer: &Tokenizer,
+    request: &Request,
+    seq_len: usize,
+    builder: &mut Builder<'_>,
+) -> Result<(), Error> {
+    let mut lines = Lines::new(open_text(path, request).map_err(failure(path))?, request);
+    let mut place = Place::Line(1);
+    let mut text = String::new();
+    let mut repeated = 0;
+    let mut ids = Vec::new();
     while builder.rows_wanted() > 0 {
-        let cut = word_end(&text);
+        let cut = Cut::after(&text, PIECE_BYTES);
         if cut.is_none()
-            && let Some(line) = lines.next().map_err(failure(path))?
+            && let Some((line, part)) = lines.next_part().map_err(failure(path))?
         {
-            place = Place::Line(line.number);
-            match line.text {
-                Ok(line) => {
-                    builder.note_special_token(place, tokenizer.special_token_in(&line));
-                    text.push_str(&line);
-                }
-                Err(problem) => builder.skip(place, problem.into())?,
+            place = line;
+            match part {
+                Ok(part) => text.push_str(&part),
+                Err(problem) => builder.skip(place, problem)?,
             }
             continue;
         }
-        let (kept, end) = cut.unwrap_or((text.len(), text.len()));
-        let tokens =
-            tokenizer.encode(&text[..end]).map_err(|problem| Error::Row { path: path.into(), place, problem })?;
-        window.extend(tokens.into_iter().filter(|&(_, end)| end > context).map(|(id, _)| (id, true)));
-        text.drain(..kept);
-        context = end - kept;
-        while builder.rows_wanted() > 0 && window.len() >= if cut.is_some() { seq_len } else { 2 } {
-            let len = window.len().min(seq_len);
-            builder.dataset.push_row(window.drain(..len))?;
-            *builder.report.lengths.entry(len).or_default() += 1;
+        let is_last = cut.is_none();
+        let Cut { last, end } = cut.unwrap_or(Cut::at_end_of(&text));
+        let piece = pieces::encode(tokenizer, &text[..end], repeated);
+        ids.extend(piece.map_err(|problem| Error::Row { path: path.into(), place, problem })?);
+        text.drain(..last);
+        repeated = end - last;
+
+        // The last window may be short, but needs a token to predict.
+        let shortest = if is_last { 2 } else { seq_len };
+        while builder.rows_wanted() > 0 && ids.len() >= shortest {
+            builder.add_window(ids.drain(..ids.len().min(seq_len)).map(|id| (id, true)).collect())?;
         }
-        if cut.is_none() {
+        if is_last {
             break;
         }
     }

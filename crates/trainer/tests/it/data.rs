@@ -2,7 +2,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tightfit_testkit::{assert_error, copy_fixture, edit_json, fixture};
-use tightfit_trainer::{DataReport, Dataset, Error, Place, Reading, Tokenizer};
+use tightfit_trainer::{DataReport, Dataset, Error, Reading, Tokenizer};
 
 /// A copy of the tiny model, and data files beside it.
 pub struct Folder(tempfile::TempDir);
@@ -112,12 +112,6 @@ fn a_long_text_is_shortened_and_its_label_is_not() {
 }
 
 #[test]
-fn special_tokens_in_the_text_are_reported() {
-    let report = Folder::new().read("data.csv", "text,label\n<|a|>,b\nx<|end|>,b\n<|start|>,b", 512).unwrap().1;
-    assert_eq!((report.special_token_rows, report.first_special_token), (2, Some((Place::Line(3), "<|end|>".into()))));
-}
-
-#[test]
 fn a_malformed_row_is_named_by_file_line_and_cause() {
     let (folder, good) = (Folder::new(), r#"{"question": "a", "answer": "b"}"#);
     let cases = [
@@ -173,5 +167,213 @@ fn a_long_text_file_is_tokenized_as_if_at_once() {
             (0..data.rows()).map(|row| data.row(row).unwrap().into_iter().map(|(id, _)| id).collect()).collect();
         assert!(rows.iter().eq(expected.get_ids().chunks(1000)));
         assert_eq!(data.target_tokens(), expected.len() - data.rows());
+    }
+}
+
+/// A row in the tiny model's format, with `[` and `]` around what is trained.
+fn chat(turns: &[(&str, &str)]) -> String {
+    let turn = |(role, text): &(&str, &str)| match text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) {
+        Some(trained) => format!("<|start|>{role}\n[{trained}<|end|>\n]"),
+        None => format!("<|start|>{role}\n{text}<|end|>\n"),
+    };
+    turns.iter().map(turn).collect()
+}
+
+fn turns(texts: &[&str]) -> Value {
+    let roles = ["user", "assistant"].into_iter().cycle();
+    roles.zip(texts).map(|(role, text)| json!({"role": role, "content": text})).collect()
+}
+
+#[test]
+fn history_is_earlier_turns_and_is_trained() {
+    let folder = Folder::new();
+    let expected =
+        chat(&[("system", "s"), ("user", "q1"), ("assistant", "[a1]"), ("user", "q2"), ("assistant", "[a2]")]);
+    for history in [json!([["q1", "a1"]]), json!(r#"[["q1", "a1"]]"#), turns(&["q1", "a1"])] {
+        assert_eq!(
+            folder.shown(json!({"instruction": "q2", "output": "a2", "system": "s", "history": history})),
+            expected
+        );
+    }
+    let row = json!({"question": "q", "answer": "a", "history": "Asthma since 2019."});
+    assert!(folder.read("a.jsonl", row.to_string(), 512).unwrap().1.mapping.ends_with("not used: `history`"));
+    let row = json!({"question": "q", "answer": "a", "history": [["q1"]]});
+    assert_error(folder.read("a.jsonl", row.to_string(), 512), &["item 1 of `history`", "pair"]);
+}
+
+#[test]
+fn context_and_input_join_a_detected_prompt_but_not_a_named_one() {
+    let folder = Folder::new();
+    let rows = [
+        json!({"context": "c", "question": "q", "answer": "a"}),
+        json!({"prompt": "q", "input": "c", "output": "a"}),
+        json!({"instruction": "", "input": "q", "context": "c", "output": "a"}),
+    ];
+    for row in &rows {
+        assert_eq!(folder.shown(row.clone()), chat(&[("user", "q\n\nc"), ("assistant", "[a]")]));
+    }
+    let mut reading = Reading::new(512);
+    reading.fields.prompt_field = Some("question".into());
+    assert_eq!(folder.shown_with(rows[0].clone(), &reading), chat(&[("user", "q"), ("assistant", "[a]")]));
+    let empty = json!({"instruction": "", "input": " ", "output": "a"});
+    assert_error(folder.read("a.jsonl", empty.to_string(), 512), &["`instruction` is empty"]);
+}
+
+#[test]
+fn a_turn_that_is_flagged_or_in_the_prompt_is_not_trained() {
+    let folder = Folder::new();
+    let expected = chat(&[("user", "q1"), ("assistant", "a1"), ("user", "q2"), ("assistant", "[a2]")]);
+    let flagged = |turn: usize, key: &str, value: Value| {
+        let mut messages = turns(&["q1", "a1", "q2", "a2"]);
+        messages[turn][key] = value;
+        json!({"messages": messages})
+    };
+    for (key, value) in
+        [("weight", json!(0)), ("train", json!(false)), ("training", json!(false)), ("masked", json!(true))]
+    {
+        assert_eq!(folder.shown(flagged(1, key, value)), expected, "{key}");
+    }
+    for completion in [json!([{"role": "assistant", "content": "a2"}]), json!("a2")] {
+        assert_eq!(folder.shown(json!({"prompt": turns(&["q1", "a1", "q2"]), "completion": completion})), expected);
+    }
+
+    let read = |row: Value| folder.read("a.jsonl", row.to_string(), 512);
+    assert_error(read(flagged(1, "weight", json!(0.5))), &["message 2", "`weight` is `0.5`"]);
+    assert_error(read(flagged(1, "train_detail", json!([{"begin_offset": 0}]))), &["`train_detail`"]);
+    let untrained =
+        json!({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "weight": 0}]});
+    assert_error(read(untrained), &["no assistant message to train"]);
+    assert_eq!(read(flagged(1, "weight", json!(1))).unwrap().1.warnings, [""; 0]);
+    assert_eq!(
+        read(flagged(1, "wieght", json!(0))).unwrap().1.warnings,
+        ["unknown keys on turns are left out: `wieght`"]
+    );
+    assert!(read(flagged(0, "train", json!(true))).unwrap().1.warnings[0].contains("not the assistant's"));
+}
+
+pub const WITH_CALLS: &str = "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}\
+    {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}\
+    {% if add_generation_prompt %}<assistant>{% endif %}";
+
+#[test]
+fn tool_calls_keep_their_nulls_in_either_spelling() {
+    let folder = Folder::with_template(WITH_CALLS);
+    let call = json!({"name": "weather", "arguments": {"day": null}});
+    let tools = json!([{"name": "weather", "default": null}]);
+    let sharegpt = json!({"tools": tools.to_string(), "conversations": [
+        {"from": "human", "value": "Rain?"},
+        {"from": "function_call", "value": call.to_string()},
+        {"from": "observation", "value": "wet"},
+        {"from": "gpt", "value": "Yes."},
+    ]});
+    let openai = json!({"tools": tools, "messages": [
+        {"role": "user", "content": "Rain?"},
+        {"role": "assistant", "content": null, "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": "wet"},
+        {"role": "assistant", "content": "Yes."},
+    ]});
+    let expected = r#"[{"name": "weather", "default": null}]<user>Rain?<|end|><assistant>[{"name": "weather", "arguments": {"day": null}}<|end|>]<tool>wet<|end|><assistant>[Yes.<|end|>]"#;
+    assert_eq!(folder.shown(sharegpt), expected);
+    assert_eq!(folder.shown(openai.clone()), expected);
+    let rounded = openai.to_string().replace(r#""day":null"#, r#""day":15511210043330985984000000"#);
+    assert_error(folder.read("a.jsonl", rounded, 512), &["15511210043330985984000000", "in quotes"]);
+}
+
+#[test]
+fn json_values_are_trained_as_they_were_written() {
+    let folder = Folder::new();
+    let cases = [
+        ("1.10", "1.10"),
+        ("15511210043330985984000000", "15511210043330985984000000"),
+        ("1e-05", "1e-05"),
+        (
+            "{\n \"item\":\"caf\\u00e9, a:b\",\n \"count\":2.50, \"note\":null}",
+            r#"{"item": "café, a:b", "count": 2.50, "note": null}"#,
+        ),
+        (r#"[{"kind":"pear"},1]"#, r#"[{"kind": "pear"}, 1]"#),
+    ];
+    for (written, text) in cases {
+        let data = folder.read("a.json", format!(r#"[{{"question": "q", "answer": {written}}}]"#), 512).unwrap().0;
+        assert_eq!(data.fingerprint(), folder.rows(json!({"question": "q", "answer": text})).fingerprint(), "{text}");
+    }
+}
+
+#[test]
+fn rows_that_are_no_examples_are_told_apart() {
+    let cases = [
+        (
+            "a.jsonl",
+            r#"{"message_id": "m1", "parent_id": null, "text": "Hi", "role": "prompter"}"#,
+            "one turn of a message tree",
+        ),
+        ("a.json", r#"[{"role": "user", "content": "Hi"}]"#, "one turn of a conversation"),
+        ("a.csv", ",messages\n0,\"[{'role': 'user', 'content': 'Hi'}]\"", "Python's spelling"),
+        ("a.csv", "prompt,completion\n\"[{'role': 'user', 'content': 'Hi'}]\",a", "Python's spelling"),
+    ];
+    for (name, text, cause) in cases {
+        assert_error(Folder::new().read(name, text, 512), &[cause]);
+    }
+}
+
+#[test]
+fn a_label_in_two_spellings_is_a_warning() {
+    let warnings =
+        |label| Folder::new().read("a.csv", format!("text,label\na,bién\nb,{label}"), 512).unwrap().1.warnings;
+    for label in ["Bién", "bién.", "bie\u{301}n"] {
+        assert!(warnings(label)[0].contains("in line 3 is spelled `bién`"), "{label}");
+    }
+    assert!(warnings("bién").is_empty() && warnings("mal").is_empty());
+}
+
+fn whole() -> Reading {
+    let mut reading = Reading::new(512);
+    reading.keeps_rows_whole = true;
+    reading
+}
+
+fn long_answer(words: usize) -> String {
+    json!({"question": "q", "answer": vec!["pear"; words].join(" ")}).to_string() + "\n"
+}
+
+#[test]
+fn whole_rows_have_their_true_lengths_and_must_be_within_the_context() {
+    let folder = Folder::new();
+    let rows = long_answer(1) + &long_answer(1000) + &long_answer(14_000);
+    let rendered = chat(&[("user", "q"), ("assistant", &vec!["pear"; 14_000].join(" "))]);
+    let longest = folder.reference().encode(rendered, false).unwrap().len();
+    let mut reading = whole();
+    let (data, report) = folder.read_with("a.jsonl", &rows, &reading).unwrap();
+    assert_eq!((data.rows(), data.longest_row(), report.truncated_rows), (3, longest, 0));
+    assert_eq!(report.lengths.keys().next_back(), Some(&longest));
+
+    reading.context = Some(600);
+    reading.spare_bytes = Some(3 << 20);
+    assert_error(folder.read_with("a.jsonl", &rows, &reading), &["line 2", "--seq-len 600 fits", "cut 2 of 3 rows"]);
+    reading.allows_overlong_rows = true;
+    let report = folder.read_with("a.jsonl", &rows, &reading).unwrap().1;
+    assert_eq!((report.overlong_rows, report.measured_lengths), (2, vec![longest]));
+    reading.skip_bad_rows = true;
+    let (data, report) = folder.read_with("a.jsonl", &rows, &reading).unwrap();
+    assert_eq!((data.rows(), report.skipped_rows, report.lengths.len()), (1, 2, 1));
+}
+
+#[test]
+fn a_large_row_is_cut_to_the_same_tokens_in_little_memory_or_refused() {
+    let folder = Folder::new();
+    let rows = [
+        long_answer(4000),
+        json!({"text": "pear ".repeat(4000), "label": "good"}).to_string(),
+        json!({"text": "pear ".repeat(4000)}).to_string(),
+        json!({"messages": turns(&["A pear?"; 400])}).to_string(),
+    ];
+    for row in rows {
+        let mut reading = Reading::new(64);
+        let expected = folder.read_with("a.jsonl", &row, &reading).unwrap().0.fingerprint();
+        reading.spare_bytes = Some(1 << 20);
+        let (data, report) = folder.read_with("a.jsonl", &row, &reading).unwrap();
+        assert_eq!((data.fingerprint(), report.truncated_rows), (expected, 1));
+        reading.keeps_rows_whole = true;
+        let error = folder.read_with("a.jsonl", &row, &reading).unwrap_err();
+        assert!(error.missing_bytes().is_some() && error.to_string().contains("--seq-len"), "{error}");
     }
 }

@@ -1,11 +1,14 @@
 //! Data files as people save them.
 
+use std::io::Write;
+use std::path::PathBuf;
+
 use proptest::prelude::*;
 use serde_json::json;
 use tightfit_testkit::{assert_error, fixture};
-use tightfit_trainer::{Dataset, Place, Reading, Tokenizer};
+use tightfit_trainer::{DataFiles, DataReport, Dataset, Error, Place, Prompt, Reading, Tokenizer};
 
-use crate::data::{Folder, chats};
+use crate::data::{Folder, WITH_CALLS, chats};
 
 const CLEAN: &str = r#"{"text": "Café, \"fine\"", "label": "good"}
 {"text": "Two\nlines; 5 €", "label": "bad"}"#;
@@ -15,11 +18,36 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(bytes).collect()
 }
 
+fn gzipped(text: &str) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn table(name: &str) -> Vec<u8> {
+    std::fs::read(fixture(&format!("tables/{name}"))).unwrap()
+}
+
+/// The rows that `generate` is given, as JSON.
+fn prompts(name: &str, bytes: impl AsRef<[u8]>, reading: &Reading) -> Result<Vec<String>, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(name);
+    std::fs::write(&path, bytes).unwrap();
+    let prompts = Prompt::read_all(&[path], &Tokenizer::load(&fixture("llama"), 300)?, true, reading)?;
+    Ok(prompts.into_iter().map(|prompt| prompt.row).collect())
+}
+
+fn within(spare_bytes: usize) -> Reading {
+    let mut reading = Reading::new(512);
+    reading.spare_bytes = Some(spare_bytes);
+    reading
+}
+
 #[test]
 fn every_way_of_saving_rows_gives_the_same_tokens() {
     let (folder, array) = (Folder::new(), format!("[{}]", CLEAN.replace("}\n", "},")));
     let pretty = format!("{:#}", serde_json::from_str::<serde_json::Value>(&array).unwrap());
-    let files: [(&str, Vec<u8>); 16] = [
+    let files: [(&str, Vec<u8>); 20] = [
         ("a.jsonl", format!("\u{FEFF}\r\n{}\r\n \r\n", CLEAN.replace('\n', "\r\n")).into()),
         ("a.jsonl", utf16(&format!("\u{FEFF}{CLEAN}"), u16::to_be_bytes)),
         ("a.json", CLEAN.into()),
@@ -30,8 +58,12 @@ fn every_way_of_saving_rows_gives_the_same_tokens() {
         ("no-extension", CSV.into()),
         ("a.csv", CSV.replace('\n', "\r\n").into()),
         ("a.CSV", CSV.replace('\n', "\r").into()),
-        ("a.csv", utf16(CSV, u16::to_le_bytes)),
-        ("a.csv", encoding_rs::WINDOWS_1252.encode(CSV).0.into()),
+        ("a.csv", utf16(&format!("\u{FEFF}{CSV}"), u16::to_le_bytes)),
+        ("a.csv", format!("```csv\n{CSV}```\n").into()),
+        ("a.csv.gz", gzipped(CSV)),
+        ("a.jsonl.GZ", CLEAN.split_inclusive('\n').flat_map(gzipped).collect()),
+        ("a.xlsx", table("labels.xlsx")),
+        ("a.ods", table("labels.ods")),
         ("a.csv", "sep=;\nTickets, May;\n;\n Text ;LABEL;\nCafé, \"fine\";good;\n;;\n\"Two\nlines; 5 €\";bad".into()),
         ("a.csv", ",label, text\n0,good, \"Café, \"\"fine\"\"\"\n,label, text\n1,bad, \"Two\nlines; 5 €\"\n".into()),
         ("a.tsv", "text\tlabel\nCafé, \"fine\"\tgood\n\"Two\nlines; 5 €\"\tbad\n".into()),
@@ -74,7 +106,7 @@ fn a_bad_row_is_named_or_skipped_and_takes_no_other_with_it() {
     for (name, bytes, line, cause) in cases {
         assert_error(folder.read(name, bytes, 512), &[&format!("{name}, line {line}"), cause, "--skip-bad-rows"]);
         let (data, report) = folder.read_with(name, bytes, &skipping).unwrap();
-        assert_eq!((data.rows(), report.skipped_rows, report.first_skipped.unwrap().0), (2, 1, Place::Line(line)));
+        assert_eq!((data.rows(), report.skipped_rows, report.first_skipped.unwrap().place), (2, 1, Place::Line(line)));
     }
     assert_error(
         folder.read_with("a.json", "[{\"text\": \"a\"},\n{", &skipping),
@@ -90,8 +122,218 @@ fn what_is_past_a_limit_is_refused() {
     let (folder, long) = (Folder::new(), "a".repeat(17 << 20));
     assert_error(folder.read("a.jsonl", &long, 512), &["line 1", "16 MiB"]);
     assert_error(folder.read("a.json", format!("[\"{long}\"]"), 512), &["line 1", "16 MiB"]);
-    assert_error(folder.read("a.jsonl", format!("{{\"text\": {}", "[".repeat(200)), 512), &["recursion limit"]);
+    let nested = format!(r#"{{"question": "q", "answer": "a", "tools": {}{}}}"#, "[".repeat(200), "]".repeat(200));
+    assert_error(folder.read("a.jsonl", nested, 512), &["recursion limit"]);
     assert_error(folder.read("a.csv", format!("text\na{}", ",".repeat(70_000)), 512), &["line 2", "65536 cells"]);
+}
+
+#[test]
+fn text_is_utf_8_unless_a_mark_or_the_option_says_otherwise() {
+    let folder = Folder::new();
+    let cases = [("gbk", "一个梨"), ("shift_jis", "なし"), ("windows-1251", "Груша"), ("windows-1252", "Poiré €")];
+    for (name, word) in cases {
+        let encoding = encoding_rs::Encoding::for_label(name.as_bytes()).unwrap();
+        let mut reading = Reading::new(512);
+        reading.encoding = Some(name.into());
+        let files = [
+            ("a.csv", format!("text\n{word}\n")),
+            ("a.csv", format!("\ntext,id,{word}\n")),
+            ("a.jsonl", format!("\n{}", json!({"text": word}))),
+            ("a.json", format!("[\n{}]", json!({"text": word}))),
+            ("a.txt", format!("A pear\n{word}\n")),
+        ];
+        for (file, text) in files {
+            let bytes = encoding.encode(&text).0;
+            assert_error(folder.read(file, &bytes, 512), &["line 2", "not UTF-8", "--encoding"]);
+            let tokens = |read: Result<(Dataset, DataReport), Error>| read.map(|(data, _)| data.fingerprint()).ok();
+            let expected = tokens(folder.read(file, &text, 512));
+            assert_eq!(expected.is_some(), !text.contains(",id,"));
+            assert_eq!(tokens(folder.read_with(file, &bytes, &reading)), expected, "{name}: {text}");
+            assert_eq!(tokens(folder.read_with(file, format!("\u{FEFF}{text}"), &reading)), expected);
+        }
+        let bytes = encoding.encode(&format!("text\n{word}")).0.into_owned();
+        assert_error(prompts("a.csv", &bytes, &Reading::new(512)), &["line 2", "--encoding"]);
+        assert_eq!(prompts("a.csv", &bytes, &reading).unwrap(), [json!({"text": word}).to_string()]);
+    }
+
+    let mut reading = Reading::new(512);
+    assert_error(folder.read("a.csv", utf16(CSV, u16::to_le_bytes), 512), &["line 1", "--encoding utf-16le"]);
+    reading.encoding = Some("shift_jis".into());
+    assert_error(folder.read_with("a.csv", b"text\na\x81\n", &reading), &["line 2", "not Shift_JIS"]);
+    reading.encoding = Some("klingon".into());
+    assert_error(folder.read_with("a.csv", CSV, &reading), &["--encoding is \"klingon\"", "gbk"]);
+}
+
+#[test]
+fn quotes_in_unquoted_tsv_merge_no_rows() {
+    let read = |text: &str| prompts("a.tsv", format!("text\tlabel\n{text}"), &Reading::new(512));
+    let rows = |rows: &[(&str, &str)]| -> Vec<_> {
+        rows.iter().map(|(text, label)| json!({"text": text, "label": label}).to_string()).collect()
+    };
+    let unquoted = rows(&[("\"Great", "pos"), ("Fine", "pos"), ("Only 5\"", "neg")]);
+    assert_eq!(read("\"Great\tpos\nFine\tpos\nOnly 5\"\tneg\n").unwrap(), unquoted);
+    assert_eq!(read("\"Great\t5\"\n").unwrap(), rows(&[("\"Great", "5\"")]));
+    assert_eq!(read("Make\t\"all:\n\tcc\"\n").unwrap(), rows(&[("Make", "all:\n\tcc")]));
+    assert_error(read("\"Great\tpos\nFine\nOnly 5\"\tneg\n"), &["line 2", "ends in line 4"]);
+}
+
+#[test]
+fn an_empty_cell_too_many_is_only_accepted_where_no_cell_was_split() {
+    let folder = Folder::new();
+    let split = [
+        ("text,label,notes\nSlow, but works,neg,\n", 2),
+        ("text,label,notes\nFine,pos,\n1,000 pears,neg,\n", 3),
+        ("text,label,notes\n1,000 pears,neg,\nFine,pos,\n", 2),
+        ("text,label\nFine,pos\nSlow, but works,\n", 3),
+    ];
+    for (text, line) in split {
+        assert_error(folder.read("a.csv", text, 512), &[&format!("line {line}"), "cells, and the header"]);
+    }
+    let expected = folder.read("a.csv", "text,label\na,pos\nb,neg", 512).unwrap().0.fingerprint();
+    for text in ["text,label,notes\na,pos,,\nb,neg,x,\n", "text,label\na,pos\nb,neg,\n"] {
+        assert_eq!(folder.read("a.csv", text, 512).unwrap().0.fingerprint(), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_row_of_data_is_not_taken_for_the_header() {
+    let mut reading = Reading::new(512);
+    let files = [
+        "message,category\nHello,greeting\nWhy?,question\nBye,greeting\n",
+        "message,category\nHello,greeting\n\nWhy?,question\nBye,greeting\n",
+        ",message,category\n0,Why?,question\n1,Bye,greeting\n",
+        "message\nquestion\nBye\n",
+    ];
+    for text in files {
+        assert_error(prompts("a.csv", text, &reading), &["`message`", "--prompt-field"]);
+    }
+    assert_eq!(prompts("a.csv", "Exported by,us\n\ntext,notes,by\nHi,,", &reading).unwrap().len(), 1);
+    reading.fields.prompt_field = Some("message".into());
+    assert_eq!(prompts("a.csv", files[0], &reading).unwrap().len(), 3);
+}
+
+#[test]
+fn values_in_tables_stay_as_they_were_written() {
+    let parquet = concat!(
+        r#"{"question":"Café?","single":0.1,"half":0.1,"double":2.0,"price":1.10,"whole":15511210043330985984000000,"#,
+        r#""day":"2024-03-15","nanoseconds":"2024-03-15 10:30:00","utc":"2024-03-15 10:30:00+00:00","#,
+        r#""clock":"10:30:00","nested":{"scores":[0.1],"at":"2024-03-15 10:30:00"},"image":"iVBORw=="}"#
+    );
+    let xlsx = concat!(
+        r#"{"question":"Café?","whole":4,"sum":0.3,"price":1.10,"share":"7%","code":"007","day":"2024-03-15","#,
+        r##""moment":"2024-03-15 10:30:00","clock":"10:30:00","lookup":"#N/A"}"##
+    );
+    let folder = Folder::new();
+    let mut reading = within(8 << 20);
+    for (name, row, unusable) in [("values.parquet", parquet, "image"), ("values.xlsx", xlsx, "lookup")] {
+        assert_eq!(prompts(name, table(name), &reading).unwrap(), [row]);
+        reading.fields.response_field = Some("price".into());
+        let expected = folder.rows(json!({"question": "Café?", "answer": "1.10"})).fingerprint();
+        assert_eq!(folder.read_with(name, table(name), &reading).unwrap().0.fingerprint(), expected);
+        reading.fields.response_field = Some(unusable.into());
+        assert_error(folder.read_with(name, table(name), &reading), &[&format!("`{unusable}`")]);
+    }
+    assert_error(folder.read("a.xlsx", table("two-sheets.xlsx"), 512), &["`train`, `test`"]);
+    assert_error(folder.read("a.xlsx", &table("labels.xlsx")[..900], 512), &["a.xlsx", "spreadsheet"]);
+    assert_error(folder.read("a.csv.gz", &gzipped(CSV)[..30], 512), &["a.csv.gz", "cut off"]);
+}
+
+#[test]
+fn parquets_padding_is_no_part_of_a_tool_call() {
+    let folder = Folder::with_template(WITH_CALLS);
+    let row = |arguments| {
+        let call = json!({"type": "function", "function": {"name": "weather", "arguments": arguments}});
+        json!({"messages": [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": [call]}]})
+    };
+    let expected = folder.rows(format!("{}\n{}", row(json!({"city": "Bergen"})), row(json!({"days": 2}))));
+    assert_eq!(folder.read("a.parquet", table("calls.parquet"), 512).unwrap().0.fingerprint(), expected.fingerprint());
+}
+
+#[test]
+fn what_unpacks_beyond_the_spare_memory_is_refused_unless_it_is_unused() {
+    let folder = Folder::new();
+    let mut reading = within(8 << 20);
+    reading.max_rows = Some(3);
+    let report = folder.read_with("a.parquet", table("wide.parquet"), &reading).unwrap().1;
+    assert!(report.mapping.ends_with("not used: `page`"));
+    let errors = [
+        prompts("a.parquet", table("wide.parquet"), &reading).unwrap_err(),
+        folder.read_with("a.xlsx", table("long-strings.xlsx"), &reading).unwrap_err(),
+        folder.read_with("a.ods", table("repeated.ods"), &reading).unwrap_err(),
+    ];
+    for error in errors {
+        assert!(error.missing_bytes().is_some_and(|bytes| bytes > 40 << 20), "{error}");
+    }
+    let many = format!("text\n{}", format!("{}\n", "a".repeat(100)).repeat(1000));
+    assert_error(prompts("a.csv", many, &within(100_000)), &["memory"]);
+}
+
+#[test]
+fn a_row_that_is_too_large_is_skipped_whole() {
+    let folder = Folder::new();
+    let mut reading = within(400_000);
+    let line = "a ".repeat(60_000);
+    let lines = "inner\n\"\"line\"\"\n".repeat(8000);
+    let files = [
+        ("a.jsonl", format!("{}\n{}\n{}", json!({"text": "x"}), json!({"text": line}), json!({"text": "y"}))),
+        ("a.json", json!([{"text": "x"}, {"text": lines}, {"text": "y"}]).to_string().replacen(',', ",\n", 1)),
+        ("a.csv", format!("text,id\n\"{lines}\",1\nx,2\ny,3")),
+        ("a.csv", format!("text,id\n\"{line}\ninner\",1\nx,2\ny,3")),
+        ("a.csv", format!("text,id\n\"inner\n{line}\ninner\",1\nx,2\ny,3")),
+    ];
+    let expected = folder.read("a.csv", "text\nx\ny", 512).unwrap().0.fingerprint();
+    for (name, text) in files {
+        reading.skip_bad_rows = false;
+        assert!(folder.read_with(name, &text, &reading).unwrap_err().missing_bytes().is_some());
+        reading.skip_bad_rows = true;
+        let (data, report) = folder.read_with(name, &text, &reading).unwrap();
+        assert_eq!((data.fingerprint(), report.skipped_rows), (expected, 1), "{text:.40}");
+    }
+    reading.spare_bytes = None;
+    let (data, _) = folder.read_with("a.csv", format!("text\nx\n{}\ny", "a".repeat(17 << 20)), &reading).unwrap();
+    assert_eq!(data.fingerprint(), expected);
+}
+
+#[test]
+fn a_folders_files_go_to_the_splits_that_their_names_say() {
+    let find = |names: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        for path in names.split_whitespace().map(|name| folder.path().join(name)) {
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, "").unwrap();
+        }
+        let files = DataFiles::find(&[folder.path().into()])?;
+        let name = |path: &PathBuf| path.strip_prefix(folder.path()).unwrap().to_string_lossy().replace('\\', "/");
+        let names = |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(name)).join(" ");
+        Ok::<_, Error>([names(&files.training), names(&files.evaluation), names(files.to_evaluate())])
+    };
+    let usual = find("test.jsonl train.jsonl valid.jsonl README.md notes.txt .train.jsonl");
+    assert_eq!(usual.unwrap(), ["train.jsonl", "valid.jsonl", "valid.jsonl"]);
+    let shards = "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet";
+    let test = "data/test-00000-of-00001.parquet";
+    assert_eq!(find(&format!("{test} {shards} dataset_infos.json")).unwrap(), [shards, "", test]);
+    assert_eq!(find("b.csv latest.jsonl.gz test/a.csv").unwrap(), ["b.csv latest.jsonl.gz", "", "test/a.csv"]);
+    assert_error(find("train.csv more.csv"), &["more.csv for no split"]);
+    assert_error(find("train.csv train.jsonl"), &["may have the same rows"]);
+    assert_error(find("main/train.parquet socratic/train.parquet"), &["may have the same rows"]);
+    assert_error(find("README.md"), &["no data file"]);
+}
+
+#[test]
+fn several_files_are_read_as_one_each_in_its_own_shape() {
+    let folder = Folder::new();
+    let tokenizer = Tokenizer::load(folder.path(), 300).unwrap();
+    let read = |files: &[(&str, &str)]| {
+        files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+        let paths: Vec<_> = files.iter().map(|(name, _)| folder.path().join(name)).collect();
+        Dataset::read_all(&paths, &tokenizer, &Reading::new(512))
+    };
+    let first = ("a.csv", "question,answer\nq1,a1");
+    let data = read(&[first, ("b.jsonl", r#"{"prompt": "q2", "completion": "a2"}"#)]).unwrap().0;
+    assert_eq!(data.fingerprint(), read(&[("c.csv", "question,answer\nq1,a1\nq2,a2")]).unwrap().0.fingerprint());
+    assert_error(read(&[first, ("b.csv", "question,answer\nq2,")]), &["b.csv, line 2"]);
+    assert_error(read(&[first, ("b.txt", "A pear.")]), &["b.txt", "plain text"]);
+    assert_error(read(&[]), &["training split"]);
 }
 
 #[test]

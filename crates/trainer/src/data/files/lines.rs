@@ -1,97 +1,103 @@
-//! A text file as UTF-8, and its numbered lines.
+//! A text's numbered lines.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead};
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use super::Request;
+use super::decoding::text_of;
+use crate::Place;
 
-/// The most bytes in one row.
-pub(crate) const MOST_ROW_BYTES: usize = 16 << 20;
-pub(crate) const TOO_LONG: &str = "it is longer than 16 MiB. Split it";
-
-/// The encoding of a file with no byte-order mark, unless it is UTF-8. A file with any UTF-8 beyond ASCII is that,
-/// so that one damaged row does not garble the others.
-fn encoding_of(file: &mut (impl Read + Seek)) -> io::Result<Option<&'static Encoding>> {
-    const PIECE: u64 = 1 << 16;
-    let (mut bytes, mut is_invalid) = (Vec::new(), false);
-    for start in (0..).step_by(PIECE as usize) {
-        bytes.clear();
-        // Pieces overlap, so that every character is whole in one.
-        file.seek(SeekFrom::Start(start))?;
-        file.by_ref().take(PIECE + 3).read_to_end(&mut bytes)?;
-        match bytes[..] {
-            [1..=255, 0, ..] if start == 0 => return Ok(Some(UTF_16LE)),
-            [0, 1..=255, ..] if start == 0 => return Ok(Some(UTF_16BE)),
-            [] => break,
-            _ if bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii()) => return Ok(None),
-            _ => is_invalid |= !bytes.is_ascii(),
-        }
-    }
-    Ok(is_invalid.then_some(WINDOWS_1252))
-}
-
-/// A file's text, and whether it was taken for Windows-1252. One that cannot seek, such as a pipe, needs a byte-order
-/// mark to be anything but UTF-8.
-pub(crate) fn decoded<'a>(mut file: impl Read + Seek + 'a) -> io::Result<(impl BufRead + 'a, bool)> {
-    let (mut start, mut encoding) = (Vec::new(), None);
-    if file.rewind().is_ok() {
-        file.by_ref().take(3).read_to_end(&mut start)?;
-        encoding = if Encoding::for_bom(&start).is_some() { None } else { encoding_of(&mut file)? };
-        file.rewind()?;
-    }
-    let reader = DecodeReaderBytesBuilder::new().encoding(encoding).utf8_passthru(true).strip_bom(true).build(file);
-    Ok((BufReader::new(reader), encoding == Some(WINDOWS_1252)))
-}
-
-/// A line with its number. It ends in `\n` if it had any line ending, and is an error if it is not text.
+/// A line with its number. It ends in `\n` if it had any line ending, and is an error if it is not text or too long.
 #[derive(Clone, Debug)]
 pub(crate) struct Line {
     pub number: usize,
-    pub text: Result<String, &'static str>,
+    pub text: Result<String, String>,
+    pub is_oversized: bool,
+    /// Whether it opens or closes a table's quoted cell. This is known even of a line that is not held.
+    pub has_odd_quotes: bool,
 }
 
-pub(crate) struct Lines<R> {
+impl Line {
+    /// The memory that it holds.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.text.as_ref().map_or_else(String::len, String::len)
+    }
+}
+
+pub(in crate::data) struct Lines<'a, R> {
     reader: R,
-    number: usize,
+    request: &'a Request,
+    /// Lines that have ended.
+    count: usize,
 }
 
-impl<R: BufRead> Lines<R> {
-    pub fn new(reader: R) -> Self {
-        Self { reader, number: 0 }
+impl<'a, R: BufRead> Lines<'a, R> {
+    pub fn new(reader: R, request: &'a Request) -> Self {
+        Self { reader, request, count: 0 }
+    }
+
+    /// Gives `take` the next bytes of the present line. Returns whether the line goes on.
+    fn advance(&mut self, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
+        let buffer = self.reader.fill_buf()?;
+        let Some(end) = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r')) else {
+            let len = buffer.len();
+            take(buffer);
+            self.reader.consume(len);
+            return Ok(len > 0);
+        };
+        let is_carriage_return = buffer[end] == b'\r';
+        take(&buffer[..end]);
+        take(b"\n");
+        self.reader.consume(end + 1);
+        if is_carriage_return && self.reader.fill_buf()?.first() == Some(&b'\n') {
+            self.reader.consume(1);
+        }
+        self.count += 1;
+        Ok(false)
+    }
+
+    fn text(&self, bytes: Vec<u8>) -> Result<String, String> {
+        let mut text = text_of(bytes, self.request.encoding)?;
+        // Files that were joined have their marks inside.
+        if text.starts_with('\u{FEFF}') {
+            text.remove(0);
+        }
+        Ok(text)
     }
 
     pub fn next(&mut self) -> io::Result<Option<Line>> {
+        let allowance = &self.request.allowance;
+        let most_bytes = allowance.most_row_bytes();
+        let number = self.count + 1;
         let mut bytes = Vec::new();
+        let mut len = 0;
+        let mut quotes = 0;
         loop {
-            let buffer = self.reader.fill_buf()?;
-            let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
-            let (len, ending) = (end.unwrap_or(buffer.len()), end.map(|end| buffer[end]));
-            if bytes.len() + len > MOST_ROW_BYTES {
-                return Err(io::Error::new(
-                    io::ErrorKind::InvalidData,
-                    format!("line {}: {TOO_LONG}", self.number + 1),
-                ));
-            }
-            bytes.extend(&buffer[..len]);
-            self.reader.consume(len + usize::from(ending.is_some()));
-            if ending == Some(b'\r') && self.reader.fill_buf()?.first() == Some(&b'\n') {
-                self.reader.consume(1);
-            }
-            bytes.extend(ending.map(|_| b'\n'));
-            if ending.is_some() || len == 0 {
+            let goes_on = self.advance(|more| {
+                len += more.len();
+                quotes += more.iter().filter(|byte| **byte == b'"').count();
+                if len <= most_bytes {
+                    bytes.extend(more);
+                }
+            })?;
+            if !goes_on || !allowance.wants_rest_of_row(len) {
                 break;
             }
         }
-        if bytes.is_empty() {
+        if len == 0 {
             return Ok(None);
         }
-        self.number += 1;
-        // Files that were joined have their marks inside.
-        let text = match String::from_utf8(bytes) {
-            Ok(text) if text.contains('\0') => Err("it has NUL bytes, so it is not text"),
-            Ok(text) => Ok(text.strip_prefix('\u{FEFF}').map(String::from).unwrap_or(text)),
-            Err(_) => Err("it is not UTF-8, as the rest of the file is. Save the file as UTF-8"),
-        };
-        Ok(Some(Line { number: self.number, text }))
+        let is_oversized = len > most_bytes;
+        let text =
+            if is_oversized { Err(allowance.oversized_row(Place::Line(number), len)?) } else { self.text(bytes) };
+        Ok(Some(Line { number, text, is_oversized, has_odd_quotes: quotes % 2 == 1 }))
+    }
+
+    /// The next line of plain text, or the next part of a long one.
+    pub fn next_part(&mut self) -> io::Result<Option<(Place, Result<String, String>)>> {
+        const PART_BYTES: usize = 32 << 10;
+        let place = Place::Line(self.count + 1);
+        let mut bytes = Vec::new();
+        while self.advance(|more| bytes.extend(more))? && bytes.len() < PART_BYTES {}
+        Ok((!bytes.is_empty()).then(|| (place, self.text(bytes))))
     }
 }

@@ -1,0 +1,135 @@
+//! The memory that reading may take. Whatever is large asks here before it is allocated.
+
+use std::cell::Cell;
+use std::io;
+
+use tightfit_store::Error as FileError;
+
+use crate::{Error, Place};
+
+/// The most bytes in one row, whatever the memory.
+pub(super) const MOST_ROW_BYTES: usize = 16 << 20;
+/// A row's bytes are held as a line, as fields, as turns and as messages.
+pub(super) const ROW_COPIES: usize = 4;
+
+/// What is missing for a step of reading.
+#[derive(Debug, thiserror::Error)]
+#[error("{problem}. {remedy}")]
+pub(super) struct Shortage {
+    problem: String,
+    remedy: &'static str,
+    missing_bytes: usize,
+}
+
+impl Shortage {
+    pub fn at(self, place: Place) -> Self {
+        Self { problem: format!("{place}: {}", self.problem), ..self }
+    }
+}
+
+impl From<Shortage> for io::Error {
+    fn from(shortage: Shortage) -> Self {
+        Self::new(io::ErrorKind::OutOfMemory, shortage)
+    }
+}
+
+impl Error {
+    /// If data was refused for want of memory, the least that [`Reading::spare_bytes`](crate::Reading::spare_bytes)
+    /// must grow by.
+    pub fn missing_bytes(&self) -> Option<usize> {
+        let Self::File(FileError::Read { cause, .. }) = self else { return None };
+        Some(cause.get_ref()?.downcast_ref::<Shortage>()?.missing_bytes)
+    }
+}
+
+pub(super) struct Allowance {
+    spare_bytes: Option<usize>,
+    skips_large_rows: bool,
+    /// What the reader of the present file holds, such as Parquet's pages.
+    file_bytes: Cell<usize>,
+    /// What is kept of the rows so far.
+    kept_bytes: Cell<usize>,
+}
+
+fn megabytes(bytes: usize) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
+}
+
+impl Allowance {
+    pub fn new(spare_bytes: Option<usize>, skips_large_rows: bool) -> Self {
+        Self { spare_bytes, skips_large_rows, file_bytes: Cell::new(0), kept_bytes: Cell::new(0) }
+    }
+
+    pub fn is_bounded(&self) -> bool {
+        self.spare_bytes.is_some()
+    }
+
+    pub fn left(&self) -> usize {
+        self.spare_bytes.unwrap_or(usize::MAX).saturating_sub(self.file_bytes.get() + self.kept_bytes.get())
+    }
+
+    /// Checks that there is room for `bytes`, which `what` is about to take.
+    pub fn require(&self, bytes: usize, what: &str, remedy: &'static str) -> Result<(), Shortage> {
+        let left = self.left();
+        if bytes <= left {
+            return Ok(());
+        }
+        let problem = format!("{what} takes about {} of memory, and {} are left", megabytes(bytes), megabytes(left));
+        Err(Shortage { problem, remedy, missing_bytes: bytes - left })
+    }
+
+    /// Sets aside `bytes` for the reader of the present file, in place of what it had.
+    pub fn hold_for_file(&self, bytes: usize, what: &str, remedy: &'static str) -> Result<(), Shortage> {
+        self.release_file();
+        self.require(bytes, what, remedy)?;
+        self.file_bytes.set(bytes);
+        Ok(())
+    }
+
+    pub fn release_file(&self) {
+        self.file_bytes.set(0);
+    }
+
+    /// Sets aside `bytes` more, until reading is over.
+    pub fn keep(&self, bytes: usize) -> Result<(), Shortage> {
+        self.require(bytes, "keeping more rows", "Use fewer rows at a time").map_err(|shortage| Shortage {
+            problem: format!("the rows so far take {}, which is all the memory left", megabytes(self.kept_bytes.get())),
+            ..shortage
+        })?;
+        self.kept_bytes.set(self.kept_bytes.get() + bytes);
+        Ok(())
+    }
+
+    /// The bytes of the longest row that may be held.
+    pub fn most_row_bytes(&self) -> usize {
+        MOST_ROW_BYTES.min(self.left() / ROW_COPIES)
+    }
+
+    /// Whether there is any use in finding the end of a row that has `bytes` so far.
+    pub fn wants_rest_of_row(&self, bytes: usize) -> bool {
+        self.skips_large_rows || bytes <= MOST_ROW_BYTES
+    }
+
+    /// Why a row of `bytes`, which are more than may be held, is skipped. An error, if such rows are not.
+    pub fn oversized_row(&self, place: Place, bytes: usize) -> io::Result<String> {
+        const TOO_LONG: &str = "it is longer than 16 MiB";
+        if bytes <= MOST_ROW_BYTES
+            && let Err(shortage) = self.require(bytes * ROW_COPIES, "reading it", "Split the row")
+        {
+            return self.row_without_room(place, shortage);
+        }
+        if self.skips_large_rows {
+            return Ok(TOO_LONG.into());
+        }
+        let problem = format!("{place}: {TOO_LONG}. Split it. --skip-bad-rows goes on without such rows");
+        Err(io::Error::new(io::ErrorKind::InvalidData, problem))
+    }
+
+    /// Why a row that there is no memory for is skipped. An error, if such rows are not.
+    pub fn row_without_room(&self, place: Place, shortage: Shortage) -> io::Result<String> {
+        if self.skips_large_rows {
+            return Ok(shortage.problem);
+        }
+        Err(shortage.at(place).into())
+    }
+}
