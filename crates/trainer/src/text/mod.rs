@@ -159,11 +159,6 @@ impl Tokenizer {
         self.template.is_plain
     }
 
-    /// A special token that `text` spells.
-    pub(crate) fn special_token_in(&self, text: &str) -> Option<String> {
-        self.escaper.first_in(text).map(String::from)
-    }
-
     /// The text of `tokens`, special ones included.
     pub fn decode(&self, tokens: &[u32]) -> String {
         self.inner.decode(tokens, false).unwrap_or_default()
