@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -55,6 +56,24 @@ def test_a_bool_overrides_a_config_file(fixtures, tmp_path):
     turned_off = {"rslora": False, "shuffle": True, "no_double_quant": False, "resume": False, "overwrite": True}
     assert train("off", config=config, **turned_off, **common) == train("plain", **common)
     assert train("on", config=config, **common) != train("plain", overwrite=True, **common)
+
+
+def test_data_may_be_a_list(fixtures, tmp_path):
+    rows = (fixtures / "chats.jsonl").read_text(encoding="utf-8").splitlines(keepends=True)
+    parts = [tmp_path / "a, b.jsonl", tmp_path / "c.jsonl"]
+    parts[0].write_text("".join(rows[:1]), encoding="utf-8")
+    parts[1].write_text("".join(rows[1:]), encoding="utf-8")
+    whole = tightfit.train(fixtures / "llama", fixtures / "chats.jsonl", tmp_path / "whole", steps=2)
+    assert tightfit.train(fixtures / "llama", parts, tmp_path / "split", steps=2)["losses"] == whole["losses"]
+
+
+def test_template_options_may_be_a_dict(fixtures, tmp_path):
+    model = shutil.copytree(fixtures / "llama", tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text("{% if enable_thinking %}{{ title }}{{ tags }}{% endif %}" + template.read_text())
+    variables = {"enable_thinking": False, "title": "true", "tags": ["a,b", 1]}
+    tightfit.train(model, fixtures / "chats.jsonl", tmp_path / "out", steps=1, template_option=variables)
+    assert json.loads((tmp_path / "out/tightfit.json").read_text())["prompting"]["template_options"] == variables
 
 
 def test_failures_are_exceptions_that_name_the_cause(fixtures, tmp_path):
