@@ -45,6 +45,8 @@ impl Error {
 pub(super) struct Allowance {
     spare_bytes: Option<usize>,
     skips_large_rows: bool,
+    /// What to do about a row that is too large.
+    pub row_remedy: &'static str,
     /// What the reader of the present file holds, such as Parquet's pages.
     file_bytes: Cell<usize>,
     /// What is kept of the rows so far.
@@ -56,8 +58,8 @@ fn megabytes(bytes: usize) -> String {
 }
 
 impl Allowance {
-    pub fn new(spare_bytes: Option<usize>, skips_large_rows: bool) -> Self {
-        Self { spare_bytes, skips_large_rows, file_bytes: Cell::new(0), kept_bytes: Cell::new(0) }
+    pub fn new(spare_bytes: Option<usize>, skips_large_rows: bool, row_remedy: &'static str) -> Self {
+        Self { spare_bytes, skips_large_rows, row_remedy, file_bytes: Cell::new(0), kept_bytes: Cell::new(0) }
     }
 
     pub fn is_bounded(&self) -> bool {
@@ -114,14 +116,14 @@ impl Allowance {
     pub fn oversized_row(&self, place: Place, bytes: usize) -> io::Result<String> {
         const TOO_LONG: &str = "it is longer than 16 MiB";
         if bytes <= MOST_ROW_BYTES
-            && let Err(shortage) = self.require(bytes * ROW_COPIES, "reading it", "Split the row")
+            && let Err(shortage) = self.require(bytes * ROW_COPIES, "reading it", self.row_remedy)
         {
             return self.row_without_room(place, shortage);
         }
         if self.skips_large_rows {
             return Ok(TOO_LONG.into());
         }
-        let problem = format!("{place}: {TOO_LONG}. Split it. --skip-bad-rows goes on without such rows");
+        let problem = format!("{place}: {TOO_LONG}. {}", self.row_remedy);
         Err(io::Error::new(io::ErrorKind::InvalidData, problem))
     }
 

@@ -164,7 +164,8 @@ impl<'a> Builder<'a> {
                 Err(problem) => return Err(Error::Row { path: self.path.into(), place, problem }),
             },
         };
-        let example = match self.request.allowance.require(mapping.parsing_bytes(row), "parsing it", "Split the row") {
+        let allowance = &self.request.allowance;
+        let example = match allowance.require(mapping.parsing_bytes(row), "parsing it", allowance.row_remedy) {
             Ok(()) => Ok(mapping.example(row)),
             Err(shortage) => self.without_room(place, shortage).map(Err),
         };

@@ -60,7 +60,7 @@ impl Prompt {
 
         let row = row.map_err(bad_row)?;
         let mut mapping = Mapping::detect(&row, &request.fields, false).map_err(bad_row)?;
-        allowance.require(mapping.parsing_bytes(&row), "parsing it", "Shorten the row").map_err(no_room)?;
+        allowance.require(mapping.parsing_bytes(&row), "parsing it", allowance.row_remedy).map_err(no_room)?;
         let conversation = mapping.prompt(&row).map_err(bad_row)?;
         let mut json = row.to_json();
         drop(row);
@@ -69,7 +69,7 @@ impl Prompt {
 
         if Size::at_most(conversation_bytes(&conversation)).tokenizing_bytes() > allowance.left() {
             let size = measure_conversation(tokenizer, &conversation, usize::MAX).map_err(bad_row)?;
-            allowance.require(size.tokenizing_bytes(), "tokenizing it", "Shorten the row").map_err(no_room)?;
+            allowance.require(size.tokenizing_bytes(), "tokenizing it", allowance.row_remedy).map_err(no_room)?;
         }
         let mut tokens = tokenizer.encode_turns(&conversation, is_chat).map_err(bad_row)?;
         tokens.shrink_to_fit();

@@ -44,11 +44,16 @@ pub(super) struct Request {
 impl Request {
     pub fn new(reading: &Reading, columns: Columns) -> Result<Self, Error> {
         reading.fields.template()?;
+        // Rows that are wanted whole are to be answered or written out, and none of those is skipped.
+        let row_remedy = match columns {
+            Columns::All => "Shorten the row",
+            Columns::Needed => "Split the row, or go on without such rows with --skip-bad-rows",
+        };
         Ok(Self {
             fields: reading.fields.clone(),
             columns,
             encoding: decoding::encoding_named(reading.encoding.as_deref())?,
-            allowance: Allowance::new(reading.spare_bytes, reading.skip_bad_rows),
+            allowance: Allowance::new(reading.spare_bytes, reading.skip_bad_rows, row_remedy),
         })
     }
 }
