@@ -47,9 +47,10 @@ pub fn explain(error: Error, reading: &Reading, ceiling: &Ceiling) -> anyhow::Er
         + UNSEEN_BYTES
         + rayon::current_num_threads() * UNSEEN_BYTES_PER_THREAD
         + reading.spare_bytes.unwrap_or(0);
-    let megabytes = (taken.max(ceiling.bytes) + missing).div_ceil(1_000_000);
+    // Once the file is open, its rows need room too.
+    let megabytes = (taken.max(ceiling.bytes) + missing + LEAST_SPARE_BYTES).div_ceil(1_000_000);
     Refusal::will_not_fit(format!(
-        "{error}. The command may use {} ({}), and going on needs at least --budget {megabytes}MB",
+        "{error}. The command may use {} ({}), and going on needs --budget {megabytes}MB or more",
         bytes(ceiling.bytes),
         ceiling.source
     ))

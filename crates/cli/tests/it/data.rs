@@ -92,7 +92,7 @@ mod peaks {
             std::fs::copy(fixture(&format!("tables/{name}")), sandbox.path(name)).unwrap();
             let (code, messages) = run_within_budget(&sandbox, &format!("eval model --data {name} {options}"));
             assert_eq!(code, expected, "{messages}");
-            assert_eq!(messages.contains("at least --budget"), expected == 3, "{messages}");
+            assert_eq!(messages.contains("going on needs --budget"), expected == 3, "{messages}");
         }
     }
 

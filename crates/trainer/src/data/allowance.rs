@@ -49,6 +49,8 @@ pub(super) struct Allowance {
     pub row_remedy: &'static str,
     /// What the reader of the present file holds, such as Parquet's pages.
     file_bytes: Cell<usize>,
+    /// What that reader takes between rows only. A row may use it, but nothing that is kept.
+    passing_bytes: Cell<usize>,
     /// What is kept of the rows so far.
     kept_bytes: Cell<usize>,
 }
@@ -59,7 +61,14 @@ fn megabytes(bytes: usize) -> String {
 
 impl Allowance {
     pub fn new(spare_bytes: Option<usize>, skips_large_rows: bool, row_remedy: &'static str) -> Self {
-        Self { spare_bytes, skips_large_rows, row_remedy, file_bytes: Cell::new(0), kept_bytes: Cell::new(0) }
+        Self {
+            spare_bytes,
+            skips_large_rows,
+            row_remedy,
+            file_bytes: Cell::new(0),
+            passing_bytes: Cell::new(0),
+            kept_bytes: Cell::new(0),
+        }
     }
 
     pub fn is_bounded(&self) -> bool {
@@ -88,13 +97,21 @@ impl Allowance {
         Ok(())
     }
 
+    /// Says that `bytes` of what the reader holds are free while a row is worked on.
+    pub fn lend_to_rows(&self, bytes: usize) {
+        self.file_bytes.set(self.file_bytes.get() - bytes);
+        self.passing_bytes.set(self.passing_bytes.get() + bytes);
+    }
+
     pub fn release_file(&self) {
         self.file_bytes.set(0);
+        self.passing_bytes.set(0);
     }
 
     /// Sets aside `bytes` more, until reading is over.
     pub fn keep(&self, bytes: usize) -> Result<(), Shortage> {
-        self.require(bytes, "keeping more rows", "Use fewer rows at a time").map_err(|shortage| Shortage {
+        let needed = bytes + self.passing_bytes.get();
+        self.require(needed, "keeping more rows", "Use fewer rows at a time").map_err(|shortage| Shortage {
             problem: format!("the rows so far take {}, which is all the memory left", megabytes(self.kept_bytes.get())),
             ..shortage
         })?;

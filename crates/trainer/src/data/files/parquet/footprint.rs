@@ -68,7 +68,9 @@ pub(super) fn hold_group(
     for &leaf in leaves {
         row_bytes += largest_record(group.get_column_reader(leaf).map_err(damaged)?).map_err(damaged)?;
     }
-    allowance.hold_for_file(held + passing.max(row_bytes), "unpacking its largest row", "Split that row")?;
+    let passing = passing.max(row_bytes);
+    allowance.hold_for_file(held + passing, "unpacking its largest row", "Split that row")?;
+    allowance.lend_to_rows(passing);
     Ok(())
 }
 
