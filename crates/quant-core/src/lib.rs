@@ -31,5 +31,7 @@ pub use observer::Observer;
 pub use pages::zero_matrix;
 pub use random::Random;
 pub use simd::Isa;
+#[doc(hidden)]
+pub use tensor::Factor;
 pub use tensor::{Calibration, Deviation, PackedTensor, Quantizer};
 pub use {half, ndarray};

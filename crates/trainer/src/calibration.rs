@@ -161,10 +161,10 @@ impl<'a> Calibrator<'a> {
         let mut quantized = self.checkpoint.load_some(&Storage::default(), |spec| is_vector_of(layer, spec))?;
         for last in 0..half.len() {
             let Observed { inputs, drifts } = self.observe(layer, &half[..=last], &quantized)?;
+            let factor = inputs.into_factor(&mut self.scratch).map_err(naming(drifts[0].0))?;
             for (spec, drift) in drifts {
                 let weight = self.checkpoint.read_dense(spec)?;
-                let packed =
-                    self.quantizer.pack_calibrated(weight.view(), &inputs, Some(drift.view()), &mut self.scratch);
+                let packed = self.quantizer.pack_factored(weight, &factor, Some(drift.view()));
                 let packed = packed.map_err(naming(spec))?;
                 done(spec, &packed)?;
                 quantized.insert(spec.slot, Tensor::Packed(packed.into()));

@@ -15,7 +15,7 @@ use std::fmt;
 
 use ndarray::{ArrayD, ArrayRef, AsArray, Dimension, IxDyn};
 
-pub use calibration::Calibration;
+pub use calibration::{Calibration, Factor};
 pub use measure::Deviation;
 pub(crate) use nibbles::NibbleBlocks;
 pub use quantizer::Quantizer;

@@ -10,8 +10,8 @@ use crate::{Dataset, Error};
 const F32: usize = size_of::<f32>();
 /// The rows of a weight that each thread solves for at a time.
 const ROWS_OF_A_TASK: usize = 64;
-/// The solver's order of the columns, and what an error in each costs.
-const BYTES_OF_A_COLUMN: usize = 32;
+/// The solver's order of the columns, what an error in each costs, and what it needs to try factoring again.
+const BYTES_OF_A_COLUMN: usize = 160;
 
 /// The sizes that every step's memory follows from.
 struct Sizes<'a> {
@@ -107,13 +107,12 @@ impl Sizes<'_> {
         Ok(most.max(quantized + original + advancing.max(transposing)))
     }
 
-    /// What `Quantizer::pack_calibrated` holds beside its arguments and its result: the Cholesky factor, the weight
-    /// that it is rounding, and each thread's rows.
+    /// What `Quantizer::pack_factored` holds beside its arguments and its result, or reading its weight does.
     fn solving(&self, spec: &TensorSpec) -> Result<usize, Error> {
         let (outputs, inputs) = spec.matrix_shape();
-        let factor = Format::F32.footprint(&[inputs, inputs])? + BYTES_OF_A_COLUMN * inputs;
         let tasks = self.threads.min(outputs.div_ceil(ROWS_OF_A_TASK));
         let scales = Quantizer::new(self.format).working_bytes(&spec.shape)?;
-        Ok(factor + dense(spec) + tasks * F32 * ROWS_OF_A_TASK * inputs + scales)
+        let rounding = tasks * F32 * ROWS_OF_A_TASK * inputs + scales;
+        Ok(BYTES_OF_A_COLUMN * inputs + rounding.max(spec.transposing_bytes()))
     }
 }

@@ -14,7 +14,7 @@ use super::quantizer::{encode_chunks, encode_code_chunk};
 use super::{PackedTensor, Quantizer, check_finite};
 use crate::format::Layout;
 use crate::{Error, Output, Part, Product, Scratch, matmul, zero_matrix};
-use factor::Factor;
+pub use factor::Factor;
 
 /// What a linear layer's inputs look like, gathered a batch at a time. It takes `inputs²` floats.
 #[derive(Clone, Debug)]
@@ -45,6 +45,12 @@ impl Calibration {
         }
         Ok(())
     }
+
+    /// Turns it, in its own memory, into what [`Quantizer::pack_factored`] takes.
+    #[doc(hidden)]
+    pub fn into_factor(self, scratch: &mut Scratch) -> Result<Factor, Error> {
+        Factor::new(self.gram, scratch)
+    }
 }
 
 impl Quantizer {
@@ -59,28 +65,42 @@ impl Quantizer {
         drift: Option<ArrayView2<'_, f32>>,
         scratch: &mut Scratch,
     ) -> Result<PackedTensor<'static>, Error> {
+        let copy = |matrix: ArrayView2<'_, f32>| -> Result<Array2<f32>, Error> {
+            let mut copy = zero_matrix(matrix.nrows(), matrix.ncols())?;
+            copy.assign(&matrix);
+            Ok(copy)
+        };
+        let factor = Factor::new(copy(calibration.gram.view())?, scratch)?;
+        self.pack_factored(copy(weight)?, &factor, drift)
+    }
+
+    /// The same without copies, for a `weight` in standard layout. Weights with the same inputs share one factor.
+    #[doc(hidden)]
+    pub fn pack_factored(
+        &self,
+        mut weight: Array2<f32>,
+        factor: &Factor,
+        drift: Option<ArrayView2<'_, f32>>,
+    ) -> Result<PackedTensor<'static>, Error> {
         let scheme =
             self.format.scheme().ok_or(Error::Unsupported { reason: "only quantized formats can be calibrated" })?;
-        Error::check_shape("the weight", weight.shape(), &[weight.nrows(), calibration.gram.nrows()])?;
+        Error::check_shape("the weight", weight.shape(), &[weight.nrows(), factor.order.len()])?;
         check_finite(&weight)?;
         let layout = Layout::new(self.format, weight.shape())?;
         self.check_ranges(layout)?;
         if weight.is_empty() {
-            return self.pack(weight);
+            return self.pack(&weight);
         }
-        let factor = Factor::new(&calibration.gram, scratch)?;
-        let mut target = zero_matrix(weight.nrows(), weight.ncols())?;
-        target.assign(&weight);
         if let Some(drift) = drift {
             Error::check_shape("the drift", drift.shape(), weight.shape())?;
-            feedback::add_solution(&factor, drift, &mut target);
-            check_finite(&target)?;
+            feedback::add_solution(factor, drift, &mut weight);
+            check_finite(&weight)?;
         }
 
         let mut tensor = PackedTensor { shape: IxDyn(weight.shape()), layout, parts: Default::default() };
-        let values = target.as_slice_mut().expect("in standard layout");
+        let values = weight.as_slice_mut().expect("in standard layout");
         search::choose_scales(self, &mut tensor, scheme, values, &factor.importance())?;
-        feedback::round(&factor, &tensor, scheme, values);
+        feedback::round(factor, &tensor, scheme, values);
         // Every value now lies on a level, so the ordinary encoder finds its code.
         let codes = encode_chunks(layout, |start, buffer, out| {
             buffer.copy_from_slice(&values[start..start + buffer.len()]);
