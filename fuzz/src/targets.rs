@@ -83,10 +83,13 @@ pub fn samples(name: &str) -> Option<Vec<Sample>> {
             Sample::of("stored/run-v1", "tightfit.json", readers::record),
         ],
         "states" => {
-            let optimizer = || Sample::new("state", read("stored/optimizer-v1.safetensors"), readers::optimizer);
+            let optimizer = |version: usize| {
+                Sample::new("state", read(&format!("stored/optimizer-v{version}.safetensors")), readers::optimizer)
+            };
             vec![
-                optimizer(),
-                optimizer().header(),
+                optimizer(1),
+ optimizer(1).header(),
+ optimizer(2).header(),
                 Sample::of("stored/run-v1", "checkpoint.tightfit", readers::saved_run).header(),
                 Sample::new("tensor.json", read("stored/packed-tensor-v1.json"), readers::packed_tensor),
             ]

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use tightfit_model::Checkpoint;
 
 use crate::source::Source;
-use crate::subject::{Subject, recorded_base};
+use crate::subject::{RecordedBase, Subject, recorded_base};
 
 /// Refuses `checkpoint`, the subject's base, if its adapter was trained on other weights.
 pub fn require_same_base(subject: &Subject, checkpoint: &Checkpoint) -> Result<()> {
@@ -12,20 +12,20 @@ pub fn require_same_base(subject: &Subject, checkpoint: &Checkpoint) -> Result<(
     if subject.allows_other_base {
         return Ok(());
     }
-    let base = recorded_base(adapter)?.map(|base| base.location);
+    let Some(base) = recorded_base(adapter)? else { return Ok(()) };
     let by_fingerprint = subject.record.as_ref().map(|record| record.was_trained_on(checkpoint)).transpose()?.flatten();
-    let is_same = match (by_fingerprint, &base) {
-        (Some(is_same), _) => is_same,
-        (None, Some(base)) if !subject.source.is_called(base) => has_weights_of(checkpoint, base)?.unwrap_or_else(|| {
-            note!("warning: the adapter names {base} as its base, and has no fingerprint to check these weights against");
-            true
-        }),
-        (None, _) => true,
+    let is_same = match by_fingerprint {
+        Some(is_same) => Some(is_same),
+        None if subject.source.is_called(&base.location) => Some(true),
+        None => has_weights_of(checkpoint, &base)?,
     };
-    if is_same {
+    let base = base.location;
+    if is_same.is_none() {
+        note!("warning: the adapter names {base} as its base, and has no fingerprint to check these weights against");
+    }
+    if is_same != Some(false) {
         return Ok(());
     }
-    let base = base.unwrap_or_default();
     let problem = match subject.source.is_called(&base) {
         true => {
             format!("the weights of {} have changed since {} was trained on them", subject.base_name, adapter.display())
@@ -35,11 +35,10 @@ pub fn require_same_base(subject: &Subject, checkpoint: &Checkpoint) -> Result<(
     bail!("{problem}. Name the model that it was trained on, or pass --allow-other-base")
 }
 
-/// Compares with the model called `name` itself, if that is at hand and can tell.
-fn has_weights_of(checkpoint: &Checkpoint, name: &str) -> Result<Option<bool>> {
-    let Some(named) = Source::folder_at_hand(name).and_then(|folder| Checkpoint::open(&folder).ok()) else {
-        return Ok(None);
-    };
+/// Compares with the base itself, if that is at hand and can tell.
+fn has_weights_of(checkpoint: &Checkpoint, base: &RecordedBase) -> Result<Option<bool>> {
+    let folder = Source::folder_at_hand(&base.location, base.revision.as_deref());
+    let Some(named) = folder.and_then(|folder| Checkpoint::open(&folder).ok()) else { return Ok(None) };
     if named.weights_fingerprint()? == checkpoint.weights_fingerprint()? {
         return Ok(Some(true));
     }

@@ -5,11 +5,15 @@ use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use serde_json::{Map, Value};
+use indexmap::{IndexMap, IndexSet};
+use serde_json::value::{RawValue, to_raw_value};
 use tightfit_store::{AtomicFile, Error as FileError};
 
 use crate::Refusal;
 use crate::output::spill_folder;
+
+/// Values stay as they were written, so that `1.10` does not become `1.1`.
+type Row = IndexMap<String, Box<RawValue>>;
 
 #[derive(Clone, Copy)]
 pub enum RowFormat {
@@ -40,14 +44,14 @@ pub struct RowFile {
     format: RowFormat,
     waiting: BufWriter<File>,
     /// The names of all fields so far, in the order in which they came.
-    columns: Map<String, Value>,
+    columns: IndexSet<String>,
 }
 
 impl RowFile {
     pub fn create(path: &Path) -> Result<Self> {
         let folder = spill_folder();
         let waiting = BufWriter::new(tempfile::tempfile_in(&folder).map_err(FileError::writing(&folder))?);
-        Ok(Self { path: path.into(), format: RowFormat::of(path)?, waiting, columns: Map::new() })
+        Ok(Self { path: path.into(), format: RowFormat::of(path)?, waiting, columns: IndexSet::new() })
     }
 
     /// Adds a JSON object, with the `added` fields in place of any that it has of those names.
@@ -56,12 +60,15 @@ impl RowFile {
     }
 
     fn try_push(&mut self, row: &str, added: &[(&str, &str)]) -> io::Result<()> {
-        let mut row: Map<String, Value> = serde_json::from_str(row)?;
-        row.extend(added.iter().map(|&(name, text)| (name.into(), text.into())));
-        if matches!(self.format, RowFormat::Table { .. }) {
-            self.columns.extend(row.keys().map(|name| (name.clone(), Value::Null)));
+        let mut row: Row = serde_json::from_str(row)?;
+        for &(name, text) in added {
+            row.insert(name.into(), to_raw_value(text)?);
         }
-        writeln!(self.waiting, "{}", Value::Object(row))
+        if matches!(self.format, RowFormat::Table { .. }) {
+            self.columns.extend(row.keys().cloned());
+        }
+        serde_json::to_writer(&mut self.waiting, &row)?;
+        writeln!(self.waiting)
     }
 
     pub fn commit(mut self) -> Result<()> {
@@ -84,10 +91,12 @@ impl RowFile {
             }
             RowFormat::Table { delimiter } => {
                 let mut table = csv::WriterBuilder::new().delimiter(delimiter).from_writer(out);
-                table.write_record(self.columns.keys().map(|name| as_text(name)))?;
+                table.write_record(self.columns.iter().map(|name| as_text(name)))?;
                 for row in rows.lines() {
-                    let row: Map<String, Value> = serde_json::from_str(&row?)?;
-                    table.write_record(self.columns.keys().map(|name| cell(row.get(name))))?;
+                    let row: Row = serde_json::from_str(&row?)?;
+                    table.write_record(
+                        self.columns.iter().map(|name| row.get(name).map(|value| cell(value)).unwrap_or_default()),
+                    )?;
                 }
                 table.flush()
             }
@@ -95,11 +104,10 @@ impl RowFile {
     }
 }
 
-fn cell(value: Option<&Value>) -> String {
-    match value {
-        None | Some(Value::Null) => String::new(),
-        Some(Value::String(text)) => as_text(text),
-        Some(other) => other.to_string(),
+fn cell(value: &RawValue) -> String {
+    match serde_json::from_str::<Option<String>>(value.get()) {
+        Ok(text) => as_text(&text.unwrap_or_default()),
+        Err(_) => value.get().into(),
     }
 }
 

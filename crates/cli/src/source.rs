@@ -61,8 +61,8 @@ impl Source {
     }
 
     /// The folder of a model, if finding it takes no network.
-    pub fn folder_at_hand(name: &str) -> Option<PathBuf> {
-        Path::new(name).is_dir().then(|| name.into())
+    pub fn folder_at_hand(name: &str, revision: Option<&str>) -> Option<PathBuf> {
+        if Path::new(name).is_dir() { Some(name.into()) } else { Repository::cached_folder(name, revision) }
     }
 
     /// The id, or a path that works from anywhere.

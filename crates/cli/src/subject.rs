@@ -38,7 +38,7 @@ pub struct RecordedBase {
     pub location: String,
     /// What the user of that run typed.
     name: Option<String>,
-    revision: Option<String>,
+    pub revision: Option<String>,
 }
 
 pub fn recorded_base(adapter: &Path) -> Result<Option<RecordedBase>> {

@@ -12,6 +12,7 @@ use tightfit_trainer::{FineTuned, GgufText, Tokenizer, write_gguf_adapter};
 use tightfit_transformer::Adapters;
 
 use crate::args::{ExportOptions, Target};
+use crate::base_check::require_same_base;
 use crate::inputs::is_same_file;
 use crate::output::{self, OutputFolder};
 use crate::process::Limits;
@@ -208,6 +209,12 @@ impl Export<'_> {
         drop(tokenizer);
 
         let planned = self.require_room_for_adapter(adapter)?;
+        // Weights that take a download, or the memory of a packed tensor, are checked when the base is exported.
+        if let Some(checkpoint) = subject.source.checkpoint_at_hand()?
+            && checkpoint.architecture().quantization().is_none()
+        {
+            require_same_base(subject, &checkpoint)?;
+        }
         write_gguf_adapter(&subject.architecture, &subject.adapters()?, &path, options.output_type(GgufType::F32))?;
         let line = format!("{} is written. It belongs on the base as it was in training:", path.display());
         let result = json!({

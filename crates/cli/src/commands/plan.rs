@@ -49,17 +49,14 @@ pub fn run(options: &PlanOptions, host_bytes: usize, json: bool) -> Result<()> {
     if grid.iter().any(|cell| cell.verdict != Verdict::WontFit) { Ok(()) } else { Ok(report::require_fit(&plan)?) }
 }
 
-/// Where the model's other files are, if any are on this machine. A built-in name or a size has none.
+/// Where the model's other files are, if any are on this machine. A built-in name takes no network.
 fn folder_at_hand(model: &str, revision: Option<&str>) -> Result<Option<PathBuf>> {
     let path = Path::new(model);
     if path.is_file() {
         return Ok(if path.ends_with(CONFIG_FILE) { path.parent().map(PathBuf::from) } else { None });
     }
-    if path.is_dir() {
-        return Ok(Some(path.into()));
-    }
-    if Outline::parse(model)?.is_some() {
-        return Ok(None);
+    if path.is_dir() || Outline::parse(model)?.is_some() {
+        return Ok(Source::folder_at_hand(model, revision));
     }
     Ok(Some(Source::resolve(model, revision)?.folder()?.into()))
 }

@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use tightfit_planner::{Job, Planner, Verdict};
 use tightfit_trainer::DataReport;
 
+use crate::process::VARIATION_BYTES;
 use crate::terminal::{count, counted};
 use crate::{Refusal, WILL_NOT_FIT};
-
-/// The process's own memory is read afresh in each run, and varies a little.
-const MARGIN_BYTES: usize = 2_000_000;
 
 /// How many rows have each length.
 #[derive(Default)]
@@ -35,7 +33,7 @@ impl WholeRows {
     pub fn explain(rows: Option<&Self>, error: anyhow::Error, planner: Planner<'_>, job: &Job) -> anyhow::Error {
         let refusal = error.downcast_ref::<Refusal>().filter(|refusal| refusal.code == WILL_NOT_FIT);
         let Some((rows, refusal)) = rows.zip(refusal) else { return error };
-        let planner = planner.with_component("process", MARGIN_BYTES, None);
+        let planner = planner.with_component("process", VARIATION_BYTES, None);
         let Some(fitting) = rows.longest_that_fits(&planner, job) else { return error };
         let cut: usize = rows.0.range(fitting + 1..).map(|(_, rows)| rows).sum();
         Refusal::will_not_fit(format!(

@@ -91,6 +91,16 @@ impl Repository {
         })
     }
 
+    /// The folder of what the cache holds of a revision, by default of `main`. It takes no network.
+    pub fn cached_folder(id: &str, revision: Option<&str>) -> Option<PathBuf> {
+        let revision = revision.unwrap_or(DEFAULT_REVISION);
+        if !Self::is_id(id) || !cache::is_inner_path(revision) {
+            return None;
+        }
+        let cache = Cache::new(id).ok()?;
+        Some(cache.snapshot(&cache.commit_of(revision)?))
+    }
+
     fn open_in(cache: Cache, id: &str, revision: &str) -> Result<Self> {
         let client = Client::new();
         let commit = resolve(id, revision, &cache, &client)?;

@@ -24,6 +24,7 @@ fn other_weights_are_refused_in_every_command_unless_that_is_asked_for() {
         "eval other --data chats.jsonl --no-accuracy",
         "generate other --prompt a --max-tokens 1",
         "export other --out merged",
+        "export other --to gguf-adapter --out adapter.gguf",
         "train other --data chats.jsonl --out further --steps 1",
     ];
     for command in commands {

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
 
 use super::cell::{Cell, json_as_text, json_for_template, json_string};
 
@@ -73,11 +73,6 @@ impl Row {
             field.value.write_json(&mut json);
         }
         json + "}"
-    }
-
-    /// The same, parsed, which respells numbers.
-    pub fn to_object(&self) -> Map<String, Value> {
-        serde_json::from_str(&self.to_json()).unwrap_or_default()
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use serde_json::Value;
 use tightfit_quant_core::Random;
 
 use super::reading::for_each_row;
@@ -97,7 +96,7 @@ pub(crate) fn for_each_numbered(
         if wanted.next_if_eq(&&number).is_some()
             && let Ok(row) = row
         {
-            take(&Value::Object(row.to_object()).to_string())?;
+            take(&row.to_json())?;
         }
         Ok(wanted.peek().is_some())
     })?;

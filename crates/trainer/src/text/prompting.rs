@@ -1,5 +1,7 @@
 //! The user's say in how a conversation becomes a prompt.
 
+use std::time::SystemTime;
+
 use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -31,6 +33,14 @@ pub struct Prompting {
 }
 
 impl Prompting {
+    /// That of a run which the first release `started` then. It told templates the date in UTC.
+    #[doc(hidden)]
+    pub fn of_first_release(started: Option<SystemTime>) -> Self {
+        let started = started.and_then(|time| jiff::Timestamp::try_from(time).ok());
+        let date = started.map(|time| jiff::tz::TimeZone::UTC.to_datetime(time).to_string());
+        Self { special_tokens: SpecialTokens::Control, template_options: Map::new(), date }
+    }
+
     pub(super) fn local_date(&self) -> Result<DateTime, Error> {
         let Some(date) = &self.date else { return Ok(jiff::ZonedDateTime::now().datetime()) };
         date.parse().map_err(|_| Error::Prompt(format!("its date is {date:?}, but must be like 2026-12-29T22:30:00")))

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use tightfit_planner::{Job, Method};
 use tightfit_trainer::{
-    DataFiles, DataReport, Dataset, Prompting, Quiz, Reading, SpecialTokens, Stops, Tokenizer, Vocabulary,
-    adopt_adapters,
+    DataFiles, DataReport, Dataset, Prompting, Quiz, Reading, Stops, Tokenizer, Vocabulary, adopt_adapters,
 };
 
 use super::resuming::Resumed;
@@ -136,12 +135,8 @@ impl Preparation<'_> {
 
     fn tokenizer(&self) -> Result<Tokenizer> {
         let recorded = self.subject.record.as_ref().map(|record| &record.prompting);
-        let saved = self.resumed.and_then(|resumed| resumed.saved.prompting());
-        let mut prompting = saved.or(recorded).cloned().unwrap_or_default();
-        if self.first_release().is_some() {
-            prompting.special_tokens = SpecialTokens::Control;
-        }
-        prompting = self.options.reading.prompting.applied_to(prompting);
+        let saved = self.resumed.map(|resumed| &resumed.prompting);
+        let mut prompting = self.options.reading.prompting.applied_to(saved.or(recorded).cloned().unwrap_or_default());
         // The leader settles what is open, such as the date, which may differ from one machine to another.
         if self.team.leads() {
             let tokenizer = self.subject.tokenizer(&prompting, self.limits)?;

@@ -1,10 +1,11 @@
 //! Going on from a checkpoint: what the run keeps, and what no longer holds.
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use tightfit_planner::{Job, Method};
-use tightfit_trainer::{Dataset, SavedRun, Trainer};
+use tightfit_trainer::{Dataset, Prompting, SavedRun, Trainer};
 use toml::Table;
 
 use super::run::{Marks, Notes, evaluate};
@@ -30,6 +31,8 @@ const SAME_LOSS: f64 = 1e-4;
 pub struct Resumed {
     pub saved: SavedRun,
     pub notes: Notes,
+    /// How it made its prompts.
+    pub prompting: Prompting,
 }
 
 impl Resumed {
@@ -38,7 +41,12 @@ impl Resumed {
         let mut notes: Notes = serde_json::from_value(saved.notes().clone())
             .with_context(|| format!("{} is damaged", folder.join(SavedRun::FILE).display()))?;
         notes.has_first_defaults |= saved.is_version_1();
-        Ok(Some(Self { saved, notes }))
+        let prompting = match saved.is_version_1() {
+            // That release wrote its settings as a run started.
+            true => Prompting::of_first_release(modified(&folder.join(saved_config::FILE))),
+            false => saved.prompting().cloned().unwrap_or_default(),
+        };
+        Ok(Some(Self { saved, notes, prompting }))
     }
 
     /// The job with the base that the saved run chose, whatever the budget would choose now.
@@ -108,9 +116,12 @@ impl Resumed {
 /// Whether the run in `folder` read this very file with these options, and the file has not been written to since.
 fn has_same_source(folder: &Path, given: &Table, files: &[PathBuf]) -> bool {
     let ([file], Some(then)) = (files, saved_config::settings_in(folder)) else { return false };
-    let modified = |path: &Path| path.metadata().and_then(|metadata| metadata.modified()).ok();
     let old_file = then.get("data").and_then(|path| path.as_str()).map(|path| folder.join(path));
     old_file.is_some_and(|old_file| is_same_file(&old_file, file))
         && modified(file).is_some_and(|time| Some(time) <= modified(&folder.join(saved_config::FILE)))
         && READING_OPTIONS.iter().all(|&name| then.get(name) == given.get(name))
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|metadata| metadata.modified()).ok()
 }
