@@ -10,6 +10,7 @@ use tightfit_trainer::{DataFiles, Prompt, Vocabulary, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
 use crate::args::GenerateOptions;
+use crate::commands::data::{explain, within};
 use crate::process::Limits;
 use crate::row_file::{RowFile, RowFormat};
 use crate::subject::{Planned, Subject};
@@ -81,20 +82,21 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
     let (ceiling, subject) = (super::ceiling(options.run.resources.budget)?, Subject::open(&options.model)?);
     let files = DataFiles::find(&options.data)?;
     if let Some(out) = &options.out {
-        let inputs = subject.inputs()?.with_files(&files.training).with_files(&files.evaluation);
+        let inputs = subject.inputs()?.with_files(&files.training).with_files(files.to_evaluate());
         RowFormat::of(out)?;
         output::check_file(out, options.overwrite, &inputs)?;
     }
     let record = subject.record.as_ref();
     let limits = Limits { ceiling: &ceiling, threads: options.run.resources.threads.count() };
     let tokenizer = subject.tokenizer(&options.reading.prompting.prompting(record), limits)?;
-    let reading = options.reading.reading(None, options.reading.fields(record));
+    let reading = within(&options.reading.reading(None, options.reading.fields(record)), &ceiling);
     let system = reading.fields.system.as_deref();
     let is_chat = !options.raw && (options.chat || system.is_some() || subject.is_chat(&tokenizer));
     let single = options.prompt.as_ref().map(|text| tokenizer.encode_prompt(text, is_chat, system)).transpose()?;
     let rows = match single {
         Some(_) => Vec::new(),
-        None => Prompt::read_all(files.to_evaluate(), &tokenizer, is_chat, &reading)?,
+        None => Prompt::read_all(files.to_evaluate(), &tokenizer, is_chat, &reading)
+            .map_err(|error| explain(error, &reading, &ceiling))?,
     };
     let vocabulary = tokenizer.vocabulary();
     drop(tokenizer);

@@ -46,6 +46,19 @@ fn a_folder_trains_and_evaluates_and_its_test_split_is_left_alone() {
     assert_eq!(sandbox.json("data model --data set --data set/valid.csv")["rows"], 2);
 }
 
+#[test]
+fn rows_are_written_out_with_their_numbers_as_they_were() {
+    let sandbox = Sandbox::new();
+    let row = |number| format!(r#"{{"question":"q{number}","answer":1.10,"id":15511210043330985984000000}}"#) + "\n";
+    std::fs::write(sandbox.path("a.jsonl"), (0..4).map(row).collect::<String>()).unwrap();
+    sandbox.json("train model --data a.jsonl --out out --steps 1 --eval-split 1 --no-accuracy");
+    sandbox.json("eval out --save-rows held.jsonl --no-accuracy");
+    sandbox.json("generate model --data a.jsonl --max-tokens 1 --out answers.csv");
+    let written = |name| std::fs::read_to_string(sandbox.path(name)).unwrap();
+    assert!((0..4).map(row).any(|row| row == written("held.jsonl")));
+    assert!(written("answers.csv").contains("q0,1.10,15511210043330985984000000,"));
+}
+
 #[cfg(target_os = "linux")]
 mod peaks {
     use std::io::Read;
@@ -94,6 +107,14 @@ mod peaks {
             assert_eq!(code, expected, "{messages}");
             assert_eq!(messages.contains("going on needs --budget"), expected == 3, "{messages}");
         }
+    }
+
+    #[test]
+    fn generate_reads_whole_rows_within_the_budget() {
+        let sandbox = Sandbox::new();
+        std::fs::copy(fixture("tables/wide.parquet"), sandbox.path("wide.parquet")).unwrap();
+        let (code, messages) = run_within_budget(&sandbox, "generate model --data wide.parquet --out out.jsonl");
+        assert!(code == 3 && messages.contains("`page`"), "{messages}");
     }
 
     #[test]

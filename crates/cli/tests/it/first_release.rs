@@ -33,7 +33,7 @@ fn it_keeps_cut_rows_windows_1252_special_tokens_and_its_evaluation_rows() {
     copy_fixture("stored/run-v1-defaults", &sandbox.path("out"));
     // So that only the same tokens let it go on.
     fs::remove_file(sandbox.path("out/train.toml")).unwrap();
-    let job = format!("train model --data rows.csv --eval-every 1 --keep-best {JOB}");
+    let job = format!("train model --data rows.csv --skip-bad-rows --eval-every 1 --keep-best {JOB}");
     sandbox.fails(&format!("{job} --eval-data other.csv --steps 3"), 1, &["evaluation data has changed"]);
     // The second resumes from the new format.
     sandbox.json(&format!("{job} --eval-data test.csv --steps 3"));

@@ -195,7 +195,7 @@ fn ruined_weights_replace_nothing_and_are_no_success() {
         files
     };
     let good = kept();
-    for more in ["--steps 22 --lr 1e12", "--steps 21 --lr 1e12", "--steps 26 --lr 2e4 --save-every 1"] {
+    for more in ["--steps 22 --lr 1e9", "--steps 21 --lr 1e9", "--steps 26 --lr 2e4 --save-every 1"] {
         sandbox.fails(&format!("{TRAIN} --out out --resume {more}"), 1, &["--lr", "from step 20"]);
         assert!(kept() == good, "{more}");
     }

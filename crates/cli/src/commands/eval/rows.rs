@@ -7,7 +7,7 @@ use tightfit_planner::Ceiling;
 use tightfit_trainer::{DataFiles, DataReport, Dataset, HeldOutRows, Reading, Tokenizer};
 
 use crate::args::EvalOptions;
-use crate::commands::data::read_data;
+use crate::commands::data::{explain, read_data, within};
 use crate::row_file::{RowFile, RowFormat};
 use crate::subject::Subject;
 use crate::terminal::counted;
@@ -96,7 +96,10 @@ impl Rows {
         note!("The run held out {}", counted(data.rows(), "row"));
         if let Some(path) = &options.save_rows {
             let mut file = RowFile::create(path)?;
-            held_out.for_each_row(&self.files, &self.reading, &mut |row| Ok(file.push(row, &[])?))?;
+            let reading = within(&self.reading, ceiling);
+            held_out
+                .for_each_row(&self.files, &reading, &mut |row| Ok(file.push(row, &[])?))
+                .map_err(|error| explain(error, &reading, ceiling))?;
             file.commit()?;
             note!("They are written to {}", path.display());
         }

@@ -3,6 +3,7 @@
 mod card;
 mod curve;
 mod estimate;
+mod first_release;
 mod folder;
 mod journal;
 mod outcome;

@@ -8,6 +8,7 @@ use tightfit_trainer::{
     DataFiles, DataReport, Dataset, Prompting, Quiz, Reading, Stops, Tokenizer, Vocabulary, adopt_adapters,
 };
 
+use super::first_release::first_releases_encoding;
 use super::resuming::Resumed;
 use super::team::Team;
 use crate::Refusal;
@@ -148,16 +149,10 @@ impl Preparation<'_> {
     }
 
     fn read(&self, files: &[PathBuf], tokenizer: &Tokenizer, reading: &mut Reading) -> Result<(Dataset, DataReport)> {
-        let read =
-            |reading: &Reading| read_data(files, (tokenizer, &self.subject.architecture), reading, self.limits.ceiling);
-        match read(reading) {
-            // That release took what is not UTF-8 for Windows-1252. The checkpoint's fingerprint shows if this did.
-            Err(error) if self.first_release().is_some() && reading.encoding.is_none() => {
-                reading.encoding = Some("windows-1252".into());
-                read(reading).map_err(|_| error)
-            }
-            other => other,
+        if let ([file], Some(_), None) = (files, self.first_release(), &reading.encoding) {
+            reading.encoding = first_releases_encoding(file).map(String::from);
         }
+        read_data(files, (tokenizer, &self.subject.architecture), reading, self.limits.ceiling)
     }
 
     /// Leaves out any rows of `training`, as they would flatter the result.

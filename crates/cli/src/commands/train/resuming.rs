@@ -1,30 +1,16 @@
 //! Going on from a checkpoint: what the run keeps, and what no longer holds.
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use tightfit_planner::{Job, Method};
 use tightfit_trainer::{Dataset, Prompting, SavedRun, Trainer};
 use toml::Table;
 
+use super::first_release::{has_same_source, start_time};
 use super::run::{Marks, Notes, evaluate};
 use super::team::Team;
-use crate::args::saved_config;
-use crate::inputs::is_same_file;
 
-/// The options, apart from the file and the length, that decided the first release's training rows.
-const READING_OPTIONS: [&str; 9] = [
-    "prompt-field",
-    "prompt-template",
-    "response-field",
-    "system",
-    "skip-bad-rows",
-    "eval-split",
-    "encoding",
-    "special-tokens",
-    "template-option",
-];
 /// One set of rows gives one loss within this share, on any instruction set.
 const SAME_LOSS: f64 = 1e-4;
 
@@ -42,8 +28,7 @@ impl Resumed {
             .with_context(|| format!("{} is damaged", folder.join(SavedRun::FILE).display()))?;
         notes.has_first_defaults |= saved.is_version_1();
         let prompting = match saved.is_version_1() {
-            // That release wrote its settings as a run started.
-            true => Prompting::of_first_release(modified(&folder.join(saved_config::FILE))),
+            true => Prompting::of_first_release(start_time(folder)),
             false => saved.prompting().cloned().unwrap_or_default(),
         };
         Ok(Some(Self { saved, notes, prompting }))
@@ -111,17 +96,4 @@ impl Resumed {
         notes.evaluations_after_step = Some(self.saved.steps_done());
         Ok(())
     }
-}
-
-/// Whether the run in `folder` read this very file with these options, and the file has not been written to since.
-fn has_same_source(folder: &Path, given: &Table, files: &[PathBuf]) -> bool {
-    let ([file], Some(then)) = (files, saved_config::settings_in(folder)) else { return false };
-    let old_file = then.get("data").and_then(|path| path.as_str()).map(|path| folder.join(path));
-    old_file.is_some_and(|old_file| is_same_file(&old_file, file))
-        && modified(file).is_some_and(|time| Some(time) <= modified(&folder.join(saved_config::FILE)))
-        && READING_OPTIONS.iter().all(|&name| then.get(name) == given.get(name))
-}
-
-fn modified(path: &Path) -> Option<SystemTime> {
-    path.metadata().and_then(|metadata| metadata.modified()).ok()
 }
