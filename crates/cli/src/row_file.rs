@@ -11,6 +11,7 @@ use tightfit_store::{AtomicFile, Error as FileError};
 
 use crate::Refusal;
 use crate::output::spill_folder;
+use crate::terminal::counted;
 
 /// Values stay as they were written, so that `1.10` does not become `1.1`.
 type Row = IndexMap<String, Box<RawValue>>;
@@ -91,12 +92,26 @@ impl RowFile {
             }
             RowFormat::Table { delimiter } => {
                 let mut table = csv::WriterBuilder::new().delimiter(delimiter).from_writer(out);
-                table.write_record(self.columns.iter().map(|name| as_text(name)))?;
+                let mut formulas = 0;
+                // A spreadsheet takes a cell for text if an apostrophe comes first.
+                let mut as_text = |cell: String| {
+                    if !is_formula(&cell) {
+                        return cell;
+                    }
+                    formulas += 1;
+                    format!("'{cell}")
+                };
+                table.write_record(self.columns.iter().cloned().map(&mut as_text))?;
                 for row in rows.lines() {
                     let row: Row = serde_json::from_str(&row?)?;
-                    table.write_record(
-                        self.columns.iter().map(|name| row.get(name).map(|value| cell(value)).unwrap_or_default()),
-                    )?;
+                    let cells = self.columns.iter().map(|name| row.get(name).map(|value| cell(value)));
+                    table.write_record(cells.map(Option::unwrap_or_default).map(&mut as_text))?;
+                }
+                if formulas > 0 {
+                    let cells = counted(formulas, "cell");
+                    note!(
+                        "An apostrophe keeps spreadsheets from running {cells} as a formula. A .jsonl file has the exact text"
+                    );
                 }
                 table.flush()
             }
@@ -105,15 +120,11 @@ impl RowFile {
 }
 
 fn cell(value: &RawValue) -> String {
-    match serde_json::from_str::<Option<String>>(value.get()) {
-        Ok(text) => as_text(&text.unwrap_or_default()),
-        Err(_) => value.get().into(),
-    }
+    serde_json::from_str::<Option<String>>(value.get()).map_or_else(|_| value.get().into(), Option::unwrap_or_default)
 }
 
-/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first. A signed number is harmless.
-fn as_text(text: &str) -> String {
-    let is_number = text.parse::<f64>().is_ok_and(f64::is_finite);
-    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && !is_number;
-    if is_formula { format!("'{text}") } else { text.into() }
+/// Whether a spreadsheet would run it. A signed number is harmless.
+fn is_formula(cell: &str) -> bool {
+    let is_number = cell.parse::<f64>().is_ok_and(f64::is_finite);
+    cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_number
 }

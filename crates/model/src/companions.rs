@@ -56,6 +56,13 @@ impl Checkpoint {
 }
 
 impl Companions {
+    /// Leaves the files of other tokenizer formats in the folder. Beside `tokenizer.json` they change no prompt.
+    pub fn keeping_other_formats(mut self) -> Self {
+        self.stale
+            .retain(|path| !["tokenizer.model", "vocab.json", "merges.txt"].iter().any(|name| path.ends_with(name)));
+        self
+    }
+
     /// Puts the files in place.
     ///
     /// # Errors

@@ -110,7 +110,7 @@ impl Parameters {
         if recipe.trained.is_empty() {
             let modules: Vec<_> =
                 recipe.adapted.iter().map(|(spec, ..)| spec.module()).zip(self.adapters.values()).collect();
-            let companions = checkpoint.companions(folder, files)?;
+            let companions = checkpoint.companions(folder, files)?.keeping_other_formats();
             save_peft(folder, &base.name, &modules)?;
             base.pin_revision(folder)?;
             return Ok(companions.commit()?);

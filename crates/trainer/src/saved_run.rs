@@ -17,7 +17,7 @@ use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, 
 
 use crate::checksum::{self, Summing};
 use crate::parameters::Parameters;
-use crate::{Dataset, Error, Peers, Prompting, Settings};
+use crate::{Curriculum, Dataset, Error, Peers, Prompting, Settings};
 
 const VERSION: &str = "2";
 const VERSION_KEY: &str = "tightfit.checkpoint.format_version";
@@ -173,9 +173,14 @@ impl SavedRun {
 
     /// Refuses, by name, any change that would make this another run.
     #[doc(hidden)]
-    pub fn check(&self, job: &Job, settings: &Settings, base: &Checkpoint, data: &Dataset) -> Result<(), Error> {
-        let free = [MEANS, SCHEDULE].concat();
-        self.state.change(job, settings, Fingerprints::of(base, data)?, &free).map_or(Ok(()), |change| {
+    pub fn check(&self, job: &Job, base: &Checkpoint, curriculum: &Curriculum<'_>) -> Result<(), Error> {
+        let now = Fingerprints::of(base, curriculum.data)?;
+        let mut free = [MEANS, SCHEDULE].concat();
+        // The length then only follows the evaluation data, which may change.
+        if curriculum.keeps_rows_whole && now.data == self.state.fingerprints.data {
+            free.push("seq_len");
+        }
+        self.state.change(job, &curriculum.settings, now, &free).map_or(Ok(()), |change| {
             Err(Error::content(
                 &self.path,
                 format!("the run cannot go on, as {change}. Undo that, or start afresh with another --out"),

@@ -204,8 +204,10 @@ impl<'a> Trainer<'a> {
         Ok(own.filter(|_| stopped == 0.0).map(|(_, tokens)| (loss.into(), tokens)))
     }
 
-    /// The mean loss that the weights now give on the rows of update `number`, counted from 1. It changes nothing, and
-    /// any peers call it together. A step's own loss is from before its update, so only this shows what the last did.
+    /// The mean loss that the weights now give on the rows of update `number`, counted from 1, or of the last if
+    /// there are fewer. It changes nothing, and any peers call it together.
+    ///
+    /// A step's own loss is from before its update, so only this shows what the last did.
     ///
     /// # Errors
     /// If streamed weights cannot be read, or the peers cannot be reached.
@@ -262,7 +264,7 @@ impl<'a> Trainer<'a> {
 
     /// Goes on from a checkpoint of the same run. After an error in reading it, the trainer is of no use.
     pub fn resume(&mut self, saved: &SavedRun) -> Result<(), Error> {
-        saved.check(&self.recipe.job, &self.curriculum.settings, self.checkpoint, self.curriculum.data)?;
+        saved.check(&self.recipe.job, self.checkpoint, &self.curriculum)?;
         self.passes = None;
         saved.read_into(&mut self.parameters)?;
         (self.steps_done, self.skips) = (saved.state.steps_done, saved.state.skips);

@@ -208,7 +208,7 @@ fn ruined_weights_replace_nothing_and_are_no_success() {
 fn the_best_loss_is_not_compared_with_one_on_other_rows() {
     let sandbox = Sandbox::new();
     sandbox.write("one.csv", "prompt,completion\nFruit?,A pear");
-    sandbox.write("other.csv", "prompt,completion\nSky?,It is blue");
+    sandbox.write("other.csv", format!("prompt,completion\nSky?,{}", "1 2 3 ".repeat(100)));
     let job = format!("{TRAIN} --out out --resume --no-accuracy --eval-every 1");
     sandbox.json(&format!("{job} --keep-best --eval-data one.csv --steps 2"));
     let before = sandbox.files("out");
@@ -270,4 +270,30 @@ fn a_flag_in_a_file_can_be_turned_off_and_lists_repeat_their_option() {
     let overridden = dry("--rslora=false --no-shuffle=true --data more.csv");
     assert_eq!(overridden["plan"]["job"]["rslora"], false);
     assert_eq!((&overridden["settings"]["shuffle"], &overridden["steps"]), (&json!(false), &json!(1)));
+}
+
+#[test]
+fn hard_rows_at_both_ends_are_no_divergence_of_a_resumed_run() {
+    let sandbox = Sandbox::new();
+    let row = |row: u64| match row {
+        0 | 59 => format!("{row},{:x}\n", tightfit_quant_core::Random::new(1).bits(row)),
+        _ => "Sky?,Blue\n".into(),
+    };
+    sandbox.write("rows.csv", format!("prompt,completion\n{}", String::from_iter((0..60).map(row))));
+    let job =
+        "train model --data rows.csv --batch-size 1 --lr 3e-3 --schedule constant --no-shuffle --out out --resume";
+    for steps in [40, 60, 60] {
+        let losses = sandbox.json(&format!("{job} --steps {steps}"))["losses"].clone();
+        assert!(number(&losses[0]) > number(&losses[39]) + 2.0, "{losses}");
+    }
+}
+
+#[test]
+fn a_run_inside_its_data_folder_resumes_and_keeps_the_users_files() {
+    let sandbox = Sandbox::new();
+    sandbox.write("set/chats.jsonl", sandbox.text("chats.jsonl"));
+    sandbox.json("train model --data set --out set/out --steps 1");
+    sandbox.write("set/out/vocab.json", "{}");
+    assert_eq!(sandbox.json("train model --data set --out set/out --steps 2 --resume")["resumed_after_step"], 1);
+    assert_eq!(sandbox.text("set/out/vocab.json"), "{}");
 }

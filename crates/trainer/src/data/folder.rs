@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use tightfit_store::Error as FileError;
 
 use super::files::{Format, is_plain_text};
-use crate::Error;
+use crate::{Error, Record, SavedRun};
 
 /// What a data set's folder says about itself, by the start of the file's name.
 const NOT_DATA: [&str; 8] = [
@@ -122,12 +122,20 @@ fn list(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> Result<(), 
         }
         let file = relative.join(entry.file_name());
         if entry.path().is_dir() {
-            list(folder, &file, found)?;
+            if !is_a_runs_output(&entry.path()) {
+                list(folder, &file, found)?;
+            }
         } else if Format::of(&file) != Format::Unknown {
             found.push(file);
         }
     }
     Ok(())
+}
+
+/// Its settings and metrics are JSON too, and a run that is written beside its data must find the same data again.
+fn is_a_runs_output(folder: &Path) -> bool {
+    let has = |name| folder.join(name).exists();
+    has(Record::FILE) || has(SavedRun::FILE) || has("train.toml") && has("metrics.jsonl")
 }
 
 /// The files that are `named` for training if there are any, and otherwise the `others`.

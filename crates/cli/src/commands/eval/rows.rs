@@ -64,7 +64,7 @@ impl Rows {
             options.eval_rows.is_none() && options.seq_len.is_none(),
             Refusal::bad_usage(
                 "held-out rows are evaluated as in training. For --eval-rows or --seq-len, write them out with \
-                 --save-rows, and pass that file as --data"
+                 --save-rows rows.jsonl, and pass that file as --data"
             )
         );
         let advice = "Name the training data with --data, and add --held-out";

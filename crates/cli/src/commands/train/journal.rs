@@ -24,7 +24,7 @@ pub struct Journal {
     pub tokens: usize,
     pub skipped: usize,
     /// The steps that it had when it was opened.
-    resumed_steps: usize,
+    pub resumed_steps: usize,
 }
 
 impl Journal {
@@ -95,15 +95,19 @@ impl Journal {
         self.write(json!({"step": marks.step, "eval_loss": marks.loss, "exact_match": exact_match}))
     }
 
-    /// The loss that this process's steps start from: the first step's or, if that is lower, the mean of the last few
-    /// before it resumed.
-    pub fn starting_loss(&self) -> Option<f64> {
+    /// The loss of the first step that had a finite one.
+    pub fn first_loss(&self) -> Option<f64> {
+        self.losses.iter().copied().find(|loss| loss.is_finite()).map(f64::from)
+    }
+
+    /// What a step's loss should not be far above: the first or, if that is lower, the mean of the last few before
+    /// the run resumed.
+    pub fn usual_loss(&self) -> Option<f64> {
         const FEW: usize = 10;
-        let first = self.losses.iter().copied().find(|loss| loss.is_finite())?;
         let latest = &self.losses[self.resumed_steps.saturating_sub(FEW)..self.resumed_steps];
         let latest: Vec<f32> = latest.iter().copied().filter(|loss| loss.is_finite()).collect();
         // With none, the mean is NaN, which `min` passes over.
-        Some(first.min(latest.iter().sum::<f32>() / latest.len() as f32).into())
+        Some(self.first_loss()?.min((latest.iter().sum::<f32>() / latest.len() as f32).into()))
     }
 
     pub fn sync(&self) -> Result<()> {

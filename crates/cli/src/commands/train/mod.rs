@@ -2,6 +2,7 @@
 
 mod card;
 mod curve;
+mod divergence;
 mod estimate;
 mod first_release;
 mod folder;
@@ -137,7 +138,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
     let given = saved_config::given_settings(given, folder);
     if let Some(resumed) = &mut resumed {
         resumed.accept_corrected_rows(folder, &given, &files.training, &prepared.data, team)?;
-        resumed.saved.check(&plan.job, &settings, &checkpoint, &prepared.data)?;
+        resumed.saved.check(&plan.job, &checkpoint, &curriculum)?;
     }
     note!("\n{}", planning.describe(checkpoint.architecture(), &plan));
 
@@ -181,6 +182,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
         loss_name: if is_on_training_rows { "Loss on training rows" } else { "Evaluation loss" },
         journal: Journal::open(folder, notes.journal_bytes, curriculum.steps())?,
         notes,
+        resumed_losses: None,
         pace: Default::default(),
         team,
     };

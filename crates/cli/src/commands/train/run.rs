@@ -4,12 +4,13 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tightfit_store::AtomicFile;
 use tightfit_trainer::{Accuracy, BaseModel, Error, Record, SavedRun, Step, Trainer};
 
+use super::divergence::ResumedLosses;
 use super::journal::Journal;
 use super::team::{Team, Word};
 use crate::args::{SavingOptions, saved_config};
@@ -19,9 +20,7 @@ use crate::terminal::duration;
 use crate::{FAILED, Refusal};
 
 /// A second name for the checkpoint before the latest, until the latest one's weights have given a sound loss.
-const PREVIOUS: &str = ".previous-checkpoint";
-/// A loss this far above the first, in nats, is no longer noise: the right tokens have become e times less likely.
-const FAR_ABOVE: f64 = 1.0;
+pub const PREVIOUS: &str = ".previous-checkpoint";
 const BETWEEN_LINES: Duration = Duration::from_millis(500);
 
 /// An evaluation after `step`.
@@ -65,6 +64,7 @@ pub struct Run<'a> {
     pub loss_name: &'static str,
     pub journal: Journal,
     pub notes: Notes,
+    pub resumed_losses: Option<ResumedLosses>,
     pub pace: Pace,
     pub team: Team<'a>,
 }
@@ -118,8 +118,12 @@ impl Run<'_> {
         if self.trainer.steps_done() == 0 && self.notes.before.is_none() {
             self.notes.before = self.evaluate()?;
         }
+        if (1..self.steps).contains(&self.trainer.steps_done()) {
+            self.resumed_losses = self.measure_resumed_losses()?;
+        }
         let signals = Signals::watch()?;
-        let (mut saved_at, mut shown_at) = (Instant::now(), None::<Instant>);
+        let mut saved_at = Instant::now();
+        let mut shown_at: Option<Instant> = None;
         while let Some(step) = self.step(&signals)? {
             if step.skipped {
                 note!("warning: step {} was skipped, as its loss or gradient was not finite", step.number);
@@ -127,15 +131,17 @@ impl Run<'_> {
                 self.show(&step);
                 shown_at = Some(Instant::now());
             }
-            let is_due = |every: Option<std::num::NonZeroUsize>| {
-                step.number < self.steps && every.is_some_and(|every| step.number % every == 0)
-            };
-            let (evaluates, saves) = (is_due(self.options.eval_every), is_due(self.options.save_every));
-            if evaluates {
-                self.evaluate()?;
+            // The end has its own evaluation and checkpoint.
+            if step.number == self.steps {
+                break;
             }
+            let is_due = |every: Option<std::num::NonZeroUsize>| every.is_some_and(|every| step.number % every == 0);
+            if is_due(self.options.eval_every) {
+                self.evaluate().map_err(|error| self.keeping_work(error))?;
+            }
+            let has_waited = saved_at.elapsed().as_secs_f64() >= 60.0 * self.options.save_minutes;
             // Weights that give no finite loss must not replace a good checkpoint.
-            if !step.skipped && (saves || saved_at.elapsed().as_secs_f64() >= 60.0 * self.options.save_minutes) {
+            if !step.skipped && (has_waited || is_due(self.options.save_every)) {
                 self.save_checkpoint()?;
                 saved_at = Instant::now();
             }
@@ -154,80 +160,33 @@ impl Run<'_> {
         let step = self.team.exchange(Word::Step);
         let step = match step.and_then(|_| self.trainer.step_unless(&|| signals.exit_code().is_some())) {
             Err(error @ Error::Diverged { .. }) => return Err(self.diverged(error)),
-            // The step changed nothing, so the work before it can be kept.
-            Err(error) if self.pace.steps > 0 || matches!(error, Error::Peers(_)) => {
-                self.save_checkpoint()?;
-                bail!("{}: {error}", self.stopped());
-            }
-            other => other?,
+            other => other.map_err(|error| self.keeping_work(error.into()))?,
         };
         if let Some(step) = &step {
             self.pace.steps += 1;
             self.pace.tokens += step.tokens;
             self.pace.time += started.elapsed();
             self.journal.step(step)?;
-            if !step.skipped && self.is_sound(step.loss, self.journal.starting_loss()) {
+            if !step.skipped && self.is_sound(step.loss, self.journal.usual_loss()) {
                 forget_previous(self.folder);
             }
         }
         Ok(step)
     }
 
-    /// Whether `loss` is finite, not far above the loss at the `start`, and not that of a model that has collapsed.
-    fn is_sound(&self, loss: f64, start: Option<f64>) -> bool {
-        loss.is_finite() && start.is_none_or(|start| loss <= start + FAR_ABOVE) && !self.has_collapsed(loss)
-    }
-
-    /// Once activations overflow, the last norm gives zeros, and every token is exactly as likely as any other.
-    fn has_collapsed(&self, loss: f64) -> bool {
-        (loss - (self.vocabulary_size as f64).ln()).abs() < 1e-5
-    }
-
-    /// Goes back to the last checkpoint whose weights were seen to be sound.
-    fn diverged(&self, problem: impl std::fmt::Display) -> anyhow::Error {
-        let _ = fs::rename(self.folder.join(PREVIOUS), self.folder.join(SavedRun::FILE));
-        // Renaming does nothing if both are names of one file.
-        forget_previous(self.folder);
-        let is_good = |saved: &SavedRun| {
-            let mut later_losses = self.journal.losses.iter().skip(saved.steps_done());
-            later_losses.any(|&loss| self.is_sound(loss.into(), self.journal.starting_loss()))
-        };
-        let best = self.notes.best.as_ref().map(|best| format!(". The output of step {} is kept", best.step));
-        let best = best.unwrap_or_default();
-        match SavedRun::open(self.folder).ok().flatten() {
-            Some(saved) if is_good(&saved) => anyhow!(
-                "{problem}{best}. The last good checkpoint is from step {}, and --resume goes on from there",
-                saved.steps_done()
-            ),
-            _ => anyhow!("{problem}{best}. Pass --overwrite to start afresh"),
+    /// Saves the steps so far after an error that left the weights as they were.
+    fn keeping_work(&mut self, error: anyhow::Error) -> anyhow::Error {
+        if self.pace.steps == 0 || self.save_checkpoint().is_err() {
+            return error;
         }
+        anyhow!("{}: {error:#}", self.stopped())
     }
 
-    /// Fails if the updates have ruined the weights, which then replace nothing.
-    ///
-    /// The first update's rows are compared with the loss at the start. One of them may be an odd one that the
-    /// model has rightly unlearned, so the latest update's rows must agree.
     fn require_sound_weights(&mut self) -> Result<()> {
-        let start = self.journal.starting_loss();
-        self.team.exchange(Word::LossOnFirst)?;
-        let loss = self.trainer.loss_on_step(1)?;
-        if self.is_sound(loss, start) {
-            return Ok(());
+        match self.find_divergence().map_err(|error| self.keeping_work(error))? {
+            Some(problem) => Err(self.diverged(problem)),
+            None => Ok(()),
         }
-        self.team.exchange(Word::LossOnLatest)?;
-        let latest = self.trainer.loss_on_step(self.trainer.steps_done())?;
-        if loss.is_finite() && self.is_sound(latest, start) {
-            return Ok(());
-        }
-        let change = match start {
-            _ if self.has_collapsed(loss) => "is that of guessing tokens at random".into(),
-            Some(start) if loss.is_finite() => format!("has risen from {start:.4} to {loss:.4}"),
-            _ => "is not finite".into(),
-        };
-        let done = self.trainer.steps_done();
-        Err(self.diverged(format!(
-            "the run diverged: after step {done} the loss {change}, so those weights are not saved. Try a lower --lr"
-        )))
     }
 
     fn show(&self, step: &Step) {

@@ -24,9 +24,9 @@ pub enum Word {
     /// It is still at work, so that they do not time out.
     Wait,
     Step,
-    /// It wants the loss on the first update's rows, or on the latest one's.
+    /// It wants the loss on the first update's rows, or on the last one's.
     LossOnFirst,
-    LossOnLatest,
+    LossOnLast,
     Done,
     Stopped,
 }
@@ -70,7 +70,7 @@ impl Team<'_> {
     pub fn exchange(&self, word: Word) -> Result<Word, Error> {
         let mut number = [if self.leads() { f32::from(word as u8) } else { 0.0 }];
         self.peers.map_or(Ok(()), |peers| peers.sum(&mut [&mut number])).map_err(Error::Peers)?;
-        let words = [Word::Wait, Word::Step, Word::LossOnFirst, Word::LossOnLatest, Word::Done];
+        let words = [Word::Wait, Word::Step, Word::LossOnFirst, Word::LossOnLast, Word::Done];
         Ok(words.get(number[0] as usize).copied().unwrap_or(Word::Stopped))
     }
 
@@ -109,7 +109,7 @@ impl Team<'_> {
                 Word::Wait => {}
                 Word::Step => drop(trainer.step_unless(&|| signals.exit_code().is_some())?),
                 Word::LossOnFirst => drop(trainer.loss_on_step(1)?),
-                Word::LossOnLatest => drop(trainer.loss_on_step(trainer.steps_done())?),
+                Word::LossOnLast => drop(trainer.loss_on_step(usize::MAX)?),
                 Word::Done => return Ok(()),
                 Word::Stopped => {
                     let message = format!("stopped after step {}, with the other processes", trainer.steps_done());
