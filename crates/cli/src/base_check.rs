@@ -26,6 +26,14 @@ pub fn require_same_base(subject: &Subject, checkpoint: &Checkpoint) -> Result<(
     if is_same != Some(false) {
         return Ok(());
     }
+    if checkpoint.architecture().quantization().is_some() && checkpoint.original_fingerprint().is_none() {
+        bail!(
+            "{} was trained on {base}, and the quantized model {} does not say what it was made from. Make the copy \
+             again with tightfit quantize or, if you know that it is one, pass --allow-other-base",
+            adapter.display(),
+            subject.base_name
+        );
+    }
     let problem = match subject.source.is_called(&base) {
         true => {
             format!("the weights of {} have changed since {} was trained on them", subject.base_name, adapter.display())

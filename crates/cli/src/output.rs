@@ -42,7 +42,10 @@ pub struct OutputFolder {
 impl OutputFolder {
     /// A folder for a model or an adapter.
     pub fn claim(path: &Path, overwrite: bool, inputs: &Inputs) -> Result<Self> {
-        model_files().try_for_each(|name| inputs.protect(&path.join(name)))?;
+        let mut files: Vec<PathBuf> = model_files().map(|name| path.join(name)).collect();
+        // So that a refusal names a file that the user can see.
+        files.sort_by_key(|file| !file.exists());
+        files.iter().try_for_each(|file| inputs.protect(file))?;
         let (is_new, name) = (!path.exists(), path.display());
         if !is_new && !path.is_dir() {
             bail!("{name} is a file, but --out must be a folder. Choose another");

@@ -46,13 +46,20 @@ pub struct RowFile {
     waiting: BufWriter<File>,
     /// The names of all fields so far, in the order in which they came.
     columns: IndexSet<String>,
+    has_replaced: bool,
 }
 
 impl RowFile {
     pub fn create(path: &Path) -> Result<Self> {
         let folder = spill_folder();
         let waiting = BufWriter::new(tempfile::tempfile_in(&folder).map_err(FileError::writing(&folder))?);
-        Ok(Self { path: path.into(), format: RowFormat::of(path)?, waiting, columns: IndexSet::new() })
+        Ok(Self {
+            path: path.into(),
+            format: RowFormat::of(path)?,
+            waiting,
+            columns: IndexSet::new(),
+            has_replaced: false,
+        })
     }
 
     /// Adds a JSON object, with the `added` fields in place of any that it has of those names.
@@ -63,7 +70,10 @@ impl RowFile {
     fn try_push(&mut self, row: &str, added: &[(&str, &str)]) -> io::Result<()> {
         let mut row: Row = serde_json::from_str(row)?;
         for &(name, text) in added {
-            row.insert(name.into(), to_raw_value(text)?);
+            if row.insert(name.into(), to_raw_value(text)?).is_some() && !self.has_replaced {
+                note!("warning: the rows have a field `{name}` already, and the output has the new one in its place");
+                self.has_replaced = true;
+            }
         }
         if matches!(self.format, RowFormat::Table { .. }) {
             self.columns.extend(row.keys().cloned());

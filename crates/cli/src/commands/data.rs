@@ -91,6 +91,17 @@ fn totals(data: &Dataset, report: &DataReport) -> (usize, usize) {
     (data.rows() + report.measured_lengths.len(), data.tokens() + report.measured_lengths.iter().sum::<usize>())
 }
 
+/// Names the files of a folder that a command does not read, as a word in a name may have decided that by chance.
+pub fn note_passed_over(files: &DataFiles, used: &[&[PathBuf]]) {
+    let others = files.passed_over(used);
+    if !others.is_empty() {
+        note!(
+            "Passing over {}, by the split in the name. To read a file, name it with --data",
+            files_in_words(&others)
+        );
+    }
+}
+
 fn files_in_words(paths: &[PathBuf]) -> String {
     let names: Vec<_> = paths.iter().take(MOST_FILES_NAMED).map(|path| path.display().to_string()).collect();
     match paths.len() - names.len() {
@@ -169,6 +180,7 @@ fn show(options: &DataOptions, json: bool) -> Result<()> {
     let mut reading = options.reading.reading(options.seq_len, options.reading.fields(record));
     reading.allows_overlong_rows = true;
     let files = DataFiles::find(&options.data)?;
+    note_passed_over(&files, &[&files.training]);
     let shown = if files.training.is_empty() { files.to_evaluate() } else { &files.training };
     let (data, report) = read_data(shown, (&tokenizer, &subject.architecture), &reading, &ceiling)?;
     if !files.training.is_empty() && !files.evaluation.is_empty() {

@@ -10,7 +10,7 @@ use tightfit_trainer::{DataFiles, Prompt, Vocabulary, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
 use crate::args::GenerateOptions;
-use crate::commands::data::{explain, within};
+use crate::commands::data::{explain, note_passed_over, within};
 use crate::process::Limits;
 use crate::row_file::{RowFile, RowFormat};
 use crate::subject::{Planned, Subject};
@@ -81,6 +81,7 @@ fn generate(options: &GenerateOptions, json: bool) -> Result<()> {
     );
     let (ceiling, subject) = (super::ceiling(options.run.resources.budget)?, Subject::open(&options.model)?);
     let files = DataFiles::find(&options.data)?;
+    note_passed_over(&files, &[files.to_evaluate()]);
     if let Some(out) = &options.out {
         let inputs = subject.inputs()?.with_files(&files.training).with_files(files.to_evaluate());
         RowFormat::of(out)?;

@@ -76,6 +76,8 @@ fn a_folder_gives_the_rows_to_train_on_and_to_evaluate_on() {
     let sandbox = Sandbox::new();
     sandbox.write("set/train.jsonl", sandbox.text("chats.jsonl"));
     sandbox.write("set/valid.jsonl", r#"{"prompt": "Fruit?", "completion": "A pear"}"#);
+    sandbox.write("set/blood-test.jsonl", sandbox.text("chats.jsonl"));
+    assert!(sandbox.run("train model --data set --dry-run").stderr.contains("blood-test.jsonl"));
     let run = sandbox.json("train model --data set --steps 2 --eval-every 1 --out out");
     assert_eq!(run["eval_loss_after"], sandbox.json("eval out --data set/valid.jsonl")["loss"]);
     assert_eq!(run["losses"], sandbox.json("train model --data chats.jsonl --steps 2 --out alone")["losses"]);

@@ -30,7 +30,7 @@ fn no_output_replaces_an_input_by_any_path_or_link() {
 }
 
 #[test]
-fn settings_that_the_user_wrote_or_edited_are_left_alone() {
+fn settings_and_cards_that_the_user_wrote_or_edited_are_left_alone() {
     let sandbox = Sandbox::new();
     let mine = "# Mine.\nmodel = '../model'\ndata = '../chats.jsonl'\nsteps = 1\n";
     sandbox.write("out/train.toml", mine);
@@ -43,8 +43,10 @@ fn settings_that_the_user_wrote_or_edited_are_left_alone() {
     sandbox.json("train model --data chats.jsonl --out ours --steps 1");
     let edited = sandbox.text("ours/train.toml").replace("steps = 1", "steps = 100");
     sandbox.write("ours/train.toml", &edited);
+    let card = sandbox.text("ours/README.md") + "My notes.\n";
+    sandbox.write("ours/README.md", &card);
     sandbox.json("train model --data chats.jsonl --out ours --steps 2 --resume");
-    assert_eq!(sandbox.text("ours/train.toml"), edited);
+    assert_eq!([sandbox.text("ours/train.toml"), sandbox.text("ours/README.md")], [edited, card]);
 }
 
 #[test]

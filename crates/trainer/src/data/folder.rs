@@ -1,5 +1,6 @@
 //! The files that the user's paths stand for.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use tightfit_store::Error as FileError;
@@ -30,6 +31,7 @@ pub struct DataFiles {
     /// Those that a folder sets aside for evaluation.
     pub evaluation: Vec<PathBuf>,
     to_evaluate: Vec<PathBuf>,
+    in_folders: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,12 @@ impl DataFiles {
         &self.to_evaluate
     }
 
+    /// The folders' data files that are not among those `used`.
+    pub fn passed_over(&self, used: &[&[PathBuf]]) -> Vec<PathBuf> {
+        let used: HashSet<&PathBuf> = used.iter().copied().flatten().collect();
+        self.in_folders.iter().filter(|file| !used.contains(file)).cloned().collect()
+    }
+
     fn add_folder(&mut self, folder: &Path) -> Result<(), Error> {
         let mut found = Vec::new();
         list(folder, Path::new(""), &mut found)?;
@@ -100,6 +108,7 @@ impl DataFiles {
         for files in [&training, to_evaluate] {
             require_no_copies(files).map_err(unclear)?;
         }
+        self.in_folders.extend(found.iter().map(|file| folder.join(file)));
         self.training.extend(training.iter().map(|file| folder.join(file)));
         self.evaluation.extend(validation.iter().map(|file| folder.join(file)));
         self.to_evaluate.extend(to_evaluate.iter().map(|file| folder.join(file)));

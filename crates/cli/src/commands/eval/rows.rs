@@ -7,7 +7,7 @@ use tightfit_planner::Ceiling;
 use tightfit_trainer::{DataFiles, DataReport, Dataset, HeldOutRows, Reading, Tokenizer};
 
 use crate::args::EvalOptions;
-use crate::commands::data::{explain, read_data, within};
+use crate::commands::data::{explain, note_passed_over, read_data, within};
 use crate::row_file::{RowFile, RowFormat};
 use crate::subject::Subject;
 use crate::terminal::counted;
@@ -37,7 +37,9 @@ impl Rows {
                     "--save-rows writes the rows that a run held out. Leave out --data, or add --held-out"
                 )
             );
-            Self { files: DataFiles::find(&options.data)?.to_evaluate().into(), reading, held_out: None }
+            let files = DataFiles::find(&options.data)?;
+            note_passed_over(&files, &[files.to_evaluate()]);
+            Self { files: files.to_evaluate().into(), reading, held_out: None }
         };
         if let Some(path) = &options.save_rows {
             RowFormat::of(path)?;

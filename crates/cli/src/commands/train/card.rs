@@ -4,12 +4,17 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tightfit_planner::{Method, Plan};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::run::{Marks, Run};
 use crate::terminal::{count, counted};
 
 pub const FILE: &str = "README.md";
-const MARK: &str = "<!-- Written by tightfit. It is left alone once this line is removed. -->";
+/// The start of the last line. A hash of all before that line follows.
+const SEAL: &str = "<!-- Once it is edited, tightfit leaves this file alone. It has the hash ";
+/// How the first release marked and ended its cards.
+const FIRST_MARK: &str = "<!-- Written by tightfit. It is left alone once this line is removed. -->";
+const FIRST_END: &str = "repeats the run.\n";
 
 /// Text that Markdown shows as it is.
 fn escaped(text: &str) -> String {
@@ -21,9 +26,17 @@ fn escaped(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// Whether there is none at `path`, or one that tightfit wrote.
+fn sealed(card: &str) -> String {
+    format!("{card}{SEAL}{:016x} -->\n", xxh3_64(card.as_bytes()))
+}
+
+/// Whether there is none at `path`, or one that is as tightfit wrote it.
 pub fn may_replace(path: &Path) -> bool {
-    !path.exists() || std::fs::read_to_string(path).is_ok_and(|text| text.contains(MARK))
+    let text = std::fs::read_to_string(path).unwrap_or_default();
+    match text.rsplit_once(SEAL) {
+        Some((card, _)) => text == sealed(card),
+        None => !path.exists() || text.contains(FIRST_MARK) && text.ends_with(FIRST_END),
+    }
 }
 
 pub fn text(run: &Run<'_>, plan: &Plan, data: &[PathBuf], after: Option<&Marks>) -> String {
@@ -61,13 +74,13 @@ pub fn text(run: &Run<'_>, plan: &Plan, data: &[PathBuf], after: Option<&Marks>)
     }
     let table: String = rows.iter().map(|(name, value)| format!("| {name} | {value} |\n")).collect();
     let shown_base = run.base.folder.as_deref().map_or_else(|| escaped(&run.base.name), name);
-    format!(
-        "---\nlibrary_name: {library}\npipeline_tag: text-generation\n{}tags: [tightfit]\n---\n{MARK}\n\n\
+    sealed(&format!(
+        "---\nlibrary_name: {library}\npipeline_tag: text-generation\n{}tags: [tightfit]\n---\n\n\
          # {kind} of {shown_base}\n\n| | |\n|---|---|\n{table}\n![The loss by step](loss.svg)\n\n\
          In this folder, `tightfit generate . --prompt TEXT` tries it, and `tightfit train --config train.toml --out DIR`\n\
-         repeats the run.\n",
+         repeats the run.\n\n",
         base.unwrap_or_default()
-    )
+    ))
 }
 
 #[test]

@@ -95,7 +95,9 @@ impl Run<'_> {
                 "{problem}{best}. The last good checkpoint is from step {}, and --resume goes on from there",
                 saved.steps_done()
             ),
-            _ => anyhow!("{problem}{best}. Pass --overwrite to start afresh"),
+            _ => anyhow!(
+                "{problem}{best}. No good checkpoint is left, so start afresh: pass --overwrite, and not --resume"
+            ),
         }
     }
 }

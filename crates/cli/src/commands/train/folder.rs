@@ -12,11 +12,32 @@ use crate::args::{TrainOptions, saved_config};
 use crate::commands::eval::FIRST_RELEASES_ROWS;
 use crate::inputs::{Inputs, is_same_file};
 use crate::output::OutputFolder;
+use crate::subject::Subject;
 
 /// Is written last, and so marks a run that left its output.
 pub const CURVE_FILE: &str = "loss.svg";
 /// What describes a run, and would be taken for the next one's.
 const OF_ONE_RUN: [&str; 4] = [CURVE_FILE, SavedRun::FILE, HeldOutRows::FILE, FIRST_RELEASES_ROWS];
+
+/// The base's files and a starting adapter's. An adapter that is this run's own output is no input once it resumes.
+pub fn model_inputs(options: &TrainOptions, subject: &Subject) -> Result<Inputs> {
+    if let (Some(adapter), Some(out)) = (&subject.adapter, &options.out)
+        && options.saving.resume
+        && is_same_file(adapter, out)
+        && out.join(SavedRun::FILE).exists()
+    {
+        return Ok(Inputs::default().with_model(subject.source.folder()?));
+    }
+    subject.inputs()
+}
+
+/// They may be the user's only copy, so they stay.
+pub fn note_copied_rows(folder: &Path) {
+    let path = folder.join(FIRST_RELEASES_ROWS);
+    if path.exists() {
+        note!("warning: {} holds rows of your data. Delete it before you share the folder", path.display());
+    }
+}
 
 /// A dry run has no folder, and only the leader has the real one.
 pub fn claim(options: &TrainOptions, is_full: bool, inputs: &Inputs, team: Team<'_>) -> Result<Option<OutputFolder>> {

@@ -61,7 +61,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
     let ceiling = team.ceiling(options.job.resources.budget)?;
     let files = prepare::data_files(options)?;
     let subject = Subject::open(&options.model_options())?;
-    let inputs = subject.inputs()?.with_files(&files.training).with_files(&files.evaluation);
+    let inputs = folder::model_inputs(options, &subject)?.with_files(&files.training).with_files(&files.evaluation);
     let out = folder::claim(options, is_full, &inputs, team)?;
 
     let mut resumed = None;
@@ -152,6 +152,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
             trainer.resume(&resumed.saved)?;
             let change = if *resumed.saved.settings() == settings { "" } else { ", with another rate or length" };
             note!("Going on after step {}{change}", count(resumed.saved.steps_done()));
+            folder::note_copied_rows(folder);
             resumed.notes
         }
         None => {

@@ -13,7 +13,7 @@ use super::resuming::Resumed;
 use super::team::Team;
 use crate::Refusal;
 use crate::args::TrainOptions;
-use crate::commands::data::read_data;
+use crate::commands::data::{note_passed_over, read_data};
 use crate::commands::{WholeRows, reason_for_no_accuracy};
 use crate::process::Limits;
 use crate::subject::Subject;
@@ -40,6 +40,7 @@ pub fn data_files(options: &TrainOptions) -> Result<DataFiles> {
     } else if options.eval_split.is_some() {
         files.evaluation.clear();
     }
+    note_passed_over(&files, &[&files.training, &files.evaluation]);
     let has_files = !files.evaluation.is_empty();
     ensure!(has_files || options.eval_rows.is_none(), Refusal::bad_usage("--eval-rows needs --eval-data"));
     ensure!(

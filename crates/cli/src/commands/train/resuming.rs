@@ -58,6 +58,8 @@ impl Resumed {
             && self.saved.adopt_data(data)
         {
             note!("An earlier release misread the data. The remaining steps train on its rows as they are meant");
+            // Any evaluation rows were misread too, so the best loss so far cannot be compared with those to come.
+            self.notes.best = None;
         }
         Ok(())
     }

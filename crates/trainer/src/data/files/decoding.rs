@@ -13,7 +13,17 @@ const MALFORMED: u8 = 0xFF;
 
 pub(super) fn encoding_named(name: Option<&str>) -> Result<&'static Encoding, Error> {
     let Some(name) = name else { return Ok(UTF_8) };
-    Encoding::for_label_no_replacement(name.as_bytes()).ok_or_else(|| Error::Setting {
+    // Python's names for these are not the web's.
+    let label = match name.to_lowercase().replace('_', "-").as_str() {
+        "utf-8-sig" => "utf-8",
+        "latin-1" => "latin1",
+        "cp932" => "shift_jis",
+        "cp936" => "gbk",
+        "cp949" => "euc-kr",
+        "cp950" => "big5",
+        _ => name,
+    };
+    Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| Error::Setting {
         option: "encoding",
         value: format!("{name:?}"),
         needed: "an encoding such as utf-8, windows-1252, windows-1251, gbk, big5, shift_jis, euc-kr or utf-16le",
