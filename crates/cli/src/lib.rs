@@ -6,6 +6,7 @@ mod terminal;
 mod args;
 mod base_check;
 mod commands;
+mod flags;
 mod hub;
 mod inputs;
 mod output;
@@ -105,7 +106,7 @@ fn run_words(words: Vec<OsString>, host_bytes: usize, team: Team<'_>) -> u8 {
     terminal::set_quiet(false);
     result.map_or_else(
         |error| {
-            note!("error: {error:#}");
+            note!("error: {}", flags::error_text(&error));
             exit_code(&error)
         },
         |()| 0,

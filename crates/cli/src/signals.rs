@@ -53,7 +53,7 @@ pub struct Signals {
 }
 
 impl Signals {
-    pub fn watch() -> Result<Self> {
+    pub fn watch(stop: &Arc<AtomicBool>) -> Result<Self> {
         let mut signals = Self {
             received: Arc::default(),
             is_stopping: Arc::default(),
@@ -65,11 +65,13 @@ impl Signals {
             flag::register_conditional_default(signal, signals.is_stopping.clone())?;
             signals.handlers.push(flag::register(signal, signals.is_stopping.clone())?);
             signals.handlers.push(flag::register_usize(signal, signals.received.clone(), signal as usize)?);
+            signals.handlers.push(flag::register(signal, stop.clone())?);
         }
         // Closing a terminal often sends this one twice, so a second does not hurry the run.
         if let Some(signal) = hang_up() {
             flag::register_conditional_default(signal, signals.is_over.clone())?;
             signals.handlers.push(flag::register_usize(signal, signals.received.clone(), signal as usize)?);
+            signals.handlers.push(flag::register(signal, stop.clone())?);
         }
         Ok(signals)
     }

@@ -139,7 +139,7 @@ impl Source {
     /// The base of a run, whose user called it `name`.
     pub fn as_base(&self, name: &str) -> BaseModel {
         let folder = if let Self::Folder(path) = self { Some(path.clone()) } else { None };
-        BaseModel { name: name.into(), folder, revision: self.commit().map(String::from) }
+        BaseModel { name: name.into(), folder, revision: self.commit().map(String::from), amended_files: Vec::new() }
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {

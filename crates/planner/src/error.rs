@@ -1,10 +1,12 @@
+use crate::{Message, Setting, message};
+
 /// Why a job could not be planned.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error("--{option} {problem}")]
-    Option { option: &'static str, problem: String },
+    #[error("{}", self.message())]
+    Option { option: &'static str, problem: Message },
     #[error("the job is too large to plan: it needs more than an exabyte")]
     TooLarge,
     #[error(transparent)]
@@ -19,8 +21,18 @@ pub enum Error {
     Decoder(#[from] tightfit_transformer::Error),
 }
 
-pub(crate) fn refuse<T>(option: &'static str, problem: impl ToString) -> Result<T, Error> {
-    Err(Error::Option { option, problem: problem.to_string() })
+impl Error {
+    /// What it displays, with the settings that it names kept apart.
+    pub fn message(&self) -> Message {
+        match self {
+            Self::Option { option, problem } => message!("{} {}", Setting::named(option), problem.clone()),
+            other => other.to_string().into(),
+        }
+    }
+}
+
+pub(crate) fn refuse<T>(option: &'static str, problem: impl Into<Message>) -> Result<T, Error> {
+    Err(Error::Option { option, problem: problem.into() })
 }
 
 /// Refuses the first option that is given.

@@ -8,6 +8,7 @@ mod device;
 mod error;
 mod job;
 mod ledger;
+mod message;
 mod plan;
 mod planner;
 mod quantization;
@@ -22,6 +23,9 @@ pub use choices::{Method, Optimizer, Quant, Runtime, Sharding, Streaming, Task};
 pub use device::Device;
 pub use error::Error;
 pub use job::Job;
+#[doc(hidden)]
+pub use message::MessageWriter;
+pub use message::{Message, Setting};
 pub use plan::{Alternative, Components, Phase, PhasePlan, Plan};
 pub use planner::Planner;
 pub use quantization::Quantization;

@@ -18,7 +18,7 @@ const MOST_LABELS: usize = 256;
 
 /// The rows of a data set as questions, each with its last answer.
 #[derive(Clone, Debug)]
-pub struct Quiz<'a> {
+pub struct AccuracyTest<'a> {
     data: &'a Dataset,
     vocabulary: &'a Vocabulary,
     /// Every valid answer in order, or none if the answers are not labels.
@@ -31,7 +31,7 @@ pub struct Quiz<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
-pub enum NoQuiz {
+pub enum NoAccuracy {
     #[error("the rows are plain text, with no answers")]
     PlainText,
     #[error("an answer has {tokens} tokens, and exact match is for answers of up to {SHORT}")]
@@ -40,7 +40,7 @@ pub enum NoQuiz {
     NoWholeAnswer,
 }
 
-/// How many of a [`Quiz`]'s answers were right.
+/// How many of a [`AccuracyTest`]'s answers were right.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
@@ -93,7 +93,7 @@ fn distinct(sets: &[&Dataset], vocabulary: &Vocabulary) -> Result<Vec<String>, E
     Ok(Vec::from_iter(labels))
 }
 
-impl<'a> Quiz<'a> {
+impl<'a> AccuracyTest<'a> {
     /// `None` unless `data` is conversations with short answers. They count as labels if their field is called that,
     /// or if they and those of `training` are few and repeat.
     pub fn new(
@@ -109,20 +109,20 @@ impl<'a> Quiz<'a> {
         data: &'a Dataset,
         training: Option<&Dataset>,
         vocabulary: &'a Vocabulary,
-    ) -> Result<Result<Self, NoQuiz>, Error> {
+    ) -> Result<Result<Self, NoAccuracy>, Error> {
         if !data.is_chat() {
-            return Ok(Err(NoQuiz::PlainText));
+            return Ok(Err(NoAccuracy::PlainText));
         }
         let (mut longest_prompt, mut longest_answer) = (0, 0);
         for question in questions(data, vocabulary) {
             let [prompt, answer] = question?;
             (longest_prompt, longest_answer) = (longest_prompt.max(prompt.len()), longest_answer.max(answer.len()));
             if own_tokens(&answer, vocabulary) > SHORT {
-                return Ok(Err(NoQuiz::LongAnswer { tokens: own_tokens(&answer, vocabulary) }));
+                return Ok(Err(NoAccuracy::LongAnswer { tokens: own_tokens(&answer, vocabulary) }));
             }
         }
         if longest_prompt == 0 {
-            return Ok(Err(NoQuiz::NoWholeAnswer));
+            return Ok(Err(NoAccuracy::NoWholeAnswer));
         }
         let sets = Vec::from_iter([data].into_iter().chain(training));
         let mut labels = distinct(&sets, vocabulary)?;
@@ -135,7 +135,7 @@ impl<'a> Quiz<'a> {
 
     /// Asks every question. `progress` is told how many are done.
     #[doc(hidden)]
-    pub fn mark(&self, generator: &mut Generator<'_>, progress: &mut dyn FnMut(usize)) -> Result<Accuracy, Error> {
+    pub fn score(&self, generator: &mut Generator<'_>, progress: &mut dyn FnMut(usize)) -> Result<Accuracy, Error> {
         let (mut tally, mut invalid_answers, mut rows) = (BTreeMap::<String, (usize, usize)>::new(), 0, 0);
         for question in questions(self.data, self.vocabulary) {
             let [prompt, answer] = question?;
@@ -179,7 +179,7 @@ impl<'a> Quiz<'a> {
 }
 
 /// Data that is evaluated and then asked.
-impl Workload for Quiz<'_> {
+impl Workload for AccuracyTest<'_> {
     fn most_tokens(&self, rows: usize) -> usize {
         self.data.most_tokens(rows)
     }

@@ -1,5 +1,7 @@
 use std::path::{Path, PathBuf};
 
+use tightfit_planner::{Message, Setting, message};
+
 /// Where a row is in its file, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -40,16 +42,13 @@ pub enum Error {
     Optimizer(#[from] tightfit_optim4bit::Error),
     #[error(transparent)]
     Decoder(#[from] tightfit_transformer::Error),
-    #[error("{}: {problem}", path.display())]
-    Content { path: PathBuf, problem: String },
-    #[error("{}, {place}: {problem}", path.display())]
-    Row { path: PathBuf, place: Place, problem: String },
-    #[error("--{option} is {value}, but must be {needed}")]
+    #[error("{}", self.message())]
+    Content { path: PathBuf, problem: Message },
+    #[error("{}", self.message())]
+    Row { path: PathBuf, place: Place, problem: Message },
+    #[error("{}", self.message())]
     Setting { option: &'static str, value: String, needed: &'static str },
-    #[error(
-        "the loss or its gradient was not finite {}. Try a lower --lr",
-        if *steps == 1 { "in the only step".into() } else { format!("for {steps} steps in a row") }
-    )]
+    #[error("{}", self.message())]
     Diverged { steps: usize },
     #[error("cannot reach the other processes, one of which may have failed: {0}")]
     Peers(std::io::Error),
@@ -58,15 +57,45 @@ pub enum Error {
     )]
     Disagreement { rank: usize, difference: String },
     #[error("{0}")]
-    Export(String),
-    #[error("the prompt cannot be used: {0}")]
-    Prompt(String),
+    Export(Message),
+    #[error("{}", self.message())]
+    Prompt(Message),
     #[error("the data has no token to learn from")]
     NoTargets,
 }
 
 impl Error {
+    /// What it displays, with the settings that it names kept apart.
+    pub fn message(&self) -> Message {
+        match self {
+            Self::Plan(error) => error.message(),
+            Self::Content { path, problem } => message!("{}: {}", path.display().to_string(), problem.clone()),
+            Self::Row { path, place, problem } => {
+                message!("{}, {place}: {}", path.display().to_string(), problem.clone())
+            }
+            Self::Setting { option, value, needed } => {
+                message!("{} is {value}, but must be {needed}", Setting::named(option))
+            }
+            Self::Diverged { steps } => {
+                let when = if *steps == 1 { "in the only step".into() } else { format!("for {steps} steps in a row") };
+                message!("the loss or its gradient was not finite {when}. Try a lower {}", Setting::named("lr"))
+            }
+            Self::Export(problem) => problem.clone(),
+            Self::Prompt(problem) => message!("the prompt cannot be used: {}", problem.clone()),
+            other => other.to_string().into(),
+        }
+    }
+
+    /// A file's content cannot be used. For a problem that names settings, use [`Self::in_file`].
     pub(crate) fn content(path: &Path, problem: impl ToString) -> Self {
-        Self::Content { path: path.into(), problem: problem.to_string() }
+        Self::in_file(path, problem.to_string().into())
+    }
+
+    pub(crate) fn row(path: &Path, place: Place, problem: impl Into<Message>) -> Self {
+        Self::Row { path: path.into(), place, problem: problem.into() }
+    }
+
+    pub(crate) fn in_file(path: &Path, problem: Message) -> Self {
+        Self::Content { path: path.into(), problem }
     }
 }

@@ -1,9 +1,11 @@
 //! Which rows each update sees.
 
+use std::path::Path;
+
 use tightfit_planner::{Extent, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{Dataset, Error, Fields, Length, Peers, Prompting, Quiz, Reading, Settings};
+use crate::{AccuracyTest, Dataset, Error, Fields, Length, Peers, Prompting, Reading, Settings, StopSignal};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -13,11 +15,13 @@ const MOST_ROWS_SEARCHED: usize = 1 << 22;
 pub struct Curriculum<'a> {
     pub(crate) data: &'a Dataset,
     pub(crate) evaluation: Option<&'a Dataset>,
-    pub(crate) quiz: Option<&'a Quiz<'a>>,
+    pub(crate) accuracy_test: Option<&'a AccuracyTest<'a>>,
     pub(crate) fields: Option<&'a Fields>,
     pub(crate) prompting: Option<&'a Prompting>,
     pub(crate) keeps_rows_whole: bool,
     pub(crate) peers: Option<&'a dyn Peers>,
+    pub(crate) starting_adapter: Option<&'a Path>,
+    pub(crate) stop: Option<&'a StopSignal>,
     pub(crate) settings: Settings,
     batch_size: usize,
 }
@@ -40,29 +44,36 @@ impl<'a> Curriculum<'a> {
         Ok(Self {
             data,
             evaluation,
-            quiz: None,
+            accuracy_test: None,
             fields: None,
             prompting: None,
             keeps_rows_whole: false,
             peers: None,
+            starting_adapter: None,
+            stop: None,
             settings,
             batch_size,
         })
     }
 
     /// Adds questions to measure accuracy on.
-    pub fn with_quiz(self, quiz: Option<&'a Quiz<'a>>) -> Self {
-        Self { quiz, ..self }
+    pub fn with_accuracy_test(self, accuracy_test: Option<&'a AccuracyTest<'a>>) -> Self {
+        Self { accuracy_test, ..self }
     }
 
-    /// Says how the data's fields were read, for the output's record.
-    pub fn with_fields(self, fields: &'a Fields) -> Self {
-        Self { fields: Some(fields), ..self }
-    }
-
-    /// The same for all that `reading` says.
+    /// Says how the data was read, for the output's record.
     pub fn with_reading(self, reading: &'a Reading) -> Self {
-        Self { keeps_rows_whole: reading.keeps_rows_whole, ..self.with_fields(&reading.fields) }
+        Self { fields: Some(&reading.fields), keeps_rows_whole: reading.keeps_rows_whole, ..self }
+    }
+
+    /// Starts from the adapters in a PEFT folder. The job must have [adopted](crate::adopt_adapters) them.
+    pub fn with_starting_adapter(self, folder: &'a Path) -> Self {
+        Self { starting_adapter: Some(folder), ..self }
+    }
+
+    /// Once `stop` is given, a step changes nothing and returns `None`, and so do its peers' steps.
+    pub fn with_stop(self, stop: &'a StopSignal) -> Self {
+        Self { stop: Some(stop), ..self }
     }
 
     /// Says how its conversations became prompts, for the output's record and the checkpoint.
@@ -135,7 +146,7 @@ impl Workload for Curriculum<'_> {
     }
 
     fn generation(&self) -> Option<usize> {
-        self.quiz?.generation()
+        self.accuracy_test?.generation()
     }
 }
 

@@ -18,15 +18,20 @@ pub struct BaseModel {
     pub folder: Option<PathBuf>,
     /// The commit of a hub id.
     pub revision: Option<String>,
+    /// The tokenizer's [files](crate::Tokenizer::amended_files) that the output needs in place of the base's.
+    pub amended_files: Vec<(&'static str, String)>,
+}
+
+/// The folder of this name if there is one, or else a hub id.
+impl<Name: AsRef<str> + ?Sized> From<&Name> for BaseModel {
+    fn from(name: &Name) -> Self {
+        let name = name.as_ref();
+        let folder = Path::new(name).is_dir().then(|| name.into());
+        Self { name: name.into(), folder, revision: None, amended_files: Vec::new() }
+    }
 }
 
 impl BaseModel {
-    /// The folder of this name if there is one, or else a hub id.
-    pub fn named(name: &str) -> Self {
-        let folder = Path::new(name).is_dir().then(|| name.into());
-        Self { name: name.into(), folder, revision: None }
-    }
-
     /// Makes PEFT load the commit that the adapter in `folder` was trained on.
     pub(crate) fn pin_revision(&self, folder: &Path) -> Result<(), Error> {
         let Some(revision) = &self.revision else { return Ok(()) };

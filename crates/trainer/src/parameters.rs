@@ -105,12 +105,11 @@ impl Parameters {
         recipe: &Recipe<'_>,
         folder: &Path,
         base: &BaseModel,
-        files: &[(&str, String)],
     ) -> Result<(), Error> {
         if recipe.trained.is_empty() {
             let modules: Vec<_> =
                 recipe.adapted.iter().map(|(spec, ..)| spec.module()).zip(self.adapters.values()).collect();
-            let companions = checkpoint.companions(folder, files)?.keeping_other_formats();
+            let companions = checkpoint.companions(folder, &base.amended_files)?.keeping_other_formats();
             save_peft(folder, &base.name, &modules)?;
             base.pin_revision(folder)?;
             return Ok(companions.commit()?);
@@ -120,6 +119,6 @@ impl Parameters {
             let weight = self.weights.resident().get(spec.slot).expect("every weight is loaded");
             writer.write_floats(spec, |start, out| weight.decode_into(start, out))?;
         }
-        Ok(writer.finish_with(files)?)
+        Ok(writer.finish_with(&base.amended_files)?)
     }
 }

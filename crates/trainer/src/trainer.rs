@@ -13,7 +13,7 @@ use crate::evaluation::Passes;
 use crate::order::Order;
 use crate::parameters::Parameters;
 use crate::saved_run::{Fingerprints, State};
-use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Record, SavedRun, prepare_for_generation};
+use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Record, SavedRun, StopSignal, prepare_for_generation};
 
 /// Steps in a row that may be skipped before the run stops.
 const MOST_SKIPS: usize = 3;
@@ -63,22 +63,11 @@ impl<'a> Trainer<'a> {
         curriculum: Curriculum<'a>,
         folder: &Path,
     ) -> Result<Self, Error> {
-        Self::starting_from(checkpoint, plan, curriculum, folder, None)
-    }
-
-    /// The same, with the adapters in a PEFT folder as the start, if one is given. The plan's job must have
-    /// [adopted](crate::adopt_adapters) them.
-    pub fn starting_from(
-        checkpoint: &'a Checkpoint,
-        plan: &Plan,
-        curriculum: Curriculum<'a>,
-        folder: &Path,
-        adapters: Option<&Path>,
-    ) -> Result<Self, Error> {
         let recipe = Recipe::new(plan, checkpoint.architecture())?;
         // Before the weights are loaded, as hashing holds a quantized tensor.
         let fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
-        let mut parameters = Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, adapters)?;
+        let mut parameters =
+            Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, curriculum.starting_adapter)?;
         let mut base_fingerprints = vec![
             checkpoint.weights_fingerprint()?,
             checkpoint.quantized_fingerprint(&recipe.storage, &mut parameters.weights)?,
@@ -112,32 +101,18 @@ impl<'a> Trainer<'a> {
         self.parameters.adapters.values_mut().flat_map(Adapter::tensors_mut)
     }
 
-    /// Makes the next update, or returns `None` when the run is over.
+    /// Makes the next update, or returns `None` when the run is over or has been told to stop.
     pub fn step(&mut self) -> Result<Option<Step>, Error> {
         self.step_with(|_| {})
     }
 
-    /// Like [`step`](Self::step), but asks `should_stop` before each pass. If so, it changes nothing and returns `None`,
-    /// and so do its peers.
-    pub fn step_unless(&mut self, should_stop: &dyn Fn() -> bool) -> Result<Option<Step>, Error> {
-        self.take_step(|_| {}, should_stop)
-    }
-
     /// Like [`step`](Self::step), with `hook` run on the gradients between the backward pass and clipping.
     pub fn step_with(&mut self, hook: impl FnOnce(&mut Gradients)) -> Result<Option<Step>, Error> {
-        self.take_step(hook, &|| false)
-    }
-
-    fn take_step(
-        &mut self,
-        hook: impl FnOnce(&mut Gradients),
-        should_stop: &dyn Fn() -> bool,
-    ) -> Result<Option<Step>, Error> {
         let (settings, steps) = (self.curriculum.settings, self.curriculum.steps());
         if self.steps_done >= steps {
             return Ok(None);
         }
-        let accumulated = self.accumulate(should_stop).and_then(|own| self.combine(own));
+        let accumulated = self.accumulate().and_then(|own| self.combine(own));
         let Ok(Some((loss, tokens))) = accumulated else {
             // A half-done update leaves gradients waiting in the cache.
             self.passes = None;
@@ -162,7 +137,7 @@ impl<'a> Trainer<'a> {
 
     /// Sets the gradients to those of this process's part of the next update's mean loss. Returns that part, and the
     /// whole update's tokens.
-    fn accumulate(&mut self, should_stop: &dyn Fn() -> bool) -> Result<Option<(f64, usize)>, Error> {
+    fn accumulate(&mut self) -> Result<Option<(f64, usize)>, Error> {
         let passes = match &mut self.passes {
             Some(passes) => passes,
             none => none.insert(Passes::new(self.checkpoint.architecture(), self.recipe.training)?),
@@ -177,7 +152,7 @@ impl<'a> Trainer<'a> {
         let masks = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
         let mut loss = 0.0;
         for (number, pass) in rows.chunks(micro_batch).enumerate() {
-            if should_stop() {
+            if self.curriculum.stop.is_some_and(StopSignal::is_stopped) {
                 return Ok(None);
             }
             // The first pass caches the prefix for the others, and the last carries their gradients back through it.
@@ -280,27 +255,24 @@ impl<'a> Trainer<'a> {
             .map(Some)
     }
 
-    /// Marks the curriculum's quiz, if it has one. `progress` is told how many rows are done.
+    /// Marks the curriculum's accuracy test, if it has one. `progress` is told how many rows are done.
     pub fn accuracy(&mut self, progress: &mut dyn FnMut(usize)) -> Result<Option<Accuracy>, Error> {
-        let Some((quiz, capacity)) = self.curriculum.quiz.zip(self.recipe.generation) else { return Ok(None) };
+        let Some((accuracy_test, capacity)) = self.curriculum.accuracy_test.zip(self.recipe.generation) else {
+            return Ok(None);
+        };
         self.passes = None;
         let (Parameters { weights, adapters, .. }, architecture) =
             (&mut self.parameters, self.checkpoint.architecture());
         prepare_for_generation(architecture, weights, adapters)?;
-        quiz.mark(&mut Generator::new(architecture, weights, adapters, capacity)?, progress).map(Some)
+        accuracy_test.score(&mut Generator::new(architecture, weights, adapters, capacity)?, progress).map(Some)
     }
 
     /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or
     /// folder that PEFT will load.
-    pub fn save(&mut self, folder: &Path, base_model: &str) -> Result<(), Error> {
-        self.save_with(folder, &BaseModel::named(base_model), &[])
-    }
-
-    /// The same, with the tokenizer's [`amended_files`](crate::Tokenizer::amended_files).
-    #[doc(hidden)]
-    pub fn save_with(&mut self, folder: &Path, base: &BaseModel, files: &[(&str, String)]) -> Result<(), Error> {
+    pub fn save(&mut self, folder: &Path, base_model: impl Into<BaseModel>) -> Result<(), Error> {
+        let base = base_model.into();
         self.passes = None;
-        self.parameters.save(self.checkpoint, &self.recipe, folder, base, files)?;
-        Record::new(base, &self.base_fingerprints, &self.recipe, self.curriculum).write(folder)
+        self.parameters.save(self.checkpoint, &self.recipe, folder, &base)?;
+        Record::new(&base, &self.base_fingerprints, &self.recipe, self.curriculum).write(folder)
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tightfit_model::{Base, Checkpoint};
 use tightfit_planner::{Format, Plan, Task};
 use tightfit_trainer::{
-    Curriculum, Dataset, FineTuned, Quiz, Reading, Tokenizer, Trainer, load_adapters, prepare_for_generation,
+    AccuracyTest, Curriculum, Dataset, FineTuned, Reading, Tokenizer, Trainer, load_adapters, prepare_for_generation,
 };
 use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
@@ -54,9 +54,12 @@ impl Run<'_> {
         reading.max_rows = self.value("--eval-rows").map(str::parse).transpose()?;
         let (held_out, vocabulary) =
             (Dataset::read(&self.path("--eval-data")?, &tokenizer, &reading)?.0, tokenizer.vocabulary());
-        let (settings, quiz) =
-            (serde_json::from_value(self.result["settings"].clone())?, Quiz::new(&held_out, Some(&data), &vocabulary)?);
-        let curriculum = Curriculum::new(&data, Some(&held_out), settings, job.batch_size())?.with_quiz(quiz.as_ref());
+        let (settings, accuracy_test) = (
+            serde_json::from_value(self.result["settings"].clone())?,
+            AccuracyTest::new(&held_out, Some(&data), &vocabulary)?,
+        );
+        let curriculum = Curriculum::new(&data, Some(&held_out), settings, job.batch_size())?
+            .with_accuracy_test(accuracy_test.as_ref());
 
         let (step, whole) = allocator.measure(|| {
             let checkpoint = Checkpoint::open(&model)?;

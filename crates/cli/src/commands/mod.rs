@@ -12,7 +12,7 @@ mod whole_rows;
 use anyhow::{Context, Result};
 use tightfit_model::Architecture;
 use tightfit_planner::{Ceiling, Plan, Verdict};
-use tightfit_trainer::{Dataset, NoQuiz, Quiz};
+use tightfit_trainer::{AccuracyTest, Dataset, NoAccuracy};
 
 use crate::report;
 use crate::terminal::{self, print};
@@ -40,12 +40,16 @@ pub fn fitting(model: &str, architecture: &Architecture, plan: Plan, json: bool)
     Ok(report::require_fit(&plan).map(|()| plan)?)
 }
 
-/// Why `data` gets no accuracy, unless the user has `declined` it. No `quiz` is tried for plain text.
-fn reason_for_no_accuracy(data: &Dataset, quiz: Option<&Result<Quiz<'_>, NoQuiz>>, declined: bool) -> Option<String> {
-    match quiz {
+/// Why `data` gets no accuracy, unless the user has `declined` it. No `accuracy_test` is tried for plain text.
+fn reason_for_no_accuracy(
+    data: &Dataset,
+    accuracy_test: Option<&Result<AccuracyTest<'_>, NoAccuracy>>,
+    declined: bool,
+) -> Option<String> {
+    match accuracy_test {
         _ if declined => None,
-        _ if !data.is_chat() => Some(NoQuiz::PlainText.to_string()),
-        quiz => quiz?.as_ref().err().map(NoQuiz::to_string),
+        _ if !data.is_chat() => Some(NoAccuracy::PlainText.to_string()),
+        accuracy_test => accuracy_test?.as_ref().err().map(NoAccuracy::to_string),
     }
 }
 

@@ -4,7 +4,7 @@ use tightfit_trainer::{Accuracy, LabelAccuracy};
 
 use crate::terminal::{count, counted};
 
-/// `results` are of one quiz, each with when it was taken, such as " before".
+/// `results` are of one accuracy test, each with when it was taken, such as " before".
 pub fn accuracy_text(results: &[(&str, &Accuracy)]) -> String {
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
     let each = |value: &dyn Fn(&Accuracy) -> Option<String>| {

@@ -161,7 +161,7 @@ impl<'a> Builder<'a> {
                 Ok(mapping) => self.note_kind(mapping.kind()).map(|()| mapping)?,
                 Err(problem) if self.reading.skip_bad_rows => return Ok(Err(problem)),
                 // Skipping is no advice for a shape that every row has.
-                Err(problem) => return Err(Error::Row { path: self.path.into(), place, problem }),
+                Err(problem) => return Err(Error::row(self.path, place, problem)),
             },
         };
         let allowance = &self.request.allowance;

@@ -38,7 +38,7 @@ pub(super) fn read(
         let is_last = cut.is_none();
         let Cut { last, end } = cut.unwrap_or(Cut::at_end_of(&text));
         let piece = pieces::encode(tokenizer, &text[..end], repeated);
-        ids.extend(piece.map_err(|problem| Error::Row { path: path.into(), place, problem })?);
+        ids.extend(piece.map_err(|problem| Error::row(path, place, problem))?);
         text.drain(..last);
         repeated = end - last;
 

@@ -55,7 +55,7 @@ impl Prompt {
         request: &Request,
     ) -> Result<Self, Error> {
         let allowance = &request.allowance;
-        let bad_row = |problem| Error::Row { path: path.into(), place, problem };
+        let bad_row = |problem: String| Error::row(path, place, problem);
         let no_room = |shortage: Shortage| failure(path)(shortage.at(place).into());
 
         let row = row.map_err(bad_row)?;

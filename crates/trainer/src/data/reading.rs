@@ -70,7 +70,7 @@ pub struct BadRow {
 impl BadRow {
     /// An error that ends with `advice`.
     pub(super) fn into_error(self, advice: &str) -> Error {
-        Error::Row { path: self.path, place: self.place, problem: format!("{}. {advice}", self.problem) }
+        Error::Row { path: self.path, place: self.place, problem: format!("{}. {advice}", self.problem).into() }
     }
 }
 

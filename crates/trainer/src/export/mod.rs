@@ -41,7 +41,7 @@ impl GgufText {
         let mut metadata = GgufMetadata::default();
         metadata.add("general.name", name);
         let refusal = |problem| {
-            Error::Export(format!("the model's tokenizer cannot go into GGUF, as {problem}. Export it merged"))
+            Error::Export(format!("the model's tokenizer cannot go into GGUF, as {problem}. Export it merged").into())
         };
         let spacing = tokenizer.describe_for_gguf(&mut metadata, is_chat).map_err(refusal)?;
         Ok(Self { metadata, modelfile: Modelfile::new(tokenizer, is_chat, spacing) })
@@ -52,7 +52,10 @@ impl GgufText {
     /// # Errors
     /// If Ollama could not be given the trained prompt, or the file's name.
     pub fn modelfile(&self, file_name: &str) -> Result<Modelfile, Error> {
-        self.modelfile.clone().and_then(|modelfile| modelfile.for_file(file_name)).map_err(Error::Export)
+        self.modelfile
+            .clone()
+            .and_then(|modelfile| modelfile.for_file(file_name))
+            .map_err(|problem| Error::Export(problem.into()))
     }
 }
 

@@ -31,9 +31,10 @@ impl Tokenizer {
             return Err(Error::Export(format!(
                 "the system prompt spells {token}, which was trained as text, but which other programs would take for \
                  that special token. Train with another system prompt, or with --special-tokens control"
-            )));
+            ).into()));
         }
-        self.encode_turns(&Conversation::of(Some(system), &["a"]), true).map_err(Error::Prompt)?;
+        self.encode_turns(&Conversation::of(Some(system), &["a"]), true)
+            .map_err(|problem| Error::Prompt(problem.into()))?;
         self.template.default_system = Some(system.into());
         Ok(self)
     }

@@ -43,6 +43,7 @@ impl Prompting {
 
     pub(super) fn local_date(&self) -> Result<DateTime, Error> {
         let Some(date) = &self.date else { return Ok(jiff::ZonedDateTime::now().datetime()) };
-        date.parse().map_err(|_| Error::Prompt(format!("its date is {date:?}, but must be like 2026-12-29T22:30:00")))
+        date.parse()
+            .map_err(|_| Error::Prompt(format!("its date is {date:?}, but must be like 2026-12-29T22:30:00").into()))
     }
 }

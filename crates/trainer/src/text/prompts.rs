@@ -17,7 +17,7 @@ impl Tokenizer {
     /// # Errors
     /// If the prompt is empty, or the chat template refuses it or would leave out `system`.
     pub fn encode_prompt(&self, text: &str, is_chat: bool, system: Option<&str>) -> Result<Vec<u32>, Error> {
-        self.encode_turns(&Conversation::of(system, &[text]), is_chat).map_err(Error::Prompt)
+        self.encode_turns(&Conversation::of(system, &[text]), is_chat).map_err(|problem| Error::Prompt(problem.into()))
     }
 
     /// The prompt for the next answer. Unless the model `is_chat`, that is the last turn as ready-made text.

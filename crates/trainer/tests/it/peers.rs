@@ -1,11 +1,12 @@
 //! A run that threads share as processes would.
 
-use std::sync::{Barrier, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Barrier, Mutex};
 
 use tightfit_testkit::{assert_close, assert_error, fixture};
 use tightfit_trainer::model::Checkpoint;
 use tightfit_trainer::planner::{Ceiling, Job, Optimizer, Planner};
-use tightfit_trainer::{Curriculum, Dataset, Error, Length, Peers, Settings, Trainer};
+use tightfit_trainer::{Curriculum, Dataset, Error, Length, Peers, Settings, StopSignal, Trainer};
 
 #[derive(Debug)]
 struct Peer<'a> {
@@ -45,14 +46,18 @@ fn train(peer: &Peer<'_>) -> Result<Vec<f32>, Error> {
     let mut settings = Settings::for_model(checkpoint.architecture(), job.method);
     (settings.length, job.optimizer, job.micro_batch) = (Length::Steps(5), Some(Optimizer::Adamw32), Some(1));
     job.batch_size = Some(5);
-    let curriculum = Curriculum::new(&data, None, settings, job.batch_size())?.with_peers(peer)?;
+    let should_stop = Arc::new(AtomicBool::new(false));
+    let stop = StopSignal::from(should_stop.clone());
+    let curriculum = Curriculum::new(&data, None, settings, job.batch_size())?.with_stop(&stop).with_peers(peer)?;
     let plan =
         Planner::new(checkpoint.architecture(), Ceiling::budget(1 << 30)).with_workload(&curriculum).plan(&job)?;
     let (mut trainer, mut figures) = (Trainer::new(&checkpoint, &plan, curriculum, &std::env::temp_dir())?, Vec::new());
     while let Some(step) = trainer.step()? {
         figures.push(step.loss as f32);
         if step.number == 1 && peer.count() > 1 {
-            assert_eq!(trainer.step_unless(&|| peer.rank == 1)?, None);
+            should_stop.store(peer.rank == 1, Ordering::SeqCst);
+            assert_eq!(trainer.step()?, None);
+            should_stop.store(false, Ordering::SeqCst);
         }
     }
     figures.extend(trainer.adapter_tensors_mut().flat_map(|tensor| tensor.to_vec()));

@@ -5,7 +5,7 @@ mod rows;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use tightfit_planner::{Task, Workload};
-use tightfit_trainer::{Quiz, evaluate, prepare_for_generation};
+use tightfit_trainer::{AccuracyTest, evaluate, prepare_for_generation};
 use tightfit_transformer::{AdapterRoom, Generator};
 
 use super::WholeRows;
@@ -42,10 +42,11 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
     } else {
         job.seq_len = rows.reading.seq_len;
     }
-    let quiz = vocabulary.as_ref().map(|vocabulary| Quiz::or_reason(&data, None, vocabulary)).transpose()?;
-    let no_accuracy = super::reason_for_no_accuracy(&data, quiz.as_ref(), options.no_accuracy);
-    let quiz = quiz.and_then(Result::ok);
-    let workload = quiz.as_ref().map_or(&data as &dyn Workload, |quiz| quiz);
+    let accuracy_test =
+        vocabulary.as_ref().map(|vocabulary| AccuracyTest::or_reason(&data, None, vocabulary)).transpose()?;
+    let no_accuracy = super::reason_for_no_accuracy(&data, accuracy_test.as_ref(), options.no_accuracy);
+    let accuracy_test = accuracy_test.and_then(Result::ok);
+    let workload = accuracy_test.as_ref().map_or(&data as &dyn Workload, |accuracy_test| accuracy_test);
     let planned = subject.plan_for_rows(&job, &ceiling, (Some(workload), data.bytes()), whole_rows.as_ref(), json)?;
 
     let (mut weights, Planned { checkpoint, mut adapters, plan }) = (planned.load_weights()?, planned);
@@ -56,11 +57,12 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
     })?;
     ensure!(result.loss.is_finite(), "the loss is {}: the model's activations overflow on this data", result.loss);
     let mut accuracy = None;
-    if let Some((quiz, shape)) = quiz.zip(plan.generation_shape) {
+    if let Some((accuracy_test, shape)) = accuracy_test.zip(plan.generation_shape) {
         let capacity = shape.capacity(job.threads).with_adapters(AdapterRoom::of(&adapters));
         let mut generator = Generator::new(architecture, &mut weights, &adapters, capacity)?;
-        accuracy =
-            Some(super::with_row_progress("Answering", data.rows(), |progress| quiz.mark(&mut generator, progress))?);
+        accuracy = Some(super::with_row_progress("Answering", data.rows(), |progress| {
+            accuracy_test.score(&mut generator, progress)
+        })?);
     }
     if json {
         return print(json!({

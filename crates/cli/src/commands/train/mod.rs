@@ -23,7 +23,7 @@ use clap::ArgMatches;
 use serde_json::json;
 use tightfit_planner::{Job, Method, Plan};
 use tightfit_store::AtomicFile;
-use tightfit_trainer::{Curriculum, HeldOutRows, Quiz, SavedRun, Settings, Trainer};
+use tightfit_trainer::{AccuracyTest, Curriculum, HeldOutRows, SavedRun, Settings, Trainer};
 
 use crate::args::{TrainOptions, saved_config};
 use crate::base_check::require_same_base;
@@ -95,11 +95,17 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
         stopping::require_stops_in_rows(&prepared)?;
     }
     let held_out = prepared.evaluation.as_ref().map(|evaluation| &evaluation.data);
-    let quiz = quiz(&prepared)?;
+    let accuracy_test = accuracy_test(&prepared)?;
+    let stop_flag = std::sync::Arc::default();
+    let stop = tightfit_trainer::StopSignal::from(std::sync::Arc::clone(&stop_flag));
     let mut curriculum = Curriculum::new(&prepared.data, held_out, settings, job.batch_size())?
-        .with_quiz(quiz.as_ref())
+        .with_accuracy_test(accuracy_test.as_ref())
+        .with_stop(&stop)
         .with_reading(&prepared.reading)
         .with_prompting(&prepared.prompting);
+    if let Some(adapter) = &subject.adapter {
+        curriculum = curriculum.with_starting_adapter(adapter);
+    }
     if let Some(peers) = team.peers {
         curriculum = curriculum.with_peers(peers)?;
     }
@@ -142,7 +148,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
     }
     note!("\n{}", planning.describe(checkpoint.architecture(), &plan));
 
-    let mut trainer = Trainer::starting_from(&checkpoint, &plan, curriculum, folder, subject.adapter.as_deref())?;
+    let mut trainer = Trainer::new(&checkpoint, &plan, curriculum, folder)?;
     let is_fresh = resumed.is_none();
     let notes = match resumed {
         Some(mut resumed) => {
@@ -162,10 +168,11 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
     };
     if !team.leads() {
         drop(out);
-        return team.follow(&mut trainer);
+        return team.follow(&mut trainer, &stop_flag);
     }
 
-    let base = subject.source.as_base(&subject.base_name);
+    let mut base = subject.source.as_base(&subject.base_name);
+    base.amended_files = prepared.text_files.clone();
     let chosen = chosen_settings(&plan, &settings, &prepared, base.revision.as_deref(), &notes);
     let is_on_training_rows = prepared.evaluation.as_ref().is_some_and(|evaluation| evaluation.is_training_data);
     let mut run = Run {
@@ -173,7 +180,6 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
         options: &options.saving,
         folder,
         base,
-        text_files: &prepared.text_files,
         unsaved_settings: folder::may_write_settings(options, folder)
             .then(|| saved_config::text(given, chosen))
             .transpose()?,
@@ -193,7 +199,7 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
     if let (Some(held_out), Some(_)) = (held_out, options.eval_split) {
         HeldOutRows::write(folder, held_out, &files.training, &prepared.reading)?;
     }
-    let after = run.finish()?;
+    let after = run.finish(&stop_flag)?;
     write_reports(&run, &plan, options, after.as_ref())?;
     // The output is whole, whatever has become of the others.
     let _ = team.exchange(Word::Done);
@@ -207,10 +213,10 @@ fn train(options: &TrainOptions, given: &ArgMatches, mut job: Job, team: Team<'_
     print(result)
 }
 
-fn quiz(prepared: &Prepared) -> Result<Option<Quiz<'_>>> {
+fn accuracy_test(prepared: &Prepared) -> Result<Option<AccuracyTest<'_>>> {
     let Some(evaluation) = &prepared.evaluation else { return Ok(None) };
     let Some(vocabulary) = &evaluation.vocabulary else { return Ok(None) };
-    Ok(Quiz::new(&evaluation.data, Some(&prepared.data), vocabulary)?)
+    Ok(AccuracyTest::new(&evaluation.data, Some(&prepared.data), vocabulary)?)
 }
 
 /// What a run chose or inherited, and so must be given to repeat it.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use tightfit_planner::{Job, Method};
 use tightfit_trainer::{
-    DataFiles, DataReport, Dataset, Prompting, Quiz, Reading, Stops, Tokenizer, Vocabulary, adopt_adapters,
+    AccuracyTest, DataFiles, DataReport, Dataset, Prompting, Reading, Stops, Tokenizer, Vocabulary, adopt_adapters,
 };
 
 use super::first_release::first_releases_encoding;
@@ -181,8 +181,9 @@ impl Preparation<'_> {
         }
         let declined = self.options.no_accuracy;
         let vocabulary = (data.is_chat() && !declined).then(|| tokenizer.vocabulary());
-        let quiz = vocabulary.as_ref().map(|vocabulary| Quiz::or_reason(&data, None, vocabulary)).transpose()?;
-        let no_accuracy_reason = reason_for_no_accuracy(&data, quiz.as_ref(), declined);
+        let accuracy_test =
+            vocabulary.as_ref().map(|vocabulary| AccuracyTest::or_reason(&data, None, vocabulary)).transpose()?;
+        let no_accuracy_reason = reason_for_no_accuracy(&data, accuracy_test.as_ref(), declined);
         let vocabulary = if no_accuracy_reason.is_none() { vocabulary } else { None };
         Ok(EvaluationData { data, training_rows, is_training_data, vocabulary, no_accuracy_reason })
     }

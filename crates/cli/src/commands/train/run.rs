@@ -53,8 +53,6 @@ pub struct Run<'a> {
     pub options: &'a SavingOptions,
     pub folder: &'a Path,
     pub base: BaseModel,
-    /// The tokenizer's files that the output needs in place of the base's.
-    pub text_files: &'a [(&'static str, String)],
     /// The text of `train.toml`, until it is written. A resumed run's new settings count only once they have worked.
     pub unsaved_settings: Option<String>,
     pub vocabulary_size: usize,
@@ -114,17 +112,17 @@ pub fn evaluate(trainer: &mut Trainer<'_>, rows: usize, team: Team<'_>) -> Resul
 
 impl Run<'_> {
     /// Trains to the end. Returns the evaluation of the output.
-    pub fn finish(&mut self) -> Result<Option<Marks>> {
+    pub fn finish(&mut self, stop: &std::sync::Arc<std::sync::atomic::AtomicBool>) -> Result<Option<Marks>> {
         if self.trainer.steps_done() == 0 && self.notes.before.is_none() {
             self.notes.before = self.evaluate()?;
         }
         if (1..self.steps).contains(&self.trainer.steps_done()) {
             self.resumed_losses = self.measure_resumed_losses()?;
         }
-        let signals = Signals::watch()?;
+        let signals = Signals::watch(stop)?;
         let mut saved_at = Instant::now();
         let mut shown_at: Option<Instant> = None;
-        while let Some(step) = self.step(&signals)? {
+        while let Some(step) = self.step()? {
             if step.skipped {
                 note!("warning: step {} was skipped, as its loss or gradient was not finite", step.number);
             } else if step.number == self.steps || shown_at.is_none_or(|time| time.elapsed() >= BETWEEN_LINES) {
@@ -154,11 +152,11 @@ impl Run<'_> {
         self.conclude()
     }
 
-    fn step(&mut self, signals: &Signals) -> Result<Option<Step>> {
+    fn step(&mut self) -> Result<Option<Step>> {
         let started = Instant::now();
         self.pace.began.get_or_insert(started);
         let step = self.team.exchange(Word::Step);
-        let step = match step.and_then(|_| self.trainer.step_unless(&|| signals.exit_code().is_some())) {
+        let step = match step.and_then(|_| self.trainer.step()) {
             Err(error @ Error::Diverged { .. }) => return Err(self.diverged(error)),
             other => other.map_err(|error| self.keeping_work(error.into()))?,
         };
@@ -220,7 +218,7 @@ impl Run<'_> {
     }
 
     fn save_output(&mut self) -> Result<()> {
-        self.trainer.save_with(self.folder, &self.base, self.text_files)?;
+        self.trainer.save(self.folder, self.base.clone())?;
         self.save_settings()
     }
 

@@ -102,12 +102,16 @@ impl Team<'_> {
     }
 
     /// Takes part in the leader's steps until the run is over.
-    pub fn follow(&self, trainer: &mut Trainer<'_>) -> Result<()> {
-        let signals = Signals::watch()?;
+    pub fn follow(
+        &self,
+        trainer: &mut Trainer<'_>,
+        stop: &std::sync::Arc<std::sync::atomic::AtomicBool>,
+    ) -> Result<()> {
+        let signals = Signals::watch(stop)?;
         loop {
             match self.exchange(Word::Wait)? {
                 Word::Wait => {}
-                Word::Step => drop(trainer.step_unless(&|| signals.exit_code().is_some())?),
+                Word::Step => drop(trainer.step()?),
                 Word::LossOnFirst => drop(trainer.loss_on_step(1)?),
                 Word::LossOnLast => drop(trainer.loss_on_step(usize::MAX)?),
                 Word::Done => return Ok(()),
