@@ -56,6 +56,9 @@ pub enum Error {
         "rank {rank} has another run than rank 0: {difference}. Give every process the same model, data and options"
     )]
     Disagreement { rank: usize, difference: String },
+    /// The options are incomplete, out of range or at odds with each other.
+    #[error("{0}")]
+    Usage(Message),
     #[error("{0}")]
     Export(Message),
     #[error("{}", self.message())]
@@ -80,7 +83,7 @@ impl Error {
                 let when = if *steps == 1 { "in the only step".into() } else { format!("for {steps} steps in a row") };
                 message!("the loss or its gradient was not finite {when}. Try a lower {}", Setting::named("lr"))
             }
-            Self::Export(problem) => problem.clone(),
+            Self::Usage(problem) | Self::Export(problem) => problem.clone(),
             Self::Prompt(problem) => message!("the prompt cannot be used: {}", problem.clone()),
             other => other.to_string().into(),
         }

@@ -9,6 +9,7 @@ mod error;
 mod evaluation;
 mod export;
 mod held_out;
+pub mod options;
 mod order;
 mod output;
 mod parameters;
@@ -17,6 +18,8 @@ mod peers;
 mod quantize;
 mod record;
 mod saved_run;
+#[allow(dead_code)]
+mod seal;
 mod settings;
 mod stop_signal;
 mod stopping;

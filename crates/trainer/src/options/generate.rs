@@ -1,0 +1,107 @@
+//! The options of generation.
+
+use std::path::PathBuf;
+
+use tightfit_transformer::Sampling;
+
+use super::checks::{check_model, check_not_zero, conflict, missing, needs};
+use super::{ModelOptions, ReadingOptions, RunOptions};
+use crate::Error;
+
+/// Which model answers, what it is asked, and how its tokens are chosen.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The model.
+    pub model: ModelOptions,
+    /// What to say to the model. Unset it to answer `data` instead.
+    pub prompt: Option<String>,
+    /// Files or folders whose every row is answered. They need `out`.
+    pub data: Vec<PathBuf>,
+    /// The JSONL, JSON, CSV or TSV file for those rows, each with its `prediction`.
+    pub out: Option<PathBuf>,
+    /// Replaces `out` if it exists.
+    pub overwrite: bool,
+    /// Continues the prompt as plain text. That is the default for a model that has no chat template and was not
+    /// trained to chat.
+    pub raw: bool,
+    /// Makes the prompt a turn of a conversation. That is the default for any other model.
+    pub chat: bool,
+    /// The most tokens in an answer. The default is 256.
+    pub max_tokens: usize,
+    /// The default of 0 takes the likeliest token, and a higher temperature draws at random.
+    pub temperature: f32,
+    /// Draws from only this many of the likeliest tokens. The default of 0 means all of them.
+    pub top_k: usize,
+    /// Draws from only the fewest tokens that hold this share of the probability. The default is 1.
+    pub top_p: f32,
+    /// The seed of the draws.
+    pub seed: u64,
+    /// How the model is held in memory.
+    pub run: RunOptions,
+    /// How the prompt or the rows become conversations.
+    pub reading: ReadingOptions,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        let sampling = Sampling::default();
+        Self {
+            model: ModelOptions::default(),
+            prompt: None,
+            data: Vec::new(),
+            out: None,
+            overwrite: false,
+            raw: false,
+            chat: false,
+            max_tokens: 256,
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            seed: sampling.seed,
+            run: RunOptions::default(),
+            reading: ReadingOptions::default(),
+        }
+    }
+}
+
+impl GenerateOptions {
+    /// Has `model` answer `prompt`.
+    pub fn new(model: impl Into<String>, prompt: impl Into<String>) -> Self {
+        Self { model: ModelOptions::new(model), prompt: Some(prompt.into()), ..Self::default() }
+    }
+
+    pub(crate) fn sampling(&self) -> Sampling {
+        let mut sampling = Sampling::default();
+        sampling.temperature = self.temperature;
+        sampling.top_k = self.top_k;
+        sampling.top_p = self.top_p;
+        sampling.seed = self.seed;
+        sampling
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        check_model(&self.model.model)?;
+        check_not_zero("max_tokens", Some(self.max_tokens))?;
+        if self.prompt.is_none() && self.data.is_empty() {
+            return Err(missing("prompt"));
+        }
+        if self.prompt.is_some() && !self.data.is_empty() {
+            return Err(conflict("prompt", "data"));
+        }
+        if self.prompt.is_some() && self.out.is_some() {
+            return Err(conflict("prompt", "out"));
+        }
+        if !self.data.is_empty() && self.out.is_none() {
+            return Err(needs("data", "out"));
+        }
+        if self.raw && self.chat {
+            return Err(conflict("raw", "chat"));
+        }
+        if self.raw && self.reading.system.is_some() {
+            return Err(conflict("raw", "system"));
+        }
+        self.run.resources.validate()?;
+        self.reading.validate()
+    }
+}

@@ -1,0 +1,45 @@
+//! What a user asks of each command.
+//!
+//! Make a command's options with its `new`, and then set the fields that should differ from the defaults.
+//!
+//! ```
+//! use tightfit_trainer::options::TrainOptions;
+//!
+//! let mut options = TrainOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct", "tickets.csv", "out");
+//! options.settings.epochs = Some(2.0);
+//! options.job.resources.budget = Some(2_000_000_000);
+//! ```
+#![allow(dead_code)]
+
+mod base;
+mod checks;
+mod data;
+mod evaluate;
+mod export;
+mod generate;
+mod job;
+mod model;
+mod plan;
+mod prompting;
+mod quantize;
+mod reading;
+mod resources;
+mod saving;
+mod settings;
+mod train;
+
+pub use base::{BaseOptions, Dtype, QuantOptions};
+pub use data::DataOptions;
+pub use evaluate::EvalOptions;
+pub use export::{ExportFormat, ExportOptions};
+pub use generate::GenerateOptions;
+pub use job::JobOptions;
+pub use model::{ModelOptions, RunOptions};
+pub use plan::PlanOptions;
+pub use prompting::PromptingOptions;
+pub use quantize::QuantizeOptions;
+pub use reading::ReadingOptions;
+pub use resources::Resources;
+pub use saving::SavingOptions;
+pub use settings::SettingsOptions;
+pub use train::TrainOptions;

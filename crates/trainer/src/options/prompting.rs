@@ -1,0 +1,36 @@
+//! The options that say how a conversation becomes a prompt.
+
+use serde_json::Value;
+
+use crate::{Prompting, Record, SpecialTokens};
+
+/// How a conversation becomes a prompt. What is unset is as it was in training.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct PromptingOptions {
+    /// Whether a message that spells a special token, such as `</s>`, stays text or becomes that token.
+    pub special_tokens: Option<SpecialTokens>,
+    /// Variables for the chat template, such as `enable_thinking`, with their values.
+    pub template_option: Vec<(String, Value)>,
+}
+
+impl PromptingOptions {
+    pub(crate) fn is_given(&self) -> bool {
+        *self != Self::default()
+    }
+
+    /// What these options set, and otherwise what training recorded.
+    pub(crate) fn prompting(&self, record: Option<&Record>) -> Prompting {
+        let recorded = record.map(|record| record.prompting.clone());
+        self.applied_to(recorded.unwrap_or_default())
+    }
+
+    /// What these options set, and otherwise what `prompting` has.
+    pub(crate) fn applied_to(&self, mut prompting: Prompting) -> Prompting {
+        if let Some(special_tokens) = self.special_tokens {
+            prompting.special_tokens = special_tokens;
+        }
+        prompting.template_options.extend(self.template_option.iter().cloned());
+        prompting
+    }
+}

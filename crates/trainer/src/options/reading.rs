@@ -1,0 +1,59 @@
+//! The options that say how a data file is read.
+
+use tightfit_planner::Job;
+
+use super::PromptingOptions;
+use super::checks::conflict;
+use crate::{Error, Fields, Reading, Record};
+
+/// How the rows of a data file become conversations. What is unset is as it was in training, or is detected.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ReadingOptions {
+    /// The field with the user's turn.
+    pub prompt_field: Option<String>,
+    /// The user's turn made of several fields, such as `{subject}: {body}`. It takes the place of `prompt_field`.
+    pub prompt_template: Option<String>,
+    /// The field with the answer.
+    pub response_field: Option<String>,
+    /// A system prompt for rows that have none. An empty one turns off the one used in training.
+    pub system: Option<String>,
+    /// Counts bad rows and goes on, instead of stopping at the first.
+    pub skip_bad_rows: bool,
+    /// The encoding of a text file that is not UTF-8, such as `windows-1252`, `gbk` or `shift_jis`.
+    pub encoding: Option<String>,
+    /// How a conversation becomes a prompt.
+    pub prompting: PromptingOptions,
+}
+
+impl ReadingOptions {
+    /// The fields that these options name, and otherwise those that training recorded.
+    pub(crate) fn fields(&self, record: Option<&Record>) -> Fields {
+        let mut fields = record.map(|record| record.fields.clone()).unwrap_or_default();
+        // Either way of naming the prompt replaces both of the recorded ones.
+        if self.prompt_field.is_some() || self.prompt_template.is_some() {
+            fields.prompt_field = self.prompt_field.clone();
+            fields.prompt_template = self.prompt_template.clone();
+        }
+        fields.response_field = self.response_field.clone().or(fields.response_field);
+        fields.system = self.system.clone().or(fields.system).filter(|text| !text.is_empty());
+        fields
+    }
+
+    /// How to read the rows. Without a `seq_len`, they stay whole. The caller sets the folder for temporary files.
+    pub(crate) fn reading(&self, seq_len: Option<usize>, fields: Fields) -> Reading {
+        let mut reading = Reading::new(seq_len.unwrap_or(Job::default().seq_len));
+        reading.keeps_rows_whole = seq_len.is_none();
+        reading.fields = fields;
+        reading.skip_bad_rows = self.skip_bad_rows;
+        reading.encoding = self.encoding.clone();
+        reading
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        if self.prompt_template.is_some() && self.prompt_field.is_some() {
+            return Err(conflict("prompt_template", "prompt_field"));
+        }
+        Ok(())
+    }
+}

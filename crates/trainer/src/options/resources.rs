@@ -1,0 +1,39 @@
+//! The options that say how much of the machine a command may use.
+
+use tightfit_planner::{Job, Streaming};
+
+use super::checks::check_threads;
+use crate::Error;
+
+/// The memory and the cores that a run may use.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Resources {
+    /// The most memory for the whole process, in bytes. The default is what the machine has free.
+    pub budget: Option<usize>,
+    /// Whether frozen weights stay on disk until they are needed. By default they do if the memory requires it.
+    pub streaming: Streaming,
+    /// The number of worker threads. The default is one for each core.
+    pub threads: Option<usize>,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { budget: None, streaming: Streaming::Auto, threads: None }
+    }
+}
+
+impl Resources {
+    pub(crate) fn thread_count(&self) -> usize {
+        thread_count(self.threads)
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        check_threads(self.threads)
+    }
+}
+
+/// The number of threads that is asked for, or else one for each core.
+pub(super) fn thread_count(threads: Option<usize>) -> usize {
+    threads.unwrap_or_else(|| Job::default().threads)
+}
