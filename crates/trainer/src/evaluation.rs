@@ -42,7 +42,10 @@ pub fn evaluate(
     let extent = data.extent();
     let shape = Shape::for_evaluation(architecture.as_ref(), extent, seq_len.max(extent.longest_row));
     let capacity = shape.capacity(rayon::current_num_threads()).with_adapters(AdapterRoom::of(adapters));
-    Passes::new(architecture, capacity)?.evaluate(weights, adapters, data, progress)
+    Passes::new(architecture, capacity)?.evaluate(weights, adapters, data, &mut |rows| {
+        progress(rows);
+        Ok(())
+    })
 }
 
 /// A decoder and a batch of the same capacity.
@@ -67,7 +70,7 @@ impl<'a> Passes<'a> {
         weights: &mut dyn WeightSource,
         adapters: &Adapters,
         data: &Dataset,
-        progress: &mut dyn FnMut(usize),
+        progress: &mut dyn FnMut(usize) -> Result<(), Error>,
     ) -> Result<Evaluation, Error> {
         let (mut total, prefix) = (0.0, self.capacity.context());
         self.batch.remember(prefix);
@@ -76,7 +79,7 @@ impl<'a> Passes<'a> {
             if row + 1 == data.rows() || self.batch.tokens() + data.inputs(row + 1) - prefix > self.capacity.tokens() {
                 total += self.decoder.loss(weights, adapters, &self.batch)?;
                 self.batch.clear();
-                progress(row + 1);
+                progress(row + 1)?;
             }
         }
         match data.target_tokens() {

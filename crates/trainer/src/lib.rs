@@ -5,6 +5,7 @@ mod adapters;
 mod calibration;
 mod checksum;
 mod data;
+mod engine;
 mod error;
 mod evaluation;
 mod export;
@@ -48,6 +49,7 @@ pub use {tightfit_model as model, tightfit_planner as planner};
 pub use {
     adapters::{load_adapters, prepare_for_generation},
     data::Prompt,
+    engine::Inference,
     evaluation::evaluate,
     export::{FineTuned, GgufText, write_gguf_adapter},
     held_out::HeldOutRows,

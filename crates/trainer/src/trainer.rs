@@ -251,7 +251,10 @@ impl<'a> Trainer<'a> {
         let Some((data, capacity)) = self.curriculum.evaluation.zip(self.recipe.evaluation) else { return Ok(None) };
         self.passes = None;
         Passes::new(self.checkpoint.architecture(), capacity)?
-            .evaluate(&mut self.parameters.weights, &self.parameters.adapters, data, progress)
+            .evaluate(&mut self.parameters.weights, &self.parameters.adapters, data, &mut |rows| {
+                progress(rows);
+                Ok(())
+            })
             .map(Some)
     }
 

@@ -13,6 +13,11 @@ use crate::{Adapters, Batch, Capacity, Decoder, Error, Footprint, NO_TARGET, Sam
 pub struct Generator<'a> {
     weights: &'a mut dyn WeightSource,
     adapters: &'a Adapters,
+    generation: Generation<'a>,
+}
+
+/// The memory of generation, which holds the cache from one prompt to the next.
+pub struct Generation<'a> {
     capacity: Capacity,
     window: usize,
     decoder: Decoder<'a>,
@@ -38,17 +43,36 @@ impl<'a> Generator<'a> {
         adapters: &'a Adapters,
         capacity: Capacity,
     ) -> Result<Self, Error> {
-        let capacity = Capacity { rolls: true, ..capacity };
-        let window = architecture.dimensions().window.unwrap_or(usize::MAX);
-        let (decoder, batch) = (Decoder::new(architecture, capacity)?, Batch::with_capacity(capacity.tokens));
-        let (sampler, cached) =
-            (Sampler::new(architecture.dimensions().vocabulary), Vec::with_capacity(capacity.context));
-        Ok(Self { weights, adapters, capacity, window, decoder, batch, sampler, cached })
+        Ok(Self { weights, adapters, generation: Generation::new(architecture, capacity)? })
     }
 
     /// Hands `emit` each token that follows `prompt`, until it breaks or the context is full.
     pub fn generate(
         &mut self,
+        prompt: &[u32],
+        sampling: &Sampling,
+        emit: impl FnMut(u32) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        self.generation.generate(self.weights, self.adapters, prompt, sampling, emit)
+    }
+}
+
+impl<'a> Generation<'a> {
+    /// Allocates [`Generator::footprint`].
+    pub fn new(architecture: &'a Architecture, capacity: Capacity) -> Result<Self, Error> {
+        let capacity = Capacity { rolls: true, ..capacity };
+        let window = architecture.dimensions().window.unwrap_or(usize::MAX);
+        let (decoder, batch) = (Decoder::new(architecture, capacity)?, Batch::with_capacity(capacity.tokens));
+        let (sampler, cached) =
+            (Sampler::new(architecture.dimensions().vocabulary), Vec::with_capacity(capacity.context));
+        Ok(Self { capacity, window, decoder, batch, sampler, cached })
+    }
+
+    /// Hands `emit` each token that follows `prompt`, until it breaks or the context is full.
+    pub fn generate(
+        &mut self,
+        weights: &mut dyn WeightSource,
+        adapters: &Adapters,
         prompt: &[u32],
         sampling: &Sampling,
         mut emit: impl FnMut(u32) -> ControlFlow<()>,
@@ -61,25 +85,31 @@ impl<'a> Generator<'a> {
         let known = if known < self.cached.len() && self.cached.len() > self.window { 0 } else { known };
         self.cached.truncate(known);
         for piece in prompt[known..].chunks(self.capacity.tokens.max(1)) {
-            self.run(piece, self.cached.len() + piece.len() == prompt.len())?;
+            self.run(weights, adapters, piece, self.cached.len() + piece.len() == prompt.len())?;
         }
         loop {
             let token = self.sampler.pick(sampling, self.cached.len() - prompt.len())?;
             if emit(token).is_break() || self.cached.len() == self.capacity.context {
                 return Ok(());
             }
-            self.run(&[token], true)?;
+            self.run(weights, adapters, &[token], true)?;
         }
     }
 
-    fn run(&mut self, tokens: &[u32], predicts: bool) -> Result<(), Error> {
+    fn run(
+        &mut self,
+        weights: &mut dyn WeightSource,
+        adapters: &Adapters,
+        tokens: &[u32],
+        predicts: bool,
+    ) -> Result<(), Error> {
         let label = |at: usize| if predicts && at + 1 == tokens.len() { 0 } else { NO_TARGET };
         self.batch.clear();
         self.batch.push_row_after(self.cached.len(), tokens.iter().enumerate().map(|(at, &token)| (token, label(at))));
         self.batch.remember(tokens.len());
         let logits = self.sampler.logits_mut();
         let out = ArrayViewMut2::from_shape((predicts.into(), logits.len()), logits).expect("one row at most");
-        self.decoder.target_logits(self.weights, self.adapters, &self.batch, out)?;
+        self.decoder.target_logits(weights, adapters, &self.batch, out)?;
         self.cached.extend(tokens);
         Ok(())
     }

@@ -21,7 +21,7 @@ pub use {
     batch::{Batch, NO_TARGET},
     buffers::{AdapterRoom, Capacity, Footprint},
     decoder::Decoder,
-    generator::Generator,
+    generator::{Generation, Generator},
     parameters::Adapters,
     sampling::Sampling,
     tightfit_model::WeightSource,

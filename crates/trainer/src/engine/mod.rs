@@ -1,0 +1,5 @@
+//! What runs a model on a device.
+
+mod inference;
+
+pub use inference::Inference;
