@@ -5,7 +5,6 @@ use std::ops::ControlFlow;
 
 use serde::{Deserialize, Serialize};
 use tightfit_planner::{Extent, Workload};
-use tightfit_transformer::{Generator, Sampling};
 
 use crate::data::Kind;
 use crate::{Dataset, Error, Vocabulary};
@@ -133,22 +132,31 @@ impl<'a> AccuracyTest<'a> {
         Ok(Ok(Self { data, vocabulary, labels, longest_answer, context }))
     }
 
-    /// Asks every question. `progress` is told how many are done.
-    #[doc(hidden)]
-    pub fn score(&self, generator: &mut Generator<'_>, progress: &mut dyn FnMut(usize)) -> Result<Accuracy, Error> {
+    /// Asks every question, and marks the answers.
+    ///
+    /// `generate` continues a prompt greedily, and hands each new token to its callback until that breaks or the
+    /// context is full. `progress` is told how many rows are done.
+    ///
+    /// # Errors
+    /// If the data's temporary file cannot be read. An error from `generate` or `progress` ends the test.
+    pub fn score(
+        &self,
+        mut generate: impl FnMut(&[u32], &mut dyn FnMut(u32) -> ControlFlow<()>) -> Result<(), Error>,
+        progress: &mut dyn FnMut(usize) -> Result<(), Error>,
+    ) -> Result<Accuracy, Error> {
         let (mut tally, mut invalid_answers, mut rows) = (BTreeMap::<String, (usize, usize)>::new(), 0, 0);
         for question in questions(self.data, self.vocabulary) {
             let [prompt, answer] = question?;
             let expected = self.vocabulary.decode(&answer).trim().to_owned();
             let valid = if self.labels.is_empty() { std::slice::from_ref(&expected) } else { &self.labels };
-            let given = self.ask(generator, &prompt, valid)?;
+            let given = self.ask(&mut generate, &prompt, valid)?;
             invalid_answers += usize::from(given.as_ref().is_none_or(|given| !valid.contains(given)));
             let label = if self.labels.is_empty() { "" } else { &expected };
             let (right, asked) = tally.entry(label.into()).or_default();
             *right += usize::from(given.as_ref() == Some(&expected));
             *asked += 1;
             rows += 1;
-            progress(rows);
+            progress(rows)?;
         }
         let share = |count: usize| count as f64 / rows as f64;
         let labels = (!self.labels.is_empty()).then(|| LabelAccuracy {
@@ -160,9 +168,14 @@ impl<'a> AccuracyTest<'a> {
     }
 
     /// The greedy answer, or `None` as soon as it cannot become one of the `valid` ones.
-    fn ask(&self, generator: &mut Generator<'_>, prompt: &[u32], valid: &[String]) -> Result<Option<String>, Error> {
+    fn ask(
+        &self,
+        generate: &mut impl FnMut(&[u32], &mut dyn FnMut(u32) -> ControlFlow<()>) -> Result<(), Error>,
+        prompt: &[u32],
+        valid: &[String],
+    ) -> Result<Option<String>, Error> {
         let (mut tokens, mut answer) = (Vec::new(), None);
-        generator.generate(prompt, &Sampling::default(), |token| {
+        generate(prompt, &mut |token| {
             if self.vocabulary.is_stop(token) {
                 answer = Some(self.vocabulary.decode(&tokens).trim().to_owned());
                 return ControlFlow::Break(());

@@ -72,13 +72,15 @@ pub struct QuantizedTensor {
 ///
 /// # Errors
 ///
-/// If the model is quantized already or has a value that is not finite, or a file cannot be read or written.
+/// If the model is quantized already or has a value that is not finite, or a file cannot be read or written. An error
+/// from `progress` ends the work. After any error, no file is left in `folder`.
 pub fn quantize(
     checkpoint: &Checkpoint,
-    (scheme, floats): (Scheme, Option<Format>),
+    scheme: Scheme,
+    floats: Option<Format>,
     data: Option<&Dataset>,
     folder: &Path,
-    progress: &mut dyn FnMut(QuantizedTensor),
+    progress: &mut dyn FnMut(QuantizedTensor) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let mut writer = CheckpointWriter::create(checkpoint, folder, Storage::new(Some(scheme), floats))?;
     let mut report = |spec: &TensorSpec, bytes_after, deviation| -> Result<(), Error> {
@@ -89,8 +91,7 @@ pub fn quantize(
             bytes_before,
             bytes_after,
             deviation,
-        });
-        Ok(())
+        })
     };
     let specs = checkpoint.architecture().tensors();
     for spec in specs.iter().filter(|spec| !spec.is_projection()) {

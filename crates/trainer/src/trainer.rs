@@ -267,7 +267,14 @@ impl<'a> Trainer<'a> {
         let (Parameters { weights, adapters, .. }, architecture) =
             (&mut self.parameters, self.checkpoint.architecture());
         prepare_for_generation(architecture, weights, adapters)?;
-        accuracy_test.score(&mut Generator::new(architecture, weights, adapters, capacity)?, progress).map(Some)
+        let mut generator = Generator::new(architecture, weights, adapters, capacity)?;
+        let greedy = tightfit_transformer::Sampling::default();
+        let accuracy =
+            accuracy_test.score(|prompt, emit| Ok(generator.generate(prompt, &greedy, emit)?), &mut |rows| {
+                progress(rows);
+                Ok(())
+            })?;
+        Ok(Some(accuracy))
     }
 
     /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or

@@ -85,7 +85,7 @@ impl Run<'_> {
                 &self.path("--out")?,
                 Format::F32,
                 &[],
-                &mut || {},
+                &mut || Ok(()),
             )?;
             return Ok(Usage::default());
         };

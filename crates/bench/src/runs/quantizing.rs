@@ -36,7 +36,7 @@ pub(super) fn measure(
         };
         let (footprint, whole) = allocator.measure(|| {
             let checkpoint = Checkpoint::open(&source)?;
-            quantize(&checkpoint, (scheme, None), data.as_ref(), &out, &mut drop)?;
+            quantize(&checkpoint, scheme, None, data.as_ref(), &out, &mut |_| Ok(()))?;
             QuantizeFootprint::new(checkpoint.architecture(), scheme, data.as_ref(), rayon::current_num_threads())
         });
         let row = Row::new(&format!("Training {model}"), case, footprint?.memory_bytes, whole, Usage::default());

@@ -11,6 +11,7 @@ use tightfit_trainer::{BadRow, DataFiles, DataReport, Dataset, Error, Reading, T
 
 use crate::Refusal;
 use crate::args::{DataOptions, ModelOptions};
+use crate::flags::spelled;
 use crate::process::{self, Limits};
 use crate::subject::Subject;
 use crate::terminal::{bytes, count, counted, print};
@@ -43,6 +44,7 @@ pub fn within(reading: &Reading, ceiling: &Ceiling) -> Reading {
 /// Gives an error for want of memory its exit code, and the budget that it asks for. `reading` is from [`within`].
 pub fn explain(error: Error, reading: &Reading, ceiling: &Ceiling) -> anyhow::Error {
     let Some(missing) = error.missing_bytes() else { return error.into() };
+    let error = spelled(&error.shortage_message().unwrap_or_else(|| error.message()));
     let taken = process::resident_bytes().unwrap_or(0)
         + UNSEEN_BYTES
         + rayon::current_num_threads() * UNSEEN_BYTES_PER_THREAD
@@ -80,7 +82,7 @@ pub fn read_data(
         count(data.target_tokens()),
         report.mapping
     );
-    for warning in report.warnings.iter().cloned().chain(row_warnings(&data, &report, &reading, limit)) {
+    for warning in report.warnings.iter().map(spelled).chain(row_warnings(&data, &report, &reading, limit)) {
         note!("warning: {warning}");
     }
     Ok((data, report))
@@ -118,6 +120,7 @@ fn row_warnings(data: &Dataset, report: &DataReport, reading: &Reading, limit: u
     let advice = if seq_len == limit { "The model can take no more" } else { "Raise --seq-len" };
     let mut warnings = Vec::new();
     if let Some(BadRow { path, place, problem, .. }) = &report.first_skipped {
+        let problem = spelled(problem);
         let which = if report.skipped_rows == 1 { "It" } else { "The first" };
         let rows = were(report.skipped_rows, "bad row");
         warnings.push(format!("{rows} skipped. {which} is in {}, {place}: {problem}", path.display()));

@@ -74,7 +74,10 @@ impl Export<'_> {
     /// Runs `write` on the model if that fits, with a way to report each tensor. Returns the plan as JSON.
     fn with_model(
         &self,
-        write: impl FnOnce(FineTuned<'_>, &mut dyn FnMut()) -> Result<(), tightfit_trainer::Error>,
+        write: impl FnOnce(
+            FineTuned<'_>,
+            &mut dyn FnMut() -> Result<(), tightfit_trainer::Error>,
+        ) -> Result<(), tightfit_trainer::Error>,
     ) -> Result<Value> {
         let mut planned = self.subject.plan(&self.job, &self.ceiling, (None, 0), self.json)?;
         let architecture = planned.checkpoint.architecture();
@@ -89,7 +92,10 @@ impl Export<'_> {
         );
         let bar = terminal::progress_bar("Writing", architecture.tensors().len() as u64, "{pos} of {len} tensors");
         let storage = planned.plan.job.storage(architecture)?;
-        write(FineTuned::new(&planned.checkpoint, storage, &planned.adapters), &mut || bar.inc(1))?;
+        write(FineTuned::new(&planned.checkpoint, storage, &planned.adapters), &mut || {
+            bar.inc(1);
+            Ok(())
+        })?;
         bar.finish_and_clear();
         Ok(report::plan_json(&self.subject.name, &planned.plan))
     }

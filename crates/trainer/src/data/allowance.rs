@@ -3,8 +3,10 @@
 use std::cell::Cell;
 use std::io;
 
+use tightfit_planner::{Message, message};
 use tightfit_store::Error as FileError;
 
+use super::files::invalid;
 use crate::{Error, Place};
 
 /// The most bytes in one row, whatever the memory.
@@ -17,7 +19,7 @@ pub(super) const ROW_COPIES: usize = 4;
 #[error("{problem}. {remedy}")]
 pub(super) struct Shortage {
     problem: String,
-    remedy: &'static str,
+    remedy: Message,
     missing_bytes: usize,
 }
 
@@ -40,13 +42,20 @@ impl Error {
         let Self::File(FileError::Read { cause, .. }) = self else { return None };
         Some(cause.get_ref()?.downcast_ref::<Shortage>()?.missing_bytes)
     }
+
+    /// If data was refused for want of memory, what the error displays, with the settings in its remedy kept apart.
+    pub fn shortage_message(&self) -> Option<Message> {
+        let Self::File(FileError::Read { path, cause }) = self else { return None };
+        let Shortage { problem, remedy, .. } = cause.get_ref()?.downcast_ref()?;
+        Some(message!("cannot read {}: {problem}. {}", path.display().to_string(), remedy.clone()))
+    }
 }
 
 pub(super) struct Allowance {
     spare_bytes: Option<usize>,
     skips_large_rows: bool,
     /// What to do about a row that is too large.
-    pub row_remedy: &'static str,
+    pub row_remedy: Message,
     /// What the reader of the present file holds, such as Parquet's pages.
     file_bytes: Cell<usize>,
     /// What that reader takes between rows only. A row may use it, but nothing that is kept.
@@ -60,7 +69,7 @@ fn megabytes(bytes: usize) -> String {
 }
 
 impl Allowance {
-    pub fn new(spare_bytes: Option<usize>, skips_large_rows: bool, row_remedy: &'static str) -> Self {
+    pub fn new(spare_bytes: Option<usize>, skips_large_rows: bool, row_remedy: Message) -> Self {
         Self {
             spare_bytes,
             skips_large_rows,
@@ -80,19 +89,19 @@ impl Allowance {
     }
 
     /// Checks that there is room for `bytes`, which `what` is about to take.
-    pub fn require(&self, bytes: usize, what: &str, remedy: &'static str) -> Result<(), Shortage> {
+    pub fn require(&self, bytes: usize, what: &str, remedy: &Message) -> Result<(), Shortage> {
         let left = self.left();
         if bytes <= left {
             return Ok(());
         }
         let problem = format!("{what} takes about {} of memory, and {} are left", megabytes(bytes), megabytes(left));
-        Err(Shortage { problem, remedy, missing_bytes: bytes - left })
+        Err(Shortage { problem, remedy: remedy.clone(), missing_bytes: bytes - left })
     }
 
     /// Sets aside `bytes` for the reader of the present file, in place of what it had.
     pub fn hold_for_file(&self, bytes: usize, what: &str, remedy: &'static str) -> Result<(), Shortage> {
         self.release_file();
-        self.require(bytes, what, remedy)?;
+        self.require(bytes, what, &remedy.into())?;
         self.file_bytes.set(bytes);
         Ok(())
     }
@@ -111,7 +120,7 @@ impl Allowance {
     /// Sets aside `bytes` more, until reading is over.
     pub fn keep(&self, bytes: usize) -> Result<(), Shortage> {
         let needed = bytes + self.passing_bytes.get();
-        self.require(needed, "keeping more rows", "Use fewer rows at a time").map_err(|shortage| Shortage {
+        self.require(needed, "keeping more rows", &"Use fewer rows at a time".into()).map_err(|shortage| Shortage {
             problem: format!("the rows so far take {}, which is all the memory left", megabytes(self.kept_bytes.get())),
             ..shortage
         })?;
@@ -130,24 +139,23 @@ impl Allowance {
     }
 
     /// Why a row of `bytes`, which are more than may be held, is skipped. An error, if such rows are not.
-    pub fn oversized_row(&self, place: Place, bytes: usize) -> io::Result<String> {
+    pub fn oversized_row(&self, place: Place, bytes: usize) -> io::Result<Message> {
         const TOO_LONG: &str = "it is longer than 16 MiB";
         if bytes <= MOST_ROW_BYTES
-            && let Err(shortage) = self.require(bytes * ROW_COPIES, "reading it", self.row_remedy)
+            && let Err(shortage) = self.require(bytes * ROW_COPIES, "reading it", &self.row_remedy)
         {
             return self.row_without_room(place, shortage);
         }
         if self.skips_large_rows {
             return Ok(TOO_LONG.into());
         }
-        let problem = format!("{place}: {TOO_LONG}. {}", self.row_remedy);
-        Err(io::Error::new(io::ErrorKind::InvalidData, problem))
+        Err(invalid(message!("{place}: {TOO_LONG}. {}", self.row_remedy.clone())))
     }
 
     /// Why a row that there is no memory for is skipped. An error, if such rows are not.
-    pub fn row_without_room(&self, place: Place, shortage: Shortage) -> io::Result<String> {
+    pub fn row_without_room(&self, place: Place, shortage: Shortage) -> io::Result<Message> {
         if self.skips_large_rows {
-            return Ok(shortage.problem);
+            return Ok(shortage.problem.into());
         }
         Err(shortage.at(place).into())
     }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use rayon::prelude::*;
+use tightfit_planner::{Message, Setting, message};
 
 use super::allowance::Shortage;
 use super::files::{self, Request, failure};
@@ -19,13 +20,12 @@ use crate::{Error, Place, Tokenizer};
 const GROUP_BYTES: usize = 64 << 10;
 /// A row with more text is measured in pieces before it is tokenized, however much memory there is.
 const LARGE_BYTES: usize = 1 << 20;
-const CUT_REMEDY: &str = "Cut such rows with a smaller --seq-len, or leave them out with --skip-bad-rows";
 
 /// A row that waits to be tokenized along with others.
 struct Waiting {
     number: usize,
     place: Place,
-    example: Result<Example, String>,
+    example: Result<Example, Message>,
 }
 
 pub(super) struct Builder<'a> {
@@ -88,7 +88,7 @@ impl<'a> Builder<'a> {
         if let Some(mapping) = self.mapping.take() {
             add_once(&mut self.shapes, mapping.to_string());
             for warning in mapping.unheeded.warnings() {
-                add_once(&mut self.report.warnings, warning);
+                add_once(&mut self.report.warnings, warning.into());
             }
         }
         Ok(())
@@ -101,7 +101,10 @@ impl<'a> Builder<'a> {
             let cut = self.report.overlong_rows;
             let all = self.seen;
             let rows = if all == 1 { "row" } else { "rows" };
-            return Err(first.into_error(&format!("--seq-len {context} fits, and would cut {cut} of {all} {rows}")));
+            return Err(first.into_error(message!(
+                "{} fits, and would cut {cut} of {all} {rows}",
+                Setting::with_value("seq_len", context)
+            )));
         }
         if self.dataset.rows() == 0 && self.report.measured_lengths.is_empty() {
             return Err(self.why_empty());
@@ -109,7 +112,7 @@ impl<'a> Builder<'a> {
         self.dataset.kind = self.kind.unwrap_or(Kind::Text);
         self.dataset.shrink();
         self.report.mapping = self.shapes.join("; and in other files ");
-        self.report.warnings.extend(self.labels.warning());
+        self.report.warnings.extend(self.labels.warning().map(Message::from));
         Ok((self.dataset, self.report))
     }
 
@@ -121,7 +124,10 @@ impl<'a> Builder<'a> {
             (1, _) => "its one row".into(),
             (rows, _) => format!("all {rows} rows"),
         };
-        Error::content(self.path, format!("in {rows} the answer starts beyond {seq_len} tokens. Raise --seq-len"))
+        Error::in_file(
+            self.path,
+            message!("in {rows} the answer starts beyond {seq_len} tokens. Raise {}", Setting::named("seq_len")),
+        )
     }
 
     /// The length that rows are cut to.
@@ -149,12 +155,12 @@ impl<'a> Builder<'a> {
     }
 
     /// Why a row that there is no memory for is skipped. An error, if such rows are not.
-    fn without_room(&self, place: Place, shortage: Shortage) -> Result<String, Error> {
+    fn without_room(&self, place: Place, shortage: Shortage) -> Result<Message, Error> {
         self.request.allowance.row_without_room(place, shortage).map_err(failure(self.path))
     }
 
     /// The outer error ends the reading, and the inner one is the row's own.
-    fn example(&mut self, place: Place, row: &Row) -> Result<Result<Example, String>, Error> {
+    fn example(&mut self, place: Place, row: &Row) -> Result<Result<Example, Message>, Error> {
         let mut mapping = match self.mapping.take() {
             Some(mapping) => mapping,
             None => match Mapping::detect(row, &self.reading.fields, true) {
@@ -165,7 +171,7 @@ impl<'a> Builder<'a> {
             },
         };
         let allowance = &self.request.allowance;
-        let example = match allowance.require(mapping.parsing_bytes(row), "parsing it", allowance.row_remedy) {
+        let example = match allowance.require(mapping.parsing_bytes(row), "parsing it", &allowance.row_remedy) {
             Ok(()) => Ok(mapping.example(row)),
             Err(shortage) => self.without_room(place, shortage).map(Err),
         };
@@ -180,7 +186,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Returns whether more rows are wanted.
-    fn take(&mut self, place: Place, row: Result<Row, String>) -> Result<bool, Error> {
+    fn take(&mut self, place: Place, row: Result<Row, Message>) -> Result<bool, Error> {
         self.seen += 1;
         let mut example = match row {
             Ok(row) => self.example(place, &row)?,
@@ -189,7 +195,7 @@ impl<'a> Builder<'a> {
         if let (Ok(example), Some(seq_len)) = (&mut example, self.cut()) {
             tokens::shorten_texts(example, seq_len);
         }
-        let bytes = example.as_ref().map_or_else(String::len, tokens::text_bytes);
+        let bytes = example.as_ref().map_or_else(|problem| problem.to_string().len(), tokens::text_bytes);
         let left = self.request.allowance.left();
         let is_large = |bytes| bytes > LARGE_BYTES || Size::at_most(bytes).tokenizing_bytes() > left;
         if is_large(self.waiting_bytes + bytes) {
@@ -212,7 +218,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Measures an example before the memory for tokenizing it is taken. Returns what is to be tokenized, if anything.
-    fn large_example(&mut self, place: Place, mut example: Example) -> Result<Option<Result<Example, String>>, Error> {
+    fn large_example(&mut self, place: Place, mut example: Example) -> Result<Option<Result<Example, Message>>, Error> {
         let context = self.context().unwrap_or(usize::MAX);
         // A row that will be refused need not be measured to its end.
         let is_hopeless = tokens::text_bytes(&example) > LARGE_BYTES && !self.reading.allows_overlong_rows;
@@ -222,7 +228,12 @@ impl<'a> Builder<'a> {
             Ok(size) => size,
             Err(problem) => return Ok(Some(Err(problem))),
         };
-        let room = self.request.allowance.require(size.tokenizing_bytes(), "tokenizing it", CUT_REMEDY);
+        let remedy = message!(
+            "Cut such rows with a smaller {}, or leave them out with {}",
+            Setting::named("seq_len"),
+            Setting::named("skip_bad_rows")
+        );
+        let room = self.request.allowance.require(size.tokenizing_bytes(), "tokenizing it", &remedy);
         if size.tokens > context && (room.is_err() || size.bytes > LARGE_BYTES) {
             let bound = if size.tokens > enough { "more than" } else { "about" };
             if self.note_overlong(place, &format!("{bound} {}", size.tokens), context)? {
@@ -239,7 +250,7 @@ impl<'a> Builder<'a> {
 
     /// Returns whether the row still counts, as it does unless it is skipped.
     fn note_overlong(&mut self, place: Place, tokens: &str, context: usize) -> Result<bool, Error> {
-        let problem = format!("it has {tokens} tokens, but the model's context is {context}");
+        let problem = message!("it has {tokens} tokens, but the model's context is {context}");
         if self.reading.skip_bad_rows {
             return self.skip(place, problem).map(|()| false);
         }
@@ -294,10 +305,10 @@ impl<'a> Builder<'a> {
         self.dataset.push_numbered(number, tokens)
     }
 
-    pub fn skip(&mut self, place: Place, problem: String) -> Result<(), Error> {
+    pub fn skip(&mut self, place: Place, problem: Message) -> Result<(), Error> {
         let row = BadRow { path: self.path.into(), place, problem };
         if !self.reading.skip_bad_rows {
-            return Err(row.into_error("--skip-bad-rows goes on without such rows"));
+            return Err(row.into_error(message!("{} goes on without such rows", Setting::named("skip_bad_rows"))));
         }
         self.report.skipped_rows += 1;
         self.report.first_skipped.get_or_insert(row);
@@ -305,7 +316,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-fn add_once(list: &mut Vec<String>, item: String) {
+fn add_once<T: PartialEq>(list: &mut Vec<T>, item: T) {
     if !list.contains(&item) {
         list.push(item);
     }

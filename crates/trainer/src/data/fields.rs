@@ -25,7 +25,7 @@ impl Fields {
     pub(super) fn template(&self) -> Result<Option<PromptTemplate>, Error> {
         let parse = |text: &String| {
             PromptTemplate::parse(text).map_err(|needed| Error::Setting {
-                option: "prompt-template",
+                option: "prompt_template",
                 value: format!("{text:?}"),
                 needed,
             })

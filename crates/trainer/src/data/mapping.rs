@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use tightfit_planner::{Message, Setting, message};
+
 use super::cell::Cell;
 use super::names::{self, ABOUT_TEXT, AFTER_PROMPT, ANSWERS, HISTORY, LABELS, PROMPTS, SYSTEM, TOOLS, TURNS};
 use super::row::{Row, key_of, quoted};
 use super::template::PromptTemplate;
 use super::turns::{self, Unheeded, are_turns};
 use super::{Fields, Kind};
-use crate::text::{Conversation, Message};
+use crate::text::{ChatMessage, Conversation};
 
 const MOST_UNUSED_NOTED: usize = 8;
 
@@ -43,8 +45,8 @@ pub(super) struct Mapping {
     pub unheeded: Unheeded,
 }
 
-fn find_question(row: &Row, fields: &Fields) -> Result<Question, String> {
-    if let Some(template) = fields.template().map_err(|error| error.to_string())? {
+fn find_question(row: &Row, fields: &Fields) -> Result<Question, Message> {
+    if let Some(template) = fields.template().map_err(|error| error.message())? {
         return Ok(Question::Template(template));
     }
     let is_turns = |name: &str| TURNS.contains(&name) || are_turns(row, name);
@@ -78,7 +80,7 @@ fn find_answer(row: &Row, fields: &Fields, question: &Question) -> Option<&'stat
 }
 
 /// Refuses a row that is a single turn, as in OpenAssistant's trees and in chat logs.
-fn require_whole_example(row: &Row) -> Result<(), String> {
+fn require_whole_example(row: &Row) -> Result<(), Message> {
     let has_any = |keys: &[&str]| keys.iter().any(|key| row.declares(key));
     if !has_any(&["role", "from"]) || has_any(&TURNS) || has_any(&ANSWERS) {
         return Ok(());
@@ -89,23 +91,26 @@ fn require_whole_example(row: &Row) -> Result<(), String> {
             .into());
     }
     if has_any(&["content", "value", "text"]) {
-        return Err("a row is one turn of a conversation, and not an example. Put the turns of each conversation in \
-                    one row, as a list of `messages`, or name the fields with --prompt-field and --response-field"
-            .into());
+        return Err(message!(
+            "a row is one turn of a conversation, and not an example. Put the turns of each conversation in \
+                    one row, as a list of `messages`, or name the fields with {} and {}",
+            Setting::named("prompt_field"),
+            Setting::named("response_field")
+        ));
     }
     Ok(())
 }
 
 impl Mapping {
     /// Rows that are only to be answered need no answer.
-    pub fn detect(row: &Row, fields: &Fields, needs_answer: bool) -> Result<Self, String> {
+    pub fn detect(row: &Row, fields: &Fields, needs_answer: bool) -> Result<Self, Message> {
         let mut question = find_question(row, fields)?;
         let mut named = fields.prompt_keys();
         if needs_answer {
             named.extend(fields.answer_key());
         }
         if let Some(missing) = named.iter().find(|name| !row.declares(name)) {
-            return Err(format!("it has no field {}. Its fields are {}", quoted([&**missing]), quoted(row.keys())));
+            return Err(message!("it has no field {}. Its fields are {}", quoted([&**missing]), quoted(row.keys())));
         }
         if needs_answer && named.is_empty() {
             require_whole_example(row)?;
@@ -125,16 +130,18 @@ impl Mapping {
         };
         let keys = quoted(row.keys());
         if !is_known && needs_answer {
-            return Err(format!(
+            return Err(message!(
                 "its fields ({keys}) are not a known shape, such as `messages`, `prompt` and `completion`, \
-                 `instruction` and `output`, `text` and `label`, or `text` alone. Name them with --prompt-field and \
-                 --response-field"
+                 `instruction` and `output`, `text` and `label`, or `text` alone. Name them with {} and {}",
+                Setting::named("prompt_field"),
+                Setting::named("response_field")
             ));
         }
         if !is_known {
-            return Err(format!(
+            return Err(message!(
                 "its fields ({keys}) are not a known shape, such as `messages`, `prompt`, `question` or `text`. Name \
-                 the one to answer with --prompt-field"
+                 the one to answer with {}",
+                Setting::named("prompt_field")
             ));
         }
         let mut mapping = Self {
@@ -210,7 +217,7 @@ impl Mapping {
     }
 
     /// Notes which fields are used. Refuses to drop one that might be the answer.
-    fn note_fields(&mut self, row: &Row) -> Result<(), String> {
+    fn note_fields(&mut self, row: &Row) -> Result<(), Message> {
         let has_history = self.has_history(row);
         for key in AFTER_PROMPT {
             if self.is_extra(key) && row.get(key).is_some() {
@@ -240,21 +247,23 @@ impl Mapping {
         Ok(())
     }
 
-    fn doubt_about(&self, key: &str) -> String {
+    fn doubt_about(&self, key: &str) -> Message {
         let settle = match (&self.question, &self.answer) {
-            (Question::Turns(name), None) => format!("--prompt-field {name}"),
-            (_, answer) => format!("--response-field {}", answer.as_deref().unwrap_or_default()),
+            (Question::Turns(name), None) => Setting::with_value("prompt_field", name),
+            (_, answer) => Setting::with_value("response_field", answer.as_deref().unwrap_or_default()),
         };
-        format!(
-            "it would be read as {}, but {} might be the answer. Name the answer with --response-field, or confirm \
-             with {settle}",
+        message!(
+            "it would be read as {}, but {} might be the answer. Name the answer with {}, or confirm \
+             with {}",
             self.described(),
-            quoted([key])
+            quoted([key]),
+            Setting::named("response_field"),
+            settle
         )
     }
 
     /// The field `name`, and what follows it.
-    fn question_with_extras(&self, row: &Row, name: &str) -> Result<String, String> {
+    fn question_with_extras(&self, row: &Row, name: &str) -> Result<String, Message> {
         row.require_no_list(name)?;
         let mut parts = Vec::new();
         // Alpaca's `input` may be the whole request.
@@ -272,7 +281,7 @@ impl Mapping {
     }
 
     /// The turns that the row has apart from any field for the answer.
-    fn conversation(&mut self, row: &Row) -> Result<Conversation, String> {
+    fn conversation(&mut self, row: &Row) -> Result<Conversation, Message> {
         let mut messages = Vec::new();
         if self.has_history(row) {
             messages = turns::history(row, HISTORY, &mut self.unheeded)?;
@@ -281,10 +290,10 @@ impl Mapping {
             Question::Turns(name) => messages = turns::messages(row, name, &mut self.unheeded)?,
             Question::Field(name) => {
                 row.require_no_list(name)?;
-                messages.push(Message::new("user", row.text(name)?));
+                messages.push(ChatMessage::new("user", row.text(name)?));
             }
-            Question::Detected(name) => messages.push(Message::new("user", self.question_with_extras(row, name)?)),
-            Question::Template(template) => messages.push(Message::new("user", template.fill(row)?)),
+            Question::Detected(name) => messages.push(ChatMessage::new("user", self.question_with_extras(row, name)?)),
+            Question::Template(template) => messages.push(ChatMessage::new("user", template.fill(row)?)),
             Question::None => {}
         }
         if messages.iter().all(|message| message.role != "system") {
@@ -294,13 +303,13 @@ impl Mapping {
                 system = system.or(row.optional_text(key)?);
             }
             if let Some(system) = system.or_else(|| self.system.clone()) {
-                messages.insert(0, Message::new("system", system));
+                messages.insert(0, ChatMessage::new("system", system));
             }
         }
         Ok(Conversation { messages, tools: row.list_value(TOOLS)? })
     }
 
-    fn add_answer(&mut self, row: &Row, messages: &mut Vec<Message>) -> Result<(), String> {
+    fn add_answer(&mut self, row: &Row, messages: &mut Vec<ChatMessage>) -> Result<(), Message> {
         let Some(name) = &self.answer else { return Ok(()) };
         let turns_field = if let Question::Turns(field) = &self.question { Some(field.as_str()) } else { None };
         // Beside a plain question, a text that spells turns is the answer as it stands.
@@ -310,27 +319,27 @@ impl Mapping {
             messages.iter_mut().for_each(|message| message.is_trained = false);
         }
         if !is_turns {
-            messages.push(Message::new("assistant", row.text(name)?));
+            messages.push(ChatMessage::new("assistant", row.text(name)?));
             return Ok(());
         }
         let answer =
             turns::messages(row, name, &mut self.unheeded).map_err(|problem| format!("in `{name}`, {problem}"))?;
         if answer[0].role != "assistant" {
-            return Err(format!(
-                "`{name}` starts with a {} message, so it is a whole conversation and not an answer. Read it with \
-                 --prompt-field {name}",
-                answer[0].role
+            return Err(message!(
+                "`{name}` starts with a {} message, so it is a whole conversation and not an answer. Read it with {}",
+                answer[0].role,
+                Setting::with_value("prompt_field", name)
             ));
         }
         messages.extend(answer);
         Ok(())
     }
 
-    pub fn example(&mut self, row: &Row) -> Result<Example, String> {
+    pub fn example(&mut self, row: &Row) -> Result<Example, Message> {
         self.note_fields(row)?;
         if let (Question::None, Some(name)) = (&self.question, &self.answer) {
             row.require_no_list(name)?;
-            return row.text(name).map(Example::Document);
+            return Ok(Example::Document(row.text(name)?));
         }
         let mut conversation = self.conversation(row)?;
         self.add_answer(row, &mut conversation.messages)?;
@@ -348,7 +357,7 @@ impl Mapping {
     }
 
     /// The turns before the last answer, which need not be there.
-    pub fn prompt(&mut self, row: &Row) -> Result<Conversation, String> {
+    pub fn prompt(&mut self, row: &Row) -> Result<Conversation, Message> {
         let mut conversation = self.conversation(row)?;
         conversation.messages.pop_if(|last| last.role == "assistant");
         if conversation.messages.is_empty() { Err("it has nothing to answer".into()) } else { Ok(conversation) }

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use tightfit_planner::Message;
+
 use super::Reading;
 use super::allowance::Shortage;
 use super::files::{Columns, Request, failure};
@@ -48,19 +50,19 @@ impl Prompt {
     }
 
     fn of_row(
-        row: Result<Row, String>,
+        row: Result<Row, Message>,
         (path, place): (&Path, Place),
         tokenizer: &Tokenizer,
         is_chat: bool,
         request: &Request,
     ) -> Result<Self, Error> {
         let allowance = &request.allowance;
-        let bad_row = |problem: String| Error::row(path, place, problem);
+        let bad_row = |problem: Message| Error::row(path, place, problem);
         let no_room = |shortage: Shortage| failure(path)(shortage.at(place).into());
 
         let row = row.map_err(bad_row)?;
         let mut mapping = Mapping::detect(&row, &request.fields, false).map_err(bad_row)?;
-        allowance.require(mapping.parsing_bytes(&row), "parsing it", allowance.row_remedy).map_err(no_room)?;
+        allowance.require(mapping.parsing_bytes(&row), "parsing it", &allowance.row_remedy).map_err(no_room)?;
         let conversation = mapping.prompt(&row).map_err(bad_row)?;
         let mut json = row.to_json();
         drop(row);
@@ -69,9 +71,9 @@ impl Prompt {
 
         if Size::at_most(conversation_bytes(&conversation)).tokenizing_bytes() > allowance.left() {
             let size = measure_conversation(tokenizer, &conversation, usize::MAX).map_err(bad_row)?;
-            allowance.require(size.tokenizing_bytes(), "tokenizing it", allowance.row_remedy).map_err(no_room)?;
+            allowance.require(size.tokenizing_bytes(), "tokenizing it", &allowance.row_remedy).map_err(no_room)?;
         }
-        let mut tokens = tokenizer.encode_turns(&conversation, is_chat).map_err(bad_row)?;
+        let mut tokens = tokenizer.encode_turns(&conversation, is_chat).map_err(|problem| bad_row(problem.into()))?;
         tokens.shrink_to_fit();
         allowance.keep(size_of_val(&tokens[..])).map_err(no_room)?;
         Ok(Self { row: json, tokens })

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use tightfit_planner::{Message, message};
+
 use super::builder::Builder;
 use super::files::{self, Columns, Request};
 use super::row::Row;
@@ -64,13 +66,13 @@ pub struct BadRow {
     /// Where it is in that.
     pub place: Place,
     /// What is wrong.
-    pub problem: String,
+    pub problem: Message,
 }
 
 impl BadRow {
     /// An error that ends with `advice`.
-    pub(super) fn into_error(self, advice: &str) -> Error {
-        Error::Row { path: self.path, place: self.place, problem: format!("{}. {advice}", self.problem).into() }
+    pub(super) fn into_error(self, advice: impl Into<Message>) -> Error {
+        Error::Row { path: self.path, place: self.place, problem: message!("{}. {}", self.problem, advice) }
     }
 }
 
@@ -81,7 +83,7 @@ pub struct DataReport {
     /// How the fields were understood, in words.
     pub mapping: String,
     /// What the user may not have meant, in words.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Message>,
     /// Rows that were shortened to the length limit, and still have a target.
     pub truncated_rows: usize,
     /// Rows left out because no target fell within the limit.
@@ -115,7 +117,7 @@ impl Dataset {
     /// As for [`read`](Self::read), and if some files have conversations and others plain text.
     pub fn read_all(paths: &[PathBuf], tokenizer: &Tokenizer, reading: &Reading) -> Result<(Self, DataReport), Error> {
         if reading.seq_len < 2 {
-            return Err(Error::Setting { option: "seq-len", value: reading.seq_len.to_string(), needed: "at least 2" });
+            return Err(Error::Setting { option: "seq_len", value: reading.seq_len.to_string(), needed: "at least 2" });
         }
         let request = Request::new(reading, Columns::Needed)?;
         let mut builder = Builder::new(first_of(paths)?, tokenizer, reading, &request);
@@ -141,7 +143,7 @@ pub(super) fn first_of(paths: &[PathBuf]) -> Result<&Path, Error> {
 pub(super) fn for_each_row(
     paths: &[PathBuf],
     reading: &Reading,
-    mut take: impl FnMut(Place, Result<Row, String>) -> Result<bool, Error>,
+    mut take: impl FnMut(Place, Result<Row, Message>) -> Result<bool, Error>,
 ) -> Result<(), Error> {
     let request = Request::new(reading, Columns::All)?;
     for path in paths {
@@ -156,7 +158,7 @@ pub(super) fn for_each_row(
 pub(super) fn for_each_row_of(
     path: &Path,
     request: &Request,
-    mut take: impl FnMut(Place, Result<Row, String>) -> Result<bool, Error>,
+    mut take: impl FnMut(Place, Result<Row, Message>) -> Result<bool, Error>,
 ) -> Result<bool, Error> {
     let mut wants_more = Ok(true);
     files::read(path, request, &mut |place, row| {

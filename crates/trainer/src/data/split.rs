@@ -14,7 +14,7 @@ impl Dataset {
     ///
     /// Rows with the same prompt stay on one side. Each label gives the same share, and keeps a prompt for training.
     pub fn split(&self, amount: f64, seed: u64) -> Result<[Self; 2], Error> {
-        let refuse = |needed| Err(Error::Setting { option: "eval-split", value: amount.to_string(), needed });
+        let refuse = |needed| Err(Error::Setting { option: "eval_split", value: amount.to_string(), needed });
         let share = if amount < 1.0 { amount } else { amount / self.rows() as f64 };
         if !(share > 0.0 && share < 1.0) || amount > 1.0 && amount.fract() != 0.0 {
             return refuse("a share between 0 and 1, or a number of rows below the data's");

@@ -1,5 +1,7 @@
 //! A prompt made of several fields, such as `{subject}: {body}`.
 
+use tightfit_planner::{Message, Setting, message};
+
 use super::row::{Row, key_of};
 
 /// Literal text, each piece followed by a field but for the last.
@@ -40,20 +42,23 @@ impl PromptTemplate {
     }
 
     /// Some fields may be empty, but not all.
-    pub fn fill(&self, row: &Row) -> Result<String, String> {
+    pub fn fill(&self, row: &Row) -> Result<String, Message> {
         let (mut prompt, mut has_text) = (String::new(), false);
         for (text, field) in &self.0 {
             prompt += text;
             let Some(field) = field else { continue };
             if !row.declares(field) {
-                return Err(format!("`{field}`, which --prompt-template names, is missing"));
+                return Err(message!("`{field}`, which {} names, is missing", Setting::named("prompt_template")));
             }
             prompt.extend(row.optional_text(field)?.inspect(|_| has_text = true));
         }
         if has_text {
             Ok(prompt)
         } else {
-            Err("every field of --prompt-template is empty. Fill one in, or remove the row".into())
+            Err(message!(
+                "every field of {} is empty. Fill one in, or remove the row",
+                Setting::named("prompt_template")
+            ))
         }
     }
 }

@@ -1,11 +1,12 @@
 //! From an example to its tokens, and the memory that this takes.
 
 use serde_json::Value;
+use tightfit_planner::Message;
 
 use super::mapping::Example;
 use super::pieces;
 use crate::Tokenizer;
-use crate::text::{Conversation, Marked, Message};
+use crate::text::{ChatMessage, Conversation, Marked};
 
 /// Bytes of a text that are enough for each token that is kept of it.
 const BYTES_PER_TOKEN: usize = 128;
@@ -55,12 +56,12 @@ pub(super) fn conversation_bytes(conversation: &Conversation) -> usize {
 }
 
 /// The tokens that the chat template adds to a conversation of `turns`, judged from two short ones.
-fn template_tokens(tokenizer: &Tokenizer, has_system: bool, turns: usize) -> Result<usize, String> {
+fn template_tokens(tokenizer: &Tokenizer, has_system: bool, turns: usize) -> Result<usize, Message> {
     const TEXT: &str = "a";
     let text_tokens = tokenizer.encode(TEXT)?.len();
-    let added_to = |exchanges: usize| -> Result<usize, String> {
+    let added_to = |exchanges: usize| -> Result<usize, Message> {
         let roles = has_system.then_some("system").into_iter().chain(["user", "assistant"].repeat(exchanges));
-        let messages: Vec<_> = roles.map(|role| Message::new(role, TEXT.into())).collect();
+        let messages: Vec<_> = roles.map(|role| ChatMessage::new(role, TEXT.into())).collect();
         let own_tokens = text_tokens * messages.len();
         Ok(tokenizer.encode_chat(&Conversation { messages, tools: None })?.len().saturating_sub(own_tokens))
     };
@@ -74,7 +75,7 @@ fn template_tokens(tokenizer: &Tokenizer, has_system: bool, turns: usize) -> Res
 
 /// An example's size, found a piece at a time and so in little memory. It may be off by a few tokens a turn. Counting
 /// stops once there are more than `enough`.
-pub(super) fn measure(tokenizer: &Tokenizer, example: &Example, enough: usize) -> Result<Size, String> {
+pub(super) fn measure(tokenizer: &Tokenizer, example: &Example, enough: usize) -> Result<Size, Message> {
     match example {
         Example::Document(text) => {
             let added = tokenizer.encode_document("")?.len();
@@ -88,11 +89,11 @@ pub(super) fn measure_conversation(
     tokenizer: &Tokenizer,
     conversation: &Conversation,
     enough: usize,
-) -> Result<Size, String> {
+) -> Result<Size, Message> {
     let messages = &conversation.messages;
     let has_system = messages.first().is_some_and(|first| first.role == "system");
     let mut tokens = template_tokens(tokenizer, has_system, messages.len())?;
-    let mut add = |text: &str| -> Result<(), String> {
+    let mut add = |text: &str| -> Result<(), Message> {
         if tokens <= enough {
             tokens += pieces::count(tokenizer, text, enough - tokens)?.tokens;
         }
@@ -120,9 +121,9 @@ pub(super) fn shorten_texts(example: &mut Example, seq_len: usize) {
 }
 
 /// Removes the text and the turns that lie beyond `seq_len` tokens with this tokenizer.
-pub(super) fn shorten(tokenizer: &Tokenizer, example: &mut Example, seq_len: usize) -> Result<(), String> {
+pub(super) fn shorten(tokenizer: &Tokenizer, example: &mut Example, seq_len: usize) -> Result<(), Message> {
     let wanted = seq_len.saturating_add(MARGIN_TOKENS);
-    let shorten_text = |text: &mut String, tokens: usize| -> Result<usize, String> {
+    let shorten_text = |text: &mut String, tokens: usize| -> Result<usize, Message> {
         let start = pieces::count(tokenizer, text, tokens)?;
         truncate(text, start.bytes);
         Ok(start.tokens)
@@ -154,7 +155,7 @@ pub(super) fn encode(
     example: &Example,
     cut: Option<usize>,
     has_label: bool,
-) -> Result<(Vec<Marked>, usize), String> {
+) -> Result<(Vec<Marked>, usize), Message> {
     let mut tokens = match example {
         Example::Document(text) => tokenizer.encode_document(text)?,
         Example::Chat(conversation) => tokenizer.encode_chat(conversation)?,

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::cell::{Cell, json_for_template};
 use super::row::{Row, quoted};
-use crate::text::Message;
+use crate::text::ChatMessage;
 
 /// Fields of a message that templates read.
 const PASSED_ON: [&str; 3] = ["name", "tool_call_id", "reasoning_content"];
@@ -117,7 +117,7 @@ fn is_optional_key(key: &str) -> bool {
     lists.iter().any(|keys| keys.contains(&key)) || FLAGS.iter().any(|(flag, _)| *flag == key)
 }
 
-fn message(turn: &Row, unheeded: &mut Unheeded) -> Result<Message, String> {
+fn message(turn: &Row, unheeded: &mut Unheeded) -> Result<ChatMessage, String> {
     let either = |usual, other| if turn.get(usual).is_none() && turn.declares(other) { other } else { usual };
     let role_field = either("role", "from");
     let content_field = either("content", "value");
@@ -154,10 +154,10 @@ fn message(turn: &Row, unheeded: &mut Unheeded) -> Result<Message, String> {
             unheeded.keys.insert(key.into());
         }
     }
-    Ok(Message { more, is_trained: flag != Some(false), ..Message::new(role, text.unwrap_or_default()) })
+    Ok(ChatMessage { more, is_trained: flag != Some(false), ..ChatMessage::new(role, text.unwrap_or_default()) })
 }
 
-pub(super) fn messages(row: &Row, field: &str, unheeded: &mut Unheeded) -> Result<Vec<Message>, String> {
+pub(super) fn messages(row: &Row, field: &str, unheeded: &mut Unheeded) -> Result<Vec<ChatMessage>, String> {
     let list = row.list(field)?.ok_or_else(|| format!("`{field}` is missing or empty"))?;
     let numbered = |(number, turn)| {
         let message = Row::from_json(turn).and_then(|turn| message(&turn, unheeded));
@@ -167,7 +167,7 @@ pub(super) fn messages(row: &Row, field: &str, unheeded: &mut Unheeded) -> Resul
 }
 
 /// Earlier turns, as pairs of a question and its answer or as messages.
-pub(super) fn history(row: &Row, field: &str, unheeded: &mut Unheeded) -> Result<Vec<Message>, String> {
+pub(super) fn history(row: &Row, field: &str, unheeded: &mut Unheeded) -> Result<Vec<ChatMessage>, String> {
     if are_turns(row, field) {
         return messages(row, field, unheeded);
     }
@@ -183,7 +183,7 @@ pub(super) fn history(row: &Row, field: &str, unheeded: &mut Unheeded) -> Result
             Row::from_fields(["user", "assistant"].map(String::from).into_iter().zip(texts.map(Cell::from_json)))?;
         for role in ["user", "assistant"] {
             let text = pair.text(role).map_err(|problem| format!("in pair {number} of `{field}`, {problem}"))?;
-            earlier.push(Message::new(role, text));
+            earlier.push(ChatMessage::new(role, text));
         }
     }
     Ok(earlier)

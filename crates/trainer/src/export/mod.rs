@@ -9,6 +9,7 @@ use tightfit_model::{
     Architecture, Checkpoint, CheckpointWriter, GgufAdapter, GgufMetadata, GgufType, GgufWriter, Storage, TensorSpec,
     Values,
 };
+use tightfit_planner::{Setting, message};
 use tightfit_quant_core::{Format, PackedTensor, Scratch};
 use tightfit_transformer::Adapters;
 
@@ -98,37 +99,45 @@ impl<'a> FineTuned<'a> {
     }
 
     /// Writes a Hugging Face folder in `floats`. `files` replace the base's, and `progress` is told of each tensor.
+    ///
+    /// # Errors
+    /// If the base cannot be read, or the output cannot be written. An error from `progress` ends the work. After any
+    /// error, no file is left behind.
     pub fn write_merged(
         self,
         folder: &Path,
         floats: Format,
         files: &[(&'static str, String)],
-        progress: &mut dyn FnMut(),
+        progress: &mut dyn FnMut() -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut writer = CheckpointWriter::create(self.checkpoint, folder, Storage::new(None, Some(floats)))?;
         let scratch = &mut Scratch::default();
         for spec in self.checkpoint.architecture().tensors() {
             let reader = self.reader(spec)?;
             writer.write_floats(spec, |start, out| reader.read(start, out, scratch))?;
-            progress();
+            progress()?;
         }
         Ok(writer.finish_with(files)?)
     }
 
     /// Writes the merged model as GGUF. `progress` is told of each tensor.
+    ///
+    /// # Errors
+    /// If the base cannot be read, or the output cannot be written. An error from `progress` ends the work. After any
+    /// error, no file is left behind.
     pub fn write_gguf(
         self,
         path: &Path,
         kind: GgufType,
         text: &GgufText,
-        progress: &mut dyn FnMut(),
+        progress: &mut dyn FnMut() -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut writer = GgufWriter::create(self.checkpoint.architecture(), path, kind, &text.metadata)?;
         let scratch = &mut Scratch::default();
         while let Some(spec) = writer.next_tensor() {
             let reader = self.reader(spec)?;
             writer.write(|start, out| reader.read(start, out, scratch))?;
-            progress();
+            progress()?;
         }
         Ok(writer.finish()?)
     }
@@ -142,9 +151,10 @@ pub fn write_gguf_adapter(
     kind: GgufType,
 ) -> Result<(), Error> {
     if adapters.values().any(|adapter| adapter.magnitudes().is_some()) {
-        return Err(Error::Export(
-            "a GGUF adapter cannot hold DoRA's magnitudes. Use --to gguf, which merges them".into(),
-        ));
+        return Err(Error::Export(message!(
+            "a GGUF adapter cannot hold DoRA's magnitudes. Use {}, which merges them",
+            Setting::with_value("to", "gguf")
+        )));
     }
     let adapted = architecture.tensors().iter().filter_map(|spec| Some((spec, adapters.get(spec.slot)?)));
     let adapters: Vec<_> =

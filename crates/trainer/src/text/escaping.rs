@@ -11,7 +11,7 @@ use aho_corasick::{AhoCorasick, BuildError};
 use serde_json::{Map, Value};
 use tokenizers::NormalizedString;
 
-use super::{Conversation, Message, THOUGHT_END, THOUGHT_START};
+use super::{ChatMessage, Conversation, THOUGHT_END, THOUGHT_START};
 
 /// Is dropped, and keeps the character after it, so a text's own are doubled. It is printable and has no other form, so
 /// templates and normalizers leave it alone.
@@ -33,12 +33,12 @@ impl Escaper {
     /// The conversation with every spelling escaped. It is borrowed if it has none.
     pub fn escape<'a>(&self, conversation: &'a Conversation) -> Cow<'a, Conversation> {
         let spells = |text: &str| self.first_in(text).is_some();
-        let in_message = |message: &Message| spells(&message.content) || any_field(&message.more, &spells);
+        let in_message = |message: &ChatMessage| spells(&message.content) || any_field(&message.more, &spells);
         let in_tools = conversation.tools.as_ref().is_some_and(|tools| any_text(tools, &spells));
         if !in_tools && !conversation.messages.iter().any(in_message) {
             return Cow::Borrowed(conversation);
         }
-        let escape = |message: &Message| Message {
+        let escape = |message: &ChatMessage| ChatMessage {
             content: self.escape_text(&message.content, message.role == "assistant"),
             more: self.escape_fields(&message.more),
             ..*message

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use serde_json::Value;
+use tightfit_planner::{Message, Setting, message};
 
 use super::encoding::Placed;
 use super::thoughts::{answer_after, split_thoughts};
-use super::{Conversation, MARK, Marked, Message, SpecialTokens, THOUGHT_START, Tokenizer};
+use super::{ChatMessage, Conversation, MARK, Marked, SpecialTokens, THOUGHT_START, Tokenizer};
 
 /// Answers up to this turn are found by rendering all that comes before them. For every answer of a long conversation
 /// that would take quadratic time, so later ones are searched for.
@@ -25,7 +26,7 @@ pub(super) struct Layout {
     answers: Vec<Range<usize>>,
 }
 
-fn is_trained_answer(message: &Message) -> bool {
+fn is_trained_answer(message: &ChatMessage) -> bool {
     message.role == "assistant" && message.is_trained
 }
 
@@ -36,7 +37,7 @@ fn unmarkable(turn: usize) -> String {
 
 impl Tokenizer {
     /// Marks what the template adds for each trained assistant turn after its generation prompt.
-    pub(crate) fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<Marked>, String> {
+    pub(crate) fn encode_chat(&self, conversation: &Conversation) -> Result<Vec<Marked>, Message> {
         let conversation = self.escaped(conversation);
         let layout = self.lay_out(&conversation)?;
         self.refuse_what_is_left_out(&conversation)?;
@@ -49,13 +50,18 @@ impl Tokenizer {
     }
 
     /// The tokens that lie wholly within the text of the turn before the last.
-    pub(crate) fn last_question(&self, conversation: &Conversation) -> Result<Range<usize>, String> {
-        let hidden = "it is too long, and the model's chat template hides where its text ends. Raise --seq-len";
+    pub(crate) fn last_question(&self, conversation: &Conversation) -> Result<Range<usize>, Message> {
+        let hidden = || {
+            message!(
+                "it is too long, and the model's chat template hides where its text ends. Raise {}",
+                Setting::named("seq_len")
+            )
+        };
         let conversation = self.escaped(conversation);
         let mut marked = conversation.messages[..conversation.messages.len().saturating_sub(1)].to_vec();
-        marked.last_mut().ok_or(hidden)?.content = MARK.into();
+        marked.last_mut().ok_or_else(hidden)?.content = MARK.into();
         let prompt = self.render(&marked, conversation.tools.as_ref(), true)?;
-        let (before, after) = prompt.split_once(MARK).filter(|(_, after)| !after.contains(MARK)).ok_or(hidden)?;
+        let (before, after) = prompt.split_once(MARK).filter(|(_, after)| !after.contains(MARK)).ok_or_else(hidden)?;
 
         let layout = self.lay_out(&conversation)?;
         let tokens = self.encode_layout(&layout, matches!(conversation, Cow::Owned(_)))?;
@@ -82,9 +88,9 @@ impl Tokenizer {
         self.encode_rendered(&layout.text, has_escapes, Some(layout.prompt_len))
     }
 
-    pub(super) fn lay_out(&self, conversation: &Conversation) -> Result<Layout, String> {
+    pub(super) fn lay_out(&self, conversation: &Conversation) -> Result<Layout, Message> {
         let Conversation { messages, tools } = conversation;
-        let render = |messages: &[Message], add_prompt| self.render(messages, tools.as_ref(), add_prompt);
+        let render = |messages: &[ChatMessage], add_prompt| self.render(messages, tools.as_ref(), add_prompt);
         let Some(last) = messages.iter().rposition(is_trained_answer) else {
             return Ok(Layout { text: render(messages, false)?, prompt_len: 0, answers: Vec::new() });
         };
@@ -118,7 +124,7 @@ impl Tokenizer {
     fn find_answers(
         &self,
         text: &str,
-        messages: &[Message],
+        messages: &[ChatMessage],
         tools: Option<&Value>,
     ) -> Result<Vec<Range<usize>>, String> {
         let appended = |turn: usize| {
@@ -164,7 +170,7 @@ fn common_len(one: &str, other: &str) -> usize {
 /// What the template writes after the first of `messages`, which is [`QUESTION`]. What it writes before may move.
 fn after_question(
     tokenizer: &Tokenizer,
-    messages: &[Message],
+    messages: &[ChatMessage],
     tools: Option<&Value>,
     add_prompt: bool,
 ) -> Option<String> {
@@ -195,14 +201,14 @@ impl<'a> Seams<'a> {
     }
 
     /// What the template writes for `answer` if it ends a conversation.
-    fn lone_answer(&self, answer: &Message) -> Option<String> {
-        let messages = [Message::new("user", QUESTION.into()), answer.clone()];
+    fn lone_answer(&self, answer: &ChatMessage) -> Option<String> {
+        let messages = [ChatMessage::new("user", QUESTION.into()), answer.clone()];
         let text = after_question(self.tokenizer, &messages, self.tools, false)?;
         text.strip_prefix(&self.before).map(String::from)
     }
 
     /// The first turn of `text` after byte `from` that has `answer`, with or without its thoughts.
-    fn search(&self, text: &str, from: usize, answer: &Message) -> Option<Range<usize>> {
+    fn search(&self, text: &str, from: usize, answer: &ChatMessage) -> Option<Range<usize>> {
         let lone = self.lone_answer(answer)?;
         let (thoughts, body) = split_thoughts(lone.strip_suffix(&self.closing).unwrap_or(&lone));
         let after_header = from + text[from..].find(&self.header)? + self.header.len();

@@ -33,7 +33,7 @@ pub use vocabulary::Vocabulary;
 const MARK: &str = "\u{E000}";
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Message {
+pub(crate) struct ChatMessage {
     pub role: &'static str,
     pub content: String,
     /// Tool calls, and other fields that a template may read.
@@ -42,7 +42,7 @@ pub(crate) struct Message {
     pub is_trained: bool,
 }
 
-impl Message {
+impl ChatMessage {
     pub fn new(role: &'static str, content: String) -> Self {
         Self { role, content, more: Map::new(), is_trained: true }
     }
@@ -50,7 +50,7 @@ impl Message {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Conversation {
-    pub messages: Vec<Message>,
+    pub messages: Vec<ChatMessage>,
     /// The tools that the assistant may call.
     pub tools: Option<Value>,
 }
@@ -60,7 +60,7 @@ impl Conversation {
     fn of(system: Option<&str>, turns: &[&str]) -> Self {
         let turns = ["user", "assistant"].into_iter().cycle().zip(turns.iter().copied());
         let all = system.map(|content| ("system", content)).into_iter().chain(turns);
-        Self { messages: all.map(|(role, content)| Message::new(role, content.into())).collect(), tools: None }
+        Self { messages: all.map(|(role, content)| ChatMessage::new(role, content.into())).collect(), tools: None }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
+use tightfit_planner::{Setting, message};
 
 use super::files::{ADDED_TOKENS_FIELD, CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILE};
 use super::prompts::STOPS_FIELD;
@@ -28,10 +29,11 @@ impl Tokenizer {
         if self.prompting.special_tokens == SpecialTokens::Text
             && let Some(token) = self.escaper.first_in(system)
         {
-            return Err(Error::Export(format!(
+            return Err(Error::Export(message!(
                 "the system prompt spells {token}, which was trained as text, but which other programs would take for \
-                 that special token. Train with another system prompt, or with --special-tokens control"
-            ).into()));
+                 that special token. Train with another system prompt, or with {}",
+                Setting::with_value("special_tokens", "control")
+            )));
         }
         self.encode_turns(&Conversation::of(Some(system), &["a"]), true)
             .map_err(|problem| Error::Prompt(problem.into()))?;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::thoughts::opens_thoughts;
-use super::{Conversation, MARK, Message, Tokenizer};
+use super::{ChatMessage, Conversation, MARK, Tokenizer};
 use crate::Error;
 
 /// The field of the generation settings that lists the stop tokens.
@@ -36,7 +36,7 @@ impl Tokenizer {
 
     pub(crate) fn render(
         &self,
-        messages: &[Message],
+        messages: &[ChatMessage],
         tools: Option<&Value>,
         add_prompt: bool,
     ) -> Result<String, String> {

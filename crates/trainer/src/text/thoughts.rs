@@ -1,6 +1,8 @@
 //! The reasoning that some models write before an answer.
 
-use super::Message;
+use tightfit_planner::{Message, Setting, message};
+
+use super::ChatMessage;
 
 pub(crate) const THOUGHT_START: &str = "<think>";
 pub(crate) const THOUGHT_END: &str = "</think>";
@@ -19,12 +21,15 @@ pub(super) fn opens_thoughts(prompt: &str) -> bool {
 ///
 /// Templates are made for prompts, where an answer is history, so some drop its thoughts. And a generation prompt may
 /// open the thoughts, or close them, though the template's own answers do not.
-pub(super) fn answer_after(prompt: &str, written: &str, message: &Message) -> Result<String, String> {
+pub(super) fn answer_after(prompt: &str, written: &str, message: &ChatMessage) -> Result<String, Message> {
     let (thoughts, rest) = split_thoughts(written);
     if prompt.trim_end().ends_with(THOUGHT_END) {
         if !thoughts.replace(THOUGHT_START, "").replace(THOUGHT_END, "").trim().is_empty() {
             let problem = "its last answer has thoughts, but the chat template's prompt leaves no room for any";
-            return Err(format!("{problem}. Remove them, or turn thinking on with --template-option"));
+            return Err(message!(
+                "{problem}. Remove them, or turn thinking on with {}",
+                Setting::named("template_option")
+            ));
         }
         return Ok(rest.into());
     }

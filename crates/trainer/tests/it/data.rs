@@ -94,7 +94,7 @@ fn options_name_the_fields_that_detection_cannot() {
         folder.shown_with(row.clone(), &reading),
         "<|start|>user\n{Hi}\n!<|end|>\n<|start|>assistant\n[y<|end|>\n]"
     );
-    for (template, words) in [("{title}", ["`title`", "`subject`"]), ("{subject", ["--prompt-template", "brace"])] {
+    for (template, words) in [("{title}", ["`title`", "`subject`"]), ("{subject", ["`prompt_template`", "brace"])] {
         reading.fields.prompt_template = Some(template.into());
         assert_error(folder.read_with("data.jsonl", row.to_string(), &reading), &words);
     }
@@ -108,7 +108,7 @@ fn a_long_text_is_shortened_and_its_label_is_not() {
     let (short, long) =
         (folder.rows(row(2)), folder.read("data.jsonl", row(50).to_string(), folder.rows(row(2)).tokens()).unwrap());
     assert_eq!((long.0.fingerprint(), long.1.truncated_rows), (short.fingerprint(), 1));
-    assert_error(folder.read("data.jsonl", row(50).to_string(), short.tokens() - 7), &["--seq-len"]);
+    assert_error(folder.read("data.jsonl", row(50).to_string(), short.tokens() - 7), &["`seq_len`"]);
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn rows_that_are_cut_or_lose_their_answer_are_counted() {
         (0..3).map(|row| folder.rows(chats()).row(row).unwrap().iter().position(|token| token.1).unwrap()).collect();
     let (data, report) = folder.read("data.jsonl", chats(), answer_starts[2] + 1).unwrap();
     assert_eq!((data.rows(), data.target_tokens(), report.truncated_rows, report.dropped_rows), (1, 1, 1, 2));
-    assert_error(folder.read("data.jsonl", chats(), answer_starts[2]), &["all 3 rows", "--seq-len"]);
+    assert_error(folder.read("data.jsonl", chats(), answer_starts[2]), &["all 3 rows", "`seq_len`"]);
 }
 
 #[test]
@@ -243,12 +243,12 @@ fn a_turn_that_is_flagged_or_in_the_prompt_is_not_trained() {
     let untrained =
         json!({"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a", "weight": 0}]});
     assert_error(read(untrained), &["no assistant message to train"]);
-    assert_eq!(read(flagged(1, "weight", json!(1))).unwrap().1.warnings, [""; 0]);
+    assert_eq!(read(flagged(1, "weight", json!(1))).unwrap().1.warnings, []);
     assert_eq!(
         read(flagged(1, "wieght", json!(0))).unwrap().1.warnings,
-        ["unknown keys on turns are left out: `wieght`"]
+        ["unknown keys on turns are left out: `wieght`".into()]
     );
-    assert!(read(flagged(0, "train", json!(true))).unwrap().1.warnings[0].contains("not the assistant's"));
+    assert!(read(flagged(0, "train", json!(true))).unwrap().1.warnings[0].to_string().contains("not the assistant's"));
 }
 
 pub const WITH_CALLS: &str = "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}\
@@ -320,7 +320,7 @@ fn a_label_in_two_spellings_is_a_warning() {
     let warnings =
         |label| Folder::new().read("a.csv", format!("text,label\na,bién\nb,{label}"), 512).unwrap().1.warnings;
     for label in ["Bién", "bién.", "bie\u{301}n"] {
-        assert!(warnings(label)[0].contains("in line 3 is spelled `bién`"), "{label}");
+        assert!(warnings(label)[0].to_string().contains("in line 3 is spelled `bién`"), "{label}");
     }
     assert!(warnings("bién").is_empty() && warnings("mal").is_empty());
 }
@@ -348,7 +348,7 @@ fn whole_rows_have_their_true_lengths_and_must_be_within_the_context() {
 
     reading.context = Some(600);
     reading.spare_bytes = Some(3 << 20);
-    assert_error(folder.read_with("a.jsonl", &rows, &reading), &["line 2", "--seq-len 600 fits", "cut 2 of 3 rows"]);
+    assert_error(folder.read_with("a.jsonl", &rows, &reading), &["line 2", "`seq_len=600` fits", "cut 2 of 3 rows"]);
     reading.allows_overlong_rows = true;
     let report = folder.read_with("a.jsonl", &rows, &reading).unwrap().1;
     assert_eq!((report.overlong_rows, report.measured_lengths), (2, vec![longest]));
@@ -374,6 +374,9 @@ fn a_large_row_is_cut_to_the_same_tokens_in_little_memory_or_refused() {
         assert_eq!((data.fingerprint(), report.truncated_rows), (expected, 1));
         reading.keeps_rows_whole = true;
         let error = folder.read_with("a.jsonl", &row, &reading).unwrap_err();
-        assert!(error.missing_bytes().is_some() && error.to_string().contains("--seq-len"), "{error}");
+        assert!(error.missing_bytes().is_some(), "{error}");
+        let message = error.shortage_message().unwrap();
+        assert_eq!(message.to_string(), error.to_string());
+        assert!(message.settings().map(|setting| setting.name).eq(["seq_len", "skip_bad_rows"]), "{error}");
     }
 }

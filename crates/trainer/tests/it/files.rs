@@ -104,7 +104,7 @@ fn a_bad_row_is_named_or_skipped_and_takes_no_other_with_it() {
         ("a.json", b"[\n{\"text\": \"a\"},\n\n{\"text\":\n [1]},\n{\"text\": \"b\"}]", 4, "must be text"),
     ];
     for (name, bytes, line, cause) in cases {
-        assert_error(folder.read(name, bytes, 512), &[&format!("{name}, line {line}"), cause, "--skip-bad-rows"]);
+        assert_error(folder.read(name, bytes, 512), &[&format!("{name}, line {line}"), cause, "`skip_bad_rows`"]);
         let (data, report) = folder.read_with(name, bytes, &skipping).unwrap();
         assert_eq!((data.rows(), report.skipped_rows, report.first_skipped.unwrap().place), (2, 1, Place::Line(line)));
     }
@@ -114,7 +114,7 @@ fn a_bad_row_is_named_or_skipped_and_takes_no_other_with_it() {
     );
     let (data, report) = folder.read_with("a.jsonl", format!("{{\"label\": \"bad\"}}\n{CLEAN}"), &skipping).unwrap();
     assert_eq!((data.rows(), report.skipped_rows), (2, 1));
-    assert_error(folder.read("a.csv", "first,second\n1,2", 512), &["`first`, `second`", "--prompt-field"]);
+    assert_error(folder.read("a.csv", "first,second\n1,2", 512), &["`first`, `second`", "`prompt_field`"]);
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn text_is_utf_8_unless_a_mark_or_the_option_says_otherwise() {
         ];
         for (file, text) in files {
             let bytes = encoding.encode(&text).0;
-            assert_error(folder.read(file, &bytes, 512), &["line 2", "not UTF-8", "--encoding"]);
+            assert_error(folder.read(file, &bytes, 512), &["line 2", "not UTF-8", "`encoding`"]);
             let tokens = |read: Result<(Dataset, DataReport), Error>| read.map(|(data, _)| data.fingerprint()).ok();
             let expected = tokens(folder.read(file, &text, 512));
             assert_eq!(expected.is_some(), !text.contains(",id,"));
@@ -152,16 +152,16 @@ fn text_is_utf_8_unless_a_mark_or_the_option_says_otherwise() {
             assert_eq!(tokens(folder.read_with(file, format!("\u{FEFF}{text}"), &reading)), expected);
         }
         let bytes = encoding.encode(&format!("text\n{word}")).0.into_owned();
-        assert_error(prompts("a.csv", &bytes, &Reading::new(512)), &["line 2", "--encoding"]);
+        assert_error(prompts("a.csv", &bytes, &Reading::new(512)), &["line 2", "`encoding`"]);
         assert_eq!(prompts("a.csv", &bytes, &reading).unwrap(), [json!({"text": word}).to_string()]);
     }
 
     let mut reading = Reading::new(512);
-    assert_error(folder.read("a.csv", utf16(CSV, u16::to_le_bytes), 512), &["line 1", "--encoding utf-16le"]);
+    assert_error(folder.read("a.csv", utf16(CSV, u16::to_le_bytes), 512), &["line 1", "`encoding=utf-16le`"]);
     reading.encoding = Some("shift_jis".into());
     assert_error(folder.read_with("a.csv", b"text\na\x81\n", &reading), &["line 2", "not Shift_JIS"]);
     reading.encoding = Some("klingon".into());
-    assert_error(folder.read_with("a.csv", CSV, &reading), &["--encoding is \"klingon\"", "gbk"]);
+    assert_error(folder.read_with("a.csv", CSV, &reading), &["`encoding` is \"klingon\"", "gbk"]);
 }
 
 #[test]
@@ -205,7 +205,7 @@ fn a_row_of_data_is_not_taken_for_the_header() {
         "message\nquestion\nBye\n",
     ];
     for text in files {
-        assert_error(prompts("a.csv", text, &reading), &["`message`", "--prompt-field"]);
+        assert_error(prompts("a.csv", text, &reading), &["`message`", "`prompt_field`"]);
     }
     assert_eq!(prompts("a.csv", "Exported by,us\n\ntext,notes,by\nHi,,", &reading).unwrap().len(), 1);
     reading.fields.prompt_field = Some("message".into());

@@ -18,5 +18,5 @@ fn a_split_is_seeded_stratified_and_keeps_duplicates_together() {
     assert!(all(&held).iter().all(|row| !all(&kept).contains(row)));
     let held_by = |amount, seed| data.split(amount, seed).unwrap()[1].fingerprint();
     assert!(held_by(24.0, 0) == held.fingerprint() && held_by(0.2, 1) != held.fingerprint());
-    [0.0, 120.0, 2.5, f64::NAN].into_iter().for_each(|amount| assert_error(data.split(amount, 0), &["--eval-split"]));
+    [0.0, 120.0, 2.5, f64::NAN].into_iter().for_each(|amount| assert_error(data.split(amount, 0), &["`eval_split`"]));
 }

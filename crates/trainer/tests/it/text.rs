@@ -241,11 +241,11 @@ fn options_reach_the_template_and_mistyped_ones_are_refused() {
     prompting.template_options.insert("enable_thinking".into(), false.into());
     let tokenizer = load(&folder, &prompting);
     assert_eq!(answers(&tokenizer, &chat(&["a", "b", "c", "d"])), ["b<|end|>\n", "d<|end|>\n"]);
-    assert_error(trained(&tokenizer, &chat(&["a", "<think>Hm.</think>b"])), &["thoughts", "--template-option"]);
+    assert_error(trained(&tokenizer, &chat(&["a", "<think>Hm.</think>b"])), &["thoughts", "`template_option`"]);
     for name in ["enable_thinkng", "messages"] {
         let mut prompting = prompting.clone();
         prompting.template_options.insert(name.into(), false.into());
-        assert_error(Tokenizer::load_with(folder.path(), None, EMBEDDINGS, &prompting), &["--template-option", name]);
+        assert_error(Tokenizer::load_with(folder.path(), None, EMBEDDINGS, &prompting), &["`template_option`", name]);
     }
 }
 

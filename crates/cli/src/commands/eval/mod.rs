@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tightfit_planner::{Task, Workload};
 use tightfit_trainer::{AccuracyTest, evaluate, prepare_for_generation};
-use tightfit_transformer::{AdapterRoom, Generator};
+use tightfit_transformer::{AdapterRoom, Generator, Sampling};
 
 use super::WholeRows;
 use crate::args::EvalOptions;
@@ -61,7 +61,13 @@ fn measure(options: &EvalOptions, json: bool) -> Result<()> {
         let capacity = shape.capacity(job.threads).with_adapters(AdapterRoom::of(&adapters));
         let mut generator = Generator::new(architecture, &mut weights, &adapters, capacity)?;
         accuracy = Some(super::with_row_progress("Answering", data.rows(), |progress| {
-            accuracy_test.score(&mut generator, progress)
+            accuracy_test.score(
+                |prompt, emit| Ok(generator.generate(prompt, &Sampling::default(), emit)?),
+                &mut |rows| {
+                    progress(rows);
+                    Ok(())
+                },
+            )
         })?);
     }
     if json {

@@ -58,7 +58,7 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
 
     let total = checkpoint.architecture().tensors().iter().filter(|spec| spec.is_projection()).count();
     let (bar, mut tensors) = (terminal::progress_bar("Quantizing", total as u64, "{pos} of {len} tensors"), Vec::new());
-    quantize(&checkpoint, (scheme, options.base.floats(None)), data.as_ref(), out.path(), &mut |tensor| {
+    quantize(&checkpoint, scheme, options.base.floats(None), data.as_ref(), out.path(), &mut |tensor| {
         bar.inc(tensor.deviation.is_some().into());
         if data.is_some()
             && bar.is_hidden()
@@ -68,6 +68,7 @@ fn write(options: &QuantizeOptions, json: bool) -> Result<()> {
             note!("{} of {total} tensors, {} left", bar.position(), terminal::duration(bar.eta()));
         }
         tensors.push(tensor);
+        Ok(())
     })?;
     bar.finish_and_clear();
 

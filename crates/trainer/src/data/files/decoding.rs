@@ -4,6 +4,7 @@ use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
+use tightfit_planner::{Message, Setting, message};
 
 use crate::Error;
 
@@ -31,15 +32,19 @@ pub(super) fn encoding_named(name: Option<&str>) -> Result<&'static Encoding, Er
 }
 
 /// A row of what [`Decoded`] gave, if it is text.
-pub(super) fn text_of(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String, String> {
+pub(super) fn text_of(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String, Message> {
     if bytes.contains(&0) {
-        return Err("it has NUL bytes, so it is not text. If the file is UTF-16, add --encoding utf-16le".into());
+        return Err(message!(
+            "it has NUL bytes, so it is not text. If the file is UTF-16, add {}",
+            Setting::with_value("encoding", "utf-16le")
+        ));
     }
     String::from_utf8(bytes).map_err(|_| {
-        format!(
-            "it is not {}. Save the file as UTF-8, or name its encoding with --encoding, such as windows-1252, \
+        message!(
+            "it is not {}. Save the file as UTF-8, or name its encoding with {}, such as windows-1252, \
              windows-1251, gbk or shift_jis",
-            encoding.name()
+            encoding.name(),
+            Setting::named("encoding")
         )
     })
 }

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Cursor, Read};
 
 use serde::de::IgnoredAny;
+use tightfit_planner::Message;
 
 use super::decoding::text_of;
 use super::lines::Lines;
@@ -53,7 +54,7 @@ fn read_lines(text: impl BufRead, request: &Request, sink: &mut Sink<'_>) -> io:
         if line.text.as_ref().is_ok_and(|text| text.trim().is_empty()) {
             continue;
         }
-        if sink(Place::Line(line.number), line.text.and_then(|text| parse_line(&text))).is_break() {
+        if sink(Place::Line(line.number), line.text.and_then(|text| Ok(parse_line(&text)?))).is_break() {
             break;
         }
     }
@@ -149,7 +150,7 @@ impl<R: BufRead> Values<'_, R> {
         }
     }
 
-    fn row(&mut self) -> io::Result<(Place, Result<Row, String>)> {
+    fn row(&mut self) -> io::Result<(Place, Result<Row, Message>)> {
         self.peek()?;
         let line = self.line;
         let place = Place::Line(line);
@@ -166,7 +167,7 @@ impl<R: BufRead> Values<'_, R> {
             };
         }
         match text_of(bytes, self.request.encoding) {
-            Ok(text) => Ok((place, Row::parse(&text).map_err(broken)?)),
+            Ok(text) => Ok((place, Row::parse(&text).map_err(broken)?.map_err(Message::from))),
             Err(problem) => Ok((place, Err(problem))),
         }
     }

@@ -2,6 +2,8 @@
 
 use std::io::{self, BufRead};
 
+use tightfit_planner::Message;
+
 use super::Request;
 use super::decoding::text_of;
 use crate::Place;
@@ -10,7 +12,7 @@ use crate::Place;
 #[derive(Clone, Debug)]
 pub(crate) struct Line {
     pub number: usize,
-    pub text: Result<String, String>,
+    pub text: Result<String, Message>,
     pub is_oversized: bool,
     /// Whether it opens or closes a table's quoted cell. This is known even of a line that is not held.
     pub has_odd_quotes: bool,
@@ -19,7 +21,7 @@ pub(crate) struct Line {
 impl Line {
     /// The memory that it holds.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.text.as_ref().map_or_else(String::len, String::len)
+        size_of::<Self>() + self.text.as_ref().map_or_else(|problem| problem.to_string().len(), String::len)
     }
 }
 
@@ -55,7 +57,7 @@ impl<'a, R: BufRead> Lines<'a, R> {
         Ok(false)
     }
 
-    fn text(&self, bytes: Vec<u8>) -> Result<String, String> {
+    fn text(&self, bytes: Vec<u8>) -> Result<String, Message> {
         let mut text = text_of(bytes, self.request.encoding)?;
         // Files that were joined have their marks inside.
         if text.starts_with('\u{FEFF}') {
@@ -93,7 +95,7 @@ impl<'a, R: BufRead> Lines<'a, R> {
     }
 
     /// The next line of plain text, or the next part of a long one.
-    pub fn next_part(&mut self) -> io::Result<Option<(Place, Result<String, String>)>> {
+    pub fn next_part(&mut self) -> io::Result<Option<(Place, Result<String, Message>)>> {
         const PART_BYTES: usize = 32 << 10;
         let place = Place::Line(self.count + 1);
         let mut bytes = Vec::new();

@@ -15,6 +15,7 @@ use std::path::Path;
 
 use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
+use tightfit_planner::{Message, Setting, message};
 use tightfit_store::Error as FileError;
 
 use super::allowance::Allowance;
@@ -24,7 +25,7 @@ use crate::{Error, Place};
 use decoding::Decoded;
 
 /// Is given each row, or what is wrong with it, until it breaks.
-pub(super) type Sink<'a> = dyn FnMut(Place, Result<Row, String>) -> ControlFlow<()> + 'a;
+pub(super) type Sink<'a> = dyn FnMut(Place, Result<Row, Message>) -> ControlFlow<()> + 'a;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Columns {
@@ -46,8 +47,10 @@ impl Request {
         reading.fields.template()?;
         // Rows that are wanted whole are to be answered or written out, and none of those is skipped.
         let row_remedy = match columns {
-            Columns::All => "Shorten the row",
-            Columns::Needed => "Split the row, or go on without such rows with --skip-bad-rows",
+            Columns::All => "Shorten the row".into(),
+            Columns::Needed => {
+                message!("Split the row, or go on without such rows with {}", Setting::named("skip_bad_rows"))
+            }
         };
         Ok(Self {
             fields: reading.fields.clone(),
@@ -106,15 +109,22 @@ pub(super) fn is_plain_text(path: &Path) -> bool {
     Format::of(path) == Format::PlainText
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct InvalidContent(Message);
+
 /// A fault in a file's content.
-fn invalid(problem: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, problem.into())
+pub(super) fn invalid(problem: impl Into<Message>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, InvalidContent(problem.into()))
 }
 
 /// What a reader reports is about the file's content, unless it comes from the system or is about memory.
 pub(super) fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
-        io::ErrorKind::InvalidData => Error::content(path, cause),
+        io::ErrorKind::InvalidData => match cause.downcast() {
+            Ok(InvalidContent(problem)) => Error::in_file(path, problem),
+            Err(cause) => Error::content(path, cause),
+        },
         io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof if is_gzipped(path) => {
             Error::content(path, format!("it is cut off, damaged or not gzipped: {cause}. Download or copy it again"))
         }

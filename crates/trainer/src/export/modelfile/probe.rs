@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::Tokenizer;
-use crate::text::{JsonStyle, Message, THOUGHT_END, THOUGHT_START};
+use crate::text::{ChatMessage, JsonStyle, THOUGHT_END, THOUGHT_START};
 
 /// Starts every mark.
 pub(super) const MARK: char = '\u{E000}';
@@ -122,8 +122,8 @@ fn arguments() -> Value {
 }
 
 /// The messages that `letters` stand for, and their parts. Part `n` has the text `mark(n)`.
-fn conversation(letters: &str, has_system: bool) -> (Vec<Message>, Vec<Part>) {
-    let mut messages = Vec::from_iter(has_system.then(|| Message::new("system", SYSTEM.into())));
+fn conversation(letters: &str, has_system: bool) -> (Vec<ChatMessage>, Vec<Part>) {
+    let mut messages = Vec::from_iter(has_system.then(|| ChatMessage::new("system", SYSTEM.into())));
     let mut parts = Vec::new();
     let mut add = |part| {
         parts.push(part);
@@ -131,13 +131,13 @@ fn conversation(letters: &str, has_system: bool) -> (Vec<Message>, Vec<Part>) {
     };
     for (at, letter) in letters.char_indices() {
         let mut message = match letter {
-            'U' if at + 1 == letters.len() => Message::new("user", add(Part::FinalUser)),
-            'U' if letters.rfind('U') == Some(at) => Message::new("user", add(Part::LastUser)),
-            'U' => Message::new("user", add(Part::User)),
-            'A' => Message::new("assistant", add(Part::Answer)),
-            'R' => Message::new("assistant", add(Part::Remark)),
-            'T' => Message::new("tool", add(Part::Result)),
-            _ => Message::new("assistant", String::new()),
+            'U' if at + 1 == letters.len() => ChatMessage::new("user", add(Part::FinalUser)),
+            'U' if letters.rfind('U') == Some(at) => ChatMessage::new("user", add(Part::LastUser)),
+            'U' => ChatMessage::new("user", add(Part::User)),
+            'A' => ChatMessage::new("assistant", add(Part::Answer)),
+            'R' => ChatMessage::new("assistant", add(Part::Remark)),
+            'T' => ChatMessage::new("tool", add(Part::Result)),
+            _ => ChatMessage::new("assistant", String::new()),
         };
         if letter == 'T' {
             message.more.insert("tool_call_id".into(), RESULT_ID.into());
@@ -219,7 +219,7 @@ fn start_with_an_answer(joints: &mut Joints) {
 }
 
 impl Prober<'_> {
-    fn render_messages(&self, messages: &[Message], case: Case) -> Result<String, String> {
+    fn render_messages(&self, messages: &[ChatMessage], case: Case) -> Result<String, String> {
         let text = self.tokenizer.render(messages, case.has_tools.then_some(&self.tools), true)?;
         Ok(text.strip_prefix(&self.start).unwrap_or(&text).to_owned())
     }

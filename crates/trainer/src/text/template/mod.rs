@@ -9,7 +9,7 @@ use regex_lite::Regex;
 use serde_json::{Map, Value as Json};
 
 use super::files::{CONFIG_FILE, Folders, token_text};
-use super::{Message, Prompting, json};
+use super::{ChatMessage, Prompting, json};
 use crate::Error;
 
 /// For a model with no template of its own.
@@ -77,7 +77,7 @@ impl Template {
         for (name, value) in &prompting.template_options {
             if RESERVED.contains(&name.as_str()) || !mentions(&source, name) {
                 let needed = "a setting that the model's chat template reads";
-                return Err(Error::Setting { option: "template-option", value: format!("{name}={value}"), needed });
+                return Err(Error::Setting { option: "template_option", value: format!("{name}={value}"), needed });
             }
             environment.add_global(name.clone(), json::to_value(value));
         }
@@ -104,19 +104,19 @@ impl Template {
         mentions(&self.source, name)
     }
 
-    pub fn render(&self, messages: &[Message], tools: Option<&Json>, add_prompt: bool) -> Result<String, String> {
+    pub fn render(&self, messages: &[ChatMessage], tools: Option<&Json>, add_prompt: bool) -> Result<String, String> {
         self.render_with(messages, tools, add_prompt, None)
     }
 
     /// The same with one more variable.
     pub fn render_with(
         &self,
-        messages: &[Message],
+        messages: &[ChatMessage],
         tools: Option<&Json>,
         add_prompt: bool,
         variable: Option<(&str, &Json)>,
     ) -> Result<String, String> {
-        let mut system = self.default_system.clone().map(|text| Message::new("system", text));
+        let mut system = self.default_system.clone().map(|text| ChatMessage::new("system", text));
         system.take_if(|_| messages.iter().any(|message| message.role == "system"));
         let messages = || system.iter().chain(messages);
 
@@ -145,7 +145,7 @@ impl Template {
     }
 }
 
-fn message_value(Message { role, content, more, .. }: &Message) -> Value {
+fn message_value(ChatMessage { role, content, more, .. }: &ChatMessage) -> Value {
     let more = more.iter().map(|(name, value)| (name.as_str(), json::to_value(value)));
     Value::from_pairs([("role", Value::from(*role)), ("content", content.as_str().into())].into_iter().chain(more))
 }

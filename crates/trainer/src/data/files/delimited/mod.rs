@@ -5,6 +5,8 @@ mod record;
 use std::collections::VecDeque;
 use std::io::{self, BufRead};
 
+use tightfit_planner::{Message, message};
+
 use super::header::{HeaderSearch, MOST_LINES_ABOVE};
 use super::lines::{Line, Lines};
 use super::{Request, Sink, invalid};
@@ -61,7 +63,9 @@ impl<'a, R: BufRead> Table<'a, R> {
             let Some(line) = source.next()? else { break };
             let text = match &line.text {
                 Ok(text) => text,
-                Err(problem) if header.is_none() => return Err(invalid(format!("line {}: {problem}", line.number))),
+                Err(problem) if header.is_none() => {
+                    return Err(invalid(message!("line {}: {}", line.number.to_string(), problem.clone())));
+                }
                 Err(_) => "",
             };
             if header.is_none() && text.starts_with(CODE_FENCE) {
@@ -115,7 +119,7 @@ impl<'a, R: BufRead> Table<'a, R> {
     }
 
     /// The row that starts with `first`. If its quotes are wrong, only that line is used up.
-    fn record(&mut self, first: Line) -> io::Result<Result<Record, String>> {
+    fn record(&mut self, first: Line) -> io::Result<Result<Record, Message>> {
         let place = Place::Line(first.number);
         let delimiter = self.header.delimiter;
         let may_be_unquoted = delimiter == '\t' && !self.uses_quotes;
@@ -130,7 +134,7 @@ impl<'a, R: BufRead> Table<'a, R> {
         };
 
         let mut record = Record::new(delimiter);
-        let mut ended = record.take(&text);
+        let mut ended = record.take(&text).map_err(Message::from);
         let mut taken = Vec::new();
         let mut bytes = text.len();
         while ended == Ok(false) {
@@ -149,7 +153,7 @@ impl<'a, R: BufRead> Table<'a, R> {
                 return Ok(line.text.map(|_| record));
             }
             bytes += line.bytes();
-            ended = line.text.as_ref().map_err(String::clone).and_then(|text| record.take(text));
+            ended = line.text.as_ref().map_err(Message::clone).and_then(|text| Ok(record.take(text)?));
             taken.push(line);
         }
 
@@ -162,7 +166,8 @@ impl<'a, R: BufRead> Table<'a, R> {
                         "its quote may be text, or open a cell that ends in line {}. Save the file as CSV, or with \
                          every cell in quotes",
                         first.number + taken.len()
-                    ))
+                    )
+                    .into())
                 }
             }
             Ok(true) => {
@@ -247,7 +252,7 @@ pub(super) fn read(text: impl BufRead, likeliest: char, request: &Request, sink:
             Ok(record) if table.usual_width.is_none() => table.note_usual_width(record)?,
             _ => {}
         }
-        if sink(place, record.and_then(|record| table.named(record))).is_break() {
+        if sink(place, record.and_then(|record| Ok(table.named(record)?))).is_break() {
             break;
         }
     }

@@ -16,6 +16,7 @@ use parquet::file::serialized_reader::ReadOptionsBuilder;
 use parquet::record::reader::TreeBuilder;
 use parquet::schema::types::{SchemaDescriptor, Type};
 use serde_json::Value;
+use tightfit_planner::Message;
 
 use super::{Columns, Request, Sink, invalid};
 use crate::Place;
@@ -112,7 +113,7 @@ pub(super) fn read(file: File, request: &Request, sink: &mut Sink<'_>) -> io::Re
             let row = if bytes > allowance.most_row_bytes() {
                 Err(allowance.oversized_row(place, bytes)?)
             } else {
-                Row::from_fields(cells)
+                Row::from_fields(cells).map_err(Message::from)
             };
             if sink(place, row) == ControlFlow::Break(()) {
                 return Ok(());

@@ -8,6 +8,7 @@ use std::io::{self, BufReader, Seek};
 use std::ops::ControlFlow;
 
 use calamine::{Data, Ods, Reader, SheetType, SheetVisible, Xlsx};
+use tightfit_planner::Message;
 
 use super::header::{HeaderSearch, MOST_LINES_ABOVE};
 use super::{Request, Sink, invalid};
@@ -158,7 +159,7 @@ where
         // No cell can have been split, so what has no name is only a note beside the table.
         let cells = row.cells.into_iter().chain(std::iter::repeat(Cell::Null));
         let fields = header.names.iter().cloned().zip(cells).filter(|(name, _)| !name.is_empty());
-        Ok(sink(place, Row::from_fields(fields)))
+        Ok(sink(place, Row::from_fields(fields).map_err(Message::from)))
     })
 }
 
