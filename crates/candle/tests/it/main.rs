@@ -5,6 +5,7 @@ mod layers;
 mod model;
 mod optimizer;
 mod peft;
+mod released;
 
 use candle_core::{DType, Device, Shape, Tensor};
 

@@ -14,6 +14,7 @@ mod plan;
 mod prompts;
 mod quantize;
 mod refusals;
+mod released_manual;
 mod runs;
 mod train;
 mod using;
