@@ -53,6 +53,11 @@ pub use {
     evaluation::evaluate,
     export::{FineTuned, GgufText, write_gguf_adapter},
     held_out::HeldOutRows,
+    options::config_file::ConfigFile,
+    options::named::{
+        Choice, NamedOptions, SettingValue, our_name_for, parse_grouping, parse_pattern, parse_share_or_rows,
+        parse_size, parse_template_option,
+    },
     output::{ADAPTER_CONFIG_FILE, BaseModel},
     paths::relative_path,
     stopping::{Stops, is_untrained},

@@ -2,6 +2,8 @@
 
 use tightfit_planner::{Format, Grouping, Quant, Quantization, Symmetry};
 
+use super::named::{Field, NamedOptions};
+
 /// How the base is quantized. What is unset takes the code's default.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -65,5 +67,24 @@ impl BaseOptions {
             Some(Dtype::F16) => Some(Format::F16),
             Some(Dtype::Bf16) => Some(Format::Bf16),
         }
+    }
+}
+
+impl NamedOptions for QuantOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        vec![
+            Field::new("quant", &mut self.quant),
+            Field::new("block_size", &mut self.block_size),
+            Field::new("symmetry", &mut self.symmetry),
+            Field::new("no_double_quant", &mut self.no_double_quant),
+        ]
+    }
+}
+
+impl NamedOptions for BaseOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![Field::new("dtype", &mut self.dtype)];
+        fields.extend(self.quant.named_fields());
+        fields
     }
 }

@@ -1,4 +1,4 @@
-//! The errors for options that are missing, out of range or at odds with each other.
+//! The errors for options that are missing or out of range.
 
 use tightfit_planner::{Setting, message};
 
@@ -8,14 +8,6 @@ const MOST_THREADS: usize = 4096;
 
 pub(super) fn missing(name: &'static str) -> Error {
     Error::Usage(message!("{} is required", Setting::named(name)))
-}
-
-pub(super) fn conflict(name: &'static str, other: &'static str) -> Error {
-    Error::Usage(message!("{} cannot be used with {}", Setting::named(name), Setting::named(other)))
-}
-
-pub(super) fn needs(name: &'static str, other: &'static str) -> Error {
-    Error::Usage(message!("{} needs {}", Setting::named(name), Setting::named(other)))
 }
 
 pub(super) fn check_model(model: &str) -> Result<(), Error> {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::checks::{check_model, check_threads, missing};
+use super::named::{Field, NamedOptions, check_combination};
 use super::resources::thread_count;
 use super::{ModelOptions, ReadingOptions};
 use crate::Error;
@@ -61,6 +62,21 @@ impl DataOptions {
             return Err(missing("data"));
         }
         check_threads(self.threads)?;
-        self.reading.validate()
+        check_combination(self)
+    }
+}
+
+impl NamedOptions for DataOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("model", &mut self.model),
+            Field::new("data", &mut self.data),
+            Field::new("seq_len", &mut self.seq_len),
+            Field::new("rows", &mut self.rows),
+            Field::new("revision", &mut self.revision),
+            Field::new("threads", &mut self.threads),
+        ];
+        fields.extend(self.reading.named_fields());
+        fields
     }
 }

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::checks::{check_model, check_not_zero, needs};
+use super::checks::{check_model, check_not_zero, check_threads};
+use super::named::{Field, NamedOptions, check_combination};
 use super::{ModelOptions, ReadingOptions, RunOptions};
 use crate::Error;
 
@@ -41,10 +42,25 @@ impl EvalOptions {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model.model)?;
         check_not_zero("eval_rows", self.eval_rows)?;
-        if self.overwrite && self.save_rows.is_none() {
-            return Err(needs("overwrite", "save_rows"));
-        }
-        self.run.resources.validate()?;
-        self.reading.validate()
+        check_threads(self.run.resources.threads)?;
+        check_combination(self)
+    }
+}
+
+impl NamedOptions for EvalOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("data", &mut self.data),
+            Field::new("held_out", &mut self.held_out),
+            Field::new("save_rows", &mut self.save_rows),
+            Field::new("overwrite", &mut self.overwrite).needs("save_rows"),
+            Field::new("eval_rows", &mut self.eval_rows),
+            Field::new("seq_len", &mut self.seq_len),
+            Field::new("no_accuracy", &mut self.no_accuracy),
+        ];
+        fields.extend(self.model.named_fields());
+        fields.extend(self.run.named_fields());
+        fields.extend(self.reading.named_fields());
+        fields
     }
 }

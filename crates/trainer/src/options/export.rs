@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use tightfit_model::GgufType;
 
 use super::checks::{check_model, check_threads, missing};
+use super::named::{Field, NamedOptions, Parsed, parse_size};
 use super::resources::thread_count;
 use super::{ModelOptions, PromptingOptions, QuantOptions};
 use crate::Error;
@@ -76,5 +77,25 @@ impl ExportOptions {
             return Err(missing("out"));
         }
         check_threads(self.threads)
+    }
+}
+
+impl NamedOptions for ExportOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("out", &mut self.out),
+            Field::new("overwrite", &mut self.overwrite),
+            Field::new("to", &mut self.to),
+            Field::new("dtype", &mut self.dtype).also_named("outtype"),
+            Field::new("no_modelfile", &mut self.no_modelfile),
+            Field::new("no_merge", &mut self.no_merge),
+            Field::new("system", &mut self.system),
+            Field::new("budget", Parsed::new(&mut self.budget, parse_size)),
+            Field::new("threads", &mut self.threads),
+        ];
+        fields.extend(self.model.named_fields());
+        fields.extend(self.prompting.named_fields());
+        fields.extend(self.base.named_fields());
+        fields
     }
 }

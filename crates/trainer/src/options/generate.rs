@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use tightfit_transformer::Sampling;
 
-use super::checks::{check_model, check_not_zero, conflict, missing, needs};
+use super::checks::{check_model, check_not_zero, check_threads, missing};
+use super::named::{Field, NamedOptions, check_combination};
 use super::{ModelOptions, ReadingOptions, RunOptions};
 use crate::Error;
 
@@ -86,22 +87,29 @@ impl GenerateOptions {
         if self.prompt.is_none() && self.data.is_empty() {
             return Err(missing("prompt"));
         }
-        if self.prompt.is_some() && !self.data.is_empty() {
-            return Err(conflict("prompt", "data"));
-        }
-        if self.prompt.is_some() && self.out.is_some() {
-            return Err(conflict("prompt", "out"));
-        }
-        if !self.data.is_empty() && self.out.is_none() {
-            return Err(needs("data", "out"));
-        }
-        if self.raw && self.chat {
-            return Err(conflict("raw", "chat"));
-        }
-        if self.raw && self.reading.system.is_some() {
-            return Err(conflict("raw", "system"));
-        }
-        self.run.resources.validate()?;
-        self.reading.validate()
+        check_threads(self.run.resources.threads)?;
+        check_combination(self)
+    }
+}
+
+impl NamedOptions for GenerateOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("prompt", &mut self.prompt).conflicts_with(&["data", "out"]),
+            Field::new("data", &mut self.data).needs("out"),
+            Field::new("out", &mut self.out),
+            Field::new("overwrite", &mut self.overwrite),
+            Field::new("raw", &mut self.raw).conflicts_with(&["chat", "system"]),
+            Field::new("chat", &mut self.chat),
+            Field::new("max_tokens", &mut self.max_tokens),
+            Field::new("temperature", &mut self.temperature),
+            Field::new("top_k", &mut self.top_k),
+            Field::new("top_p", &mut self.top_p),
+            Field::new("seed", &mut self.seed),
+        ];
+        fields.extend(self.model.named_fields());
+        fields.extend(self.run.named_fields());
+        fields.extend(self.reading.named_fields());
+        fields
     }
 }

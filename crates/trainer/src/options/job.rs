@@ -2,8 +2,8 @@
 
 use tightfit_planner::{Job, Method, Optimizer};
 
+use super::named::{Field, NamedOptions};
 use super::{BaseOptions, Resources};
-use crate::Error;
 
 /// The options of training and planning that decide the memory.
 ///
@@ -133,8 +133,29 @@ impl JobOptions {
         job.threads = self.resources.thread_count();
         job
     }
+}
 
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        self.resources.validate()
+impl NamedOptions for JobOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("method", &mut self.method),
+            Field::new("rank", &mut self.rank),
+            Field::new("alpha", &mut self.alpha),
+            Field::new("targets", &mut self.targets),
+            Field::new("rank_pattern", &mut self.rank_pattern),
+            Field::new("alpha_pattern", &mut self.alpha_pattern),
+            Field::new("rslora", &mut self.rslora),
+            Field::new("dropout", &mut self.dropout),
+            Field::new("loftq", &mut self.loftq),
+            Field::new("layers", &mut self.layers),
+            Field::new("optimizer", &mut self.optimizer),
+            Field::new("batch_size", &mut self.batch_size),
+            Field::new("micro_batch", &mut self.micro_batch),
+            Field::new("seq_len", &mut self.seq_len).also_named("context"),
+            Field::new("checkpointing", &mut self.checkpointing).not_saved(),
+        ];
+        fields.extend(self.base.named_fields());
+        fields.extend(self.resources.named_fields());
+        fields
     }
 }

@@ -13,19 +13,24 @@
 
 mod base;
 mod checks;
+pub(crate) mod config_file;
 mod data;
 mod evaluate;
 mod export;
 mod generate;
 mod job;
 mod model;
+pub(crate) mod named;
 mod plan;
 mod prompting;
 mod quantize;
 mod reading;
 mod resources;
+pub(crate) mod saved;
 mod saving;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod train;
 
 pub use base::{BaseOptions, Dtype, QuantOptions};

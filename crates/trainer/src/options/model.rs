@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::named::{Field, NamedOptions};
 use super::{BaseOptions, Resources};
 
 /// A model, perhaps with an adapter.
@@ -33,4 +34,23 @@ pub struct RunOptions {
     pub base: BaseOptions,
     /// The memory and the cores that the run may use.
     pub resources: Resources,
+}
+
+impl NamedOptions for ModelOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        vec![
+            Field::new("model", &mut self.model),
+            Field::new("adapter", &mut self.adapter),
+            Field::new("allow_other_base", &mut self.allow_other_base),
+            Field::new("revision", &mut self.revision),
+        ]
+    }
+}
+
+impl NamedOptions for RunOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = self.base.named_fields();
+        fields.extend(self.resources.named_fields());
+        fields
+    }
 }

@@ -3,7 +3,8 @@
 use tightfit_planner::{Runtime, Sharding};
 
 use super::JobOptions;
-use super::checks::check_model;
+use super::checks::{check_model, check_threads};
+use super::named::{Field, NamedOptions};
 use crate::Error;
 
 /// Which run to plan, and for what machine.
@@ -58,6 +59,24 @@ impl PlanOptions {
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model)?;
-        self.job.validate()
+        check_threads(self.job.resources.threads)
+    }
+}
+
+impl NamedOptions for PlanOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("model", &mut self.model),
+            Field::new("inference", &mut self.inference),
+            Field::new("runtime", &mut self.runtime),
+            Field::new("device", &mut self.device),
+            Field::new("gpus", &mut self.gpus),
+            Field::new("sharding", &mut self.sharding),
+            Field::new("no_upcast", &mut self.no_upcast),
+            Field::new("bits", &mut self.bits),
+            Field::new("revision", &mut self.revision),
+        ];
+        fields.extend(self.job.named_fields());
+        fields
     }
 }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::named::{Field, NamedOptions};
 use crate::{Prompting, Record, SpecialTokens};
 
 /// How a conversation becomes a prompt. What is unset is as it was in training.
@@ -32,5 +33,14 @@ impl PromptingOptions {
         }
         prompting.template_options.extend(self.template_option.iter().cloned());
         prompting
+    }
+}
+
+impl NamedOptions for PromptingOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        vec![
+            Field::new("special_tokens", &mut self.special_tokens),
+            Field::new("template_option", &mut self.template_option),
+        ]
     }
 }

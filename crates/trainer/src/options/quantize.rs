@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use tightfit_planner::Job;
 
-use super::checks::{check_model, check_not_zero, check_threads, missing, needs};
+use super::checks::{check_model, check_not_zero, check_threads, missing};
+use super::named::{Field, NamedOptions, Parsed, check_combination, parse_size};
 use super::resources::thread_count;
 use super::{BaseOptions, ReadingOptions};
 use crate::Error;
@@ -71,14 +72,26 @@ impl QuantizeOptions {
             return Err(missing("out"));
         }
         check_not_zero("calibration_tokens", Some(self.calibration_tokens))?;
-        let defaults = Self::default();
-        if self.calibrate.is_none() && self.calibration_tokens != defaults.calibration_tokens {
-            return Err(needs("calibration_tokens", "calibrate"));
-        }
-        if self.calibrate.is_none() && self.seq_len != defaults.seq_len {
-            return Err(needs("seq_len", "calibrate"));
-        }
         check_threads(self.threads)?;
-        self.reading.validate()
+        check_combination(self)
+    }
+}
+
+impl NamedOptions for QuantizeOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("model", &mut self.model),
+            Field::new("out", &mut self.out),
+            Field::new("overwrite", &mut self.overwrite),
+            Field::new("budget", Parsed::new(&mut self.budget, parse_size)),
+            Field::new("calibrate", &mut self.calibrate),
+            Field::new("calibration_tokens", &mut self.calibration_tokens).needs("calibrate"),
+            Field::new("seq_len", &mut self.seq_len).needs("calibrate"),
+            Field::new("revision", &mut self.revision),
+            Field::new("threads", &mut self.threads),
+        ];
+        fields.extend(self.base.named_fields());
+        fields.extend(self.reading.named_fields());
+        fields
     }
 }

@@ -3,8 +3,8 @@
 use tightfit_planner::Job;
 
 use super::PromptingOptions;
-use super::checks::conflict;
-use crate::{Error, Fields, Reading, Record};
+use super::named::{Field, NamedOptions};
+use crate::{Fields, Reading, Record};
 
 /// How the rows of a data file become conversations. What is unset is as it was in training, or is detected.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,11 +49,19 @@ impl ReadingOptions {
         reading.encoding = self.encoding.clone();
         reading
     }
+}
 
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        if self.prompt_template.is_some() && self.prompt_field.is_some() {
-            return Err(conflict("prompt_template", "prompt_field"));
-        }
-        Ok(())
+impl NamedOptions for ReadingOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("prompt_field", &mut self.prompt_field),
+            Field::new("prompt_template", &mut self.prompt_template).conflicts_with(&["prompt_field"]),
+            Field::new("response_field", &mut self.response_field),
+            Field::new("system", &mut self.system),
+            Field::new("skip_bad_rows", &mut self.skip_bad_rows),
+            Field::new("encoding", &mut self.encoding),
+        ];
+        fields.extend(self.prompting.named_fields());
+        fields
     }
 }

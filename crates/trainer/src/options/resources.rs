@@ -2,8 +2,7 @@
 
 use tightfit_planner::{Job, Streaming};
 
-use super::checks::check_threads;
-use crate::Error;
+use super::named::{Field, NamedOptions, OnOrOff, Parsed, parse_size};
 
 /// The memory and the cores that a run may use.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,13 +26,19 @@ impl Resources {
     pub(crate) fn thread_count(&self) -> usize {
         thread_count(self.threads)
     }
-
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        check_threads(self.threads)
-    }
 }
 
 /// The number of threads that is asked for, or else one for each core.
 pub(super) fn thread_count(threads: Option<usize>) -> usize {
     threads.unwrap_or_else(|| Job::default().threads)
+}
+
+impl NamedOptions for Resources {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        vec![
+            Field::new("budget", Parsed::new(&mut self.budget, parse_size)).not_saved(),
+            Field::new("streaming", OnOrOff(&mut self.streaming)).not_saved(),
+            Field::new("threads", &mut self.threads).not_saved(),
+        ]
+    }
 }

@@ -2,7 +2,8 @@
 
 use tightfit_planner::{Setting, message};
 
-use super::checks::{check_not_zero, conflict, needs};
+use super::checks::check_not_zero;
+use super::named::{Field, NamedOptions};
 use crate::Error;
 
 /// When a run evaluates and saves checkpoints, and whether it goes on from one.
@@ -47,18 +48,23 @@ impl SavingOptions {
                 Setting::named("save_minutes")
             )));
         }
-        if self.keep_best && self.eval_every.is_none() {
-            return Err(needs("keep_best", "eval_every"));
-        }
-        if self.no_checkpoints && self.save_every.is_some() {
-            return Err(conflict("no_checkpoints", "save_every"));
-        }
-        if self.no_checkpoints && minutes != Self::default().save_minutes {
-            return Err(conflict("no_checkpoints", "save_minutes"));
-        }
-        if self.no_checkpoints && self.resume {
-            return Err(conflict("no_checkpoints", "resume"));
-        }
         Ok(())
+    }
+}
+
+impl NamedOptions for SavingOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        vec![
+            Field::new("eval_every", &mut self.eval_every),
+            Field::new("keep_best", &mut self.keep_best).needs("eval_every"),
+            Field::new("save_every", &mut self.save_every).not_saved(),
+            Field::new("save_minutes", &mut self.save_minutes).not_saved(),
+            Field::new("no_checkpoints", &mut self.no_checkpoints).not_saved().conflicts_with(&[
+                "save_every",
+                "save_minutes",
+                "resume",
+            ]),
+            Field::new("resume", &mut self.resume).not_saved(),
+        ]
     }
 }

@@ -3,8 +3,8 @@
 use tightfit_model::Architecture;
 use tightfit_planner::Method;
 
-use super::checks::conflict;
-use crate::{Error, Length, Schedule, Settings};
+use super::named::{Field, NamedOptions};
+use crate::{Length, Schedule, Settings};
 
 /// How long and how fast a run learns. What is unset takes its value from [`Settings::for_model`].
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,11 +51,21 @@ impl SettingsOptions {
         settings.shuffle = !self.no_shuffle;
         settings
     }
+}
 
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        if self.steps.is_some() && self.epochs.is_some() {
-            return Err(conflict("steps", "epochs"));
-        }
-        Ok(())
+impl NamedOptions for SettingsOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        vec![
+            Field::new("steps", &mut self.steps).conflicts_with(&["epochs"]),
+            Field::new("epochs", &mut self.epochs),
+            Field::new("lr", &mut self.lr),
+            Field::new("lora_plus", &mut self.lora_plus),
+            Field::new("schedule", &mut self.schedule),
+            Field::new("warmup_steps", &mut self.warmup_steps),
+            Field::new("weight_decay", &mut self.weight_decay),
+            Field::new("max_grad_norm", &mut self.max_grad_norm),
+            Field::new("seed", &mut self.seed),
+            Field::new("no_shuffle", &mut self.no_shuffle),
+        ]
     }
 }

@@ -1,8 +1,10 @@
 //! The options of training.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::checks::{check_model, check_not_zero, conflict, missing};
+use super::checks::{check_model, check_not_zero, check_threads, missing};
+use super::config_file::ConfigFile;
+use super::named::{Field, NamedOptions, Parsed, check_combination, parse_share_or_rows};
 use super::{JobOptions, ModelOptions, ReadingOptions, SavingOptions, SettingsOptions};
 use crate::Error;
 
@@ -12,7 +14,8 @@ use crate::Error;
 pub struct TrainOptions {
     /// A Hugging Face id or a model's folder; or an adapter's folder, to train that adapter further.
     pub model: String,
-    /// The file that these options were read from, if any. The run never writes over it.
+    /// The file that these options came from, which the run never writes over. Setting it reads nothing: use
+    /// [`from_file`](Self::from_file) for that.
     pub config: Option<PathBuf>,
     /// A PEFT adapter to train further. It decides the targets, ranks and alphas.
     pub adapter: Option<PathBuf>,
@@ -54,6 +57,18 @@ impl TrainOptions {
         Self { model: model.into(), data: vec![data.into()], out: Some(out.into()), ..Self::default() }
     }
 
+    /// Reads the options from a TOML file, such as the `train.toml` that a run leaves in its output. Relative paths
+    /// start from the file's folder.
+    ///
+    /// # Errors
+    /// [`Error::Usage`] if the file cannot be read, or has an unknown key or a bad value. It names the file and the key.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let mut options = Self { config: Some(path.into()), ..Self::default() };
+        ConfigFile::read(path)?.fill(&mut options, &[])?;
+        Ok(options)
+    }
+
     pub(crate) fn model_options(&self) -> ModelOptions {
         ModelOptions {
             model: self.model.clone(),
@@ -72,15 +87,35 @@ impl TrainOptions {
             return Err(missing("out"));
         }
         check_not_zero("eval_rows", self.eval_rows)?;
-        if self.eval_split.is_some() && !self.eval_data.is_empty() {
-            return Err(conflict("eval_split", "eval_data"));
-        }
-        if self.eval_split.is_some() && self.eval_rows.is_some() {
-            return Err(conflict("eval_split", "eval_rows"));
-        }
         self.saving.validate()?;
-        self.reading.validate()?;
-        self.settings.validate()?;
-        self.job.validate()
+        check_threads(self.job.resources.threads)?;
+        check_combination(self)
+    }
+}
+
+impl NamedOptions for TrainOptions {
+    fn named_fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = vec![
+            Field::new("model", &mut self.model),
+            Field::new("config", &mut self.config).not_saved(),
+            Field::new("adapter", &mut self.adapter),
+            Field::new("allow_other_base", &mut self.allow_other_base),
+            Field::new("revision", &mut self.revision),
+            Field::new("data", &mut self.data),
+            Field::new("out", &mut self.out).not_saved(),
+            Field::new("overwrite", &mut self.overwrite).not_saved(),
+            Field::new("dry_run", &mut self.dry_run).not_saved(),
+            Field::new("eval_data", &mut self.eval_data),
+            Field::new("eval_rows", &mut self.eval_rows),
+            Field::new("eval_split", Parsed::new(&mut self.eval_split, parse_share_or_rows))
+                .conflicts_with(&["eval_data", "eval_rows"]),
+            Field::new("no_accuracy", &mut self.no_accuracy),
+            Field::new("allow_no_stop", &mut self.allow_no_stop),
+        ];
+        fields.extend(self.saving.named_fields());
+        fields.extend(self.reading.named_fields());
+        fields.extend(self.settings.named_fields());
+        fields.extend(self.job.named_fields());
+        fields
     }
 }
