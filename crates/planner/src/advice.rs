@@ -2,7 +2,7 @@
 
 use crate::job::{MOST_ROWS, MOST_TOKENS};
 use crate::tactics::last_true;
-use crate::{Alternative, Job, Method, Plan, Planner, Quant, Quantization, Streaming, Task, Verdict, remedy};
+use crate::{Alternative, Change, Job, Method, Plan, Planner, Quant, Quantization, Streaming, Task, Verdict, remedy};
 
 impl Planner<'_> {
     pub(crate) fn advise(&self, job: &Job, plan: &mut Plan) {
@@ -10,7 +10,9 @@ impl Planner<'_> {
         let full = plan.methods.iter().find(|method| method.description == "full");
         plan.saving_against_full = full.map(|full| 1.0 - plan.peak_bytes as f64 / full.peak_bytes as f64);
         if plan.verdict != Verdict::Fits {
-            (plan.remedies, plan.smallest_set) = remedy::find(self, job, plan);
+            let found = remedy::find(self, job, plan);
+            plan.remedies = found.remedies;
+            plan.smallest_set = found.smallest_set;
         }
         let outline = self.census.outline;
         if !self.rows.are_real() && !outline.layers().is_empty() {
@@ -29,7 +31,7 @@ impl Planner<'_> {
 
     /// The job under each method, without the options that the method has no use for.
     fn methods(&self, job: &Job) -> Vec<Alternative> {
-        let four = job.four_bits();
+        let four = job.four_bit_quant();
         let methods = match job.task {
             Task::Train => vec![
                 (Method::Full, Quant::None),
@@ -57,7 +59,8 @@ impl Planner<'_> {
                 (_, Quant::None) => "floats".into(),
                 _ => quant.to_string(),
             };
-            Some(Alternative::new(&name, format!("--method {method} --quant {quant}"), &self.plan_alone(&other).ok()?))
+            let changes = vec![Change::Method(method), Change::Quant(quant)];
+            Some(Alternative::new(&name, changes, &self.plan_alone(&other).ok()?))
         };
         methods.into_iter().filter_map(alternative).collect()
     }

@@ -132,7 +132,7 @@ impl Job {
     }
 
     /// The usual 4-bit code of the runtime.
-    pub(crate) fn four_bits(&self) -> Quant {
+    pub(crate) fn four_bit_quant(&self) -> Quant {
         if self.runtime == Runtime::Mlx { Quant::Int4 } else { Quant::Nf4 }
     }
 
@@ -161,10 +161,10 @@ impl Job {
             _ if self.loftq && stored.is_some() => {
                 refuse("loftq", "needs the original weights, but this model is stored quantized")
             }
-            (_, None) if self.loftq => Ok(vec![self.four_bits()]),
-            (Method::Qlora, None) => Ok(vec![self.four_bits()]),
+            (_, None) if self.loftq => Ok(vec![self.four_bit_quant()]),
+            (Method::Qlora, None) => Ok(vec![self.four_bit_quant()]),
             (Method::Auto, None) if self.task == Task::Train => {
-                floats(vec![Quant::None, Quant::Int8, self.four_bits()])
+                floats(vec![Quant::None, Quant::Int8, self.four_bit_quant()])
             }
             (_, None | Some(Quant::None)) => floats(vec![Quant::None]),
             (_, Some(quant)) => Ok(vec![quant]),

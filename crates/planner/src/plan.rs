@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Ceiling, Job, Shape, Tactics, Verdict};
+use crate::{Alternative, Ceiling, Job, Shape, Tactics, Verdict};
 
 /// A stretch of a run with its own memory. They are ordered as a run goes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -107,37 +107,6 @@ pub struct PhasePlan {
     pub bytes: usize,
     /// What it holds.
     pub components: Components,
-}
-
-/// The job with a change, planned afresh.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Alternative {
-    /// What the change does and costs.
-    pub description: String,
-    /// What to add to the command.
-    pub flags: String,
-    /// The peak with it.
-    pub peak_bytes: usize,
-    /// The [reserve](Plan::reserve_bytes) with it.
-    #[serde(default)]
-    pub reserve_bytes: usize,
-    /// The verdict with it.
-    pub verdict: Verdict,
-    /// What that peak takes.
-    pub tactics: Tactics,
-}
-
-impl Alternative {
-    pub(crate) fn new(description: &str, flags: String, plan: &Plan) -> Self {
-        let &Plan { peak_bytes, reserve_bytes, verdict, tactics, .. } = plan;
-        Self { description: description.into(), flags, peak_bytes, reserve_bytes, verdict, tactics }
-    }
-
-    /// What its verdict compares with the ceiling: the peak and the reserve.
-    pub fn needed_bytes(&self) -> usize {
-        self.peak_bytes + self.reserve_bytes
-    }
 }
 
 /// The memory of a job. It serializes as `tightfit plan --json` prints it.

@@ -1,9 +1,10 @@
-//! Changes that lower a job's peak, each planned afresh.
+//! Finding the changes that lower a job's peak. Each is planned afresh.
 
 use tightfit_model::Outline;
 
 use crate::{
-    Alternative, Format, Job, Method, Optimizer, Plan, Planner, Quant, Runtime, Sharding, Streaming, Task, Verdict,
+    Alternative, Change, Format, Job, Method, Optimizer, Plan, Planner, Quant, Runtime, Sharding, Streaming, Task,
+    Verdict,
 };
 
 /// Built-in models that tightfit runs, from the largest down.
@@ -16,189 +17,236 @@ const SMALLER_MODELS: [&str; 6] = [
     "HuggingFaceTB/SmolLM2-135M",
 ];
 
-#[derive(Clone, Copy)]
-enum Change {
-    MicroBatch(usize),
-    BatchSize(usize),
-    Streaming,
-    Checkpointing,
-    Sharding,
-    Optimizer(Optimizer),
-    NoUpcast,
-    Dtype(Format),
-    Lora,
-    Quant(Method, Quant),
-    Layers(usize),
-    Rank(usize),
-    SeqLen(usize),
+/// One way to save memory, such as a lower rank.
+struct Technique {
+    description: &'static str,
+    /// The changes that apply it at each strength, from the mildest. There is at least one level.
+    levels: Vec<Vec<Change>>,
 }
 
-impl Change {
-    /// Does to a job what its flags do to a command, and returns them.
-    fn apply(self, job: &mut Job) -> String {
-        fn set<T: Copy + ToString, F: From<T>>(flag: &str, field: &mut F, value: T) -> String {
-            *field = value.into();
-            format!("--{flag} {}", value.to_string())
-        }
-        let switch = |flag: &str, field: &mut bool| {
-            *field = true;
-            format!("--{flag}")
-        };
-        match self {
-            Self::MicroBatch(rows) => set("micro-batch", &mut job.micro_batch, rows),
-            Self::BatchSize(rows) => set("batch-size", &mut job.batch_size, rows),
-            Self::Streaming => set("streaming", &mut job.streaming, Streaming::On),
-            Self::Checkpointing => switch("checkpointing", &mut job.checkpointing),
-            Self::Sharding => set("sharding", &mut job.sharding, Sharding::Fsdp),
-            Self::Optimizer(optimizer) => set("optimizer", &mut job.optimizer, optimizer),
-            Self::NoUpcast => switch("no-upcast", &mut job.no_upcast),
-            Self::Dtype(format) => set("dtype", &mut job.dtype, format),
-            Self::Lora => set("method", &mut job.method, Method::Lora),
-            Self::Quant(_, quant) if job.task != Task::Train => set("quant", &mut job.quantization.quant, quant),
-            Self::Quant(method, quant) => {
-                [set("method", &mut job.method, method), set("quant", &mut job.quantization.quant, quant)].join(" ")
-            }
-            Self::Layers(layers) => set("layers", &mut job.layers, layers),
-            Self::Rank(rank) => set("rank", &mut job.rank, rank),
-            Self::SeqLen(tokens) => set("seq-len", &mut job.seq_len, tokens),
-        }
+impl Technique {
+    fn strongest(&self) -> &[Change] {
+        &self.levels[self.levels.len() - 1]
     }
 }
 
-/// One kind of change, in strengths from the mildest.
-struct Lever {
-    description: &'static str,
-    changes: Vec<Change>,
-}
-
-/// Least harmful first. `asked` is the job as given, and the plan's has its choices filled in.
-fn levers(asked: &Job, plan: &Plan, outline: &Outline) -> Vec<Lever> {
+/// The techniques that apply to a job, least harmful first.
+///
+/// `requested` is the job as the user gave it, while the job of `plan` has its choices filled in.
+fn techniques(requested: &Job, plan: &Plan, outline: &Outline) -> Vec<Technique> {
     let job = &plan.job;
+    // An export holds one tensor at a time, and any technique would change what it writes.
+    if job.task == Task::Export {
+        return Vec::new();
+    }
+    let trains = job.task == Task::Train;
+    let rows = job.micro_batch.unwrap_or(1);
     let model_layers = outline.layers().len();
-    let halves = |value: usize, times: u32, change: fn(usize) -> Change| -> Vec<Change> {
-        (1..=times).map(|times| value >> times).filter(|&value| value > 0).map(change).collect()
-    };
-    let (trains, rows) = (job.task == Task::Train, job.micro_batch.unwrap_or(1));
-    let (on_quantized, four) = (if job.method == Method::Dora { Method::Dora } else { Method::Qlora }, job.four_bits());
-    let quants =
-        [Quant::Int8, four].into_iter().skip(job.is_quantized().into()).map(|quant| Change::Quant(on_quantized, quant));
-    let moments = [Optimizer::Adamw8, Optimizer::Adamw4].into_iter().filter(|&other| other != job.optimizer());
-    let is_smallest_base = job.is_quantized() && job.quantization.quant != Some(Quant::Int8);
-    let (is_pytorch, may_adapt) = (job.runtime == Runtime::Pytorch, trains && model_layers > 0);
-    let half = if plan.ceiling.predates_ampere { Format::F16 } else { Format::Bf16 };
-    let halvings_of_length = (job.seq_len / 64).max(4).min(job.seq_len / job.shortest_row(outline)).max(1).ilog2();
-    let levers = [
-        (trains, "fewer rows at a time: the same updates", halves(rows, 20, Change::MicroBatch)),
-        (job.task == Task::Inference, "fewer sequences at a time", halves(rows, 20, Change::BatchSize)),
-        (
-            job.runtime == Runtime::Tightfit && asked.streaming != Streaming::On,
-            "read weights from disk as needed: the same results",
-            vec![Change::Streaming],
-        ),
-        (trains && !job.checkpointing, "recompute activations: the same updates, slower", vec![Change::Checkpointing]),
-        (job.gpus > 1, "share the weights out among the GPUs", vec![Change::Sharding]),
-        (
-            trains && job.optimizer() != Optimizer::Adamw4 && job.runtime != Runtime::Mlx,
-            "low-bit moments",
-            moments.map(Change::Optimizer).collect(),
-        ),
-        (trains && is_pytorch && !job.no_upcast, "leave a quantized model's floats in 16 bits", vec![Change::NoUpcast]),
-        (!matches!(job.dtype, Some(Format::Bf16 | Format::F16)), "float weights in 16 bits", vec![Change::Dtype(half)]),
-        (job.trains_weights() || trains && job.method == Method::Dora, "plain adapters", vec![Change::Lora]),
-        (!is_smallest_base, "a quantized base", quants.collect()),
-        (may_adapt, "adapt fewer layers", halves(job.layers.unwrap_or(model_layers), 2, Change::Layers)),
-        (trains, "a lower rank", halves(job.rank, 2, Change::Rank)),
-        (
-            true,
-            if trains { "shorter rows: longer ones are cut" } else { "a shorter context" },
-            halves(job.seq_len, halvings_of_length, Change::SeqLen),
-        ),
-    ];
-    // An export holds one tensor, and any of these would change what it writes.
-    let useful =
-        levers.into_iter().filter(|(applies, _, changes)| *applies && !changes.is_empty() && job.task != Task::Export);
-    useful.map(|(_, description, changes)| Lever { description, changes }).collect()
-}
 
-fn changed(job: &Job, changes: &[Change]) -> (Job, String) {
-    let mut job = job.clone();
-    let flags: Vec<_> = changes.iter().map(|change| change.apply(&mut job)).collect();
-    (job, flags.join(" "))
-}
-
-/// Of `plans`, from the mildest, the first with a better verdict, or else the last that needs less.
-fn mildest(than: &Plan, plans: impl Iterator<Item = Alternative>) -> Option<Alternative> {
-    let mut best: Option<Alternative> = None;
-    for other in plans {
-        if other.needed_bytes() < best.as_ref().map_or(than.needed_bytes(), Alternative::needed_bytes)
-            && best.insert(other).verdict < than.verdict
-        {
-            break;
+    let mut techniques = Vec::new();
+    let mut add = |description, levels: Vec<Vec<Change>>| {
+        if !levels.is_empty() {
+            techniques.push(Technique { description, levels });
         }
+    };
+    let one_level = |change| vec![vec![change]];
+    if trains {
+        add("fewer rows at a time: the same updates", halvings(rows, 20, Change::MicroBatch));
+    }
+    if job.task == Task::Inference {
+        add("fewer sequences at a time", halvings(rows, 20, Change::BatchSize));
+    }
+    if job.runtime == Runtime::Tightfit && requested.streaming != Streaming::On {
+        add("read weights from disk as needed: the same results", one_level(Change::Streaming(Streaming::On)));
+    }
+    if trains && !job.checkpointing {
+        add("recompute activations: the same updates, slower", one_level(Change::Checkpointing));
+    }
+    if job.gpus > 1 {
+        add("share the weights out among the GPUs", one_level(Change::Sharding(Sharding::Fsdp)));
+    }
+    if trains && job.runtime != Runtime::Mlx {
+        add("low-bit moments", smaller_optimizers(job));
+    }
+    if trains && job.runtime == Runtime::Pytorch && !job.no_upcast {
+        add("leave a quantized model's floats in 16 bits", one_level(Change::NoUpcast));
+    }
+    if !matches!(job.dtype, Some(Format::Bf16 | Format::F16)) {
+        let format = if plan.ceiling.predates_ampere { Format::F16 } else { Format::Bf16 };
+        add("float weights in 16 bits", one_level(Change::Dtype(format)));
+    }
+    if trains && matches!(job.method, Method::Full | Method::Dora) {
+        add("plain adapters", one_level(Change::Method(Method::Lora)));
+    }
+    add("a quantized base", smaller_bases(job));
+    if trains && model_layers > 0 {
+        add("adapt fewer layers", halvings(job.layers.unwrap_or(model_layers), 2, Change::Layers));
+    }
+    if trains {
+        add("a lower rank", halvings(job.rank, 2, Change::Rank));
+        add("shorter rows: longer ones are cut", shorter_rows(job, outline));
+    } else {
+        add("a shorter context", shorter_rows(job, outline));
+    }
+    techniques
+}
+
+/// A level for each of up to `times` halvings of `value` that leave more than 0.
+fn halvings(value: usize, times: u32, change: fn(usize) -> Change) -> Vec<Vec<Change>> {
+    let halves = (1..=times).map(|halvings| value >> halvings);
+    halves.filter(|&half| half > 0).map(|half| vec![change(half)]).collect()
+}
+
+fn smaller_optimizers(job: &Job) -> Vec<Vec<Change>> {
+    let smaller = match job.optimizer() {
+        Optimizer::Adamw32 => vec![Optimizer::Adamw8, Optimizer::Adamw4],
+        Optimizer::Adamw8 => vec![Optimizer::Adamw4],
+        Optimizer::Adamw4 => vec![],
+    };
+    smaller.into_iter().map(|optimizer| vec![Change::Optimizer(optimizer)]).collect()
+}
+
+fn smaller_bases(job: &Job) -> Vec<Vec<Change>> {
+    let smaller = match job.quantization.quant {
+        None | Some(Quant::None) => vec![Quant::Int8, job.four_bit_quant()],
+        Some(Quant::Int8) => vec![job.four_bit_quant()],
+        Some(Quant::Nf4 | Quant::Fp4 | Quant::Int4) => vec![],
+    };
+    let method = if job.method == Method::Dora { Method::Dora } else { Method::Qlora };
+    let level = |quant| match job.task {
+        Task::Train => vec![Change::Method(method), Change::Quant(quant)],
+        _ => vec![Change::Quant(quant)],
+    };
+    smaller.into_iter().map(level).collect()
+}
+
+/// Rows are halved down to 64 tokens, or to a quarter if that is less, as long as they are of any use.
+fn shorter_rows(job: &Job, outline: &Outline) -> Vec<Vec<Change>> {
+    let wanted_divisor = (job.seq_len / 64).max(4);
+    let largest_divisor = (job.seq_len / job.shortest_row(outline)).max(1);
+    halvings(job.seq_len, wanted_divisor.min(largest_divisor).ilog2(), Change::SeqLen)
+}
+
+/// What [`find`] returns, for the fields of a [`Plan`] with these names.
+pub(crate) struct Remedies {
+    pub remedies: Vec<Alternative>,
+    pub smallest_set: Option<Alternative>,
+}
+
+/// Finds the remedies for `job`, whose plan is `plan`, and the smallest set of them that fits.
+pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Remedies {
+    // A change that makes the job invalid, such as a rank for full fine-tuning, is no remedy.
+    let plan_changes = |description: &str, changes: &[Change]| {
+        let changed_plan = planner.plan_alone(&job.with_changes(changes)).ok()?;
+        Some(Alternative::new(description, changes.to_vec(), &changed_plan))
+    };
+    let techniques = techniques(job, plan, planner.census.outline);
+
+    let mut remedies = Vec::new();
+    for technique in &techniques {
+        let levels = technique.levels.iter().filter_map(|changes| plan_changes(technique.description, changes));
+        if let Some(remedy) = mildest_improvement(plan, levels) {
+            remedies.push(remedy);
+        }
+    }
+    let enough_alone = remedies.iter().find(|remedy| remedy.verdict != Verdict::WontFit).cloned();
+    if let Some(remedy) = smaller_model(planner, job, plan) {
+        remedies.push(remedy);
+    }
+
+    if plan.verdict != Verdict::WontFit {
+        return Remedies { remedies, smallest_set: None };
+    }
+    if enough_alone.is_some() {
+        return Remedies { remedies, smallest_set: enough_alone };
+    }
+    let smallest_set = fewest_changes(planner, job, &techniques)
+        .and_then(|changes| plan_changes("the fewest changes that fit", &changes));
+    if let Some(remedy) = &smallest_set {
+        remedies.push(remedy.clone());
+    }
+    Remedies { remedies, smallest_set }
+}
+
+/// Of `alternatives`, which go from the mildest, the first with a better verdict than `plan`. If there is none, it is
+/// the one that needs least, provided that it needs less than `plan`.
+fn mildest_improvement(plan: &Plan, alternatives: impl Iterator<Item = Alternative>) -> Option<Alternative> {
+    let mut best = None;
+    let mut least_bytes = plan.needed_bytes();
+    for alternative in alternatives {
+        if alternative.needed_bytes() >= least_bytes {
+            continue;
+        }
+        if alternative.verdict < plan.verdict {
+            return Some(alternative);
+        }
+        least_bytes = alternative.needed_bytes();
+        best = Some(alternative);
     }
     best
 }
 
-/// The remedies, and the smallest set of them that fits.
-pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> (Vec<Alternative>, Option<Alternative>) {
-    // A change that makes the job invalid, such as a rank for full fine-tuning, is no remedy.
-    let alternative = |description: &str, changes: &[Change]| {
-        let (job, flags) = changed(job, changes);
-        Some(Alternative::new(description, flags, &planner.plan_alone(&job).ok()?))
-    };
-    let levers = levers(job, plan, planner.census.outline);
-    let alone = |lever: &Lever| {
-        mildest(plan, lever.changes.iter().filter_map(|&change| alternative(lever.description, &[change])))
-    };
-    let mut remedies: Vec<_> = levers.iter().filter_map(alone).collect();
-    let enough = remedies.iter().find(|remedy| remedy.verdict != Verdict::WontFit).cloned();
-    remedies.extend(smaller_model(planner, job, plan));
-    if plan.verdict != Verdict::WontFit || enough.is_some() {
-        return (remedies, enough.filter(|_| plan.verdict == Verdict::WontFit));
+/// The changes of the fewest techniques that make the job fit, each as mild as the others allow.
+fn fewest_changes(planner: &Planner<'_>, job: &Job, techniques: &[Technique]) -> Option<Vec<Change>> {
+    let chosen = fewest_techniques(planner, job, techniques)?;
+    let mut levels: Vec<&[Change]> = chosen.iter().map(|technique| technique.strongest()).collect();
+    // The most harmful technique is the first to be made milder.
+    for (index, technique) in chosen.iter().enumerate().rev() {
+        for level in &technique.levels {
+            levels[index] = level;
+            if planner.fits(&job.with_changes(&levels.concat())) {
+                break;
+            }
+        }
     }
-    let together = smallest_set(planner, job, &levers).and_then(|set| alternative("the fewest changes that fit", &set));
-    remedies.extend(together.clone());
-    (remedies, together)
+    Some(levels.concat())
 }
 
-/// The fewest levers that fit, the least harmful of those, and each as mild as the others allow.
-fn smallest_set(planner: &Planner<'_>, job: &Job, levers: &[Lever]) -> Option<Vec<Change>> {
-    let fits = |changes: &[Change]| planner.fits(&changed(job, changes).0);
-    let members =
-        |set: u32| levers.iter().enumerate().filter(move |(index, _)| set >> index & 1 == 1).map(|(_, lever)| lever);
-    let strongest = |set| -> Vec<Change> { members(set).filter_map(|lever| lever.changes.last().copied()).collect() };
+/// The fewest techniques that make the job fit at full strength. Among as many, the least harmful are taken.
+fn fewest_techniques<'t>(planner: &Planner<'_>, job: &Job, techniques: &'t [Technique]) -> Option<Vec<&'t Technique>> {
+    // A set of techniques is a bit mask in which the least harmful has the lowest bit.
+    let singletons = || (0..techniques.len()).map(|index| 1u32 << index);
+    let members = |set: u32| -> Vec<&Technique> {
+        let indices = (0..techniques.len()).filter(|index| set & (1 << index) != 0);
+        indices.map(|index| &techniques[index]).collect()
+    };
+    let job_with = |set: u32| {
+        let strongest: Vec<&[Change]> = members(set).into_iter().map(Technique::strongest).collect();
+        job.with_changes(&strongest.concat())
+    };
 
-    // Gathering levers from the least harmful bounds the search, and ends it at once if nothing is enough.
-    let mut all = 0;
-    for index in 0..levers.len() {
-        all |= u32::from(planner.is_valid(&changed(job, &strongest(all | 1 << index)).0)) << index;
+    // Gathering all techniques that go together bounds the search, and ends it at once if they are not enough.
+    let mut compatible = 0;
+    for technique in singletons() {
+        if planner.is_valid(&job_with(compatible | technique)) {
+            compatible |= technique;
+        }
     }
-    if !fits(&strongest(all)) {
+    if !planner.fits(&job_with(compatible)) {
         return None;
     }
-    let needed = (0..levers.len()).map(|index| 1 << index).filter(|lever| !fits(&strongest(all & !lever))).sum::<u32>();
-    let mut sets: Vec<u32> = (1..1 << levers.len()).filter(|set| set & needed == needed && set & !all == 0).collect();
-    sets.sort_by_key(|set| set.count_ones());
-    let set = sets.into_iter().find(|&set| fits(&strongest(set)))?;
-
-    let mut changes = strongest(set);
-    for (index, lever) in members(set).enumerate().collect::<Vec<_>>().into_iter().rev() {
-        let with = |change| [&changes[..index], &[change], &changes[index + 1..]].concat();
-        changes = lever.changes.iter().map(|&change| with(change)).find(|changes| fits(changes))?;
+    let mut essential = 0;
+    for technique in singletons() {
+        if !planner.fits(&job_with(compatible & !technique)) {
+            essential |= technique;
+        }
     }
-    Some(changes)
+
+    let all_sets = 1..1u32 << techniques.len();
+    let mut sets: Vec<u32> = all_sets.filter(|set| set & essential == essential && set & !compatible == 0).collect();
+    sets.sort_by_key(|set| set.count_ones());
+    sets.into_iter().find(|&set| planner.fits(&job_with(set))).map(members)
 }
 
-/// Only for full rows: another model has another tokenizer.
 fn smaller_model(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Option<Alternative> {
-    planner.census.outline.dimensions().filter(|_| !planner.rows.are_real())?;
-    let alternative = |id: &str| {
+    // Another model has another tokenizer, which would give real data other lengths.
+    if planner.census.outline.dimensions().is_none() || planner.rows.are_real() {
+        return None;
+    }
+    let plan_model = |id: &str| {
         let outline = Outline::built_in(id).filter(|outline| outline.parameters() < plan.params)?;
-        Some(Alternative::new(
-            "a smaller model",
-            format!("--model {id}"),
-            &planner.for_model(&outline).plan_alone(job).ok()?,
-        ))
+        let smaller_plan = planner.for_model(&outline).plan_alone(job).ok()?;
+        Some(Alternative::new("a smaller model", vec![Change::Model(id.into())], &smaller_plan))
     };
-    mildest(plan, SMALLER_MODELS.into_iter().filter_map(alternative))
+    mildest_improvement(plan, SMALLER_MODELS.into_iter().filter_map(plan_model))
 }

@@ -69,7 +69,7 @@ impl Extent {
 }
 
 /// What a plan needs to know of the data.
-pub trait Workload {
+pub trait Workload: Sync {
     /// The most tokens in any micro-batch of up to `rows` rows.
     fn most_tokens(&self, rows: usize) -> usize;
 
