@@ -1,6 +1,7 @@
 //! The libraries name settings, and the command spells them as flags.
 
 use tightfit_planner::{Message, Setting};
+use tightfit_trainer::Error;
 
 fn flag(setting: &Setting) -> String {
     let name = setting.name.replace('_', "-");
@@ -15,16 +16,10 @@ pub fn spelled(message: &Message) -> String {
     message.spelled(flag)
 }
 
-/// An error and its causes, as the command shows them.
+/// An error as the command shows it.
 pub fn error_text(error: &anyhow::Error) -> String {
-    let text = |cause: &(dyn std::error::Error + 'static)| {
-        if let Some(error) = cause.downcast_ref::<tightfit_trainer::Error>() {
-            spelled(&error.message())
-        } else if let Some(error) = cause.downcast_ref::<tightfit_planner::Error>() {
-            spelled(&error.message())
-        } else {
-            cause.to_string()
-        }
-    };
-    error.chain().map(text).collect::<Vec<_>>().join(": ")
+    match error.downcast_ref::<Error>() {
+        Some(error) => spelled(&error.message()),
+        None => format!("{error:#}"),
+    }
 }

@@ -4,138 +4,92 @@
 mod terminal;
 
 mod args;
-mod base_check;
+mod catalog;
 mod commands;
 mod flags;
 mod hub;
-mod inputs;
-mod output;
-mod process;
+mod progress;
 mod report;
-mod row_file;
 mod signals;
-mod source;
-mod subject;
 
 use std::ffi::OsString;
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
-use tightfit_trainer::Peers;
+use tightfit_trainer::{Error, ErrorKind, Peers};
 
-use args::{Arguments, Command};
-use commands::train::Team;
+use args::ParseError;
+use commands::Console;
 
+pub use hub::HuggingFaceHub;
+
+// Shared with the other tightfit crates, and free to change with them.
+#[doc(hidden)]
+pub use {
+    catalog::{list_devices, list_models},
+    progress::Progress,
+    signals::StopOnSignal,
+    signals::leave_no_partial_files,
+    terminal::set_quiet,
+};
+
+const DONE: u8 = 0;
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 const WILL_NOT_FIT: u8 = 3;
 
-/// A failure that has its own exit code.
-#[derive(Debug)]
-struct Refusal {
-    code: u8,
-    message: String,
-}
-
-impl Refusal {
-    fn bad_usage(message: impl Into<String>) -> Self {
-        Self { code: BAD_USAGE, message: message.into() }
-    }
-
-    fn will_not_fit(message: impl Into<String>) -> Self {
-        Self { code: WILL_NOT_FIT, message: message.into() }
-    }
-}
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Refusal {}
-
 /// Runs the command, whose name is the first argument, and returns its exit code: 0 done, 1 failed, 2 bad usage,
 /// 3 will not fit, and 128 plus its number if a signal stopped training.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    run_words(arguments.into_iter().map(Into::into).collect(), 0, Team::default())
+    run_in(arguments.into_iter().map(Into::into).collect(), Host::default())
 }
 
-/// The same inside an interpreter, whose memory counts too. `train` shares its run with any peers, of which the number
-/// given are on this machine.
+/// The program that the command runs inside. By default there is none.
 #[doc(hidden)]
-pub fn run_hosted(arguments: Vec<OsString>, peers: Option<(&dyn Peers, usize)>) -> u8 {
-    let team = peers.map(|(peers, local_count)| Team { peers: Some(peers), local_count });
-    run_words(arguments, process::resident_bytes().unwrap_or(0), team.unwrap_or_default())
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Host<'a> {
+    /// The memory that it holds, which a plan counts too.
+    pub bytes: usize,
+    /// The processes that `train` shares its run with.
+    pub peers: Option<&'a dyn Peers>,
+    /// How many of those are on this machine.
+    pub local_count: usize,
 }
 
-fn run_words(words: Vec<OsString>, host_bytes: usize, team: Team<'_>) -> u8 {
-    let (arguments, matches) = match parse(words) {
-        Ok(both) => both,
-        Err(error) => match error.downcast::<clap::Error>() {
-            Ok(usage) if usage.use_stderr() => {
-                note!("{}", args::spellings::with_our_name(usage).render().to_string().trim_end());
-                return BAD_USAGE;
-            }
-            Ok(help) => {
-                let _ = help.print();
-                return 0;
-            }
-            Err(error) => {
-                note!("error: {error:#}");
-                return BAD_USAGE;
-            }
-        },
+/// Like [`run`], inside an interpreter.
+#[doc(hidden)]
+pub fn run_in(arguments: Vec<OsString>, host: Host<'_>) -> u8 {
+    let invocation = match args::parse(arguments) {
+        Ok(invocation) => invocation,
+        Err(error) => return explain_arguments(error),
     };
-    let given = matches.subcommand().map_or(&matches, |(_, given)| given);
-    process::return_large_blocks();
-    let only_writes = matches!(
-        arguments.command,
-        Command::Quantize(_) | Command::Eval(_) | Command::Generate(_) | Command::Export(_)
-    );
-    let prepared = if only_writes { signals::leave_no_partial_files() } else { Ok(()) };
-    let result = prepared.and_then(|()| match &arguments.command {
-        Command::Plan(options) => commands::plan::run(options, host_bytes, arguments.json),
-        Command::Train(options) => commands::train::run(options, given, team, arguments.json),
-        Command::Data(options) => commands::data::run(options, arguments.json),
-        Command::Quantize(options) => commands::quantize::run(options, arguments.json),
-        Command::Eval(options) => commands::eval::run(options, arguments.json),
-        Command::Generate(options) => commands::generate::run(options, arguments.json),
-        Command::Export(options) => commands::export::run(options, arguments.json),
-        Command::Completions { shell } => print_completions(*shell),
-    });
+    let console = Console::new(invocation.json, host);
+    let result = console.run(&invocation.command);
     terminal::set_quiet(false);
-    result.map_or_else(
-        |error| {
-            note!("error: {}", flags::error_text(&error));
-            exit_code(&error)
-        },
-        |()| 0,
-    )
+    let Err(error) = result else { return DONE };
+    note!("error: {}", flags::error_text(&error));
+    match error.downcast_ref::<Error>().map(Error::kind) {
+        Some(ErrorKind::Usage) => BAD_USAGE,
+        Some(ErrorKind::WillNotFit) => WILL_NOT_FIT,
+        Some(ErrorKind::Stopped) => console.signals.exit_code().unwrap_or(FAILED),
+        _ => FAILED,
+    }
 }
 
-fn parse(words: Vec<OsString>) -> anyhow::Result<(Arguments, ArgMatches)> {
-    let matches = Arguments::command().try_get_matches_from(args::config::expand(words)?)?;
-    Ok((Arguments::from_arg_matches(&matches)?, matches))
+/// Shows the help that was asked for, or what is wrong with the arguments. Returns the exit code.
+fn explain_arguments(error: ParseError) -> u8 {
+    match error {
+        ParseError::Arguments(help) if !help.use_stderr() => {
+            let _ = help.print();
+            return DONE;
+        }
+        ParseError::Arguments(usage) => note!("{}", usage.render().to_string().trim_end()),
+        ParseError::Config(error) => note!("error: {}", flags::spelled(&error.message())),
+    }
+    BAD_USAGE
 }
 
-/// Reads a command line, and any file of settings that it names, without running it.
+/// Says whether a command line, and any file of settings that it names, can be read. It runs nothing.
 #[doc(hidden)]
 pub fn check_arguments(arguments: impl IntoIterator<Item = OsString>) -> anyhow::Result<()> {
-    parse(arguments.into_iter().collect()).map(drop)
-}
-
-fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Arguments::command(), "tightfit", &mut script);
-    terminal::print(String::from_utf8(script)?.trim_end())
-}
-
-fn exit_code(error: &anyhow::Error) -> u8 {
-    let bad_job = error.is::<tightfit_planner::Error>();
-    let bad_setting = matches!(error.downcast_ref(), Some(tightfit_trainer::Error::Setting { .. }));
-    match error.downcast_ref::<Refusal>() {
-        Some(refusal) => refusal.code,
-        None if bad_job || bad_setting => BAD_USAGE,
-        None => FAILED,
-    }
+    args::parse(arguments.into_iter().collect())?;
+    Ok(())
 }

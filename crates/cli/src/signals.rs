@@ -1,12 +1,13 @@
 //! Ctrl-C, SIGTERM, and the SIGHUP of a terminal that is closed.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{SigId, flag};
+use tightfit_trainer::StopSignal;
 
 /// SIGHUP, unless it is ignored, as under `nohup`.
 #[cfg(unix)]
@@ -27,8 +28,11 @@ fn hang_up() -> Option<c_int> {
 }
 
 /// From now on, a signal removes the files that are half written before it ends the process.
+///
+/// # Errors
+/// If the system refuses the handlers or their thread.
 #[cfg(unix)]
-pub fn leave_no_partial_files() -> Result<()> {
+pub fn leave_no_partial_files() -> io::Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up()))?;
     std::thread::Builder::new().spawn(move || {
         if let Some(signal) = signals.forever().next() {
@@ -40,55 +44,74 @@ pub fn leave_no_partial_files() -> Result<()> {
 
 /// Here it is the next command that writes beside such a file that removes it.
 #[cfg(not(unix))]
-pub fn leave_no_partial_files() -> Result<()> {
+pub fn leave_no_partial_files() -> io::Result<()> {
     Ok(())
 }
 
-/// Takes a signal as a request to save and stop. A second Ctrl-C or SIGTERM ends the process at once.
-pub struct Signals {
+/// Takes a signal as a request to save and stop. A second Ctrl-C or SIGTERM ends the process at once, and so does any
+/// signal before [`watch`](Self::watch) or after the value is dropped.
+#[derive(Default)]
+pub struct StopOnSignal {
+    should_stop: Arc<AtomicBool>,
+    /// The number of the signal that came, or 0.
     received: Arc<AtomicUsize>,
-    is_stopping: Arc<AtomicBool>,
-    is_over: Arc<AtomicBool>,
-    handlers: Vec<SigId>,
+    /// Whether the next Ctrl-C or SIGTERM ends the process.
+    interrupt_kills: Arc<AtomicBool>,
+    /// Whether the next SIGHUP does.
+    hang_up_kills: Arc<AtomicBool>,
+    handlers: OnceLock<Vec<SigId>>,
 }
 
-impl Signals {
-    pub fn watch(stop: &Arc<AtomicBool>) -> Result<Self> {
-        let mut signals = Self {
-            received: Arc::default(),
-            is_stopping: Arc::default(),
-            is_over: Arc::default(),
-            handlers: Vec::new(),
-        };
+impl StopOnSignal {
+    /// What a signal gives.
+    pub fn stop_signal(&self) -> StopSignal {
+        self.should_stop.clone().into()
+    }
+
+    /// Begins to catch signals.
+    pub fn watch(&self) {
+        self.handlers.get_or_init(|| {
+            self.register().unwrap_or_else(|cause| {
+                note!("warning: a signal will end the run without saving it: {cause}");
+                Vec::new()
+            })
+        });
+    }
+
+    fn register(&self) -> io::Result<Vec<SigId>> {
+        let mut handlers = Vec::new();
         // The conditional handlers stay for good: without one, the library would have the signal ignored.
         for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_default(signal, signals.is_stopping.clone())?;
-            signals.handlers.push(flag::register(signal, signals.is_stopping.clone())?);
-            signals.handlers.push(flag::register_usize(signal, signals.received.clone(), signal as usize)?);
-            signals.handlers.push(flag::register(signal, stop.clone())?);
+            flag::register_conditional_default(signal, self.interrupt_kills.clone())?;
+            handlers.push(flag::register(signal, self.interrupt_kills.clone())?);
         }
         // Closing a terminal often sends this one twice, so a second does not hurry the run.
-        if let Some(signal) = hang_up() {
-            flag::register_conditional_default(signal, signals.is_over.clone())?;
-            signals.handlers.push(flag::register_usize(signal, signals.received.clone(), signal as usize)?);
-            signals.handlers.push(flag::register(signal, stop.clone())?);
+        let hang_up = hang_up();
+        if let Some(signal) = hang_up {
+            flag::register_conditional_default(signal, self.hang_up_kills.clone())?;
         }
-        Ok(signals)
+        for signal in [SIGINT, SIGTERM].into_iter().chain(hang_up) {
+            handlers.push(flag::register_usize(signal, self.received.clone(), signal as usize)?);
+            handlers.push(flag::register(signal, self.should_stop.clone())?);
+        }
+        Ok(handlers)
     }
 
     /// The exit code that shells give for the signal, if one has come.
     pub fn exit_code(&self) -> Option<u8> {
-        let signal = self.received.load(Ordering::SeqCst) as u8;
-        (signal > 0).then(|| 128 + signal)
+        match self.received.load(Ordering::SeqCst) {
+            0 => None,
+            signal => Some(128 + signal as u8),
+        }
     }
 }
 
-impl Drop for Signals {
+impl Drop for StopOnSignal {
     fn drop(&mut self) {
-        for handler in self.handlers.drain(..) {
+        for handler in self.handlers.take().unwrap_or_default() {
             signal_hook::low_level::unregister(handler);
         }
-        self.is_stopping.store(true, Ordering::SeqCst);
-        self.is_over.store(true, Ordering::SeqCst);
+        self.interrupt_kills.store(true, Ordering::SeqCst);
+        self.hang_up_kills.store(true, Ordering::SeqCst);
     }
 }

@@ -18,24 +18,32 @@ mod paths;
 mod peers;
 mod quantize;
 mod record;
+mod runner;
 mod saved_run;
-#[allow(dead_code)]
 mod seal;
 mod settings;
 mod stop_signal;
 mod stopping;
 mod text;
 mod trainer;
+mod units;
 
 pub use accuracy::{Accuracy, AccuracyTest, LabelAccuracy, NoAccuracy};
 pub use adapters::adopt_adapters;
 pub use data::{BadRow, DataFiles, DataReport, Dataset, Fields, Reading};
-pub use error::{Error, Place};
+pub use error::{Error, ErrorKind, Place};
 pub use evaluation::Evaluation;
 pub use order::Curriculum;
+pub use output::BaseModel;
 pub use peers::Peers;
 pub use quantize::{QuantizeFootprint, QuantizedTensor, quantize};
 pub use record::Record;
+pub use runner::{
+    Activity, AdapterBase, Answer, DataOutcome, DryRun, EvalOutcome, Event, ExportOutcome, FinishReason,
+    GenerateOutcome, Generated, Hub, LengthBin, Metrics, ModelPlan, PlanOutcome, PromptStyle, QuantizeOutcome,
+    QuantizePlan, QuantizedLayout, RefusedPlan, Repository, Runner, Span, StepProgress, TensorReport, TrainOutcome,
+    TrainingPlan,
+};
 pub use saved_run::SavedRun;
 pub use settings::{Length, Schedule, Settings};
 pub use stop_signal::StopSignal;
@@ -58,8 +66,9 @@ pub use {
         Choice, NamedOptions, SettingValue, our_name_for, parse_grouping, parse_pattern, parse_share_or_rows,
         parse_size, parse_template_option,
     },
-    output::{ADAPTER_CONFIG_FILE, BaseModel},
+    output::ADAPTER_CONFIG_FILE,
     paths::relative_path,
-    stopping::{Stops, is_untrained},
+    runner::resident_bytes,
     text::TEXT_FILES,
+    units::{bytes, count, counted},
 };

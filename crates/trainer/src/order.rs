@@ -39,7 +39,7 @@ impl<'a> Curriculum<'a> {
             return Err(Error::NoTargets);
         }
         if batch_size == 0 {
-            return Err(Error::Setting { option: "batch-size", value: "0".into(), needed: "at least 1" });
+            return Err(Error::Setting { option: "batch_size", value: "0".into(), needed: "at least 1" });
         }
         Ok(Self {
             data,
@@ -87,7 +87,7 @@ impl<'a> Curriculum<'a> {
         match self.batch_size.min(self.data.rows()) {
             rows if rows >= peers.count() && peers.rank() < peers.count() => Ok(Self { peers: Some(peers), ..self }),
             rows => Err(Error::Setting {
-                option: "batch-size",
+                option: "batch_size",
                 value: rows.to_string(),
                 needed: "at least the number of processes, as must the data's rows",
             }),

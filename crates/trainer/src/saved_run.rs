@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::Adam;
-use tightfit_planner::Job;
+use tightfit_planner::{Difference, Effect, Job, Message, Setting, message};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
 
 use crate::checksum::{self, Summing};
@@ -22,10 +22,6 @@ use crate::{Curriculum, Dataset, Error, Peers, Prompting, Settings};
 const VERSION: &str = "2";
 const VERSION_KEY: &str = "tightfit.checkpoint.format_version";
 const STATE_KEY: &str = "tightfit.checkpoint";
-/// How a run is carried out, which may differ when it goes on, and among its processes.
-const MEANS: [&str; 4] = ["micro_batch", "checkpointing", "streaming", "threads"];
-/// Its rate and length, which may differ when it goes on.
-const SCHEDULE: [&str; 4] = ["length", "learning_rate", "schedule", "warmup_steps"];
 
 /// What a run's base and data are recognised by.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -70,39 +66,43 @@ fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::content(path, format!("it is damaged: {problem}. Remove it to start afresh"))
 }
 
-/// The first setting that differs and may not, as its option with the old and the new value.
-fn difference(old: &Value, new: &Value, free: &[&str]) -> Option<String> {
-    let mut fields = new.as_object()?.iter().filter(|(name, _)| !free.contains(&name.as_str()));
-    fields.find_map(|(name, value)| match &old[name] {
-        before if before == value => None,
-        before if before.is_object() && value.is_object() => difference(before, value, free),
-        _ if name == "shuffle" => Some("--no-shuffle has changed".into()),
-        before => Some(format!("--{} was {before}, and is now {value}", name.replace('_', "-"))),
-    })
-}
-
 impl State {
-    /// The first thing that makes these arguments another run. Options that are `free` do not.
-    fn change(&self, job: &Job, settings: &Settings, now: Fingerprints, free: &[&str]) -> Option<String> {
+    /// The first thing that makes these arguments another run. An option that `may_differ` does not.
+    fn first_change(
+        &self,
+        job: &Job,
+        settings: &Settings,
+        now: Fingerprints,
+        may_differ: impl Fn(&Difference) -> bool,
+    ) -> Option<Message> {
         let then = self.fingerprints;
         if then.base != now.base || then.weights.is_some() && then.weights != now.weights {
             return Some("the base model has changed".into());
         }
-        let option = difference(&json!(self.job), &json!(job), free)
-            .or_else(|| difference(&json!(self.settings), &json!(settings), free));
+        let mut differences = self.job.differences(job).into_iter().chain(self.settings.differences(settings));
+        let option = differences.find(|difference| !may_differ(difference)).map(|difference| {
+            let Difference { setting, before, now, .. } = difference;
+            message!("{} was {before}, and is now {now}", Setting::named(setting))
+        });
         if then.data == now.data {
             return option;
         }
         // The length follows the data unless it is given, so it may be the effect and not the cause.
         let data = "the data file, or how it is read, has changed";
-        Some(option.map_or(data.into(), |option| format!("{data} ({option})")))
+        Some(match option {
+            Some(option) => message!("{data} ({})", option),
+            None => data.into(),
+        })
     }
 
     /// Refuses a run that is not that of rank 0.
     pub fn agree(&self, peers: &dyn Peers) -> Result<(), Error> {
-        let first = Self::deserialize(peers.first(&json!(self))?).map_err(|error| Error::Peers(error.into()))?;
-        let difference = first.change(&self.job, &self.settings, self.fingerprints, &MEANS);
-        difference.map_or(Ok(()), |difference| Err(Error::Disagreement { rank: peers.rank(), difference }))
+        let leaders = crate::peers::broadcast(peers, self)?;
+        let may_differ = |difference: &Difference| difference.effect == Effect::Resources;
+        match leaders.first_change(&self.job, &self.settings, self.fingerprints, may_differ) {
+            Some(difference) => Err(Error::Disagreement { rank: peers.rank(), difference }),
+            None => Ok(()),
+        }
     }
 }
 
@@ -111,6 +111,9 @@ impl SavedRun {
     pub const FILE: &str = "checkpoint.tightfit";
 
     /// The checkpoint in `folder`, if there is one.
+    ///
+    /// # Errors
+    /// If it cannot be read, is damaged, or was written by a later version.
     pub fn open(folder: &Path) -> Result<Option<Self>, Error> {
         let path = folder.join(Self::FILE);
         if !path.exists() {
@@ -166,26 +169,22 @@ impl SavedRun {
     }
 
     /// Takes `data` for the run's own, though its tokens differ. Returns whether they do.
-    #[doc(hidden)]
-    pub fn adopt_data(&mut self, data: &Dataset) -> bool {
+    pub(crate) fn adopt_data(&mut self, data: &Dataset) -> bool {
         std::mem::replace(&mut self.state.fingerprints.data, data.fingerprint()) != data.fingerprint()
     }
 
     /// Refuses, by name, any change that would make this another run.
-    #[doc(hidden)]
-    pub fn check(&self, job: &Job, base: &Checkpoint, curriculum: &Curriculum<'_>) -> Result<(), Error> {
+    pub(crate) fn check(&self, job: &Job, base: &Checkpoint, curriculum: &Curriculum<'_>) -> Result<(), Error> {
         let now = Fingerprints::of(base, curriculum.data)?;
-        let mut free = [MEANS, SCHEDULE].concat();
-        // The length then only follows the evaluation data, which may change.
-        if curriculum.keeps_rows_whole && now.data == self.state.fingerprints.data {
-            free.push("seq_len");
-        }
-        self.state.change(job, &curriculum.settings, now, &free).map_or(Ok(()), |change| {
-            Err(Error::content(
-                &self.path,
-                format!("the run cannot go on, as {change}. Undo that, or start afresh with another --out"),
-            ))
-        })
+        // If rows stay whole and the training rows are the same, the length only follows the evaluation data.
+        let length_is_free = curriculum.keeps_rows_whole && now.data == self.state.fingerprints.data;
+        let may_differ = |difference: &Difference| {
+            difference.effect != Effect::Result || length_is_free && difference.setting == "seq_len"
+        };
+        let Some(change) = self.state.first_change(job, &curriculum.settings, now, may_differ) else { return Ok(()) };
+        let out = Setting::named("out");
+        let problem = message!("the run cannot go on, as {}. Undo that, or start afresh with another {}", change, out);
+        Err(Error::in_file(&self.path, problem))
     }
 
     pub(crate) fn write(folder: &Path, state: &State, parameters: &mut Parameters) -> Result<(), Error> {

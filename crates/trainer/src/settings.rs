@@ -1,11 +1,10 @@
 //! The settings of a run that do not affect its memory.
 
 use std::f64::consts::PI;
-use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::Architecture;
-use tightfit_planner::Method;
+use tightfit_planner::{Difference, Differences, Effect, Method};
 
 use crate::Error;
 
@@ -21,29 +20,25 @@ pub enum Length {
 }
 
 /// How the learning rate falls after the warm-up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Schedule {
-    /// It does not.
+    /// It stays the same.
     Constant,
-    /// In a straight line, towards zero.
+    /// It falls in a straight line, towards zero.
     Linear,
-    /// Along half a cosine, towards zero.
+    /// It falls along half a cosine, towards zero.
     Cosine,
-}
-
-impl fmt::Display for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
 }
 
 /// How a run trains. Start from [`Settings::for_model`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Settings {
-    /// How long.
+    /// How long it lasts.
     pub length: Length,
     /// The highest learning rate.
     pub learning_rate: f64,
@@ -51,7 +46,7 @@ pub struct Settings {
     pub lora_plus: f64,
     /// How the rate falls.
     pub schedule: Schedule,
-    /// Updates over which it first rises; unset, a twentieth of the run.
+    /// The updates over which the rate first rises. The default is a twentieth of the run.
     pub warmup_steps: Option<usize>,
     /// AdamW's weight decay. Norms and biases have none.
     pub weight_decay: f64,
@@ -63,14 +58,12 @@ pub struct Settings {
     pub shuffle: bool,
 }
 
-impl Settings {
-    /// The defaults. The rate falls with the model's width: 1e-3 up to 800, 2e-4 at 4,096, and never below 1e-4.
-    /// For full fine-tuning it is a tenth of that.
-    pub fn for_model(architecture: &Architecture, method: Method) -> Self {
-        let rate = (0.8 / architecture.dimensions().hidden as f64).clamp(1e-4, 1e-3);
+/// The defaults for adapters on a model of width 4,096. A stored run that lacks a field takes it from here.
+impl Default for Settings {
+    fn default() -> Self {
         Self {
             length: Length::Epochs(1.0),
-            learning_rate: (rate * 1e4).round() / if method == Method::Full { 1e5 } else { 1e4 },
+            learning_rate: 2e-4,
             lora_plus: 1.0,
             schedule: Schedule::Linear,
             warmup_steps: None,
@@ -80,25 +73,32 @@ impl Settings {
             shuffle: true,
         }
     }
+}
 
-    /// Refuses a value that makes no sense, by its option's name.
+impl Settings {
+    /// The defaults. The rate falls with the model's width: 1e-3 up to 800, 2e-4 at 4,096, and never below 1e-4.
+    /// For full fine-tuning it is a tenth of that.
+    pub fn for_model(architecture: &Architecture, method: Method) -> Self {
+        let rate = (0.8 / architecture.dimensions().hidden as f64).clamp(1e-4, 1e-3);
+        // The rate is rounded to a multiple of 1e-4, so that it prints as a user would type it.
+        let multiple = (rate * 1e4).round();
+        let learning_rate = if method == Method::Full { multiple / 1e5 } else { multiple / 1e4 };
+        Self { learning_rate, ..Self::default() }
+    }
+
+    /// Checks that every value is in its range.
+    ///
+    /// # Errors
+    /// [`Error::Setting`], for the first that is not.
     pub fn validate(&self) -> Result<(), Error> {
-        let length = match self.length {
-            Length::Steps(steps) => ("steps", steps as f64),
-            Length::Epochs(epochs) => ("epochs", epochs),
-        };
-        let refuse = |option, value: f64, needed| Err(Error::Setting { option, value: value.to_string(), needed });
-        for (option, value) in [length, ("lr", self.learning_rate), ("lora-plus", self.lora_plus)] {
-            if !(value > 0.0 && value <= 1e9) {
-                return refuse(option, value, "above 0 and at most 1e9");
-            }
+        match self.length {
+            Length::Steps(steps) => check_positive("steps", steps as f64)?,
+            Length::Epochs(epochs) => check_positive("epochs", epochs)?,
         }
-        for (option, value) in [("weight-decay", self.weight_decay), ("max-grad-norm", self.max_grad_norm)] {
-            if !(0.0..=1e9).contains(&value) {
-                return refuse(option, value, "from 0 to 1e9");
-            }
-        }
-        Ok(())
+        check_positive("lr", self.learning_rate)?;
+        check_positive("lora_plus", self.lora_plus)?;
+        check_not_negative("weight_decay", self.weight_decay)?;
+        check_not_negative("max_grad_norm", self.max_grad_norm)
     }
 
     /// The updates of warm-up in a run of `steps`.
@@ -113,11 +113,61 @@ impl Settings {
             return self.learning_rate * (step + 1) as f64 / (warmup as f64 + 1.0);
         }
         let progress = (step - warmup) as f64 / (steps - warmup) as f64;
-        self.learning_rate
-            * match self.schedule {
-                Schedule::Constant => 1.0,
-                Schedule::Linear => 1.0 - progress,
-                Schedule::Cosine => (1.0 + (PI * progress).cos()) / 2.0,
-            }
+        let factor = match self.schedule {
+            Schedule::Constant => 1.0,
+            Schedule::Linear => 1.0 - progress,
+            Schedule::Cosine => (1.0 + (PI * progress).cos()) / 2.0,
+        };
+        self.learning_rate * factor
     }
+
+    /// The settings in which `now` differs from these, under the names that the options give them.
+    // The pattern names every field, and each must be used, so a new field does not compile until it states its effect.
+    #[deny(unused_variables)]
+    pub(crate) fn differences(&self, now: &Self) -> Vec<Difference> {
+        let Self {
+            length,
+            learning_rate,
+            lora_plus,
+            schedule,
+            warmup_steps,
+            weight_decay,
+            max_grad_norm,
+            seed,
+            shuffle,
+        } = self;
+        let length_name = if matches!(now.length, Length::Steps(_)) { "steps" } else { "epochs" };
+        let mut differences = Differences::default();
+        differences.compare(length_name, Effect::Schedule, length, &now.length);
+        differences.compare("lr", Effect::Schedule, learning_rate, &now.learning_rate);
+        differences.compare("lora_plus", Effect::Result, lora_plus, &now.lora_plus);
+        differences.compare("schedule", Effect::Schedule, schedule, &now.schedule);
+        differences.compare("warmup_steps", Effect::Schedule, warmup_steps, &now.warmup_steps);
+        differences.compare("weight_decay", Effect::Result, weight_decay, &now.weight_decay);
+        differences.compare("max_grad_norm", Effect::Result, max_grad_norm, &now.max_grad_norm);
+        differences.compare("seed", Effect::Result, seed, &now.seed);
+        differences.compare("no_shuffle", Effect::Result, &!shuffle, &!now.shuffle);
+        differences.into_vec()
+    }
+}
+
+fn check_positive(option: &'static str, value: f64) -> Result<(), Error> {
+    if value > 0.0 && value <= 1e9 {
+        return Ok(());
+    }
+    Err(Error::Setting { option, value: value.to_string(), needed: "above 0 and at most 1e9" })
+}
+
+fn check_not_negative(option: &'static str, value: f64) -> Result<(), Error> {
+    if (0.0..=1e9).contains(&value) {
+        return Ok(());
+    }
+    Err(Error::Setting { option, value: value.to_string(), needed: "from 0 to 1e9" })
+}
+
+#[test]
+fn stored_settings_take_defaults_for_missing_fields() {
+    let stored: Settings = serde_json::from_str(r#"{"length": {"steps": 7}, "seed": 3}"#).unwrap();
+    assert_eq!((stored.length, stored.seed), (Length::Steps(7), 3));
+    assert_eq!((stored.lora_plus, stored.max_grad_norm, stored.shuffle), (1.0, 1.0, true));
 }

@@ -19,7 +19,7 @@ use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Record, SavedRun
 const MOST_SKIPS: usize = 3;
 
 /// What one update did.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Step {
     /// Counted from 1.

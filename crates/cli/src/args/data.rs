@@ -1,30 +1,45 @@
-//! The options of `data`.
+//! The arguments of `data`.
 
 use std::path::PathBuf;
 
 use clap::Args;
+use tightfit_trainer::options::DataOptions;
 
-use super::HubOptions;
-use super::job::Threads;
-use super::reading::ReadingOptions;
+use super::model::HubArgs;
+use super::reading::ReadingArgs;
+use super::resources::ThreadArgs;
 
 #[derive(Args)]
-pub struct DataOptions {
+pub struct DataArgs {
     /// A Hugging Face id, a model's folder, or the output of a training run. No weights are downloaded
-    pub model: String,
+    model: String,
     /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
     #[arg(long, value_name = "FILE", required = true)]
-    pub data: Vec<PathBuf>,
+    data: Vec<PathBuf>,
     /// The most tokens in a row [default: rows stay whole]
     #[arg(long, value_name = "N")]
-    pub seq_len: Option<usize>,
+    seq_len: Option<usize>,
     /// How many rows to show
-    #[arg(long, value_name = "N", default_value_t = 3)]
-    pub rows: usize,
+    #[arg(long, value_name = "N", default_value_t = DataOptions::default().rows)]
+    rows: usize,
     #[command(flatten)]
-    pub hub: HubOptions,
+    hub: HubArgs,
     #[command(flatten)]
-    pub threads: Threads,
+    threads: ThreadArgs,
     #[command(flatten)]
-    pub reading: ReadingOptions,
+    reading: ReadingArgs,
+}
+
+impl From<DataArgs> for DataOptions {
+    fn from(args: DataArgs) -> Self {
+        let mut options = Self::default();
+        options.model = args.model;
+        options.data = args.data;
+        options.seq_len = args.seq_len;
+        options.rows = args.rows;
+        options.revision = args.hub.revision;
+        options.threads = args.threads.count();
+        options.reading = args.reading.into();
+        options
+    }
 }

@@ -1,14 +1,15 @@
-//! The options that say how a data file is read.
+//! The arguments that say how a data file is read, and how its conversations become prompts.
 
 use clap::Args;
-use tightfit_planner::Job;
-use tightfit_trainer::{Fields, Reading, Record};
+use serde_json::Value;
+use tightfit_trainer::options::{PromptingOptions, ReadingOptions};
+use tightfit_trainer::{SpecialTokens, parse_template_option};
 
-use super::prompting::PromptingOptions;
+use super::values::choice;
 
 #[derive(Args)]
 #[command(next_help_heading = "Reading data [default: as in training, or detected]")]
-pub struct ReadingOptions {
+pub struct ReadingArgs {
     /// The field with the user's turn
     #[arg(long, value_name = "NAME")]
     prompt_field: Option<String>,
@@ -28,33 +29,38 @@ pub struct ReadingOptions {
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
     #[command(flatten)]
-    pub prompting: PromptingOptions,
+    prompting: PromptingArgs,
 }
 
-impl ReadingOptions {
-    /// What is given, and otherwise what training recorded.
-    pub fn fields(&self, record: Option<&Record>) -> Fields {
-        let mut fields = record.map(|record| record.fields.clone()).unwrap_or_default();
-        if self.prompt_field.is_some() || self.prompt_template.is_some() {
-            (fields.prompt_field, fields.prompt_template) = (self.prompt_field.clone(), self.prompt_template.clone());
-        }
-        fields.response_field = self.response_field.clone().or(fields.response_field);
-        fields.system = self.system.clone().or(fields.system).filter(|text| !text.is_empty());
-        fields
+impl From<ReadingArgs> for ReadingOptions {
+    fn from(args: ReadingArgs) -> Self {
+        let mut options = Self::default();
+        options.prompt_field = args.prompt_field;
+        options.prompt_template = args.prompt_template;
+        options.response_field = args.response_field;
+        options.system = args.system;
+        options.skip_bad_rows = args.skip_bad_rows;
+        options.encoding = args.encoding;
+        options.prompting = args.prompting.into();
+        options
     }
+}
 
-    /// Without a `seq_len`, rows stay whole.
-    pub fn reading(&self, seq_len: Option<usize>, fields: Fields) -> Reading {
-        let mut reading = Reading::new(seq_len.unwrap_or(Job::default().seq_len));
-        reading.keeps_rows_whole = seq_len.is_none();
-        reading.fields = fields;
-        reading.skip_bad_rows = self.skip_bad_rows;
-        reading.encoding = self.encoding.clone();
-        reading.folder = crate::output::spill_folder();
-        reading
-    }
+#[derive(Args)]
+pub struct PromptingArgs {
+    /// Whether a message that spells a special token, such as </s>, stays text or becomes that token [default: text]
+    #[arg(long, value_name = "HOW", value_parser = choice::<SpecialTokens>())]
+    special_tokens: Option<SpecialTokens>,
+    /// A variable for the chat template, such as enable_thinking=false. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_template_option)]
+    template_option: Vec<(String, Value)>,
+}
 
-    pub fn skips_bad_rows(&self) -> bool {
-        self.skip_bad_rows
+impl From<PromptingArgs> for PromptingOptions {
+    fn from(args: PromptingArgs) -> Self {
+        let mut options = Self::default();
+        options.special_tokens = args.special_tokens;
+        options.template_option = args.template_option;
+        options
     }
 }

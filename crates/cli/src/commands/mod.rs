@@ -1,62 +1,85 @@
-//! The subcommands, and what they share.
+//! The subcommands. Each calls the library, and prints what it returns.
 
-pub mod data;
-pub mod eval;
-pub mod export;
-pub mod generate;
-pub mod plan;
-pub mod quantize;
-pub mod train;
-mod whole_rows;
+mod data;
+mod eval;
+mod export;
+mod generate;
+mod plan;
+mod quantize;
+mod train;
 
-use anyhow::{Context, Result};
-use tightfit_model::Architecture;
-use tightfit_planner::{Ceiling, Plan, Verdict};
-use tightfit_trainer::{AccuracyTest, Dataset, NoAccuracy};
+use anyhow::Result;
+use clap_complete::Shell;
+use serde::Serialize;
+use serde_json::json;
+use tightfit_trainer::{Error, RefusedPlan, Runner};
 
-use crate::report;
-use crate::terminal::{self, print};
-pub use whole_rows::WholeRows;
+use crate::args::{self, Command};
+use crate::progress::Progress;
+use crate::signals::{StopOnSignal, leave_no_partial_files};
+use crate::terminal::print;
+use crate::{Host, HuggingFaceHub, flags, report};
 
-/// Runs all of `work` inside a pool, so that the thread that hands out tasks also takes them.
-fn in_pool(threads: usize, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-    pool.with_context(|| format!("cannot start {threads} threads"))?.install(work)
+/// Where a command runs, and how it prints.
+pub struct Console<'a> {
+    /// Whether the result is printed as JSON.
+    json: bool,
+    host: Host<'a>,
+    pub signals: StopOnSignal,
 }
 
-fn ceiling(budget: Option<usize>) -> Result<Ceiling> {
-    budget
-        .map(Ceiling::budget)
-        .or_else(Ceiling::this_machine)
-        .context("cannot tell how much memory is free. Pass --budget")
-}
-
-/// The plan if it fits. Otherwise it is printed, and the command fails.
-pub fn fitting(model: &str, architecture: &Architecture, plan: Plan, json: bool) -> Result<Plan> {
-    if plan.verdict == Verdict::WontFit {
-        let text = report::plan_text(model, architecture.as_ref(), &plan);
-        print(if json { report::plan_json(model, &plan).to_string() } else { text })?;
+impl<'a> Console<'a> {
+    pub fn new(json: bool, host: Host<'a>) -> Self {
+        Self { json, host, signals: StopOnSignal::default() }
     }
-    Ok(report::require_fit(&plan).map(|()| plan)?)
-}
 
-/// Why `data` gets no accuracy, unless the user has `declined` it. No `accuracy_test` is tried for plain text.
-fn reason_for_no_accuracy(
-    data: &Dataset,
-    accuracy_test: Option<&Result<AccuracyTest<'_>, NoAccuracy>>,
-    declined: bool,
-) -> Option<String> {
-    match accuracy_test {
-        _ if declined => None,
-        _ if !data.is_chat() => Some(NoAccuracy::PlainText.to_string()),
-        accuracy_test => accuracy_test?.as_ref().err().map(NoAccuracy::to_string),
+    pub fn run(&self, command: &Command) -> Result<()> {
+        if matches!(command, Command::Eval(_) | Command::Generate(_) | Command::Export(_) | Command::Quantize(_)) {
+            leave_no_partial_files()?;
+        }
+        let result = match command {
+            Command::Plan(options) => plan::run(options, self),
+            Command::ListDevices => plan::list_devices(self),
+            Command::ListModels => plan::list_models(self),
+            Command::Data(options) => data::run(options, self),
+            Command::Train(options) => train::run(options, self),
+            Command::Eval(options) => eval::run(options, self),
+            Command::Generate(options) => generate::run(options, self),
+            Command::Export(options) => export::run(options, self),
+            Command::Quantize(options) => quantize::run(options, self),
+            Command::Completions(shell) => print_completions(*shell),
+        };
+        if let Err(error) = &result
+            && let Some(Error::WillNotFit { plan: Some(plan), .. }) = error.downcast_ref()
+        {
+            self.print_refused(plan)?;
+        }
+        result
+    }
+
+    /// A runner that downloads models, and draws its events.
+    fn runner(&self) -> Runner<'_> {
+        let mut progress = Progress::new(flags::spelled);
+        Runner::new().with_hub(&HuggingFaceHub).on_event(move |event| progress.show(&event))
+    }
+
+    /// Prints `outcome` as JSON if that is asked for, and otherwise its `text`.
+    fn print<T: Serialize>(&self, outcome: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        if self.json { print(json!(outcome)) } else { print(text(outcome)) }
+    }
+
+    fn print_refused(&self, plan: &RefusedPlan) -> Result<()> {
+        match plan {
+            RefusedPlan::Job(plan) => self.print(plan.as_ref(), report::plan_text),
+            // The error itself says all that the other plans hold.
+            _ if self.json => print(json!(plan)),
+            _ => Ok(()),
+        }
     }
 }
 
-/// Runs `work` on `rows` under a progress bar.
-fn with_row_progress<T>(title: &str, rows: usize, work: impl FnOnce(&mut dyn FnMut(usize)) -> T) -> T {
-    let bar = terminal::progress_bar(title, rows as u64, "{pos} of {len} rows");
-    let result = work(&mut |done| bar.set_position(done as u64));
-    bar.finish_and_clear();
-    result
+fn print_completions(shell: Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut args::definition(), "tightfit", &mut script);
+    print(String::from_utf8(script)?.trim_end())
 }

@@ -78,7 +78,7 @@ fn check_status(response: &Response<Body>, server: &str, name: FileName<'_>) -> 
     Err(match (status, header(response, "x-error-code")) {
         (200..=399, _) | (404, None | Some("EntryNotFound")) => return Ok(()),
         (_, Some("RevisionNotFound")) => known(format!(
-            "{id} has no branch, tag or commit called {revision}. Give --revision one that {server}/{id} lists"
+            "{id} has no branch, tag or commit called {revision}. Choose a revision that {server}/{id} lists"
         )),
         (_, Some("GatedRepo")) => known(format!("{id} is gated: accept its terms at {server}/{id}, and {}", token())),
         (401 | 403, _) | (_, Some("RepoNotFound")) => Failure::Lasting(anyhow!(

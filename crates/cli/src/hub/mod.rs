@@ -6,203 +6,56 @@ mod download;
 mod environment;
 mod proxy;
 mod retry;
+mod snapshot;
 mod url;
 
-use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use tightfit_model::{CONFIG_FILE, has_weights};
+use tightfit_planner::{Setting, message};
+use tightfit_trainer::{Error, Hub, Repository};
 
-use crate::Refusal;
 use cache::Cache;
-use client::{Client, FileName, KnownModelError, Lookup, RemoteFile};
+use snapshot::Snapshot;
 
 const DEFAULT_REVISION: &str = "main";
-const TOKENIZER_FILE: &str = "tokenizer.json";
 
-/// One commit of a model. A cached revision is used as it is, with no look for a newer commit.
-pub struct Repository {
-    id: String,
-    commit: String,
-    snapshot: PathBuf,
-    cache: Cache,
-    client: Client,
-    /// Whether the weights and the tokenizer were cached from the start, so that the hub is not needed.
-    is_fully_cached: bool,
-    /// Why the hub is not asked, and what to do about that.
-    offline_reason: OnceLock<String>,
-}
+/// The Hugging Face hub, for [`Runner::with_hub`](tightfit_trainer::Runner::with_hub).
+///
+/// It shares the cache of Python's tools, and reads the same environment variables, such as `HF_TOKEN` and
+/// `HF_HUB_OFFLINE`. It shows its downloads on stderr.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HuggingFaceHub;
 
-/// Why the hub may not be asked, if the environment forbids it.
-fn forbidden_reason() -> Option<String> {
-    environment::offline_variable().map(|variable| format!("{variable} is set. Unset it to download"))
-}
-
-/// The commit that `revision` stands for, from the cache or else from the hub.
-fn resolve(id: &str, revision: &str, cache: &Cache, client: &Client) -> Result<String> {
-    if let Some(commit) = cache.commit_of(revision) {
-        return Ok(commit);
-    }
-    if let Some(reason) = forbidden_reason() {
-        let what = if cache.has_model() { format!("revision {revision} of {id}") } else { "it".into() };
-        bail!("{what} is not in the Hugging Face cache, and {reason}");
-    }
-    match client.look_up(FileName { id, revision, file: CONFIG_FILE })? {
-        Lookup::Found(remote) => {
-            cache.note_commit(revision, &remote.commit);
-            Ok(remote.commit)
-        }
-        Lookup::Absent { .. } if revision == DEFAULT_REVISION => {
-            bail!("the hub has no model of that name with a {CONFIG_FILE}. Check the name")
-        }
-        Lookup::Absent { .. } => {
-            bail!("the hub has no {CONFIG_FILE} in revision {revision} of {id}. Check the name and --revision")
-        }
-    }
-}
-
-impl Repository {
-    pub fn is_id(name: &str) -> bool {
+impl Hub for HuggingFaceHub {
+    fn is_id(&self, name: &str) -> bool {
         let is_part = |part: &str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            part.starts_with(|letter: char| letter.is_ascii_alphanumeric())
+                && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
         };
         // In the cache, `--` stands for the slash.
         name.split('/').count() <= 2 && name.split('/').all(is_part) && !name.contains("--") && !name.ends_with(".json")
     }
 
-    /// Settles the commit of a branch, a tag or a commit, by default of `main`, and fetches its config.
-    pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
+    fn open(&self, id: &str, revision: Option<&str>) -> Result<Box<dyn Repository>, Error> {
         let revision = revision.unwrap_or(DEFAULT_REVISION);
-        ensure!(
-            cache::is_inner_path(revision),
-            Refusal::bad_usage(format!("--revision {revision:?} is not the name of a branch, a tag or a commit"))
-        );
-        let cache = Cache::new(id)?;
-        let was_cached = cache.has_model();
-        // A mistyped folder looks like an id, and is the likelier cause unless the model is known.
-        Self::open_in(cache, id, revision).map_err(|error| {
-            if was_cached || error.is::<KnownModelError>() {
-                error
-            } else {
-                anyhow!("there is no folder {id}, and {error:#}")
-            }
-        })
+        if !cache::is_inner_path(revision) {
+            let given = Setting::with_value("revision", format!("{revision:?}"));
+            return Err(Error::Usage(message!("{} is not the name of a branch, a tag or a commit", given)));
+        }
+        Ok(Box::new(Snapshot::open(id, revision).map_err(unavailable)?))
     }
 
-    /// The folder of what the cache holds of a revision, by default of `main`. It takes no network.
-    pub fn cached_folder(id: &str, revision: Option<&str>) -> Option<PathBuf> {
+    fn cached_folder(&self, id: &str, revision: Option<&str>) -> Option<PathBuf> {
         let revision = revision.unwrap_or(DEFAULT_REVISION);
-        if !Self::is_id(id) || !cache::is_inner_path(revision) {
+        if !self.is_id(id) || !cache::is_inner_path(revision) {
             return None;
         }
         let cache = Cache::new(id).ok()?;
         Some(cache.snapshot(&cache.commit_of(revision)?))
     }
+}
 
-    fn open_in(cache: Cache, id: &str, revision: &str) -> Result<Self> {
-        let client = Client::new();
-        let commit = resolve(id, revision, &cache, &client)?;
-        let snapshot = cache.snapshot(&commit);
-        let has_tokenizer = snapshot.join(TOKENIZER_FILE).exists() || cache.is_known_absent(&commit, TOKENIZER_FILE);
-        let repository = Self {
-            id: id.into(),
-            is_fully_cached: has_tokenizer && has_weights(&snapshot),
-            offline_reason: forbidden_reason().map(OnceLock::from).unwrap_or_default(),
-            commit,
-            snapshot,
-            cache,
-            client,
-        };
-        repository.fetch(CONFIG_FILE)?;
-        Ok(repository)
-    }
-
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// The commit that all files come from.
-    pub fn commit(&self) -> &str {
-        &self.commit
-    }
-
-    /// The folder that fetched files appear in.
-    pub fn snapshot(&self) -> &Path {
-        &self.snapshot
-    }
-
-    /// The error for a file that is needed, and that [`fetch_if_present`](Self::fetch_if_present) did not find.
-    pub fn missing(&self, file: &str) -> anyhow::Error {
-        let Self { id, commit, .. } = self;
-        match self.offline_reason.get() {
-            Some(reason) => anyhow!("{file} of {id} at commit {commit} is not in the Hugging Face cache, and {reason}"),
-            None => anyhow!("{id} has no {file}. Choose a model that is published in transformers' safetensors layout"),
-        }
-    }
-
-    /// Brings a file that the model must have into the snapshot.
-    pub fn fetch(&self, file: &str) -> Result<()> {
-        // A record that such a file is absent is more likely wrong than right, so the hub is asked regardless.
-        if self.snapshot.join(file).exists() || self.download(file)? { Ok(()) } else { Err(self.missing(file)) }
-    }
-
-    /// Whether the model has `file`, which is then in the snapshot.
-    pub fn fetch_if_present(&self, file: &str) -> Result<bool> {
-        if self.snapshot.join(file).exists() {
-            return Ok(true);
-        }
-        if self.cache.is_known_absent(&self.commit, file) {
-            return Ok(false);
-        }
-        self.download(file)
-    }
-
-    /// `None` if the commit lacks the file, or if the cache has to do.
-    fn look_up(&self, name: FileName<'_>) -> Result<Option<RemoteFile>> {
-        if self.offline_reason.get().is_some() {
-            return Ok(None);
-        }
-        let answer = if self.is_fully_cached { self.client.look_up_once(name) } else { self.client.look_up(name) };
-        match answer {
-            Ok(Lookup::Found(remote)) => Ok(Some(remote)),
-            Ok(Lookup::Absent { commit }) => {
-                if commit.as_ref() == Some(&self.commit) {
-                    self.cache.note_absent(&self.commit, name.file);
-                }
-                Ok(None)
-            }
-            Err(error) if self.is_fully_cached => {
-                note!("Using {} as it is cached, since {error:#}", self.id);
-                self.offline_reason.get_or_init(|| format!("{error:#}"));
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Whether the hub had `file`.
-    fn download(&self, file: &str) -> Result<bool> {
-        let Self { id, commit, .. } = self;
-        ensure!(cache::is_inner_path(file), "{file:?} is not the name of a file inside {id}");
-        let name = FileName { id, revision: commit, file };
-        let Some(remote) = self.look_up(name)? else { return Ok(false) };
-        ensure!(
-            remote.commit == *commit,
-            "the hub offers {file} of {id} from commit {}, not {commit}. Check HF_ENDPOINT and any proxy",
-            remote.commit
-        );
-        let _lock = self.cache.lock(&remote.etag);
-        // Another process may have fetched it while this one waited.
-        if self.snapshot.join(file).exists() {
-            return Ok(true);
-        }
-        let blob = self.cache.blob(&remote.etag);
-        if !blob.exists() {
-            download::download(&format!("{file} of {id}"), &remote, &blob, &|start| self.client.get(name, start))?;
-        }
-        self.cache.link(commit, file, &remote.etag)?;
-        Ok(true)
-    }
+/// The library's error for a model that could not be had.
+fn unavailable(cause: anyhow::Error) -> Error {
+    Error::ModelSource(format!("{cause:#}").into())
 }

@@ -59,7 +59,7 @@ pub(super) fn with_retries<T>(
             Err(Failure::Lasting(error)) => return Err(error),
         };
         if requested > LONGEST_PAUSE {
-            return Err(anyhow!("{error}: it asks for a pause of {}", terminal::duration(requested)));
+            return Err(anyhow!("{error}: it asks for a pause of {}", terminal::duration(requested.as_secs_f64())));
         }
         if progress() > furthest {
             furthest = progress();

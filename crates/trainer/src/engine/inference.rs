@@ -60,13 +60,10 @@ impl<'a> Inference<'a> {
         let Some(capacity) = self.generation_capacity else { return Ok(None) };
         self.generation = None;
         let mut generator = Generator::new(self.architecture, &mut self.weights, &self.adapters, capacity)?;
-        let mut reported = Ok(());
-        let accuracy = test.score(&mut generator, &mut |rows| {
-            if reported.is_ok() {
-                reported = progress(rows);
-            }
-        })?;
-        reported.map(|()| Some(accuracy))
+        let generate = |prompt: &[u32], on_token: &mut dyn FnMut(u32) -> ControlFlow<()>| {
+            Ok(generator.generate(prompt, &Sampling::default(), on_token)?)
+        };
+        test.score(generate, progress).map(Some)
     }
 
     /// Hands `on_token` each token that follows `prompt`, until it breaks or the context is full.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use tightfit_model::GgufType;
+use tightfit_planner::{Setting, message};
 
 use super::checks::{check_model, check_threads, missing};
 use super::named::{Field, NamedOptions, Parsed, parse_size};
@@ -11,7 +12,8 @@ use super::{ModelOptions, PromptingOptions, QuantOptions};
 use crate::Error;
 
 /// What an export writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ExportFormat {
     /// A Hugging Face folder, with the adapter merged into the weights.
@@ -75,6 +77,14 @@ impl ExportOptions {
         check_model(&self.model.model)?;
         if self.out.as_os_str().is_empty() {
             return Err(missing("out"));
+        }
+        if self.target() != ExportFormat::Gguf && (self.no_merge || self.no_modelfile) {
+            return Err(Error::Usage(message!(
+                "{} and {} are for {}",
+                Setting::named("no_merge"),
+                Setting::named("no_modelfile"),
+                Setting::with_value("to", "gguf")
+            )));
         }
         check_threads(self.threads)
     }

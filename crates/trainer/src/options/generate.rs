@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use tightfit_planner::{Setting, message};
 use tightfit_transformer::Sampling;
 
 use super::checks::{check_model, check_not_zero, check_threads, missing};
@@ -87,6 +88,16 @@ impl GenerateOptions {
         if self.prompt.is_none() && self.data.is_empty() {
             return Err(missing("prompt"));
         }
+        if self.reading.skip_bad_rows {
+            let skip = Setting::named("skip_bad_rows");
+            return Err(Error::Usage(message!("{} does not apply, as generate answers every row", skip)));
+        }
+        self.sampling().validate().map_err(|error| match error {
+            tightfit_transformer::Error::Setting { name, value, needed } => {
+                Error::Setting { option: name, value: value.to_string(), needed }
+            }
+            other => other.into(),
+        })?;
         check_threads(self.run.resources.threads)?;
         check_combination(self)
     }

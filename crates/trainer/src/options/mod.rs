@@ -9,7 +9,6 @@
 //! options.settings.epochs = Some(2.0);
 //! options.job.resources.budget = Some(2_000_000_000);
 //! ```
-#![allow(dead_code)]
 
 mod base;
 mod checks;

@@ -67,8 +67,3 @@ pub(crate) fn is_ours(folder: &Path) -> bool {
     // The first release wrote no other comment than the title.
     !rest.lines().any(|line| line.starts_with('#'))
 }
-
-/// The options in the file at `path`, with its paths resolved.
-pub(crate) fn read(path: &Path) -> Result<TrainOptions, Error> {
-    TrainOptions::from_file(path)
-}

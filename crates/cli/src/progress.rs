@@ -1,0 +1,102 @@
+//! Drawing a job's events on stderr.
+
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+use tightfit_planner::Message;
+use tightfit_trainer::{Activity, Event, Metrics, StepProgress};
+
+use crate::report;
+use crate::terminal::{duration, progress_bar};
+
+/// The least time between the lines of two steps.
+const BETWEEN_STEP_LINES: Duration = Duration::from_millis(500);
+/// Where no bar can be drawn, calibration prints about this many lines.
+const CALIBRATION_LINES: usize = 20;
+
+/// Turns events into lines and progress bars.
+pub struct Progress {
+    spell: fn(&Message) -> String,
+    bar: Option<ProgressBar>,
+    step_shown_at: Option<Instant>,
+}
+
+impl Progress {
+    /// `spell` writes a message with its settings as the user knows them.
+    pub fn new(spell: fn(&Message) -> String) -> Self {
+        Self { spell, bar: None, step_shown_at: None }
+    }
+
+    /// Draws one event. An answer's text is not progress, and is left to the caller.
+    pub fn show(&mut self, event: &Event) {
+        if let Event::Progress { activity, done, total } = *event {
+            return self.advance_bar(activity, done, total);
+        }
+        self.clear_bar();
+        match event {
+            Event::Note { message } => note!("{}", (self.spell)(message)),
+            Event::Warning { message } => note!("warning: {}", (self.spell)(message)),
+            Event::Planned(plan) => note!("\n{}", report::training_plan_text(plan)),
+            Event::Step(progress) => self.show_step(progress),
+            Event::Evaluated { metrics, is_on_training_rows } => show_evaluation(metrics, *is_on_training_rows),
+            Event::Stopping => note!("Saving. A second signal stops at once"),
+            _ => {}
+        }
+    }
+
+    fn show_step(&mut self, progress: &StepProgress) {
+        let StepProgress { step, steps, tokens_per_second, seconds_left, .. } = *progress;
+        let is_due = self.step_shown_at.is_none_or(|at| at.elapsed() >= BETWEEN_STEP_LINES);
+        // A skipped step has had its warning.
+        if step.skipped || !(is_due || step.number == steps) {
+            return;
+        }
+        self.step_shown_at = Some(Instant::now());
+        let width = steps.to_string().len();
+        let left = duration(seconds_left);
+        note!(
+            "step {:>width$}/{steps}  loss {:.4}  {tokens_per_second:.0} tokens/s  {left} left",
+            step.number,
+            step.loss
+        );
+    }
+
+    fn advance_bar(&mut self, activity: Activity, done: usize, total: usize) {
+        if done == 0 {
+            self.clear_bar();
+        }
+        let bar = self.bar.get_or_insert_with(|| {
+            let (title, items) = match activity {
+                Activity::Evaluating => ("Evaluating", "rows"),
+                Activity::Answering => ("Answering", "rows"),
+                Activity::Quantizing | Activity::Calibrating => ("Quantizing", "tensors"),
+                _ => ("Writing", "tensors"),
+            };
+            progress_bar(title, total as u64, &format!("{{pos}} of {{len}} {items}"))
+        });
+        bar.set_position(done as u64);
+
+        // Calibration takes long enough that a log should show it too.
+        let is_line_due = done > 0 && done.is_multiple_of(total.div_ceil(CALIBRATION_LINES));
+        if activity == Activity::Calibrating && bar.is_hidden() && is_line_due {
+            note!("{done} of {total} tensors, {} left", duration(bar.eta().as_secs_f64()));
+        }
+    }
+
+    fn clear_bar(&mut self) {
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.clear_bar();
+    }
+}
+
+fn show_evaluation(metrics: &Metrics, is_on_training_rows: bool) {
+    let when = if metrics.step == 0 { "before training".into() } else { format!("after step {}", metrics.step) };
+    note!("{} {when}: {:.4}", report::loss_name(is_on_training_rows), metrics.loss.unwrap_or(f64::NAN));
+}

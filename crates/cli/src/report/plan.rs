@@ -1,0 +1,155 @@
+//! A plan: the job, its memory, the verdict and any remedies.
+
+use tightfit_planner::{Job, Method, Plan, Task};
+use tightfit_quant_core::Isa;
+use tightfit_trainer::{ModelPlan, TrainingPlan, bytes, count, counted};
+
+/// The length of a bar for the whole peak, in characters.
+const BAR_WIDTH: f64 = 40.0;
+/// More targets than this are counted, not named.
+const MOST_TARGETS_NAMED: usize = 8;
+
+pub fn plan_text(model_plan: &ModelPlan) -> String {
+    let ModelPlan { plan, model, family, .. } = model_plan;
+    let approximate = if plan.approximate { " (approximate)" } else { "" };
+    let mut lines = vec![format!("Model      {model}: {family}, {} parameters{approximate}", count(plan.params))];
+    if plan.job.task == Task::Train {
+        lines.extend(training_lines(plan));
+    } else {
+        lines.push(job_line(plan));
+    }
+    lines.push(format!("Runtime    {}: {}", plan.job.runtime, plan.tactics));
+    lines.extend(memory_lines(plan));
+    lines.push(verdict_text(plan));
+
+    let remedies_title = format!("To use less, least harmful first{}:", reserve_remark(plan));
+    add_section(&mut lines, &remedies_title, &remedy_lines(plan));
+    add_section(&mut lines, "This assumes:", &plan.assumptions);
+    add_section(&mut lines, "Notes:", &plan.notes);
+    lines.join("\n")
+}
+
+/// The plan, and a line on the run's length and rate.
+pub fn training_plan_text(run: &TrainingPlan) -> String {
+    let settings = &run.settings;
+    let processes = if run.processes > 1 { format!("{} processes of ", run.processes) } else { String::new() };
+    format!(
+        "{}\n\nTraining   {} ({:.2} epochs), rate {:e}, {} schedule, {}, seed {}; {processes}{}, {}",
+        plan_text(&run.memory),
+        counted(run.steps, "step"),
+        run.epochs,
+        settings.learning_rate,
+        settings.schedule,
+        counted(settings.warmup(run.steps), "warm-up step"),
+        settings.seed,
+        counted(run.memory.plan.job.threads, "thread"),
+        Isa::current().name()
+    )
+}
+
+/// Says so if the figures under a heading include the reserve, as a verdict does.
+pub fn reserve_remark(plan: &Plan) -> &'static str {
+    if plan.reserve_bytes > 0 { " (with the reserve)" } else { "" }
+}
+
+fn training_lines(plan: &Plan) -> [String; 4] {
+    let job = &plan.job;
+    let reason = plan.choice.as_ref().map(|reason| format!(" (auto: {reason})")).unwrap_or_default();
+    let trained = if job.method == Method::Full { "every weight".into() } else { adapters_text(job) };
+    [
+        format!("Method     {}, base in {}{reason}", job.method, plan.base_format),
+        format!("Trained    {trained}: {} parameters", count(plan.trainable_params)),
+        format!("Optimizer  {}", optimizer_text(plan)),
+        format!(
+            "Batches    batch size {}, micro-batch {} (up to {}), rows of up to {}",
+            job.batch_size(),
+            job.micro_batch.unwrap_or(1),
+            counted(plan.shape.tokens, "token"),
+            counted(job.seq_len, "token")
+        ),
+    ]
+}
+
+fn adapters_text(job: &Job) -> String {
+    let mut text = format!("adapters of rank {}, alpha {}", job.rank, job.alpha());
+    if !job.rank_pattern.is_empty() || !job.alpha_pattern.is_empty() {
+        text += " with exceptions";
+    }
+    if job.rslora {
+        text += ", rsLoRA";
+    }
+    if job.loftq {
+        text += ", LoftQ";
+    }
+    if job.dropout > 0.0 {
+        text += &format!(", dropout {}", job.dropout);
+    }
+    if job.targets.len() > MOST_TARGETS_NAMED {
+        format!("{text}, on {} modules", job.targets.len())
+    } else {
+        format!("{text}, on {}", job.targets.join(","))
+    }
+}
+
+fn optimizer_text(plan: &Plan) -> String {
+    let optimizer = plan.job.optimizer();
+    let share = plan.packed_moments_share;
+    if share == 0.0 {
+        return optimizer.to_string();
+    }
+    let rest = if share < 1.0 { ", and small tensors keep 32 bits" } else { "" };
+    format!("{optimizer}; {:.1}% of the trained parameters have compressed moments{rest}", 100.0 * share)
+}
+
+/// The line for a job that does not train.
+fn job_line(plan: &Plan) -> String {
+    let job = &plan.job;
+    let mut size = counted(job.seq_len, "token");
+    if job.task == Task::Inference {
+        size = format!("batch size {}, {size}", job.micro_batch.unwrap_or(1));
+    }
+    format!("Job        {}: {size}, weights in {}", job.task, plan.base_format)
+}
+
+fn memory_lines(plan: &Plan) -> Vec<String> {
+    let line = |name: &str, size, rest: &str| format!("  {name:<14}{:>10}  {rest}", bytes(size)).trim_end().to_owned();
+    let each = if plan.job.gpus > 1 { format!(", on each of {} GPUs", plan.job.gpus) } else { String::new() };
+    let mut lines = vec![format!("\nMemory at its peak, in the {} phase{each}:", plan.peak_phase)];
+    for (component, size) in plan.components.iter() {
+        let bar = "#".repeat((BAR_WIDTH * size as f64 / plan.peak_bytes as f64).round() as usize);
+        lines.push(line(component.as_ref(), size, &bar));
+    }
+    lines.push(line("total", plan.peak_bytes, ""));
+    if plan.reserve_bytes > 0 {
+        let purpose = "for the device's context and allocator; the verdict includes it";
+        lines.push(line("reserve", plan.reserve_bytes, purpose));
+    }
+    lines
+}
+
+fn verdict_text(plan: &Plan) -> String {
+    let ceiling = &plan.ceiling;
+    let memory =
+        format!("{}: {} of {} ({})", plan.verdict, bytes(plan.needed_bytes()), bytes(ceiling.bytes), ceiling.source);
+    let Some(reason) = &plan.cannot_run else { return format!("\nVerdict    {memory}") };
+    let verb = if plan.job.task == Task::Train { "train" } else { "run" };
+    format!(
+        "\nVerdict    tightfit cannot {verb} this model: {reason}.\n           To plan it for another runtime, add \
+         --runtime pytorch or --runtime mlx.\n           By memory alone: {memory}"
+    )
+}
+
+fn remedy_lines(plan: &Plan) -> Vec<String> {
+    let mut lines = Vec::new();
+    for remedy in &plan.remedies {
+        let size = bytes(remedy.needed_bytes());
+        lines.push(format!("{size:>10}  {:<12}  {}  ({})", remedy.verdict, remedy.flags, remedy.description));
+    }
+    lines
+}
+
+fn add_section(lines: &mut Vec<String>, title: &str, items: &[String]) {
+    if !items.is_empty() {
+        lines.push(format!("\n{title}\n  {}", items.join("\n  ")));
+    }
+}

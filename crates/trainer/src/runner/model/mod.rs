@@ -1,0 +1,182 @@
+//! The model that a job works on: a base, any adapter, and what training recorded.
+
+mod base_check;
+mod planning;
+mod recorded_base;
+mod source;
+
+use std::path::{Path, PathBuf};
+
+use tightfit_model::{Architecture, CONFIG_FILE};
+use tightfit_planner::{Job, Quantization, Setting, Task, message};
+use tightfit_transformer::Adapters;
+
+use super::context::Context;
+use super::inputs::Inputs;
+use crate::options::{ModelOptions, RunOptions};
+use crate::{ADAPTER_CONFIG_FILE, Error, Prompting, Record, Tokenizer, load_adapters, relative_path};
+use recorded_base::RecordedBase;
+
+pub use planning::{PlannedData, PlannedModel};
+pub use source::ModelSource;
+
+/// A model that has been found, and whose weights have not been read.
+pub struct ResolvedModel {
+    /// The name that the options give.
+    pub name: String,
+    /// Where the base's files are.
+    pub source: ModelSource,
+    /// The base, as the user would name it in the working folder.
+    pub base_name: String,
+    /// The base, as far as is known without its weights.
+    pub architecture: Architecture,
+    pub adapter: Option<PathBuf>,
+    /// What tightfit recorded, if it trained the adapter or the model.
+    pub record: Option<Record>,
+    recorded_base: Option<RecordedBase>,
+    allows_other_base: bool,
+}
+
+impl ResolvedModel {
+    pub fn resolve(options: &ModelOptions, context: &Context<'_>) -> Result<Self, Error> {
+        let name = &options.model;
+        let folder = Path::new(name);
+        // An adapter's folder stands for its base and itself.
+        let names_adapter = folder.join(ADAPTER_CONFIG_FILE).exists() && !folder.join(CONFIG_FILE).exists();
+        if names_adapter && options.adapter.is_some() {
+            let adapter = Setting::named("adapter");
+            return Err(Error::Usage(message!("{name} is an adapter already. With {}, name a base model", adapter)));
+        }
+        let adapter = if names_adapter { Some(folder.to_path_buf()) } else { options.adapter.clone() };
+        let record = Record::read(adapter.as_deref().unwrap_or(folder))?;
+        let recorded_base = match &adapter {
+            Some(adapter) => RecordedBase::read(adapter, record.as_ref())?,
+            None => None,
+        };
+        let (source, base_name) = if names_adapter {
+            base_of_adapter(options, recorded_base.as_ref(), context)?
+        } else {
+            (named_base(options, recorded_base.as_ref(), context)?, name.clone())
+        };
+        Ok(Self {
+            name: name.clone(),
+            architecture: source.architecture()?,
+            source,
+            base_name,
+            adapter,
+            record,
+            recorded_base,
+            allows_other_base: options.allow_other_base,
+        })
+    }
+
+    /// The folder that training wrote, if the model is a run's output.
+    pub fn run_folder(&self) -> &Path {
+        self.adapter.as_deref().unwrap_or(Path::new(&self.name))
+    }
+
+    /// The files of the base and of any adapter.
+    pub fn inputs(&self) -> Result<Inputs, Error> {
+        let mut inputs = Inputs::default().with_model(self.source.folder()?);
+        if let Some(adapter) = &self.adapter {
+            inputs = inputs.with_model(adapter);
+        }
+        Ok(inputs)
+    }
+
+    pub fn tokenizer(&self, prompting: &Prompting, context: &Context<'_>) -> Result<Tokenizer, Error> {
+        self.source.tokenizer(&self.architecture, self.adapter.as_deref(), prompting, &context.memory)
+    }
+
+    /// Whether it takes conversations. A model with no template does once it has been trained on them.
+    pub fn is_chat(&self, tokenizer: &Tokenizer) -> bool {
+        !tokenizer.uses_plain_format() || self.record.as_ref().is_some_and(|record| record.is_chat)
+    }
+
+    /// The length of a window of plain text: that which training was given, or the default.
+    pub fn text_window(&self) -> usize {
+        match &self.record {
+            Some(record) if !record.keeps_rows_whole => record.job.seq_len,
+            _ => Job::default().seq_len,
+        }
+    }
+
+    pub fn load_adapters(&self) -> Result<Adapters, Error> {
+        match &self.adapter {
+            Some(folder) => load_adapters(folder, &self.architecture),
+            None => Ok(Adapters::new(&self.architecture)),
+        }
+    }
+
+    /// The quantization that is asked for or, if none is, that which the adapter was trained on.
+    pub fn quantization(&self, asked: Quantization) -> Result<Quantization, Error> {
+        let Some(record) = &self.record else { return Ok(asked) };
+        let is_settled = asked != Quantization::default() || self.architecture.quantization().is_some();
+        if is_settled || record.storage().quantization.is_none() {
+            return Ok(asked);
+        }
+        let mut projections = self.architecture.tensors().iter().filter(|spec| spec.is_projection());
+        if let Some(spec) = projections.find(|spec| record.unpacked_modules.iter().any(|name| name == spec.module())) {
+            return Err(Error::OtherBase(message!(
+                "the adapter was trained on a base that was quantized but for `{}`, and tightfit quantizes all of a \
+                 model's layers or none. Choose one of those with {}",
+                spec.module(),
+                Setting::named("quant")
+            )));
+        }
+        Ok(record.job.quantization)
+    }
+
+    /// A job whose base is as `asked`, or else as it was in training, or else as it is stored.
+    pub fn job(&self, task: Task, asked: Quantization, context: &Context<'_>) -> Result<Job, Error> {
+        let mut job = Job::default();
+        job.task = task;
+        job.threads = context.memory.threads;
+        job.quantization = self.quantization(asked)?;
+        job.dtype = self.record.as_ref().and_then(|record| record.storage().floats);
+        Ok(job)
+    }
+
+    /// The [`job`](Self::job) for evaluating or generating.
+    pub fn inference_job(&self, task: Task, options: &RunOptions, context: &Context<'_>) -> Result<Job, Error> {
+        let mut job = self.job(task, options.base.quantization(), context)?;
+        job.dtype = options.base.floats(job.dtype);
+        job.streaming = options.resources.streaming;
+        Ok(job)
+    }
+}
+
+/// The base that the options name. If an adapter was trained on that very id, it gives the default revision.
+fn named_base(
+    options: &ModelOptions,
+    recorded: Option<&RecordedBase>,
+    context: &Context<'_>,
+) -> Result<ModelSource, Error> {
+    let trained_revision = match recorded {
+        Some(base) if base.location == options.model => base.revision.as_deref(),
+        _ => None,
+    };
+    ModelSource::resolve(&options.model, options.revision.as_deref().or(trained_revision), context.hub)
+}
+
+/// The base of the adapter that the options name as their model, and what the user would call that base.
+fn base_of_adapter(
+    options: &ModelOptions,
+    recorded: Option<&RecordedBase>,
+    context: &Context<'_>,
+) -> Result<(ModelSource, String), Error> {
+    let adapter = &options.model;
+    let advice = message!("Name the base model, and pass {}", Setting::with_value("adapter", adapter));
+    let Some(RecordedBase { location, name, revision }) = recorded else {
+        return Err(Error::ModelSource(message!("{adapter} does not say what it was trained on. {}", advice)));
+    };
+    let revision = options.revision.as_deref().or(revision.as_deref());
+    let source = ModelSource::resolve(location, revision, context.hub).map_err(|cause| {
+        Error::ModelSource(message!("{adapter} was trained on {location}, but {}. {}", cause.message(), advice))
+    })?;
+    let name = match name {
+        Some(name) if source.is_called(name) => name.clone(),
+        _ => relative_path(location.as_ref(), ".".as_ref()).unwrap_or(location.clone()),
+    };
+    Ok((source, name))
+}

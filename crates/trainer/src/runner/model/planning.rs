@@ -1,0 +1,59 @@
+//! Planning a job that uses a model without training it, and fetching the weights if it fits.
+
+use tightfit_lora::Adapter;
+use tightfit_model::{Architecture, Checkpoint};
+use tightfit_planner::{Job, Planner, Task, Workload};
+use tightfit_transformer::Adapters;
+
+use super::ResolvedModel;
+use crate::Error;
+use crate::runner::context::Context;
+use crate::runner::memory::{ModelPlan, RowLengths, require_fit};
+
+/// The rows that a job will run. By default there are none.
+#[derive(Clone, Copy, Default)]
+pub struct PlannedData<'a> {
+    pub workload: Option<&'a dyn Workload>,
+    /// The memory that the rows take.
+    pub bytes: usize,
+    /// Their lengths, if none is cut.
+    pub whole_rows: Option<&'a RowLengths>,
+}
+
+/// A model whose job fits, and whose weights are on this machine.
+pub struct PlannedModel {
+    pub checkpoint: Checkpoint,
+    pub adapters: Adapters,
+    pub plan: ModelPlan,
+}
+
+impl ResolvedModel {
+    /// Refuses a job that does not fit, and otherwise fetches the weights.
+    pub fn plan(&self, job: &Job, data: PlannedData<'_>, context: &Context<'_>) -> Result<PlannedModel, Error> {
+        let adapters = self.load_adapters()?;
+        let adapter_bytes: usize = adapters.values().flat_map(Adapter::tensors).map(size_of_val).sum();
+        // DoRA also works out the length of each of the base's rows.
+        let row_norm_bytes: usize = adapters.values().filter_map(Adapter::magnitudes).map(size_of_val).sum();
+
+        let plan_for = |architecture: &Architecture| {
+            let mut planner = Planner::new(architecture, context.memory.ceiling.clone());
+            if let Some(workload) = data.workload {
+                planner = planner.with_workload(workload);
+            }
+            let planner = planner
+                .with_room_for(&adapters)
+                .with_component("adapters", adapter_bytes + row_norm_bytes, None)
+                .with_component("data", data.bytes, None);
+            let planner = context.memory.add_to(planner, architecture.as_ref(), adapter_bytes + data.bytes);
+            let plan = ModelPlan::new(&self.name, architecture.as_ref(), planner.plan(job)?);
+            require_fit(plan, planner, job, data.whole_rows)
+        };
+        // Plan once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
+        plan_for(&self.architecture)?;
+        let checkpoint =
+            if job.task == Task::Export { self.source.whole_checkpoint()? } else { self.source.checkpoint()? };
+        let plan = plan_for(checkpoint.architecture())?;
+        self.require_same_base(&checkpoint, context)?;
+        Ok(PlannedModel { checkpoint, adapters, plan })
+    }
+}

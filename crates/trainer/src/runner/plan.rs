@@ -1,0 +1,165 @@
+//! Planning a job that has not started, for this machine or another.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use tightfit_model::{CONFIG_FILE, has_weights};
+use tightfit_planner::{
+    Ceiling, Device, Job, Message, Outline, Plan, Planner, Runtime, Setting, Task, Verdict, message,
+};
+
+use super::Hub;
+use super::memory::{self, ModelPlan};
+use super::model::ModelSource;
+use crate::Error;
+use crate::options::PlanOptions;
+
+/// The most combinations that the options' lists may give.
+const MOST_CELLS: usize = 10_000;
+
+/// What [`Runner::plan`](super::Runner::plan) found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlanOutcome {
+    /// The plan for the job or, if the options have lists, for the first value of each.
+    #[serde(flatten)]
+    pub first: ModelPlan,
+    /// If the options have lists, a plan for each combination of their values.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "summarize_cells")]
+    pub grid: Vec<Plan>,
+}
+
+impl PlanOutcome {
+    /// Why no job of these fits and what would help, or `None` if one does.
+    pub fn refusal(&self) -> Option<Message> {
+        if self.grid.iter().any(|cell| cell.verdict != Verdict::WontFit) { None } else { self.first.refusal() }
+    }
+}
+
+fn summarize_cells<S: Serializer>(grid: &[Plan], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(grid.iter().map(|plan| {
+        json!({
+            "rank": plan.job.rank,
+            "seq_len": plan.job.seq_len,
+            "micro_batch": plan.job.micro_batch,
+            "method": plan.job.method,
+            "quant": plan.job.quantization.quant,
+            "tactics": plan.tactics,
+            "trainable_params": plan.trainable_params,
+            "peak_bytes": plan.peak_bytes,
+            "reserve_bytes": plan.reserve_bytes,
+            "verdict": plan.verdict,
+        })
+    }))
+}
+
+pub fn plan(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> Result<PlanOutcome, Error> {
+    let device = options.device.as_deref().map(Device::find).transpose()?;
+    let runtime = runtime(options, device.as_ref())?;
+    let (outline, folder) = find_model(options, hub)?;
+    let jobs = jobs(options, runtime)?;
+
+    let mut planner = Planner::new(&outline, ceiling(options, device.as_ref(), runtime)?);
+    if runtime == Runtime::Tightfit {
+        planner = memory::with_new_process(planner, &outline, folder.as_deref(), jobs[0].threads, host_bytes);
+    }
+    let first = ModelPlan::new(&options.model, &outline, planner.plan(&jobs[0])?);
+    let mut grid = Vec::new();
+    if jobs.len() > 1 {
+        for job in &jobs {
+            grid.push(planner.plan_alone(job)?);
+        }
+    }
+    Ok(PlanOutcome { first, grid })
+}
+
+/// The model's shapes, and the folder of its other files if any are on this machine. Only a hub id that is not built in
+/// takes the network, and then only for its config.
+fn find_model(options: &PlanOptions, hub: Option<&dyn Hub>) -> Result<(Outline, Option<PathBuf>), Error> {
+    let name = &options.model;
+    let revision = options.revision.as_deref();
+    let path = Path::new(name);
+    if path.is_file() {
+        let folder = if path.ends_with(CONFIG_FILE) { path.parent().map(PathBuf::from) } else { None };
+        return Ok((read_outline(path)?, folder));
+    }
+    if path.is_dir() && has_weights(path) {
+        return Ok((Outline::open(path)?, Some(path.into())));
+    }
+    if !path.exists()
+        && let Some(outline) = Outline::parse(name)?
+    {
+        return Ok((outline, ModelSource::local_folder(name, revision, hub)));
+    }
+    let source = ModelSource::resolve(name, revision, hub)?;
+    let folder = source.folder()?;
+    Ok((Outline::open(folder)?, Some(folder.into())))
+}
+
+/// Reads a safetensors header, a JSON list of linear layers' shapes, or a config.
+fn read_outline(file: &Path) -> Result<Outline, Error> {
+    if file.extension().is_some_and(|ending| ending == "safetensors") {
+        return Ok(Outline::from_header(file)?);
+    }
+    match tightfit_store::read_json::<Vec<[usize; 2]>>(file) {
+        Ok(shapes) => Ok(Outline::from_shapes(&shapes)?),
+        Err(_) => Ok(Outline::read(file)?),
+    }
+}
+
+/// A job for each combination of the options' lists.
+fn jobs(options: &PlanOptions, runtime: Runtime) -> Result<Vec<Job>, Error> {
+    let mut jobs: Vec<Job> = options.job.jobs().take(MOST_CELLS + 1).collect();
+    if jobs.len() > MOST_CELLS {
+        return Err(Error::Usage(message!("the lists give more than {MOST_CELLS} combinations. Shorten them")));
+    }
+    for job in &mut jobs {
+        job.task = if options.inference { Task::Inference } else { Task::Train };
+        job.runtime = runtime;
+        job.gpus = options.gpus;
+        job.sharding = options.sharding;
+        job.no_upcast = options.no_upcast;
+        job.quantization.bits = options.bits;
+    }
+    Ok(jobs)
+}
+
+/// A GPU implies PyTorch.
+fn runtime(options: &PlanOptions, device: Option<&Device>) -> Result<Runtime, Error> {
+    let Some(gpu) = device.filter(|device| device.is_gpu) else {
+        return Ok(options.runtime.unwrap_or(Runtime::Tightfit));
+    };
+    match options.runtime {
+        None | Some(Runtime::Pytorch) => Ok(Runtime::Pytorch),
+        Some(other) => Err(Error::Usage(message!(
+            "{} does not run on {}. Use {}",
+            Setting::with_value("runtime", other),
+            gpu.name.to_string(),
+            Setting::with_value("runtime", Runtime::Pytorch)
+        ))),
+    }
+}
+
+fn ceiling(options: &PlanOptions, device: Option<&Device>, runtime: Runtime) -> Result<Ceiling, Error> {
+    match (device, options.job.resources.budget) {
+        (Some(device), Some(budget)) => Ok(device.ceiling().with_budget(budget)),
+        (Some(device), None) => Ok(device.ceiling()),
+        (None, None) if runtime == Runtime::Pytorch => ceiling_of_gpus(options.gpus),
+        (None, budget) => memory::ceiling(budget),
+    }
+}
+
+/// This machine's GPUs or, if it has none, its own memory.
+fn ceiling_of_gpus(gpus: usize) -> Result<Ceiling, Error> {
+    if let Some(ceiling) = Ceiling::this_machines_gpus(gpus) {
+        return Ok(ceiling);
+    }
+    let mut ceiling = memory::ceiling(None)?;
+    ceiling.source += ", as no NVIDIA GPU was found";
+    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() {
+        ceiling.source += " among CUDA_VISIBLE_DEVICES";
+    }
+    ceiling.source += "; name a device to plan for one";
+    Ok(ceiling)
+}

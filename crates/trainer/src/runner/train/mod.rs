@@ -1,0 +1,99 @@
+//! A training run, from its options to its output.
+//!
+//! [`train`] gives the order of the stages, and each has a file of its own.
+
+mod card;
+mod curve;
+mod divergence;
+mod estimate;
+mod first_release;
+mod folder;
+mod follower;
+mod metrics_log;
+mod outcome;
+mod planning;
+mod prepare;
+mod resuming;
+mod run;
+mod saving;
+mod setup;
+mod stopping;
+
+use std::time::Instant;
+
+use super::Event;
+use super::context::Context;
+use super::process_group::PeerMessage;
+use crate::options::TrainOptions;
+use crate::{Error, Trainer};
+use resuming::Resumed;
+use run::{Run, RunState};
+use setup::{Setup, Sources};
+
+pub use outcome::{DryRun, TrainOutcome};
+pub use planning::TrainingPlan;
+
+pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutcome, Error> {
+    let started = Instant::now();
+
+    // Find the inputs, take the output folder, and see whether a run there goes on.
+    let sources = Sources::find(options, context)?;
+    let out = folder::claim(options, &sources.inputs, context.group)?;
+    let folder = out.path();
+    let mut resumed = Resumed::open(options, folder, context.group)?;
+
+    // Tokenize the data, and refuse what will not work before any weight is downloaded.
+    let setup = Setup::new(options, sources, resumed.as_ref(), context)?;
+    let accuracy = setup.accuracy_choice()?;
+    let curriculum = setup.curriculum(&accuracy)?;
+    setup.plan(&setup.model.architecture, &curriculum)?;
+
+    // Plan again for the weights as they turn out to be stored, and check them.
+    let checkpoint = setup.fetch_base(folder)?;
+    let plan = setup.plan(checkpoint.architecture(), &curriculum)?;
+    setup.model.require_same_base(&checkpoint, context)?;
+    setup.require_trained_stop(&checkpoint)?;
+    if let Some(resumed) = &mut resumed {
+        resumed.accept_corrected_rows(&setup, folder)?;
+        resumed.saved.check(&plan.memory.plan.job, &checkpoint, &curriculum)?;
+    }
+    context.report(Event::Planned(plan.clone().into()));
+
+    // Load the weights, and any state that was saved.
+    let mut trainer = Trainer::new(&checkpoint, &plan.memory.plan, curriculum, folder)?;
+    let state = match resumed {
+        Some(resumed) => resumed.restore(&mut trainer, &setup, folder)?,
+        None => {
+            folder::start_afresh(folder, &setup.inputs)?;
+            RunState::new(setup.evaluation_data())
+        }
+    };
+    if !context.group.is_leader() {
+        // A follower's folder was only for its copy of the checkpoint.
+        drop(out);
+        follower::follow(&mut trainer, context)?;
+        return Ok(TrainOutcome::new(&setup, plan, trainer.steps_done()));
+    }
+
+    // Take the steps, and write the output and the reports.
+    let mut run = Run::start(trainer, &setup, &plan, state, folder)?;
+    let after = run.train_to_end()?;
+    run.write_reports(&plan, after.as_ref())?;
+    // The output is whole, whatever has become of the other processes.
+    let _ = context.group.exchange(PeerMessage::Done);
+    Ok(TrainOutcome::of_leader(run, plan, after, accuracy.reason.clone(), started))
+}
+
+pub fn dry_run(options: &TrainOptions, context: &Context<'_>) -> Result<DryRun, Error> {
+    let sources = Sources::find(options, context)?;
+    let setup = Setup::new(options, sources, None, context)?;
+    let accuracy = setup.accuracy_choice()?;
+    let curriculum = setup.curriculum(&accuracy)?;
+    let architecture = &setup.model.architecture;
+    let plan = setup.plan(architecture, &curriculum)?;
+    if let Some(checkpoint) = setup.model.source.local_checkpoint()? {
+        setup.require_trained_stop(&checkpoint)?;
+    }
+    let seconds = estimate::seconds(architecture, &plan.memory.plan, &curriculum)?;
+    Ok(DryRun { estimated_seconds: seconds / context.group.count() as f64, plan })
+}

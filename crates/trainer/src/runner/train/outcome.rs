@@ -1,0 +1,154 @@
+//! What a run returns.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::planning::TrainingPlan;
+use super::run::Run;
+use super::setup::Setup;
+use crate::runner::Metrics;
+use crate::runner::destination::lossy_path;
+use crate::runner::memory::{ModelPlan, peak_resident_bytes};
+use crate::{Accuracy, Settings};
+
+/// What [`Runner::dry_run`](crate::Runner::dry_run) found.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DryRun {
+    /// About how long the steps will take on this machine, without loading and evaluation.
+    pub estimated_seconds: f64,
+    /// What the run would do.
+    #[serde(flatten)]
+    pub plan: TrainingPlan,
+}
+
+/// What [`Runner::train`](crate::Runner::train) did. Among several processes, only rank 0 has the losses, the
+/// evaluations and the speed.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TrainOutcome {
+    /// The folder of the adapter or the model.
+    #[serde(serialize_with = "lossy_path")]
+    pub out: PathBuf,
+    /// The steps of the whole run.
+    pub steps: usize,
+    /// The steps that had been taken before this call.
+    pub resumed_after_step: usize,
+    /// The step whose output was kept, if the run keeps the best.
+    pub best_step: Option<usize>,
+    /// The steps that changed nothing, as their loss or gradient was not finite.
+    pub skipped_steps: usize,
+    /// The tokens of the whole run's steps.
+    pub train_tokens: usize,
+    /// The speed of this call's steps. It is NaN if there were none.
+    pub tokens_per_second: f64,
+    /// The number of values that were trained.
+    pub trainable_params: usize,
+    /// Training rows that were cut to the length.
+    pub truncated_rows: usize,
+    /// Training rows that were left out, as their answer starts beyond the length.
+    pub dropped_rows: usize,
+    /// Bad training rows that were passed over.
+    pub skipped_rows: usize,
+    /// The loss of each step of the whole run.
+    pub losses: Vec<f32>,
+    /// The evaluation loss before the first step.
+    pub eval_loss_before: Option<f64>,
+    /// The evaluation loss of the output.
+    pub eval_loss_after: Option<f64>,
+    /// The rows that were evaluated.
+    pub eval_rows: Option<usize>,
+    /// How many rows of the evaluation data are training rows too.
+    pub eval_rows_in_training: Option<usize>,
+    /// Whether all of them are, so that the figures flatter the model.
+    pub eval_is_on_training_rows: Option<bool>,
+    /// Why accuracy was not measured, unless the options declined it.
+    pub no_accuracy_reason: Option<String>,
+    /// The accuracy before the first step.
+    pub accuracy_before: Option<Accuracy>,
+    /// The accuracy of the output.
+    pub accuracy_after: Option<Accuracy>,
+    /// The most memory that the plan allowed for.
+    pub planned_peak_bytes: usize,
+    /// The most memory that the process has held, where the system tells.
+    pub peak_rss_bytes: Option<usize>,
+    /// The time that reading, loading and the first evaluation took.
+    pub seconds_before_first_step: Option<f64>,
+    /// The learning rate and the other settings that do not affect the memory.
+    pub settings: Settings,
+    /// The job, with every choice made, and its memory in detail.
+    pub plan: ModelPlan,
+    /// The tokens of this call's steps.
+    #[serde(skip)]
+    pub tokens_in_call: usize,
+    /// The time of this call's steps.
+    #[serde(skip)]
+    pub seconds_in_steps: f64,
+}
+
+impl TrainOutcome {
+    /// What every process knows of a run that has ended.
+    pub(super) fn new(setup: &Setup<'_>, plan: TrainingPlan, steps: usize) -> Self {
+        let report = &setup.prepared.report;
+        let evaluation = setup.prepared.evaluation.as_ref();
+        Self {
+            out: setup.options.out.clone().unwrap_or_default(),
+            steps,
+            resumed_after_step: 0,
+            best_step: None,
+            skipped_steps: 0,
+            train_tokens: 0,
+            tokens_per_second: f64::NAN,
+            trainable_params: plan.memory.plan.trainable_params,
+            truncated_rows: report.truncated_rows,
+            dropped_rows: report.dropped_rows,
+            skipped_rows: report.skipped_rows,
+            losses: Vec::new(),
+            eval_loss_before: None,
+            eval_loss_after: None,
+            eval_rows: evaluation.map(|evaluation| evaluation.data.rows()),
+            eval_rows_in_training: evaluation.map(|evaluation| evaluation.training_rows),
+            eval_is_on_training_rows: evaluation.map(|evaluation| evaluation.is_training_data),
+            no_accuracy_reason: None,
+            accuracy_before: None,
+            accuracy_after: None,
+            planned_peak_bytes: plan.planned_peak_bytes,
+            peak_rss_bytes: peak_resident_bytes(),
+            seconds_before_first_step: None,
+            settings: plan.settings,
+            plan: plan.memory,
+            tokens_in_call: 0,
+            seconds_in_steps: 0.0,
+        }
+    }
+
+    /// `after` is the output's evaluation, and `started` when the call began.
+    pub(super) fn of_leader(
+        run: Run<'_>,
+        plan: TrainingPlan,
+        after: Option<Metrics>,
+        no_accuracy_reason: Option<String>,
+        started: Instant,
+    ) -> Self {
+        let Run { trainer, setup, state, log, throughput, .. } = run;
+        Self {
+            resumed_after_step: trainer.steps_done() - throughput.steps,
+            best_step: state.best.map(|best| best.step),
+            skipped_steps: log.skipped_steps,
+            train_tokens: log.tokens,
+            tokens_per_second: throughput.tokens_per_second(),
+            losses: log.losses,
+            eval_loss_before: state.before.as_ref().and_then(|before| before.loss),
+            eval_loss_after: after.as_ref().and_then(|after| after.loss),
+            no_accuracy_reason,
+            accuracy_before: state.before.and_then(|before| before.accuracy),
+            accuracy_after: after.and_then(|after| after.accuracy),
+            seconds_before_first_step: throughput.first_step_at.map(|at| (at - started).as_secs_f64()),
+            tokens_in_call: throughput.tokens,
+            seconds_in_steps: throughput.time.as_secs_f64(),
+            ..Self::new(setup, plan, trainer.steps_done())
+        }
+    }
+}

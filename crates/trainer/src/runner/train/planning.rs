@@ -1,0 +1,63 @@
+//! A run's plan, for its real rows and this process.
+
+use serde::Serialize;
+use tightfit_model::Architecture;
+use tightfit_planner::{Planner, Verdict};
+
+use super::setup::Setup;
+use crate::runner::memory::{ModelPlan, require_fit};
+use crate::{Curriculum, Error, Settings};
+
+/// What a run will do, and the memory that it will take.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TrainingPlan {
+    /// The updates in the whole run.
+    pub steps: usize,
+    /// The passes over the data that they make.
+    #[serde(skip)]
+    pub epochs: f64,
+    /// The processes that share the run.
+    #[serde(skip)]
+    pub processes: usize,
+    /// The most memory that this process will need.
+    pub planned_peak_bytes: usize,
+    /// The learning rate and the other settings that do not affect the memory.
+    pub settings: Settings,
+    /// The job, with every choice made, and its memory in detail.
+    #[serde(rename = "plan")]
+    pub memory: ModelPlan,
+}
+
+impl Setup<'_> {
+    /// The plan, unless it does not fit.
+    pub fn plan(&self, architecture: &Architecture, curriculum: &Curriculum<'_>) -> Result<TrainingPlan, Error> {
+        let Self { job, context, .. } = self;
+        let loss_history_bytes = size_of::<f32>() * curriculum.steps();
+        let planner = Planner::new(architecture, context.memory.ceiling.clone())
+            .with_workload(curriculum)
+            .with_component("data", curriculum.bytes() + loss_history_bytes, None)
+            .with_component("process", context.group.network_bytes(), None);
+        let planner = context.memory.add_to(planner, architecture.as_ref(), curriculum.bytes());
+
+        // A run that goes on keeps its micro-batch, and so its rounding, if there is room.
+        let mut as_saved = job.clone();
+        let saved_micro_batch = self.inherited.micro_batch.filter(|&rows| rows <= job.batch_size());
+        as_saved.micro_batch = job.micro_batch.or(saved_micro_batch);
+        let mut plan = planner.plan(&as_saved)?;
+        if plan.verdict == Verdict::WontFit && as_saved != *job {
+            plan = planner.plan(job)?;
+        }
+
+        let plan = ModelPlan::new(&self.options.model, architecture.as_ref(), plan);
+        let memory = require_fit(plan, planner, job, self.prepared.whole_rows.as_ref())?;
+        Ok(TrainingPlan {
+            steps: curriculum.steps(),
+            epochs: curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64,
+            processes: context.group.count(),
+            planned_peak_bytes: memory.plan.peak_bytes,
+            settings: self.settings,
+            memory,
+        })
+    }
+}

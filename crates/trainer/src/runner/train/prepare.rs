@@ -1,0 +1,166 @@
+//! Turning a run's files into tokens.
+
+use std::path::PathBuf;
+
+use super::first_release::guess_encoding;
+use super::resuming::Inherited;
+use super::setup::Sources;
+use super::stopping::StopTokens;
+use crate::options::TrainOptions;
+use crate::runner::context::Context;
+use crate::runner::data_files::{self, read_dataset};
+use crate::runner::memory::RowLengths;
+use crate::units::counted;
+use crate::{DataReport, Dataset, Error, Prompting, Reading, Tokenizer, Vocabulary};
+
+/// A run's data as tokens, and all else that it needs of the tokenizer.
+pub struct Prepared {
+    pub data: Dataset,
+    pub report: DataReport,
+    pub reading: Reading,
+    pub evaluation: Option<EvaluationData>,
+    /// The lengths of the training and evaluation rows, unless rows are cut.
+    pub whole_rows: Option<RowLengths>,
+    pub prompting: Prompting,
+    /// How the rows end, if the run is to check that the model can learn to stop.
+    pub stop_tokens: Option<StopTokens>,
+    /// The tokenizer's files that the output needs in place of the base's.
+    pub amended_files: Vec<(&'static str, String)>,
+}
+
+impl Prepared {
+    /// The length that the job is planned for.
+    pub fn seq_len(&self) -> usize {
+        self.whole_rows.as_ref().map_or(self.reading.seq_len, RowLengths::seq_len)
+    }
+}
+
+/// The rows that a run is evaluated on.
+pub struct EvaluationData {
+    pub data: Dataset,
+    /// How many rows of its files are training rows too. They are left out, unless no others are there.
+    pub training_rows: usize,
+    /// Whether all of its rows are training rows.
+    pub is_training_data: bool,
+    /// It is kept only if answers may be scored.
+    pub vocabulary: Option<Vocabulary>,
+}
+
+/// The tokenizer is gone when this returns, so that its memory and the weights' do not add up.
+pub fn prepare(
+    options: &TrainOptions,
+    sources: &Sources,
+    inherited: &Inherited,
+    seed: u64,
+    context: &Context<'_>,
+) -> Result<Prepared, Error> {
+    let tokenizer = load_tokenizer(options, sources, inherited, context)?;
+    let read = |files: &[PathBuf], reading: &mut Reading| {
+        if inherited.guesses_encoding && reading.encoding.is_none() {
+            reading.encoding = guess_encoding(files).map(String::from);
+        }
+        read_dataset(files, &tokenizer, &sources.model.architecture, reading, context)
+    };
+
+    // An adapter that is trained further reads the same fields. A whole model is a new start.
+    let record = if sources.model.adapter.is_some() { sources.model.record.as_ref() } else { None };
+    let seq_len = options.job.seq_len().or(inherited.seq_len);
+    let mut reading = data_files::reading(&options.reading, seq_len, options.reading.fields(record));
+    let (mut data, report) = read(&sources.files.training, &mut reading)?;
+    if data.is_chat() && tokenizer.uses_plain_format() {
+        context
+            .note("The model has no chat template, so conversations are written as \"User:\" and \"Assistant:\" turns");
+    }
+    let mut lengths = RowLengths::default();
+    lengths.add(&report);
+
+    let mut evaluation = None;
+    if let Some(amount) = options.eval_split {
+        let [kept, held_out] = data.split(amount, seed)?;
+        context.note(format!(
+            "Holding out {} for evaluation, and training on {}",
+            counted(held_out.rows(), "row"),
+            counted(kept.rows(), "row")
+        ));
+        data = kept;
+        evaluation = Some(EvaluationData::new(held_out));
+    } else if !sources.files.evaluation.is_empty() {
+        let mut reading = data_files::reading(&options.reading, seq_len, reading.fields.clone());
+        reading.max_rows = options.eval_rows;
+        let (rows, report) = read(&sources.files.evaluation, &mut reading)?;
+        lengths.add(&report);
+        evaluation = Some(EvaluationData::apart_from(&data, rows, inherited, context)?);
+    }
+
+    let vocabulary = tokenizer.vocabulary();
+    let mut stop_tokens = None;
+    // A run that has begun has been through the check, or comes from before there was one.
+    if !options.allow_no_stop && !inherited.has_begun {
+        stop_tokens = Some(StopTokens::find(&data, &tokenizer, &vocabulary)?);
+    }
+    if let Some(evaluation) = &mut evaluation
+        && evaluation.data.is_chat()
+        && !options.no_accuracy
+    {
+        evaluation.vocabulary = Some(vocabulary);
+    }
+    Ok(Prepared {
+        amended_files: tokenizer.amended_files(data.is_chat(), reading.fields.system.as_deref()),
+        prompting: tokenizer.prompting().clone(),
+        whole_rows: reading.keeps_rows_whole.then_some(lengths),
+        data,
+        report,
+        reading,
+        evaluation,
+        stop_tokens,
+    })
+}
+
+fn load_tokenizer(
+    options: &TrainOptions,
+    sources: &Sources,
+    inherited: &Inherited,
+    context: &Context<'_>,
+) -> Result<Tokenizer, Error> {
+    let model = &sources.model;
+    let mut prompting = match &inherited.prompting {
+        Some(saved) => options.reading.prompting.applied_to(saved.clone()),
+        None => options.reading.prompting.prompting(model.record.as_ref()),
+    };
+    // The leader settles the date that templates show, which may differ from one machine to another.
+    if context.group.is_leader() {
+        let tokenizer = model.tokenizer(&prompting, context)?;
+        context.group.broadcast(tokenizer.prompting().clone())?;
+        return Ok(tokenizer);
+    }
+    prompting.date = context.group.broadcast(prompting.clone())?.date;
+    model.tokenizer(&prompting, context)
+}
+
+impl EvaluationData {
+    fn new(data: Dataset) -> Self {
+        Self { data, training_rows: 0, is_training_data: false, vocabulary: None }
+    }
+
+    /// `rows`, without any that are in `training` too, as they would flatter the result.
+    fn apart_from(
+        training: &Dataset,
+        rows: Dataset,
+        inherited: &Inherited,
+        context: &Context<'_>,
+    ) -> Result<Self, Error> {
+        let unseen = rows.without_rows_of(training)?;
+        let training_rows = rows.rows() - unseen.rows();
+        let share = format!("{training_rows} of {}", counted(rows.rows(), "evaluation row"));
+        let mut evaluation = Self { training_rows, is_training_data: unseen.rows() == 0, ..Self::new(rows) };
+        if evaluation.is_training_data {
+            context.note("Every evaluation row is a training row too, so the figures are a loss on training rows");
+        } else if training_rows > 0 && inherited.evaluates_training_rows {
+            context.warn(format!("the training data has {share} too, and this run began by counting them"));
+        } else if training_rows > 0 {
+            context.note(format!("Leaving out {share} that the training data has too"));
+            evaluation.data = unseen;
+        }
+        Ok(evaluation)
+    }
+}
