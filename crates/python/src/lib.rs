@@ -2,9 +2,12 @@
 
 mod adapters;
 mod command;
+mod group;
+mod jobs;
 mod linear;
 mod openmp;
 mod optimizer;
+mod options;
 mod packed;
 mod record;
 mod threads;
@@ -27,9 +30,13 @@ mod _native {
     #[pymodule_export]
     use crate::command::run;
     #[pymodule_export]
+    use crate::jobs::run_job;
+    #[pymodule_export]
     use crate::linear::{backward, forward, row_lengths};
     #[pymodule_export]
     use crate::optimizer::{Moments, step};
+    #[pymodule_export]
+    use crate::options::option_names;
     #[pymodule_export]
     use crate::packed::{describe, multiply, pack, unpack};
     #[pymodule_export]

@@ -3,8 +3,32 @@
 `tightfit.torch` has layers and an optimizer for PyTorch.
 """
 
-from ._commands import Error, UsageError, WillNotFit, plan, quantize, train
+from ._errors import Diverged, Error, Stopped, UsageError, WillNotFit
+from ._jobs import evaluate, export, generate, plan, quantize, train
 from ._native import __version__
+from ._options import EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions
 from ._packed import PackedTensor
+from ._process import Event
 
-__all__ = ["Error", "PackedTensor", "UsageError", "WillNotFit", "__version__", "plan", "quantize", "train"]
+__all__ = [
+    "Diverged",
+    "Error",
+    "EvalOptions",
+    "Event",
+    "ExportOptions",
+    "GenerateOptions",
+    "PackedTensor",
+    "PlanOptions",
+    "QuantizeOptions",
+    "Stopped",
+    "TrainOptions",
+    "UsageError",
+    "WillNotFit",
+    "__version__",
+    "evaluate",
+    "export",
+    "generate",
+    "plan",
+    "quantize",
+    "train",
+]

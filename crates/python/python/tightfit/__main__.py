@@ -1,10 +1,7 @@
 """The `tightfit` command."""
 
-import importlib
-import os
 import signal
 import sys
-import threading
 
 from . import _native
 from ._distributed import Group
@@ -18,21 +15,6 @@ def main() -> int:
     if group:
         group.close()
     return code
-
-
-def main_for_caller() -> int:
-    """The command as `tightfit.train` runs it. When the caller closes stdin or dies, it saves and stops."""
-
-    if sys.platform == "win32" and Group.from_environment():
-        # There, loading these libraries would wait for the read below.
-        importlib.import_module("torch.distributed")
-
-    def stop_with_caller() -> None:
-        os.read(0, 1)
-        signal.raise_signal(signal.SIGTERM)
-
-    threading.Thread(target=stop_with_caller, daemon=True).start()
-    return main()
 
 
 if __name__ == "__main__":

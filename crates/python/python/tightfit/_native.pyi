@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
 import numpy as np
@@ -16,11 +16,13 @@ __all__ = [
     "forward",
     "has_other_weights",
     "multiply",
+    "option_names",
     "pack",
     "read_adapters",
     "read_record",
     "row_lengths",
     "run",
+    "run_job",
     "step",
     "unpack",
     "write_adapters",
@@ -48,6 +50,10 @@ class Moments:
     def nbytes(self) -> int: ...
 
 def run(arguments: Sequence[str], group: Group | None) -> int: ...
+def run_job(
+    name: str, keywords: dict[str, object], on_event: Callable[[str], None], draws_progress: bool, group: Group | None
+) -> str: ...
+def option_names() -> list[tuple[str, list[str]]]: ...
 def pack(values: _Values, is_bf16: bool, options: str, threads: int) -> _Bytes: ...
 def describe(data: _Bytes) -> tuple[list[int], str, int]: ...
 def unpack(data: _Bytes, threads: int) -> _Floats: ...
