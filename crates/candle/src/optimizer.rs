@@ -196,6 +196,6 @@ impl InplaceOp2 for InPlace<'_> {
             CpuStorage::BF16(all) => Update::new(name, &mut all[start..end], values::<bf16>(gradient, layout)?),
             _ => bail!("`{name}` must be F32 or BF16"),
         };
-        self.adam.borrow_mut().step_measured(update, self.norm, self.scale).map_err(failure)
+        tightfit_optim4bit::step_with_norm(&mut self.adam.borrow_mut(), update, self.norm, self.scale).map_err(failure)
     }
 }

@@ -10,15 +10,17 @@ use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, 
 
 use crate::identity::Owner;
 use crate::parameter::Parameter;
-use crate::{Adam, Error, Settings, update};
+use crate::{Adam, Error, Settings, span};
 
 const VERSION: &str = "2";
-/// It has no checksum, and no split blocks.
+/// Files of the first version have no checksum, and no split blocks.
 const FIRST_VERSION: &str = "1";
 const VERSION_KEY: &str = "tightfit.optim4bit.format_version";
 const CONTENTS_KEY: &str = "tightfit.optim4bit";
 const CHECKSUM_KEY: &str = "tightfit.optim4bit.crc32";
+const TENSOR_SUFFIX: &str = ".moments";
 
+/// The JSON in the metadata, which holds everything but the moments.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Contents<'a> {
@@ -27,7 +29,7 @@ struct Contents<'a> {
 }
 
 fn tensor_name(parameter: &Parameter) -> String {
-    format!("{}.moments", parameter.name)
+    format!("{}{TENSOR_SUFFIX}", parameter.name)
 }
 
 /// The CRC-32 of the JSON and then of each parameter's moments, in eight hexadecimal digits.
@@ -51,13 +53,13 @@ impl Adam {
         Ok(file.commit()?)
     }
 
-    /// Like [`save`](Self::save), to any writer.
+    /// Writes the same bytes as [`save`](Self::save) to any writer.
     ///
     /// # Errors
-    /// Those of the writer.
+    /// If the writer fails.
     pub fn write_to(&self, out: impl Write) -> io::Result<()> {
-        let contents =
-            serde_json::to_string(&Contents { groups: (&self.groups).into(), parameters: (&self.parameters).into() })?;
+        let contents = Contents { groups: Cow::Borrowed(&self.groups), parameters: Cow::Borrowed(&self.parameters) };
+        let contents = serde_json::to_string(&contents)?;
         let tensors = self
             .parameters
             .iter()
@@ -65,8 +67,11 @@ impl Adam {
         let checksum = checksum(&contents, &self.parameters);
         let metadata = [(VERSION_KEY, VERSION), (CONTENTS_KEY, &contents), (CHECKSUM_KEY, &checksum)];
         let mut writer = TensorWriter::new(out, tensors, &metadata)?;
-        self.parameters.iter().try_for_each(|parameter| writer.write_all(&parameter.state))?;
-        writer.finish().map(drop)
+        for parameter in &self.parameters {
+            writer.write_all(&parameter.state)?;
+        }
+        writer.finish()?;
+        Ok(())
     }
 
     /// Reads what [`save`](Self::save) wrote. Its steps then equal those of the saved optimizer, bit for bit.
@@ -75,98 +80,108 @@ impl Adam {
     /// If the file cannot be read, is of a newer version, or has changed since it was written.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        Self::read(BufReader::new(File::open(path).map_err(FileError::reading(path))?), path)
+        let file = File::open(path).map_err(FileError::reading(path))?;
+        Self::read(BufReader::new(file), path)
     }
 
-    /// Like [`load`](Self::load), from any reader, which is left just after the state.
+    /// Does what [`load`](Self::load) does with any reader, which is left just after the state.
     ///
     /// # Errors
-    /// As [`load`](Self::load).
+    /// If the reader fails, or the state is of a newer version or has changed since it was written.
     pub fn read_from(reader: impl Read) -> Result<Self, Error> {
         Self::read(reader, Path::new("the optimizer's state"))
     }
 
     fn read(mut reader: impl Read, path: &Path) -> Result<Self, Error> {
-        let malformed = |reason: String| {
-            Error::from(FileError::Malformed { path: path.into(), format: "tightfit's optimizer", reason })
-        };
         let header = Header::read(&mut reader, path)?;
         let is_first_version = match header.metadata(VERSION_KEY) {
             Some(VERSION) => false,
             Some(FIRST_VERSION) => true,
             Some(other) => {
-                return Err(malformed(format!("its format version is {other}, not {VERSION}. Use a newer tightfit")));
+                return Err(malformed(
+                    path,
+                    format!("its format version is {other}, not {VERSION}. Use a newer tightfit"),
+                ));
             }
-            None => return Err(malformed("it has no format version".into())),
+            None => return Err(malformed(path, "it has no format version")),
         };
         let json = header.metadata(CONTENTS_KEY).unwrap_or_default();
-        let contents: Contents<'_> = serde_json::from_str(json).map_err(|error| malformed(error.to_string()))?;
-        let mut adam = Self::described_by(contents, &header).map_err(|error| malformed(error.to_string()))?;
+        let contents: Contents<'_> = serde_json::from_str(json).map_err(|error| malformed(path, error))?;
+        let mut adam = Self::without_moments(contents, &header).map_err(|error| malformed(path, error))?;
 
         for tensor in header.tensors() {
-            let index = tensor.name().strip_suffix(".moments").and_then(|name| adam.by_name.get(name));
-            let index =
-                index.ok_or_else(|| malformed(format!("tensor `{}` belongs to no parameter", tensor.name())))?;
-            let parameter = &mut adam.parameters[*index];
-            // The buffer grows with what really arrives, so a false header cannot claim memory.
-            reader
-                .by_ref()
-                .take(tensor.bytes() as u64)
-                .read_to_end(&mut parameter.state)
-                .map_err(FileError::reading(path))?;
-            parameter.state.shrink_to_fit();
-            let (expected, actual) = (tensor.bytes() as u64, parameter.state.len() as u64);
-            if actual < expected {
-                return Err(FileError::CutOff {
-                    path: path.into(),
-                    inside: format!("tensor `{}`", tensor.name()),
-                    expected,
-                    actual,
-                }
-                .into());
-            }
-            let state = (&parameter.state[..], parameter.pitch(&adam.groups[parameter.group]));
-            // What marks a split block was a negative scale in the first version.
-            let is_negative = is_first_version && update::has_split(parameter.formats, state, parameter.len);
-            if is_negative || !update::is_sound(parameter.formats, state, parameter.len) {
-                return Err(malformed(format!(
-                    "the moments of `{}` are not finite, or the second is negative",
-                    parameter.name
-                )));
+            let index = tensor.name().strip_suffix(TENSOR_SUFFIX).and_then(|name| adam.by_name.get(name));
+            let Some(&index) = index else {
+                return Err(malformed(path, format!("tensor `{}` belongs to no parameter", tensor.name())));
+            };
+            let parameter = &mut adam.parameters[index];
+            parameter.state = read_tensor(&mut reader, tensor, path)?;
+            if !is_usable(parameter, &adam.groups[parameter.group], is_first_version) {
+                let name = &parameter.name;
+                return Err(malformed(
+                    path,
+                    format!("the moments of `{name}` are not finite, or the second is negative"),
+                ));
             }
         }
         match header.metadata(CHECKSUM_KEY) {
             None if is_first_version => Ok(adam),
             Some(stored) if stored == checksum(json, &adam.parameters) => Ok(adam),
-            _ => Err(malformed("it is damaged, as its bytes do not match its checksum. Use another copy".into())),
+            _ => Err(malformed(path, "it is damaged, as its bytes do not match its checksum. Use another copy")),
         }
     }
 
-    /// The optimizer without its moments, once every size is known to agree with the header.
-    fn described_by(contents: Contents<'_>, header: &Header) -> Result<Self, Box<dyn std::error::Error>> {
+    /// Builds the optimizer with empty moments, and checks that every size agrees with the header.
+    fn without_moments(contents: Contents<'_>, header: &Header) -> Result<Self, Box<dyn std::error::Error>> {
         if contents.groups.is_empty() {
             return Err("it has no group".into());
         }
         let mut adam = Self::without_groups(Owner::UNKNOWN);
-        contents.groups.iter().try_for_each(|&settings| adam.add_group(settings).map(drop))?;
+        for &settings in contents.groups.iter() {
+            adam.add_group(settings)?;
+        }
         for parameter in contents.parameters.into_owned() {
-            let settings = adam
-                .groups
-                .get(parameter.group)
-                .ok_or_else(|| format!("it has no group number {}", parameter.group))?;
-            let bytes = settings.precision.footprint(parameter.len)?;
-            parameter.formats.iter().try_for_each(|format| format.validate())?;
-            if header.get(&tensor_name(&parameter)).map(TensorInfo::bytes) != Some(bytes)
-                || !parameter.has_room_for(parameter.formats, settings)
-            {
-                return Err(format!(
-                    "tensor `{}` is missing, or not of the size that its formats need",
-                    tensor_name(&parameter)
-                )
-                .into());
+            let Some(settings) = adam.groups.get(parameter.group) else {
+                return Err(format!("it has no group number {}", parameter.group).into());
+            };
+            let needed_bytes = settings.precision.footprint(parameter.len)?;
+            parameter.formats.validate()?;
+            let name = tensor_name(&parameter);
+            let stored_bytes = header.get(&name).map(TensorInfo::bytes);
+            if stored_bytes != Some(needed_bytes) || !parameter.has_room_for(parameter.formats, settings) {
+                return Err(format!("tensor `{name}` is missing, or not of the size that its formats need").into());
             }
             adam.insert(parameter)?;
         }
         Ok(adam)
     }
+}
+
+fn malformed(path: &Path, reason: impl ToString) -> Error {
+    FileError::Malformed { path: path.into(), format: "tightfit's optimizer", reason: reason.to_string() }.into()
+}
+
+/// Reads the bytes of the tensor that comes next.
+fn read_tensor(reader: &mut impl Read, tensor: &TensorInfo, path: &Path) -> Result<Vec<u8>, FileError> {
+    let expected = tensor.bytes() as u64;
+    // The buffer grows with what really arrives, so a false header cannot claim memory.
+    let mut bytes = Vec::new();
+    reader.take(expected).read_to_end(&mut bytes).map_err(FileError::reading(path))?;
+    bytes.shrink_to_fit();
+    let actual = bytes.len() as u64;
+    if actual < expected {
+        let inside = format!("tensor `{}`", tensor.name());
+        return Err(FileError::CutOff { path: path.into(), inside, expected, actual });
+    }
+    Ok(bytes)
+}
+
+/// Whether the moments that were read for `parameter` are ones that a step can use.
+fn is_usable(parameter: &Parameter, settings: &Settings, is_first_version: bool) -> bool {
+    let stride = parameter.stride(settings);
+    // What now marks a split block was a negative scale in the first version.
+    if is_first_version && span::has_split(parameter.formats, &parameter.state, stride, parameter.len) {
+        return false;
+    }
+    span::has_valid_moments(parameter.formats, &parameter.state, stride, parameter.len)
 }

@@ -6,7 +6,7 @@ use tightfit_quant_core::simd::LANES;
 use crate::Error;
 use crate::error::require;
 
-/// Values that are decoded, updated and encoded together. They stay in the first-level cache.
+/// The number of values in a span, which are decoded, updated and encoded together. They stay in the first-level cache.
 pub(crate) const SPAN: usize = 2048;
 
 /// The sixteen levels of a 4-bit moment.
@@ -14,13 +14,13 @@ pub(crate) const SPAN: usize = 2048;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Levels {
-    /// Quantiles of the normal distribution; for the second moment, of the log-normal.
+    /// The levels are quantiles of the normal distribution or, for the second moment, of the log-normal.
     Nf4,
-    /// Evenly spaced.
+    /// The levels are evenly spaced.
     Linear,
-    /// The dynamic-exponent code: denser near zero.
+    /// The levels are those of the dynamic-exponent code, which are denser near zero.
     Dynamic,
-    /// Evenly spaced in the logarithm.
+    /// The levels are evenly spaced in the logarithm.
     Log,
 }
 
@@ -29,9 +29,10 @@ pub enum Levels {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Rounding {
-    /// As the nearer. Changes smaller than half a gap are lost, which freezes a slow moment.
+    /// It becomes the nearer level. Changes smaller than half a gap are lost, which freezes a slow moment.
     Nearest,
-    /// As either, at random, so that it is right on average. The draw depends on seed, name, step and position alone.
+    /// It becomes either level at random, so that it is right on average. The draw depends only on the seed, the
+    /// parameter's name, the step and the position.
     Stochastic,
 }
 
@@ -45,7 +46,7 @@ pub(crate) enum Width {
 
 /// How one moment is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default = "MomentFormat::stored_default", deny_unknown_fields)]
 pub struct MomentFormat {
     pub(crate) width: Width,
     pub(crate) block: usize,
@@ -54,12 +55,36 @@ pub struct MomentFormat {
     pub(crate) scale_limits: (f32, f32),
 }
 
-/// Of the first and the second moment.
-pub(crate) type Formats = [MomentFormat; 2];
+/// The formats of one tensor's moments. A state file holds them as a list of two.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "[MomentFormat; 2]", into = "[MomentFormat; 2]")]
+pub(crate) struct Formats {
+    pub first: MomentFormat,
+    pub second: MomentFormat,
+}
 
-/// Bytes of both moments for at most a span of values.
-pub(crate) fn span_bytes([first, second]: Formats, len: usize) -> usize {
-    first.span_bytes(Moment::First, len) + second.span_bytes(Moment::Second, len)
+impl Formats {
+    /// The bytes that both moments of `len` values take. `len` is at most a span.
+    pub fn span_bytes(self, len: usize) -> usize {
+        self.first.span_bytes(Moment::First, len) + self.second.span_bytes(Moment::Second, len)
+    }
+
+    pub fn validate(self) -> Result<(), Error> {
+        self.first.validate()?;
+        self.second.validate()
+    }
+}
+
+impl From<[MomentFormat; 2]> for Formats {
+    fn from([first, second]: [MomentFormat; 2]) -> Self {
+        Self { first, second }
+    }
+}
+
+impl From<Formats> for [MomentFormat; 2] {
+    fn from(formats: Formats) -> Self {
+        [formats.first, formats.second]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,18 +94,23 @@ pub(crate) enum Moment {
 }
 
 impl MomentFormat {
-    /// Plain floats.
+    /// The moment is stored as plain floats.
     pub const BITS_32: Self = Self::new(Width::Bits32);
-    /// A byte a value: linear for the first moment, logarithmic for the second.
+    /// Each value takes a byte. The levels are linear for the first moment, and logarithmic for the second.
     pub const BITS_8: Self = Self::new(Width::Bits8);
 
-    /// Half a byte a value.
+    /// A format in which each value takes half a byte.
     pub const fn bits_4(levels: Levels) -> Self {
         Self::new(Width::Bits4(levels))
     }
 
     const fn new(width: Width) -> Self {
         Self { width, block: 128, rounding: Rounding::Stochastic, double_quant: false, scale_limits: (0.0, f32::MAX) }
+    }
+
+    /// The format that supplies the fields that a stored one lacks.
+    const fn stored_default() -> Self {
+        Self::BITS_32
     }
 
     /// Sets how many values share a scale: a power of two from 16 to 2048. The default is 128.
@@ -101,7 +131,9 @@ impl MomentFormat {
     /// Keeps each block's scale from `min` to `max`, unless the block is all zero; larger values are clipped. The scale
     /// is the block's largest value: of the second moment, or of the first over the root of the second.
     pub const fn with_scale_limits(self, min: f32, max: f32) -> Self {
-        Self { scale_limits: (min, if max == f32::INFINITY { f32::MAX } else { max }), ..self }
+        // A state file's JSON cannot hold infinity.
+        let max = if max == f32::INFINITY { f32::MAX } else { max };
+        Self { scale_limits: (min, max), ..self }
     }
 
     /// How many values share a scale.
@@ -114,7 +146,7 @@ impl MomentFormat {
         if let Width::Bits4(levels) = self.width { Some(levels) } else { None }
     }
 
-    /// Bits in a code.
+    /// The number of bits that each value takes, apart from the scales.
     pub const fn bits(self) -> usize {
         match self.width {
             Width::Bits32 => 32,
@@ -140,37 +172,46 @@ impl MomentFormat {
         }
     }
 
-    /// Bytes of scales, and then of codes, for at most a span of values.
-    pub(crate) fn span_parts(self, moment: Moment, len: usize) -> (usize, usize) {
+    /// The bytes that the scales of `len` values take. `len` is at most a span.
+    pub(crate) fn scale_bytes(self, moment: Moment, len: usize) -> usize {
         let scales = len.div_ceil(self.block) * self.scales_per_block(moment);
-        (
-            if self.double_quant && scales > 0 { 4 + scales } else { 4 * scales },
-            len.next_multiple_of(LANES) * self.bits() / 8,
-        )
+        // Double quantization stores one float, and a byte for each scale.
+        if self.double_quant && scales > 0 { size_of::<f32>() + scales } else { size_of::<f32>() * scales }
+    }
+
+    /// The bytes that the codes of `len` values take. They fill whole vectors.
+    pub(crate) fn code_bytes(self, len: usize) -> usize {
+        len.next_multiple_of(LANES) * self.bits() / 8
     }
 
     pub(crate) fn span_bytes(self, moment: Moment, len: usize) -> usize {
-        let (scales, codes) = self.span_parts(moment, len);
-        scales + codes
+        self.scale_bytes(moment, len) + self.code_bytes(len)
     }
 }
 
 /// How both moments are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub struct Precision {
     pub(crate) first: MomentFormat,
     pub(crate) second: MomentFormat,
+    /// The length below which a tensor keeps 32-bit moments.
     pub(crate) packed_from: usize,
     pub(crate) adaptive: bool,
 }
 
+impl Default for Precision {
+    fn default() -> Self {
+        Self::BITS_4
+    }
+}
+
 impl Precision {
-    /// Ordinary Adam.
+    /// The 32-bit moments of ordinary Adam, which take 8 bytes a weight.
     pub const BITS_32: Self = Self::new(MomentFormat::BITS_32, MomentFormat::BITS_32);
-    /// About 2.1 bytes a weight.
+    /// 8-bit moments, which take about 2.1 bytes a weight.
     pub const BITS_8: Self = Self::new(MomentFormat::BITS_8, MomentFormat::BITS_8);
-    /// About 1.1 bytes a weight.
+    /// 4-bit moments, which take about 1.1 bytes a weight. This is the default.
     pub const BITS_4: Self = Self::new(MomentFormat::bits_4(Levels::Nf4), MomentFormat::bits_4(Levels::Log));
 
     /// In the bytes of [`BITS_4`](Self::BITS_4), each tensor gets the levels and block sizes that suit the kurtosis of
@@ -189,21 +230,34 @@ impl Precision {
 
     /// The formats of the first and second moment of a tensor of `len` values.
     pub fn formats(self, len: usize) -> [MomentFormat; 2] {
-        if len < self.packed_from { [MomentFormat::BITS_32; 2] } else { [self.first, self.second] }
+        self.formats_for(len).into()
     }
 
-    /// Bytes of state for a tensor of `len` values.
+    pub(crate) fn formats_for(self, len: usize) -> Formats {
+        if len < self.packed_from {
+            return Formats { first: MomentFormat::BITS_32, second: MomentFormat::BITS_32 };
+        }
+        Formats { first: self.first, second: self.second }
+    }
+
+    /// The bytes that the moments of a tensor of `len` values take.
+    ///
+    /// # Errors
+    /// If a format's block size or scale limits are out of range, or `len` is too large to address.
     pub fn footprint(self, len: usize) -> Result<usize, Error> {
         self.validate()?;
         require(len < usize::MAX / 64, "the tensor's length", len, "small enough to address")?;
-        Ok(len / SPAN * span_bytes(self.formats(len), SPAN) + span_bytes(self.formats(len), len % SPAN))
+        let formats = self.formats_for(len);
+        let whole_spans = len / SPAN;
+        Ok(whole_spans * formats.span_bytes(SPAN) + formats.span_bytes(len % SPAN))
     }
 
+    /// Whether a tensor of `len` values gets its formats from its gradients.
     pub(crate) fn adapts(self, len: usize) -> bool {
         self.adaptive && len >= self.packed_from
     }
 
     pub(crate) fn validate(self) -> Result<(), Error> {
-        self.first.validate().and(self.second.validate())
+        Formats { first: self.first, second: self.second }.validate()
     }
 }

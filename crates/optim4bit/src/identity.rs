@@ -20,8 +20,9 @@ impl Owner {
         Self(Some(NEXT.fetch_add(1, Ordering::Relaxed)))
     }
 
+    /// Whether the two could be the same optimizer. An unknown owner could be any.
     pub fn may_be(self, other: Self) -> bool {
-        self.0.zip(other.0).is_none_or(|(one, other)| one == other)
+        self.0.is_none() || other.0.is_none() || self.0 == other.0
     }
 }
 

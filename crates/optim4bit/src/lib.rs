@@ -9,6 +9,7 @@ mod identity;
 mod moment;
 mod parameter;
 mod settings;
+mod span;
 mod statistics;
 mod update;
 mod values;
@@ -24,4 +25,4 @@ pub use values::Element;
 
 // For the bridges, which check all gradients before they step any.
 #[doc(hidden)]
-pub use parameter::LARGEST_NORM;
+pub use {adam::step_with_norm, parameter::LARGEST_NORM};

@@ -1,11 +1,19 @@
+//! The settings of a group of parameters.
+
 use serde::{Deserialize, Serialize};
 
 use crate::error::require;
 use crate::{Error, Precision};
 
+/// The weight of the newest gradient in the statistics that adaptive precision keeps.
+const ADAPTIVE_STATISTICS_RATE: f64 = 0.1;
+
 /// Hyperparameters. The defaults are PyTorch's for AdamW, but with no weight decay and with 4-bit moments.
+///
+/// When stored settings are read, a missing field takes its default, so that a new option never breaks an old file. An
+/// unknown field is refused, as it might change the steps.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub(crate) learning_rate: f64,
     pub(crate) betas: (f64, f64),
@@ -26,7 +34,7 @@ impl Default for Settings {
             weight_decay: 0.0,
             l2_decay: 0.0,
             statistics_rate: None,
-            precision: Precision::BITS_4,
+            precision: Precision::default(),
             seed: 0,
         }
     }
@@ -69,8 +77,12 @@ impl Settings {
         Self { statistics_rate: Some(rate), ..self }
     }
 
+    /// The rate at which statistics are kept, if they are kept at all.
     pub(crate) fn statistics_rate(&self) -> Option<f64> {
-        self.statistics_rate.or(self.precision.adaptive.then_some(0.1))
+        match self.statistics_rate {
+            None if self.precision.adaptive => Some(ADAPTIVE_STATISTICS_RATE),
+            rate => rate,
+        }
     }
 
     /// Sets how the moments are stored.
@@ -84,24 +96,25 @@ impl Settings {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        for (name, value) in [
-            ("the learning rate", self.learning_rate),
-            ("the weight decay", self.weight_decay),
-            ("the L2 decay", self.l2_decay),
-        ] {
-            require(value >= 0.0 && (value as f32).is_finite(), name, value, "finite and not negative")?;
+        require_not_negative("the learning rate", self.learning_rate)?;
+        require_not_negative("the weight decay", self.weight_decay)?;
+        require_not_negative("the L2 decay", self.l2_decay)?;
+        let (beta1, beta2) = self.betas;
+        require_below_one("beta1", beta1)?;
+        require_below_one("beta2", beta2)?;
+        let epsilon = self.epsilon;
+        require(epsilon > 0.0 && (epsilon as f32).is_normal(), "epsilon", epsilon, "finite and above 0")?;
+        if let Some(rate) = self.statistics_rate {
+            require(rate > 0.0 && rate <= 1.0, "the statistics' rate", rate, "above 0 and at most 1")?;
         }
-        for (name, value) in [("beta1", self.betas.0), ("beta2", self.betas.1)] {
-            require((0.0..1.0).contains(&value), name, value, "at least 0 and below 1")?;
-        }
-        require(
-            self.epsilon > 0.0 && (self.epsilon as f32).is_normal(),
-            "epsilon",
-            self.epsilon,
-            "finite and above 0",
-        )?;
-        let rate = self.statistics_rate.unwrap_or(1.0);
-        require(rate > 0.0 && rate <= 1.0, "the statistics' rate", rate, "above 0 and at most 1")?;
         self.precision.validate()
     }
+}
+
+fn require_not_negative(name: &'static str, value: f64) -> Result<(), Error> {
+    require(value >= 0.0 && (value as f32).is_finite(), name, value, "finite and not negative")
+}
+
+fn require_below_one(name: &'static str, value: f64) -> Result<(), Error> {
+    require((0.0..1.0).contains(&value), name, value, "at least 0 and below 1")
 }

@@ -9,7 +9,7 @@ use tightfit_quant_core::{dispatch, parallel};
 use crate::Element;
 use crate::values::Values;
 
-/// Values that are summed in f32 before the sum moves to f64.
+/// The number of values that are summed in f32 before the sum moves to f64.
 const RUN: usize = 64 * LANES;
 
 /// The distribution of a gradient's values.
@@ -20,9 +20,10 @@ pub struct Statistics {
     pub mean: f64,
     /// The mean squared distance from the mean.
     pub variance: f64,
-    /// The third standardised moment; 0 without variance.
+    /// The third standardised moment. It is 0 if there is no variance.
     pub skewness: f64,
-    /// The fourth standardised moment: 3 for a normal distribution, more for heavier tails; 0 without variance.
+    /// The fourth standardised moment: 3 for a normal distribution, more for heavier tails. It is 0 if there is no
+    /// variance.
     pub kurtosis: f64,
     /// The L2 norm.
     pub norm: f64,
@@ -35,29 +36,44 @@ impl Statistics {
         Self::with_norm(gradient, sum_of_squares(gradient).sqrt())
     }
 
+    /// The statistics of a gradient whose norm is already known.
     pub(crate) fn with_norm(gradient: Values<&[u8]>, norm: f64) -> Self {
         if norm == 0.0 {
             return Self::default();
         }
-        // In units of the root mean square, no power can overflow.
+        // The values are measured in units of their root mean square, so that no power can overflow.
         let count = gradient.len() as f64;
         let per_unit = ((count.sqrt() / norm) as f32).min(f32::MAX);
+        let unit = f64::from(per_unit).recip();
         let mean_powers = |centre: f32| {
-            sum_pieces(gradient, |piece| dispatch!(sum_powers(piece, per_unit, centre))).map(|sum| sum / count)
+            let sums = sum_pieces(gradient, |piece| dispatch!(sum_powers(piece, per_unit, centre)));
+            sums.map(|sum| sum / count)
         };
-        let (centre, unit) = (mean_powers(0.0)[0] as f32, f64::from(per_unit).recip());
-        let [rest, second, third, fourth] = mean_powers(centre);
-        let variance = (second - rest * rest).max(0.0);
+
+        // One pass finds the mean, and another the powers of the distances from it.
+        let centre = mean_powers(0.0)[0] as f32;
+        let [remaining_mean, second, third, fourth] = mean_powers(centre);
+        let variance = (second - remaining_mean * remaining_mean).max(0.0);
         let standardised = |moment: f64, power| if variance > 0.0 { moment / variance.sqrt().powi(power) } else { 0.0 };
-        let (skewness, kurtosis) = (standardised(third, 3), standardised(fourth, 4));
-        Self { mean: (f64::from(centre) + rest) * unit, variance: variance * unit * unit, skewness, kurtosis, norm }
+        Self {
+            mean: (f64::from(centre) + remaining_mean) * unit,
+            variance: variance * unit * unit,
+            skewness: standardised(third, 3),
+            kurtosis: standardised(fourth, 4),
+            norm,
+        }
     }
 
     /// Moves each figure `rate` of the way to that of `newest`.
     pub(crate) fn blend(self, newest: Self, rate: f64) -> Self {
-        let mix = |figure: fn(&Self) -> f64| figure(&self) + rate * (figure(&newest) - figure(&self));
-        let (mean, variance, norm) = (mix(|s| s.mean), mix(|s| s.variance), mix(|s| s.norm));
-        Self { mean, variance, skewness: mix(|s| s.skewness), kurtosis: mix(|s| s.kurtosis), norm }
+        let mix = |old: f64, new: f64| old + rate * (new - old);
+        Self {
+            mean: mix(self.mean, newest.mean),
+            variance: mix(self.variance, newest.variance),
+            skewness: mix(self.skewness, newest.skewness),
+            kurtosis: mix(self.kurtosis, newest.kurtosis),
+            norm: mix(self.norm, newest.norm),
+        }
     }
 }
 
@@ -66,7 +82,7 @@ pub fn squared_norm(values: &[impl Element]) -> f64 {
     sum_of_squares(Values::new(values))
 }
 
-/// What to multiply gradients of overall `norm` by, so that it is at most `max_norm`. As in PyTorch.
+/// The factor that brings gradients of overall `norm` down to at most `max_norm`. It is the one that PyTorch uses.
 ///
 /// A limit that is not above 0 would reverse or erase the gradients. For that, and for a `norm` that is negative or NaN,
 /// the factor is NaN, which [`Adam::step_tensor`](crate::Adam::step_tensor) refuses.
@@ -79,20 +95,21 @@ pub fn clip_factor(norm: f64, max_norm: f64) -> f32 {
 }
 
 pub(crate) fn sum_of_squares(values: Values<&[u8]>) -> f64 {
-    sum_pieces(values, |piece| [dispatch!(sum_squares(piece))])[0]
+    let [sum] = sum_pieces(values, |piece| [dispatch!(sum_squares(piece))]);
+    sum
 }
 
-/// The pieces depend on the length alone, and are added in order.
+/// Computes `N` sums over `values` in parallel. The pieces depend on the length alone and are added in order, so the
+/// result does not depend on the threads.
 fn sum_pieces<const N: usize>(values: Values<&[u8]>, sum: impl Fn(Values<&[u8]>) -> [f64; N] + Sync) -> [f64; N] {
     const PIECES: usize = 64;
+    const SHORTEST_PIECE: usize = 1 << 16;
+    let piece_len = values.len().div_ceil(PIECES).next_multiple_of(RUN).max(SHORTEST_PIECE);
     let sums = Mutex::new([[0.0; N]; PIECES]);
-    parallel::for_each(
-        values.chunks(values.len().div_ceil(PIECES).next_multiple_of(RUN).max(1 << 16)).enumerate(),
-        |(piece, values)| {
-            let sum = sum(values);
-            sums.lock().unwrap_or_else(PoisonError::into_inner)[piece] = sum;
-        },
-    );
+    parallel::for_each(values.chunks(piece_len).enumerate(), |(piece, values)| {
+        let sum = sum(values);
+        sums.lock().unwrap_or_else(PoisonError::into_inner)[piece] = sum;
+    });
     let sums = sums.into_inner().unwrap_or_else(PoisonError::into_inner);
     std::array::from_fn(|which| sums.iter().map(|sum| sum[which]).sum())
 }
@@ -106,23 +123,29 @@ fn sum_squares<S: Simd>(s: S, values: Values<&[u8]>) -> f64 {
             let line = run.line(s, line);
             squares = line * line + squares;
         }
-        total += match squares.sum() {
-            sum if sum.is_finite() => sum.into(),
-            _ => run.iter().map(|value| f64::from(value).powi(2)).sum::<f64>(),
-        };
+        let sum = squares.sum();
+        if sum.is_finite() {
+            total += f64::from(sum);
+        } else {
+            // A square that overflows f32 still fits in f64.
+            total += run.iter().map(|value| f64::from(value).powi(2)).sum::<f64>();
+        }
     }
     total
 }
 
-/// The first four powers of `value · scale − centre`, summed.
+/// Sums each of the first four powers of `value · scale − centre`.
 #[inline(always)]
 fn sum_powers<S: Simd>(s: S, values: Values<&[u8]>, scale: f32, centre: f32) -> [f64; 4] {
-    let (mut totals, zero, lanes) = ([0.0; 4], s.splat(0.0), Ints::lane_numbers(s).to_floats());
+    let zero = s.splat(0.0);
+    let lanes = Ints::lane_numbers(s).to_floats();
+    let mut totals = [0.0; 4];
     for run in values.chunks(RUN) {
         let mut sums = [zero; 4];
         for line in 0..run.len().div_ceil(LANES) {
-            let x =
-                s.splat((run.len() - line * LANES) as f32).if_greater(lanes, run.line(s, line) * scale - centre, zero);
+            // Lanes past the end count as zero.
+            let remaining = s.splat((run.len() - line * LANES) as f32);
+            let x = remaining.if_greater(lanes, run.line(s, line) * scale - centre, zero);
             sums = [sums[0] + x, sums[1] + x * x, sums[2] + x * x * x, sums[3] + (x * x) * (x * x)];
         }
         for (total, sum) in totals.iter_mut().zip(sums) {

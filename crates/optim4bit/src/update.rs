@@ -4,188 +4,133 @@ use tightfit_quant_core::simd::{Floats, LANES, Line, Simd};
 use tightfit_quant_core::{Random, dispatch, parallel};
 
 use crate::Settings;
-use crate::format::{Formats, Moment, SPAN};
-use crate::moment::{Codec, Dither, decode, encode};
+use crate::format::{Formats, SPAN};
+use crate::moment::{Dither, Encoding};
+use crate::span::{MomentLines, Moments};
 use crate::values::Values;
 
 const SPANS_PER_TASK: usize = 32;
+const VALUES_PER_TASK: usize = SPANS_PER_TASK * SPAN;
 
 /// The constants of one step.
 #[derive(Clone, Copy)]
 pub(crate) struct Step {
     gradient_scale: f32,
     l2_decay: f32,
-    weight_decay: f32,
-    first_rate: f32,
-    second_decay: f32,
-    second_rate: f32,
+    /// AdamW multiplies the weights by this, which is `1 − learning_rate·weight_decay`.
+    decay_factor: f32,
+    one_minus_beta1: f32,
+    beta2: f32,
+    one_minus_beta2: f32,
+    /// The bias correction of the second moment's root, `1 / √(1 − β₂ᵗ)`.
     root_correction: f32,
     epsilon: f32,
-    size: f32,
-    /// For rounding each moment, and bf16 weights.
-    dithers: [Dither; 2],
-    random: Random,
+    /// The learning rate with the bias correction of the first moment, `learning_rate / (1 − β₁ᵗ)`.
+    step_size: f32,
+    first_dither: Dither,
+    second_dither: Dither,
+    /// The stream for rounding weights to bf16.
+    weight_rounding: Random,
 }
 
-/// A span of both moments, decoded.
-#[repr(align(64))]
-struct Moments([[Line; SPAN / LANES]; 2]);
-
-impl Moments {
-    fn new() -> Self {
-        Self([[[0.0; LANES]; SPAN / LANES]; 2])
-    }
-
-    fn lines(&mut self, len: usize) -> [&mut [Line]; 2] {
-        self.0.each_mut().map(|lines| &mut lines[..len.div_ceil(LANES)])
-    }
-
-    /// A span's state is its first moment, and then its second.
-    fn decode(&mut self, formats: Formats, state: &[u8], len: usize) {
-        let ([first, second], [first_codec, second_codec]) = (self.lines(len), codecs(formats));
-        let (first_bytes, second_bytes) = state.split_at(first_codec.bytes(len));
-        decode_span(second_codec, second_bytes, &[], second);
-        decode_span(first_codec, first_bytes, second, first);
-    }
-
-    fn encode(&mut self, formats: Formats, dithers: [(Dither, usize); 2], state: &mut [u8], len: usize) {
-        let ([first, second], [first_codec, second_codec]) = (self.lines(len), codecs(formats));
-        let (first_bytes, second_bytes) = state.split_at_mut(first_codec.bytes(len));
-        encode_span(second_codec, second, &[], dithers[1], second_bytes);
-        if first_codec.is_relative() {
-            decode_span(second_codec, second_bytes, &[], second);
-        }
-        encode_span(first_codec, first, second, dithers[0], first_bytes);
-    }
-}
-
-fn codecs([first, second]: Formats) -> [Codec; 2] {
-    [Codec { format: first, moment: Moment::First }, Codec { format: second, moment: Moment::Second }]
-}
-
-fn decode_span(codec: Codec, bytes: &[u8], second: &[Line], out: &mut [Line]) {
-    dispatch!(decode(codec, bytes, second, out));
-}
-
-fn encode_span(codec: Codec, values: &mut [Line], second: &[Line], dither: (Dither, usize), bytes: &mut [u8]) {
-    dispatch!(encode(codec, values, second, dither, bytes));
-}
-
-/// Whether the short last span of `len` values has room to be widened, if its format could call for that.
-pub(crate) fn can_widen(formats: Formats, len: usize) -> bool {
-    let [_, second] = codecs(formats);
-    let last = len % SPAN;
-    !second.format.double_quant || last == 0 || second.widened(last).is_some()
-}
-
-/// Whether a state from a file decodes to moments that a step can use.
-pub(crate) fn is_sound(formats: Formats, (state, pitch): (&[u8], usize), len: usize) -> bool {
-    let mut moments = Moments::new();
-    state.chunks(pitch).zip((0..len).step_by(SPAN)).all(|(state, start)| {
-        moments.decode(formats, state, SPAN.min(len - start));
-        let [first, second] = moments.lines(SPAN.min(len - start)).map(|lines| lines.as_flattened());
-        first.iter().all(|value| value.is_finite()) && second.iter().all(|value| (0.0..=f32::MAX).contains(value))
-    })
-}
-
-/// Whether a state has a split block or a widened span.
-pub(crate) fn has_split(formats: Formats, (state, pitch): (&[u8], usize), len: usize) -> bool {
-    let [first, second] = codecs(formats);
-    state.chunks(pitch).zip((0..len).step_by(SPAN)).any(|(state, start)| {
-        let len = SPAN.min(len - start);
-        second.has_split(&state[first.bytes(len)..], len)
-    })
+/// A tensor's encoded moments, which a step reads in one pair of formats and may write in another.
+pub(crate) struct State<'a> {
+    pub bytes: &'a mut [u8],
+    /// The number of bytes from one span to the next.
+    pub stride: usize,
+    pub old_formats: Formats,
+    pub new_formats: Formats,
 }
 
 impl Step {
-    /// `number` counts from 1.
+    /// The constants of a tensor's step `number`, which counts from 1.
     pub fn new(settings: &Settings, number: u64, gradient_scale: f32, random: Random) -> Self {
-        let (first, second) = settings.betas;
+        let (beta1, beta2) = settings.betas;
         Self {
             gradient_scale,
             l2_decay: settings.l2_decay as f32,
-            weight_decay: (1.0 - settings.learning_rate * settings.weight_decay) as f32,
-            first_rate: (1.0 - first) as f32,
-            second_decay: second as f32,
-            second_rate: (1.0 - second) as f32,
-            root_correction: (1.0 - second.powf(number as f64)).sqrt().recip() as f32,
+            decay_factor: (1.0 - settings.learning_rate * settings.weight_decay) as f32,
+            one_minus_beta1: (1.0 - beta1) as f32,
+            beta2: beta2 as f32,
+            one_minus_beta2: (1.0 - beta2) as f32,
+            root_correction: (1.0 - beta2.powf(number as f64)).sqrt().recip() as f32,
             epsilon: settings.epsilon as f32,
-            size: (settings.learning_rate / (1.0 - first.powf(number as f64))) as f32,
-            dithers: [0, 1].map(|moment| Dither::new(random.fork(moment), number)),
-            random: random.fork(2).fork(number),
+            step_size: (settings.learning_rate / (1.0 - beta1.powf(number as f64))) as f32,
+            first_dither: Dither::new(random.fork(0), number),
+            second_dither: Dither::new(random.fork(1), number),
+            weight_rounding: random.fork(2).fork(number),
         }
     }
 
-    /// Updates the moments, and returns the weights moved by them as they are before rounding.
+    /// Updates a tensor's moments and weights.
+    pub fn apply(&self, state: State<'_>, weights: &mut Values<&mut [u8]>, gradient: Values<&[u8]>) {
+        let State { bytes, stride, old_formats, new_formats } = state;
+        let tensors = weights.chunks_mut(VALUES_PER_TASK).zip(gradient.chunks(VALUES_PER_TASK));
+        let tasks = tensors.zip(bytes.chunks_mut(SPANS_PER_TASK * stride));
+        parallel::for_each(tasks.enumerate(), |(task, ((mut weights, gradient), bytes))| {
+            let mut moments = Moments::new();
+            let mut position = task * VALUES_PER_TASK;
+            let tensors = weights.chunks_mut(SPAN).zip(gradient.chunks(SPAN));
+            for ((weights, gradient), bytes) in tensors.zip(bytes.chunks_mut(stride)) {
+                let len = gradient.len();
+                // Encoding one moment prefetches the next span's weights, and encoding the other its gradient.
+                let first = Encoding { dither: self.first_dither.at(position), prefetch: weights.end_address() };
+                let second = Encoding { dither: self.second_dither.at(position), prefetch: gradient.end_address() };
+
+                moments.decode(old_formats, bytes, len);
+                dispatch!(update_span(*self, moments.lines(len), weights, gradient, position));
+                moments.encode(new_formats, first, second, bytes, len);
+                position += SPAN;
+            }
+        });
+    }
+
+    /// Adam's formula for the weights `w` with the gradient `g`. It updates the moments, and returns the new weights.
+    /// They move by the moments as those are before rounding.
     #[inline(always)]
-    fn advance_line<S: Simd>(
-        &self,
-        s: S,
-        w: Floats<S>,
-        g: Floats<S>,
-        (first, second): (&mut Line, &mut Line),
-    ) -> Floats<S> {
+    fn update_line<S: Simd>(&self, s: S, w: Floats<S>, g: Floats<S>, first: &mut Line, second: &mut Line) -> Floats<S> {
         let g = if self.l2_decay == 0.0 {
             g * self.gradient_scale
         } else {
             w.mul_add(s.splat(self.l2_decay), g * self.gradient_scale)
         };
-        let m = (g - s.load(first)).mul_add(s.splat(self.first_rate), s.load(first));
-        let v = (g * self.second_rate).mul_add(g, s.load(second) * self.second_decay);
-        (*first, *second) = (m.to_array(), v.to_array());
-        w * self.weight_decay - m * self.size / v.sqrt().mul_add(s.splat(self.root_correction), s.splat(self.epsilon))
-    }
-
-    /// The state is in the `old` formats, and is left in the `new`.
-    pub fn apply(
-        &self,
-        [old, new]: [Formats; 2],
-        (state, pitch): (&mut [u8], usize),
-        weights: &mut Values<&mut [u8]>,
-        gradient: Values<&[u8]>,
-    ) {
-        const TASK: usize = SPANS_PER_TASK * SPAN;
-        let tasks = weights.chunks_mut(TASK).zip(gradient.chunks(TASK)).zip(state.chunks_mut(SPANS_PER_TASK * pitch));
-        parallel::for_each(tasks.enumerate(), |(task, ((mut weights, gradient), state))| {
-            let mut moments = Moments::new();
-            let spans = weights.chunks_mut(SPAN).zip(gradient.chunks(SPAN)).zip(state.chunks_mut(pitch));
-            for (position, ((weights, gradient), state)) in (task * TASK..).step_by(SPAN).zip(spans) {
-                let len = gradient.len();
-                let upcoming = [weights.bytes.as_ptr_range().end.addr(), gradient.bytes.as_ptr_range().end.addr()];
-                moments.decode(old, state, len);
-                dispatch!(advance(*self, moments.lines(len), weights, gradient, position));
-                moments.encode(
-                    new,
-                    [0, 1].map(|moment| (self.dithers[moment].at(position), upcoming[moment])),
-                    state,
-                    len,
-                );
-            }
-        });
+        // m = β₁·m + (1 − β₁)·g
+        let m = (g - s.load(first)).mul_add(s.splat(self.one_minus_beta1), s.load(first));
+        // v = β₂·v + (1 − β₂)·g²
+        let v = (g * self.one_minus_beta2).mul_add(g, s.load(second) * self.beta2);
+        *first = m.to_array();
+        *second = v.to_array();
+        let denominator = v.sqrt().mul_add(s.splat(self.root_correction), s.splat(self.epsilon));
+        w * self.decay_factor - m * self.step_size / denominator
     }
 }
 
+/// Updates the decoded moments and the weights of the span that starts at `position` of its tensor.
 #[inline(always)]
-fn advance<S: Simd>(
+fn update_span<S: Simd>(
     s: S,
     step: Step,
-    [first, second]: [&mut [Line]; 2],
+    moments: MomentLines<'_>,
     mut weights: Values<&mut [u8]>,
     gradient: Values<&[u8]>,
     position: usize,
 ) {
+    let MomentLines { first, second } = moments;
+    let mut moment_lines = first.iter_mut().zip(second.iter_mut());
+
     // Whole lines of f32 get a loop with no branches.
-    let plain = if weights.is_bf16 || gradient.is_bf16 { 0 } else { gradient.len() / LANES };
-    let mut moments = first.iter_mut().zip(second.iter_mut());
-    let lines = weights.bytes.as_chunks_mut().0[..plain].iter_mut().zip(gradient.bytes.as_chunks().0);
-    for ((weights, gradient), moments) in lines.zip(&mut moments) {
-        let moved = step.advance_line(s, Floats::from_f32(s, weights), Floats::from_f32(s, gradient), moments);
-        *weights = bytemuck::must_cast(moved.to_array());
+    let f32_lines = if weights.is_bf16 || gradient.is_bf16 { 0 } else { gradient.len() / LANES };
+    let lines = weights.bytes.as_chunks_mut().0[..f32_lines].iter_mut().zip(gradient.bytes.as_chunks().0);
+    for ((weights, gradient), (first, second)) in lines.zip(&mut moment_lines) {
+        let updated = step.update_line(s, Floats::from_f32(s, weights), Floats::from_f32(s, gradient), first, second);
+        *weights = bytemuck::must_cast(updated.to_array());
     }
-    for (line, moments) in (plain..).zip(moments) {
-        let moved = step.advance_line(s, weights.line(s, line), gradient.line(s, line), moments);
-        weights.set_line(s, line, moved, (step.random, position));
+    // What is left is in bf16, or is a last line that is not full.
+    for (line, (first, second)) in (f32_lines..).zip(moment_lines) {
+        let updated = step.update_line(s, weights.line(s, line), gradient.line(s, line), first, second);
+        weights.set_line(s, line, updated, step.weight_rounding, position);
     }
+
     // Lanes past the end must not stretch their block's range.
     let (used, unused) = second.as_flattened_mut().split_at_mut(gradient.len());
     unused.fill(used.last().copied().unwrap_or(0.0));

@@ -4,7 +4,8 @@ use tightfit_quant_core::half::bf16;
 use tightfit_quant_core::simd::{Floats, LANES, Simd, padded, put};
 use tightfit_quant_core::{Float, Format, Random};
 
-/// `f32` or `bf16`. Weights in `bf16` are rounded stochastically, so that small steps add up.
+/// The type of a weight or a gradient: `f32` or `bf16`. Weights in `bf16` are rounded stochastically, so that
+/// small steps add up.
 pub trait Element: Float {}
 impl Element for f32 {}
 impl Element for bf16 {}
@@ -17,6 +18,7 @@ pub(crate) struct Values<B> {
 }
 
 impl<B: AsRef<[u8]>> Values<B> {
+    /// The number of bytes in one value.
     #[inline(always)]
     pub fn width(&self) -> usize {
         if self.is_bf16 { 2 } else { 4 }
@@ -27,12 +29,18 @@ impl<B: AsRef<[u8]>> Values<B> {
         self.bytes.as_ref().len() / self.width()
     }
 
-    /// Sixteen values, with zero past the end.
+    /// The address just after the last value.
+    pub fn end_address(&self) -> usize {
+        self.bytes.as_ref().as_ptr_range().end.addr()
+    }
+
+    /// Reads the sixteen values of line number `line`, with zeros past the end.
     #[inline(always)]
     pub fn line<S: Simd>(&self, s: S, line: usize) -> Floats<S> {
-        match self.is_bf16 {
-            true => Floats::from_bf16(s, &padded(&self.bytes.as_ref()[2 * LANES * line..], 0)),
-            false => Floats::from_f32(s, &padded(&self.bytes.as_ref()[4 * LANES * line..], 0)),
+        if self.is_bf16 {
+            Floats::from_bf16(s, &padded(&self.bytes.as_ref()[2 * LANES * line..], 0))
+        } else {
+            Floats::from_f32(s, &padded(&self.bytes.as_ref()[4 * LANES * line..], 0))
         }
     }
 }
@@ -61,13 +69,15 @@ impl<'a> Values<&'a mut [u8]> {
     }
 
     pub fn chunks_mut(&mut self, len: usize) -> impl Iterator<Item = Values<&mut [u8]>> + Send {
-        let (bytes, is_bf16) = (len * self.width(), self.is_bf16);
-        self.bytes.chunks_mut(bytes).map(move |bytes| Values { bytes, is_bf16 })
+        let chunk_bytes = len * self.width();
+        let is_bf16 = self.is_bf16;
+        self.bytes.chunks_mut(chunk_bytes).map(move |bytes| Values { bytes, is_bf16 })
     }
 
-    /// These values start at `position` of their tensor.
+    /// Writes line number `line`, as far as it lies within these values. Rounding to bf16 draws from `random` by the
+    /// position in the tensor, where these values start at `position`.
     #[inline(always)]
-    pub fn set_line<S: Simd>(&mut self, s: S, line: usize, values: Floats<S>, (random, position): (Random, usize)) {
+    pub fn set_line<S: Simd>(&mut self, s: S, line: usize, values: Floats<S>, random: Random, position: usize) {
         if self.is_bf16 {
             let carry = random.lanes(s, position + line * LANES) >> 16;
             put(values.to_bf16_adding(carry), &mut self.bytes[2 * LANES * line..]);

@@ -112,7 +112,7 @@ impl Slices<'_> {
             Self::Single(weights, gradient) => Update::new(name.as_str(), weights, gradient),
             Self::Half(weights, gradient) => Update::new(name.as_str(), weights, gradient),
         };
-        adam.step_measured(update, norm, 1.0)
+        tightfit_optim4bit::step_with_norm(adam, update, norm, 1.0)
     }
 }
 

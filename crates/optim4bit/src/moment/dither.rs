@@ -19,6 +19,7 @@ impl Dither {
         Self((random.bits(0) as u32).wrapping_add((step as u32).wrapping_mul(PER_STEP)))
     }
 
+    /// The same sequence, `position` places further on.
     pub fn at(self, position: usize) -> Self {
         Self(self.0.wrapping_add((position as u32).wrapping_mul(PER_POSITION)))
     }
@@ -33,6 +34,7 @@ impl Dither {
         (self.0 >> 16) as u16
     }
 
+    /// The thresholds from here on. Rounding to nearest has a threshold of one half everywhere.
     #[inline(always)]
     pub(super) fn thresholds<S: Simd>(self, s: S, rounding: Rounding) -> Thresholds<S> {
         match rounding {
@@ -45,13 +47,15 @@ impl Dither {
     }
 }
 
+/// The thresholds of consecutive positions, a line at a time.
 pub(super) struct Thresholds<S: Simd> {
+    /// Each lane's place in the unit interval, as a fraction of 2³².
     turns: Ints<S>,
     per_line: u32,
 }
 
 impl<S: Simd> Thresholds<S> {
-    /// Those of the next sixteen positions, strictly between 0 and 1.
+    /// The thresholds of the next sixteen positions, strictly between 0 and 1.
     #[inline(always)]
     pub fn next(&mut self) -> Floats<S> {
         let thresholds = (self.turns >> 16).fraction();
@@ -59,7 +63,7 @@ impl<S: Simd> Thresholds<S> {
         thresholds
     }
 
-    /// Passes over those of this many lines.
+    /// Passes over the thresholds of this many lines.
     #[inline(always)]
     pub fn skip(&mut self, lines: usize) {
         self.turns = self.turns + self.per_line.wrapping_mul(lines as u32);

@@ -1,4 +1,6 @@
-//! The levels of one block. A first moment has an exact zero; a second has one only where it was zero.
+//! Grids: the levels that the codes of one block stand for.
+//!
+//! A first moment's grid has an exact zero. A second moment decodes to zero only where it was zero.
 
 use tightfit_quant_core::simd::{Floats, Ints, Line, Simd};
 use tightfit_quant_core::{Code, Scheme};
@@ -42,52 +44,67 @@ macro_rules! with_grid {
 }
 pub(super) use with_grid;
 
+/// The levels of one block, and the way between values and their codes.
 pub(super) trait Grid<S: Simd>: Copy {
-    /// What is the same for every block.
+    /// The part of the grid that is the same for every block.
     type Shape: Copy;
 
     fn shape(s: S, codec: Codec) -> Self::Shape;
 
+    /// The grid of a block with these scales. A format with one scale gives it as both.
     fn new(s: S, shape: Self::Shape, largest: f32, smallest: f32) -> Self;
 
+    /// The levels that `codes` stand for.
     fn value(self, codes: Ints<S>) -> Floats<S>;
 
-    /// The upper of the two levels around a value if it is more than `threshold` of the way there, else the lower.
+    /// Rounds each value to the code of the level above it if it is more than `threshold` of the way there, and
+    /// otherwise to that of the level below.
     fn code(self, values: Floats<S>, threshold: Floats<S>) -> Ints<S>;
 }
 
-/// `count`, plus `step` where a value exceeds its bound.
+/// Adds `step` to `count` in the lanes where a value exceeds its bound.
 #[inline(always)]
 fn raised_above<S: Simd>(values: Floats<S>, bounds: Floats<S>, count: Ints<S>, step: u32) -> Ints<S> {
     values.if_greater(bounds, (count + step).as_floats(), count.as_floats()).bits()
 }
 
-/// Any sixteen ascending levels.
+/// A grid of any sixteen ascending levels.
 #[derive(Clone, Copy)]
 pub(super) struct Table<S: Simd> {
     s: S,
     levels: Floats<S>,
-    /// Levels 4, 8, 12 and 15, each in every lane.
+    /// Levels 4, 8, 12 and 15 are where the search for a code starts. Each fills a vector.
     landmarks: [Floats<S>; 4],
-    /// Levels `2i`, `2i + 1` and `2i + 2` in lane `i`. With AVX2, a lookup among eight takes a third of the work.
+    /// Lane `i` of these holds levels `2i`, `2i + 1` and `2i + 2`. With AVX2, a lookup among eight lanes takes a third
+    /// of the work of one among sixteen.
     triples: [Floats<S>; 3],
 }
 
 /// How a table's unit levels become a block's.
 #[derive(Clone, Copy)]
 pub(super) enum Stretch {
+    /// Levels from −1 to 1 are multiplied by the largest absolute value.
     Signed,
+    /// Levels above 0 and up to 1 are multiplied by the largest value.
     Positive,
-    /// Over the bit patterns from the smallest value to the largest.
+    /// Levels from 0 to 1 are spread over the bit patterns from the smallest value to the largest.
     Logarithmic,
 }
 
+/// A table's levels before they are fitted to a block.
+#[derive(Clone, Copy)]
+pub(super) struct UnitLevels<S: Simd> {
+    unit: Floats<S>,
+    stretch: Stretch,
+}
+
 impl<S: Simd> Grid<S> for Table<S> {
-    type Shape = (Floats<S>, Stretch);
+    type Shape = UnitLevels<S>;
 
     #[inline(always)]
     fn shape(s: S, codec: Codec) -> Self::Shape {
-        match (codec.moment, codec.format.levels().expect("only 4-bit codes have a table")) {
+        let levels = codec.format.levels().expect("only 4-bit codes have a table");
+        let (unit, stretch) = match (codec.moment, levels) {
             (Moment::First, Levels::Nf4) => (s.load(&NF4), Stretch::Signed),
             (Moment::First, Levels::Linear) => (s.load(&SIGNED_LINEAR), Stretch::Signed),
             (Moment::First, Levels::Dynamic) => (s.load(&SIGNED_DYNAMIC), Stretch::Signed),
@@ -95,22 +112,25 @@ impl<S: Simd> Grid<S> for Table<S> {
             (Moment::Second, Levels::Linear) => ((Ints::lane_numbers(s) + 1).to_floats() / 16.0, Stretch::Positive),
             (Moment::Second, Levels::Dynamic) => (s.load(&POSITIVE_DYNAMIC), Stretch::Positive),
             (Moment::Second, Levels::Nf4 | Levels::Log) => ((s.load(&NF4) + 1.0) / 2.0, Stretch::Logarithmic),
-        }
+        };
+        UnitLevels { unit, stretch }
     }
 
     #[inline(always)]
-    fn new(s: S, (unit, stretch): Self::Shape, largest: f32, smallest: f32) -> Self {
+    fn new(s: S, shape: Self::Shape, largest: f32, smallest: f32) -> Self {
+        let UnitLevels { unit, stretch } = shape;
         let lanes = Ints::lane_numbers(s);
         let levels = match stretch {
             Stretch::Signed => unit * largest,
             // The lowest level of a positive block must not underflow to zero.
             Stretch::Positive => (unit * largest).max(s.splat(largest.min(f32::MIN_POSITIVE))),
             Stretch::Logarithmic => {
-                let (lowest, width) = bit_range(largest, smallest, 4);
-                ((unit * width as f32).round() + lowest).as_floats()
+                let range = BitRange::of_grid(largest, smallest, 4);
+                ((unit * range.width() as f32).round() + range.lowest).as_floats()
             }
         };
-        let (zeros, evens) = (s.splat_int(0), lanes + lanes);
+        let zeros = s.splat_int(0);
+        let evens = lanes + lanes;
         Self {
             s,
             levels,
@@ -131,20 +151,27 @@ impl<S: Simd> Grid<S> for Table<S> {
 
     #[inline(always)]
     fn code(self, values: Floats<S>, threshold: Floats<S>) -> Ints<S> {
-        let (zero, [fourth, eighth, twelfth, highest]) = (self.s.splat_int(0), self.landmarks);
-        let triple = raised_above(values, eighth, zero, 4);
-        let triple = raised_above(values, values.if_greater(eighth, twelfth, fourth), triple, 2);
+        let [fourth, eighth, twelfth, highest] = self.landmarks;
         let [lows, middles, highs] = self.triples;
+
+        // A binary search finds the triple of levels that a value lies in.
+        let triple = raised_above(values, eighth, self.s.splat_int(0), 4);
+        let triple = raised_above(values, values.if_greater(eighth, twelfth, fourth), triple, 2);
         let triple = raised_above(values, highs.lookup_low(triple), triple, 1);
-        let (low, middle, high) = (lows.lookup_low(triple), middles.lookup_low(triple), highs.lookup_low(triple));
-        // The last triple has only one gap.
+        let low = lows.lookup_low(triple);
+        let middle = middles.lookup_low(triple);
+        let high = highs.lookup_low(triple);
+
+        // The middle level then decides between the triple's two gaps. The last triple has only one gap.
         let capped = values.min(highest);
-        let (low, high) = (capped.if_greater(middle, middle, low), capped.if_greater(middle, high, middle));
-        raised_above(values - low, (high - low) * threshold, raised_above(capped, middle, triple + triple, 1), 1)
+        let level_below = capped.if_greater(middle, middle, low);
+        let level_above = capped.if_greater(middle, high, middle);
+        let code_below = raised_above(capped, middle, triple + triple, 1);
+        raised_above(values - level_below, (level_above - level_below) * threshold, code_below, 1)
     }
 }
 
-/// 255 evenly spaced levels around zero, stored plus 128.
+/// A grid of 255 evenly spaced levels around zero, which has the code 128.
 #[derive(Clone, Copy)]
 pub(super) struct Even {
     step: f32,
@@ -173,21 +200,24 @@ impl<S: Simd> Grid<S> for Even {
     }
 }
 
-/// Levels evenly spaced in the floats' bit patterns, which are a piecewise linear logarithm.
+/// A grid whose levels are evenly spaced in the floats' bit patterns. Those are a piecewise linear logarithm.
 ///
 /// Rounding is unbiased in the value's fourth root. Unbiased in the value itself it leaves most values low, and the
 /// median step 15% long; unbiased in the logarithm, the median step is 9% short.
 #[derive(Clone, Copy)]
 pub(super) struct Geometric {
+    /// The bits of the lowest level.
     lowest: u32,
+    /// The number of bit patterns from one level to the next.
     step: u32,
     per_step: f32,
+    /// The highest code.
     last: f32,
-    /// Raises the threshold in the middle of a gap, to the second order of rounding in the fourth root.
+    /// This raises the threshold in the middle of a gap, to the second order of rounding in the fourth root.
     bend: f32,
 }
 
-/// The bit patterns from a float to its double.
+/// The number of bit patterns from a float to its double.
 const OCTAVE: u32 = 1 << 23;
 
 /// The most bit patterns that one logarithmic grid spans. A wider block is [split](super::split) if its format allows.
@@ -196,35 +226,50 @@ pub(super) fn widest_range(code_bits: usize) -> u32 {
     OCTAVE * if code_bits == 4 { 24 } else { 64 }
 }
 
-/// Whether floats with these bits lie more than `widest` apart. Every change of grids rounds the values once more, so a
-/// range that `was_too_wide` stays so until it is well within that.
-#[inline(always)]
-pub(super) fn is_too_wide([lowest, highest]: [u32; 2], widest: u32, was_too_wide: bool) -> bool {
-    let margin = if was_too_wide { 4 * OCTAVE } else { 0 };
-    highest.saturating_sub(lowest) > widest - margin
+/// A range of floats that are not negative, given by the bits of its ends.
+#[derive(Clone, Copy)]
+pub(super) struct BitRange {
+    pub lowest: u32,
+    pub highest: u32,
 }
 
-/// The bits of the lowest level, and how many bit patterns lie above it. A value below the widest range is raised to
-/// that level, which shortens its step.
-#[inline(always)]
-fn bit_range(largest: f32, smallest: f32, code_bits: usize) -> (u32, u32) {
-    let floor = largest.to_bits().saturating_sub(widest_range(code_bits));
-    let lowest = smallest.to_bits().min(largest.to_bits()).max(floor);
-    (lowest, largest.to_bits().saturating_sub(lowest))
+impl BitRange {
+    /// The range of a logarithmic grid for a block with these scales. A value below the widest range is raised to the
+    /// lowest level, which shortens its step.
+    #[inline(always)]
+    fn of_grid(largest: f32, smallest: f32, code_bits: usize) -> Self {
+        let highest = largest.to_bits();
+        let floor = highest.saturating_sub(widest_range(code_bits));
+        Self { lowest: smallest.to_bits().min(highest).max(floor), highest }
+    }
+
+    /// The number of bit patterns from one end to the other.
+    #[inline(always)]
+    fn width(self) -> u32 {
+        self.highest.saturating_sub(self.lowest)
+    }
+
+    /// Whether the ends lie more than `widest` apart. Every change of grids rounds the values once more, so a range
+    /// that `was_too_wide` stays so until it is well within that.
+    #[inline(always)]
+    pub fn is_too_wide(self, widest: u32, was_too_wide: bool) -> bool {
+        let margin = if was_too_wide { 4 * OCTAVE } else { 0 };
+        self.width() > widest - margin
+    }
 }
 
 impl Geometric {
-    /// 255 levels over about this many octaves, the highest being `largest`.
+    /// A grid of 255 levels over about this many octaves, whose highest is `largest`.
     pub fn descending(largest: f32, octaves: u32) -> Self {
         let step = (octaves << 15).min(largest.to_bits().saturating_sub(1) / 254);
         Self::with_step(largest.to_bits() - 254 * step, step, 254.0)
     }
 
-    /// At least two `levels`, from the float with the bits `lowest` to that with the bits `highest`.
+    /// A grid of at least two `levels`, from one end of `range` to the other.
     #[inline(always)]
-    pub fn spanning(lowest: u32, highest: u32, levels: u32) -> Self {
+    pub fn spanning(range: BitRange, levels: u32) -> Self {
         let gaps = levels - 1;
-        let grid = Self::with_step(lowest, highest.saturating_sub(lowest) / gaps, gaps as f32);
+        let grid = Self::with_step(range.lowest, range.width() / gaps, gaps as f32);
         // Bent further, a threshold would leave its gap.
         Self { bend: grid.bend.min(1.0), ..grid }
     }
@@ -243,7 +288,7 @@ impl Geometric {
 }
 
 impl<S: Simd> Grid<S> for Geometric {
-    /// Bits in a code.
+    /// The number of bits in a code.
     type Shape = usize;
 
     #[inline(always)]
@@ -253,9 +298,11 @@ impl<S: Simd> Grid<S> for Geometric {
 
     #[inline(always)]
     fn new(_: S, bits: usize, largest: f32, smallest: f32) -> Self {
-        let (lowest, width) = bit_range(largest, smallest, bits);
-        let (step, last) = if bits == 4 { (width / 15, 15.0) } else { (width / 255, 255.0) };
-        Self::with_step(lowest, step, last)
+        let range = BitRange::of_grid(largest, smallest, bits);
+        // Each branch divides by a constant, which is far cheaper than dividing by a variable.
+        let step = if bits == 4 { range.width() / 15 } else { range.width() / 255 };
+        let last = if bits == 4 { 15.0 } else { 255.0 };
+        Self::with_step(range.lowest, step, last)
     }
 
     #[inline(always)]

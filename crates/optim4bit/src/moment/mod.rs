@@ -1,4 +1,8 @@
-//! Packing a span of one moment: first its blocks' scales, then its codes.
+//! Packing one moment of a span.
+//!
+//! A span is cut into blocks, whose values share one or two scales. The scales fix the block's [grid] of levels, and each
+//! value is stored as the code of a level. The bytes hold all of the scales and then all of the codes. The kernels work
+//! on lines, which are the sixteen values of one vector.
 //!
 //! The first moment is stored divided by the root of the second. Its values are then alike in size across a block,
 //! however much the gradients' scales differ, and a rounding error cannot turn into a large step.
@@ -10,26 +14,48 @@ mod split;
 
 use tightfit_quant_core::simd::{Floats, Ints, LANES, Line, Simd, padded};
 
-use crate::format::{Moment, MomentFormat, SPAN, Width};
+use crate::format::{Formats, Moment, MomentFormat, SPAN, Width};
 pub(crate) use dither::Dither;
 use grid::{Grid, with_grid};
 use scales::{NESTED_HEADER, Scales};
 
-/// One moment's format.
+/// A format together with the moment that it is used for, which decides its levels and scales.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Codec {
     pub format: MomentFormat,
     pub moment: Moment,
 }
 
-/// Within 4% of the square root, and never zero. Being cheap matters more than being close: it only has to be the same
-/// when encoding and decoding.
+/// What [`encode`] needs beside the values.
+#[derive(Clone, Copy)]
+pub(crate) struct Encoding {
+    /// The thresholds of rounding, from the span's first value on.
+    pub dither: Dither,
+    /// As many bytes as are encoded are prefetched from this address. Encoding is arithmetic alone, and would leave the
+    /// memory idle.
+    pub prefetch: usize,
+}
+
+/// Approximates the square root within 4%, and is never zero. Being cheap matters more than being close: it only has to
+/// be the same when encoding and decoding.
 #[inline(always)]
 fn rough_root<S: Simd>(value: Floats<S>) -> Floats<S> {
     ((value.bits() >> 1) + 0x1FBD_1DF5).as_floats()
 }
 
 impl Codec {
+    pub fn new(formats: Formats, moment: Moment) -> Self {
+        let format = match moment {
+            Moment::First => formats.first,
+            Moment::Second => formats.second,
+        };
+        Self { format, moment }
+    }
+
+    fn scales_per_block(self) -> usize {
+        self.format.scales_per_block(self.moment)
+    }
+
     fn is_packed(self) -> bool {
         self.format.width != Width::Bits32
     }
@@ -41,13 +67,13 @@ impl Codec {
 
     /// Whether a block has the two floats that a [split] is stored in.
     fn can_split(self) -> bool {
-        self.format.scales_per_block(self.moment) == 2 && !self.format.double_quant
+        self.scales_per_block() == 2 && !self.format.double_quant
     }
 
     /// The codec that a span of `len` values falls back on if it is too wide for double-quantized scales: the same
     /// levels, with floats for scales, in the smallest blocks for which those fit after the header.
     pub fn widened(self, len: usize) -> Option<Self> {
-        if self.format.scales_per_block(self.moment) != 2 || !self.format.double_quant {
+        if self.scales_per_block() != 2 || !self.format.double_quant {
             return None;
         }
         let room = self.scale_bytes(len).checked_sub(NESTED_HEADER)?;
@@ -68,10 +94,10 @@ impl Codec {
     }
 
     fn scale_bytes(self, len: usize) -> usize {
-        self.format.span_parts(self.moment, len).0
+        self.format.scale_bytes(self.moment, len)
     }
 
-    /// Bytes of a span of `len` values.
+    /// The bytes that a span of `len` values takes.
     pub fn bytes(self, len: usize) -> usize {
         self.format.span_bytes(self.moment, len)
     }
@@ -98,10 +124,10 @@ fn for_blocks(codec: Codec, lines: &mut [Line], mut work: impl FnMut(usize, usiz
 #[inline(always)]
 pub(crate) fn decode<S: Simd>(s: S, mut codec: Codec, bytes: &[u8], second: &[Line], out: &mut [Line]) {
     let len = out.len() * LANES;
-    let (scales_len, codes_len) = codec.format.span_parts(codec.moment, len);
-    let (mut scale_bytes, codes) = bytes[..scales_len + codes_len].split_at(scales_len);
+    let (mut scale_bytes, codes) = bytes[..codec.bytes(len)].split_at(codec.scale_bytes(len));
     if !codec.is_packed() {
-        return bytemuck::cast_slice_mut(out).copy_from_slice(codes);
+        bytemuck::cast_slice_mut(out).copy_from_slice(codes);
+        return;
     }
     if let Some(widened) = codec.widened(len)
         && scales::is_widened(scale_bytes)
@@ -122,6 +148,7 @@ pub(crate) fn decode<S: Simd>(s: S, mut codec: Codec, bytes: &[u8], second: &[Li
     }
 }
 
+/// Looks up each code in its block's grid. A line of codes takes `BYTES` bytes.
 #[inline(always)]
 fn decode_blocks<S: Simd, G: Grid<S>, const BYTES: usize>(
     s: S,
@@ -130,13 +157,15 @@ fn decode_blocks<S: Simd, G: Grid<S>, const BYTES: usize>(
     codes: &[u8],
     out: &mut [Line],
 ) {
-    let (codes, grids) = (codes.as_chunks::<BYTES>().0, Grids::<S, G>::new(s, codec, scales));
+    let codes = codes.as_chunks::<BYTES>().0;
+    let grids = Grids::<S, G>::new(s, codec, scales);
     for_blocks(
         codec,
         out,
         #[inline(always)]
         |index, start, block| {
-            let (grid, codes) = (grids.get(index), &codes[start..][..block.len()]);
+            let grid = grids.get(index);
+            let codes = &codes[start..][..block.len()];
             for (line, bytes) in block.iter_mut().zip(codes) {
                 *line = grid.value(line_of_codes(s, bytes)).to_array();
             }
@@ -144,7 +173,7 @@ fn decode_blocks<S: Simd, G: Grid<S>, const BYTES: usize>(
     );
 }
 
-/// Sixteen codes, from as many bytes or from eight.
+/// Reads sixteen codes from as many bytes or, if they have 4 bits, from eight.
 #[inline(always)]
 fn line_of_codes<S: Simd>(s: S, bytes: &[u8]) -> Ints<S> {
     match bytes.first_chunk() {
@@ -153,22 +182,21 @@ fn line_of_codes<S: Simd>(s: S, bytes: &[u8]) -> Ints<S> {
     }
 }
 
-/// Encodes `values`, and leaves them changed. Meanwhile it prefetches as many bytes from address `upcoming`: encoding
-/// is arithmetic alone, and would leave the memory idle.
+/// Encodes `values` to the start of `bytes`, and leaves them changed. `second` is read only for a relative moment.
 #[inline(always)]
 pub(crate) fn encode<S: Simd>(
     s: S,
     mut codec: Codec,
     values: &mut [Line],
     second: &[Line],
-    (dither, upcoming): (Dither, usize),
+    encoding: Encoding,
     bytes: &mut [u8],
 ) {
     let len = values.len() * LANES;
-    let (scales_len, codes_len) = codec.format.span_parts(codec.moment, len);
-    let (mut scale_bytes, codes) = bytes[..scales_len + codes_len].split_at_mut(scales_len);
+    let (mut scale_bytes, codes) = bytes[..codec.bytes(len)].split_at_mut(codec.scale_bytes(len));
     if !codec.is_packed() {
-        return codes.copy_from_slice(bytemuck::cast_slice(values));
+        codes.copy_from_slice(bytemuck::cast_slice(values));
+        return;
     }
     if codec.is_relative() {
         for (line, second) in values.iter_mut().zip(second) {
@@ -185,22 +213,25 @@ pub(crate) fn encode<S: Simd>(
         with_zeros = scales::measure(s, codec, values, &mut scales);
     }
     if codec.can_split() {
-        split::encode(codec, values, &mut scales, with_zeros, scale_bytes, dither);
+        split::encode(codec, values, &mut scales, with_zeros, scale_bytes, encoding.dither);
     }
-    with_grid!(codec, encode_blocks(s, codec, &scales, values, (dither, upcoming), codes));
-    scales::store(s, codec, &scales, dither, scale_bytes);
+    with_grid!(codec, encode_blocks(s, codec, &scales, values, encoding, codes));
+    scales::store(s, codec, &scales, encoding.dither, scale_bytes);
 }
 
+/// Rounds each value to a code of its block's grid. A line of codes takes `BYTES` bytes.
 #[inline(always)]
 fn encode_blocks<S: Simd, G: Grid<S>, const BYTES: usize>(
     s: S,
     codec: Codec,
     scales: &Scales,
     values: &mut [Line],
-    (dither, upcoming): (Dither, usize),
+    encoding: Encoding,
     codes: &mut [u8],
 ) {
-    let (grids, mut thresholds) = (Grids::<S, G>::new(s, codec, scales), dither.thresholds(s, codec.format.rounding));
+    let Encoding { dither, prefetch } = encoding;
+    let grids = Grids::<S, G>::new(s, codec, scales);
+    let mut thresholds = dither.thresholds(s, codec.format.rounding);
     for_blocks(
         codec,
         values,
@@ -208,16 +239,17 @@ fn encode_blocks<S: Simd, G: Grid<S>, const BYTES: usize>(
         |index, start, block| {
             // A split block holds its codes already.
             if grids.is_split(index) {
-                return thresholds.skip(block.len());
+                thresholds.skip(block.len());
+                return;
             }
             let grid = grids.get(index);
             for (number, line) in block.iter_mut().enumerate() {
-                s.prefetch(upcoming.wrapping_add((start + number) * size_of::<Line>()));
+                s.prefetch(prefetch.wrapping_add((start + number) * size_of::<Line>()));
                 *line = grid.code(s.load(line), thresholds.next()).as_floats().to_array();
             }
         },
     );
-    // A loop of its own: one long chain of dependent instructions keeps the CPU from overlapping iterations.
+    // Packing the codes has its own loop, as a long chain of dependent instructions keeps iterations from overlapping.
     for (line, bytes) in values.iter().zip(codes.as_chunks_mut::<BYTES>().0) {
         let codes = s.load(line).bits();
         if BYTES == LANES {
@@ -239,7 +271,7 @@ struct Grids<'a, S: Simd, G: Grid<S>> {
 impl<'a, S: Simd, G: Grid<S>> Grids<'a, S, G> {
     #[inline(always)]
     fn new(s: S, codec: Codec, scales: &'a Scales) -> Self {
-        Self { s, shape: G::shape(s, codec), scales, per_block: codec.format.scales_per_block(codec.moment) }
+        Self { s, shape: G::shape(s, codec), scales, per_block: codec.scales_per_block() }
     }
 
     #[inline(always)]
@@ -249,6 +281,8 @@ impl<'a, S: Simd, G: Grid<S>> Grids<'a, S, G> {
 
     #[inline(always)]
     fn get(&self, block: usize) -> G {
-        G::new(self.s, self.shape, self.scales[self.per_block * block], self.scales[self.per_block * (block + 1) - 1])
+        let largest = self.scales[self.per_block * block];
+        let smallest = self.scales[self.per_block * (block + 1) - 1];
+        G::new(self.s, self.shape, largest, smallest)
     }
 }

@@ -3,17 +3,14 @@
 use tightfit_optim4bit::{Adam, Group, Settings, clip_factor};
 use tightfit_testkit::assert_error;
 
+use crate::saved_and_loaded;
+
+/// An optimizer with two groups, and one tensor of two values.
 fn with_tensor(name: &str) -> Adam {
     let mut adam = Adam::new(Settings::default()).unwrap();
     adam.add_group(Settings::default()).unwrap();
     adam.add(name, 2).unwrap();
     adam
-}
-
-fn reloaded(adam: &Adam) -> Adam {
-    let mut file = Vec::new();
-    adam.write_to(&mut file).unwrap();
-    Adam::read_from(&file[..]).unwrap()
 }
 
 #[test]
@@ -22,9 +19,9 @@ fn a_handle_works_in_copies_of_its_optimizer_and_in_no_other() {
     let handle = own.handle("w").unwrap();
     let step = |mut adam: Adam| adam.step_tensor(handle, &mut [0.0f32; 2], &[1.0f32; 2], 1.0);
     step(own.clone()).unwrap();
-    step(reloaded(&own)).unwrap();
-    assert_eq!(reloaded(&own).handle("w"), Some(handle));
-    for other in [with_tensor("w"), with_tensor("v"), reloaded(&with_tensor("v"))] {
+    step(saved_and_loaded(&own)).unwrap();
+    assert_eq!(saved_and_loaded(&own).handle("w"), Some(handle));
+    for other in [with_tensor("w"), with_tensor("v"), saved_and_loaded(&with_tensor("v"))] {
         assert_error(other.steps(handle), &["handle", "another optimizer"]);
         assert_error(step(other), &["handle", "another optimizer"]);
     }
@@ -35,7 +32,7 @@ fn a_group_works_in_copies_of_its_optimizer_and_in_no_other() {
     let own = with_tensor("w");
     let group = own.groups().last().unwrap();
     own.clone().set_learning_rate(group, 0.5).unwrap();
-    reloaded(&own).set_learning_rate(group, 0.5).unwrap();
+    saved_and_loaded(&own).set_learning_rate(group, 0.5).unwrap();
     let mut other = with_tensor("w");
     assert_error(other.set_learning_rate(group, 0.5), &["group", "another optimizer"]);
     assert_error(other.add_to(group, "v", 1), &["group", "another optimizer"]);

@@ -1,32 +1,36 @@
 //! Weights must move as with 32-bit moments, however large their neighbours' gradients are.
 
-use tightfit_optim4bit::{Adam, Levels, MomentFormat, Precision, Settings};
+use tightfit_optim4bit::{Levels, MomentFormat, Precision, Settings};
 use tightfit_quant_core::Random;
 
-/// Two whole spans and a short one, whose last vector is not full.
+use crate::with_one_tensor;
+
+/// The tensor has two whole spans and a short one, whose last vector is not full.
 const LEN: usize = 4096 + 300;
 const STEPS: u64 = 500;
 
-/// A name, and whether a position has a large gradient.
-type Layout = (&'static str, fn(usize) -> bool);
+/// A pattern of positions that have large gradients.
+struct Layout {
+    name: &'static str,
+    is_large: fn(usize) -> bool,
+}
 
 const LAYOUTS: [Layout; 6] = [
-    ("every 128th", |at| at % 128 == 0),
-    ("columns", |at| at % 50 < 3),
-    ("rows", |at| at / 100 % 2 == 0),
-    ("aligned rows", |at| at / 128 % 4 == 0),
-    ("random places", |at| Random::new(1).uniform(at as u64) < 0.05),
-    ("nearly all", |at| at % 50 != 0),
+    Layout { name: "every 128th", is_large: |at| at % 128 == 0 },
+    Layout { name: "columns", is_large: |at| at % 50 < 3 },
+    Layout { name: "rows", is_large: |at| at / 100 % 2 == 0 },
+    Layout { name: "aligned rows", is_large: |at| at / 128 % 4 == 0 },
+    Layout { name: "random places", is_large: |at| Random::new(1).uniform(at as u64) < 0.05 },
+    Layout { name: "nearly all", is_large: |at| at % 50 != 0 },
 ];
 
 /// How far each weight goes under `gradient(step, position)`.
 fn distances(precision: Precision, gradient: &dyn Fn(u64, usize) -> f32) -> Vec<f32> {
-    let mut adam = Adam::new(Settings::default().with_precision(precision)).unwrap();
-    let handle = adam.add("w", LEN).unwrap();
+    let mut adam = with_one_tensor(Settings::default().with_precision(precision), LEN);
     let mut weights = vec![0.0f32; LEN];
     for step in 0..STEPS {
         let gradient: Vec<f32> = (0..LEN).map(|at| gradient(step, at)).collect();
-        adam.step_tensor(handle, &mut weights, &gradient, 1.0).unwrap();
+        adam.step_tensor("w", &mut weights, &gradient, 1.0).unwrap();
     }
     weights
 }
@@ -46,10 +50,10 @@ fn assert_within_a_tenth(case: &str, ratios: impl IntoIterator<Item = f32>) {
 
 #[test]
 fn every_weight_keeps_up_in_any_layout() {
-    for (layout, is_large) in LAYOUTS {
+    for Layout { name, is_large } in LAYOUTS {
         for size in [1e4, 1e6] {
             let gradient = |_, at| if is_large(at) { size } else { 1.0 };
-            assert_within_a_tenth(&format!("{layout} at {size}"), ratios(Precision::BITS_4, &gradient));
+            assert_within_a_tenth(&format!("{name} at {size}"), ratios(Precision::BITS_4, &gradient));
         }
     }
 }
@@ -59,9 +63,9 @@ fn every_weight_keeps_up_in_the_other_logarithmic_formats() {
     let first = MomentFormat::bits_4(Levels::Nf4);
     let nested = MomentFormat::bits_4(Levels::Log).with_block_size(32).with_double_quant(true);
     for precision in [Precision::ADAPTIVE, Precision::BITS_8, Precision::new(first, nested)] {
-        for (layout, is_large) in &LAYOUTS[..3] {
+        for Layout { name, is_large } in &LAYOUTS[..3] {
             let gradient = |_, at| if is_large(at) { 1e12 } else { 1.0 };
-            assert_within_a_tenth(&format!("{layout} in {precision:?}"), ratios(precision, &gradient));
+            assert_within_a_tenth(&format!("{name} in {precision:?}"), ratios(precision, &gradient));
         }
     }
 }
@@ -77,11 +81,11 @@ fn outliers_of_many_sizes_leave_the_others_alone() {
 
 #[test]
 fn noisy_gradients_are_followed_nearly_as_well_as_with_no_outlier() {
-    for (layout, is_large) in LAYOUTS {
+    for Layout { name, is_large } in LAYOUTS {
         let noise = |step, at: usize| 3.0 * Random::new(step).uniform(at as u64) - 0.5;
         let ratios = ratios(Precision::BITS_4, &|step, at| noise(step, at) * if is_large(at) { 1e6 } else { 1.0 });
         let mean_square = ratios.iter().map(|ratio| (ratio - 1.0).powi(2)).sum::<f32>() / LEN as f32;
-        assert!(mean_square.sqrt() < 0.1, "{layout}: {}", mean_square.sqrt());
+        assert!(mean_square.sqrt() < 0.1, "{name}: {}", mean_square.sqrt());
     }
 }
 

@@ -1,5 +1,9 @@
-use tightfit_optim4bit::{Adam, Settings, Statistics};
+//! A gradient's statistics against their definitions.
+
+use tightfit_optim4bit::{Settings, Statistics};
 use tightfit_testkit::{assert_close, values};
+
+use crate::with_one_tensor;
 
 fn figures(statistics: Statistics) -> [f64; 5] {
     [statistics.mean, statistics.variance, statistics.skewness, statistics.kurtosis, statistics.norm]
@@ -8,14 +12,12 @@ fn figures(statistics: Statistics) -> [f64; 5] {
 fn by_definition(values: &[f32]) -> [f64; 5] {
     let mean_of = |f: &dyn Fn(f64) -> f64| values.iter().map(|&x| f(x.into())).sum::<f64>() / values.len() as f64;
     let mean = mean_of(&|x| x);
-    let [second, third, fourth] = [2, 3, 4].map(|power| mean_of(&|x| (x - mean).powi(power)));
-    [
-        mean,
-        second,
-        third / second.powf(1.5),
-        fourth / second.powi(2),
-        (mean_of(&|x| x * x) * values.len() as f64).sqrt(),
-    ]
+    let central_moment = |power| mean_of(&|x| (x - mean).powi(power));
+    let variance = central_moment(2);
+    let skewness = central_moment(3) / variance.powf(1.5);
+    let kurtosis = central_moment(4) / variance.powi(2);
+    let norm = (mean_of(&|x| x * x) * values.len() as f64).sqrt();
+    [mean, variance, skewness, kurtosis, norm]
 }
 
 #[track_caller]
@@ -31,16 +33,19 @@ fn statistics_equal_their_definitions_at_any_length_scale_and_offset() {
         assert_same(figures(Statistics::of(&skewed)), by_definition(&skewed));
     }
     assert_eq!(figures(Statistics::of(&[2.0f32; 9])), [2.0, 0.0, 0.0, 0.0, 6.0]);
-    assert_eq!([Statistics::of(&[0.0f32; 9]), Statistics::of(&[0.0f32; 0])], [Statistics::default(); 2]);
+    assert_eq!(Statistics::of(&[0.0f32; 9]), Statistics::default());
+    assert_eq!(Statistics::of(&[0.0f32; 0]), Statistics::default());
 }
 
 #[test]
 fn the_moving_average_has_the_rate_that_was_set() {
-    let (first, second) = ([1.0f32, 2.0, 9.0, 1.0], [-5.0f32, 0.0, 1.0, 0.5]);
+    let first = [1.0f32, 2.0, 9.0, 1.0];
+    let second = [-5.0f32, 0.0, 1.0, 0.5];
     let average = |settings| {
-        let mut adam = Adam::new(settings).unwrap();
-        adam.add("w", 4).unwrap();
-        [first, second].iter().for_each(|gradient| adam.step_tensor("w", &mut [0.0f32; 4], gradient, 0.1).unwrap());
+        let mut adam = with_one_tensor(settings, 4);
+        for gradient in [first, second] {
+            adam.step_tensor("w", &mut [0.0f32; 4], &gradient, 0.1).unwrap();
+        }
         adam.statistics("w").unwrap()
     };
     let expected =
