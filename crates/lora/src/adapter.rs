@@ -1,8 +1,9 @@
-use tightfit_quant_core::ndarray::{Array2, ArrayView2};
-use tightfit_quant_core::{Format, Matrix, Random, Scratch, zero_matrix};
+//! An adapter that owns its matrices, and their gradients.
 
-use crate::view::check_dropout;
-use crate::{AdapterView, Error, LoraLinear};
+use tightfit_quant_core::ndarray::{Array2, ArrayView2};
+use tightfit_quant_core::{Error as TensorError, Format, Matrix, Random, Scratch, zero_matrix};
+
+use crate::{AdapterView, Error, LoraLinear, dora};
 
 /// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`. DoRA adds a magnitude for
 /// each output.
@@ -11,9 +12,9 @@ pub struct Adapter {
     matrices: Matrices,
     alpha: f64,
     is_rank_stabilized: bool,
-    /// `None` until it is set.
+    /// The dropout rate, which is `None` until it is set.
     pub(crate) dropout: Option<f64>,
-    /// Kept by `cache_lengths` until the matrices next change.
+    /// The reciprocals of DoRA's row lengths, which `cache_lengths` keeps until the matrices next change.
     pub(crate) inverse_lengths: Option<Vec<f32>>,
 }
 
@@ -27,11 +28,11 @@ impl PartialEq for Adapter {
     }
 }
 
-/// Accumulated gradients of an [`Adapter`].
+/// The accumulated gradients of an [`Adapter`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gradients(pub(crate) Matrices);
 
-/// Both in row-major order.
+/// An adapter's tensors, or their gradients. Both matrices are in row-major order.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Matrices {
     pub a: Array2<f32>,
@@ -41,19 +42,30 @@ pub(crate) struct Matrices {
 
 impl Matrices {
     fn slices(&self) -> impl Iterator<Item = &[f32]> + Clone {
-        [&self.a, &self.b]
-            .into_iter()
-            .map(|matrix| matrix.as_slice().expect("row-major"))
-            .chain(self.magnitudes.as_deref())
+        let a = self.a.as_slice().expect("A is row-major");
+        let b = self.b.as_slice().expect("B is row-major");
+        [a, b].into_iter().chain(self.magnitudes.as_deref())
     }
 
     fn slices_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
-        let matrices = [&mut self.a, &mut self.b].into_iter().map(|matrix| matrix.as_slice_mut().expect("row-major"));
-        matrices.chain(self.magnitudes.as_deref_mut())
+        let a = self.a.as_slice_mut().expect("A is row-major");
+        let b = self.b.as_slice_mut().expect("B is row-major");
+        [a, b].into_iter().chain(self.magnitudes.as_deref_mut())
     }
 }
 
-pub(crate) fn check_settings(rank: usize, alpha: f64) -> Result<(), Error> {
+fn into_row_major(matrix: Array2<f32>) -> Array2<f32> {
+    if matrix.is_standard_layout() { matrix } else { matrix.as_standard_layout().into_owned() }
+}
+
+pub(crate) fn check_dropout(rate: f64) -> Result<(), Error> {
+    if !(0.0..1.0).contains(&(rate as f32)) {
+        return Err(Error::Setting { name: "the dropout", value: rate.to_string(), needed: "from 0 to below 1" });
+    }
+    Ok(())
+}
+
+pub(crate) fn check_rank_and_alpha(rank: usize, alpha: f64) -> Result<(), Error> {
     if rank == 0 {
         return Err(Error::Setting { name: "the rank", value: rank.to_string(), needed: "at least 1" });
     }
@@ -64,7 +76,10 @@ pub(crate) fn check_settings(rank: usize, alpha: f64) -> Result<(), Error> {
 }
 
 impl Adapter {
-    /// Bytes that an adapter takes; DoRA adds 4 for each output. Its [`Gradients`] take as many again.
+    /// The bytes that an adapter takes; DoRA adds 4 for each output. Its [`Gradients`] take as many again.
+    ///
+    /// # Errors
+    /// If the size overflows.
     pub fn footprint(inputs: usize, outputs: usize, rank: usize) -> Result<usize, Error> {
         Ok(Format::F32.footprint(&[rank, inputs])? + Format::F32.footprint(&[outputs, rank])?)
     }
@@ -74,26 +89,29 @@ impl Adapter {
     /// # Errors
     /// If the rank is zero, alpha is not finite, or there is not enough memory.
     pub fn new(inputs: usize, outputs: usize, rank: usize, alpha: f64, random: Random) -> Result<Self, Error> {
-        check_settings(rank, alpha)?;
+        check_rank_and_alpha(rank, alpha)?;
         let mut a = zero_matrix(rank, inputs)?;
         let b = zero_matrix(outputs, rank)?;
         let bound = (inputs as f32).sqrt().recip();
-        for (position, value) in (0..).zip(&mut a) {
-            *value = (2.0 * random.uniform(position) - 1.0) * bound;
+        for (position, value) in a.iter_mut().enumerate() {
+            *value = (2.0 * random.uniform(position as u64) - 1.0) * bound;
         }
         Self::from_matrices(a, b, alpha)
     }
 
-    /// An adapter with the given matrices.
+    /// An adapter with the given matrices: `a` is `[rank, inputs]` and `b` is `[outputs, rank]`.
+    ///
+    /// # Errors
+    /// If their ranks are zero or differ, or alpha is not finite.
     pub fn from_matrices(a: Array2<f32>, b: Array2<f32>, alpha: f64) -> Result<Self, Error> {
-        check_settings(a.nrows(), alpha)?;
-        tightfit_quant_core::Error::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
-        let row_major = |m: Array2<f32>| if m.is_standard_layout() { m } else { m.as_standard_layout().into_owned() };
-        let matrices = Matrices { a: row_major(a), b: row_major(b), magnitudes: None };
+        let rank = a.nrows();
+        check_rank_and_alpha(rank, alpha)?;
+        TensorError::check_shape("B", b.shape(), &[b.nrows(), rank])?;
+        let matrices = Matrices { a: into_row_major(a), b: into_row_major(b), magnitudes: None };
         Ok(Self { matrices, alpha, is_rank_stabilized: false, dropout: None, inverse_lengths: None })
     }
 
-    /// rsLoRA: whether alpha is divided by the square root of the rank, not by the rank.
+    /// Turns rsLoRA on or off. With it, alpha is divided by the square root of the rank, not by the rank.
     pub fn with_rank_stabilized(self, is_rank_stabilized: bool) -> Self {
         Self { is_rank_stabilized, inverse_lengths: None, ..self }
     }
@@ -104,31 +122,41 @@ impl Adapter {
     /// # Errors
     /// Unless `rate` is from 0 to below 1.
     pub fn with_dropout(self, rate: f64) -> Result<Self, Error> {
-        check_dropout(rate).map(|()| Self { dropout: Some(rate), ..self })
+        check_dropout(rate)?;
+        Ok(Self { dropout: Some(rate), ..self })
     }
 
     /// For DoRA: works out the lengths of the rows over `base` now, and not in every forward pass, which for a few rows
     /// is most of the cost. Until its tensors are next changed, the adapter is then right for that base alone.
+    ///
+    /// # Errors
+    /// If `base` has another shape than the adapter.
     pub fn cache_lengths<'a>(&mut self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<(), Error> {
         let layer = LoraLinear::new(base.into(), &*self)?;
         if let Some(magnitudes) = self.magnitudes() {
             let mut inverses = vec![0.0; magnitudes.len()];
-            crate::dora::inverse_lengths(&layer, &mut inverses, scratch);
+            dora::inverse_lengths(&layer, &mut inverses, scratch);
             self.inverse_lengths = Some(inverses);
         }
         Ok(())
     }
 
     /// Makes it a DoRA adapter that computes the same over `base`: each magnitude is its row's length in the merge.
+    ///
+    /// # Errors
+    /// If `base` has another shape than the adapter.
     pub fn into_dora<'a>(self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<Self, Error> {
         let mut lengths = vec![0.0; self.b().nrows()];
         LoraLinear::new(base.into(), &self)?.row_lengths(&mut lengths, scratch)?;
         self.with_magnitudes(lengths)
     }
 
-    /// Makes it a DoRA adapter with the given magnitudes, one for each output.
+    /// Makes it a DoRA adapter with the given magnitudes.
+    ///
+    /// # Errors
+    /// Unless there is one magnitude for each output.
     pub fn with_magnitudes(mut self, magnitudes: Vec<f32>) -> Result<Self, Error> {
-        tightfit_quant_core::Error::check_shape("the magnitudes", &[magnitudes.len()], &[self.b().nrows()])?;
+        TensorError::check_shape("the magnitudes", &[magnitudes.len()], &[self.b().nrows()])?;
         self.matrices.magnitudes = Some(magnitudes);
         Ok(self)
     }
@@ -138,12 +166,12 @@ impl Adapter {
         self.matrices.magnitudes.as_deref()
     }
 
-    /// `A`.
+    /// The matrix `A`, which is `[rank, inputs]`.
     pub fn a(&self) -> ArrayView2<'_, f32> {
         self.matrices.a.view()
     }
 
-    /// `B`.
+    /// The matrix `B`, which is `[outputs, rank]`.
     pub fn b(&self) -> ArrayView2<'_, f32> {
         self.matrices.b.view()
     }
@@ -153,7 +181,7 @@ impl Adapter {
         self.matrices.a.nrows()
     }
 
-    /// See [`scale`](Self::scale).
+    /// LoRA's alpha, which sets the [`scale`](Self::scale).
     pub fn alpha(&self) -> f64 {
         self.alpha
     }
@@ -175,15 +203,16 @@ impl Adapter {
 
     /// The alpha that gives the same scale without rsLoRA.
     pub(crate) fn plain_alpha(&self) -> f64 {
-        self.alpha * if self.is_rank_stabilized { (self.rank() as f64).sqrt() } else { 1.0 }
+        if self.is_rank_stabilized { self.alpha * (self.rank() as f64).sqrt() } else { self.alpha }
     }
 
+    /// Lends the matrices out to be changed, and so forgets any cached lengths.
     pub(crate) fn matrices_mut(&mut self) -> &mut Matrices {
         self.inverse_lengths = None;
         &mut self.matrices
     }
 
-    /// Floats that a forward pass over `rows` saves for its backward pass.
+    /// The number of floats that a forward pass over `rows` rows saves for its backward pass.
     pub fn saved_len(&self, rows: usize) -> usize {
         AdapterView::from(self).saved_len(rows)
     }
@@ -193,7 +222,7 @@ impl Adapter {
         self.matrices.slices()
     }
 
-    /// The trainable tensors, for an optimizer.
+    /// The same tensors, to change. [`LayerParameters`](crate::LayerParameters) gives them with names and gradients.
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
         self.matrices_mut().slices_mut()
     }
@@ -221,12 +250,12 @@ impl Gradients {
         self.0.magnitudes.as_deref()
     }
 
-    /// In the order of [`Adapter::tensors`].
+    /// The gradients, in the order of [`Adapter::tensors`].
     pub fn tensors(&self) -> impl Iterator<Item = &[f32]> + Clone {
         self.0.slices()
     }
 
-    /// In the order of [`Adapter::tensors`], to scale, reduce or clear.
+    /// The gradients in that order, to scale, reduce or clear.
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
         self.0.slices_mut()
     }

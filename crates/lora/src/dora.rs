@@ -8,34 +8,48 @@ use tightfit_quant_core::{Output, Product, Scratch, dispatch, parallel};
 
 use crate::LoraLinear;
 
-/// The piece of the merged weight that exists at a time, on a thread's stack.
-const TILE: (usize, usize) = (24, 320);
+/// The merged weight exists only one tile at a time, on a thread's stack. This is the tile's height.
+const TILE_ROWS: usize = 24;
+const TILE_COLUMNS: usize = 320;
 const COLUMNS_PER_TASK: usize = 256;
 
 /// Writes the length of each row of the merged weight. The shapes must have been checked.
-pub(crate) fn row_lengths(LoraLinear { base, adapter }: &LoraLinear<'_>, lengths: &mut [f32], scratch: &mut Scratch) {
-    let bands = lengths.chunks_mut(TILE.0).enumerate();
+pub(crate) fn row_lengths(layer: &LoraLinear<'_>, lengths: &mut [f32], scratch: &mut Scratch) {
+    let LoraLinear { base, adapter, .. } = layer;
+    let bands = lengths.chunks_mut(TILE_ROWS).enumerate();
     parallel::for_each_task(scratch.workers().iter_mut(), bands, |worker, (band, lengths)| {
-        let (mut memory, rows) = ([0.0; TILE.0 * TILE.1], band * TILE.0..band * TILE.0 + lengths.len());
+        let mut memory = [0.0; TILE_ROWS * TILE_COLUMNS];
+        let first_row = band * TILE_ROWS;
+        let rows = first_row..first_row + lengths.len();
         lengths.fill(0.0);
-        for (number, a) in adapter.a.axis_chunks_iter(Axis(1), TILE.1).enumerate() {
-            let (tile, columns) = (&mut memory[..rows.len() * a.ncols()], number * TILE.1..number * TILE.1 + a.ncols());
-            let piece = base.t().rows(columns).expect("in range").t();
-            for (row, out) in rows.clone().zip(tile.chunks_mut(a.ncols())) {
-                piece.read_row(row, out).expect("in range");
+        for (number, a) in adapter.a.axis_chunks_iter(Axis(1), TILE_COLUMNS).enumerate() {
+            let first_column = number * TILE_COLUMNS;
+            let width = a.ncols();
+            let tile = &mut memory[..rows.len() * width];
+
+            // The tile starts as its part of the frozen weight.
+            let columns = base.t().rows(first_column..first_column + width).expect("the columns are in range").t();
+            for (row, out) in rows.clone().zip(tile.chunks_mut(width)) {
+                columns.read_row(row, out).expect("the row is in range");
             }
+
+            // [rows, rank] · [rank, width]
             let update = Product::new(adapter.b.slice_move(s![rows.clone(), ..]), a).scaled(adapter.scale);
-            let out = ArrayViewMut2::from_shape((rows.len(), a.ncols()), tile).expect("cut to this size");
+            let out = ArrayViewMut2::from_shape((rows.len(), width), tile).expect("the tile was cut to this size");
             worker.matmul(&[update], Output::Add(out)).expect("the shapes were checked");
             dispatch!(add_squares(tile, lengths));
         }
-        lengths.iter_mut().for_each(|length| *length = length.sqrt());
+        for length in lengths {
+            *length = length.sqrt();
+        }
     });
 }
 
+/// Adds the squares of each row of `tile` to that row's sum.
 #[inline(always)]
 fn add_squares<S: Simd>(s: S, tile: &[f32], sums: &mut [f32]) {
-    for (row, sum) in tile.chunks(tile.len() / sums.len()).zip(sums) {
+    let width = tile.len() / sums.len();
+    for (row, sum) in tile.chunks(width).zip(sums) {
         let mut squares = s.splat(0.0);
         for line in row.chunks(LANES) {
             squares = s.read(line).mul_add(s.read(line), squares);
@@ -44,46 +58,58 @@ fn add_squares<S: Simd>(s: S, tile: &[f32], sums: &mut [f32]) {
     }
 }
 
+/// Writes the [`inverse_length`] of each row of the merged weight. The shapes must have been checked.
 pub(crate) fn inverse_lengths(layer: &LoraLinear<'_>, inverses: &mut [f32], scratch: &mut Scratch) {
     row_lengths(layer, inverses, scratch);
-    invert(inverses);
+    for length in inverses {
+        *length = inverse_length(*length);
+    }
 }
 
-/// Turns lengths into their reciprocals. A row of zeros has no direction, and stays zero.
-pub(crate) fn invert(lengths: &mut [f32]) {
-    lengths.iter_mut().for_each(|length| *length = if *length == 0.0 { 0.0 } else { length.recip() });
+/// The reciprocal of a row's length. A row of zeros has no direction, so it gets zero and stays as it is.
+pub(crate) fn inverse_length(length: f32) -> f32 {
+    if length == 0.0 { 0.0 } else { length.recip() }
 }
 
-/// Writes or adds `unscaled · magnitude / length`, column by column.
-pub(crate) fn scale(unscaled: ArrayView2<'_, f32>, magnitudes: &[f32], inverses: &[f32], mut y: Output<'_>) {
-    let (adds, mut y) = (matches!(y, Output::Add(_)), y.view_mut());
-    parallel::for_each(y.outer_iter_mut().zip(unscaled.outer_iter()), |(y, unscaled)| {
-        Zip::from(y).and(unscaled).and(aview1(magnitudes)).and(aview1(inverses)).for_each(
-            |y, z, magnitude, inverse| {
-                *y = z * magnitude * inverse + if adds { *y } else { 0.0 };
-            },
-        );
-    });
+/// The factor `magnitude / length` by which DoRA multiplies each output.
+#[derive(Clone, Copy)]
+pub(crate) struct Rescaling<'a> {
+    pub magnitudes: &'a [f32],
+    pub inverse_lengths: &'a [f32],
 }
 
-/// Adds the magnitudes' gradient, and replaces `unscaled` with its own.
-pub(crate) fn scale_backward(
-    mut unscaled: ArrayViewMut2<'_, f32>,
-    dy: ArrayView2<'_, f32>,
-    (magnitudes, inverses): (&[f32], &[f32]),
-    d_magnitudes: &mut [f32],
-) {
-    let matrices =
-        unscaled.axis_chunks_iter_mut(Axis(1), COLUMNS_PER_TASK).zip(dy.axis_chunks_iter(Axis(1), COLUMNS_PER_TASK));
-    let factors = magnitudes.chunks(COLUMNS_PER_TASK).zip(inverses.chunks(COLUMNS_PER_TASK));
-    let tasks = matrices.zip(factors).zip(d_magnitudes.chunks_mut(COLUMNS_PER_TASK));
-    parallel::for_each(tasks, |(((mut unscaled, dy), (magnitudes, inverses)), d_magnitudes)| {
-        for (unscaled, dy) in unscaled.outer_iter_mut().zip(dy.outer_iter()) {
-            let columns = Zip::from(unscaled).and(dy).and(magnitudes).and(inverses).and(&mut *d_magnitudes);
-            columns.for_each(|z, dy, magnitude, inverse, d_magnitude| {
-                *d_magnitude += dy * *z * inverse;
-                *z = dy * magnitude * inverse;
+impl Rescaling<'_> {
+    /// Multiplies each column of `unscaled` by its factor, and writes or adds that to `y`. Both are `[rows, outputs]`.
+    pub fn forward(self, unscaled: ArrayView2<'_, f32>, mut y: Output<'_>) {
+        let adds = matches!(y, Output::Add(_));
+        let mut y = y.view_mut();
+        parallel::for_each(y.outer_iter_mut().zip(unscaled.outer_iter()), |(y, unscaled)| {
+            let columns = Zip::from(y).and(unscaled).and(aview1(self.magnitudes)).and(aview1(self.inverse_lengths));
+            columns.for_each(|y, unscaled, magnitude, inverse_length| {
+                let before = if adds { *y } else { 0.0 };
+                *y = unscaled * magnitude * inverse_length + before;
             });
-        }
-    });
+        });
+    }
+
+    /// Adds the magnitudes' gradient to `d_magnitudes`, and replaces `unscaled` with its own gradient.
+    pub fn backward(self, mut unscaled: ArrayViewMut2<'_, f32>, dy: ArrayView2<'_, f32>, d_magnitudes: &mut [f32]) {
+        // A task has whole columns, so that each sum over the rows has one order at any thread count.
+        let tasks = unscaled.axis_chunks_iter_mut(Axis(1), COLUMNS_PER_TASK);
+        let tasks = tasks.zip(d_magnitudes.chunks_mut(COLUMNS_PER_TASK));
+        parallel::for_each(tasks.enumerate(), |(task, (mut unscaled, d_magnitudes))| {
+            let first_column = task * COLUMNS_PER_TASK;
+            let columns = first_column..first_column + d_magnitudes.len();
+            let dy = dy.slice(s![.., columns.clone()]);
+            let magnitudes = &self.magnitudes[columns.clone()];
+            let inverse_lengths = &self.inverse_lengths[columns];
+            for (unscaled, dy) in unscaled.outer_iter_mut().zip(dy.outer_iter()) {
+                let row = Zip::from(unscaled).and(dy).and(magnitudes).and(inverse_lengths).and(&mut *d_magnitudes);
+                row.for_each(|unscaled, dy, magnitude, inverse_length, d_magnitude| {
+                    *d_magnitude += dy * *unscaled * inverse_length;
+                    *unscaled = dy * magnitude * inverse_length;
+                });
+            }
+        });
+    }
 }

@@ -5,7 +5,7 @@ use tightfit_quant_core::simd::{LANES, Simd};
 use tightfit_quant_core::{Output, Product, Random, Scratch, dispatch, matmul, parallel};
 
 use crate::saved::{Saved, Stamp};
-use crate::{AdapterView, Error, GradientsMut, LoraLinear, dora};
+use crate::{AdapterView, Error, GradientsMut, LoraLinear};
 
 const ROWS_PER_TASK: usize = 16;
 
@@ -17,6 +17,7 @@ pub struct DropoutLinear<'a> {
     rate: f32,
     random: Random,
     keys: &'a [u64],
+    /// This `[rows, inputs]` buffer holds whatever the masks are applied to.
     work: ArrayViewMut2<'a, f32>,
 }
 
@@ -33,13 +34,9 @@ impl<'a> LoraLinear<'a> {
         work: &'a mut [f32],
     ) -> Result<DropoutLinear<'a>, Error> {
         let rate = self.adapter.dropout.ok_or(Error::NoDropoutRate)? as f32;
-        let inputs = self.base.dim().1;
-        let len = work.len();
-        let work = ArrayViewMut2::from_shape((keys.len(), inputs), work).map_err(|_| Error::DropoutWork {
-            len,
-            keys: keys.len(),
-            inputs,
-        })?;
+        let inputs = self.inputs();
+        let too_short = Error::DropoutWork { len: work.len(), keys: keys.len(), inputs };
+        let work = ArrayViewMut2::from_shape((keys.len(), inputs), work).map_err(|_| too_short)?;
         Ok(DropoutLinear { layer: self, rate, random, keys, work })
     }
 
@@ -50,7 +47,7 @@ impl<'a> LoraLinear<'a> {
 }
 
 impl DropoutLinear<'_> {
-    /// As [`LoraLinear::forward`].
+    /// Does what [`LoraLinear::forward`] does, with some of the adapter's inputs dropped.
     ///
     /// # Errors
     /// If a shape is wrong, or there is not one key for each row of `x`.
@@ -61,28 +58,30 @@ impl DropoutLinear<'_> {
         saved: &mut [f32],
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
-        let mut saved = self.checked(x, saved)?;
+        let mut saved = self.split_saved(x, saved)?;
         self.layer.check_output(x, &mut y)?;
-        self.fill(x, &mut saved, scratch)?;
-        let Some(magnitudes) = self.layer.adapter.magnitudes else {
-            return Ok(self.layer.sum(x, saved.hidden.view(), y, scratch)?);
-        };
-        // DoRA rescales what the adapter sees, and the rest of `x` passes through the weight unscaled.
-        dora::scale(saved.unscaled.view(), magnitudes, saved.inverses, y.reborrow());
-        self.work.zip_mut_with(&x, |kept, x| *kept = x - *kept);
-        Ok(matmul(&[Product::new(self.work.view(), self.layer.base.t())], Output::Add(y.view_mut()), scratch)?)
+        self.compute_saved(x, &mut saved, scratch)?;
+        self.layer.compute_output(x, &saved, y.reborrow(), scratch)?;
+        if self.layer.adapter.magnitudes.is_some() {
+            // DoRA has rescaled what the adapter sees. The rest of `x` passes through the weight unscaled.
+            self.work.zip_mut_with(&x, |kept, x| *kept = x - *kept);
+            let rest = Product::new(self.work.view(), self.layer.base.t()); // [rows, inputs] · [inputs, outputs]
+            matmul(&[rest], Output::Add(y.view_mut()), scratch)?;
+        }
+        self.layer.add_bias(y);
+        Ok(())
     }
 
-    /// As [`LoraLinear::save`].
+    /// Fills `saved` as [`forward`](Self::forward) does. Unless this is DoRA, that spares the cost of `y`.
     ///
     /// # Errors
     /// If a shape is wrong, or there is not one key for each row of `x`.
     pub fn save(&mut self, x: ArrayView2<'_, f32>, saved: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
-        let mut saved = self.checked(x, saved)?;
-        self.fill(x, &mut saved, scratch)
+        let mut saved = self.split_saved(x, saved)?;
+        self.compute_saved(x, &mut saved, scratch)
     }
 
-    /// As [`LoraLinear::backward`].
+    /// Does what [`LoraLinear::backward`] does, with the masks of the forward pass.
     ///
     /// # Errors
     /// Nothing changes if a shape is wrong, if `saved` was used up or is from another pass, or if that pass had another
@@ -98,36 +97,54 @@ impl DropoutLinear<'_> {
     ) -> Result<(), Error> {
         let gradients = gradients.into();
         self.layer.check_gradients(x, dy, dx.as_mut(), &gradients)?;
-        let mut saved = self.checked(x, saved)?;
-        saved.claim(self.stamp(x))?;
-        self.mask(Some(x));
-        self.layer.propagate(self.work.view(), dy, None, &mut saved, gradients, scratch)?;
-        let Some(mut dx) = dx else { return Ok(()) };
-
-        let LoraLinear { base, adapter } = self.layer;
-        let through_a = Product::new(saved.hidden.view(), adapter.a);
-        let out = Output::Set(self.work.view_mut());
-        if adapter.magnitudes.is_some() {
-            saved.unscaled -= &dy;
-            matmul(&[through_a, Product::new(saved.unscaled.view(), base)], out, scratch)?;
-        } else {
-            matmul(&[through_a], out, scratch)?;
+        let mut saved = self.split_saved(x, saved)?;
+        saved.consume(self.stamp(x))?;
+        self.apply_masks(Some(x));
+        self.layer.compute_gradients(self.work.view(), dy, None, &mut saved, gradients, scratch)?;
+        if let Some(dx) = dx {
+            self.compute_dx(dy, dx, &mut saved, scratch)?;
         }
-        self.mask(None);
-        matmul(&[Product::new(dy, base)], dx.reborrow(), scratch)?;
-        let mut dx = dx.view_mut();
-        let masked = self.work.axis_chunks_iter(Axis(0), ROWS_PER_TASK);
-        parallel::for_each(dx.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK).zip(masked), |(mut dx, masked)| {
-            dx += &masked
-        });
         Ok(())
     }
 
-    fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, Error> {
+    /// Computes the gradient of `x`. By now `saved` holds the gradients of its parts.
+    fn compute_dx(
+        &mut self,
+        dy: ArrayView2<'_, f32>,
+        mut dx: Output<'_>,
+        saved: &mut Saved<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        let LoraLinear { base, adapter, .. } = self.layer;
+
+        // One part of the gradient reaches `x` only through the masks.
+        let through_a = Product::new(saved.hidden.view(), adapter.a); // [rows, rank] · [rank, inputs]
+        let out = Output::Set(self.work.view_mut());
+        if adapter.magnitudes.is_some() {
+            // That part includes the difference that DoRA's scaling makes to the frozen weight.
+            saved.unscaled -= &dy;
+            let through_scaling = Product::new(saved.unscaled.view(), base); // [rows, outputs] · [outputs, inputs]
+            matmul(&[through_a, through_scaling], out, scratch)?;
+        } else {
+            matmul(&[through_a], out, scratch)?;
+        }
+        self.apply_masks(None);
+
+        // The other part goes through the frozen weight: [rows, outputs] · [outputs, inputs]
+        matmul(&[Product::new(dy, base)], dx.reborrow(), scratch)?;
+        let mut dx = dx.view_mut();
+        let masked = self.work.axis_chunks_iter(Axis(0), ROWS_PER_TASK);
+        let tasks = dx.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK).zip(masked);
+        parallel::for_each(tasks, |(mut dx, masked)| dx += &masked);
+        Ok(())
+    }
+
+    /// Checks that `x`, the keys and `saved` fit the layer, and divides `saved` into its parts.
+    fn split_saved<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, Error> {
         if self.keys.len() != x.nrows() {
             return Err(Error::DropoutKeys { keys: self.keys.len(), rows: x.nrows() });
         }
-        self.layer.checked(x, saved)
+        self.layer.split_saved(x, saved)
     }
 
     fn stamp(&self, x: ArrayView2<'_, f32>) -> Stamp {
@@ -135,30 +152,41 @@ impl DropoutLinear<'_> {
     }
 
     /// Leaves the masked `x` in `work`, and what follows from it in `saved`.
-    fn fill(&mut self, x: ArrayView2<'_, f32>, saved: &mut Saved<'_>, scratch: &mut Scratch) -> Result<(), Error> {
-        self.mask(Some(x));
-        self.layer.fill(self.work.view(), saved, scratch)?;
-        saved.stamp(self.stamp(x));
+    fn compute_saved(
+        &mut self,
+        x: ArrayView2<'_, f32>,
+        saved: &mut Saved<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        self.apply_masks(Some(x));
+        self.layer.compute_saved(self.work.view(), saved, scratch)?;
+        saved.set_stamp(self.stamp(x));
         Ok(())
     }
 
     /// Applies the masks to `work`, after copying `source` to it if there is one.
-    fn mask(&mut self, source: Option<ArrayView2<'_, f32>>) {
-        let Self { random, rate, .. } = *self;
-        let tasks = self.work.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK).zip(self.keys.chunks(ROWS_PER_TASK));
-        parallel::for_each(tasks.enumerate(), |(task, (mut rows, keys))| {
-            for (row, (mut values, &key)) in (task * ROWS_PER_TASK..).zip(rows.outer_iter_mut().zip(keys)) {
-                source.iter().for_each(|x| values.assign(&x.row(row)));
-                dispatch!(drop_out(random.fork(key), rate, values.into_slice().expect("work is row-major")));
+    fn apply_masks(&mut self, source: Option<ArrayView2<'_, f32>>) {
+        let Self { random, rate, keys, .. } = *self;
+        let tasks = self.work.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK);
+        parallel::for_each(tasks.enumerate(), |(task, mut rows)| {
+            for (offset, mut values) in rows.outer_iter_mut().enumerate() {
+                let row = task * ROWS_PER_TASK + offset;
+                if let Some(source) = source {
+                    values.assign(&source.row(row));
+                }
+                let values = values.into_slice().expect("work is row-major");
+                dispatch!(drop_out(random.fork(keys[row]), rate, values));
             }
         });
     }
 }
 
+/// Sets a share `rate` of `values` to zero, and scales up the others so that the mean stays the same.
 #[inline(always)]
 fn drop_out<S: Simd>(s: S, random: Random, rate: f32, values: &mut [f32]) {
     for (line, values) in values.chunks_mut(LANES).enumerate() {
         let draws = (random.lanes(s, line * LANES) >> 16).fraction();
-        draws.if_greater(s.splat(rate), s.read(values) / (1.0 - rate), s.splat(0.0)).write(values);
+        let kept = s.read(values) / (1.0 - rate);
+        draws.if_greater(s.splat(rate), kept, s.splat(0.0)).write(values);
     }
 }

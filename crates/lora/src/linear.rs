@@ -1,16 +1,21 @@
-use tightfit_quant_core::ndarray::ArrayView2;
+//! The layer's forward and backward passes.
+
+use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut1, aview1};
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
 
+use crate::dora::{self, Rescaling};
 use crate::saved::{Saved, Stamp};
-use crate::{AdapterView, Error, GradientsMut, dora};
+use crate::{AdapterView, Error, GradientsMut};
 
-/// A frozen `[outputs, inputs]` weight with an adapter beside it. Over a quantized weight this is QLoRA.
+/// A frozen `[outputs, inputs]` weight with an adapter beside it, and perhaps a bias. Over a quantized weight this is
+/// QLoRA.
 ///
-/// It only borrows the two, so any number of adapters can share one base.
+/// It only borrows them, so any number of adapters can share one base.
 #[derive(Clone, Copy, Debug)]
 pub struct LoraLinear<'a> {
     pub(crate) base: Matrix<'a>,
     pub(crate) adapter: AdapterView<'a>,
+    pub(crate) bias: Option<&'a [f32]>,
 }
 
 impl<'a> LoraLinear<'a> {
@@ -19,30 +24,43 @@ impl<'a> LoraLinear<'a> {
     /// # Errors
     /// If their shapes differ.
     pub fn new(base: impl Into<Matrix<'a>>, adapter: impl Into<AdapterView<'a>>) -> Result<Self, Error> {
-        let (base, adapter) = (base.into(), adapter.into());
-        let adapted = [adapter.b.nrows(), adapter.a.ncols()];
-        TensorError::check_shape("the adapter's update", &adapted, &<[usize; 2]>::from(base.dim()))?;
-        Ok(Self { base, adapter })
+        let layer = Self { base: base.into(), adapter: adapter.into(), bias: None };
+        let update_shape = [layer.adapter.b.nrows(), layer.adapter.a.ncols()];
+        TensorError::check_shape("the adapter's update", &update_shape, &[layer.outputs(), layer.inputs()])?;
+        Ok(layer)
     }
 
-    /// Floats that a forward pass over `rows` saves for its backward pass.
+    /// Adds `bias` to every row of the output. As in PEFT, DoRA does not scale it, and a merge leaves it as it is.
+    ///
+    /// The bias is frozen unless a backward pass is given room for its gradient, with [`GradientsMut::with_bias`].
+    ///
+    /// # Errors
+    /// Unless `bias` has one value for each output.
+    pub fn with_bias(self, bias: &'a [f32]) -> Result<Self, Error> {
+        TensorError::check_shape("the bias", &[bias.len()], &[self.outputs()])?;
+        Ok(Self { bias: Some(bias), ..self })
+    }
+
+    /// The number of floats that a forward pass over `rows` rows saves for its backward pass.
     pub fn saved_len(&self, rows: usize) -> usize {
         self.adapter.saved_len(rows)
     }
 
-    /// Writes the length of each row of `W + (α/r)·B·A`, without forming it.
+    /// Writes the length of each row of `W + (α/r)·B·A`, without forming that matrix.
     ///
     /// # Errors
     /// Unless `lengths` has one value for each output.
     pub fn row_lengths(&self, lengths: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
-        TensorError::check_shape("the lengths", &[lengths.len()], &[self.base.dim().0])?;
+        TensorError::check_shape("the lengths", &[lengths.len()], &[self.outputs()])?;
         dora::row_lengths(self, lengths, scratch);
         Ok(())
     }
 
-    /// `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`, with DoRA scaled by each output's magnitude over its row's length. Nothing is
+    /// Computes `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`, where `x` is `[rows, inputs]` and `y` is `[rows, outputs]`. DoRA then
+    /// multiplies each output by its magnitude over its row's length, and any bias is added last.
+    ///
+    /// `saved` has [`saved_len`](Self::saved_len) floats, and is filled for [`backward`](Self::backward). Nothing is
     /// dropped: to train an adapter that has a dropout rate, use [`with_dropout`](Self::with_dropout).
-    /// `saved` has [`saved_len`](Self::saved_len) floats, and is for [`backward`](Self::backward).
     ///
     /// # Errors
     /// If `x`, `y` or `saved` has another shape than the layer needs.
@@ -53,14 +71,12 @@ impl<'a> LoraLinear<'a> {
         saved: &mut [f32],
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
-        let mut saved = self.checked(x, saved)?;
+        let mut saved = self.split_saved(x, saved)?;
         self.check_output(x, &mut y)?;
-        self.fill(x, &mut saved, scratch)?;
-        saved.stamp(Stamp::new(&self.adapter, x));
-        match self.adapter.magnitudes {
-            Some(magnitudes) => dora::scale(saved.unscaled.view(), magnitudes, saved.inverses, y),
-            None => self.sum(x, saved.hidden.view(), y, scratch)?,
-        }
+        self.compute_saved(x, &mut saved, scratch)?;
+        saved.set_stamp(Stamp::new(&self.adapter, x));
+        self.compute_output(x, &saved, y.reborrow(), scratch)?;
+        self.add_bias(y);
         Ok(())
     }
 
@@ -69,13 +85,13 @@ impl<'a> LoraLinear<'a> {
     /// # Errors
     /// If `x` or `saved` has another shape than the layer needs.
     pub fn save(&self, x: ArrayView2<'_, f32>, saved: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
-        let mut saved = self.checked(x, saved)?;
-        self.fill(x, &mut saved, scratch)?;
-        saved.stamp(Stamp::new(&self.adapter, x));
+        let mut saved = self.split_saved(x, saved)?;
+        self.compute_saved(x, &mut saved, scratch)?;
+        saved.set_stamp(Stamp::new(&self.adapter, x));
         Ok(())
     }
 
-    /// Adds the adapter's gradients to `gradients`, and writes the gradient of `x` if `dx` is given.
+    /// Adds the gradients of the trained tensors to `gradients`, and writes the gradient of `x` if `dx` is given.
     /// It uses up `saved`, which [`forward`](Self::forward) filled for the same `x`.
     ///
     /// # Errors
@@ -93,24 +109,32 @@ impl<'a> LoraLinear<'a> {
     ) -> Result<(), Error> {
         let gradients = gradients.into();
         self.check_gradients(x, dy, dx.as_mut(), &gradients)?;
-        let mut saved = self.checked(x, saved)?;
+        let mut saved = self.split_saved(x, saved)?;
         if let Some(rate) = self.adapter.dropout
             && rate > 0.0
         {
             return Err(Error::DropoutNotApplied { rate });
         }
-        saved.claim(Stamp::new(&self.adapter, x))?;
-        Ok(self.propagate(x, dy, dx, &mut saved, gradients, scratch)?)
+        saved.consume(Stamp::new(&self.adapter, x))?;
+        Ok(self.compute_gradients(x, dy, dx, &mut saved, gradients, scratch)?)
     }
 
-    /// The parts of `saved`, once it and `x` are known to fit.
-    pub(crate) fn checked<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, Error> {
-        TensorError::check_shape("x", x.shape(), &[x.nrows(), self.base.dim().1])?;
+    pub(crate) fn inputs(&self) -> usize {
+        self.base.dim().1
+    }
+
+    pub(crate) fn outputs(&self) -> usize {
+        self.base.dim().0
+    }
+
+    /// Checks that `x` and `saved` fit the layer, and divides `saved` into its parts.
+    pub(crate) fn split_saved<'s>(&self, x: ArrayView2<'_, f32>, saved: &'s mut [f32]) -> Result<Saved<'s>, Error> {
+        TensorError::check_shape("x", x.shape(), &[x.nrows(), self.inputs()])?;
         Saved::new(&self.adapter, x.nrows(), saved)
     }
 
     pub(crate) fn check_output(&self, x: ArrayView2<'_, f32>, y: &mut Output<'_>) -> Result<(), TensorError> {
-        TensorError::check_shape("y", y.view_mut().shape(), &[x.nrows(), self.base.dim().0])
+        TensorError::check_shape("y", y.view_mut().shape(), &[x.nrows(), self.outputs()])
     }
 
     pub(crate) fn check_gradients(
@@ -119,74 +143,118 @@ impl<'a> LoraLinear<'a> {
         dy: ArrayView2<'_, f32>,
         dx: Option<&mut Output<'_>>,
         gradients: &GradientsMut<'_>,
-    ) -> Result<(), TensorError> {
-        let (outputs, inputs) = self.base.dim();
-        TensorError::check_shape("dy", dy.shape(), &[x.nrows(), outputs])?;
+    ) -> Result<(), Error> {
+        TensorError::check_shape("dy", dy.shape(), &[x.nrows(), self.outputs()])?;
         TensorError::check_shape("the gradient of A", gradients.a.shape(), self.adapter.a.shape())?;
         TensorError::check_shape("the gradient of B", gradients.b.shape(), self.adapter.b.shape())?;
-        let given = gradients.magnitudes.as_deref().map_or(0, <[f32]>::len);
-        let needed = self.adapter.magnitudes.map_or(0, <[f32]>::len);
-        TensorError::check_shape("the magnitudes' gradient", &[given], &[needed])?;
+        let d_magnitudes = gradients.magnitudes.as_deref().unwrap_or_default();
+        TensorError::check_shape("the magnitudes' gradient", &[d_magnitudes.len()], &[self.adapter.magnitudes_len()])?;
+        if let Some(d_bias) = &gradients.bias {
+            let bias = self.bias.ok_or(Error::NoBias)?;
+            TensorError::check_shape("the bias's gradient", &[d_bias.len()], &[bias.len()])?;
+        }
         if let Some(dx) = dx {
-            TensorError::check_shape("dx", dx.view_mut().shape(), &[x.nrows(), inputs])?;
+            TensorError::check_shape("dx", dx.view_mut().shape(), &[x.nrows(), self.inputs()])?;
         }
         Ok(())
     }
 
-    /// Works out what is saved of the adapter's input `x`.
-    pub(crate) fn fill(
+    /// The first half of the forward pass: computes all that the backward pass needs from the adapter's input `x`.
+    pub(crate) fn compute_saved(
         &self,
         x: ArrayView2<'_, f32>,
         saved: &mut Saved<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), TensorError> {
+        // hidden = (α/r)·x·Aᵀ: [rows, inputs] · [inputs, rank]
         let down = Product::new(x, self.adapter.a.reversed_axes()).scaled(self.adapter.scale);
         matmul(&[down], Output::Set(saved.hidden.view_mut()), scratch)?;
         if self.adapter.magnitudes.is_some() {
-            self.sum(x, saved.hidden.view(), Output::Set(saved.unscaled.view_mut()), scratch)?;
+            self.base_plus_update(x, saved.hidden.view(), Output::Set(saved.unscaled.view_mut()), scratch)?;
             match self.adapter.inverse_lengths {
-                Some(cached) => saved.inverses.copy_from_slice(cached),
-                None => dora::inverse_lengths(self, saved.inverses, scratch),
+                Some(cached) => saved.inverse_lengths.copy_from_slice(cached),
+                None => dora::inverse_lengths(self, saved.inverse_lengths, scratch),
             }
         }
         Ok(())
     }
 
-    /// `x·Wᵀ + hidden·Bᵀ`.
-    pub(crate) fn sum(
+    /// The second half of the forward pass: computes `y`, without the bias, from what was saved.
+    pub(crate) fn compute_output(
+        &self,
+        x: ArrayView2<'_, f32>,
+        saved: &Saved<'_>,
+        y: Output<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<(), TensorError> {
+        let Some(magnitudes) = self.adapter.magnitudes else {
+            return self.base_plus_update(x, saved.hidden.view(), y, scratch);
+        };
+        let rescaling = Rescaling { magnitudes, inverse_lengths: saved.inverse_lengths };
+        rescaling.forward(saved.unscaled.view(), y);
+        Ok(())
+    }
+
+    /// Computes `y = x·Wᵀ + hidden·Bᵀ` in one pass over `y`.
+    fn base_plus_update(
         &self,
         x: ArrayView2<'_, f32>,
         hidden: ArrayView2<'_, f32>,
         y: Output<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), TensorError> {
-        matmul(&[Product::new(x, self.base.t()), Product::new(hidden, self.adapter.b.t())], y, scratch)
+        let through_base = Product::new(x, self.base.t()); // [rows, inputs] · [inputs, outputs]
+        let through_b = Product::new(hidden, self.adapter.b.t()); // [rows, rank] · [rank, outputs]
+        matmul(&[through_base, through_b], y, scratch)
     }
 
-    /// The arithmetic of the backward pass. It leaves in `saved` the gradients of what was there.
-    pub(crate) fn propagate(
+    pub(crate) fn add_bias(&self, mut y: Output<'_>) {
+        if let Some(bias) = self.bias {
+            let mut y = y.view_mut();
+            y += &aview1(bias); // [rows, outputs] + [outputs]
+        }
+    }
+
+    /// The arithmetic of the backward pass. It replaces the values in `saved` with their gradients.
+    pub(crate) fn compute_gradients(
         &self,
         x: ArrayView2<'_, f32>,
         dy: ArrayView2<'_, f32>,
         dx: Option<Output<'_>>,
-        Saved { hidden, unscaled, inverses, .. }: &mut Saved<'_>,
+        saved: &mut Saved<'_>,
         gradients: GradientsMut<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), TensorError> {
-        let AdapterView { a, b, scale, magnitudes, .. } = self.adapter;
-        let dy = match magnitudes.zip(gradients.magnitudes) {
-            Some((magnitudes, d_magnitudes)) => {
-                dora::scale_backward(unscaled.view_mut(), dy, (magnitudes, inverses), d_magnitudes);
-                unscaled.view()
+        let AdapterView { a, b, scale, .. } = self.adapter;
+        if let Some(d_bias) = gradients.bias {
+            let mut d_bias = ArrayViewMut1::from(d_bias);
+            for row in dy.rows() {
+                d_bias += &row; // [outputs]
             }
-            None => dy.view(),
+        }
+
+        // From here on, `dy` is the gradient of the outputs before DoRA scaled them.
+        let dy = if let Some(magnitudes) = self.adapter.magnitudes
+            && let Some(d_magnitudes) = gradients.magnitudes
+        {
+            let rescaling = Rescaling { magnitudes, inverse_lengths: saved.inverse_lengths };
+            rescaling.backward(saved.unscaled.view_mut(), dy, d_magnitudes);
+            saved.unscaled.view()
+        } else {
+            dy.view()
         };
-        matmul(&[Product::new(dy.t(), hidden.view())], Output::Add(gradients.b), scratch)?;
-        matmul(&[Product::new(dy, b).scaled(scale)], Output::Set(hidden.view_mut()), scratch)?;
-        let d_hidden = hidden.view();
+
+        // dB += dyᵀ·hidden: [outputs, rows] · [rows, rank]
+        matmul(&[Product::new(dy.t(), saved.hidden.view())], Output::Add(gradients.b), scratch)?;
+        // d_hidden = (α/r)·dy·B: [rows, outputs] · [outputs, rank]
+        matmul(&[Product::new(dy, b).scaled(scale)], Output::Set(saved.hidden.view_mut()), scratch)?;
+        let d_hidden = saved.hidden.view();
+        // dA += d_hiddenᵀ·x: [rank, rows] · [rows, inputs]
         matmul(&[Product::new(d_hidden.t(), x)], Output::Add(gradients.a), scratch)?;
         if let Some(dx) = dx {
-            matmul(&[Product::new(dy, self.base), Product::new(d_hidden, a)], dx, scratch)?;
+            let through_base = Product::new(dy, self.base); // [rows, outputs] · [outputs, inputs]
+            let through_a = Product::new(d_hidden, a); // [rows, rank] · [rank, inputs]
+            matmul(&[through_base, through_a], dx, scratch)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul, zero_matrix}
 
 use crate::{Adapter, Error, LoraLinear};
 
-/// Rounds of subspace iteration. The error is close to noise, so more would gain next to nothing.
+/// The number of rounds of subspace iteration. The error is close to noise, so more would gain next to nothing.
 const ROUNDS: usize = 8;
 
 impl Adapter {
@@ -21,37 +21,50 @@ impl Adapter {
         quantized: Matrix<'_>,
         scratch: &mut Scratch,
     ) -> Result<Self, Error> {
+        // Pairing each weight with the adapter checks its shape.
         LoraLinear::new(original, &self)?;
         LoraLinear::new(quantized, &self)?;
-        let mut times_error = |rows: &Array2<f32>, [plus, minus]: [Matrix<'_>; 2], out: &mut Array2<f32>| {
-            let terms = [Product::new(rows.view(), plus), Product::new(rows.view(), minus).scaled(-1.0)];
-            matmul(&terms, Output::Set(out.view_mut()), scratch)
-        };
-        let mut left = zero_matrix(self.rank(), self.b().nrows())?;
-        let mut right = zero_matrix(self.rank(), self.a().ncols())?;
+
+        // The rows of `left` and `right` converge to the error's leading singular vectors.
+        let mut left = zero_matrix(self.rank(), self.b().nrows())?; // [rank, outputs]
+        let mut right = zero_matrix(self.rank(), self.a().ncols())?; // [rank, inputs]
         right.assign(&self.a());
         for _ in 0..ROUNDS {
             orthonormalize(&mut right);
-            times_error(&right, [original.t(), quantized.t()], &mut left)?;
+            multiply_by_error(&right, original.t(), quantized.t(), &mut left, scratch)?;
             orthonormalize(&mut left);
-            times_error(&left, [original, quantized], &mut right)?;
+            multiply_by_error(&left, original, quantized, &mut right, scratch)?;
         }
+
         let scale = self.scale();
         let matrices = self.matrices_mut();
         matrices.b.fill(0.0);
         for (index, (left, right)) in left.outer_iter().zip(right.outer_iter()).enumerate() {
             // Both factors get the same length. A direction with no error keeps its random start, so it can learn.
-            let share = (right.dot(&right).sqrt() / scale.abs()).sqrt();
-            if share.is_normal() {
-                matrices.b.column_mut(index).scaled_add(share, &left);
-                matrices.a.row_mut(index).zip_mut_with(&right, |a, right| *a = right / (share * scale));
+            let singular_value = right.dot(&right).sqrt();
+            let length = (singular_value / scale.abs()).sqrt();
+            if length.is_normal() {
+                matrices.b.column_mut(index).scaled_add(length, &left);
+                matrices.a.row_mut(index).zip_mut_with(&right, |a, right| *a = right / (length * scale));
             }
         }
         Ok(self)
     }
 }
 
-/// Gram-Schmidt, twice over for accuracy. A row that the earlier ones span becomes zero.
+/// Computes `out = rows·(original − quantized)` without forming the difference.
+fn multiply_by_error(
+    rows: &Array2<f32>,
+    original: Matrix<'_>,
+    quantized: Matrix<'_>,
+    out: &mut Array2<f32>,
+    scratch: &mut Scratch,
+) -> Result<(), Error> {
+    let terms = [Product::new(rows.view(), original), Product::new(rows.view(), quantized).scaled(-1.0)];
+    Ok(matmul(&terms, Output::Set(out.view_mut()), scratch)?)
+}
+
+/// Applies Gram-Schmidt, twice over for accuracy. A row that the earlier ones span becomes zero.
 fn orthonormalize(rows: &mut Array2<f32>) {
     for index in 0..rows.nrows() {
         let (earlier, rest) = rows.view_mut().split_at(Axis(0), index);

@@ -3,10 +3,12 @@
 use tightfit_quant_core::Error as TensorError;
 use tightfit_quant_core::ndarray::{ArrayBase, ArrayView2, ArrayViewMut2, Ix2, ViewRepr};
 
+use crate::adapter::{check_dropout, check_rank_and_alpha};
 use crate::saved::STAMP_LEN;
 use crate::{Adapter, Error, Gradients};
 
-/// With the element type left to its default, a struct that holds a view is invariant in its lifetime.
+/// A view of a matrix. ndarray's own aliases leave the element type to its default, which would make a struct that holds
+/// one invariant in its lifetime.
 type Borrowed<T> = ArrayBase<ViewRepr<T>, Ix2, f32>;
 
 /// What a [`LoraLinear`](crate::LoraLinear) reads of an adapter. `&Adapter` converts into one.
@@ -16,27 +18,27 @@ pub struct AdapterView<'a> {
     pub(crate) b: Borrowed<&'a f32>,
     pub(crate) magnitudes: Option<&'a [f32]>,
     pub(crate) scale: f32,
-    /// `None` until it is set.
+    /// The dropout rate, which is `None` until it is set.
     pub(crate) dropout: Option<f64>,
+    /// The reciprocals of DoRA's row lengths, if the adapter has them cached.
     pub(crate) inverse_lengths: Option<&'a [f32]>,
-}
-
-pub(crate) fn check_dropout(rate: f64) -> Result<(), Error> {
-    if (0.0..1.0).contains(&(rate as f32)) {
-        return Ok(());
-    }
-    Err(Error::Setting { name: "the dropout", value: rate.to_string(), needed: "from 0 to below 1" })
 }
 
 impl<'a> AdapterView<'a> {
     /// The update `scale·B·A`, where `A` is `[rank, inputs]` and `B` is `[outputs, rank]`, with any strides.
+    ///
+    /// # Errors
+    /// If their ranks are zero or differ, or `scale` is not finite.
     pub fn new(a: ArrayView2<'a, f32>, b: ArrayView2<'a, f32>, scale: f32) -> Result<Self, Error> {
-        crate::adapter::check_settings(a.nrows(), scale.into())?;
+        check_rank_and_alpha(a.nrows(), scale.into())?;
         TensorError::check_shape("B", b.shape(), &[b.nrows(), a.nrows()])?;
         Ok(Self { a, b, magnitudes: None, scale, dropout: None, inverse_lengths: None })
     }
 
     /// Makes it DoRA, with a magnitude for each output. They start as the [lengths](crate::LoraLinear::row_lengths).
+    ///
+    /// # Errors
+    /// Unless there is one magnitude for each output.
     pub fn with_magnitudes(self, magnitudes: &'a [f32]) -> Result<Self, Error> {
         TensorError::check_shape("the magnitudes", &[magnitudes.len()], &[self.b.nrows()])?;
         Ok(Self { magnitudes: Some(magnitudes), ..self })
@@ -47,13 +49,21 @@ impl<'a> AdapterView<'a> {
     /// # Errors
     /// Unless `rate` is from 0 to below 1.
     pub fn with_dropout(self, rate: f64) -> Result<Self, Error> {
-        check_dropout(rate).map(|()| Self { dropout: Some(rate), ..self })
+        check_dropout(rate)?;
+        Ok(Self { dropout: Some(rate), ..self })
     }
 
+    /// The number of outputs for DoRA, and otherwise zero.
+    pub(crate) fn magnitudes_len(&self) -> usize {
+        self.magnitudes.unwrap_or_default().len()
+    }
+
+    /// The total length of the parts of a [`Saved`](crate::saved::Saved) for `rows` rows.
     pub(crate) fn saved_len(&self, rows: usize) -> usize {
-        // DoRA also saves the outputs before they are scaled, and the rows' lengths.
-        let outputs = self.magnitudes.map_or(0, <[f32]>::len);
-        rows.saturating_mul(self.a.nrows() + outputs).saturating_add(outputs + STAMP_LEN)
+        // DoRA also saves the outputs before they are scaled, and the lengths of the weight's rows.
+        let per_row = self.a.nrows() + self.magnitudes_len();
+        let fixed = self.magnitudes_len() + STAMP_LEN;
+        rows.saturating_mul(per_row).saturating_add(fixed)
     }
 }
 
@@ -70,18 +80,24 @@ impl<'a> From<&'a Adapter> for AdapterView<'a> {
     }
 }
 
-/// What a backward pass adds an adapter's gradients to. `&mut Gradients` converts into one.
+/// What a backward pass adds a layer's gradients to. `&mut Gradients` converts into one.
 #[derive(Debug)]
 pub struct GradientsMut<'a> {
     pub(crate) a: Borrowed<&'a mut f32>,
     pub(crate) b: Borrowed<&'a mut f32>,
     pub(crate) magnitudes: Option<&'a mut [f32]>,
+    pub(crate) bias: Option<&'a mut [f32]>,
 }
 
 impl<'a> GradientsMut<'a> {
-    /// Each has the shape of what it is the gradient of. Only DoRA has `magnitudes`.
+    /// Borrows the gradients of an adapter's tensors, each in its tensor's shape. Only DoRA has `magnitudes`.
     pub fn new(a: ArrayViewMut2<'a, f32>, b: ArrayViewMut2<'a, f32>, magnitudes: Option<&'a mut [f32]>) -> Self {
-        Self { a, b, magnitudes }
+        Self { a, b, magnitudes, bias: None }
+    }
+
+    /// Also borrows the gradient of the layer's [bias](crate::LoraLinear::with_bias), so that the bias can be trained.
+    pub fn with_bias(self, bias: &'a mut [f32]) -> Self {
+        Self { bias: Some(bias), ..self }
     }
 }
 

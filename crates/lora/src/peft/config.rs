@@ -1,14 +1,16 @@
-//! `adapter_config.json`.
+//! Reading `adapter_config.json`. A field that would change the result and is not implemented is refused.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::pattern::{Pattern, TooSlow};
-use crate::{Adapter, Error};
+use crate::Error;
+use crate::adapter::check_dropout;
 
-/// Fields that do not change what a trained adapter computes. Those of an initialisation count only if
+const REQUIRED: [&str; 2] = ["peft_type", "target_modules"];
+
+/// Fields that do not change what a trained adapter computes. An initialisation's own settings count only if
 /// `init_lora_weights` chooses it. Weight tying acts only on embeddings and saved modules, whose tensors are refused.
 const HARMLESS: [&str; 16] = [
     "astra_config",
@@ -34,32 +36,138 @@ pub(super) struct Config {
     path: PathBuf,
     pub base_model: Option<String>,
     pub is_dora: bool,
-    pub rank_stabilized: bool,
+    pub is_rank_stabilized: bool,
     pub dropout: f64,
-    rank: Overridden<usize>,
-    alpha: Overridden<f64>,
+    rank: PerModule<usize>,
+    alpha: PerModule<f64>,
     targets: Modules,
     excluded: Modules,
+    /// The numbers of the layers that have adapters, unless all do.
     layers: Option<Vec<usize>>,
 }
 
-/// A value, and the modules that have another. The first match wins.
-#[derive(Debug)]
-struct Overridden<T>(T, Vec<(Pattern, T)>);
-
-impl<T: Copy> Overridden<T> {
-    fn get(&self, module: &str, field: &'static str) -> Result<T, TooSlow> {
-        for (pattern, value) in &self.1 {
-            if pattern.matches(module, field)? {
-                return Ok(*value);
+impl Config {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let fields: Map<String, Value> = tightfit_store::read_json(path)?;
+        let mut config = Self::with_peft_defaults(path);
+        for field in REQUIRED {
+            if fields.get(field).is_none_or(is_unset) {
+                return Err(config.error(field, "is missing".into()));
             }
         }
-        Ok(self.0)
+        for (field, value) in &fields {
+            if is_unset(value) || HARMLESS.contains(&field.as_str()) {
+                continue;
+            }
+            if config.set(field, value).is_none() {
+                let problem = format!("is {value}, which tightfit does not support. Use this adapter with PEFT");
+                return Err(config.error(field, problem));
+            }
+        }
+        Ok(config)
+    }
+
+    fn with_peft_defaults(path: &Path) -> Self {
+        Self {
+            path: path.into(),
+            base_model: None,
+            is_dora: false,
+            is_rank_stabilized: false,
+            dropout: 0.0,
+            rank: PerModule { default: 8, overrides: Vec::new() },
+            alpha: PerModule { default: 8.0, overrides: Vec::new() },
+            targets: Modules::Names(Vec::new()),
+            excluded: Modules::Names(Vec::new()),
+            layers: None,
+        }
+    }
+
+    /// Takes in one field. Returns `None` if the field or its value is not supported.
+    fn set(&mut self, field: &str, value: &Value) -> Option<()> {
+        match field {
+            "peft_type" if value == "LORA" => {}
+            "bias" if value == "none" => {}
+            "init_lora_weights" if leaves_base_unchanged(value) => {}
+            "base_model_name_or_path" => self.base_model = Some(value.as_str()?.into()),
+            "r" => self.rank.default = parse_count(value)?,
+            "rank_pattern" => self.rank.overrides = parse_overrides(value, parse_count)?,
+            "lora_alpha" => self.alpha.default = value.as_f64()?,
+            "alpha_pattern" => self.alpha.overrides = parse_overrides(value, Value::as_f64)?,
+            "lora_dropout" => self.dropout = parse_dropout(value)?,
+            "use_dora" => self.is_dora = value.as_bool()?,
+            "use_rslora" => self.is_rank_stabilized = value.as_bool()?,
+            "target_modules" => self.targets = Modules::parse(value)?,
+            "exclude_modules" => self.excluded = Modules::parse(value)?,
+            "layers_to_transform" => self.layers = Some(parse_layers(value)?),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub fn rank(&self, module: &str) -> Result<usize, Error> {
+        self.rank.get(module).map_err(|TooSlow| self.too_slow("rank_pattern", module))
+    }
+
+    pub fn alpha(&self, module: &str) -> Result<f64, Error> {
+        self.alpha.get(module).map_err(|TooSlow| self.too_slow("alpha_pattern", module))
+    }
+
+    /// Whether the config calls for an adapter on `module`.
+    pub fn targets(&self, module: &str) -> Result<bool, Error> {
+        if !self.is_in_chosen_layers(module) {
+            return Ok(false);
+        }
+        let is_target = self.targets.matches(module).map_err(|TooSlow| self.too_slow("target_modules", module))?;
+        if !is_target {
+            return Ok(false);
+        }
+        let is_excluded = self.excluded.matches(module).map_err(|TooSlow| self.too_slow("exclude_modules", module))?;
+        Ok(!is_excluded)
+    }
+
+    /// Applies `layers_to_transform` as PEFT does: only to a list of names, and not to a module listed by its whole path.
+    fn is_in_chosen_layers(&self, module: &str) -> bool {
+        let Some(layers) = &self.layers else { return true };
+        let Modules::Names(names) = &self.targets else { return true };
+        if names.iter().any(|name| name == module) {
+            return true;
+        }
+        let layer = module.split('.').find_map(|part| part.parse().ok());
+        layer.is_some_and(|layer| layers.contains(&layer))
+    }
+
+    fn too_slow(&self, field: &str, module: &str) -> Error {
+        self.error(field, format!("has a pattern that takes too long to match `{module}`"))
+    }
+
+    fn error(&self, field: &str, problem: String) -> Error {
+        Error::Config { path: self.path.clone(), field: field.into(), problem }
     }
 }
 
+/// A setting that some modules have another value of.
+#[derive(Debug)]
+struct PerModule<T> {
+    default: T,
+    /// The first pattern that matches a module gives it its value.
+    overrides: Vec<(Pattern, T)>,
+}
+
+impl<T: Copy> PerModule<T> {
+    fn get(&self, module: &str) -> Result<T, TooSlow> {
+        for (pattern, value) in &self.overrides {
+            if pattern.matches(module)? {
+                return Ok(*value);
+            }
+        }
+        Ok(self.default)
+    }
+}
+
+/// A set of modules, in one of the forms that `target_modules` and `exclude_modules` take.
 #[derive(Debug)]
 enum Modules {
+    /// The modules whose paths end in one of these names.
     Names(Vec<String>),
     Pattern(Pattern),
     AllLinear,
@@ -74,157 +182,59 @@ impl Modules {
         }
     }
 
-    fn matches(&self, module: &str, field: &'static str) -> Result<bool, TooSlow> {
-        let is_suffix =
-            |name: &String| module.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+    fn matches(&self, module: &str) -> Result<bool, TooSlow> {
         match self {
-            Self::Names(names) => Ok(names.iter().any(is_suffix)),
-            Self::Pattern(pattern) => pattern.matches(module, field),
+            Self::Names(names) => Ok(names.iter().any(|name| ends_in_name(module, name))),
+            Self::Pattern(pattern) => pattern.matches(module),
             Self::AllLinear => Ok(module != "lm_head"),
         }
     }
 }
 
-fn overrides<T>(value: &Value, parse: impl Fn(&Value) -> Option<T>) -> Option<Vec<(Pattern, T)>> {
-    let entry = |(key, value)| Some((Pattern::new(&format!(r"(.*\.)?({key})"))?, parse(value)?));
-    value.as_object()?.iter().map(entry).collect()
+/// Whether `name` is the whole path or all that follows one of its dots.
+fn ends_in_name(path: &str, name: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
-fn count(value: &Value) -> Option<usize> {
+/// Whether `value` is one that PEFT writes for a feature that is not in use.
+fn is_unset(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
+        _ => false,
+    }
+}
+
+/// The other initialisations, LoftQ's among them, rewrite the base whenever PEFT loads the adapter.
+fn leaves_base_unchanged(initialisation: &Value) -> bool {
+    matches!(initialisation.as_str(), None | Some("gaussian" | "eva" | "nora" | "orthogonal"))
+}
+
+fn parse_count(value: &Value) -> Option<usize> {
     value.as_u64()?.try_into().ok()
 }
 
-fn is_unset(value: &Value) -> bool {
-    matches!(value, Value::Null | Value::Bool(false))
-        || value.as_array().is_some_and(Vec::is_empty)
-        || value.as_object().is_some_and(Map::is_empty)
+fn parse_dropout(value: &Value) -> Option<f64> {
+    let rate = value.as_f64()?;
+    check_dropout(rate).ok()?;
+    Some(rate)
 }
 
-impl Config {
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        let fields: Map<String, Value> = tightfit_store::read_json(path)?;
-        let refuse = |field: &str, problem| Error::Config { path: path.into(), field: field.into(), problem };
-        if let Some(field) =
-            ["peft_type", "target_modules"].iter().find(|field| fields.get(**field).is_none_or(is_unset))
-        {
-            return Err(refuse(field, "is missing".into()));
-        }
-        let mut config = Self {
-            path: path.into(),
-            base_model: None,
-            is_dora: false,
-            rank: Overridden(8, Vec::new()),
-            alpha: Overridden(8.0, Vec::new()),
-            rank_stabilized: false,
-            dropout: 0.0,
-            targets: Modules::Names(Vec::new()),
-            excluded: Modules::Names(Vec::new()),
-            layers: None,
-        };
-        for (field, value) in &fields {
-            if !is_unset(value) && !HARMLESS.contains(&field.as_str()) && config.set(field, value).is_none() {
-                let problem = format!("is {value}, which tightfit does not support. Use this adapter with PEFT");
-                return Err(refuse(field, problem));
-            }
-        }
-        Ok(config)
-    }
-
-    /// `None` unless the field is understood.
-    fn set(&mut self, field: &str, value: &Value) -> Option<()> {
-        match (field, value.as_str()) {
-            ("peft_type", Some("LORA")) | ("bias", Some("none")) => {}
-            // The other initialisations, LoftQ's among them, rewrite the base whenever PEFT loads the adapter.
-            ("init_lora_weights", None | Some("gaussian" | "eva" | "nora" | "orthogonal")) => {}
-            ("base_model_name_or_path", name) => self.base_model = Some(name?.into()),
-            ("r", _) => self.rank.0 = count(value)?,
-            ("lora_alpha", _) => self.alpha.0 = value.as_f64()?,
-            ("rank_pattern", _) => self.rank.1 = overrides(value, count)?,
-            ("alpha_pattern", _) => self.alpha.1 = overrides(value, Value::as_f64)?,
-            ("lora_dropout", _) => self.dropout = value.as_f64().filter(|&rate| (0.0..1.0).contains(&(rate as f32)))?,
-            ("use_dora", _) => self.is_dora = value.as_bool()?,
-            ("use_rslora", _) => self.rank_stabilized = value.as_bool()?,
-            ("target_modules", _) => self.targets = Modules::parse(value)?,
-            ("exclude_modules", _) => self.excluded = Modules::parse(value)?,
-            ("layers_to_transform", _) => {
-                let layers = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-                self.layers = Some(layers.iter().map(count).collect::<Option<_>>()?);
-            }
-            _ => return None,
-        }
-        Some(())
-    }
-
-    pub fn rank(&self, module: &str) -> Result<usize, Error> {
-        self.rank.get(module, "rank_pattern").map_err(|failure| self.too_slow(failure, module))
-    }
-
-    pub fn alpha(&self, module: &str) -> Result<f64, Error> {
-        self.alpha.get(module, "alpha_pattern").map_err(|failure| self.too_slow(failure, module))
-    }
-
-    fn too_slow(&self, TooSlow { field }: TooSlow, module: &str) -> Error {
-        let problem = format!("has a pattern that takes too long to match `{module}`");
-        Error::Config { path: self.path.clone(), field: field.into(), problem }
-    }
-
-    pub fn targets(&self, module: &str) -> Result<bool, Error> {
-        let in_layers = match (&self.layers, &self.targets) {
-            // A module listed by its whole path is not filtered.
-            (Some(layers), Modules::Names(names)) if !names.iter().any(|name| name == module) => {
-                module.split('.').find_map(|part| part.parse().ok()).is_some_and(|layer| layers.contains(&layer))
-            }
-            _ => true,
-        };
-        let matches =
-            |modules: &Modules, field| modules.matches(module, field).map_err(|failure| self.too_slow(failure, module));
-        Ok(in_layers && matches(&self.targets, "target_modules")? && !matches(&self.excluded, "exclude_modules")?)
+/// Parses one layer's number, or a list of them.
+fn parse_layers(value: &Value) -> Option<Vec<usize>> {
+    match value {
+        Value::Array(layers) => layers.iter().map(parse_count).collect(),
+        layer => Some(vec![parse_count(layer)?]),
     }
 }
 
-/// The config of these adapters, if one config can describe them all.
-pub(super) fn describe<'a>(
-    base_model: &str,
-    modules: impl Iterator<Item = (&'a str, &'a Adapter)> + Clone,
-) -> Result<Value, Error> {
-    let no_modules = Error::Setting { name: "the number of adapters", value: "0".into(), needed: "at least 1" };
-    let (first_name, first) = modules.clone().next().ok_or(no_modules)?;
-    let mut names = HashSet::new();
-    for (name, adapter) in modules.clone() {
-        let mixed = |setting| Error::Mixed { setting, first: first_name.into(), other: name.into() };
-        if !names.insert(name) {
-            return Err(Error::Duplicate { module: name.into() });
-        }
-        if adapter.magnitudes().is_some() != first.magnitudes().is_some() {
-            return Err(mixed("the use of DoRA".into()));
-        }
-        if adapter.dropout() != first.dropout() {
-            return Err(mixed(format!("their dropout ({} and {})", first.dropout(), adapter.dropout())));
-        }
+/// Parses a map from patterns for the ends of modules' paths to values.
+fn parse_overrides<T>(map: &Value, parse_value: impl Fn(&Value) -> Option<T>) -> Option<Vec<(Pattern, T)>> {
+    let mut overrides = Vec::new();
+    for (ending, value) in map.as_object()? {
+        let pattern = Pattern::new(&format!(r"(.*\.)?({ending})"))?;
+        overrides.push((pattern, parse_value(value)?));
     }
-    let rank_stabilized = modules.clone().all(|(_, adapter)| adapter.is_rank_stabilized());
-    // Some readers insist on an integer.
-    let alpha = |adapter: &Adapter| match if rank_stabilized { adapter.alpha() } else { adapter.plain_alpha() } {
-        whole if whole == f64::from(whole as i32) => json!(whole as i32),
-        other => json!(other),
-    };
-    let exceptions = |value: &dyn Fn(&Adapter) -> Value| -> Map<String, Value> {
-        let others = modules.clone().filter(|(_, adapter)| value(adapter) != value(first));
-        others.map(|(name, adapter)| (format!("^{}", regex_lite::escape(name)), value(adapter))).collect()
-    };
-    Ok(json!({
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
-        "r": first.rank(),
-        "lora_alpha": alpha(first),
-        "rank_pattern": exceptions(&|adapter| json!(adapter.rank())),
-        "alpha_pattern": exceptions(&alpha),
-        "use_dora": first.magnitudes().is_some(),
-        "use_rslora": rank_stabilized,
-        "lora_dropout": first.dropout(),
-        "bias": "none",
-        "inference_mode": true,
-        "target_modules": modules.clone().map(|(name, _)| name).collect::<Vec<_>>(),
-    }))
+    Some(overrides)
 }

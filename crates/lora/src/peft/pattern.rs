@@ -1,35 +1,33 @@
 //! The regular expressions that PEFT matches modules' paths with.
 
-/// A pattern for a whole path.
+/// A regular expression that must match a whole path.
 #[derive(Debug)]
 pub(super) enum Pattern {
-    /// Matched in linear time, and small enough for a config to have one for every module.
+    /// The usual kind, which is matched in linear time and is small enough for a config to have one for every module.
     Regular(regex_lite::Regex),
-    /// With look-around or back-references, as Python has them.
+    /// A pattern with look-around or back-references, as Python has them.
     Backtracking(Box<fancy_regex::Regex>),
 }
 
-/// A pattern that was given up on, as it backtracks without end.
+/// The error for a pattern that was given up on, as it backtracks without end.
 #[derive(Debug)]
-pub(super) struct TooSlow {
-    pub field: &'static str,
-}
+pub(super) struct TooSlow;
 
 impl Pattern {
-    /// `None` if it is not a regular expression.
+    /// Returns `None` if `pattern` is not a regular expression.
     pub fn new(pattern: &str) -> Option<Self> {
         let whole = format!("^(?:{pattern})$");
-        match regex_lite::Regex::new(&whole) {
-            Ok(regex) => Some(Self::Regular(regex)),
-            Err(_) => fancy_regex::Regex::new(&whole).ok().map(|regex| Self::Backtracking(regex.into())),
+        if let Ok(regex) = regex_lite::Regex::new(&whole) {
+            return Some(Self::Regular(regex));
         }
+        let regex = fancy_regex::Regex::new(&whole).ok()?;
+        Some(Self::Backtracking(Box::new(regex)))
     }
 
-    /// `field` is the setting that it came from.
-    pub fn matches(&self, module: &str, field: &'static str) -> Result<bool, TooSlow> {
+    pub fn matches(&self, module: &str) -> Result<bool, TooSlow> {
         match self {
             Self::Regular(regex) => Ok(regex.is_match(module)),
-            Self::Backtracking(regex) => regex.is_match(module).map_err(|_| TooSlow { field }),
+            Self::Backtracking(regex) => regex.is_match(module).map_err(|_| TooSlow),
         }
     }
 }

@@ -3,7 +3,9 @@
 use tightfit_lora::ndarray::Array2;
 use tightfit_lora::quant::{Output, Random, Scratch};
 use tightfit_lora::{Adapter, Error, Gradients, LoraLinear};
-use tightfit_testkit::{assert_close, assert_error, matrix, values};
+use tightfit_testkit::{assert_close, assert_error, matrix};
+
+use crate::adapter;
 
 const ROWS: usize = 5;
 const INPUTS: usize = 8;
@@ -15,7 +17,7 @@ const KEYS: &[u64] = &[0, 1, 2, 3, 4];
 enum Mode {
     Plain,
     WithoutDropout,
-    /// With a seed and keys.
+    /// The pass has dropout, with this seed and these keys.
     Dropout(u64, &'static [u64]),
 }
 
@@ -29,10 +31,7 @@ struct Setup {
 
 impl Setup {
     fn new(is_dora: bool, rate: Option<f64>) -> Self {
-        let mut adapter = Adapter::from_matrices(matrix(3, INPUTS, 2), matrix(OUTPUTS, 3, 3), 1.5).unwrap();
-        if is_dora {
-            adapter = adapter.with_magnitudes(values(OUTPUTS, 4)).unwrap();
-        }
+        let mut adapter = adapter(INPUTS, OUTPUTS, is_dora);
         if let Some(rate) = rate {
             adapter = adapter.with_dropout(rate).unwrap();
         }
@@ -74,9 +73,11 @@ impl Setup {
 
     #[track_caller]
     fn assert_backward_is_refused(&mut self, mode: Mode, words: &[&str]) {
-        let before = (self.saved.clone(), self.gradients.clone());
+        let saved_before = self.saved.clone();
+        let gradients_before = self.gradients.clone();
         assert_error(self.backward(mode), words);
-        assert_eq!((&self.saved, &self.gradients), (&before.0, &before.1));
+        assert_eq!(self.saved, saved_before);
+        assert_eq!(self.gradients, gradients_before);
     }
 }
 
@@ -158,7 +159,7 @@ fn wrong_keys_and_work_are_named() {
 #[test]
 fn a_merge_is_undone_once() {
     for is_dora in [false, true] {
-        let adapter = Setup::new(is_dora, None).adapter;
+        let adapter = adapter(INPUTS, OUTPUTS, is_dora);
         let scratch = &mut Scratch::new(1);
         let mut weight = matrix(OUTPUTS, INPUTS, 1);
         let merged = adapter.merge_into(weight.view_mut(), scratch).unwrap();

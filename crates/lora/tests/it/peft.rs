@@ -7,6 +7,7 @@ use tightfit_testkit::{Tensors, assert_close, assert_error, copy_fixture, edit_j
 const QUERY: &str = "model.layers.1.self_attn.q_proj";
 const WEIGHTS: &str = "adapter_model.safetensors";
 
+/// Opens PEFT's adapter with these fields of its config changed.
 fn open_with(changes: Value) -> Result<PeftAdapter, Error> {
     let folder = tempfile::tempdir().unwrap();
     copy_fixture("llama-adapter", folder.path());
@@ -18,19 +19,23 @@ fn open_with(changes: Value) -> Result<PeftAdapter, Error> {
 
 #[test]
 fn what_peft_wrote_is_read_and_written_back_the_same() {
-    ["llama-adapter", "llama-dora"].into_iter().for_each(read_and_write_back);
+    read_and_write_back("llama-adapter");
+    read_and_write_back("llama-dora");
 }
 
 fn read_and_write_back(adapter: &str) {
     let theirs = PeftAdapter::open(&fixture(adapter)).unwrap();
-    assert_eq!((theirs.modules().len(), theirs.base_model()), (14, Some("llama")));
+    assert_eq!(theirs.modules().len(), 14);
+    assert_eq!(theirs.base_model(), Some("llama"));
     let adapters: Vec<_> = theirs.modules().iter().map(|module| theirs.read(&module.name).unwrap()).collect();
     let modules: Vec<_> = theirs.modules().iter().map(|module| &module.name).zip(&adapters).collect();
-    assert_eq!((adapters[0].rank(), adapters[0].alpha()), (3, 5.0));
+    assert_eq!(adapters[0].rank(), 3);
+    assert_eq!(adapters[0].alpha(), 5.0);
 
     let folder = tempfile::tempdir().unwrap();
     save_peft(folder.path(), "llama", &modules).unwrap();
-    let (ours, theirs) = (Tensors::open(folder.path().join(WEIGHTS)), Tensors::open(fixture(adapter).join(WEIGHTS)));
+    let ours = Tensors::open(folder.path().join(WEIGHTS));
+    let theirs = Tensors::open(fixture(adapter).join(WEIGHTS));
     assert_eq!(ours.names(), theirs.names());
     for name in theirs.names() {
         assert_eq!(ours.describe(&name), theirs.describe(&name));
@@ -53,7 +58,8 @@ fn each_module_keeps_its_own_rank_and_alpha() {
 fn settings_that_change_the_scale_are_honoured() {
     let alpha = |changes, module| open_with(changes).unwrap().read(module).unwrap().alpha();
     let stabilized = open_with(json!({"use_rslora": true, "lora_dropout": 0.05})).unwrap().read(QUERY).unwrap();
-    assert_eq!((stabilized.scale(), stabilized.dropout()), ((5.0 / 3f64.sqrt()) as f32, 0.05));
+    assert_eq!(stabilized.scale(), (5.0 / 3f64.sqrt()) as f32);
+    assert_eq!(stabilized.dropout(), 0.05);
     let folder = tempfile::tempdir().unwrap();
     save_peft(folder.path(), "base", &[(QUERY, &stabilized)]).unwrap();
     assert_eq!(PeftAdapter::open(folder.path()).unwrap().read(QUERY).unwrap(), stabilized);
@@ -91,7 +97,8 @@ fn other_settings_are_refused_by_name() {
 fn missing_and_foreign_tensors_and_pickles_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     copy_fixture("llama-adapter", folder.path());
-    let (path, b) = (folder.path().join(WEIGHTS), format!("base_model.model.{QUERY}.lora_B.weight"));
+    let path = folder.path().join(WEIGHTS);
+    let b = format!("base_model.model.{QUERY}.lora_B.weight");
     let tensors = Tensors::open(&path);
     tensors.save_renamed(&path, |name| if name == b { vec![] } else { vec![name.into()] });
     assert_error(PeftAdapter::open(folder.path()), &[&b, "missing"]);
@@ -132,7 +139,8 @@ fn patterns_may_look_ahead_and_behind() {
     }))
     .unwrap();
     assert!(adapter.targets("model.text.q_proj"));
-    assert!(!adapter.targets("model.vision.q_proj") && !adapter.targets("model.audio.q_proj"));
+    assert!(!adapter.targets("model.vision.q_proj"));
+    assert!(!adapter.targets("model.audio.q_proj"));
     assert_eq!(adapter.read(QUERY).unwrap().alpha(), 7.0);
     assert_eq!(adapter.read("model.layers.1.self_attn.k_proj").unwrap().alpha(), 5.0);
     assert_error(open_with(json!({"target_modules": "(?!"})), &["target_modules"]);
