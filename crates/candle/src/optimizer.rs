@@ -8,45 +8,55 @@ use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, DType, InplaceOp2, Layout, Result, Tensor, TensorId, Var, bail};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 use tightfit_optim4bit::half::bf16;
-use tightfit_optim4bit::{Adam, Group, LARGEST_NORM, Settings, Update, clip_factor, squared_norm};
+use tightfit_optim4bit::{Adam, Group, LARGEST_NORM, Settings, Update, clip_factor, squared_norm, step_with_norm};
 
-use crate::packed::{values, with_values};
-use crate::{failure, require_cpu};
+use crate::candle_error;
+use crate::cpu::{require_cpu, values, with_values};
 
-/// A stand-in for `candle_nn::AdamW` in about 1.1 bytes of state a weight, for f32 and bf16 variables.
+/// A replacement for `candle_nn::AdamW` that takes about 1.1 bytes of state a weight, for f32 and bf16 variables.
 ///
 /// A step updates every variable or, if a gradient is missing or not finite, none.
 #[derive(Debug)]
 pub struct AdamW4bit {
     adam: Adam,
     variables: BTreeMap<String, Var>,
-    /// Those that may go without a gradient.
+    /// The variables that may go without a gradient.
     optional: HashSet<TensorId>,
+    /// The rate that was last set. It is kept here because `adam` refuses a bad one, and candle's setter cannot fail.
     learning_rate: f64,
 }
 
 impl AdamW4bit {
-    /// An optimizer of named variables, with any of `optim4bit`'s settings. Integer variables are passed over.
+    /// Makes an optimizer of named variables, with any of `optim4bit`'s settings. Integer variables are passed over.
+    ///
+    /// # Errors
+    /// If a setting is out of its range, or a variable comes twice, is not on the CPU, or is neither F32 nor BF16.
     pub fn with_settings(variables: impl IntoIterator<Item = (String, Var)>, settings: Settings) -> Result<Self> {
         let mut variables: Vec<_> = variables.into_iter().filter(|(_, variable)| variable.dtype().is_float()).collect();
-        variables.sort_by(|one, other| one.0.cmp(&other.0));
-        let (mut adam, mut seen) = (Adam::new(settings).map_err(failure)?, HashSet::new());
+        variables.sort_by(|(one, _), (other, _)| one.cmp(other));
+        let mut adam = Adam::new(settings).map_err(candle_error)?;
+        let mut seen = HashSet::new();
         for (name, variable) in &variables {
             require_cpu(&format!("`{name}`"), variable.device())?;
             if !matches!(variable.dtype(), DType::F32 | DType::BF16) {
                 bail!("`{name}` is {:?}, but must be F32 or BF16", variable.dtype());
-            } else if !seen.insert(variable.id()) {
+            }
+            if !seen.insert(variable.id()) {
                 bail!("`{name}` was given twice");
             }
-            adam.add(name, variable.elem_count()).map_err(failure)?;
+            adam.add(name, variable.elem_count()).map_err(candle_error)?;
         }
         let variables = variables.into_iter().collect();
         Ok(Self { adam, variables, optional: HashSet::new(), learning_rate: settings.learning_rate() })
     }
 
-    /// The same for all of a map's variables.
+    /// Makes an optimizer of all of a map's variables, under their names in the map.
+    ///
+    /// # Errors
+    /// If [`with_settings`](Self::with_settings) refuses the settings or a variable.
     pub fn from_var_map(map: &VarMap, settings: Settings) -> Result<Self> {
-        Self::with_settings(map.data().lock().map_err(failure)?.clone(), settings)
+        let variables = map.data().lock().map_err(candle_error)?.clone();
+        Self::with_settings(variables, settings)
     }
 
     /// Lets these variables go without a gradient, as those of an expert do when no token is routed to it. A step then
@@ -56,51 +66,48 @@ impl AdamW4bit {
         self
     }
 
-    /// [`step`](Optimizer::step), with the gradients scaled down together to at most `max_norm`. Returns their norm.
+    /// Takes a [step](Optimizer::step) with the gradients scaled down together to at most `max_norm`. Returns their norm
+    /// before scaling.
     ///
     /// # Errors
-    ///
-    /// If a gradient is not finite, or a variable that is not [optional](Self::with_optional) has none. Nothing is
-    /// changed then.
+    /// Nothing changes if a gradient is not finite or too large, if a variable that is not
+    /// [optional](Self::with_optional) has none, or if `max_norm` or the learning rate is out of its range.
     pub fn step_clipped(&mut self, gradients: &GradStore, max_norm: f64) -> Result<f64> {
         if max_norm.is_nan() || max_norm <= 0.0 {
             bail!("the largest norm is {max_norm}, but must be above 0");
         }
-        self.adam.set_learning_rate(Group::FIRST, self.learning_rate).map_err(failure)?;
-        let (mut updates, mut sum) = (Vec::new(), 0.0);
-        for (name, variable) in &self.variables {
-            let Some(gradient) = gradients.get(variable) else { continue };
-            if gradient.dims() != variable.dims() {
-                bail!("`{name}` has shape {:?}, and its gradient {:?}", variable.dims(), gradient.dims());
-            }
-            let gradient = gradient.to_dtype(variable.dtype())?.contiguous()?;
-            let squares = gradient_squares(&gradient)?;
-            sum += squares;
-            if !sum.is_finite() {
-                bail!("the gradient of `{name}` holds NaN or infinity, so nothing was changed");
-            }
-            updates.push((name, variable, gradient, squares.sqrt()));
+        self.adam.set_learning_rate(Group::FIRST, self.learning_rate).map_err(candle_error)?;
+
+        let checked = check_gradients(&self.variables, gradients)?;
+        let mut sum_of_squares = 0.0;
+        for gradient in &checked {
+            sum_of_squares += gradient.squared_norm;
         }
-        let (norm, scale) = (sum.sqrt(), clip_factor(sum.sqrt(), max_norm));
-        if norm * f64::from(scale) > LARGEST_NORM {
+        let norm = sum_of_squares.sqrt();
+        let gradient_scale = clip_factor(norm, max_norm);
+        if norm * f64::from(gradient_scale) > LARGEST_NORM {
             bail!("the gradients have norm {norm:e}, whose square overflows, so nothing was changed. Clip them");
         }
         self.require_gradients(gradients)?;
-        for (name, variable, gradient, norm) in updates {
-            variable.inplace_op2(&gradient, &InPlace { adam: RefCell::new(&mut self.adam), name, norm, scale })?;
+
+        // Every check has passed, so all of the variables are updated.
+        for CheckedGradient { name, variable, values, squared_norm } in checked {
+            let adam = RefCell::new(&mut self.adam);
+            variable.inplace_op2(&values, &StepInPlace { adam, name, norm: squared_norm.sqrt(), gradient_scale })?;
         }
         Ok(norm)
     }
 
-    /// Several of candle's operations pass no gradient back and do not say so, and what is before them never trains.
+    /// Refuses a step in which a variable that is not optional has no gradient. Several of candle's operations pass none
+    /// back and do not say so, and what comes before them would never train.
     fn require_gradients(&self, gradients: &GradStore) -> Result<()> {
         let mut missing = self.without_gradient(gradients);
         missing.retain(|name| !self.optional.contains(&self.variables[*name].id()));
-        let names = match missing[..] {
+        let names = match &missing[..] {
             [] => return Ok(()),
             [only] => format!("`{only}`"),
-            [first, ..] => {
-                format!("`{first}` and {} more of the {} variables", missing.len() - 1, self.variables.len())
+            [first, others @ ..] => {
+                format!("`{first}` and {} more of the {} variables", others.len(), self.variables.len())
             }
         };
         bail!(
@@ -110,92 +117,154 @@ impl AdamW4bit {
         )
     }
 
-    /// The variables that got no gradient.
+    /// The names of the variables that got no gradient.
     pub fn without_gradient(&self, gradients: &GradStore) -> Vec<&str> {
         let missing = self.variables.iter().filter(|(_, variable)| gradients.get(variable).is_none());
         missing.map(|(name, _)| name.as_str()).collect()
     }
 
-    /// The size of all moments.
+    /// The bytes that all moments take.
     pub fn state_bytes(&self) -> usize {
         self.adam.state_bytes()
     }
 
     /// Writes the moments, step counts and settings. The file appears whole or not at all.
+    ///
+    /// # Errors
+    /// If the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.adam.save(path).map_err(failure)
+        self.adam.save(path).map_err(candle_error)
     }
 
-    /// Takes all of those from a file that was saved for the same variables. Steps then go on bit for bit.
+    /// Takes the moments, step counts and settings from a file that [`save`](Self::save) wrote. The steps then equal
+    /// those of the saved optimizer, bit for bit.
+    ///
+    /// # Errors
+    /// Nothing changes if the file cannot be read, is damaged, or is for variables of other names or sizes.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let adam = Adam::load(&path).map_err(failure)?;
-        let [saved, own] = [&adam, &self.adam].map(|adam| BTreeMap::from_iter(adam.parameters()));
-        if let Some(name) = saved.keys().chain(own.keys()).find(|name| saved.get(*name) != own.get(*name)) {
-            let [saved, own] = [&saved, &own].map(|sizes| sizes.get(name).unwrap_or(&0));
-            bail!("{} has {saved} values for `{name}`, and this optimizer {own}", path.as_ref().display());
+        let path = path.as_ref();
+        let saved = Adam::load(path).map_err(candle_error)?;
+        let saved_sizes = BTreeMap::from_iter(saved.parameters());
+        let own_sizes = BTreeMap::from_iter(self.adam.parameters());
+        for name in saved_sizes.keys().chain(own_sizes.keys()) {
+            let saved_size = saved_sizes.get(name);
+            let own_size = own_sizes.get(name);
+            if saved_size != own_size {
+                let saved_size = saved_size.unwrap_or(&0);
+                let own_size = own_size.unwrap_or(&0);
+                bail!("{} has {saved_size} values for `{name}`, and this optimizer {own_size}", path.display());
+            }
         }
-        (self.learning_rate, self.adam) = (adam.settings(Group::FIRST).map_err(failure)?.learning_rate(), adam);
+        self.learning_rate = saved.settings(Group::FIRST).map_err(candle_error)?.learning_rate();
+        self.adam = saved;
         Ok(())
-    }
-}
-
-fn gradient_squares(gradient: &Tensor) -> Result<f64> {
-    match gradient.dtype() {
-        DType::BF16 => with_values(gradient, |values: &[bf16]| Ok(squared_norm(values))),
-        _ => with_values(gradient, |values: &[f32]| Ok(squared_norm(values))),
     }
 }
 
 impl Optimizer for AdamW4bit {
     type Config = ParamsAdamW;
 
-    /// The variables are numbered in the order of their making, as `VarMap::all_vars` has another in every process.
-    fn new(mut variables: Vec<Var>, ParamsAdamW { lr, beta1, beta2, eps, weight_decay }: ParamsAdamW) -> Result<Self> {
-        // An id is a counter, but shows its number only as text.
+    /// The variables are named by the order in which they were made, since `VarMap::all_vars` gives them in another order
+    /// in every process.
+    fn new(mut variables: Vec<Var>, config: ParamsAdamW) -> Result<Self> {
+        // An id is a counter, but shows its number only as text. A shorter number is a smaller one.
         variables.sort_by_cached_key(|variable| {
             let id = format!("{:?}", variable.id());
             (id.len(), id)
         });
-        let settings = Settings::default().with_learning_rate(lr).with_betas(beta1, beta2).with_epsilon(eps);
+        let settings = Settings::default()
+            .with_learning_rate(config.lr)
+            .with_betas(config.beta1, config.beta2)
+            .with_epsilon(config.eps)
+            .with_weight_decay(config.weight_decay);
         let names = (0..).map(|number| format!("variable {number}"));
-        Self::with_settings(names.zip(variables), settings.with_weight_decay(weight_decay))
+        Self::with_settings(names.zip(variables), settings)
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        self.step_clipped(gradients, f64::INFINITY).map(drop)
+        self.step_clipped(gradients, f64::INFINITY)?;
+        Ok(())
     }
 
     fn learning_rate(&self) -> f64 {
         self.learning_rate
     }
 
-    /// A rate that makes no sense is refused by the next step.
+    /// A rate that is negative or not finite is refused by the next step.
     fn set_learning_rate(&mut self, learning_rate: f64) {
         self.learning_rate = learning_rate;
+        // The rate is passed on now so that `save` writes it. The next step reports any error.
         let _ = self.adam.set_learning_rate(Group::FIRST, learning_rate);
     }
 }
 
-struct InPlace<'a> {
-    adam: RefCell<&'a mut Adam>,
+/// A variable's gradient, which is finite and contiguous and has the variable's shape and type.
+struct CheckedGradient<'a> {
     name: &'a str,
-    norm: f64,
-    scale: f32,
+    variable: &'a Var,
+    values: Tensor,
+    squared_norm: f64,
 }
 
-impl InplaceOp2 for InPlace<'_> {
+/// Checks and measures the gradient of each variable that has one.
+fn check_gradients<'a>(
+    variables: &'a BTreeMap<String, Var>,
+    gradients: &GradStore,
+) -> Result<Vec<CheckedGradient<'a>>> {
+    let mut checked = Vec::new();
+    for (name, variable) in variables {
+        let Some(gradient) = gradients.get(variable) else { continue };
+        if gradient.dims() != variable.dims() {
+            bail!("`{name}` has shape {:?}, and its gradient {:?}", variable.dims(), gradient.dims());
+        }
+        let values = gradient.to_dtype(variable.dtype())?.contiguous()?;
+        let squared_norm = squared_norm_of(&values)?;
+        if !squared_norm.is_finite() {
+            bail!("the gradient of `{name}` holds NaN or infinity, so nothing was changed");
+        }
+        checked.push(CheckedGradient { name, variable, values, squared_norm });
+    }
+    Ok(checked)
+}
+
+fn squared_norm_of(tensor: &Tensor) -> Result<f64> {
+    match tensor.dtype() {
+        DType::BF16 => with_values(tensor, |values: &[bf16]| Ok(squared_norm(values))),
+        _ => with_values(tensor, |values: &[f32]| Ok(squared_norm(values))),
+    }
+}
+
+/// One variable's step. It is an operation because candle lends a tensor's memory for writing only to those.
+struct StepInPlace<'a> {
+    /// candle calls an operation through a shared reference.
+    adam: RefCell<&'a mut Adam>,
+    name: &'a str,
+    /// The norm of this variable's gradient, before it is scaled.
+    norm: f64,
+    gradient_scale: f32,
+}
+
+impl InplaceOp2 for StepInPlace<'_> {
     fn name(&self) -> &'static str {
         "tightfit's AdamW"
     }
 
-    fn cpu_fwd(&self, weights: &mut CpuStorage, place: &Layout, gradient: &CpuStorage, layout: &Layout) -> Result<()> {
-        let Some((start, end)) = place.contiguous_offsets() else { bail!("`{}` is not contiguous", self.name) };
+    fn cpu_fwd(
+        &self,
+        weights: &mut CpuStorage,
+        weights_layout: &Layout,
+        gradient: &CpuStorage,
+        gradient_layout: &Layout,
+    ) -> Result<()> {
         let name = self.name;
+        let Some((start, end)) = weights_layout.contiguous_offsets() else { bail!("`{name}` is not contiguous") };
         let update = match weights {
-            CpuStorage::F32(all) => Update::new(name, &mut all[start..end], values::<f32>(gradient, layout)?),
-            CpuStorage::BF16(all) => Update::new(name, &mut all[start..end], values::<bf16>(gradient, layout)?),
+            CpuStorage::F32(all) => Update::new(name, &mut all[start..end], values::<f32>(gradient, gradient_layout)?),
+            CpuStorage::BF16(all) => {
+                Update::new(name, &mut all[start..end], values::<bf16>(gradient, gradient_layout)?)
+            }
             _ => bail!("`{name}` must be F32 or BF16"),
         };
-        tightfit_optim4bit::step_with_norm(&mut self.adam.borrow_mut(), update, self.norm, self.scale).map_err(failure)
+        step_with_norm(&mut self.adam.borrow_mut(), update, self.norm, self.gradient_scale).map_err(candle_error)
     }
 }

@@ -7,7 +7,16 @@ mod optimizer;
 mod peft;
 mod released;
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Device, Shape, Tensor, Var};
+use candle_nn::{VarBuilder, VarMap};
+
+fn builder(map: &VarMap) -> VarBuilder<'static> {
+    VarBuilder::from_varmap(map, DType::F32, &Device::Cpu)
+}
+
+fn variable(map: &VarMap, name: &str) -> Var {
+    map.data().lock().unwrap()[name].clone()
+}
 
 fn random(shape: impl Into<Shape>, seed: u64) -> Tensor {
     let shape = shape.into();

@@ -1,3 +1,5 @@
+//! The example's model against PEFT, and the folders that are saved for PEFT.
+
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap, ops};
 use tightfit_candle::quant::{Code, Scheme};
@@ -5,10 +7,10 @@ use tightfit_candle::{LoraConfig, save_adapter};
 use tightfit_lora::PeftAdapter;
 use tightfit_testkit::{Tensors, assert_close, assert_error, assert_relative, fixture, read_json};
 
-use crate::flat;
-use crate::model::Llama;
+use crate::model::{Llama, Loader};
+use crate::{builder, flat};
 
-/// The tiny Llama with one of PEFT's adapters, and that adapter's variables.
+/// Loads the tiny Llama with one of PEFT's adapters, and that adapter's variables.
 fn with_adapter(adapter: &str, scheme: Scheme) -> Result<(Llama, VarMap)> {
     let map = VarMap::new();
     let cpu = &Device::Cpu;
@@ -16,14 +18,14 @@ fn with_adapter(adapter: &str, scheme: Scheme) -> Result<(Llama, VarMap)> {
         map.data().lock().unwrap().insert(name, Var::from_tensor(&tensor)?);
     }
     let weights = std::fs::read(fixture("llama/model.safetensors"))?;
-    let model = Llama::load(
-        serde_json::from_value(read_json(fixture("llama/config.json"))).unwrap(),
-        (VarBuilder::from_buffered_safetensors(weights, DType::F32, cpu)?, scheme.into()),
-        (
-            VarBuilder::from_varmap(&map, DType::F32, cpu).pp("base_model.model"),
-            LoraConfig::new(3, 5.0).with_dora(adapter == "llama-dora"),
-        ),
-    )?;
+    let loader = Loader {
+        weights: VarBuilder::from_buffered_safetensors(weights, DType::F32, cpu)?,
+        format: scheme.into(),
+        adapters: builder(&map).pp("base_model.model"),
+        lora: LoraConfig::new(3, 5.0).with_dora(adapter == "llama-dora"),
+    };
+    let config = serde_json::from_value(read_json(fixture("llama/config.json"))).unwrap();
+    let model = Llama::load(config, loader)?;
     Ok((model, map))
 }
 
@@ -32,9 +34,11 @@ fn loss(model: &Llama) -> Result<Tensor> {
     let mut terms = Vec::new();
     for row in read_json(fixture("chats-tokens.json")).as_array().unwrap() {
         let ids: Vec<u32> = serde_json::from_value(row["ids"].clone()).unwrap();
-        let scores = ops::log_softmax(&model.logits(&ids, 0)?, 1)?;
-        for at in (1..ids.len()).filter(|&at| row["targets"][at] == true) {
-            terms.push(scores.get(at - 1)?.get(ids[at] as usize)?);
+        let log_probabilities = ops::log_softmax(&model.logits(&ids, 0)?, 1)?; // [tokens, vocabulary]
+        for (position, &id) in ids.iter().enumerate().skip(1) {
+            if row["targets"][position] == true {
+                terms.push(log_probabilities.get(position - 1)?.get(id as usize)?);
+            }
         }
     }
     Tensor::stack(&terms, 0)?.mean_all()?.neg()
@@ -44,13 +48,15 @@ fn loss(model: &Llama) -> Result<Tensor> {
 fn the_examples_model_has_pefts_loss_and_every_gradient() -> Result<()> {
     for (run, adapter) in [("qlora", "llama-adapter"), ("qdora", "llama-dora")] {
         let (model, map) = with_adapter(adapter, Scheme::new(Code::Nf4))?;
-        let (loss, expected) = (loss(&model)?, Tensors::open(fixture("llama-expected.safetensors")));
+        let loss = loss(&model)?;
+        let expected = Tensors::open(fixture("llama-expected.safetensors"));
         assert_close("the loss", &flat(&loss), &expected.floats(&format!("{run}.loss")), 1e-5);
-        let (gradients, variables) = (loss.backward()?, map.data().lock().unwrap());
+        let gradients = loss.backward()?;
+        let variables = map.data().lock().unwrap();
         assert_eq!(variables.len(), if run == "qdora" { 42 } else { 28 });
         for (name, variable) in variables.iter() {
-            let key =
-                format!("{run}.{}.weight", name.trim_start_matches("base_model.model.").trim_end_matches(".weight"));
+            let tensor = name.trim_start_matches("base_model.model.").trim_end_matches(".weight");
+            let key = format!("{run}.{tensor}.weight");
             assert_relative(name, &flat(gradients.get(variable).unwrap()), &expected.floats(&key), 1e-4);
         }
     }
@@ -83,7 +89,7 @@ fn saving_refuses_to_leave_out_a_trained_variable() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (model, map) = with_adapter("llama-adapter", Scheme::new(Code::Nf4))?;
     assert_error(save_adapter(&folder, "", &map, model.projections().skip(1), &[]), &["0.self_attn.q_proj.lora_A"]);
-    VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu).get(4, "score.weight")?;
+    builder(&map).get(4, "score.weight")?;
     assert_error(save_adapter(&folder, "", &map, model.projections(), &[]), &["`score.weight` is trained"]);
     assert_eq!(folder.path().read_dir()?.count(), 0);
     Ok(())
