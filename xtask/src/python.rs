@@ -50,6 +50,9 @@ fn pytest(programs: &Path, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<
 pub fn test(options: &Options) -> Result<()> {
     let (wheel, bare) = (install_wheel()?, peers::environment("python-bare", "numpy\npytest")?);
     install(&bare, &wheel)?;
-    pytest(&bare, &["test_package.py"])?;
-    pytest(&peers::python_stack()?, &[&["--ignore=test_package.py".into()], &options.arguments[..]].concat())
+    pytest(&bare, &["test_package.py", "test_jobs.py"])?;
+    pytest(
+        &peers::python_stack()?,
+        &[&["--ignore=test_package.py".into(), "--ignore=test_jobs.py".into()], &options.arguments[..]].concat(),
+    )
 }

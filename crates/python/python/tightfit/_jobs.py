@@ -11,7 +11,16 @@ import threading
 from typing import TYPE_CHECKING, Any, overload
 
 from ._errors import UsageError
-from ._options import EvalOptions, ExportOptions, GenerateOptions, Path, Paths, PlanOptions, QuantizeOptions, TrainOptions
+from ._options import (
+    EvalOptions,
+    ExportOptions,
+    GenerateOptions,
+    Path,
+    Paths,
+    PlanOptions,
+    QuantizeOptions,
+    TrainOptions,
+)
 from ._packed import PackedTensor, Quant, Symmetry
 from ._process import EventHandler, run
 
