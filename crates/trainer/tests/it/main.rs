@@ -3,6 +3,7 @@
 mod data;
 mod files;
 mod peers;
+mod runner;
 mod split;
 mod text;
 mod training;
