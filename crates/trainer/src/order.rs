@@ -27,7 +27,10 @@ pub struct Curriculum<'a> {
 }
 
 impl<'a> Curriculum<'a> {
-    /// `batch_size` rows go into an update; the last of an epoch may have fewer.
+    /// Each update takes `batch_size` rows, except that the last of an epoch may take fewer.
+    ///
+    /// # Errors
+    /// If a setting is out of range, `batch_size` is 0, or the data has no rows.
     pub fn new(
         data: &'a Dataset,
         evaluation: Option<&'a Dataset>,
@@ -81,31 +84,38 @@ impl<'a> Curriculum<'a> {
         Self { prompting: Some(prompting), ..self }
     }
 
-    /// Shares out each update's rows among processes, which sum their gradients, and so make the update that one would.
-    /// Each has all of the data, and makes its [`Trainer`](crate::Trainer) and takes each step when the others do.
+    /// Divides each update's rows among several processes. They sum their gradients, and so make the same update as one
+    /// process would. Each has all of the data, and makes its [`Trainer`](crate::Trainer) and takes each step when the
+    /// others do.
+    ///
+    /// # Errors
+    /// If an update has fewer rows than there are processes.
     pub fn with_peers(self, peers: &'a dyn Peers) -> Result<Self, Error> {
-        match self.batch_size.min(self.data.rows()) {
-            rows if rows >= peers.count() && peers.rank() < peers.count() => Ok(Self { peers: Some(peers), ..self }),
-            rows => Err(Error::Setting {
+        let rows = self.batch_size.min(self.data.rows());
+        if rows < peers.count() || peers.rank() >= peers.count() {
+            return Err(Error::Setting {
                 option: "batch_size",
                 value: rows.to_string(),
                 needed: "at least the number of processes, as must the data's rows",
-            }),
+            });
         }
+        Ok(Self { peers: Some(peers), ..self })
     }
 
     /// This process's part of an update's rows.
     pub(crate) fn own<'r>(&self, rows: &'r [usize]) -> &'r [usize] {
-        let (rank, count) = self.peers.map_or((0, 1), |peers| (peers.rank(), peers.count()));
-        &rows[rank * rows.len() / count..(rank + 1) * rows.len() / count]
+        let Some(peers) = self.peers else { return rows };
+        let start = peers.rank() * rows.len() / peers.count();
+        let end = (peers.rank() + 1) * rows.len() / peers.count();
+        &rows[start..end]
     }
 
-    /// Updates in one pass over the data.
+    /// The number of updates in one pass over the data.
     pub fn steps_per_epoch(&self) -> usize {
         self.data.rows().div_ceil(self.batch_size)
     }
 
-    /// Updates in the run.
+    /// The number of updates in the run.
     pub fn steps(&self) -> usize {
         match self.settings.length {
             Length::Steps(steps) => steps,
@@ -113,7 +123,7 @@ impl<'a> Curriculum<'a> {
         }
     }
 
-    /// Heap bytes of the data and its order.
+    /// The bytes of heap that the data and its order take.
     pub fn bytes(&self) -> usize {
         self.data.bytes() + self.evaluation.map_or(0, Dataset::bytes) + size_of::<usize>() * self.data.rows()
     }
@@ -122,19 +132,27 @@ impl<'a> Curriculum<'a> {
         Order { curriculum: *self, rows: vec![0; self.data.rows()], epoch: None }
     }
 
-    /// The largest `measure` of this process's rows of any update, unless the run is too long to look at.
-    fn largest(&self, measure: impl Fn(&[usize]) -> usize) -> Option<usize> {
+    /// The most tokens in any pass of up to `rows_per_pass` rows that this process makes in the whole run.
+    fn search_largest_pass(&self, rows_per_pass: usize) -> usize {
         let mut order = self.order();
-        let searchable = self.steps().saturating_mul(self.batch_size.min(self.data.rows())) <= MOST_ROWS_SEARCHED;
-        searchable.then(|| (0..self.steps()).map(|step| measure(self.own(order.rows(step)))).max())?
+        let mut largest = 0;
+        for step in 0..self.steps() {
+            for pass in self.own(order.rows(step)).chunks(rows_per_pass) {
+                let tokens = pass.iter().map(|&row| self.data.inputs(row)).sum();
+                largest = largest.max(tokens);
+            }
+        }
+        largest
     }
 }
 
 impl Workload for Curriculum<'_> {
     fn most_tokens(&self, rows: usize) -> usize {
-        let tokens = |pass: &[usize]| pass.iter().map(|&row| self.data.inputs(row)).sum();
-        let largest = self.largest(|update| update.chunks(rows.max(1)).map(tokens).max().unwrap_or(0));
-        largest.unwrap_or_else(|| rows.saturating_mul(self.data.extent().longest_row))
+        let rows_in_run = self.steps().saturating_mul(self.batch_size.min(self.data.rows()));
+        if rows_in_run > MOST_ROWS_SEARCHED {
+            return rows.saturating_mul(self.data.extent().longest_row);
+        }
+        self.search_largest_pass(rows.max(1))
     }
 
     fn prefix(&self) -> usize {
@@ -159,18 +177,28 @@ pub(crate) struct Order<'a> {
 }
 
 impl Order<'_> {
+    /// The rows of update `step`, counted from 0.
     pub fn rows(&mut self, step: usize) -> &[usize] {
-        let Curriculum { settings, batch_size, .. } = self.curriculum;
-        let (epoch, within) = (step / self.curriculum.steps_per_epoch(), step % self.curriculum.steps_per_epoch());
-        if self.epoch.replace(epoch) != Some(epoch) {
-            let random = Random::new(settings.seed).named("order").fork(epoch as u64);
-            for row in 0..self.rows.len() {
-                self.rows[row] = row;
-                if settings.shuffle {
-                    self.rows.swap(row, (random.bits(row as u64) % (row as u64 + 1)) as usize);
-                }
+        let steps_per_epoch = self.curriculum.steps_per_epoch();
+        let epoch = step / steps_per_epoch;
+        if self.epoch != Some(epoch) {
+            self.arrange(epoch);
+        }
+        let mut batches = self.rows.chunks(self.curriculum.batch_size);
+        batches.nth(step % steps_per_epoch).expect("the step lies in the epoch")
+    }
+
+    /// Puts the rows in the order of `epoch`, by the inside-out form of the Fisher-Yates shuffle.
+    fn arrange(&mut self, epoch: usize) {
+        let settings = self.curriculum.settings;
+        let random = Random::new(settings.seed).named("order").fork(epoch as u64);
+        for row in 0..self.rows.len() {
+            self.rows[row] = row;
+            if settings.shuffle {
+                let other = random.bits(row as u64) % (row as u64 + 1);
+                self.rows.swap(row, other as usize);
             }
         }
-        self.rows.chunks(batch_size).nth(within).expect("the step lies in the epoch")
+        self.epoch = Some(epoch);
     }
 }

@@ -55,7 +55,7 @@ impl Cache {
         Some(text.trim().to_owned()).filter(|commit| is_hash(commit))
     }
 
-    /// Saves asking again. A cache that cannot be written to works without it.
+    /// Records which commit a revision stands for. A cache that cannot be written to works without it.
     pub fn note_commit(&self, revision: &str, commit: &str) {
         if revision != commit {
             let _ =
@@ -87,7 +87,8 @@ impl Cache {
         self.absence_marker(commit, file).is_file()
     }
 
-    /// Saves asking again, for ever and for Python's tools too. A cache that cannot be written to works without it.
+    /// Records that a commit lacks a file, so that neither we nor Python's tools ask for it again. A cache that cannot
+    /// be written to works without that.
     pub fn note_absent(&self, commit: &str, file: &str) {
         let marker = self.absence_marker(commit, file);
         let _ = create_parent(&marker).and_then(|()| File::create(&marker));

@@ -72,7 +72,7 @@ fn remote_file(response: &Response<Body>) -> Option<RemoteFile> {
 fn check_status(response: &Response<Body>, server: &str, name: FileName<'_>) -> Result<(), Failure> {
     let FileName { id, revision, file } = name;
     let status = response.status().as_u16();
-    let known = |message| Failure::Lasting(KnownModelError(message).into());
+    let known = |message| Failure::Permanent(KnownModelError(message).into());
     let answered = format!("{server} answered {status} for {file} of {id}");
     let token = environment::token_advice;
     Err(match (status, header(response, "x-error-code")) {
@@ -81,14 +81,14 @@ fn check_status(response: &Response<Body>, server: &str, name: FileName<'_>) -> 
             "{id} has no branch, tag or commit called {revision}. Choose a revision that {server}/{id} lists"
         )),
         (_, Some("GatedRepo")) => known(format!("{id} is gated: accept its terms at {server}/{id}, and {}", token())),
-        (401 | 403, _) | (_, Some("RepoNotFound")) => Failure::Lasting(anyhow!(
+        (401 | 403, _) | (_, Some("RepoNotFound")) => Failure::Permanent(anyhow!(
             "{server} has no model {id} that you may read. Check the name; if it is private or gated, {}",
             token()
         )),
         (408 | 429 | 500.., _) => {
-            Failure::Passing(anyhow!("{answered}. Try again later"), requested_pause(response.headers()))
+            Failure::Transient(anyhow!("{answered}. Try again later"), requested_pause(response.headers()))
         }
-        _ => Failure::Lasting(anyhow!(answered)),
+        _ => Failure::Permanent(anyhow!(answered)),
     })
 }
 
@@ -113,12 +113,12 @@ impl Client {
     /// Sends one request, through the proxy for its address.
     fn send(&self, request: Request<()>, timeout: Option<Duration>) -> Result<Response<Body>, Failure> {
         let server = url::origin(request.uri());
-        let (variable, proxy) = proxy::for_url(request.uri()).map_err(Failure::Lasting)?.unzip();
+        let (variable, proxy) = proxy::for_url(request.uri()).map_err(Failure::Permanent)?.unzip();
         let request = self.agent.configure_request(request).proxy(proxy).timeout_global(timeout).build();
         self.agent.run(request).map_err(|error| {
             let route = variable.map(|name| format!(" through the proxy in {name}")).unwrap_or_default();
             let advice = "Check the connection, or set HF_HUB_OFFLINE=1 to use only cached files";
-            Failure::Passing(anyhow!("{server} cannot be reached{route}: {error}. {advice}"), None)
+            Failure::Transient(anyhow!("{server} cannot be reached{route}: {error}. {advice}"), None)
         })
     }
 
@@ -130,9 +130,9 @@ impl Client {
         start: u64,
         timeout: Option<Duration>,
     ) -> Result<Response<Body>, Failure> {
-        let lasting = |message: &str| Failure::Lasting(anyhow!("{message}"));
+        let permanent = |message: &str| Failure::Permanent(anyhow!("{message}"));
         let mut address: Uri = url::of_file(&self.endpoint, name.id, name.revision, name.file)
-            .ok_or_else(|| lasting("HF_ENDPOINT is not an address that starts with https:// or http://"))?;
+            .ok_or_else(|| permanent("HF_ENDPOINT is not an address that starts with https:// or http://"))?;
         let hub = url::origin(&address);
         for _ in 0..MOST_REDIRECTS {
             let server = url::origin(&address);
@@ -145,7 +145,7 @@ impl Client {
             {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
-            let request = request.body(()).map_err(|_| lasting("the token has a character that no token has"))?;
+            let request = request.body(()).map_err(|_| permanent("the token has a character that no token has"))?;
             let response = self.send(request, timeout)?;
             check_status(&response, &server, name)?;
             if !response.status().is_redirection() {
@@ -153,14 +153,14 @@ impl Client {
             }
             address = header(&response, "location")
                 .and_then(|location| url::join(&address, location))
-                .ok_or_else(|| lasting(&format!("{server} redirects to no valid address. {CHECK_ENDPOINT}")))?;
+                .ok_or_else(|| permanent(&format!("{server} redirects to no valid address. {CHECK_ENDPOINT}")))?;
             // A large file's details are on the redirect to its storage.
             let is_to_storage = url::origin(&address) != server || header(&response, "x-linked-size").is_some();
             if method == Method::HEAD && is_to_storage && remote_file(&response).is_some() {
                 return Ok(response);
             }
         }
-        Err(lasting(&format!("{hub} redirects without end. {CHECK_ENDPOINT}")))
+        Err(permanent(&format!("{hub} redirects without end. {CHECK_ENDPOINT}")))
     }
 
     fn try_look_up(&self, name: FileName<'_>, timeout: Option<Duration>) -> Result<Lookup, Failure> {
@@ -170,7 +170,7 @@ impl Client {
             return Ok(Lookup::Absent { commit: if is_certain { commit(&response) } else { None } });
         }
         remote_file(&response).map(Lookup::Found).ok_or_else(|| {
-            Failure::Lasting(anyhow!(
+            Failure::Permanent(anyhow!(
                 "the answer for {} is not that of a Hugging Face hub. {CHECK_ENDPOINT}",
                 name.file
             ))
@@ -186,16 +186,17 @@ impl Client {
         self.try_look_up(name, Some(environment::brief_timeout())).map_err(Failure::into_error)
     }
 
-    /// The file from byte `start` if the server can do that, or else from 0, and which it is.
+    /// Asks for the file from byte `start`. Returns the body, and the byte that it starts from, which is 0 if the
+    /// server cannot send a part.
     pub fn get(&self, name: FileName<'_>, start: u64) -> Result<(Box<dyn Read>, u64), Failure> {
         let FileName { id, file, .. } = name;
         let response = self.request(Method::GET, name, start, None)?;
         let start = match response.status().as_u16() {
-            404 => return Err(Failure::Lasting(anyhow!("the hub lists {file} of {id}, but has not sent it"))),
+            404 => return Err(Failure::Permanent(anyhow!("the hub lists {file} of {id}, but has not sent it"))),
             206 => {
                 let range = header(&response, "content-range").unwrap_or_default();
                 if !range.starts_with(&format!("bytes {start}-")) {
-                    return Err(Failure::Lasting(anyhow!("the hub sent a part of {file} that was not asked for")));
+                    return Err(Failure::Permanent(anyhow!("the hub sent a part of {file} that was not asked for")));
                 }
                 start
             }

@@ -16,7 +16,7 @@ use crate::terminal;
 
 const BUFFER_BYTES: usize = 1 << 16;
 
-/// Is given the byte to start from. Returns the body, and the byte that it does start from.
+/// Asks for a file from a given byte. It returns the body, and the byte that the body really starts from.
 type Request<'a> = dyn Fn(u64) -> Result<(Box<dyn Read>, u64), Failure> + 'a;
 
 struct Download<'a> {
@@ -54,7 +54,7 @@ impl Download<'_> {
         let title = self.title;
         let broke_off = |cause: String| {
             let advice = "Run the command again to go on with it";
-            Failure::Passing(anyhow!("the download of {title} broke off: {cause}. {advice}"), None)
+            Failure::Transient(anyhow!("the download of {title} broke off: {cause}. {advice}"), None)
         };
         let start = match self.size {
             Some(size) if self.len() == size => return Ok(()),
@@ -62,17 +62,17 @@ impl Download<'_> {
             _ => 0,
         };
         let (mut body, mut received) = (self.request)(start)?;
-        self.cut_to(received).map_err(Failure::Lasting)?;
+        self.cut_to(received).map_err(Failure::Permanent)?;
         let mut buffer = vec![0; BUFFER_BYTES];
         while let count @ 1.. = body.read(&mut buffer).map_err(|cause| broke_off(cause.to_string()))? {
             received += count as u64;
             if self.size.is_some_and(|size| received > size) {
-                self.cut_to(0).map_err(Failure::Lasting)?;
+                self.cut_to(0).map_err(Failure::Permanent)?;
                 let error = anyhow!("{title} is larger than the hub said. Check HF_ENDPOINT and any proxy");
-                return Err(Failure::Lasting(error));
+                return Err(Failure::Permanent(error));
             }
             let written = (&self.file).write_all(&buffer[..count]).map_err(FileError::writing(&self.path));
-            written.map_err(|error| Failure::Lasting(error.into()))?;
+            written.map_err(|error| Failure::Permanent(error.into()))?;
             self.bar.set_position(received);
         }
         match self.size {

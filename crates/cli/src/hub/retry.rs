@@ -13,14 +13,15 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 pub(super) enum Failure {
     /// Worth another try, after any pause that the server asked for.
-    Passing(anyhow::Error, Option<Duration>),
-    Lasting(anyhow::Error),
+    Transient(anyhow::Error, Option<Duration>),
+    /// Another try would end in the same way.
+    Permanent(anyhow::Error),
 }
 
 impl Failure {
     pub fn into_error(self) -> anyhow::Error {
         match self {
-            Self::Passing(error, _) | Self::Lasting(error) => error,
+            Self::Transient(error, _) | Self::Permanent(error) => error,
         }
     }
 }
@@ -55,8 +56,8 @@ pub(super) fn with_retries<T>(
     loop {
         let (error, requested) = match attempt() {
             Ok(result) => return Ok(result),
-            Err(Failure::Passing(error, requested)) => (error, requested.unwrap_or_default()),
-            Err(Failure::Lasting(error)) => return Err(error),
+            Err(Failure::Transient(error, requested)) => (error, requested.unwrap_or_default()),
+            Err(Failure::Permanent(error)) => return Err(error),
         };
         if requested > LONGEST_PAUSE {
             return Err(anyhow!("{error}: it asks for a pause of {}", terminal::duration(requested.as_secs_f64())));

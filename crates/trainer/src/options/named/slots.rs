@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde_json::{Map, Value};
 use tightfit_planner::{Message, Streaming, message};
 
-use super::syntax::{Word, parse_pattern, parse_template_option, template_option_text, utf8};
+use super::syntax::{TextValue, parse_pattern, parse_template_option, template_option_text, utf8};
 
 /// The value that a file or a keyword gives an option.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +68,7 @@ impl BadValue {
     }
 }
 
-fn parse<T: Word>(word: &OsStr) -> Result<T, BadValue> {
+fn parse<T: TextValue>(word: &OsStr) -> Result<T, BadValue> {
     T::from_word(word).map_err(|reason| BadValue::Word { word: word.into(), reason })
 }
 
@@ -109,7 +109,7 @@ impl Slot for &mut bool {
     }
 }
 
-impl<T: Word> Slot for &mut T {
+impl<T: TextValue> Slot for &mut T {
     fn set(&mut self, value: &SettingValue) -> Result<(), BadValue> {
         **self = parse(&value.word()?)?;
         Ok(())
@@ -124,7 +124,7 @@ impl<T: Word> Slot for &mut T {
     }
 }
 
-impl<T: Word> Slot for &mut Option<T> {
+impl<T: TextValue> Slot for &mut Option<T> {
     fn set(&mut self, value: &SettingValue) -> Result<(), BadValue> {
         **self = Some(parse(&value.word()?)?);
         Ok(())
@@ -139,7 +139,7 @@ impl<T: Word> Slot for &mut Option<T> {
     }
 }
 
-impl<T: Word> Slot for &mut Vec<T> {
+impl<T: TextValue> Slot for &mut Vec<T> {
     fn set(&mut self, value: &SettingValue) -> Result<(), BadValue> {
         let words = if T::IS_PATH { value.items()? } else { value.comma_separated_items()? };
         **self = words.iter().map(|word| parse(word)).collect::<Result<_, _>>()?;
@@ -156,7 +156,7 @@ impl<T: Word> Slot for &mut Vec<T> {
 }
 
 /// Modules with their own ranks or alphas.
-impl<T: Word + FromStr + Display> Slot for &mut Vec<(String, T)> {
+impl<T: TextValue + FromStr + Display> Slot for &mut Vec<(String, T)> {
     fn set(&mut self, value: &SettingValue) -> Result<(), BadValue> {
         let words = match value {
             SettingValue::Map(numbers) => numbers.iter().map(|(module, number)| pattern_word(module, number)).collect(),
@@ -223,7 +223,7 @@ impl<'a, T> Parsed<'a, T> {
     }
 }
 
-impl<T: Word> Slot for Parsed<'_, T> {
+impl<T: TextValue> Slot for Parsed<'_, T> {
     fn set(&mut self, value: &SettingValue) -> Result<(), BadValue> {
         *self.place = Some(parse_text(&value.word()?, self.parser)?);
         Ok(())

@@ -141,7 +141,7 @@ impl Choice for SpecialTokens {
 }
 
 /// A value that is written as one word of text.
-pub trait Word: Sized {
+pub trait TextValue: Sized {
     /// Whether it is a path. A path may hold a comma, and in a file it starts from that file's folder.
     const IS_PATH: bool = false;
 
@@ -155,7 +155,7 @@ pub(super) fn utf8(word: &OsStr) -> Result<&str, String> {
     word.to_str().ok_or_else(|| "it is not valid UTF-8".into())
 }
 
-impl Word for PathBuf {
+impl TextValue for PathBuf {
     const IS_PATH: bool = true;
 
     fn from_word(word: &OsStr) -> Result<Self, String> {
@@ -170,7 +170,7 @@ impl Word for PathBuf {
     }
 }
 
-impl Word for Grouping {
+impl TextValue for Grouping {
     fn from_word(word: &OsStr) -> Result<Self, String> {
         Ok(parse_grouping(utf8(word)?)?)
     }
@@ -184,7 +184,7 @@ impl Word for Grouping {
     }
 }
 
-impl<T: Choice> Word for T {
+impl<T: Choice> TextValue for T {
     fn from_word(word: &OsStr) -> Result<Self, String> {
         Self::from_name(utf8(word)?)
     }
@@ -195,10 +195,10 @@ impl<T: Choice> Word for T {
     }
 }
 
-/// Implements `Word` for types that have `FromStr` and `Display`.
+/// Implements `TextValue` for types that have `FromStr` and `Display`.
 macro_rules! impl_word {
     ($($type:ty),*) => {$(
-        impl Word for $type {
+        impl TextValue for $type {
             fn from_word(word: &OsStr) -> Result<Self, String> {
                 utf8(word)?.parse::<Self>().map_err(|error| error.to_string())
             }
