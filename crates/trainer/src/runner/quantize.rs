@@ -159,7 +159,7 @@ impl Totals {
             bytes_before: tensor.bytes_before,
             bytes_after: tensor.bytes_after,
             relative_error: deviation.relative,
-            max_error: deviation.largest.into(),
+            max_error: deviation.largest,
         });
     }
 }

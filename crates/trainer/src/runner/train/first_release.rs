@@ -56,12 +56,12 @@ pub fn guess_encoding(files: &[PathBuf]) -> Option<&'static str> {
 
 /// That release wrote its settings as a run started.
 fn start_time(folder: &Path) -> Option<SystemTime> {
-    modified(&folder.join(saved::FILE))
+    modified(folder.join(saved::FILE))
 }
 
 /// Whether the run in `folder` read this very file with these options, and the file has not been written to since.
 pub fn has_same_source(folder: &Path, options: &TrainOptions, files: &[PathBuf]) -> bool {
-    let Ok(then) = TrainOptions::from_file(&folder.join(saved::FILE)) else { return false };
+    let Ok(then) = TrainOptions::from_file(folder.join(saved::FILE)) else { return false };
     let ([file], [old_file]) = (files, then.data.as_slice()) else { return false };
     is_same_file(old_file, file)
         && modified(file).is_some_and(|time| Some(time) <= start_time(folder))
