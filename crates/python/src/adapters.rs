@@ -1,4 +1,4 @@
-//! PEFT's adapter folders.
+//! Reading and writing PEFT's adapter folders.
 
 use std::path::PathBuf;
 
@@ -9,36 +9,80 @@ use tightfit_lora::{Adapter, Error, PeftAdapter, save_peft};
 
 use crate::invalid;
 
-fn raised(error: Error) -> PyErr {
-    if matches!(error, Error::File(_)) { PyOSError::new_err(error.to_string()) } else { invalid(error) }
+fn to_exception(error: Error) -> PyErr {
+    match error {
+        Error::File(_) => PyOSError::new_err(error.to_string()),
+        _ => invalid(error),
+    }
 }
 
-/// `A`, `B`, any magnitudes, alpha, whether it is rsLoRA, and the dropout.
-type Parts<Matrix, Vector> = (Matrix, Matrix, Option<Vector>, f64, bool, f64);
-type Given<'py> = Parts<PyReadonlyArray2<'py, f32>, PyReadonlyArray1<'py, f32>>;
-type Read<'py> = Parts<Bound<'py, PyArray2<f32>>, Bound<'py, PyArray1<f32>>>;
-
-fn adapter((a, b, magnitudes, alpha, is_rank_stabilized, dropout): &Given<'_>) -> Result<Adapter, Error> {
-    let adapter = Adapter::from_matrices(a.as_array().to_owned(), b.as_array().to_owned(), *alpha)?;
-    let adapter = adapter.with_rank_stabilized(*is_rank_stabilized).with_dropout(*dropout)?;
-    magnitudes.iter().try_fold(adapter, |adapter, magnitudes| adapter.with_magnitudes(magnitudes.as_array().to_vec()))
+/// The attributes of a `LayerAdapter` in `torch/_adapters.py`.
+#[derive(FromPyObject)]
+pub struct AdapterToWrite<'py> {
+    module: String,
+    a: PyReadonlyArray2<'py, f32>,
+    b: PyReadonlyArray2<'py, f32>,
+    magnitudes: Option<PyReadonlyArray1<'py, f32>>,
+    alpha: f64,
+    rslora: bool,
+    dropout: f64,
 }
 
+impl AdapterToWrite<'_> {
+    fn to_adapter(&self) -> Result<Adapter, Error> {
+        let adapter = Adapter::from_matrices(self.a.as_array().to_owned(), self.b.as_array().to_owned(), self.alpha)?
+            .with_rank_stabilized(self.rslora)
+            .with_dropout(self.dropout)?;
+        match &self.magnitudes {
+            Some(magnitudes) => adapter.with_magnitudes(magnitudes.as_array().to_vec()),
+            None => Ok(adapter),
+        }
+    }
+}
+
+/// The same fields for the way back. Python gets them as a dict.
+#[derive(IntoPyObject)]
+pub struct AdapterRead<'py> {
+    module: String,
+    a: Bound<'py, PyArray2<f32>>,
+    b: Bound<'py, PyArray2<f32>>,
+    magnitudes: Option<Bound<'py, PyArray1<f32>>>,
+    alpha: f64,
+    rslora: bool,
+    dropout: f64,
+}
+
+/// Writes `adapters` as a PEFT folder for the model `base`.
+///
+/// # Errors
+/// It raises `OSError` if a file cannot be written, and `ValueError` if one folder cannot hold these adapters.
 #[pyfunction]
-pub fn write_adapters(py: Python<'_>, folder: PathBuf, base: &str, modules: Vec<(String, Given<'_>)>) -> PyResult<()> {
-    let adapters: Vec<_> = modules.iter().map(|(_, parts)| adapter(parts)).collect::<Result<_, _>>().map_err(raised)?;
-    let named: Vec<_> = modules.iter().map(|(name, _)| name).zip(&adapters).collect();
-    py.detach(|| save_peft(&folder, base, &named)).map_err(raised)
+pub fn write_adapters(py: Python<'_>, folder: PathBuf, base: &str, adapters: Vec<AdapterToWrite<'_>>) -> PyResult<()> {
+    let copies: Result<Vec<Adapter>, Error> = adapters.iter().map(AdapterToWrite::to_adapter).collect();
+    let copies = copies.map_err(to_exception)?;
+    let modules: Vec<_> = adapters.iter().map(|adapter| &adapter.module).zip(&copies).collect();
+    py.detach(|| save_peft(&folder, base, &modules)).map_err(to_exception)
 }
 
+/// Reads every adapter in a PEFT folder.
+///
+/// # Errors
+/// It raises `OSError` if a file is missing or damaged, and `ValueError` if a setting is not supported.
 #[pyfunction]
-pub fn read_adapters(py: Python<'_>, folder: PathBuf) -> PyResult<Vec<(String, Read<'_>)>> {
-    let file = PeftAdapter::open(&folder).map_err(raised)?;
-    let read = |name: &str| {
-        let adapter = file.read(name).map_err(raised)?;
-        let (a, b) = (adapter.a().to_pyarray(py), adapter.b().to_pyarray(py));
-        let magnitudes = adapter.magnitudes().map(|magnitudes| magnitudes.to_pyarray(py));
-        Ok((name.into(), (a, b, magnitudes, adapter.alpha(), adapter.is_rank_stabilized(), adapter.dropout())))
-    };
-    file.modules().iter().map(|module| read(&module.name)).collect()
+pub fn read_adapters(py: Python<'_>, folder: PathBuf) -> PyResult<Vec<AdapterRead<'_>>> {
+    let file = PeftAdapter::open(&folder).map_err(to_exception)?;
+    let mut adapters = Vec::new();
+    for module in file.modules() {
+        let adapter = file.read(&module.name).map_err(to_exception)?;
+        adapters.push(AdapterRead {
+            module: module.name.clone(),
+            a: adapter.a().to_pyarray(py),
+            b: adapter.b().to_pyarray(py),
+            magnitudes: adapter.magnitudes().map(|magnitudes| magnitudes.to_pyarray(py)),
+            alpha: adapter.alpha(),
+            rslora: adapter.is_rank_stabilized(),
+            dropout: adapter.dropout(),
+        });
+    }
+    Ok(adapters)
 }

@@ -1,4 +1,4 @@
-//! AdamW with an optimizer for each tensor, as PyTorch keeps state by parameter.
+//! AdamW for PyTorch. Each tensor has an optimizer of its own, because PyTorch keeps state by parameter.
 
 use numpy::{PyReadonlyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyFloatingPointError;
@@ -6,22 +6,23 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rayon::prelude::*;
 use tightfit_optim4bit::half::bf16;
-use tightfit_optim4bit::{Adam, Error, Group, LARGEST_NORM, Precision, Settings, Update, squared_norm};
+use tightfit_optim4bit::{Adam, Error, Group, LARGEST_NORM, Precision, Settings, Update, squared_norm, step_with_norm};
 
 use crate::invalid;
-use crate::threads::detached;
+use crate::threads::without_gil;
 
-/// More than the header of one tensor's file takes, whatever its settings. The name is in it twice, and may be escaped.
+/// An upper bound on the bytes in the header of one tensor's file, whatever its settings. The name is in the header twice,
+/// and may be escaped.
 fn header_room(name: &str) -> usize {
     (1280 + 4 * name.len()).next_multiple_of(2048)
 }
 
-/// One tensor's state. Its bytes are the optimizer's own file.
+/// One tensor's optimizer state. As bytes, it is a state file of `tightfit-optim4bit`.
 #[pyclass(module = "tightfit._native")]
 pub struct Moments {
     adam: Adam,
     name: String,
-    /// The values that it is for.
+    /// The number of values in the tensor.
     #[pyo3(get)]
     size: usize,
 }
@@ -31,12 +32,14 @@ impl Moments {
     #[new]
     fn from_bytes(bytes: &[u8]) -> PyResult<Self> {
         let adam = Adam::read_from(bytes).map_err(invalid)?;
-        match Vec::from_iter(adam.parameters().map(|(name, size)| (name.to_owned(), size))).as_slice() {
-            [(name, size)] => Ok(Self { name: name.clone(), size: *size, adam }),
-            _ => Err(invalid("the optimizer's state is not that of one tensor")),
-        }
+        let [(name, size)] = Vec::from_iter(adam.parameters())[..] else {
+            return Err(invalid("the optimizer's state is not that of one tensor"));
+        };
+        let name = name.to_owned();
+        Ok(Self { adam, name, size })
     }
 
+    /// The state of a tensor that has taken no step.
     #[staticmethod]
     fn zeros(name: String, size: usize, bits: usize, seed: u64) -> PyResult<Self> {
         let precision = match bits {
@@ -50,8 +53,9 @@ impl Moments {
         Ok(Self { adam, name, size })
     }
 
-    /// The file, and then zeros up to a length that does not change as training goes on: `torch.distributed.checkpoint`
-    /// reads into the tensors of a new optimizer, and the file's header spells out the rate and the step.
+    /// The state file, padded with zeros to a length that does not change as training goes on. The file's own length
+    /// does, as its header spells out the learning rate and the step. But `torch.distributed.checkpoint` reads a saved
+    /// state into the tensors of a new optimizer, so their lengths must agree.
     fn to_bytes(&self) -> PyResult<Vec<u8>> {
         let padded_len = self.nbytes() + header_room(&self.name);
         let mut bytes = Vec::with_capacity(padded_len);
@@ -64,85 +68,122 @@ impl Moments {
         Ok((py.get_type::<Self>(), (self.to_bytes()?,)))
     }
 
+    /// The number of steps that the tensor has taken.
     #[getter]
     fn steps(&self) -> PyResult<u64> {
         self.adam.steps(&self.name).map_err(invalid)
     }
 
+    /// The bytes that the moments take.
     #[getter]
     fn nbytes(&self) -> usize {
         self.adam.state_bytes()
     }
 }
 
-/// Weights and their gradient. NumPy has no bf16, so those come as their bits.
+/// A tensor's weights and their gradient. NumPy has no bf16, so such values come as their bits.
 #[derive(FromPyObject)]
-pub enum Arrays<'py> {
-    Single(PyReadwriteArray1<'py, f32>, PyReadonlyArray1<'py, f32>),
-    Half(PyReadwriteArray1<'py, u16>, PyReadonlyArray1<'py, u16>),
+enum Arrays<'py> {
+    F32(PyReadwriteArray1<'py, f32>, PyReadonlyArray1<'py, f32>),
+    Bf16(PyReadwriteArray1<'py, u16>, PyReadonlyArray1<'py, u16>),
 }
 
+/// The memory of [`Arrays`], which can be used without the GIL.
 enum Slices<'a> {
-    Single(&'a mut [f32], &'a [f32]),
-    Half(&'a mut [bf16], &'a [bf16]),
+    F32(&'a mut [f32], &'a [f32]),
+    Bf16(&'a mut [bf16], &'a [bf16]),
 }
 
-impl Arrays<'_> {
-    fn slices(&mut self) -> PyResult<Slices<'_>> {
-        Ok(match self {
-            Self::Single(weights, gradient) => Slices::Single(weights.as_slice_mut()?, gradient.as_slice()?),
-            Self::Half(weights, gradient) => Slices::Half(
+/// The attributes of a `TensorUpdate` in `torch/_optimizer.py`.
+#[derive(FromPyObject)]
+pub struct TensorUpdate<'py> {
+    moments: PyRefMut<'py, Moments>,
+    weights_and_gradient: Arrays<'py>,
+    learning_rate: f64,
+    beta1: f64,
+    beta2: f64,
+    epsilon: f64,
+    weight_decay: f64,
+}
+
+impl TensorUpdate<'_> {
+    /// Gives the tensor's optimizer this step's settings, and borrows all that the step needs.
+    fn prepare(&mut self) -> PyResult<TensorStep<'_>> {
+        let adam = &mut self.moments.adam;
+        let settings = adam
+            .settings(Group::FIRST)
+            .map_err(invalid)?
+            .with_learning_rate(self.learning_rate)
+            .with_betas(self.beta1, self.beta2)
+            .with_epsilon(self.epsilon)
+            .with_weight_decay(self.weight_decay);
+        adam.set_settings(Group::FIRST, settings).map_err(invalid)?;
+        let slices = match &mut self.weights_and_gradient {
+            Arrays::F32(weights, gradient) => Slices::F32(weights.as_slice_mut()?, gradient.as_slice()?),
+            Arrays::Bf16(weights, gradient) => Slices::Bf16(
                 bytemuck::cast_slice_mut(weights.as_slice_mut()?),
                 bytemuck::cast_slice(gradient.as_slice()?),
             ),
-        })
+        };
+        Ok(TensorStep { moments: &mut self.moments, slices })
     }
 }
 
-impl Slices<'_> {
-    fn squared_norm(&self) -> f64 {
-        match self {
-            Self::Single(_, gradient) => squared_norm(gradient),
-            Self::Half(_, gradient) => squared_norm(gradient),
+/// One tensor's step, which can be taken without the GIL.
+struct TensorStep<'a> {
+    moments: &'a mut Moments,
+    slices: Slices<'a>,
+}
+
+impl TensorStep<'_> {
+    fn gradient_norm(&self) -> f64 {
+        match &self.slices {
+            Slices::F32(_, gradient) => squared_norm(gradient).sqrt(),
+            Slices::Bf16(_, gradient) => squared_norm(gradient).sqrt(),
         }
     }
 
-    fn step(self, Moments { adam, name, .. }: &mut Moments, norm: f64) -> Result<(), Error> {
-        let update = match self {
-            Self::Single(weights, gradient) => Update::new(name.as_str(), weights, gradient),
-            Self::Half(weights, gradient) => Update::new(name.as_str(), weights, gradient),
+    fn apply(self, gradient_norm: f64) -> Result<(), Error> {
+        let Moments { adam, name, .. } = self.moments;
+        let update = match self.slices {
+            Slices::F32(weights, gradient) => Update::new(name.as_str(), weights, gradient),
+            Slices::Bf16(weights, gradient) => Update::new(name.as_str(), weights, gradient),
         };
-        tightfit_optim4bit::step_with_norm(adam, update, norm, 1.0)
+        step_with_norm(adam, update, gradient_norm, 1.0)
     }
 }
 
-/// The learning rate, both betas, epsilon and the weight decay.
-type Hyperparameters = [f64; 5];
+enum Outcome {
+    Updated,
+    /// Nothing was changed, as this tensor's gradient is not finite or is too large.
+    Refused {
+        name: String,
+    },
+}
+
+/// Checks every gradient, and only then takes the steps.
+fn check_and_apply(steps: Vec<TensorStep<'_>>) -> Result<Outcome, Error> {
+    let norms: Vec<f64> = steps.par_iter().map(TensorStep::gradient_norm).collect();
+    for (step, &norm) in steps.iter().zip(&norms) {
+        if norm.is_nan() || norm > LARGEST_NORM {
+            return Ok(Outcome::Refused { name: step.moments.name.clone() });
+        }
+    }
+    steps.into_par_iter().zip(norms).try_for_each(|(step, norm)| step.apply(norm))?;
+    Ok(Outcome::Updated)
+}
 
 /// Updates every tensor or, on an error, none.
+///
+/// # Errors
+/// It raises `FloatingPointError` if a gradient or its square is not finite, and `ValueError` if a setting is out of range.
 #[pyfunction]
-pub fn step<'py>(
-    py: Python<'py>,
-    mut updates: Vec<(PyRefMut<'py, Moments>, Arrays<'py>, Hyperparameters)>,
-    threads: usize,
-) -> PyResult<()> {
-    let mut work = Vec::with_capacity(updates.len());
-    for (moments, arrays, [rate, beta1, beta2, epsilon, decay]) in &mut updates {
-        let settings = moments.adam.settings(Group::FIRST).map_err(invalid)?.with_betas(*beta1, *beta2);
-        let settings = settings.with_learning_rate(*rate).with_epsilon(*epsilon).with_weight_decay(*decay);
-        moments.adam.set_settings(Group::FIRST, settings).map_err(invalid)?;
-        work.push((&mut **moments, arrays.slices()?));
+pub fn step<'py>(py: Python<'py>, mut updates: Vec<TensorUpdate<'py>>, threads: usize) -> PyResult<()> {
+    let steps = updates.iter_mut().map(TensorUpdate::prepare).collect::<PyResult<_>>()?;
+    match without_gil(py, threads, |_| check_and_apply(steps))? {
+        Outcome::Updated => Ok(()),
+        Outcome::Refused { name } => Err(PyFloatingPointError::new_err(format!(
+            "the gradient of {name} holds NaN or infinity, or its square does. Nothing was changed"
+        ))),
     }
-    let refused = detached(py, threads, |_| {
-        let norms: Vec<f64> = work.par_iter().map(|(_, slices)| slices.squared_norm().sqrt()).collect();
-        if let Some(place) = norms.iter().position(|norm| !(..=LARGEST_NORM).contains(norm)) {
-            return Ok(Some(work[place].0.name.clone()));
-        }
-        let steps = work.into_par_iter().zip(norms);
-        steps.try_for_each(|((moments, slices), norm)| slices.step(moments, norm)).map(|()| None)
-    })?;
-    refused.map_or(Ok(()), |name| {
-        let problem = "holds NaN or infinity, or its square does. Nothing was changed";
-        Err(PyFloatingPointError::new_err(format!("the gradient of {name} {problem}")))
-    })
 }

@@ -10,12 +10,13 @@ use tightfit_quant_core::half::{bf16, f16};
 use tightfit_quant_core::{Error, Format, Output, PackedTensor, Part, Product, Quantizer, matmul};
 
 use crate::invalid;
-use crate::threads::detached;
+use crate::threads::without_gil;
 
 const VERSION: u32 = 1;
 const PARTS: [Part; 5] = [Part::Codes, Part::Scales, Part::Offsets, Part::NestedScales, Part::NestedOffset];
 const CACHE_LINE: usize = 64;
 
+/// The line of JSON that the bytes start with.
 #[derive(Serialize, Deserialize)]
 struct Header {
     format_version: u32,
@@ -26,40 +27,59 @@ struct Header {
 fn to_bytes(tensor: &PackedTensor<'_>) -> Vec<u8> {
     let header = Header { format_version: VERSION, shape: tensor.shape().into(), format: tensor.format() };
     let mut bytes = serde_json::json!(header).to_string().into_bytes();
-    bytes.resize((bytes.len() + 1).next_multiple_of(CACHE_LINE) - 1, b' ');
+    // Spaces before the newline make the values start at a multiple of a cache line.
+    let header_len = (bytes.len() + 1).next_multiple_of(CACHE_LINE);
+    bytes.resize(header_len - 1, b' ');
     bytes.push(b'\n');
     bytes.reserve_exact(tensor.bytes());
-    PARTS.into_iter().for_each(|part| bytes.extend(tensor.part(part)));
+    for part in PARTS {
+        bytes.extend(tensor.part(part));
+    }
     bytes
 }
 
-/// Checks the bytes, and borrows them.
-pub fn borrow<'a>(data: &'a PyReadonlyArray1<'_, u8>) -> PyResult<PackedTensor<'a>> {
-    let damaged = |problem: &dyn std::fmt::Display| invalid(format!("the packed tensor is damaged: {problem}"));
-    let bytes = data.as_slice()?;
-    let (line, mut rest) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-    let Header { format_version, shape, format } = serde_json::from_slice(line).map_err(|error| damaged(&error))?;
-    if format_version != VERSION {
-        let advice = "Use a newer tightfit";
-        return Err(invalid(format!("the tensor's format version is {format_version}, not {VERSION}. {advice}")));
-    }
-    let expected = format.footprint(&shape).map_err(|error| damaged(&error))?;
-    if rest.len() != expected {
-        return Err(damaged(&format!("it has {} bytes of values, and shape {shape:?} needs {expected}", rest.len())));
-    }
-    let mut take = |part| rest.split_off(..format.part_bytes(&shape, part).ok()?);
-    let parts = PARTS.map(|part| (part, take(part).unwrap_or_default()));
-    PackedTensor::from_parts(&shape, format, parts).map_err(|error| damaged(&error))
+fn damaged(problem: impl std::fmt::Display) -> PyErr {
+    invalid(format!("the packed tensor is damaged: {problem}"))
 }
 
-/// NumPy has no bf16, so 16-bit floats come as their bits.
+/// Checks the bytes of a packed tensor, and borrows them as one.
+///
+/// # Errors
+/// It raises `ValueError` if the bytes are damaged, or are of another format version.
+pub fn borrow_packed<'a>(data: &'a PyReadonlyArray1<'_, u8>) -> PyResult<PackedTensor<'a>> {
+    let bytes = data.as_slice()?;
+    let header_len = bytes.iter().position(|&byte| byte == b'\n').map_or(0, |newline| newline + 1);
+    let (header, mut rest) = bytes.split_at(header_len);
+    let Header { format_version, shape, format } = serde_json::from_slice(header).map_err(damaged)?;
+    if format_version != VERSION {
+        return Err(invalid(format!(
+            "the tensor's format version is {format_version}, not {VERSION}. Use a newer tightfit"
+        )));
+    }
+    let expected = format.footprint(&shape).map_err(damaged)?;
+    if rest.len() != expected {
+        return Err(damaged(format!("it has {} bytes of values, and shape {shape:?} needs {expected}", rest.len())));
+    }
+    // The parts add up to the footprint. If one could not be cut, it stays empty and `from_parts` refuses it.
+    let mut take_next = |part| {
+        let len = format.part_bytes(&shape, part).ok()?;
+        rest.split_off(..len)
+    };
+    let parts = PARTS.map(|part| (part, take_next(part).unwrap_or_default()));
+    PackedTensor::from_parts(&shape, format, parts).map_err(damaged)
+}
+
+/// The values of a tensor that is to be packed. NumPy has no bf16, so both kinds of 16-bit floats come as their bits.
 #[derive(FromPyObject)]
 pub enum Floats<'py> {
-    Single(PyReadonlyArrayDyn<'py, f32>),
-    Half(PyReadonlyArrayDyn<'py, u16>),
+    F32(PyReadonlyArrayDyn<'py, f32>),
+    Bits16(PyReadonlyArrayDyn<'py, u16>),
 }
 
-/// `options` is a [`Quantization`] in JSON.
+/// Quantizes `values`, and returns the packed tensor's bytes. `options` is a [`Quantization`] in JSON.
+///
+/// # Errors
+/// It raises `ValueError` if the options give no quantized format, or a value is not finite.
 #[pyfunction]
 pub fn pack<'py>(
     py: Python<'py>,
@@ -72,38 +92,65 @@ pub fn pack<'py>(
     let scheme = options.scheme(options.quant.unwrap_or(Quant::Nf4)).map_err(invalid)?;
     let quantizer = Quantizer::new(scheme.ok_or_else(|| invalid("choose nf4, fp4, int4 or int8"))?);
     let packed = match &values {
-        Floats::Single(values) => {
+        Floats::F32(values) => {
             let values = values.as_array();
-            detached(py, threads, |_| quantizer.pack(values))
+            without_gil(py, threads, |_| quantizer.pack(values))?
         }
-        Floats::Half(values) => {
-            let (shape, bits) = (values.shape(), values.as_slice()?);
+        Floats::Bits16(values) => {
+            // They are converted a piece at a time, so that no whole copy in f32 exists.
+            let shape = values.shape();
+            let bits = values.as_slice()?;
             let read = |start: usize, out: &mut [f32]| {
-                match &bits[start..start + out.len()] {
-                    bits if is_bf16 => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(out),
-                    bits => bits.reinterpret_cast::<f16>().convert_to_f32_slice(out),
+                let piece = &bits[start..start + out.len()];
+                if is_bf16 {
+                    piece.reinterpret_cast::<bf16>().convert_to_f32_slice(out);
+                } else {
+                    piece.reinterpret_cast::<f16>().convert_to_f32_slice(out);
                 }
                 Ok::<_, Error>(())
             };
-            detached(py, threads, |_| quantizer.pack_with(shape, read))
+            without_gil(py, threads, |_| quantizer.pack_with(shape, read))?
         }
-    }?;
+    };
     Ok(to_bytes(&packed).into_pyarray(py))
 }
 
-/// Its shape, its format in words, and the bytes of its values.
-#[pyfunction]
-pub fn describe(data: PyReadonlyArray1<'_, u8>) -> PyResult<(Vec<usize>, String, usize)> {
-    borrow(&data).map(|tensor| (tensor.shape().into(), tensor.format().to_string(), tensor.bytes()))
+/// What a packed tensor's header says. Python gets it as a dict.
+#[derive(IntoPyObject)]
+pub struct Description {
+    shape: Vec<usize>,
+    /// The format, in words.
+    format: String,
+    /// The bytes that the codes and scales take.
+    nbytes: usize,
 }
 
+/// Checks and describes a packed tensor.
+///
+/// # Errors
+/// It raises `ValueError` if the bytes are damaged.
+#[pyfunction]
+pub fn describe(data: PyReadonlyArray1<'_, u8>) -> PyResult<Description> {
+    let tensor = borrow_packed(&data)?;
+    Ok(Description { shape: tensor.shape().into(), format: tensor.format().to_string(), nbytes: tensor.bytes() })
+}
+
+/// Decodes a packed tensor into a new array.
+///
+/// # Errors
+/// It raises `ValueError` if the bytes are damaged.
 #[pyfunction]
 pub fn unpack<'py>(data: PyReadonlyArray1<'py, u8>, threads: usize) -> PyResult<Bound<'py, PyArrayDyn<f32>>> {
-    let tensor = borrow(&data)?;
-    Ok(detached(data.py(), threads, |_| Ok::<_, Error>(tensor.to_array()))?.into_pyarray(data.py()))
+    let py = data.py();
+    let tensor = borrow_packed(&data)?;
+    let array = without_gil(py, threads, |_| Ok::<_, Error>(tensor.to_array()))?;
+    Ok(array.into_pyarray(py))
 }
 
-/// `out = x · W`, or `x · Wᵀ`.
+/// Computes `out = x·W` or, if `transposed`, `out = x·Wᵀ`, where `W` is the packed tensor in `data`.
+///
+/// # Errors
+/// It raises `ValueError` if the bytes are damaged, or the shapes do not fit.
 #[pyfunction]
 pub fn multiply(
     x: PyReadonlyArray2<'_, f32>,
@@ -112,7 +159,9 @@ pub fn multiply(
     mut out: PyReadwriteArray2<'_, f32>,
     threads: usize,
 ) -> PyResult<()> {
-    let (tensor, x, out) = (borrow(&data)?, x.as_array(), Output::Set(out.as_array_mut()));
+    let tensor = borrow_packed(&data)?;
     let weight = if transposed { tensor.matrix().t() } else { tensor.matrix() };
-    detached(data.py(), threads, |scratch| matmul(&[Product::new(x.view(), weight)], out, scratch))
+    let x = x.as_array();
+    let out = Output::Set(out.as_array_mut());
+    without_gil(data.py(), threads, |scratch| matmul(&[Product::new(x.view(), weight)], out, scratch))
 }

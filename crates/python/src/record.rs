@@ -11,9 +11,9 @@ use tightfit_quant_core::Format;
 use tightfit_trainer::Record;
 
 use crate::invalid;
-use crate::packed::borrow;
+use crate::packed::borrow_packed;
 
-/// The command's options that give `format`.
+/// Finds the options of the command that give `format`.
 fn options_for(format: Format) -> PyResult<Quantization> {
     let refusal = || invalid(format!("no options of the command give a base in {format}, so it cannot be recorded"));
     let Format::Quantized(scheme) = format else { return Err(refusal()) };
@@ -26,49 +26,71 @@ fn options_for(format: Format) -> PyResult<Quantization> {
     if options.scheme(quant).map_err(invalid)? == Some(scheme) { Ok(options) } else { Err(refusal()) }
 }
 
-/// `None` for a folder that is not here, or holds a model that tightfit cannot read. A model without a name has "".
+/// Opens the model in `folder`, unless there is no such folder or tightfit cannot read the model. The empty path, which a
+/// model without a name has, is no folder.
 fn checkpoint_at(folder: &Path) -> Option<Checkpoint> {
     if folder.is_dir() { Checkpoint::open(folder).ok() } else { None }
 }
 
-/// Its hub id or folder, its revision, and where its files may be.
-#[derive(FromPyObject)]
-pub struct Base(String, Option<String>, PathBuf);
-
-/// Records the base, whose layers but for `unpacked_modules` were packed as `weight` is.
+/// Writes the record of an adapter to `folder`.
+///
+/// `base_model` is a hub id or a folder, and `base_files` is the folder where its files may be. Its layers, but for
+/// `unpacked_modules`, were packed as `weight` is.
+///
+/// # Errors
+/// It raises `ValueError` if the command cannot give that format, and `OSError` if the file cannot be written.
 #[pyfunction]
 pub fn write_record(
     folder: PathBuf,
-    base: Base,
+    base_model: String,
+    revision: Option<String>,
+    base_files: PathBuf,
     weight: PyReadonlyArray1<'_, u8>,
     unpacked_modules: Vec<String>,
 ) -> PyResult<()> {
-    let Base(name, revision, files) = base;
-    let options = options_for(borrow(&weight)?.format())?;
-    let mut record = Record::of_adapter(&name, options, unpacked_modules).map_err(invalid)?;
+    let options = options_for(borrow_packed(&weight)?.format())?;
+    let mut record = Record::of_adapter(&base_model, options, unpacked_modules).map_err(invalid)?;
     record.base_revision = revision;
     weight.py().detach(|| {
-        let fingerprint = checkpoint_at(&files).and_then(|checkpoint| checkpoint.weights_fingerprint().ok());
-        record.base_fingerprints.extend(fingerprint);
+        if let Some(checkpoint) = checkpoint_at(&base_files)
+            && let Ok(fingerprint) = checkpoint.weights_fingerprint()
+        {
+            record.base_fingerprints.push(fingerprint);
+        }
         record.write(&folder).map_err(|error| PyOSError::new_err(error.to_string()))
     })
 }
 
-/// The base's name, its format in words if it was quantized for training, and the modules that were not in that.
-type Summary = (String, Option<String>, Vec<String>);
+/// What a record says of an adapter's base. Python gets it as a dict.
+#[derive(IntoPyObject)]
+pub struct RecordedBase {
+    base_model: String,
+    /// The format of its weights in words, if they were quantized for training.
+    weight_format: Option<String>,
+    /// The modules that were not in that format.
+    unpacked_modules: Vec<String>,
+}
 
+/// Reads the record in `folder`, if it has one.
+///
+/// # Errors
+/// It raises `ValueError` if the record cannot be read.
 #[pyfunction]
-pub fn read_record(folder: PathBuf) -> PyResult<Option<Summary>> {
+pub fn read_record(folder: PathBuf) -> PyResult<Option<RecordedBase>> {
     let Some(record) = Record::read(&folder).map_err(invalid)? else { return Ok(None) };
-    let format = record.storage().quantization.map(|scheme| Format::from(scheme).to_string());
-    Ok(Some((record.base_model, format, record.unpacked_modules)))
+    let weight_format = record.storage().quantization.map(|scheme| Format::from(scheme).to_string());
+    Ok(Some(RecordedBase { base_model: record.base_model, weight_format, unpacked_modules: record.unpacked_modules }))
 }
 
 /// Whether the record in `folder` shows that the model in `base` is not the one that was trained on.
+///
+/// # Errors
+/// It raises `ValueError` if the record or the model's weights cannot be read.
 #[pyfunction]
 pub fn has_other_weights(py: Python<'_>, base: PathBuf, folder: PathBuf) -> PyResult<bool> {
-    py.detach(|| match (Record::read(&folder).map_err(invalid)?, checkpoint_at(&base)) {
-        (Some(record), Some(checkpoint)) => Ok(record.was_trained_on(&checkpoint).map_err(invalid)? == Some(false)),
-        _ => Ok(false),
+    py.detach(|| {
+        let Some(record) = Record::read(&folder).map_err(invalid)? else { return Ok(false) };
+        let Some(checkpoint) = checkpoint_at(&base) else { return Ok(false) };
+        Ok(record.was_trained_on(&checkpoint).map_err(invalid)? == Some(false))
     })
 }

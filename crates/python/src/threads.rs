@@ -1,4 +1,4 @@
-//! The threads that do the work.
+//! The threads that do the work while the GIL is released.
 
 use std::cell::RefCell;
 
@@ -9,12 +9,15 @@ use tightfit_quant_core::Scratch;
 use crate::invalid;
 use crate::openmp::OpenMp;
 
+/// The threads and scratch memory that a calling thread keeps from one call to the next.
 struct Workers {
-    /// Made only if PyTorch's threads cannot be used.
+    /// This pool is made only if PyTorch's threads cannot be used.
     pool: Option<ThreadPool>,
     scratch: Scratch,
-    /// The process that started them, and the count that was asked for.
-    key: (u32, usize),
+    /// The id of the process that made these workers.
+    process: u32,
+    /// The number of threads that was asked for. Zero stands for one on each core.
+    threads: usize,
 }
 
 thread_local! {
@@ -22,34 +25,50 @@ thread_local! {
 }
 
 impl Workers {
-    fn run<T: Send>(&mut self, work: impl FnOnce(&mut Scratch) -> T + Send) -> Result<T, ThreadPoolBuildError> {
-        let threads = self.key.1;
-        if let Some(openmp) = (threads > 1).then(OpenMp::find).flatten() {
-            return openmp.install(threads, || work(&mut self.scratch));
+    /// Takes the workers of this thread's last call if they suit this one, and otherwise makes new ones.
+    fn take_or_new(threads: usize) -> Result<Self, ThreadPoolBuildError> {
+        let process = std::process::id();
+        match WORKERS.take() {
+            // A forked process has none of its parent's threads, and must not touch their locks by dropping them.
+            Some(inherited) if inherited.process != process => std::mem::forget(inherited),
+            Some(workers) if workers.threads == threads => return Ok(workers),
+            _ => {}
         }
-        let pool = self.pool.take().map_or_else(|| ThreadPoolBuilder::new().num_threads(threads).build(), Ok)?;
-        Ok(self.pool.insert(pool).install(|| work(&mut self.scratch)))
+        if threads > 0 {
+            return Ok(Self { pool: None, scratch: Scratch::new(threads), process, threads });
+        }
+        let pool = ThreadPoolBuilder::new().build()?;
+        let scratch = Scratch::new(pool.current_num_threads());
+        Ok(Self { pool: Some(pool), scratch, process, threads })
+    }
+
+    fn run<T: Send>(&mut self, work: impl FnOnce(&mut Scratch) -> T + Send) -> Result<T, ThreadPoolBuildError> {
+        if self.threads > 1
+            && let Some(openmp) = OpenMp::find()
+        {
+            return openmp.install(self.threads, || work(&mut self.scratch));
+        }
+        let pool = match self.pool.take() {
+            Some(pool) => pool,
+            None => ThreadPoolBuilder::new().num_threads(self.threads).build()?,
+        };
+        let pool = self.pool.insert(pool);
+        Ok(pool.install(|| work(&mut self.scratch)))
     }
 }
 
-/// Runs `work` without the GIL on PyTorch's number of `threads`, or on one for each core if that is 0.
-pub fn detached<T: Send, E: ToString + Send>(
+/// Runs `work` without the GIL on this many `threads`, or on one for each core if that is 0.
+///
+/// # Errors
+/// An error of `work`, or a failure to start the threads, becomes a `ValueError`.
+pub fn without_gil<T: Send, E: ToString + Send>(
     py: Python<'_>,
     threads: usize,
     work: impl FnOnce(&mut Scratch) -> Result<T, E> + Send,
 ) -> PyResult<T> {
-    let key = (std::process::id(), threads);
-    let mut workers = match WORKERS.take() {
-        Some(workers) if workers.key == key => workers,
-        other => {
-            // A forked process has none of its parent's threads, and must not touch their locks.
-            std::mem::forget(other.filter(|workers| workers.key.0 != key.0));
-            let pool = (threads == 0).then(|| ThreadPoolBuilder::new().build()).transpose().map_err(invalid)?;
-            let scratch = Scratch::new(pool.as_ref().map_or(threads, ThreadPool::current_num_threads));
-            Workers { pool, scratch, key }
-        }
-    };
-    let result = py.detach(|| workers.run(work));
+    let mut workers = Workers::take_or_new(threads).map_err(invalid)?;
+    let started = py.detach(|| workers.run(work));
     WORKERS.set(Some(workers));
-    result.map_err(invalid)?.map_err(invalid)
+    let result = started.map_err(invalid)?;
+    result.map_err(invalid)
 }

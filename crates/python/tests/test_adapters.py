@@ -32,6 +32,7 @@ def train(model):
 
 
 def on_dequantized_base(model, dense, folder):
+    """Gives `dense` the decoded weights of `model`, and has PEFT put the adapter in `folder` on it."""
     for name, layer in model.named_modules():
         if isinstance(layer, QLoRALinear):
             dense.get_submodule(name).weight.data = layer.dequantize()
@@ -41,6 +42,11 @@ def on_dequantized_base(model, dense, folder):
 def export(adapter, out, *options):
     command = [sys.executable, "-m", "tightfit", "export", adapter, "--out", out, *options]
     return subprocess.run(command, capture_output=True, text=True)
+
+
+def assert_refused(process, word):
+    assert process.returncode != 0
+    assert word in process.stderr
 
 
 def assert_same_logits(one, other):
@@ -76,13 +82,11 @@ def test_an_export_honours_the_record_that_the_candle_bridge_writes(fixtures, tm
 
 def test_the_command_refuses_what_it_cannot_reproduce(fixtures, tmp_path):
     save_adapter(convert(load(fixtures / "llama"), skip="up_proj"), tmp_path / "partly")
-    refusal = export(tmp_path / "partly", tmp_path / "merged")
-    assert refusal.returncode != 0 and "up_proj" in refusal.stderr
+    assert_refused(export(tmp_path / "partly", tmp_path / "merged"), "up_proj")
     model = convert(load(fixtures / "llama"))
     model.model.norm.requires_grad_()
     save_adapter(model, tmp_path / "more")
-    refusal = export(tmp_path / "more", tmp_path / "merged")
-    assert refusal.returncode != 0 and "modules_to_save" in refusal.stderr
+    assert_refused(export(tmp_path / "more", tmp_path / "merged"), "modules_to_save")
 
 
 def test_an_adapter_loads_only_onto_the_base_that_it_was_trained_on(fixtures, tmp_path):
@@ -119,11 +123,12 @@ def test_an_adapter_is_refused_on_other_weights_of_the_same_shapes(fixtures, tmp
         load_adapter(other, tmp_path / "adapter")
     load_adapter(other, tmp_path / "adapter", allow_other_base=True)
     refusal = export(tmp_path / "copy", tmp_path / "merged", "--adapter", tmp_path / "adapter")
-    assert refusal.returncode != 0 and "other weights" in refusal.stderr
+    assert_refused(refusal, "other weights")
 
 
 def test_the_commit_of_a_hub_id_is_recorded(fixtures, tmp_path, monkeypatch):
-    commit, cache = "1" * 40, tmp_path / "hub"
+    commit = "1" * 40
+    cache = tmp_path / "hub"
     shutil.copytree(fixtures / "llama", cache / "models--org--tiny/snapshots" / commit)
     (cache / "models--org--tiny/refs").mkdir()
     (cache / "models--org--tiny/refs/v1").write_text(commit)
@@ -167,7 +172,8 @@ def test_batch_statistics_are_saved(tmp_path):
         # To PEFT, the name `1` also stands for `3.1`.
         return nn.Sequential(nn.Tanh(), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Sequential(nn.Tanh(), nn.LayerNorm(8)))
 
-    model, x = convert(network()), torch.randn(4, 8)
+    model = convert(network())
+    x = torch.randn(4, 8)
     model(x)
     save_adapter(model.eval(), tmp_path)
     loaded = convert(network()).eval()
@@ -183,7 +189,9 @@ def test_what_an_adapter_cannot_hold_is_refused_and_the_old_one_stays(fixtures, 
     model = convert(load(fixtures / "qwen2"))
     save_adapter(model, tmp_path)
     before = files()
-    train(model).model.norm.requires_grad_().weight.data[0] = torch.nan
+    train(model)
+    model.model.norm.requires_grad_()
+    model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(ValueError, match="model.norm.weight.*NaN"):
         save_adapter(model, tmp_path)
     model.model.layers[0].self_attn.q_proj.bias.requires_grad_()

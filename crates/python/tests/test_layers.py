@@ -1,3 +1,5 @@
+"""`QLoRALinear` against dense autograd on its decoded weight."""
+
 import copy
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from tightfit.torch import QLoRALinear
 
 
 def trained(outputs, inputs, quant="nf4", **options):
+    """Makes a layer with a bias, whose adapter has moved away from its start."""
     torch.manual_seed(0)
     layer = QLoRALinear(tightfit.quantize(torch.randn(outputs, inputs), quant=quant), torch.randn(outputs), **options)
     for parameter in layer.parameters():
@@ -21,20 +24,27 @@ def trained(outputs, inputs, quant="nf4", **options):
     return layer
 
 
-def dense(layer, x, seen=None):
-    """PEFT's formulas on the dequantized weight. `seen` is x after dropout."""
-    seen, weight = x if seen is None else seen, layer.dequantize()
+def dense(layer, x, kept=None):
+    """Applies PEFT's formulas to the dequantized weight. `kept` is x after dropout."""
+    if kept is None:
+        kept = x
+    weight = layer.dequantize()
     merged = weight + layer.scale * layer.lora_B @ layer.lora_A if layer.rank else weight
     if layer.lora_magnitude_vector is not None:
         merged = merged * (layer.lora_magnitude_vector / merged.norm(dim=1).detach())[:, None]
-    return (x - seen) @ weight.T + seen @ merged.T + layer.bias
+    return (x - kept) @ weight.T + kept @ merged.T + layer.bias
+
+
+def random_transposed(shape, **options):
+    """Makes a random tensor of `shape` whose axes lie in memory in the reverse order."""
+    return torch.randn(shape[::-1], **options).permute(*reversed(range(len(shape))))
 
 
 def assert_same_gradients(layer, x, ours, theirs):
     inputs = [x, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
-    dy = torch.randn(ours.shape[::-1]).permute(*reversed(range(ours.dim())))
+    dy = random_transposed(ours.shape)
     expected = torch.autograd.grad(theirs, inputs, dy)
-    # Twice, as a retained graph must give the same again.
+    # A retained graph must give the same gradients a second time.
     for _ in range(2):
         actual = torch.autograd.grad(ours, inputs, dy, retain_graph=True)
         for one, other in zip((ours, *actual), (theirs, *expected), strict=True):
@@ -47,45 +57,48 @@ def assert_same_gradients(layer, x, ours, theirs):
 def test_every_gradient_matches_dense_autograd(options, quant, shape):
     layer = trained(70, shape[-1], quant, **options)
     layer.bias.requires_grad_()
-    x = torch.randn(shape[::-1], requires_grad=True).permute(*reversed(range(len(shape))))
+    x = random_transposed(shape, requires_grad=True)
     assert_same_gradients(layer, x, layer(x), dense(layer, x))
 
 
 @pytest.mark.parametrize("dora", [False, True])
 def test_dropout_has_the_same_masks_in_every_pass(dora):
-    layer, x = trained(50, 40, dropout=0.25, dora=dora), torch.randn(30, 40, requires_grad=True)
+    layer = trained(50, 40, dropout=0.25, dora=dora)
+    x = torch.randn(30, 40, requires_grad=True)
     # An adapter that is the identity on a weight of zeros shows the masks.
     probe = QLoRALinear(torch.zeros(40, 40), rank=40, alpha=40, dropout=0.25)
-    probe.lora_A.data, probe.lora_B.data = torch.eye(40), torch.eye(40)
+    probe.lora_A.data = torch.eye(40)
+    probe.lora_B.data = torch.eye(40)
     torch.manual_seed(1)
     masks = probe(torch.ones(30, 40)).detach()
-    assert 0.2 < (masks == 0).float().mean() < 0.3 and masks.max() == pytest.approx(4 / 3)
+    assert 0.2 < (masks == 0).float().mean() < 0.3
+    assert masks.max() == pytest.approx(4 / 3)
     torch.manual_seed(1)
     assert_same_gradients(layer, x, checkpoint(layer, x, use_reentrant=False), dense(layer, x, x * masks))
     assert_close(layer.eval()(x), dense(layer, x), rtol=0, atol=1e-3)
 
 
 def test_a_new_layer_computes_what_its_weight_does_in_any_type():
-    linear, x = torch.nn.Linear(64, 8, dtype=torch.bfloat16), torch.randn(0, 3, 64)
+    linear = torch.nn.Linear(64, 8, dtype=torch.bfloat16)
     layer = QLoRALinear.from_linear(linear, dora=True)
     assert torch.equal(layer.dequantize(), QLoRALinear(linear.weight.float()).dequantize())
-    assert layer(x).shape == (0, 3, 8)
+    assert layer(torch.randn(0, 3, 64)).shape == (0, 3, 8)
     x = torch.randn(3, 64, dtype=torch.bfloat16)
     expected = (x.float() @ layer.dequantize().T + linear.bias).bfloat16()
     assert_close(layer(x), expected)
     layer.to(torch.bfloat16)(x).sum().backward()
-    assert layer.lora_B.grad.dtype == torch.bfloat16 and layer.lora_B.grad.abs().sum() > 0
+    assert layer.lora_B.grad.dtype == torch.bfloat16
+    assert layer.lora_B.grad.abs().sum() > 0
 
 
 def test_state_is_saved_and_copied_like_any_modules(tmp_path):
-    layer, other, x = (
-        trained(20, 64, dora=True),
-        QLoRALinear(torch.ones(20, 64), torch.ones(20), dora=True),
-        torch.ones(64),
-    )
+    layer = trained(20, 64, dora=True)
+    other = QLoRALinear(torch.ones(20, 64), torch.ones(20), dora=True)
+    x = torch.ones(64)
     torch.save(layer.state_dict(), tmp_path / "state")
     other.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
-    assert torch.equal(other(x), layer(x)) and torch.equal(copy.deepcopy(layer)(x), layer(x))
+    assert torch.equal(other(x), layer(x))
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
 
 
 def test_what_does_not_fit_is_refused_by_name():
@@ -118,7 +131,9 @@ def test_a_forked_process_does_not_wait_for_its_parents_threads():
 
 
 def test_thread_counts_and_calling_threads_change_no_bit():
-    layer, x, before = trained(300, 200), torch.randn(70, 200), torch.get_num_threads()
+    layer = trained(300, 200)
+    x = torch.randn(70, 200)
+    threads_before = torch.get_num_threads()
 
     def output(threads):
         torch.set_num_threads(threads)
@@ -126,7 +141,7 @@ def test_thread_counts_and_calling_threads_change_no_bit():
 
     with ThreadPoolExecutor(3) as callers:
         first, *others = callers.map(output, [1, 2, 3, 5] * 4)
-    torch.set_num_threads(before)
+    torch.set_num_threads(threads_before)
     assert all(torch.equal(first, other) for other in others)
 
 

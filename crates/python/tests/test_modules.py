@@ -29,7 +29,7 @@ def move_adapters(model):
 
 
 def dense_twin(model, original):
-    """`original`, with each weight that `model` packed replaced by the packed one and its update."""
+    """Gives `original` each weight that `model` packed, decoded and with its adapter merged, and returns it."""
     for name, layer in model.named_modules():
         if isinstance(layer, QLoRALinear):
             original.get_submodule(name).weight.data = layer.dequantize() + layer.scale * layer.lora_B @ layer.lora_A
@@ -37,7 +37,7 @@ def dense_twin(model, original):
 
 
 def assert_is_average(average, model, update, weight_of_newest):
-    """`update` moves `average` towards `model`."""
+    """Checks that each call of `update` moves the adapters of `average` towards those of `model`, and nothing else."""
     expected = copy.deepcopy(model)
     for _ in range(3):
         move_adapters(model)
@@ -79,8 +79,13 @@ def assign(means, newest):
     "rule", [scale_and_add, assign, lambda means, newest: torch._foreach_lerp_(means, newest, 0.1)]
 )
 def test_an_average_written_by_hand_keeps_the_base(rule):
-    model, average = network(), network()
-    update = torch.no_grad()(lambda: rule(list(average.parameters()), list(model.parameters())))
+    model = network()
+    average = network()
+
+    @torch.no_grad()
+    def update():
+        rule(list(average.parameters()), list(model.parameters()))
+
     assert_is_average(average, model, update, 0.1)
     with pytest.raises(ValueError, match="cannot be averaged with another"), torch.no_grad():
         rule(list(average.parameters()), list(network(seed=1).parameters()))
@@ -106,7 +111,8 @@ import sys, torch, torch.distributed as distributed, torch.distributed.checkpoin
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from tightfit.torch import convert
 
-rank, folder = int(sys.argv[1]), sys.argv[2]
+rank = int(sys.argv[1])
+folder = sys.argv[2]
 distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(convert(torch.nn.Sequential(torch.nn.Linear(64, 8))))
@@ -125,7 +131,8 @@ def test_data_parallel_ranks_get_one_base(tmp_path):
     commands = ([sys.executable, "-c", RANK, str(rank), tmp_path] for rank in range(2))
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
     first, second = (rank.communicate(timeout=300)[0] for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0, 0] and first == second != b""
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert first == second != b""
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
@@ -135,7 +142,8 @@ def test_pytorchs_transformer_evaluates_with_its_adapters(skip):
     original = nn.Transformer(16, 2, 2, 1, 32, dropout=0.0, batch_first=True)
     model = convert(copy.deepcopy(original), skip=skip)
     move_adapters(model)
-    source, target = torch.randn(2, 5, 16), torch.randn(2, 3, 16)
+    source = torch.randn(2, 5, 16)
+    target = torch.randn(2, 3, 16)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
     with torch.no_grad():
@@ -145,7 +153,8 @@ def test_pytorchs_transformer_evaluates_with_its_adapters(skip):
 
 def test_an_encoder_layer_evaluates_with_a_layer_that_was_replaced_by_hand():
     original = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
-    layer, x = copy.deepcopy(original), torch.randn(2, 5, 16)
+    layer = copy.deepcopy(original)
+    x = torch.randn(2, 5, 16)
     layer.linear2 = QLoRALinear.from_linear(layer.linear2)
     move_adapters(layer.linear2)
     with torch.no_grad():
@@ -153,7 +162,8 @@ def test_an_encoder_layer_evaluates_with_a_layer_that_was_replaced_by_hand():
 
 
 def test_layers_whose_weights_pytorch_reads_stay_dense():
-    attention, loss = nn.MultiheadAttention(8, 2), nn.LinearCrossEntropyLoss(8, 5)
+    attention = nn.MultiheadAttention(8, 2)
+    loss = nn.LinearCrossEntropyLoss(8, 5)
     attention.out_proj = nn.Linear(8, 8)
     model = convert(nn.ModuleList([nn.Linear(8, 8), attention, loss]))
     x = model[0](torch.randn(3, 8))

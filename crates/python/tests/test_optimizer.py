@@ -1,3 +1,5 @@
+"""`AdamW4bit` against PyTorch's AdamW, with its schedulers and checkpoints."""
+
 import copy
 import io
 
@@ -11,6 +13,7 @@ from tightfit.torch import AdamW4bit
 
 
 def parameters(dtype=torch.float32):
+    """Makes two matrices whose moments are packed, of which one is not contiguous, and three small tensors."""
     torch.manual_seed(0)
     tensors = torch.randn(80, 64), torch.randn(64, 90).T, torch.randn(7), torch.randn(()), torch.randn(3)
     return [torch.nn.Parameter(tensor.to(dtype)) for tensor in tensors]
@@ -20,7 +23,13 @@ def groups(tensors):
     return [{"params": tensors[:2]}, {"params": tensors[2:], "weight_decay": 0.0, "eps": 1e-3}]
 
 
+def values(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
 def train(optimizer, tensors, steps, scheduler=None):
+    """Takes steps on a loss that leaves the last tensor without a gradient, and returns all of the values."""
+
     def closure():
         optimizer.zero_grad()
         loss = sum(tensor.float().square().sum() for tensor in tensors[:-1])
@@ -31,7 +40,7 @@ def train(optimizer, tensors, steps, scheduler=None):
         assert optimizer.step(closure) > 0
         if scheduler:
             scheduler.step()
-    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+    return values(tensors)
 
 
 def test_groups_and_schedulers_give_pytorchs_steps():
@@ -42,8 +51,10 @@ def test_groups_and_schedulers_give_pytorchs_steps():
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.05], total_steps=12)
         return train(optimizer, tensors, 10, scheduler), optimizer
 
-    start, (expected, _) = train(None, parameters(), 0), run(torch.optim.AdamW)
-    assert_close(run(AdamW4bit, bits=32)[0], expected, rtol=0, atol=2e-6)
+    start = values(parameters())
+    expected, _ = run(torch.optim.AdamW)
+    exact, _ = run(AdamW4bit, bits=32)
+    assert_close(exact, expected, rtol=0, atol=2e-6)
     packed, optimizer = run(AdamW4bit)
     assert (packed - expected).norm() < 0.25 * (start - expected).norm()
     # Each of the two small tensors with a gradient has a line of sixteen 32-bit moments.
@@ -52,11 +63,13 @@ def test_groups_and_schedulers_give_pytorchs_steps():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_saved_state_goes_on_bit_for_bit(dtype):
-    tensors, file = parameters(dtype), io.BytesIO()
+    tensors = parameters(dtype)
     optimizer = AdamW4bit(groups(tensors), lr=0.01)
     train(optimizer, tensors, 3)
+    file = io.BytesIO()
     torch.save(optimizer.state_dict(), file)
-    (cloned, cloned_tensors), resumed_tensors = copy.deepcopy((optimizer, tensors)), copy.deepcopy(tensors)
+    cloned, cloned_tensors = copy.deepcopy((optimizer, tensors))
+    resumed_tensors = copy.deepcopy(tensors)
     resumed = AdamW4bit(groups(resumed_tensors), bits=8)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     expected = train(optimizer, tensors, 3)
@@ -75,11 +88,16 @@ def test_a_distributed_checkpoint_resumes_bit_for_bit(tmp_path, bits, flatten):
         return model, AdamW4bit(model, bits=bits, **settings)
 
     def state(model, optimizer):
-        return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer, options=options), strict=True))
+        model_state, optimizer_state = get_state_dict(model, optimizer, options=options)
+        return {"model": model_state, "optimizer": optimizer_state}
 
-    # Each of these is longer in writing than what a new optimizer has.
+    def train_all(optimizer, model, steps):
+        # The extra tensor is the one that `train` leaves without a gradient.
+        return train(optimizer, [*model, torch.ones(1)], steps)
+
+    # Each of these settings takes more digits in the state's header than a new optimizer's does.
     model, optimizer = start(lr=1 / 300, betas=(8 / 9, 98 / 99), eps=1e-8 / 3, weight_decay=1 / 70, seed=2**63 - 1)
-    train(optimizer, [*model, torch.ones(1)], 12)
+    train_all(optimizer, model, 12)
     dcp.save(state(model, optimizer), checkpoint_id=tmp_path)
     resumed_model, resumed = start()
     loaded = state(resumed_model, resumed)
@@ -87,7 +105,7 @@ def test_a_distributed_checkpoint_resumes_bit_for_bit(tmp_path, bits, flatten):
     set_state_dict(
         resumed_model, resumed, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"], options=options
     )
-    assert torch.equal(train(resumed, [*resumed_model, torch.ones(1)], 3), train(optimizer, [*model, torch.ones(1)], 3))
+    assert torch.equal(train_all(resumed, resumed_model, 3), train_all(optimizer, model, 3))
 
 
 def test_other_state_is_refused():
@@ -107,7 +125,8 @@ def test_a_bad_step_changes_nothing():
     tensors[2].grad[3] = torch.inf
     with pytest.raises(FloatingPointError, match="gradient of c"):
         optimizer.step()
-    assert torch.equal(train(None, tensors, 0), before) and optimizer.state_dict()["state"][0]["step"] == 1
+    assert torch.equal(values(tensors), before)
+    assert optimizer.state_dict()["state"][0]["step"] == 1
 
 
 def test_a_graph_notices_a_step():

@@ -1,3 +1,5 @@
+"""Converted models from transformers, against PEFT and under transformers' `Trainer`."""
+
 import json
 import weakref
 
@@ -30,7 +32,10 @@ def test_a_converted_model_has_the_gradients_of_peft_on_bitsandbytes(fixtures, r
     expected = load_file(fixtures / "llama-expected.safetensors")
     load_adapter(model, fixtures / adapter)
     targets = sum((row["labels"][1:] >= 0).sum() for row in rows)
-    loss = sum(model(**{key: ids[None] for key, ids in row.items()}, num_items_in_batch=targets).loss for row in rows)
+    loss = 0
+    for row in rows:
+        output = model(input_ids=row["input_ids"][None], labels=row["labels"][None], num_items_in_batch=targets)
+        loss = loss + output.loss
     loss.backward()
     assert_close(loss, expected[f"{run}.loss"])
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -43,28 +48,34 @@ def test_a_converted_model_has_the_gradients_of_peft_on_bitsandbytes(fixtures, r
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(("family", "targets"), [("qwen2", "q_proj,down_proj"), ("gpt2", "all-linear")])
 def test_peft_loads_a_saved_adapter(fixtures, tmp_path, family, targets):
-    model, reference, ids = load(fixtures / family), load(fixtures / family), torch.arange(9)[None]
+    model = load(fixtures / family)
     dense = [weakref.ref(weight) for name, weight in model.named_parameters() if name.endswith("_proj.weight")]
     convert(model, rank=3, targets=targets, dora=True, rslora=True, quant="int8")
-    assert dense and not any(weight() is not None for weight in dense)
+    assert dense
+    assert all(weight() is None for weight in dense), "a dense weight was not freed"
+
+    reference = load(fixtures / family)
     for name, layer in model.named_modules():
         if isinstance(layer, QLoRALinear):
             reference.get_submodule(name).weight.data = layer.dequantize().T if family == "gpt2" else layer.dequantize()
             if layer.rank:
                 layer.lora_B.data.normal_(std=0.05)
     save_adapter(model, tmp_path / "new")
-    assert_close(
-        model(ids).logits, PeftModel.from_pretrained(reference, tmp_path / "new")(ids).logits, rtol=0, atol=1e-4
-    )
+    in_peft = PeftModel.from_pretrained(reference, tmp_path / "new")
+    ids = torch.arange(9)[None]
+    assert_close(model(ids).logits, in_peft(ids).logits, rtol=0, atol=1e-4)
 
 
 def test_shared_layers_stay_shared_and_tied_or_skipped_ones_dense():
-    shared, embedding = torch.nn.Linear(8, 8), torch.nn.Embedding(5, 8)
+    shared = torch.nn.Linear(8, 8)
+    embedding = torch.nn.Embedding(5, 8)
     model = torch.nn.Sequential(embedding, shared, shared, torch.nn.Linear(8, 8), torch.nn.Linear(8, 5))
     model[4].weight = embedding.weight
     convert(model, targets="2", skip="3")
-    assert model[1] is model[2] and model[1].rank == 16
-    assert type(model[3]) is type(model[4]) is torch.nn.Linear and model[4].weight is embedding.weight
+    assert model[1] is model[2]
+    assert model[1].rank == 16
+    assert type(model[3]) is type(model[4]) is torch.nn.Linear
+    assert model[4].weight is embedding.weight
     with pytest.raises(AttributeError, match="skip"):
         _ = model[1].weight
 
@@ -92,6 +103,7 @@ def test_transformers_trainer_trains_and_resumes(fixtures, rows, tmp_path):
         trainer.train(resume)
         return model.state_dict()
 
-    whole, resumed = train(tmp_path / "whole"), train(tmp_path / "resumed", tmp_path / "whole/checkpoint-3")
+    whole = train(tmp_path / "whole")
+    resumed = train(tmp_path / "resumed", tmp_path / "whole/checkpoint-3")
     assert whole["model.layers.0.mlp.up_proj.lora_B"].abs().min() > 0
     assert_close(resumed, whole, rtol=0, atol=0)

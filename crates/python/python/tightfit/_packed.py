@@ -1,4 +1,4 @@
-"""Packed tensors. NumPy is imported only when it is needed, as the command's memory would include it."""
+"""Packed tensors. NumPy is imported only when it is needed, to keep it out of the command's memory."""
 
 from __future__ import annotations
 
@@ -21,16 +21,22 @@ Symmetry: TypeAlias = Literal["symmetric", "zero-point", "affine"]
 
 
 class PackedTensor:
-    """A quantized tensor over `data`, an array of bytes that describes itself and can be stored like any other."""
+    """A quantized tensor. All of it is in `data`, an array of bytes that describes itself and can be stored.
+
+    `shape` is that of the values, `format` is their format in words, and `nbytes` is what their codes and scales take.
+    """
 
     def __init__(self, data: NDArray[np.uint8]) -> None:
-        """Checks `data`, and shares it."""
+        """Takes the `data` of another packed tensor, without copying it. Damaged bytes raise ValueError."""
         import numpy as np
 
         if not (isinstance(data, np.ndarray) and data.dtype == np.uint8 and data.ndim == 1):
             raise TypeError("PackedTensor takes the `data` of another. To pack values, call tightfit.quantize")
-        shape, self.format, self.nbytes = _native.describe(data)
-        self.data, self.shape = data, tuple(shape)
+        description = _native.describe(data)
+        self.data = data
+        self.shape = tuple(description["shape"])
+        self.format = description["format"]
+        self.nbytes = description["nbytes"]
 
     @classmethod
     def pack(
@@ -45,30 +51,34 @@ class PackedTensor:
         options = {
             "quant": quant,
             "block_size": {"block": block_size} if isinstance(block_size, int) else block_size,
-            "symmetry": symmetry and symmetry.replace("-", "_"),
+            "symmetry": None if symmetry is None else symmetry.replace("-", "_"),
             "no_double_quant": no_double_quant,
         }
-        return cls(_native.pack(*_arrays.floats(values, "the tensor"), json.dumps(options), _arrays.threads()))
+        floats = _arrays.floats(values, "the tensor")
+        return cls(_native.pack(floats.array, floats.is_bf16, json.dumps(options), _arrays.threads()))
 
     @property
     def bits_per_weight(self) -> float:
-        """With the scales."""
+        """The bits that each value takes, with its share of the scales."""
         return 8 * self.nbytes / max(math.prod(self.shape), 1)
 
     def dequantize(self) -> NDArray[np.float32]:
+        """Decodes the values into a new array."""
         return _native.unpack(self.data, _arrays.threads())
 
     def linear(self, x: NDArray[Any]) -> NDArray[np.float32]:
-        """`x @ W.T` for a matrix of [outputs, inputs], with no dense copy of it."""
+        """Computes `x @ W.T` with no dense copy of this matrix. W is [outputs, inputs], and `x` is [..., inputs]."""
         import numpy as np
 
         x = np.require(x, np.float32, "A")
         if len(self.shape) != 2 or x.shape[-1:] != self.shape[1:]:
             raise ValueError(f"an input of shape {x.shape} does not fit a weight of shape {self.shape}")
-        rows = math.prod(x.shape[:-1])
-        y = np.empty((rows, self.shape[0]), np.float32)
-        _native.multiply(x.reshape(rows, self.shape[1]), self.data, True, y, _arrays.threads())
-        return y.reshape(*x.shape[:-1], self.shape[0])
+        outputs, inputs = self.shape
+        leading_axes = x.shape[:-1]
+        rows = math.prod(leading_axes)
+        y = np.empty((rows, outputs), np.float32)
+        _native.multiply(x.reshape(rows, inputs), self.data, transposed=True, out=y, threads=_arrays.threads())
+        return y.reshape(*leading_axes, outputs)
 
     def __repr__(self) -> str:
         return f"PackedTensor({self.shape}, {self.format}, {self.nbytes} bytes)"

@@ -1,4 +1,4 @@
-"""A converted model's adapters as PEFT's folders, with all else that was trained and a record of the base."""
+"""Saving and loading a converted model's adapters as a PEFT folder."""
 
 from __future__ import annotations
 
@@ -6,101 +6,73 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .. import _native
 from .._arrays import view
+from . import _whole_modules
 from ._linear import QLoRALinear
 from ._models import packed_layers
 from ._record import own_name, require_same_base, write_record
 
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
-_ADAPTER_TENSORS = ("lora_A", "lora_B", "lora_magnitude_vector")
+
+
+class LayerAdapter(NamedTuple):
+    """The adapter of the layer at the path `module`. The native module reads and writes these fields by name."""
+
+    module: str
+    a: NDArray[np.float32]
+    b: NDArray[np.float32]
+    magnitudes: NDArray[np.float32] | None
+    alpha: float
+    rslora: bool
+    dropout: float
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    """Without the wrappers of DDP and `torch.compile`, which would become part of every layer's path."""
+    """Takes off the wrappers of DDP and `torch.compile`, which would become part of every layer's path."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
-    return _unwrapped(model.get_submodule("_orig_mod")) if "_orig_mod" in dict(model.named_children()) else model
+    if "_orig_mod" in dict(model.named_children()):
+        return _unwrapped(model.get_submodule("_orig_mod"))
+    return model
 
 
 def _task_type(model: nn.Module) -> str | None:
-    """What PEFT wraps the model as."""
+    """Names the kind of model that PEFT should wrap this one as."""
     if not hasattr(model, "prepare_inputs_for_generation"):
         return None
-    return "SEQ_2_SEQ_LM" if getattr(getattr(model, "config", None), "is_encoder_decoder", False) else "CAUSAL_LM"
+    config = getattr(model, "config", None)
+    return "SEQ_2_SEQ_LM" if getattr(config, "is_encoder_decoder", False) else "CAUSAL_LM"
 
 
-def _task_head(model: nn.Module) -> set[nn.Parameter]:
-    """The weights of a head such as a classifier's. It starts at random, so its adapter needs it even if frozen."""
-    body = getattr(model, "base_model", model)
-    if not hasattr(type(model), "get_output_embeddings") or model.get_output_embeddings() is not None:  # type: ignore[operator]
-        return set()
-    return set(model.parameters()) - set(body.parameters())
-
-
-def _can_be_saved_whole(name: str, module: nn.Module) -> bool:
-    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
-    return bool(name) and not is_container and not packed_layers(module)
-
-
-def _trained_weights(module: nn.Module, head: set[nn.Parameter]) -> list[str]:
-    """The names of the module's own tensors, other than an adapter, that the base model cannot supply."""
-    parameters = dict(module.named_parameters(recurse=False))
-    if isinstance(module, QLoRALinear):
-        return [key for key, weight in parameters.items() if weight.requires_grad and key not in _ADAPTER_TENSORS]
-    # Batch normalization learns its statistics even while it is frozen.
-    statistics = [] if getattr(module, "running_mean", None) is None else ["running_mean"]
-    return [key for key, weight in parameters.items() if weight.requires_grad or weight in head] + statistics
-
-
-def _modules_to_save(model: nn.Module) -> list[str]:
-    """The modules that training may have changed apart from the adapters. PEFT replaces each as a whole."""
-    head = _task_head(model)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    names: list[str] = []
-    for name, module in modules.items():
-        weights = _trained_weights(module, head)
-        if not weights or any(name == saved or name.startswith(f"{saved}.") for saved in names):
-            continue
-        # To PEFT, a name stands for every module whose path ends in it.
-        namesakes = [other for other in modules if other == name or other.endswith(f".{name}")]
-        if not all(_can_be_saved_whole(other, modules[other]) for other in namesakes):
-            weight = f"{name}.{weights[0]}".lstrip(".")
-            raise ValueError(
-                f"`{weight}` is trained, but an adapter can hold other weights only as whole modules that have no "
-                "packed layer. Nothing was saved. Keep it with torch.save(model.state_dict(), FILE)"
-            )
-        names += [other for other in namesakes if other not in names]
-    return names
-
-
-def _whole_tensors(model: nn.Module, names: list[str]) -> dict[str, Tensor]:
-    """Those modules' own tensors, by their keys in PEFT's file."""
-    states = (model.get_submodule(name).state_dict(prefix=f"{_PREFIX}{name}.") for name in names)
-    return {key: tensor for state in states for key, tensor in state.items()}
-
-
-def _array(tensor: Tensor) -> NDArray[Any]:
+def _as_float32(tensor: Tensor) -> NDArray[np.float32]:
     return view(tensor.float(), "the model")
 
 
-def _add_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    from safetensors.torch import load, save
-
-    for key, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise ValueError(f"`{key.removeprefix(_PREFIX)}` holds NaN or infinity. Nothing was saved")
-    # The file cannot hold tensors that share memory, as a head does with the embedding that it is tied to.
-    copies = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in tensors.items()}
-    path.write_bytes(save(load(path.read_bytes()) | copies, {"format": "pt"}))
+def _adapters_of(model: nn.Module) -> list[LayerAdapter]:
+    adapters = []
+    for name, layer in packed_layers(model).items():
+        if layer.lora_A is None or layer.lora_B is None:
+            continue
+        adapter = LayerAdapter(
+            module=name,
+            a=_as_float32(layer.lora_A),
+            b=_as_float32(layer.lora_B),
+            magnitudes=None if layer.lora_magnitude_vector is None else _as_float32(layer.lora_magnitude_vector),
+            alpha=layer.alpha,
+            rslora=layer.rslora,
+            dropout=layer.dropout,
+        )
+        adapters.append(adapter)
+    return adapters
 
 
 def _move_durably(source: Path, destination: Path) -> None:
@@ -119,17 +91,11 @@ def save_adapter(
     of a hub id if you loaded another than `main`.
     """
     model = _unwrapped(model)
-    layers = packed_layers(model)
-    adapters = []
-    for name, layer in layers.items():
-        if layer.lora_A is not None and layer.lora_B is not None:
-            magnitudes = None if layer.lora_magnitude_vector is None else _array(layer.lora_magnitude_vector)
-            matrices = _array(layer.lora_A), _array(layer.lora_B)
-            adapters.append((name, (*matrices, magnitudes, layer.alpha, layer.rslora, layer.dropout)))
+    adapters = _adapters_of(model)
     if not adapters:
         raise ValueError("the model has no adapter. Call tightfit.torch.convert first")
     base_model = base_model or own_name(model)
-    whole_modules = _modules_to_save(model)
+    modules_to_save = _whole_modules.modules_to_save(model)
 
     os.makedirs(folder, exist_ok=True)
     # Both files are finished before either replaces an older adapter's.
@@ -137,48 +103,74 @@ def save_adapter(
         _native.write_adapters(staging, base_model, adapters)
         config_path = Path(staging, _CONFIG_FILE)
         config = json.loads(config_path.read_bytes()) | {"task_type": _task_type(model), "revision": revision}
-        if whole_modules:
-            config["modules_to_save"] = whole_modules
-            _add_tensors(Path(staging, _WEIGHTS_FILE), _whole_tensors(model, whole_modules))
+        if modules_to_save:
+            config["modules_to_save"] = modules_to_save
+            _whole_modules.add_to_file(Path(staging, _WEIGHTS_FILE), model, modules_to_save)
         config_path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         write_record(model, folder, base_model, revision)
         for file in (_WEIGHTS_FILE, _CONFIG_FILE):
             _move_durably(Path(staging, file), Path(folder, file))
 
 
-def _read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The adapters by their layers' paths, and the tensors of `modules_to_save` by their keys."""
+def _read_adapters(folder: str | Path) -> dict[str, LayerAdapter]:
+    """Reads a folder that holds adapters alone, and returns them by their layers' paths."""
+    return {fields["module"]: LayerAdapter(**fields) for fields in _native.read_adapters(folder)}
+
+
+def _read_folder(folder: Path) -> tuple[dict[str, LayerAdapter], dict[str, Tensor]]:
+    """Returns the adapters by their layers' paths, and the tensors of any `modules_to_save` by their keys."""
     config = json.loads((folder / _CONFIG_FILE).read_bytes())
-    if not (isinstance(config, dict) and config.pop("modules_to_save", None)):
-        return dict(_native.read_adapters(folder)), {}
+    if not isinstance(config, dict) or not config.get("modules_to_save"):
+        return _read_adapters(folder), {}
     from safetensors.torch import load_file, save_file
 
-    tensors = load_file(folder / _WEIGHTS_FILE)
-    of_adapters = {key: tensors.pop(key) for key in list(tensors) if set(key.split(".")) & set(_ADAPTER_TENSORS)}
-    # The reader takes adapters alone, and checks the rest of the config.
+    adapter_tensors = {}
+    whole_tensors = {}
+    for key, tensor in load_file(folder / _WEIGHTS_FILE).items():
+        if _whole_modules.is_adapter_key(key):
+            adapter_tensors[key] = tensor
+        else:
+            whole_tensors[key] = tensor
+    # The native reader checks the rest of the config, but takes adapters alone. So it gets a folder with only those.
+    del config["modules_to_save"]
     with tempfile.TemporaryDirectory() as adapters_alone:
         Path(adapters_alone, _CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
-        save_file(of_adapters, Path(adapters_alone, _WEIGHTS_FILE))
-        return dict(_native.read_adapters(adapters_alone)), tensors
+        save_file(adapter_tensors, Path(adapters_alone, _WEIGHTS_FILE))
+        return _read_adapters(adapters_alone), whole_tensors
 
 
-def _destinations(model: nn.Module, tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
-    """The model's own tensor for each of `tensors`."""
-    own = model.state_dict(prefix=_PREFIX, keep_vars=True)
-    first_keys: dict[Tensor, str] = {}
-    for key, tensor in tensors.items():
-        name = key.removeprefix(_PREFIX)
-        if key not in own or own[key].shape != tensor.shape:
-            raise ValueError(f"{folder} holds `{name}` with shape {list(tensor.shape)}, which this model does not have")
-        if not tensor.isfinite().all():
-            raise ValueError(f"`{name}` in {folder} holds NaN or infinity")
-        first_keys.setdefault(own[key], key)
-    for key, destination in own.items():
-        first = first_keys.get(destination, key)
-        if first != key and not (key in tensors and torch.equal(tensors[key], tensors[first])):
-            names = f"`{first.removeprefix(_PREFIX)}` and `{key.removeprefix(_PREFIX)}`"
-            raise ValueError(f"{names} are one tensor in this model, but {folder} trained them apart. Untie them first")
-    return {key: own[key] for key in tensors}
+def _require_fitting_layer(adapter: LayerAdapter, layers: dict[str, QLoRALinear], folder: Path) -> None:
+    name = adapter.module
+    if name not in layers:
+        raise ValueError(f"{folder} adapts `{name}`, which is not a converted layer of this model")
+    adapter_shape = (adapter.b.shape[0], adapter.a.shape[1])
+    layer_shape = (layers[name].out_features, layers[name].in_features)
+    if adapter_shape != layer_shape:
+        raise ValueError(f"{folder} adapts `{name}` with shape {adapter_shape}, and the model's is {layer_shape}")
+
+
+def _to_parameter(values: NDArray[np.float32]) -> nn.Parameter:
+    return nn.Parameter(torch.from_numpy(values))
+
+
+def _set_adapter(layer: QLoRALinear, adapter: LayerAdapter) -> None:
+    layer.lora_A = _to_parameter(adapter.a)
+    layer.lora_B = _to_parameter(adapter.b)
+    layer.lora_magnitude_vector = None if adapter.magnitudes is None else _to_parameter(adapter.magnitudes)
+    layer.rank = adapter.a.shape[0]
+    layer.alpha = adapter.alpha
+    layer.rslora = adapter.rslora
+    layer.dropout = adapter.dropout
+
+
+def _remove_adapter(layer: QLoRALinear) -> None:
+    layer.lora_A = None
+    layer.lora_B = None
+    layer.lora_magnitude_vector = None
+    layer.rank = 0
+    layer.alpha = 0.0
+    layer.rslora = False
+    layer.dropout = 0.0
 
 
 def load_adapter(model: nn.Module, folder: str | os.PathLike[str], *, allow_other_base: bool = False) -> None:
@@ -190,22 +182,19 @@ def load_adapter(model: nn.Module, folder: str | os.PathLike[str], *, allow_othe
     model = _unwrapped(model)
     folder = Path(folder)
     layers = packed_layers(model)
-    adapters, whole_tensors = _read(folder)
-    for name, (a, b, *_) in adapters.items():
-        if name not in layers:
-            raise ValueError(f"{folder} adapts `{name}`, which is not a converted layer of this model")
-        shapes = (b.shape[0], a.shape[1]), (layers[name].out_features, layers[name].in_features)
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"{folder} adapts `{name}` with shape {shapes[0]}, and the model's is {shapes[1]}")
-    destinations = _destinations(model, whole_tensors, folder)
+    adapters, whole_tensors = _read_folder(folder)
+    for adapter in adapters.values():
+        _require_fitting_layer(adapter, layers, folder)
+    destinations = _whole_modules.find_destinations(model, whole_tensors, folder)
     if not allow_other_base:
         require_same_base(model, folder)
 
+    # Every check has passed, so the model may change.
     for name, layer in layers.items():
-        *tensors, layer.alpha, layer.rslora, layer.dropout = adapters.get(name, (None, None, None, 0.0, False, 0.0))
-        trained = [None if values is None else nn.Parameter(torch.from_numpy(values)) for values in tensors]
-        layer.lora_A, layer.lora_B, layer.lora_magnitude_vector = trained
-        layer.rank = 0 if layer.lora_A is None else len(layer.lora_A)
+        if name in adapters:
+            _set_adapter(layer, adapters[name])
+        else:
+            _remove_adapter(layer)
     for key, destination in destinations.items():
         destination.detach().copy_(whole_tensors[key])
         if isinstance(destination, nn.Parameter):

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# What averages are made of: arithmetic in place, and interpolation.
-_BLENDS = frozenset({"add_", "sub_", "mul_", "div_", "addcdiv_", "lerp_", "lerp"})
+# Averages are made of these operations: arithmetic in place, and interpolation.
+_AVERAGING = frozenset({"add_", "sub_", "mul_", "div_", "addcdiv_", "lerp_", "lerp"})
+_FOREACH_AVERAGING = frozenset(f"_foreach_{name}" for name in _AVERAGING if name.endswith("_"))
+# These return the same memory, so their results must be frozen too.
 _ALIASES = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
@@ -24,7 +26,7 @@ class FrozenBytes(nn.Parameter):
         return Tensor._make_subclass(cls, data, requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is pickled as an ordinary parameter, which `torch.load` accepts."""
+        """Pickles it as an ordinary parameter, which `torch.load` accepts."""
         ordinary: object = nn.Parameter(self.as_subclass(Tensor), requires_grad=False)
         return ordinary.__reduce_ex__(protocol)
 
@@ -32,15 +34,19 @@ class FrozenBytes(nn.Parameter):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        """PyTorch calls this in place of any operation that has frozen bytes among its arguments."""
         name = getattr(function, "__name__", "")
         if args and isinstance(args[0], cls):
+            target = args[0]
+            if name in _AVERAGING:
+                target.check_averaged_with(args[1:])
+                return target
             is_assignment = name == "copy_" or function == Tensor.data.__set__  # type: ignore[attr-defined]
-            if name in _BLENDS:
-                return args[0].blend(args[1:])
             if is_assignment and isinstance(args[1], Tensor) and args[1].is_floating_point():
-                args[0].require_same(args[1].round())
-                return args[0]
-        elif name.startswith("_foreach_") and name.endswith("_") and name.removeprefix("_foreach_") in _BLENDS:
+                # The average was computed in floats, so it equals the bytes only after rounding.
+                target.require_same(args[1].round())
+                return target
+        elif name in _FOREACH_AVERAGING:
             args = _without_frozen(args)
             if not args[0]:
                 return None
@@ -48,12 +54,11 @@ class FrozenBytes(nn.Parameter):
             result = function(*args, **(kwargs or {}))
         return cls(result) if function in _ALIASES else result
 
-    def blend(self, operands: Sequence[object]) -> FrozenBytes:
-        """The result of one step of an average."""
+    def check_averaged_with(self, operands: Sequence[object]) -> None:
+        """Stands in for one step of an average: it changes nothing, and refuses any other packed weight."""
         for operand in operands:
             if isinstance(operand, FrozenBytes):
                 self.require_same(operand)
-        return self
 
     def require_same(self, other: Tensor) -> None:
         if other.shape != self.shape or not (other == self).all():
@@ -61,12 +66,18 @@ class FrozenBytes(nn.Parameter):
 
 
 def _without_frozen(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The arguments of a `_foreach_` operation, with the places where it would change packed weights left out."""
-    lists = [each for each in args if isinstance(each, list | tuple)]
+    """Takes the packed weights that a `_foreach_` operation would change, and their operands, out of its arguments."""
+    lists = [argument for argument in args if isinstance(argument, list | tuple)]
     kept = []
-    for place, (target, *operands) in enumerate(zip(*lists, strict=True)):
+    for index, (target, *operands) in enumerate(zip(*lists, strict=True)):
         if isinstance(target, FrozenBytes):
-            target.blend(operands)
+            target.check_averaged_with(operands)
         else:
-            kept.append(place)
-    return tuple([each[place] for place in kept] if isinstance(each, list | tuple) else each for each in args)
+            kept.append(index)
+
+    def filtered(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [argument[index] for index in kept]
+        return argument
+
+    return tuple(filtered(argument) for argument in args)

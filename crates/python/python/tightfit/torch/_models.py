@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,51 +16,84 @@ from ._linear import QLoRALinear, check_settings
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _weight(module: nn.Module) -> Tensor | None:
-    """As [outputs, inputs]. A subclass of Linear may do more than its weight says, and so is left alone."""
+def _dense_weight(module: nn.Module) -> Tensor | None:
+    """Returns a linear layer's weight as [outputs, inputs], and None for any other module.
+
+    A subclass of Linear may do more than its weight says, and so counts as another module.
+    """
     if type(module) is nn.Linear:
         return module.weight
-    is_conv1d = type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
-    return module.get_parameter("weight").t() if is_conv1d else None
+    kind = type(module)
+    if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
+        return module.get_parameter("weight").t()
+    return None
 
 
 def _read_by_parents(model: nn.Module) -> set[nn.Module]:
-    """The layers that PyTorch's own modules never call, but whose weights they read."""
+    """Finds the layers that PyTorch's own modules never call, but whose weights they read."""
     attention = {module.out_proj for module in model.modules() if type(module) is nn.MultiheadAttention}
+    # Older versions of PyTorch lack this class, and nothing is an instance of the empty tuple.
     fused_loss = getattr(nn, "LinearCrossEntropyLoss", ())
     return attention | {module.linear for module in model.modules() if isinstance(module, fused_loss)}
 
 
 def dense_layers(model: nn.Module) -> dict[str, list[str]]:
-    """The layers that can be packed: each one's first path, with all its paths.
+    """Finds the layers that can be packed, and maps each one's first path to all of its paths.
 
-    A head is not among them. It lies outside `base_model`, or has the embedding's weight.
+    A head is not among them: it lies outside `base_model`, or has the embedding's weight.
     """
-    body = getattr(model, "base_model", model)
-    head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None  # type: ignore[operator]
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    left_alone = {head, *_read_by_parents(model)}
-    linear = [module for module in body.modules() if module not in left_alone and _weight(module) is not None]
-    paths: dict[int, list[str]] = {id(module): [] for module in linear if id(module.weight) not in embeddings}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if name and id(module) in paths:
-            paths[id(module)].append(name)
-    return {names[0]: names for names in paths.values() if names}
+    left_alone = _read_by_parents(model)
+    if hasattr(type(model), "get_output_embeddings"):
+        left_alone.add(model.get_output_embeddings())  # type: ignore[operator]
+    embedding_weights = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+
+    paths_by_id: dict[int, list[str]] = {}
+    for module in getattr(model, "base_model", model).modules():
+        if module in left_alone or _dense_weight(module) is None:
+            continue
+        if id(module.weight) not in embedding_weights:
+            paths_by_id[id(module)] = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        # The model itself has an empty path, and cannot be replaced.
+        if path and id(module) in paths_by_id:
+            paths_by_id[id(module)].append(path)
+    return {paths[0]: paths for paths in paths_by_id.values() if paths}
 
 
 def packed_layers(model: nn.Module) -> dict[str, QLoRALinear]:
+    """Finds the layers that have been converted, by their paths."""
     return {name: module for name, module in model.named_modules() if isinstance(module, QLoRALinear)}
 
 
-def _chosen(layers: dict[str, list[str]], patterns: str | Iterable[str]) -> set[str]:
-    chosen = set()
-    for wanted in patterns.split(",") if isinstance(patterns, str) else patterns:
-        pattern = re.compile(".*" if wanted == "all-linear" else rf"(.*\.)?({wanted.strip()})")
-        if not (matches := {name for name, paths in layers.items() if any(map(pattern.fullmatch, paths))}):
+def _matching(layers: dict[str, list[str]], patterns: str | Iterable[str]) -> set[str]:
+    """Returns the names of the `layers` that have a path which ends in one of the patterns."""
+    if isinstance(patterns, str):
+        patterns = patterns.split(",")
+    matching = set()
+    for pattern in patterns:
+        regex = re.compile(".*" if pattern == "all-linear" else rf"(.*\.)?({pattern.strip()})")
+        matches = {name for name, paths in layers.items() if any(regex.fullmatch(path) for path in paths)}
+        if not matches:
             known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            raise ValueError(f"{wanted!r} matches no layer. The layers are {known}")
-        chosen |= matches
-    return chosen
+            raise ValueError(f"{pattern!r} matches no layer. The layers are {known}")
+        matching |= matches
+    return matching
+
+
+def _check_weight(model: nn.Module, name: str) -> None:
+    """Raises ValueError if the weight of the layer at `name` cannot be packed."""
+    weight = model.get_submodule(name).get_parameter("weight")
+    require_cpu(weight, f"`{name}`")
+    # The extremes show any NaN or infinity, and take no tensor of the weight's size.
+    if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(f"the weight of `{name}` holds NaN or infinity")
+
+
+def _freeze_all_but_adapters(model: nn.Module) -> None:
+    for module in model.modules():
+        if not isinstance(module, QLoRALinear):
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
 
 
 def convert(
@@ -83,32 +116,35 @@ def convert(
     It works in place and a layer at a time, so each dense weight is freed as it goes. Targets are names or regular
     expressions for the ends of the layers' paths. Layers that `skip` names in that way stay dense.
     """
-    if not (names := dense_layers(model)):
+    layers = dense_layers(model)
+    if not layers:
         raise ValueError("the model has no nn.Linear layer. Load it unquantized, and convert it only once")
-    skipped = _chosen(names, skip)
-    names = {name: paths for name, paths in names.items() if name not in skipped}
-    if not (adapted := _chosen(names, targets)):
+    skipped = _matching(layers, skip)
+    layers = {name: paths for name, paths in layers.items() if name not in skipped}
+    adapted = _matching(layers, targets)
+    if not adapted:
         raise ValueError("`targets` is empty, so nothing would be trained")
-    options: dict[str, Any] = {"rank": rank, "alpha": alpha, "dropout": dropout, "dora": dora, "rslora": rslora}
     # Nothing is changed until all is known to be good.
     check_settings(rank, alpha, dropout)
-    for name in names:
-        weight = model.get_submodule(name).get_parameter("weight")
-        require_cpu(weight, f"`{name}`")
-        if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
-            raise ValueError(f"the weight of `{name}` holds NaN or infinity")
-    for name, paths in names.items():
-        old = model.get_submodule(name)
-        dense = _weight(old)
-        assert dense is not None
-        packed = PackedTensor.pack(dense, quant, block_size, symmetry, no_double_quant)
-        layer = QLoRALinear(packed, getattr(old, "bias", None), **(options if name in adapted else {"rank": 0}))
+    for name in layers:
+        _check_weight(model, name)
+
+    for name, paths in layers.items():
+        original = model.get_submodule(name)
+        weight = _dense_weight(original)
+        assert weight is not None
+        packed = PackedTensor.pack(weight, quant, block_size, symmetry, no_double_quant)
+        bias = getattr(original, "bias", None)
+        if name in adapted:
+            layer = QLoRALinear(packed, bias, rank=rank, alpha=alpha, dropout=dropout, dora=dora, rslora=rslora)
+        else:
+            layer = QLoRALinear(packed, bias, rank=0)
+        layer.train(original.training)
         for path in paths:
-            model.set_submodule(path, layer.train(old.training))
+            model.set_submodule(path, layer)
+
+    _freeze_all_but_adapters(model)
     for module in model.modules():
-        if not isinstance(module, QLoRALinear):
-            for parameter in module.parameters(recurse=False):
-                parameter.requires_grad_(False)
         if isinstance(module, nn.TransformerEncoder):
             # In evaluation it would read its layers' dense weights, and give them nested tensors.
             module.use_nested_tensor = False

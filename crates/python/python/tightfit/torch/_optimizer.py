@@ -4,16 +4,43 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _native
 from .._arrays import require_cpu, view
 
 
-def _check(group: dict[str, Any]) -> None:
+class TensorUpdate(NamedTuple):
+    """One parameter's part in a step. The native module reads these fields by name."""
+
+    moments: _native.Moments
+    weights_and_gradient: tuple[NDArray[Any], NDArray[Any]]
+    learning_rate: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+
+
+def _parameter_name(group: dict[str, Any], group_index: int, index: int) -> str:
+    """Names a parameter for errors. The name also seeds its stochastic rounding."""
+    if "param_names" in group:
+        name: str = group["param_names"][index]
+        return name
+    return f"parameter {index} of group {group_index}"
+
+
+def _stored_state(moments: _native.Moments) -> dict[str, Any]:
+    """Returns one parameter's state as `state_dict` holds it."""
+    as_bytes = torch.frombuffer(bytearray(moments.to_bytes()), dtype=torch.uint8)
+    return {"step": moments.steps, "moments": as_bytes}
+
+
+def _check_settings(group: dict[str, Any]) -> None:
     for name in ("lr", "weight_decay"):
         if not 0 <= float(group[name]) < math.inf:
             raise ValueError(f"{name} is {group[name]}, but must be finite and not negative")
@@ -31,7 +58,7 @@ def _check(group: dict[str, Any]) -> None:
 class AdamW4bit(torch.optim.Optimizer):
     """`torch.optim.AdamW` in about 1.1 bytes of state a weight, for float32 and bfloat16 parameters on the CPU.
 
-    A group's `bits` may be 4, 8 or 32, and `seed` decides stochastic rounding; both count from a parameter's first
+    A group's `bits` may be 4, 8 or 32, and `seed` decides stochastic rounding; both are fixed at a parameter's first
     step. Tensors of fewer than 4,096 values keep 32-bit moments. If any gradient is not finite, `step` raises
     FloatingPointError and changes nothing.
     """
@@ -51,15 +78,16 @@ class AdamW4bit(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _check(self.defaults | param_group)
+        _check_settings(self.defaults | param_group)
         super().add_param_group(param_group)
 
     @property
     def state_bytes(self) -> int:
-        """The size of all moments."""
+        """The bytes that all moments take."""
         return sum(state["moments"].nbytes for state in self.state.values() if state)
 
     def _moments(self, parameter: Tensor, name: str, group: dict[str, Any]) -> _native.Moments:
+        """Checks a parameter and returns its moments, which are made at its first step."""
         require_cpu(parameter, name)
         if parameter.dtype not in (torch.float32, torch.bfloat16):
             raise TypeError(f"{name} is {parameter.dtype}, but must be float32 or bfloat16")
@@ -75,49 +103,62 @@ class AdamW4bit(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        updates, changed = [], []
-        for number, group in enumerate(self.param_groups):
-            settings = [float(value) for value in (group["lr"], *group["betas"], group["eps"], group["weight_decay"])]
-            for place, parameter in enumerate(group["params"]):
+        updates = []
+        parameters_and_weights = []
+        for group_index, group in enumerate(self.param_groups):
+            beta1, beta2 = group["betas"]
+            for index, parameter in enumerate(group["params"]):
                 if parameter.grad is None:
                     continue
-                name = group["param_names"][place] if "param_names" in group else f"parameter {place} of group {number}"
+                name = _parameter_name(group, group_index, index)
                 if parameter.grad.layout != torch.strided:
                     raise TypeError(f"the gradient of {name} is sparse, which is not supported")
-                moments, weights = self._moments(parameter, name, group), parameter.contiguous()
+                moments = self._moments(parameter, name, group)
+                # A parameter that is not contiguous is updated in a copy, which is written back below.
+                weights = parameter.contiguous()
                 gradient = parameter.grad.to(parameter.dtype).contiguous()
-                updates.append((moments, (view(weights, name).reshape(-1), view(gradient, name).reshape(-1)), settings))
-                changed.append((parameter, weights))
+                update = TensorUpdate(
+                    moments=moments,
+                    weights_and_gradient=(view(weights, name).reshape(-1), view(gradient, name).reshape(-1)),
+                    learning_rate=float(group["lr"]),
+                    beta1=float(beta1),
+                    beta2=float(beta2),
+                    epsilon=float(group["eps"]),
+                    weight_decay=float(group["weight_decay"]),
+                )
+                updates.append(update)
+                parameters_and_weights.append((parameter, weights))
+
         _native.step(updates, torch.get_num_threads())
-        for parameter, weights in changed:
+        for parameter, weights in parameters_and_weights:
             if weights is not parameter:
                 parameter.copy_(weights)
         # Autograd then notices if a graph still holds the old values.
-        torch.autograd.graph.increment_version([parameter for parameter, _ in changed])
+        torch.autograd.graph.increment_version([parameter for parameter, _ in parameters_and_weights])
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Each parameter's `step`, and its `moments` as bytes of a fixed length. Loading it goes on bit for bit."""
+        """Gives each parameter's `step`, and its `moments` as bytes of a fixed length.
 
-        def stored(moments: _native.Moments) -> dict[str, Any]:
-            return {
-                "step": moments.steps,
-                "moments": torch.frombuffer(bytearray(moments.to_bytes()), dtype=torch.uint8),
-            }
-
-        whole = super().state_dict()
-        return whole | {"state": {key: stored(state["moments"]) for key, state in whole["state"].items() if state}}
+        After the state is loaded, training goes on bit for bit.
+        """
+        state_dict = super().state_dict()
+        states = {key: _stored_state(state["moments"]) for key, state in state_dict["state"].items() if state}
+        return state_dict | {"state": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        sizes, states = {key: parameter.numel() for key, parameter in zip(keys, parameters, strict=False)}, {}
+        """Raises ValueError for the state of another kind of optimizer, or of parameters of other sizes."""
         if any("bits" not in group for group in state_dict["param_groups"]):
             raise ValueError("this state is another optimizer's, and not that of AdamW4bit")
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        # If their numbers differ, PyTorch's own loader says so below.
+        sizes = {key: parameter.numel() for key, parameter in zip(keys, parameters, strict=False)}
+        states = {}
         for key, state in state_dict["state"].items():
-            # As a tensor, PyTorch would cast the bytes to the parameter's type.
+            # If the bytes stayed a tensor, PyTorch would cast them to the parameter's type.
             moments = _native.Moments(state["moments"].cpu().numpy().tobytes())
-            if moments.size != sizes.get(key, moments.size):
+            if key in sizes and moments.size != sizes[key]:
                 raise ValueError(f"the state of parameter {key} is for {moments.size} values, not {sizes[key]}")
             states[key] = {"moments": moments}
         super().load_state_dict(state_dict | {"state": states})
