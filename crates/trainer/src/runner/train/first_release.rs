@@ -56,7 +56,7 @@ pub fn guess_encoding(files: &[PathBuf]) -> Option<&'static str> {
 
 /// That release wrote its settings as a run started.
 fn start_time(folder: &Path) -> Option<SystemTime> {
-    modified(folder.join(saved::FILE))
+    modified(&folder.join(saved::FILE))
 }
 
 /// Whether the run in `folder` read this very file with these options, and the file has not been written to since.
