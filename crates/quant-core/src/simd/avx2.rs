@@ -7,6 +7,7 @@ use bytemuck::must_cast as cast;
 use super::intrinsics::{by_register, intrinsics};
 use super::{LANES, Levels, Simd};
 
+/// Proof that the CPU has AVX2, FMA and F16C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx2(());
 
@@ -14,10 +15,11 @@ impl Avx2 {
     pub(super) fn detect() -> Option<Self> {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        if present { Some(Self(())) } else { None }
     }
 }
 
+/// `kernel` is inlined into this function, and so is compiled with its features.
 #[target_feature(enable = "avx2,fma,f16c")]
 fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
@@ -33,6 +35,7 @@ fn eight_bytes(bytes: &[u8; 16], h: usize) -> __m128i {
 
 impl Avx2 {
     intrinsics! {
+        /// Transposes a square of 8 × 8 floats.
         fn transpose_eight(self, r: [__m256; 8]) -> [__m256; 8] {
             let mut pairs = r;
             for i in [0, 2, 4, 6] {
@@ -54,20 +57,25 @@ impl Avx2 {
             columns
         }
 
+        /// Looks up thirty-two codes, a byte each, in the four planes, and interleaves the bytes into floats.
         /// Register `j` of the result has the levels of bytes `4j..4j + 4` of each half of `codes`.
         fn look_up_planes(self, levels: &Levels, codes: __m256i) -> [Raw; 2] {
             let mut p = [codes; 4];
             for (bytes, plane) in p.iter_mut().zip(&levels.planes) {
                 *bytes = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*plane)), codes);
             }
-            let first = (_mm256_unpacklo_epi8(p[0], p[1]), _mm256_unpacklo_epi8(p[2], p[3]));
-            let second = (_mm256_unpackhi_epi8(p[0], p[1]), _mm256_unpackhi_epi8(p[2], p[3]));
+            // These are the low and the high 16 bits of the first eight floats of each half, and then of the rest.
+            let low0 = _mm256_unpacklo_epi8(p[0], p[1]);
+            let high0 = _mm256_unpacklo_epi8(p[2], p[3]);
+            let low1 = _mm256_unpackhi_epi8(p[0], p[1]);
+            let high1 = _mm256_unpackhi_epi8(p[2], p[3]);
             [
-                [cast(_mm256_unpacklo_epi16(first.0, first.1)), cast(_mm256_unpackhi_epi16(first.0, first.1))],
-                [cast(_mm256_unpacklo_epi16(second.0, second.1)), cast(_mm256_unpackhi_epi16(second.0, second.1))],
+                [cast(_mm256_unpacklo_epi16(low0, high0)), cast(_mm256_unpackhi_epi16(low0, high0))],
+                [cast(_mm256_unpacklo_epi16(low1, high1)), cast(_mm256_unpackhi_epi16(low1, high1))],
             ]
         }
 
+        /// Packs sixteen values below 16 into nibbles: each pair becomes `16 · first + second`.
         pub(super) fn pair_nibbles(self, bytes: [u8; 16]) -> [u8; 8] {
             let pairs = _mm_maddubs_epi16(cast(bytes), _mm_set1_epi16(0x0110));
             cast(_mm_cvtsi128_si64(_mm_packus_epi16(pairs, pairs)))
@@ -139,7 +147,12 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn shuffled_from(place: usize) -> usize {
-        2 * (place % 8 / 4 * 16 + place % 32 / 8 * 4 + place % 4) + place / 32
+        // All the high nibbles come first, and then the low ones. Both are in the order of `look_up_planes`.
+        let nibble = place / 32;
+        let register = place % 32 / 8;
+        let half = place % 8 / 4;
+        let byte = 16 * half + 4 * register + place % 4;
+        2 * byte + nibble
     }
 
     #[inline(always)]
@@ -157,21 +170,26 @@ impl Simd for Avx2 {
             const SPREAD: [i16; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
             let spread = _mm256_or_si256(cast(SPREAD), _mm256_set1_epi16(i16::MIN));
             let words = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*bytes)), spread);
+            // The product and the shift give each nibble a byte of its own, with the high one first.
             let codes = _mm256_srli_epi16::<4>(_mm256_mullo_epi16(words, _mm256_set1_epi16(0x1001)));
             self.look_up_planes(levels, codes)
         }
 
         fn raw_decode_shuffled(self, levels: &Levels, bytes: &[u8; 32]) -> [[Raw; 2]; 2] {
-            let (low, nibble) = (cast(*bytes), _mm256_set1_epi8(15));
-            let (high, low) = (_mm256_and_si256(_mm256_srli_epi16::<4>(low), nibble), _mm256_and_si256(low, nibble));
+            let pairs: __m256i = cast(*bytes);
+            let mask = _mm256_set1_epi8(15);
+            let high = _mm256_and_si256(_mm256_srli_epi16::<4>(pairs), mask);
+            let low = _mm256_and_si256(pairs, mask);
             [self.look_up_planes(levels, high), self.look_up_planes(levels, low)]
         }
 
         fn raw_decode_lanes(self, levels: &Levels, words: Raw) -> [Raw; 8] {
+            // This order gathers the first byte of each lane, then the second, and so on.
             const BY_BYTE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
             let mut vectors = [words; 8];
             for h in 0..2 {
-                let nibbles = self.raw_decode_shuffled(levels, &cast(_mm256_shuffle_epi8(cast(words[h]), cast([BY_BYTE; 2]))));
+                let bytes = _mm256_shuffle_epi8(cast(words[h]), cast([BY_BYTE; 2]));
+                let nibbles = self.raw_decode_shuffled(levels, &cast(bytes));
                 for (k, vector) in vectors.iter_mut().enumerate() {
                     vector[h] = nibbles[k % 2].as_flattened()[k / 2];
                 }

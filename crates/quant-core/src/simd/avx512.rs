@@ -8,6 +8,7 @@ use super::avx2::Avx2;
 use super::intrinsics::intrinsics;
 use super::{LANES, Simd};
 
+/// Proof that the CPU has AVX-512 F, BW, DQ and VL, as well as what [`Avx2`] needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx512(Avx2);
 
@@ -17,10 +18,11 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        Avx2::detect().filter(|_| present).map(Self)
+        if present { Avx2::detect().map(Self) } else { None }
     }
 }
 
+/// `kernel` is inlined into this function, and so is compiled with its features.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
 fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
@@ -28,6 +30,7 @@ fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
 
 type Raw = __m512;
 
+/// Defines operations that are each one expression over whole registers.
 macro_rules! registerwise {
     ($($name:ident($($argument:ident: $type:ty),*) = $value:expr;)*) => {
         intrinsics! {$(fn $name(self, $($argument: $type),*) -> Raw { cast($value) })*}
@@ -67,7 +70,11 @@ impl Simd for Avx512 {
         raw_from_u16(bytes: &[u8; 32]) = _mm512_cvtepu16_epi32(cast(*bytes));
         raw_from_f16(bytes: &[u8; 32]) = _mm512_cvtph_ps(cast(*bytes));
         raw_from_nibbles(bytes: &[u8; 8]) = _mm512_srlv_epi32(
-            _mm512_mask_set1_epi32(_mm512_set1_epi32(cast::<_, [i32; 2]>(*bytes)[0]), 0xFF00, cast::<_, [i32; 2]>(*bytes)[1]),
+            _mm512_mask_set1_epi32(
+                _mm512_set1_epi32(cast::<_, [i32; 2]>(*bytes)[0]),
+                0xFF00,
+                cast::<_, [i32; 2]>(*bytes)[1],
+            ),
             _mm512_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24),
         );
         add(a: Raw, b: Raw) = _mm512_add_ps(a, b);
@@ -118,7 +125,9 @@ impl Simd for Avx512 {
         }
 
         fn transpose(self, rows: [Raw; LANES]) -> [Raw; LANES] {
-            let (mut a, mut b) = (rows, rows);
+            // Each of the four rounds of shuffles reads one of these arrays and writes the other.
+            let mut a = rows;
+            let mut b = rows;
             for i in [0, 2, 4, 6, 8, 10, 12, 14] {
                 b[i] = _mm512_unpacklo_ps(a[i], a[i + 1]);
                 b[i + 1] = _mm512_unpackhi_ps(a[i], a[i + 1]);

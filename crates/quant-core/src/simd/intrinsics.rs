@@ -13,7 +13,8 @@ macro_rules! intrinsics {
 }
 pub(super) use intrinsics;
 
-/// For a vector of several registers. Each operation is given as its result in register `$r`.
+/// Defines operations on a vector that takes several registers. Each is written as its result in register `$r`, and
+/// the macro repeats that for every register.
 macro_rules! by_register {
     ($r:ident in $registers:tt; $($name:ident($($argument:ident: $type:ty),*) = $value:expr;)*) => {
         intrinsics! {$(

@@ -7,37 +7,45 @@ use bytemuck::must_cast as cast;
 use super::intrinsics::{by_register, intrinsics};
 use super::{LANES, Levels, Simd};
 
+/// Proof that the CPU has NEON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Neon(());
 
 impl Neon {
     pub(super) fn detect() -> Option<Self> {
-        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+        if std::arch::is_aarch64_feature_detected!("neon") { Some(Self(())) } else { None }
     }
 
     intrinsics! {
-        /// Sixteen bytes as sixteen halves of words, with their signs extended or not.
+        /// Widens sixteen bytes, which are `signed` or not, to 16 bits each.
         fn widen(self, bytes: &[u8; 16], signed: bool) -> [int16x4_t; 4] {
-            match signed {
-                true => cast([vmovl_s8(vget_low_s8(cast(*bytes))), vmovl_high_s8(cast(*bytes))]),
-                false => cast([vmovl_u8(vget_low_u8(cast(*bytes))), vmovl_high_u8(cast(*bytes))]),
+            if signed {
+                cast([vmovl_s8(vget_low_s8(cast(*bytes))), vmovl_high_s8(cast(*bytes))])
+            } else {
+                cast([vmovl_u8(vget_low_u8(cast(*bytes))), vmovl_high_u8(cast(*bytes))])
             }
         }
 
-        /// The thirty-two nibbles in order, a byte each.
+        /// Gives each of thirty-two nibbles a byte of its own, each byte's high one first.
         fn split_nibbles(self, bytes: uint8x16_t) -> [uint8x16_t; 2] {
-            let (high, low) = (vshrq_n_u8::<4>(bytes), vandq_u8(bytes, vdupq_n_u8(15)));
+            let high = vshrq_n_u8::<4>(bytes);
+            let low = vandq_u8(bytes, vdupq_n_u8(15));
             [vzip1q_u8(high, low), vzip2q_u8(high, low)]
         }
 
+        /// Looks up sixteen codes, a byte each, in the four planes, and interleaves the bytes into floats.
         fn look_up_planes(self, levels: &Levels, codes: uint8x16_t) -> Raw {
             let [a, b, c, d]: [uint8x16_t; 4] = cast(levels.planes);
-            let (a, b, c, d) = (vqtbl1q_u8(a, codes), vqtbl1q_u8(b, codes), vqtbl1q_u8(c, codes), vqtbl1q_u8(d, codes));
+            let a = vqtbl1q_u8(a, codes);
+            let b = vqtbl1q_u8(b, codes);
+            let c = vqtbl1q_u8(c, codes);
+            let d = vqtbl1q_u8(d, codes);
             let [low0, high0, low1, high1]: [uint16x8_t; 4] =
                 cast([vzip1q_u8(a, b), vzip1q_u8(c, d), vzip2q_u8(a, b), vzip2q_u8(c, d)]);
             cast([vzip1q_u16(low0, high0), vzip2q_u16(low0, high0), vzip1q_u16(low1, high1), vzip2q_u16(low1, high1)])
         }
 
+        /// Transposes a square of 4 × 4 floats.
         fn transpose_four(self, r: Raw) -> Raw {
             let [even0, odd0, even1, odd1]: [float64x2_t; 4] =
                 cast([vtrn1q_f32(r[0], r[1]), vtrn2q_f32(r[0], r[1]), vtrn1q_f32(r[2], r[3]), vtrn2q_f32(r[2], r[3])]);
@@ -48,6 +56,7 @@ impl Neon {
 
 type Raw = [float32x4_t; 4];
 
+/// Quarter `q` of sixteen 16-bit values.
 #[inline(always)]
 fn quarter(bytes: &[u8; 32], q: usize) -> uint16x4_t {
     cast::<_, [uint16x4_t; 4]>(*bytes)[q]

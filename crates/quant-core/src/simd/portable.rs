@@ -1,4 +1,4 @@
-//! Plain arrays: the fallback, and the oracle for the other instruction sets.
+//! A vector as a plain array. It runs on any CPU, and the tests compare the other instruction sets with it.
 
 use std::array::from_fn;
 
@@ -6,6 +6,7 @@ use half::f16;
 
 use super::{LANES, Simd};
 
+/// The instruction set that needs no detection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Portable;
 
@@ -16,7 +17,7 @@ fn float(bits: u32) -> f32 {
     f32::from_bits(bits)
 }
 
-/// Each operation is given as its result in lane `$i`.
+/// Defines operations lane by lane. Each is written as its result in lane `$i`.
 macro_rules! lanewise {
     ($i:ident; $($name:ident($($argument:ident: $type:ty),*) = $lane:expr;)*) => {$(
         #[inline(always)]

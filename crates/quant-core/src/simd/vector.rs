@@ -1,4 +1,4 @@
-//! Typed vectors with operators.
+//! Vectors of floats and of integers, with the usual operators.
 
 use std::ops::{Add, BitAnd, BitXor, Div, Mul, Shl, Shr, Sub};
 
@@ -18,6 +18,7 @@ pub struct Ints<S: Simd> {
     raw: S::Raw,
 }
 
+/// Implements each operator for two vectors, and for a vector and a scalar.
 macro_rules! operators {
     ($vector:ident, $scalar:ty, $splat:ident: $($operator:ident $method:ident $raw:ident),*) => {$(
         impl<S: Simd> $operator for $vector<S> {
@@ -63,65 +64,74 @@ impl<S: Simd> Floats<S> {
         Self { s, raw }
     }
 
+    /// Loads sixteen f32 values from their bytes.
     #[inline(always)]
     pub fn from_f32(s: S, bytes: &[u8; 64]) -> Self {
         Self::new(s, s.raw_load(bytes))
     }
 
+    /// Loads sixteen f16 values from their bytes.
     #[inline(always)]
     pub fn from_f16(s: S, bytes: &[u8; 32]) -> Self {
         Self::new(s, s.raw_from_f16(bytes))
     }
 
+    /// Loads sixteen bf16 values from their bytes.
     #[inline(always)]
     pub fn from_bf16(s: S, bytes: &[u8; 32]) -> Self {
         (Ints::new(s, s.raw_from_u16(bytes)) << 16).as_floats()
     }
 
-    /// The levels of thirty-two codes, high nibble first.
+    /// Looks up the levels of thirty-two 4-bit codes, each byte's high nibble first.
     #[inline(always)]
     pub fn decode_nibbles(s: S, levels: &Levels, bytes: &[u8; 16]) -> [Self; 2] {
         let [low, high] = s.raw_decode_nibbles(levels, bytes);
         [Self::new(s, low), Self::new(s, high)]
     }
 
-    /// The levels of sixty-four codes, in the order of [`Simd::shuffled_from`].
+    /// Looks up the levels of sixty-four 4-bit codes, in the order of [`Simd::shuffled_from`].
     #[inline(always)]
     pub fn decode_shuffled(s: S, levels: &Levels, bytes: &[u8; 32]) -> [Self; 4] {
         let [[a, b], [c, d]] = s.raw_decode_shuffled(levels, bytes);
         [Self::new(s, a), Self::new(s, b), Self::new(s, c), Self::new(s, d)]
     }
 
-    /// Takes each lane's bits as eight codes. Vector `k` has the level of each lane's code `k`.
+    /// Reads each lane's bits as eight 4-bit codes. Vector `k` of the result has the level of each lane's code `k`.
     #[inline(always)]
     pub fn decode_lanes(self, levels: &Levels) -> [Self; 8] {
-        let (raw, mut vectors) = (self.s.raw_decode_lanes(levels, self.raw), [self; 8]);
+        let raw = self.s.raw_decode_lanes(levels, self.raw);
+        let mut vectors = [self; 8];
         for k in 0..8 {
             vectors[k].raw = raw[k];
         }
         vectors
     }
 
+    /// The value of each lane.
     #[inline(always)]
     pub fn to_array(self) -> Line {
         bytemuck::must_cast(self.s.raw_store(self.raw))
     }
 
+    /// Rounds each lane to the nearest f16, with ties to even.
     #[inline(always)]
     pub fn to_f16(self) -> [u8; 32] {
         self.s.raw_to_f16(self.raw)
     }
 
-    /// Rounds to nearest, ties to even.
+    /// Rounds each lane to the nearest bf16, with ties to even.
     #[inline(always)]
     pub fn to_bf16(self) -> [u8; 32] {
-        self.to_bf16_adding((self.bits() >> 16 & 1) + 0x7FFF)
+        let is_odd = self.bits() >> 16 & 1;
+        self.to_bf16_adding(is_odd + 0x7FFF)
     }
 
-    /// Adds `carry`, which is below 2¹⁶, to the bits and keeps the upper half. NaN stays NaN.
+    /// Rounds to bf16 by adding `carry`, which is below 2¹⁶, to the bits and keeping their upper half. A random carry
+    /// gives stochastic rounding. NaN stays NaN.
     #[inline(always)]
     pub fn to_bf16_adding(self, carry: Ints<S>) -> [u8; 32] {
         let rounded = (self.bits() + carry).as_floats();
+        // Only NaN fails this comparison.
         let kept = self.abs().if_greater(self.s.splat(-1.0), rounded, self.s.splat(f32::NAN));
         self.s.raw_to_u16((kept.bits() >> 16).raw)
     }
@@ -132,83 +142,92 @@ impl<S: Simd> Floats<S> {
         put(self.to_array(), out);
     }
 
+    /// The bits of each float, as an integer.
     #[inline(always)]
     pub fn bits(self) -> Ints<S> {
         Ints::new(self.s, self.raw)
     }
 
+    /// Rounds each lane to the nearest integer, with ties to even.
     #[inline(always)]
     pub fn round(self) -> Ints<S> {
         Ints::new(self.s, self.s.round_to_int(self.raw))
     }
 
-    /// `self * factor + addend`, fused where the CPU can.
+    /// Computes `self * factor + addend`, with one rounding where the CPU can.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
         Self::new(self.s, self.s.mul_add(self.raw, factor.raw, addend.raw))
     }
 
-    /// `other` where either is NaN.
+    /// The lesser of each two lanes, or `other` where either is NaN.
     #[inline(always)]
     pub fn min(self, other: Self) -> Self {
         Self::new(self.s, self.s.min(self.raw, other.raw))
     }
 
-    /// `other` where either is NaN.
+    /// The greater of each two lanes, or `other` where either is NaN.
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
         Self::new(self.s, self.s.max(self.raw, other.raw))
     }
 
-    /// NaN stays NaN.
+    /// Limits each lane to `low..=high`. NaN stays NaN.
     #[inline(always)]
     pub fn clamp(self, low: f32, high: f32) -> Self {
         self.s.splat(high).min(self.s.splat(low).max(self))
     }
 
+    /// The absolute value of each lane.
     #[inline(always)]
     pub fn abs(self) -> Self {
         (self.bits() & 0x7FFF_FFFF).as_floats()
     }
 
+    /// The square root of each lane.
     #[inline(always)]
     pub fn sqrt(self) -> Self {
         Self::new(self.s, self.s.sqrt(self.raw))
     }
 
+    /// Computes `if self > other { yes } else { no }` in each lane. NaN compares as false.
     #[inline(always)]
     pub fn if_greater(self, other: Self, yes: Self, no: Self) -> Self {
         Self::new(self.s, self.s.select_greater(self.raw, other.raw, yes.raw, no.raw))
     }
 
+    /// The sum of the lanes. Its order differs among instruction sets.
     #[inline(always)]
     pub fn sum(self) -> f32 {
         self.s.sum_lanes(self.raw)
     }
 
+    /// The greatest of the lanes.
     #[inline(always)]
     pub fn largest(self) -> f32 {
         self.s.max_lane(self.raw)
     }
 
+    /// The least of the lanes.
     #[inline(always)]
     pub fn smallest(self) -> f32 {
         -(self * -1.0).largest()
     }
 
-    /// `self[index & 15]` in each lane.
+    /// Uses `self` as a table, and looks up `self[index & 15]` for each lane.
     #[inline(always)]
     pub fn lookup(self, index: Ints<S>) -> Self {
         Self::new(self.s, self.s.lookup(self.raw, index.raw))
     }
 
-    /// `self[index]` in each lane, for indices below 8.
+    /// Like [`lookup`](Self::lookup) for indices below 8, which some instruction sets do faster.
     #[inline(always)]
     pub fn lookup_low(self, index: Ints<S>) -> Self {
         Self::new(self.s, self.s.lookup_low(self.raw, index.raw))
     }
 
-    /// How many of the first fifteen lanes of `self`, which ascend, lie below each of `values`.
+    /// Counts, by binary search, how many of the first fifteen lanes of `self` lie below each of `values`. Those lanes
+    /// must ascend.
     #[inline(always)]
     pub fn count_below(self, values: Self) -> Ints<S> {
         let mut count = self.s.splat_int(0);
@@ -219,6 +238,7 @@ impl<S: Simd> Floats<S> {
         count
     }
 
+    /// Transposes a square of 16 × 16 floats.
     #[inline(always)]
     pub fn transpose(rows: [Self; LANES]) -> [Self; LANES] {
         let s = rows[0].s;
@@ -226,7 +246,8 @@ impl<S: Simd> Floats<S> {
         for index in 0..LANES {
             raw[index] = rows[index].raw;
         }
-        let (raw, mut columns) = (s.transpose(raw), rows);
+        let raw = s.transpose(raw);
+        let mut columns = rows;
         for index in 0..LANES {
             columns[index].raw = raw[index];
         }
@@ -240,28 +261,32 @@ impl<S: Simd> Ints<S> {
         Self { s, raw }
     }
 
-    /// 0, 1, … 15.
+    /// The numbers from 0 to 15.
     #[inline(always)]
     pub fn lane_numbers(s: S) -> Self {
         s.load_ints(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
     }
 
+    /// Widens sixteen unsigned bytes.
     #[inline(always)]
     pub fn from_u8(s: S, bytes: &[u8; 16]) -> Self {
         Self::new(s, s.raw_from_u8(bytes))
     }
 
+    /// Widens sixteen signed bytes.
     #[inline(always)]
     pub fn from_i8(s: S, bytes: &[u8; 16]) -> Self {
         Self::new(s, s.raw_from_i8(bytes))
     }
 
-    /// High nibble first. Only the low four bits of each lane are meaningful, which suits [`Floats::lookup`].
+    /// Widens sixteen nibbles, each byte's high one first. Only the low four bits of each lane are meaningful, which
+    /// is enough for [`Floats::lookup`].
     #[inline(always)]
     pub fn from_nibbles(s: S, bytes: &[u8; 8]) -> Self {
         Self::new(s, s.raw_from_nibbles(bytes))
     }
 
+    /// The value of each lane.
     #[inline(always)]
     pub fn to_array(self) -> [u32; LANES] {
         self.s.raw_store(self.raw)
@@ -273,19 +298,19 @@ impl<S: Simd> Ints<S> {
         self.s.raw_to_u8((self & 0xFF).raw)
     }
 
-    /// The low nibble of each lane, high nibble first.
+    /// Packs the low nibble of each lane, with the first of each two in the high half of their byte.
     #[inline(always)]
     pub fn to_nibbles(self) -> [u8; 8] {
         self.s.raw_to_nibbles((self & 0xF).raw)
     }
 
-    /// The lanes' signed values.
+    /// Converts each lane, as a signed integer, to a float.
     #[inline(always)]
     pub fn to_floats(self) -> Floats<S> {
         Floats::new(self.s, self.s.int_to_float(self.raw))
     }
 
-    /// The same bits.
+    /// Reads the bits of each lane as a float.
     #[inline(always)]
     pub fn as_floats(self) -> Floats<S> {
         Floats::new(self.s, self.raw)
