@@ -1,163 +1,157 @@
-//! The microkernel: a tile of the output, summed in registers.
+//! What the driver asks of an arithmetic.
+//!
+//! A product is `[rows, depth] · [depth, columns]`. Three kinds of piece are cut from it:
+//!
+//! - A *panel* is a piece of the right operand. It is packed once, and stays in the cache while every row passes.
+//! - A *band* is some rows of the left operand, as deep as the panel.
+//! - A *tile* is the piece of the output whose sums fit in the registers.
 
-use ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis};
+use bytemuck::Pod;
+use ndarray::{ArrayView2, ArrayViewMut2};
 
-use crate::simd::{Floats, LANES, Line, Simd};
+use super::Matrix;
 
-pub(super) const TILE_ROWS: usize = 6;
+/// One arithmetic on one instruction set.
+///
+/// A value of the type proves that the CPU has the instructions. The driver is compiled without them, so each method
+/// enables them itself. The driver never passes an empty piece, or one that is larger than [`SIZES`](Self::SIZES).
+///
+/// Operands arrive as f32 or as packed tensors, and the output is f32. A narrower arithmetic rounds the operands as it
+/// packs them, and keeps any scales in its elements, beside the values.
+pub(super) trait Kernel: Copy {
+    /// What a packed panel holds. Its alignment is at most 64 bytes.
+    type PanelElement: Pod;
+    /// What the buffer for a packed band holds. Its alignment is at most 64 bytes.
+    type BandElement: Pod;
+    /// A band that is ready to be multiplied. It may borrow the left operand, if that needs no packing.
+    type Band<'a>;
 
-/// How sums reach the output.
-#[derive(Clone, Copy)]
-pub(super) struct Write {
+    /// The sizes of the pieces that the kernel takes.
+    const SIZES: Sizes;
+
+    /// The scratch that one thread needs for a product of `shape`. The driver lends exactly this much.
+    fn footprint(shape: Shape) -> Footprint;
+
+    /// Packs `rhs`, which is `[depth, columns]`, into the panel's buffer. It may overwrite the band's buffer too.
+    fn pack_panel(self, rhs: Matrix<'_>, buffers: &mut Buffers<'_, Self>);
+
+    /// Packs `lhs`, which is `[rows, depth]`.
+    fn pack_band<'a>(self, lhs: ArrayView2<'a, f32>, buffer: &'a mut [Self::BandElement]) -> Self::Band<'a>;
+
+    /// Multiplies a band by a panel, a tile at a time, into `out`, which is `[rows, columns]`.
+    fn multiply_band(
+        self,
+        band: Self::Band<'_>,
+        panel: &[Self::PanelElement],
+        out: ArrayViewMut2<'_, f32>,
+        epilogue: Epilogue,
+    );
+
+    /// Multiplies `lhs` by `rhs` without packing a panel, for so few rows that a panel would not repay its cost. It
+    /// may use both buffers as it likes.
+    fn multiply_few_rows(
+        self,
+        lhs: ArrayView2<'_, f32>,
+        rhs: Matrix<'_>,
+        out: ArrayViewMut2<'_, f32>,
+        epilogue: Epilogue,
+        buffers: &mut Buffers<'_, Self>,
+    );
+}
+
+/// The shape of a product: `[rows, depth] · [depth, columns]`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+impl Shape {
+    /// The shape whose footprint covers that of every other.
+    pub const LARGEST: Self = Self { rows: usize::MAX, depth: usize::MAX, columns: usize::MAX };
+}
+
+/// The sizes of a kernel's pieces. Those at the edges of a product are smaller.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sizes {
+    /// The rows of a tile. The output is divided among threads between tiles, where it can be.
+    pub tile_rows: usize,
+    /// The columns of the narrowest tile that wastes no work.
+    pub tile_columns: usize,
+    /// The rows of a band, which should be a whole number of tiles.
+    pub band_rows: usize,
+    /// The depth of a panel and of a band. The output is updated once for each such stretch, so this sets the order
+    /// of the sums.
+    pub panel_depth: usize,
+    /// The columns of a panel.
+    pub panel_columns: usize,
+    pub few_rows: FewRows,
+}
+
+/// The sizes of the pieces that [`Kernel::multiply_few_rows`] takes. They are as wide as a panel.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct FewRows {
+    /// The most rows that a product on this path has.
+    pub limit: usize,
+    /// The rows of a piece.
+    pub rows: usize,
+    /// The depth of a piece of several rows.
+    pub depth: usize,
+    /// The depth of a piece of one row.
+    pub single_row_depth: usize,
+}
+
+/// The scratch that a kernel needs on one thread. Each buffer is a whole number of its elements.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Footprint {
+    pub panel_bytes: usize,
+    pub band_bytes: usize,
+}
+
+impl Footprint {
+    /// The band's buffer follows the panel's, on a cache line of its own.
+    const fn band_offset(self) -> usize {
+        self.panel_bytes.next_multiple_of(64)
+    }
+
+    /// The bytes of both buffers together.
+    pub const fn bytes(self) -> usize {
+        self.band_offset() + self.band_bytes
+    }
+}
+
+/// One thread's scratch, in the types of a kernel. It holds whatever an earlier product left there.
+pub(super) struct Buffers<'a, K: Kernel> {
+    pub panel: &'a mut [K::PanelElement],
+    pub band: &'a mut [K::BandElement],
+}
+
+impl<'a, K: Kernel> Buffers<'a, K> {
+    /// Cuts the buffers for a product of `shape` from `scratch`, which starts on a cache line.
+    pub fn new(scratch: &'a mut [u8], shape: Shape) -> Self {
+        let footprint = K::footprint(shape);
+        let (panel, band) = scratch.split_at_mut(footprint.band_offset());
+        Self {
+            panel: bytemuck::cast_slice_mut(&mut panel[..footprint.panel_bytes]),
+            band: bytemuck::cast_slice_mut(&mut band[..footprint.band_bytes]),
+        }
+    }
+}
+
+/// How a finished sum reaches the output.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Epilogue {
+    /// The sum is multiplied by this.
     pub scale: f32,
+    /// Whether the sum is added to the output. If not, it replaces the output.
     pub add: bool,
 }
 
-impl Write {
+impl Epilogue {
+    /// Puts one finished `sum` into its place in the output.
     #[inline(always)]
-    pub fn put(self, sum: f32, out: &mut f32) {
+    pub fn store(self, sum: f32, out: &mut f32) {
         *out = if self.add { *out + sum * self.scale } else { sum * self.scale };
-    }
-}
-
-/// Multiplies `lhs`, whose rows are contiguous, by a packed panel as wide as `out`.
-#[inline(always)]
-pub(super) fn multiply_rows<S: Simd>(
-    s: S,
-    mut lhs: ArrayView2<'_, f32>,
-    panel: &[Line],
-    mut out: ArrayViewMut2<'_, f32>,
-    write: Write,
-) {
-    while lhs.nrows() > 0 {
-        let rows = match lhs.nrows() {
-            TILE_ROWS.. => TILE_ROWS,
-            4.. => 4,
-            2.. => 2,
-            _ => 1,
-        };
-        let (band, out_band);
-        (band, lhs) = lhs.split_at(Axis(0), rows);
-        (out_band, out) = out.split_at(Axis(0), rows);
-        match rows {
-            TILE_ROWS => multiply_band::<S, TILE_ROWS>(s, band, panel, out_band, write),
-            4 => multiply_band::<S, 4>(s, band, panel, out_band, write),
-            2 => multiply_band::<S, 2>(s, band, panel, out_band, write),
-            _ => multiply_band::<S, 1>(s, band, panel, out_band, write),
-        }
-    }
-}
-
-#[inline(always)]
-fn multiply_band<S: Simd, const ROWS: usize>(
-    s: S,
-    lhs: ArrayView2<'_, f32>,
-    panel: &[Line],
-    mut out: ArrayViewMut2<'_, f32>,
-    write: Write,
-) {
-    let (depth, width) = (lhs.ncols(), out.ncols());
-    let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
-    for (index, row) in rows.iter_mut().enumerate() {
-        *row = lhs.index_axis_move(Axis(0), index).to_slice().expect("rows are contiguous");
-    }
-    let strips = panel.chunks(depth * S::TILE_VECTORS).zip((0..width).step_by(LANES * S::TILE_VECTORS));
-    let (lhs_pitch, out_pitch) = (byte_pitch(&lhs), byte_pitch(&out));
-    // The next band's rows are fetched a little at each strip, so that they are there when it starts.
-    let (lines, next_band) = (depth.div_ceil(LANES), lhs.as_ptr().addr().wrapping_add(lhs_pitch.wrapping_mul(ROWS)));
-    let mut ahead = 0..lines;
-    for (strip, column) in strips {
-        for line in ahead.by_ref().take(S::TILE_VECTORS) {
-            prefetch_column::<S, ROWS>(s, next_band.wrapping_add(line * size_of::<Line>()), lhs_pitch);
-        }
-        for vector in 0..S::TILE_VECTORS {
-            prefetch_column::<S, ROWS>(s, out.as_ptr().addr() + 4 * (column + vector * LANES + LANES - 1), out_pitch);
-        }
-        match (width - column).div_ceil(LANES).min(S::TILE_VECTORS) {
-            4 => store(s, tile::<S, ROWS, 4>(s, rows, strip), &mut out, column, write),
-            3 => store(s, tile::<S, ROWS, 3>(s, rows, strip), &mut out, column, write),
-            2 => store(s, tile::<S, ROWS, 2>(s, rows, strip), &mut out, column, write),
-            _ => store(s, tile::<S, ROWS, 1>(s, rows, strip), &mut out, column, write),
-        }
-    }
-}
-
-#[inline(always)]
-fn byte_pitch(matrix: &ArrayRef2<f32>) -> usize {
-    (matrix.stride_of(Axis(0)) as usize).wrapping_mul(size_of::<f32>())
-}
-
-#[inline(always)]
-fn prefetch_column<S: Simd, const ROWS: usize>(s: S, address: usize, pitch: usize) {
-    for row in 0..ROWS {
-        s.prefetch(address.wrapping_add(pitch.wrapping_mul(row)));
-    }
-}
-
-#[inline(always)]
-fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    s: S,
-    mut rows: [&[f32]; ROWS],
-    strip: &[Line],
-) -> [[Floats<S>; VECTORS]; ROWS] {
-    // Slicing to one length up front removes the bounds checks from the loop.
-    let steps = strip.chunks_exact(S::TILE_VECTORS);
-    let depth = steps.len();
-    for row in &mut rows {
-        *row = &row[..depth];
-    }
-    let mut sums = [[s.splat(0.0); VECTORS]; ROWS];
-    for (k, lines) in (0..depth).zip(steps) {
-        let mut rhs = [s.splat(0.0); VECTORS];
-        for vector in 0..VECTORS {
-            rhs[vector] = s.load(&lines[vector]);
-        }
-        for row in 0..ROWS {
-            let lhs = s.splat(rows[row][k]);
-            for vector in 0..VECTORS {
-                sums[row][vector] = lhs.mul_add(rhs[vector], sums[row][vector]);
-            }
-        }
-    }
-    sums
-}
-
-#[inline(always)]
-fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    s: S,
-    sums: [[Floats<S>; VECTORS]; ROWS],
-    out: &mut ArrayViewMut2<'_, f32>,
-    column: usize,
-    write: Write,
-) {
-    if out.stride_of(Axis(1)) != 1 || column + VECTORS * LANES > out.ncols() {
-        let mut lines = [[[0.0; LANES]; VECTORS]; ROWS];
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                lines[row][vector] = (sums[row][vector] * write.scale).to_array();
-            }
-        }
-        return store_ragged(lines.as_flattened().as_flattened(), VECTORS * LANES, out, column, write.add);
-    }
-    for (row, sums) in sums.iter().enumerate() {
-        let out = out.row_mut(row).into_slice().expect("the column stride is one");
-        let out = &mut out[column..][..VECTORS * LANES].as_chunks_mut().0[..VECTORS];
-        for vector in 0..VECTORS {
-            let value = sums[vector] * write.scale;
-            out[vector] = if write.add { s.load(&out[vector]) + value } else { value }.to_array();
-        }
-    }
-}
-
-/// Stores a tile that overhangs the output, or whose output is strided.
-#[inline(never)]
-fn store_ragged(tile: &[f32], width: usize, out: &mut ArrayViewMut2<'_, f32>, column: usize, add: bool) {
-    let combine = |(out, value): (&mut f32, &f32)| *out = if add { *out + value } else { *value };
-    for (row, values) in tile.chunks(width).enumerate() {
-        let mut out = out.row_mut(row);
-        match out.as_slice_mut() {
-            Some(out) => out[column..].iter_mut().zip(values).for_each(combine),
-            None => out.iter_mut().skip(column).zip(values).for_each(combine),
-        }
     }
 }

@@ -1,27 +1,28 @@
-//! Operands that are read a row at a time.
+//! Reading an operand as vectors of floats, a stored row at a time. Kernels pack their panels from these.
 
 use ndarray::{ArrayView2, Axis};
 
 use super::matrix::Window;
+use crate::Part;
 use crate::simd::{Floats, LANES, Line, Simd};
 use crate::tensor::NibbleBlocks;
-use crate::{Format, Part};
 
-/// A panel's rows lie far apart in a wide weight, where the CPU does not see them coming.
+/// How many rows ahead to prefetch. A panel's rows lie far apart in a wide weight, so the CPU does not predict them.
 pub(super) const ROWS_AHEAD: usize = 8;
 
 /// A matrix that is cheapest to read a row at a time.
 pub(super) trait Rows: Copy {
+    /// The number of rows and the number of columns.
     fn dim(&self) -> (usize, usize);
 
-    /// Hands `sink` each vector of the row, with its number. Lanes past the end are zero.
+    /// Calls `sink` with the index and the values of each vector of `row`. Lanes past the end are zero.
     fn read<S: Simd>(&self, s: S, row: usize, sink: impl FnMut(usize, Floats<S>));
 }
 
-/// Evaluates `$straight` with `$rows` bound to the rows of a [`Matrix`](super::Matrix), or `$transposed` with it bound
-/// to the columns, whichever are contiguous.
+/// Binds `$rows` to the [`Rows`] that a [`Matrix`](super::Matrix) is stored as. It then evaluates `$straight` if those
+/// are the matrix's rows, or `$transposed` if they are its columns.
 macro_rules! with_rows {
-    ($matrix:expr, |$rows:ident| $straight:expr, $transposed:expr) => {
+    ($matrix:expr, |$rows:ident| { straight => $straight:expr, transposed => $transposed:expr $(,)? }) => {
         match $matrix.0 {
             $crate::matmul::matrix::Source::Packed(window) => match window.nibble_rows() {
                 Some($rows) if window.transposed => $transposed,
@@ -49,16 +50,11 @@ impl Rows for Window<'_> {
 
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
-        let bits = match self.tensor.format() {
-            Format::Quantized(scheme) => scheme.code().bits(),
-            Format::F32 => 32,
-            Format::F16 | Format::Bf16 => 16,
-        };
-        let ahead =
-            self.tensor.part(Part::Codes).as_ptr().addr() + (self.start + (row + ROWS_AHEAD) * self.pitch) * bits / 8;
+        let bits = self.tensor.format().bits();
+        let ahead = self.tensor.part(Part::Codes).as_ptr().addr() + self.row_start(row + ROWS_AHEAD) * bits / 8;
         self.tensor.decode(
             s,
-            self.start + row * self.pitch,
+            self.row_start(row),
             self.columns,
             #[inline(always)]
             |line, values| {
@@ -69,28 +65,34 @@ impl Rows for Window<'_> {
     }
 }
 
-/// A window whose rows are whole runs of [`NibbleBlocks`].
+/// A window whose rows are whole runs of [`NibbleBlocks`], and so take the fast decoder.
 #[derive(Clone, Copy)]
-pub(super) struct NibbleRows<'a>(pub Window<'a>, pub NibbleBlocks<'a>);
+pub(super) struct NibbleRows<'a> {
+    pub window: Window<'a>,
+    pub blocks: NibbleBlocks<'a>,
+}
 
 impl<'a> Window<'a> {
+    /// The window as [`NibbleRows`], if its format and its alignment allow that.
     #[inline(always)]
     pub fn nibble_rows(self) -> Option<NibbleRows<'a>> {
-        let aligned = (self.start | self.pitch | self.columns).is_multiple_of(NibbleBlocks::RUN);
-        self.tensor.nibble_blocks().filter(|_| aligned).map(|blocks| NibbleRows(self, blocks))
+        if !self.is_aligned_to(NibbleBlocks::RUN) {
+            return None;
+        }
+        Some(NibbleRows { window: self, blocks: self.tensor.nibble_blocks()? })
     }
 }
 
 impl Rows for NibbleRows<'_> {
     #[inline(always)]
     fn dim(&self) -> (usize, usize) {
-        self.0.dim()
+        self.window.dim()
     }
 
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, row: usize, sink: impl FnMut(usize, Floats<S>)) {
-        self.1.prefetch(s, self.0.start + (row + ROWS_AHEAD) * self.0.pitch, self.0.columns);
-        self.1.decode(s, self.0.start + row * self.0.pitch, self.0.columns, sink);
+        self.blocks.prefetch(s, self.window.row_start(row + ROWS_AHEAD), self.window.columns);
+        self.blocks.decode(s, self.window.row_start(row), self.window.columns, sink);
     }
 }
 
@@ -102,9 +104,11 @@ impl Rows for ArrayView2<'_, f32> {
 
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
-        let (pitch, row) = (self.stride_of(Axis(0)) as usize, self.row(row));
+        // A negative stride wraps, and so do the addresses that are computed from it.
+        let row_stride = self.stride_of(Axis(0)) as usize;
+        let row = self.row(row);
         if let Some(values) = row.as_slice() {
-            let ahead = values.as_ptr().addr().wrapping_add(pitch.wrapping_mul(ROWS_AHEAD * size_of::<f32>()));
+            let ahead = values.as_ptr().addr().wrapping_add(row_stride.wrapping_mul(ROWS_AHEAD * size_of::<f32>()));
             for (line, values) in values.chunks(LANES).enumerate() {
                 s.prefetch(ahead.wrapping_add(line * size_of::<Line>()));
                 sink(line, s.read(values));
@@ -112,7 +116,8 @@ impl Rows for ArrayView2<'_, f32> {
             return;
         }
         for (line, values) in row.axis_chunks_iter(Axis(0), LANES).enumerate() {
-            sink(line, s.load(&std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0))));
+            let gathered = std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0));
+            sink(line, s.load(&gathered));
         }
     }
 }
