@@ -1,14 +1,14 @@
-//! What a packed tensor's bytes mean, and how many there are.
+//! The formats that a tensor can be stored in.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
 use crate::Error;
+use crate::layout::Layout;
 
-/// Scales that share one second-level scale under double quantization.
-pub(crate) const NESTED_BLOCK: usize = 256;
-const MAX_BLOCK: usize = 1 << 24;
+const MAX_BLOCK_SIZE: usize = 1 << 24;
 
 /// How a tensor's values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -25,18 +25,19 @@ pub enum Format {
     Quantized(Scheme),
 }
 
-/// The levels that a code chooses among.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// The set of levels that values are rounded to. Each value is stored as a code, which names one of the levels.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Code {
     /// Sixteen quantiles of the normal distribution.
     Nf4,
     /// bitsandbytes' 4-bit float.
     Fp4,
-    /// Evenly spaced, 4 bits.
+    /// Evenly spaced levels, in 4 bits.
     Int4,
-    /// Evenly spaced, 8 bits.
+    /// Evenly spaced levels, in 8 bits.
     Int8,
 }
 
@@ -45,28 +46,28 @@ pub enum Code {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Grouping {
-    /// All of them.
+    /// The whole tensor has one scale.
     Tensor,
-    /// Those with the same first index: a row of a weight matrix.
+    /// Values with the same first index share a scale. In a weight matrix, those are a row.
     Channel,
-    /// This many in row-major order. Blocks cross rows, and the last may be short.
+    /// This many consecutive values, in row-major order, share a scale. Blocks cross rows, and the last may be short.
     Block(usize),
 }
 
-/// Where an integer code's levels sit.
+/// How the levels of an integer code are placed over a group's range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Symmetry {
-    /// `level · scale`, centred on zero.
+    /// A value is `level · scale`, and the levels are centred on zero.
     Symmetric,
-    /// `(code − zero_point) · scale`, with a one-byte zero point. Zero stays exact.
+    /// A value is `(code − zero_point) · scale`, with a one-byte zero point. Zero stays exact.
     ZeroPoint,
-    /// `code · scale + offset`, both in bf16: 32 bits a group.
+    /// A value is `code · scale + offset`. The scale and the offset are bf16, so they take 32 bits for each group.
     Affine,
 }
 
-/// A quantized format.
+/// A quantized format: its levels, and how its scales are shared and stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Scheme {
@@ -76,31 +77,40 @@ pub struct Scheme {
     double_quant: bool,
 }
 
-/// One of the buffers of a packed tensor. All are little-endian; those that a format lacks are empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// One of the buffers of a packed tensor. All are little-endian, and those that a format does not use are empty.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Part {
-    /// The floats, or the codes. Two 4-bit codes share a byte, the first in the high nibble.
+    /// The floats, or the codes. Two 4-bit codes share a byte, with the first in the high nibble.
+    #[strum(to_string = "values")]
     Codes,
-    /// One a group: f32; bf16 when affine; a byte that indexes the map under double quantization.
+    /// The scale of each group. It is an f32, or a bf16 in an affine scheme. Under double quantization it is a byte
+    /// that indexes the [map](Self::NestedMap).
+    #[strum(to_string = "scales")]
     Scales,
-    /// One a group: a one-byte zero point, or a bf16 offset when affine.
+    /// The one-byte zero point of each group, or its bf16 offset in an affine scheme.
+    #[strum(to_string = "offsets")]
     Offsets,
-    /// Double quantization: an f32 for every 256 scales.
+    /// Under double quantization, an f32 that multiplies the levels of each 256 scales.
+    #[strum(to_string = "second-level scales")]
     NestedScales,
-    /// Double quantization: one f32, added to every scale.
+    /// Under double quantization, one f32 that is added to every scale.
+    #[strum(to_string = "second-level offsets")]
     NestedOffset,
-    /// Double quantization: 256 f32 that scale bytes index. Empty for bitsandbytes' dynamic map.
+    /// Under double quantization, the 256 f32 levels that the scales' bytes index. It is empty if those are
+    /// bitsandbytes' dynamic map.
+    #[strum(to_string = "second-level levels")]
     NestedMap,
 }
 
 impl Part {
+    /// Every part, in the order in which a tensor holds and stores them.
     pub(crate) const ALL: [Part; 6] =
         [Part::Codes, Part::Scales, Part::Offsets, Part::NestedScales, Part::NestedOffset, Part::NestedMap];
 }
 
 impl Code {
-    /// Bits in a code.
+    /// The number of bits in one code.
     pub const fn bits(self) -> usize {
         if matches!(self, Code::Int8) { 8 } else { 4 }
     }
@@ -111,8 +121,8 @@ impl Code {
 }
 
 impl Scheme {
-    /// Symmetric, without double quantization; blocks of 64 at 4 bits and a scale per channel at 8, as in
-    /// bitsandbytes.
+    /// A symmetric scheme without double quantization. As in bitsandbytes, 4-bit codes have a scale for each block of
+    /// 64 values, and 8-bit codes have one for each channel.
     pub const fn new(code: Code) -> Self {
         let grouping = if code.bits() == 8 { Grouping::Channel } else { Grouping::Block(64) };
         Self { code, grouping, symmetry: Symmetry::Symmetric, double_quant: false }
@@ -123,7 +133,7 @@ impl Scheme {
         Self { grouping, ..self }
     }
 
-    /// Sets where the levels sit. Only the integer codes can be asymmetric.
+    /// Sets how the levels are placed. Only the integer codes can be asymmetric.
     pub const fn with_symmetry(self, symmetry: Symmetry) -> Self {
         Self { symmetry, ..self }
     }
@@ -133,7 +143,7 @@ impl Scheme {
         Self { double_quant, ..self }
     }
 
-    /// The levels.
+    /// The set of levels.
     pub const fn code(self) -> Code {
         self.code
     }
@@ -143,50 +153,61 @@ impl Scheme {
         self.grouping
     }
 
-    /// Where the levels sit.
+    /// How the levels are placed.
     pub const fn symmetry(self) -> Symmetry {
         self.symmetry
     }
 
-    /// Whether the scales are quantized.
+    /// Whether the scales are themselves quantized.
     pub const fn double_quant(self) -> bool {
         self.double_quant
     }
 
-    fn validate(self) -> Result<(), Error> {
-        let unsupported = |reason| Err(Error::Unsupported { reason });
-        match (self.grouping, self.symmetry) {
-            (Grouping::Block(size), _) if !(1..=MAX_BLOCK).contains(&size) => {
-                Err(Error::BlockSize { size, max: MAX_BLOCK })
-            }
-            (_, Symmetry::ZeroPoint | Symmetry::Affine) if !self.code.is_integer() => {
-                unsupported("NF4 and FP4 are symmetric; use INT4 or INT8 for asymmetric levels")
-            }
-            (_, Symmetry::Affine) if self.double_quant => {
-                unsupported("affine scales are already 16 bits and cannot be double-quantized")
-            }
-            _ => Ok(()),
+    /// Checks that the settings can be used, and used together.
+    pub(crate) fn validate(self) -> Result<(), Error> {
+        if let Grouping::Block(size) = self.grouping
+            && !(1..=MAX_BLOCK_SIZE).contains(&size)
+        {
+            return Err(Error::BlockSize { size, max: MAX_BLOCK_SIZE });
         }
+        if self.symmetry != Symmetry::Symmetric && !self.code.is_integer() {
+            let reason = "NF4 and FP4 are symmetric; use INT4 or INT8 for asymmetric levels";
+            return Err(Error::Unsupported { reason });
+        }
+        if self.symmetry == Symmetry::Affine && self.double_quant {
+            let reason = "affine scales are already 16 bits and cannot be double-quantized";
+            return Err(Error::Unsupported { reason });
+        }
+        Ok(())
     }
 }
 
 impl Format {
-    /// Bytes that a tensor of `shape` takes in this format.
+    /// The bytes that a tensor of `shape` takes in this format.
+    ///
+    /// # Errors
+    /// [`Error::ShapeOverflow`] if the size overflows, [`Error::BlockSize`] if the scheme's block size is impossible,
+    /// and [`Error::Unsupported`] if the scheme's settings cannot be combined.
     pub fn footprint(self, shape: &[usize]) -> Result<usize, Error> {
         let layout = Layout::new(self, shape)?;
         Ok(Part::ALL.iter().map(|&part| layout.bytes(part)).sum())
     }
 
-    /// Bytes in one part of a tensor of `shape`.
+    /// The bytes that one part of a tensor of `shape` takes.
+    ///
+    /// # Errors
+    /// The same as those of [`footprint`](Self::footprint).
     pub fn part_bytes(self, shape: &[usize], part: Part) -> Result<usize, Error> {
         Ok(Layout::new(self, shape)?.bytes(part))
     }
 
-    /// The scheme, unless this is a float format.
+    /// The scheme of a quantized format, or `None` for a float format.
     pub const fn scheme(self) -> Option<Scheme> {
         if let Format::Quantized(scheme) = self { Some(scheme) } else { None }
     }
 
+    /// The bits that one value takes, without its share of the scales.
+    #[inline(always)]
     pub(crate) fn bits(self) -> usize {
         match self {
             Format::F32 => 32,
@@ -199,58 +220,6 @@ impl Format {
 impl From<Scheme> for Format {
     fn from(scheme: Scheme) -> Self {
         Format::Quantized(scheme)
-    }
-}
-
-/// A format resolved against a shape: the one table of sizes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Layout {
-    pub format: Format,
-    pub len: usize,
-    pub group_len: usize,
-    pub groups: usize,
-}
-
-impl Layout {
-    pub fn new(format: Format, shape: &[usize]) -> Result<Self, Error> {
-        // Room for 64 bits a value, so that no later sum or product needs a check.
-        let bound = shape.iter().try_fold(64usize, |product, &side| product.checked_mul(side.max(1)));
-        bound.ok_or_else(|| Error::ShapeOverflow { shape: shape.to_vec() })?;
-        let len = shape.iter().product::<usize>();
-        let Some(scheme) = format.scheme() else { return Ok(Self { format, len, group_len: len.max(1), groups: 0 }) };
-        scheme.validate()?;
-        let group_len = match scheme.grouping {
-            Grouping::Tensor => len,
-            Grouping::Channel => shape.iter().skip(1).product(),
-            Grouping::Block(size) => size,
-        }
-        .max(1);
-        Ok(Self { format, len, group_len, groups: len.div_ceil(group_len) })
-    }
-
-    pub fn bytes(&self, part: Part) -> usize {
-        let (symmetry, nested) =
-            self.format.scheme().map_or((Symmetry::Symmetric, false), |scheme| (scheme.symmetry, scheme.double_quant));
-        match (part, symmetry, nested) {
-            (Part::Codes, ..) => (self.len * self.format.bits()).div_ceil(8),
-            (Part::Scales | Part::Offsets, Symmetry::Affine, _) => 2 * self.groups,
-            (Part::Scales, _, true) | (Part::Offsets, Symmetry::ZeroPoint, _) => self.groups,
-            (Part::Scales, _, false) => 4 * self.groups,
-            (Part::NestedScales, _, true) => 4 * self.groups.div_ceil(NESTED_BLOCK),
-            (Part::NestedOffset, _, true) => 4,
-            _ => 0,
-        }
-    }
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Code::Nf4 => "nf4",
-            Code::Fp4 => "fp4",
-            Code::Int4 => "int4",
-            Code::Int8 => "int8",
-        })
     }
 }
 
@@ -274,18 +243,5 @@ impl fmt::Display for Format {
         };
         let nested = if scheme.double_quant { ", double-quantized" } else { "" };
         f.pad(&format!("{}{symmetry} ({grouping}{nested})", scheme.code))
-    }
-}
-
-impl fmt::Display for Part {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Part::Codes => "values",
-            Part::Scales => "scales",
-            Part::Offsets => "offsets",
-            Part::NestedScales => "second-level scales",
-            Part::NestedOffset => "second-level offsets",
-            Part::NestedMap => "second-level levels",
-        })
     }
 }

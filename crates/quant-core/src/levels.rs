@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use crate::simd::Line;
 
-/// NormalFloat4, by code.
-#[allow(clippy::excessive_precision)]
+/// The level of each NormalFloat4 code.
+#[allow(clippy::excessive_precision, reason = "these are the published digits")]
 pub(crate) const NF4: Line = [
     -1.0,
     -0.696_192_800_998_687_7,
@@ -25,7 +25,7 @@ pub(crate) const NF4: Line = [
     1.0,
 ];
 
-/// FP4, by code.
+/// The level of each FP4 code. The top bit of a code is the sign.
 pub(crate) const FP4: Line = {
     let twelfths = [0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0];
     let mut levels = [0.0; 16];
@@ -41,24 +41,35 @@ pub(crate) const FP4: Line = {
 /// FP4's codes in ascending order of value. Of the two zeros, bitsandbytes puts code 0 first.
 pub(crate) const FP4_ASCENDING: [u32; 16] = [11, 10, 13, 12, 15, 14, 9, 0, 8, 1, 6, 7, 4, 5, 2, 3];
 
-pub(crate) const COUNTING: Line = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
-pub(crate) const CENTRED: Line = [-8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.];
+/// The level of each code of asymmetric INT4.
+pub(crate) const UINT4: Line = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+/// The level of each code of symmetric INT4.
+pub(crate) const INT4: Line = [-8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.];
 
-/// The signed 8-bit dynamic map of double quantization, ascending, rounded at each step as PyTorch rounds it.
+/// bitsandbytes' signed 8-bit dynamic map, whose entries are the levels of double-quantized scales.
+///
+/// It ascends from almost -1 to 1. Each power of ten has twice as many levels as the one below it, at the middles of
+/// equal intervals. Every step is rounded as PyTorch rounds it, so that the bits are the same.
 pub(crate) static DYNAMIC_MAP: LazyLock<[f32; 256]> = LazyLock::new(|| {
+    const ZERO_CODE: usize = 127;
     let mut map = [0.0; 256];
     map[255] = 1.0;
     for decade in 0..7 {
         let intervals = 1usize << decade;
         let step = (1.0 - 0.1f32) / intervals as f32;
-        let edge = |k: usize| match k < intervals.div_ceil(2) {
-            true => step.mul_add(k as f32, 0.1),
-            false => step.mul_add(-((intervals - k) as f32), 1.0),
+        // PyTorch's `linspace` counts from the nearer end.
+        let edge = |k: usize| {
+            if k < intervals.div_ceil(2) {
+                step.mul_add(k as f32, 0.1)
+            } else {
+                step.mul_add(-((intervals - k) as f32), 1.0)
+            }
         };
+        let magnitude = 10f64.powi(decade - 6) as f32;
         for k in 0..intervals {
-            let value = 10f64.powi(decade - 6) as f32 * ((edge(k) + edge(k + 1)) / 2.0);
-            map[127 + intervals + k] = value;
-            map[127 - intervals - k] = -value;
+            let middle = (edge(k) + edge(k + 1)) / 2.0;
+            map[ZERO_CODE + intervals + k] = magnitude * middle;
+            map[ZERO_CODE - intervals - k] = -(magnitude * middle);
         }
     }
     map

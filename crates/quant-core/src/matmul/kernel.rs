@@ -10,6 +10,7 @@ use bytemuck::Pod;
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use super::Matrix;
+use crate::pages::CACHE_LINE;
 
 /// One arithmetic on one instruction set.
 ///
@@ -112,7 +113,7 @@ pub(super) struct Footprint {
 impl Footprint {
     /// The band's buffer follows the panel's, on a cache line of its own.
     const fn band_offset(self) -> usize {
-        self.panel_bytes.next_multiple_of(64)
+        self.panel_bytes.next_multiple_of(CACHE_LINE)
     }
 
     /// The bytes of both buffers together.

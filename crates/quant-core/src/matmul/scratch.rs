@@ -2,7 +2,7 @@
 
 use super::precision::MOST_SCRATCH_BYTES;
 use super::{Output, Product, driver};
-use crate::parallel::AlignedFloats;
+use crate::pages::AlignedFloats;
 use crate::{Error, Isa};
 
 /// Working memory for [`matmul`](super::matmul).

@@ -11,21 +11,22 @@ use crate::{Format, Part};
 
 const VERSION: u32 = 1;
 
+/// A tensor as it is stored. `B` is a buffer of bytes, which is borrowed for saving and owned for loading.
 #[derive(Serialize, Deserialize)]
 #[serde(rename = "PackedTensor", deny_unknown_fields)]
 struct Stored<'a, B> {
     format_version: u32,
     shape: Cow<'a, [usize]>,
     format: Format,
-    /// In the order of `Part::ALL`.
+    /// The buffers, in the order of `Part::ALL`.
     parts: Vec<B>,
 }
 
 impl Serialize for PackedTensor<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let parts = self.parts.iter().map(|part| Bytes::new(part)).collect();
-        Stored { format_version: VERSION, shape: self.shape().into(), format: self.format(), parts }
-            .serialize(serializer)
+        let stored = Stored { format_version: VERSION, shape: self.shape().into(), format: self.format(), parts };
+        stored.serialize(serializer)
     }
 }
 

@@ -86,7 +86,7 @@ fn pack_transposed_nibbles<S: Simd>(s: S, source: NibbleRows<'_>, panel: &mut [L
         for row in first_row + LANES..first_row + 2 * LANES {
             blocks.prefetch(s, window.row_start(row), depth);
         }
-        blocks.decode_across::<S, { PANEL_DEPTH / NibbleBlocks::RUN }>(
+        blocks.decode_transposed::<S, { PANEL_DEPTH / NibbleBlocks::RUN }>(
             s,
             (first_row..window.rows).map(|row| window.row_start(row)),
             depth,

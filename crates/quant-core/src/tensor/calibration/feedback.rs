@@ -1,26 +1,29 @@
-//! Substitution through the factor. A weight's rows are independent, so each takes a lane.
+//! Rounding with error feedback, and correcting for drift. Both are substitutions through the Cholesky factor.
+//!
+//! A weight's rows are independent of each other, so each row takes one lane of a vector.
 
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis};
 
-use super::factor::Factor;
+use super::factor::{Factor, FactorRow};
 use crate::simd::{LANES, Simd};
 use crate::tensor::encode::Rounder;
 use crate::{PackedTensor, Scheme, dispatch, parallel};
 
-const VECTORS: usize = 4;
-/// Rows in a task.
-const ROWS: usize = VECTORS * LANES;
+const TASK_VECTORS: usize = 4;
+/// The rows of the weight in one thread's task.
+const TASK_ROWS: usize = TASK_VECTORS * LANES;
 
 /// One column of a task's rows.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Column([f32; ROWS]);
+struct Column([f32; TASK_ROWS]);
 
-const ZEROS: Column = Column([0.0; ROWS]);
+const ZEROS: Column = Column([0.0; TASK_ROWS]);
 
+/// Sums the first of `columns`, each times its coefficient.
 #[inline(always)]
-fn combine<S: Simd>(s: S, coefficients: &[f32], columns: &[Column]) -> Column {
-    let mut sums = [s.splat(0.0); VECTORS];
+fn weighted_sum<S: Simd>(s: S, coefficients: &[f32], columns: &[Column]) -> Column {
+    let mut sums = [s.splat(0.0); TASK_VECTORS];
     for (&coefficient, column) in coefficients.iter().zip(columns) {
         for (sum, line) in sums.iter_mut().zip(column.0.as_chunks().0) {
             *sum = s.splat(coefficient).mul_add(s.load(line), *sum);
@@ -33,40 +36,50 @@ fn combine<S: Simd>(s: S, coefficients: &[f32], columns: &[Column]) -> Column {
     out
 }
 
-/// Adds `drift · H⁻¹` to `weight`: the least-squares change that gives the wanted outputs.
-pub(super) fn add_solution(factor: &Factor, drift: ArrayView2<'_, f32>, weight: &mut Array2<f32>) {
-    let tasks = drift.axis_chunks_iter(Axis(0), ROWS).zip(weight.axis_chunks_iter_mut(Axis(0), ROWS));
-    parallel::for_each(tasks, |(drift, weight)| dispatch!(solve_rows(factor, drift, weight)));
+/// Adds `drift · H⁻¹` to `weight`, which is the least-squares change that gives the desired outputs.
+pub(super) fn correct_drift(factor: &Factor, drift: ArrayView2<'_, f32>, weight: &mut Array2<f32>) {
+    let tasks = drift.axis_chunks_iter(Axis(0), TASK_ROWS).zip(weight.axis_chunks_iter_mut(Axis(0), TASK_ROWS));
+    parallel::for_each(tasks, |(drift, weight)| dispatch!(correct_rows(factor, drift, weight)));
 }
 
 #[inline(always)]
-fn solve_rows<S: Simd>(s: S, factor: &Factor, drift: ArrayView2<'_, f32>, mut weight: ArrayViewMut2<'_, f32>) {
-    let mut solution = vec![ZEROS; factor.order.len()];
-    for (place, &column) in factor.order.iter().enumerate() {
-        let (before, pivot, _) = factor.row(place);
-        let known = combine(s, before, &solution);
+fn correct_rows<S: Simd>(
+    s: S,
+    factor: &Factor,
+    drift: ArrayView2<'_, f32>,         // [task rows, inputs]
+    mut weight: ArrayViewMut2<'_, f32>, // [task rows, inputs]
+) {
+    let mut solution = vec![ZEROS; factor.inputs()]; // [ranks, task rows]
+
+    // Forward substitution solves `Rᵀ·y = drift`.
+    for (rank, &column) in factor.order.iter().enumerate() {
+        let FactorRow { before, pivot, .. } = factor.row(rank);
+        let known = weighted_sum(s, before, &solution);
         for (row, value) in drift.column(column).iter().enumerate() {
-            solution[place].0[row] = (value - known.0[row]) / pivot;
+            solution[rank].0[row] = (value - known.0[row]) / pivot;
         }
     }
-    for (place, &column) in factor.order.iter().enumerate().rev() {
-        let (_, pivot, after) = factor.row(place);
-        let known = combine(s, after, &solution[place + 1..]);
+    // Back substitution solves `R·change = y`.
+    for (rank, &column) in factor.order.iter().enumerate().rev() {
+        let FactorRow { pivot, after, .. } = factor.row(rank);
+        let known = weighted_sum(s, after, &solution[rank + 1..]);
         for (row, weight) in weight.column_mut(column).iter_mut().enumerate() {
-            solution[place].0[row] = (solution[place].0[row] - known.0[row]) / pivot;
-            *weight += solution[place].0[row];
+            let change = (solution[rank].0[row] - known.0[row]) / pivot;
+            solution[rank].0[row] = change;
+            *weight += change;
         }
     }
 }
 
-/// Moves each of `values` onto a level of `tensor`, whose scales are set.
+/// Moves each of the weight's row-major `values` onto a level of `tensor`, whose scales are already set.
 pub(super) fn round(factor: &Factor, tensor: &PackedTensor<'_>, scheme: Scheme, values: &mut [f32]) {
-    let task_len = ROWS * factor.order.len();
+    let task_len = TASK_ROWS * factor.inputs();
     parallel::for_each(values.chunks_mut(task_len).enumerate(), |(task, values)| {
         dispatch!(round_rows(factor, tensor, scheme, task * task_len, values));
     });
 }
 
+/// Rounds a task's rows, which start at position `start` of the tensor.
 #[inline(always)]
 fn round_rows<S: Simd>(
     s: S,
@@ -74,25 +87,32 @@ fn round_rows<S: Simd>(
     tensor: &PackedTensor<'_>,
     scheme: Scheme,
     start: usize,
-    values: &mut [f32],
+    values: &mut [f32], // [task rows, inputs]
 ) {
-    let (width, rounder) = (factor.order.len(), Rounder::new(s, scheme));
-    let mut errors = vec![ZEROS; width];
-    for (place, &column) in factor.order.iter().enumerate().rev() {
-        let (_, pivot, after) = factor.row(place);
-        let mut levels = combine(s, after, &errors[place + 1..]);
-        let rows = (column..values.len()).step_by(width).enumerate();
-        let group_at = |at: usize| tensor.group(scheme, (start + at) / tensor.layout.group_len);
-        for (row, at) in rows.clone() {
-            let (wanted, group) = (values[at] + levels.0[row] / pivot, group_at(at));
-            levels.0[row] = (wanted - group.offset) / group.divisor() + group.zero;
+    let inputs = factor.inputs();
+    let rows = values.len() / inputs;
+    let rounder = Rounder::new(s, scheme);
+    let group_of = |index: usize| tensor.group(scheme, (start + index) / tensor.layout.group_len);
+    let mut errors = vec![ZEROS; inputs]; // [ranks, task rows]
+    for (rank, &column) in factor.order.iter().enumerate().rev() {
+        // Each value aims at a target that makes up for the errors of the columns that are already rounded.
+        let FactorRow { pivot, after, .. } = factor.row(rank);
+        let feedback = weighted_sum(s, after, &errors[rank + 1..]);
+        let mut levels = ZEROS;
+        for row in 0..rows {
+            let index = row * inputs + column;
+            let target = values[index] + feedback.0[row] / pivot;
+            let group = group_of(index);
+            levels.0[row] = (target - group.offset) / group.divisor() + group.zero;
         }
         for line in levels.0.chunks_mut(LANES) {
             rounder.nearest_level(s.read(line)).write(line);
         }
-        for (row, at) in rows.clone() {
-            let rounded = group_at(at).value(levels.0[row]);
-            (errors[place].0[row], values[at]) = (values[at] - rounded, rounded);
+        for row in 0..rows {
+            let index = row * inputs + column;
+            let rounded = group_of(index).value(levels.0[row]);
+            errors[rank].0[row] = values[index] - rounded;
+            values[index] = rounded;
         }
     }
 }
