@@ -1,8 +1,11 @@
+//! NF4 and FP4, against the bytes that bitsandbytes gives.
+
 use tightfit_quant_core::{Code, Grouping, PackedTensor, Part, Scheme};
 use tightfit_testkit::{Tensors, assert_relative, fixture};
 
 use crate::NF4;
 
+/// The name and the block size of each case in the fixture.
 const CASES: [(&str, usize); 4] = [("one", 64), ("odd", 64), ("crossing", 32), ("nested", 32)];
 
 fn reference() -> Tensors {
@@ -43,7 +46,9 @@ fn double_quantization_decodes_to_the_same_values() {
 
 #[test]
 fn the_dynamic_map_is_the_same_bits() {
-    let (ones, scale_codes): (_, Vec<u8>) = ([0xFF; 128], (0..=255).collect());
+    // Every value has the level 1 and a scale of its own, so the values are the levels of the scales.
+    let ones = [0xFF; 128];
+    let scale_codes: Vec<u8> = (0..=255).collect();
     let parts = [
         (Part::Codes, &ones[..]),
         (Part::Scales, &scale_codes),

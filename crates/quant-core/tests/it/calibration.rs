@@ -1,6 +1,8 @@
+//! Packing that keeps a layer's outputs close.
+
 use tightfit_quant_core::ndarray::{Array2, ArrayView2, s};
 use tightfit_quant_core::{Calibration, Code, Format, Grouping, PackedTensor, Quantizer, Scheme, Scratch};
-use tightfit_testkit::{assert_close, assert_error, matrix, naive_product};
+use tightfit_testkit::{assert_close, assert_error, assert_relative, matrix, naive_product};
 
 use crate::{NF4, schemes};
 
@@ -35,34 +37,40 @@ fn calibrated(
 
 #[test]
 fn every_format_halves_its_output_error_on_new_inputs_in_the_same_bytes() {
-    let (weight, calibration, new) = (matrix(70, INPUTS, 3), observed(&inputs(1000, 10)), inputs(200, 20));
+    let weight = matrix(70, INPUTS, 3);
+    let calibration = observed(&inputs(1000, 10));
+    let unseen = inputs(200, 20);
     let error =
-        |tensor: &PackedTensor<'_>| naive_product(new.view(), (dense(tensor) - &weight).t()).pow2().sum().sqrt();
+        |tensor: &PackedTensor<'_>| naive_product(unseen.view(), (dense(tensor) - &weight).t()).pow2().sum().sqrt();
     let others = [NF4.with_grouping(Grouping::Tensor), Scheme::new(Code::Int8)];
     for scheme in schemes().into_iter().chain(others) {
-        let (plain, fitted) =
-            (PackedTensor::pack(&weight, scheme).unwrap(), calibrated(scheme, &weight, &calibration, None));
-        assert_eq!((fitted.format(), fitted.bytes()), (plain.format(), plain.bytes()));
+        let plain = PackedTensor::pack(&weight, scheme).unwrap();
+        let fitted = calibrated(scheme, &weight, &calibration, None);
+        assert_eq!(fitted.format(), plain.format());
+        assert_eq!(fitted.bytes(), plain.bytes());
         assert!(error(&fitted) < 0.5 * error(&plain), "{scheme:?}: {} against {}", error(&fitted), error(&plain));
     }
 }
 
 #[test]
 fn drift_moves_the_weight_to_the_damped_least_squares_solution() {
-    let (x, weight, missing) = (inputs(300, 10), matrix(70, INPUTS, 3), matrix(300, 70, 4) * 50.0);
-    let drift = naive_product(missing.t(), x.view());
+    let x = inputs(300, 10);
+    let weight = matrix(70, INPUTS, 3);
+    let output_errors = matrix(300, 70, 4) * 50.0;
+    let drift = naive_product(output_errors.t(), x.view());
     // With one value to a block, rounding loses nothing.
     let exact = Scheme::new(Code::Int8).with_grouping(Grouping::Block(1));
     let change = dense(&calibrated(exact, &weight, &observed(&x), Some(drift.view()))) - &weight;
     let gram = naive_product(x.t(), x.view());
     let damped = &gram + Array2::<f32>::eye(INPUTS) * 0.05 * gram.diag().mean().unwrap();
-    tightfit_testkit::assert_relative("normal equations", &naive_product(change.view(), damped.view()), &drift, 1e-4);
+    assert_relative("normal equations", &naive_product(change.view(), damped.view()), &drift, 1e-4);
 }
 
 #[test]
 fn dead_inputs_zero_blocks_and_no_samples_are_harmless() {
-    let (mut x, mut weight) = (inputs(150, 10), matrix(3, INPUTS, 3));
+    let mut x = inputs(150, 10);
     x.column_mut(5).fill(0.0);
+    let mut weight = matrix(3, INPUTS, 3);
     weight.slice_mut(s![0, ..64]).fill(0.0);
     for calibration in [observed(&x), Calibration::new(INPUTS).unwrap()] {
         let decoded = dense(&calibrated(NF4, &weight, &calibration, None));
@@ -73,14 +81,14 @@ fn dead_inputs_zero_blocks_and_no_samples_are_harmless() {
 
 #[test]
 fn bad_samples_and_shapes_are_refused() {
-    let (mut calibration, scratch, weight) = (Calibration::new(4).unwrap(), &mut Scratch::default(), matrix(2, 4, 1));
+    let mut calibration = Calibration::new(4).unwrap();
+    let scratch = &mut Scratch::default();
+    let weight = matrix(2, 4, 1);
     assert_error(calibration.observe(matrix(2, 3, 1).view(), scratch), &["samples", "[2, 3]"]);
     assert_error(calibration.observe((&weight / 0.0).view(), scratch), &["[0, 0]", "inf"]);
     assert_error(Quantizer::new(NF4).pack_calibrated(weight.t(), &calibration, None, scratch), &["weight", "[4, 2]"]);
-    assert_error(
-        Quantizer::new(Format::F16).pack_calibrated(weight.view(), &calibration, None, scratch),
-        &["quantized"],
-    );
+    let to_floats = Quantizer::new(Format::F16);
+    assert_error(to_floats.pack_calibrated(weight.view(), &calibration, None, scratch), &["quantized"]);
     calibration.observe((&weight * 1e30).view(), scratch).unwrap();
     assert_error(Quantizer::new(NF4).pack_calibrated(weight.view(), &calibration, None, scratch), &["overflow"]);
     assert_error(Calibration::new(usize::MAX), &["overflows"]);

@@ -1,7 +1,7 @@
 //! Outliers, the largest floats, and sizes that no machine holds.
 
 use tightfit_quant_core::ndarray::{Array2, s};
-use tightfit_quant_core::{Calibration, Code, Error, Grouping, PackedTensor, Part, Quantizer, Random, Scheme};
+use tightfit_quant_core::{Calibration, Code, Error, Format, Grouping, PackedTensor, Part, Quantizer, Random, Scheme};
 use tightfit_testkit::assert_error;
 
 use crate::{NF4, schemes};
@@ -10,7 +10,7 @@ fn weights(rows: usize, columns: usize) -> Array2<f32> {
     Array2::from_shape_fn((rows, columns), |(row, column)| 0.02 * Random::new(row as u64).normal(column as u64))
 }
 
-/// The relative error of the rows from `first` on.
+/// Packs `original`, and returns the relative error of its rows from `first` on.
 fn error_from(first: usize, original: &Array2<f32>, scheme: Scheme) -> f32 {
     let decoded = PackedTensor::pack(original, scheme).unwrap().to_array();
     let rows = original.slice(s![first.., ..]);
@@ -81,7 +81,7 @@ fn stored_codes_that_would_decode_to_infinity_are_refused() {
 #[test]
 fn memory_that_no_machine_has_is_an_error() {
     assert_error(Calibration::new(1 << 28), &["cannot be allocated"]);
-    for quantizer in [Quantizer::new(NF4), Quantizer::new(tightfit_quant_core::Format::F32)] {
+    for quantizer in [Quantizer::new(NF4), Quantizer::new(Format::F32)] {
         assert_error(quantizer.pack_with(&[1 << 57], |_, _| Ok::<(), Error>(())), &["cannot be allocated"]);
     }
 }

@@ -17,6 +17,7 @@ use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
 
 const NF4: Scheme = Scheme::new(Code::Nf4);
 
+/// Makes a property test try the same `cases` on every run.
 fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }

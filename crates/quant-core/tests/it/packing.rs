@@ -1,3 +1,5 @@
+//! Packing and decoding in every format.
+
 use proptest::prelude::*;
 use tightfit_quant_core::half::{bf16, f16};
 use tightfit_quant_core::ndarray::{Array, array, s};
@@ -8,8 +10,10 @@ use crate::{NF4, any_format, any_scheme, schemes, seeded};
 
 /// The most that rounding can move a value of `group`, worked out from the format's definition.
 fn error_bound(scheme: Scheme, group: &[f32]) -> f32 {
-    let (low, high) = group.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
-    let (size, steps) = (low.abs().max(high.abs()), ((1 << scheme.code().bits()) - 1) as f32);
+    let low = group.iter().copied().fold(f32::MAX, f32::min);
+    let high = group.iter().copied().fold(f32::MIN, f32::max);
+    let size = low.abs().max(high.abs());
+    let steps = ((1 << scheme.code().bits()) - 1) as f32;
     let step = match (scheme.code(), scheme.symmetry()) {
         (Code::Nf4, _) => size * 0.3039,
         (Code::Fp4, _) => size / 3.0,
@@ -24,22 +28,37 @@ proptest! {
     #![proptest_config(seeded(300))]
 
     #[test]
-    fn every_value_is_within_half_a_step(scheme in any_scheme(), rows in 1..40usize, columns in 1..700usize, shift in -1.5..1.5f32) {
+    fn every_value_is_within_half_a_step(
+        scheme in any_scheme(),
+        rows in 1..40usize,
+        columns in 1..700usize,
+        shift in -1.5..1.5f32,
+    ) {
         let scheme = scheme.with_double_quant(false);
         let original = matrix(rows, columns, 3) * matrix(rows, 1, 4) + shift;
         let decoded = PackedTensor::pack(&original, scheme).unwrap().to_array();
         prop_assert_eq!(decoded.shape(), original.shape());
-        let group = match scheme.grouping() { Grouping::Block(size) => size, Grouping::Channel => columns, _ => rows * columns };
-        for (decoded, original) in decoded.as_slice().unwrap().chunks(group).zip(original.as_slice().unwrap().chunks(group)) {
+        let group_len = match scheme.grouping() {
+            Grouping::Block(size) => size,
+            Grouping::Channel => columns,
+            _ => rows * columns,
+        };
+        let decoded_groups = decoded.as_slice().unwrap().chunks(group_len);
+        let original_groups = original.as_slice().unwrap().chunks(group_len);
+        for (decoded, original) in decoded_groups.zip(original_groups) {
             assert_close("a group", decoded, original, error_bound(scheme, original));
         }
     }
 
     #[test]
-    fn bytes_equal_the_footprint_and_any_span_decodes_alike(format in any_format(), len in 1..900usize, from in 0.0..1.0f64) {
+    fn bytes_equal_the_footprint_and_any_span_decodes_alike(
+        format in any_format(),
+        len in 1..900usize,
+        share_skipped in 0.0..1.0f64,
+    ) {
         let packed = PackedTensor::pack(&values(len, 5), format).unwrap();
         prop_assert_eq!(packed.bytes(), format.footprint(&[len]).unwrap());
-        let start = (from * len as f64) as usize;
+        let start = (share_skipped * len as f64) as usize;
         let mut span = vec![1e9; len - start];
         packed.decode_into(start, &mut span).unwrap();
         prop_assert_eq!(span, packed.to_array().slice(s![start..]).to_vec());
@@ -150,6 +169,7 @@ fn the_first_value_that_cannot_be_packed_is_named() {
 #[test]
 fn borrowed_bytes_need_no_alignment_and_are_checked() {
     let packed = PackedTensor::pack(&values(100, 1), NF4).unwrap();
+    // One byte of padding comes before the eight bytes of the scales.
     let buffer = [&[0][..], packed.part(Part::Scales), packed.part(Part::Codes)].concat();
     let view = |scales, codes| PackedTensor::from_parts(&[100], NF4, [(Part::Scales, scales), (Part::Codes, codes)]);
     let borrowed = view(&buffer[1..9], &buffer[9..]).unwrap();

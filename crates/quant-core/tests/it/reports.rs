@@ -1,37 +1,49 @@
+//! What a tensor says about its size and its error, its names, and storing it with serde.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use tightfit_quant_core::{Code, Format, Grouping, PackedTensor, Scheme, Symmetry};
+use tightfit_quant_core::{Code, Format, Grouping, PackedTensor, Part, Scheme, Symmetry};
 use tightfit_testkit::{assert_close, assert_error, fixture, matrix, read_json, values};
 
 use crate::{NF4, any_format, seeded};
 
 #[test]
 fn bits_and_ratios_come_from_the_buffers() {
-    let (large, affine) = (matrix(1024, 1024, 1), |code| Scheme::new(code).with_symmetry(Symmetry::Affine));
+    let large = matrix(1024, 1024, 1);
+    let affine = |code| Scheme::new(code).with_symmetry(Symmetry::Affine);
     let bits = |scheme: Scheme| PackedTensor::pack(&large, scheme).unwrap().bits_per_weight();
     assert_eq!(bits(NF4), 4.5);
     assert!((bits(NF4.with_double_quant(true)) - 4.127).abs() < 1e-4);
     assert_eq!(bits(affine(Code::Int4).with_grouping(Grouping::Block(32))), 4.0 + 32.0 / 32.0);
     assert_eq!(bits(affine(Code::Int8).with_grouping(Grouping::Block(128))), 8.0 + 32.0 / 128.0);
     let small = PackedTensor::pack(&[1.0; 3], NF4).unwrap();
-    assert_eq!((small.bytes(), small.bits_per_weight(), small.compression_ratio()), (6, 16.0, 2.0));
+    assert_eq!(small.bytes(), 6);
+    assert_eq!(small.bits_per_weight(), 16.0);
+    assert_eq!(small.compression_ratio(), 2.0);
 }
 
 #[test]
 fn the_deviation_is_that_of_the_decoded_values() {
     let original = matrix(130, 70, 1);
     let packed = PackedTensor::pack(original.t(), NF4).unwrap();
-    let (deviation, errors) = (packed.deviation(original.t()).unwrap(), (packed.to_array() - original.t()).abs());
+    let deviation = packed.deviation(original.t()).unwrap();
+    let errors = (packed.to_array() - original.t()).abs();
     let rms = errors.pow2().mean().unwrap().sqrt();
-    let expected = [rms, rms / original.pow2().mean().unwrap().sqrt(), errors.fold(0.0, |a, &b| b.max(a))];
-    assert_close(
-        "deviation",
-        &[deviation.rms, deviation.relative, deviation.largest].map(|x| x as f32),
-        &expected,
-        1e-6,
-    );
+    let relative = rms / original.pow2().mean().unwrap().sqrt();
+    let largest = errors.iter().copied().fold(0.0, f32::max);
+    let actual = [deviation.rms as f32, deviation.relative as f32, deviation.largest as f32];
+    assert_close("deviation", &actual, &[rms, relative, largest], 1e-6);
     assert_error(packed.deviation(&original), &["[130, 70]", "[70, 130]"]);
     assert_error(packed.deviation(&(&original.t() * f32::NAN)), &["[0, 0]", "NaN"]);
+}
+
+#[test]
+fn names_are_spelled_for_people_and_can_be_padded() {
+    assert_eq!(format!("{} {} {:<5}|{:>5}", Code::Nf4, Code::Fp4, Code::Int4, Code::Int8), "nf4 fp4 int4 | int8");
+    assert_eq!(format!("{:<7}|{}", Part::Codes, Part::NestedMap), "values |second-level levels");
+    assert_eq!(Format::from(NF4.with_double_quant(true)).to_string(), "nf4 (block 64, double-quantized)");
+    let zero_point = Scheme::new(Code::Int8).with_symmetry(Symmetry::ZeroPoint);
+    assert_eq!(Format::from(zero_point).to_string(), "int8 zero-point (per channel)");
 }
 
 fn load(stored: Value) -> serde_json::Result<PackedTensor<'static>> {
