@@ -10,8 +10,10 @@ fn normal(rows: usize, columns: usize, random: Random) -> Array2<f32> {
 }
 
 fn main() -> Result<(), Error> {
-    let (weight, x) = (normal(512, 1024, Random::new(1)), normal(16, 1024, Random::new(2)));
-    let (exact, mut scratch) = (x.dot(&weight.t()), Scratch::default());
+    let weight = normal(512, 1024, Random::new(1)); // [outputs, inputs]
+    let x = normal(16, 1024, Random::new(2)); // [rows, inputs]
+    let exact = x.dot(&weight.t()); // [rows, outputs]
+    let mut scratch = Scratch::default();
     let formats = [
         Format::Bf16,
         Scheme::new(Code::Int8).into(),
@@ -21,11 +23,14 @@ fn main() -> Result<(), Error> {
     println!("{:<36}{:>8}{:>16}{:>16}", "Format", "Bits", "Weights' error", "Product's error");
     for format in formats {
         let packed = PackedTensor::pack(&weight, format)?;
+        let bits = packed.bits_per_weight();
+        let weight_error = 100.0 * packed.deviation(&weight)?.relative;
+
+        // The product is added to minus the exact one, which leaves their difference.
         let mut difference = -&exact;
         matmul(&[Product::new(x.view(), packed.matrix().t())], Output::Add(difference.view_mut()), &mut scratch)?;
-        let (bits, in_weights) = (packed.bits_per_weight(), 100.0 * packed.deviation(&weight)?.relative);
-        let in_product = 100.0 * (difference.pow2().sum() / exact.pow2().sum()).sqrt();
-        println!("{format:<36}{bits:>8.3}{in_weights:>15.2}%{in_product:>15.2}%");
+        let product_error = 100.0 * (difference.pow2().sum() / exact.pow2().sum()).sqrt();
+        println!("{format:<36}{bits:>8.3}{weight_error:>15.2}%{product_error:>15.2}%");
     }
     Ok(())
 }

@@ -3,37 +3,58 @@
 use std::time::Instant;
 
 const SIDE: usize = 4096;
+const REPEATS: usize = 21;
 
-/// `y = x·W`, or `x·Wᵀ` if `transposed`. All three are row-major.
+/// Computes `y = x·W`, or `y = x·Wᵀ` if `transposed`. `x` and `y` are `[rows, SIDE]`, and all three are row-major.
 #[allow(unsafe_code)]
 fn multiply(x: &[f32], weight: &[f32], transposed: bool, y: &mut [f32]) {
     assert!(weight.len() == SIDE * SIDE && x.len() == y.len());
-    let (rows, pitch) = (x.len() / SIDE, SIDE as isize);
-    let (column_step, row_step) = if transposed { (pitch, 1) } else { (1, pitch) };
-    let (y, x, weight, all_threads) = (y.as_mut_ptr(), x.as_ptr(), weight.as_ptr(), gemm::Parallelism::Rayon(0));
+    let rows = x.len() / SIDE;
+    let row_stride = SIDE as isize;
+    let weight_column_stride = if transposed { row_stride } else { 1 };
+    let weight_row_stride = if transposed { 1 } else { row_stride };
     #[rustfmt::skip]
     // SAFETY: these sizes and strides stay within the three slices, whose lengths were checked, and `y` is exclusive.
     unsafe {
         gemm::gemm(
-            rows, SIDE, SIDE, y, 1, pitch, false, x, 1, pitch, weight, column_step, row_step,
-            0.0, 1.0, false, false, false, all_threads,
+            rows, SIDE, SIDE,
+            y.as_mut_ptr(), 1, row_stride,
+            false, // `y` is not read.
+            x.as_ptr(), 1, row_stride,
+            weight.as_ptr(), weight_column_stride, weight_row_stride,
+            0.0, 1.0, // y = 0 · y + 1 · product
+            false, false, false, // Nothing is conjugated.
+            gemm::Parallelism::Rayon(0), // Zero means every thread.
         );
     };
 }
 
+/// Repeatable values between -0.5 and 0.5.
+fn values(len: usize) -> Vec<f32> {
+    (0..len).map(|index| (index * 7919 % 1000) as f32 / 1000.0 - 0.5).collect()
+}
+
+fn median_seconds(mut work: impl FnMut()) -> f64 {
+    let mut seconds = [0.0; REPEATS];
+    for seconds in &mut seconds {
+        let started = Instant::now();
+        work();
+        *seconds = started.elapsed().as_secs_f64();
+    }
+    seconds.sort_by(f64::total_cmp);
+    seconds[REPEATS / 2]
+}
+
 fn main() {
-    let values = |len: usize| (0..len).map(|at| (at * 7919 % 1000) as f32 / 1000.0 - 0.5).collect::<Vec<_>>();
-    let (weight, mut entries) = (values(SIDE * SIDE), Vec::new());
+    let weight = values(SIDE * SIDE);
+    let mut entries = Vec::new();
     for (name, transposed) in [("forward", true), ("backward", false)] {
         for rows in [1, 16, 256] {
-            let (x, mut y) = (values(rows * SIDE), values(rows * SIDE));
-            let mut seconds = [(); 21].map(|()| {
-                let started = Instant::now();
-                multiply(&x, &weight, transposed, &mut y);
-                started.elapsed().as_secs_f64()
-            });
-            seconds.sort_by(f64::total_cmp);
-            entries.push(format!("\"{name}_{rows}\": {}", (2 * rows * SIDE * SIDE) as f64 / 1e9 / seconds[10]));
+            let x = values(rows * SIDE);
+            let mut y = values(rows * SIDE);
+            let seconds = median_seconds(|| multiply(&x, &weight, transposed, &mut y));
+            let gigaflops = (2 * rows * SIDE * SIDE) as f64 / 1e9 / seconds;
+            entries.push(format!("\"{name}_{rows}\": {gigaflops}"));
         }
     }
     println!("{{{}}}", entries.join(", "));
