@@ -4,11 +4,11 @@ use std::fs;
 
 use tightfit_testkit::{copy_fixture, edit_json};
 
-use crate::Sandbox;
+use crate::{Sandbox, assert_contains, assert_lacks};
 
 const EVAL: &str = "--data chats.jsonl --no-accuracy";
 
-/// With an adapter in `out`, and in `other` a model that differs in one row of one matrix.
+/// A sandbox with an adapter for `model` in `out`, and with `other`, a model that differs in one row of one matrix.
 fn trained(flags: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.json(&format!("train model --data chats.jsonl --out out --steps 1 {flags}"));
@@ -46,13 +46,13 @@ fn the_same_weights_pass_under_another_path_in_another_type_and_quantized() {
     sandbox.json("quantize other --out other-nf4");
     fs::rename(sandbox.path("model"), sandbox.path("moved")).unwrap();
     for base in ["moved", "widened", "nf4", "int4"] {
-        let outcome = sandbox.run(&format!("eval {base} --adapter out {EVAL}"));
-        assert!(outcome.code == 0 && !outcome.stderr.contains("warning"), "{base}: {}", outcome.stderr);
+        assert_lacks(&sandbox.succeeds(&format!("eval {base} --adapter out {EVAL}")).stderr, "warning");
     }
     sandbox.fails(&format!("eval other-nf4 --adapter out {EVAL}"), 1, &["other weights"]);
 
-    // A copy that does not name its original, as the first release's and bitsandbytes' do not, has the trained codes.
-    let mut weights = fs::read(sandbox.path("nf4/model.safetensors")).unwrap();
+    // Copies from the first release or from bitsandbytes do not name their original. They are recognised because they
+    // have the codes that training used.
+    let mut weights = sandbox.bytes("nf4/model.safetensors");
     let key = weights.windows(8).position(|text| text == b"original").unwrap();
     weights[key] = b'x';
     sandbox.write("unnamed/model.safetensors", weights);
@@ -73,5 +73,5 @@ fn an_adapter_with_no_fingerprint_is_checked_against_the_base_that_it_names() {
     sandbox.json(&format!("eval copy --adapter out {EVAL}"));
     sandbox.fails(&format!("eval other --adapter out {EVAL}"), 1, &["other weights"]);
     edit_json(sandbox.path("out/adapter_config.json"), |config| config["base_model_name_or_path"] = "./gone".into());
-    assert!(sandbox.run(&format!("eval other --adapter out {EVAL}")).stderr.contains("no fingerprint"));
+    assert_contains(&sandbox.run(&format!("eval other --adapter out {EVAL}")).stderr, "no fingerprint");
 }

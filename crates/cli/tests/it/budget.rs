@@ -1,6 +1,5 @@
-//! A budget is a promise about the process's peak RSS.
+//! A command that is given a budget keeps the peak resident memory of its process within it.
 
-use std::collections::BTreeSet;
 use std::io::Write;
 
 use serde_json::{Value, json};
@@ -8,36 +7,38 @@ use tightfit_model::Architecture;
 use tightfit_quant_core::Random;
 use tightfit_store::{AtomicFile, Dtype, TensorInfo, TensorWriter};
 
-use crate::{Sandbox, number};
+use crate::{Sandbox, array, number};
 
 const TRAIN: &str = "train model --data long.txt --out out --overwrite --steps 1";
 const JOB: &str = "--batch-size 2 --seq-len 1000 --rank 512";
 
 fn with_long_rows() -> Sandbox {
     let sandbox = Sandbox::new();
-    std::fs::write(sandbox.path("long.txt"), "The quick brown fox jumps over the lazy dog. ".repeat(300)).unwrap();
+    sandbox.write("long.txt", "The quick brown fox jumps over the lazy dog. ".repeat(300));
     sandbox
 }
 
 /// The budget that a refusal names, in bytes.
-fn named_budget(refusal: &str) -> f64 {
+pub fn named_budget(refusal: &str) -> f64 {
     let megabytes = refusal.rsplit("--budget ").next().unwrap().split("MB").next().unwrap();
     megabytes.parse::<f64>().unwrap() * 1e6
 }
 
 #[test]
 fn printed_remedies_run_within_their_stated_peaks() {
-    let (sandbox, options) = (with_long_rows(), "--method lora --micro-batch 2 --optimizer adamw32");
-    let refused = |budget: f64| -> Value {
+    let sandbox = with_long_rows();
+    let options = "--method lora --micro-batch 2 --optimizer adamw32";
+    let refused_plan = |budget: f64| {
         let command = format!("plan model {JOB} {options} --json --budget {budget}");
-        serde_json::from_str(&sandbox.fails(&command, 3, &[]).stdout).unwrap()
+        sandbox.fails(&command, 3, &[]).json()
     };
-    let plan = refused(number(&refused(1e6)["peak_bytes"]) - 1.0);
-    let remedies: Vec<_> =
-        plan["remedies"].as_array().unwrap().iter().filter(|remedy| remedy["verdict"] != "wont_fit").collect();
+    let needed = number(&refused_plan(1e6)["peak_bytes"]);
+    let plan = refused_plan(needed - 1.0);
+    let remedies: Vec<_> = array(&plan["remedies"]).iter().filter(|remedy| remedy["verdict"] != "wont_fit").collect();
     assert!(remedies.len() >= 4, "{plan}");
     for remedy in remedies {
-        let (flags, peak) = (remedy["flags"].as_str().unwrap(), number(&remedy["peak_bytes"]));
+        let flags = remedy["flags"].as_str().unwrap();
+        let peak = number(&remedy["peak_bytes"]);
         let run = sandbox.json(&format!("{TRAIN} {JOB} {options} {flags} --budget {peak}"));
         assert!(number(&run["peak_rss_bytes"]) <= peak, "{remedy}: {run}");
     }
@@ -53,28 +54,26 @@ fn the_smallest_budget_that_is_named_works_and_changes_no_loss() {
     for (command, key) in commands {
         let refusal = sandbox.fails(&format!("{command} --budget 1MB"), 3, &["smallest budget"]).stderr;
         let budget = named_budget(&refusal);
-        let (free, tight) = (sandbox.json(&command), sandbox.json(&format!("{command} --budget {budget}")));
+        let free = sandbox.json(&command);
+        let tight = sandbox.json(&format!("{command} --budget {budget}"));
         assert!(number(&tight["peak_rss_bytes"]) <= budget, "{tight}");
         assert_eq!(tight[key], free[key]);
         assert_eq!(sandbox.json(&format!("{command} --streaming on"))[key], free[key]);
     }
     // Streaming leaves none of its temporary files behind.
     sandbox.json(&format!("{TRAIN} {JOB} --method qlora --out resident"));
-    let files = |folder| {
-        let entries = std::fs::read_dir(sandbox.path(folder)).unwrap();
-        entries.map(|entry| entry.unwrap().file_name()).collect::<BTreeSet<_>>()
-    };
-    assert_eq!(files("out"), files("resident"));
+    let file_names = |folder| Vec::from_iter(sandbox.files(folder).into_keys());
+    assert_eq!(file_names("out"), file_names("resident"));
 }
 
-/// Writes the folder `made`: a Llama model of one layer, with small weights that differ.
+/// Writes the folder `made`: a Llama model with one layer, and with small random weights.
 fn write_model(sandbox: &Sandbox, vocabulary: usize, hidden: usize, intermediate: usize) {
     let config = json!({
         "model_type": "llama", "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
         "num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": true, "dtype": "float32",
     });
     tightfit_testkit::copy_fixture("llama", &sandbox.path("made"));
-    std::fs::write(sandbox.path("made/config.json"), config.to_string()).unwrap();
+    sandbox.write("made/config.json", config.to_string());
     let architecture = Architecture::read(&sandbox.path("made/config.json")).unwrap();
     let tensors = architecture.tensors().iter().map(|spec| TensorInfo::new(&spec.name, Dtype::F32, &spec.shape));
     let file = AtomicFile::create(&sandbox.path("made/model.safetensors")).unwrap();
@@ -85,7 +84,7 @@ fn write_model(sandbox: &Sandbox, vocabulary: usize, hidden: usize, intermediate
     writer.finish().unwrap().commit().unwrap();
 }
 
-/// Every word of up to four of fifteen letters: 54,240 tokens.
+/// Every word of up to four letters from `a` to `o`. There are 54,240 of them.
 fn words() -> Vec<String> {
     let letters = || 'a'..='o';
     let mut words: Vec<String> = letters().map(String::from).collect();
@@ -114,20 +113,21 @@ fn plans_and_refusals_allow_for_tokenizers_of_every_shape() {
     let sandbox = Sandbox::new();
     write_model(&sandbox, words.len(), 16, 16);
     std::fs::copy(sandbox.path("made/config.json"), sandbox.path("alone.json")).unwrap();
-    std::fs::write(sandbox.path("made/tokenizer_config.json"), r#"{"eos_token": "a"}"#).unwrap();
-    std::fs::write(sandbox.path("rows.txt"), "a bad cake on a hill").unwrap();
+    sandbox.write("made/tokenizer_config.json", r#"{"eos_token": "a"}"#);
+    sandbox.write("rows.txt", "a bad cake on a hill");
     let planned = |model| number(&sandbox.json(&format!("plan {model} --threads 1"))["peak_bytes"]);
     let eval = "eval made --data rows.txt --threads 1";
 
     for (shape, model) in models.into_iter().enumerate() {
         let tokenizer = json!({"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model});
-        std::fs::write(sandbox.path("made/tokenizer.json"), tokenizer.to_string()).unwrap();
+        sandbox.write("made/tokenizer.json", tokenizer.to_string());
         let used = number(&sandbox.json(eval)["peak_rss_bytes"]);
-        assert!(used <= planned("made") && used <= planned("alone.json"), "shape {shape} used {used}");
+        assert!(used <= planned("made"), "shape {shape} used {used}");
+        assert!(used <= planned("alone.json"), "shape {shape} used {used}");
 
         let refusal = sandbox.fails(&format!("{eval} --budget {}", used - 1e6), 3, &["tokenizer", "smallest budget"]);
         let budget = named_budget(&refusal.stderr);
-        // A trie's nodes are bounded by the tokens' bytes, and these words share most of theirs.
+        // The estimate for Unigram allows one node of its trie for each byte of a token. These words share most nodes.
         let most = if model["type"] == "Unigram" { 3.0 * used } else { 1.05 * used + 16e6 };
         assert!((used..=most).contains(&budget), "shape {shape} used {used}, and names {budget}");
     }
@@ -145,8 +145,10 @@ fn quantize_keeps_to_the_budget_that_it_names_and_refuses_less() {
         let budget = named_budget(&sandbox.fails(&format!("{command} --budget 1MB"), 3, &["smallest budget"]).stderr);
         assert!(!sandbox.path("small").exists());
         let run = sandbox.json(&format!("{command} --budget {budget}"));
-        let (planned, used) = (number(&run["planned_peak_bytes"]), number(&run["peak_rss_bytes"]));
-        assert!(used <= planned && planned <= budget && planned <= 1.05 * used + 16e6, "{planned} for {used}");
+        let planned = number(&run["planned_peak_bytes"]);
+        let used = number(&run["peak_rss_bytes"]);
+        assert!(planned <= budget, "{planned} planned for a budget of {budget}");
+        assert!((used..=1.05 * used + 16e6).contains(&planned), "{planned} planned, and {used} used");
         std::fs::remove_dir_all(sandbox.path("small")).unwrap();
         peaks.push(used);
     }
@@ -156,16 +158,14 @@ fn quantize_keeps_to_the_budget_that_it_names_and_refuses_less() {
 
 #[test]
 fn calibrations_memory_does_not_grow_with_its_tokens() {
-    let sandbox = with_long_rows();
-    std::fs::write(sandbox.path("long.txt"), "The quick brown fox jumps over the lazy dog. ".repeat(2000)).unwrap();
-    let peak = |tokens| {
-        let command = format!(
-            "quantize model --out small --overwrite --calibrate long.txt --seq-len 64 --calibration-tokens {tokens}"
-        );
-        let run = sandbox.json(&command);
-        (number(&run["calibration_tokens"]), number(&run["peak_rss_bytes"]))
-    };
-    let ((few, small_peak), (many, large_peak)) = (peak(512), peak(50_000));
-    // Both residual streams take 512 bytes for each of this model's tokens.
-    assert!(many - few > 40_000.0 && large_peak - small_peak < 128.0 * (many - few), "{small_peak}, {large_peak}");
+    let sandbox = Sandbox::new();
+    sandbox.write("long.txt", "The quick brown fox jumps over the lazy dog. ".repeat(2000));
+    let quantize = "quantize model --out small --overwrite --calibrate long.txt --seq-len 64";
+    let short = sandbox.json(&format!("{quantize} --calibration-tokens 512"));
+    let long = sandbox.json(&format!("{quantize} --calibration-tokens 50000"));
+    let more_tokens = number(&long["calibration_tokens"]) - number(&short["calibration_tokens"]);
+    let more_bytes = number(&long["peak_rss_bytes"]) - number(&short["peak_rss_bytes"]);
+    assert!(more_tokens > 40_000.0);
+    // If the two residual streams were in memory, they would take 512 bytes for each token of this model.
+    assert!(more_bytes < 128.0 * more_tokens, "{more_bytes} more bytes for {more_tokens} more tokens");
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tightfit_testkit::{copy_fixture, edit_json, fixture, read_json};
 
 use crate::prompts::in_style;
-use crate::{Sandbox, number};
+use crate::{Sandbox, assert_contains, number};
 
 #[test]
 fn a_merged_export_is_the_base_as_trained_plus_the_update() {
@@ -26,7 +26,8 @@ fn a_merged_export_is_the_base_as_trained_plus_the_update() {
         assert!((loss - number(&trained["eval_loss_after"])).abs() < 1e-5, "{family}");
     }
     let config = read_json(sandbox.path("merged/config.json"));
-    assert_eq!((&config["rope_theta"], &config["quantization_config"]), (&json!(10000.0), &Value::Null));
+    assert_eq!(config["rope_theta"], 10000.0);
+    assert_eq!(config["quantization_config"], Value::Null);
     assert_eq!(read_json(sandbox.path("merged/generation_config.json"))["eos_token_id"], json!([1, 2]));
     sandbox.fails("export out --out merged", 1, &["not empty"]);
     sandbox.fails("export out --out other --dtype q8_0", 2, &["--to gguf"]);
@@ -44,24 +45,25 @@ fn what_gguf_cannot_hold_is_refused_and_other_files_are_kept() {
     );
     sandbox.fails("export model --to gguf-adapter --out a.gguf", 2, &["--adapter"]);
     sandbox.fails(&format!("export {} --out a.gguf", fixture("qwen3").display()), 1, &["q_proj.bias", "merged"]);
-    std::fs::write(sandbox.path("Modelfile"), "mine").unwrap();
+    sandbox.write("Modelfile", "mine");
     assert_eq!(sandbox.json("export model --out a.gguf")["modelfile"], "a.gguf.Modelfile");
-    assert_eq!(std::fs::read_to_string(sandbox.path("Modelfile")).unwrap(), "mine");
-    assert!(std::fs::read(sandbox.path("a.gguf")).unwrap().starts_with(b"GGUF\x03\0\0\0"));
+    assert_eq!(sandbox.text("Modelfile"), "mine");
+    assert!(sandbox.bytes("a.gguf").starts_with(b"GGUF\x03\0\0\0"));
     sandbox.fails("export model --out a.gguf", 1, &["--overwrite"]);
     edit_json(sandbox.path("model/tokenizer.json"), |tokenizer| tokenizer["normalizer"] = json!({"type": "Lowercase"}));
     sandbox.fails("export model --out b.gguf", 1, &["Lowercase"]);
 }
 
+/// The text in a file that may also hold binary data.
 fn text_of(sandbox: &Sandbox, name: &str) -> String {
-    String::from_utf8_lossy(&std::fs::read(sandbox.path(name)).unwrap()).into_owned()
+    String::from_utf8_lossy(&sandbox.bytes(name)).into_owned()
 }
 
 #[test]
 fn a_modelfile_that_a_person_wrote_is_kept_and_ours_follows_its_model() {
     let sandbox = Sandbox::new();
     for name in ["Modelfile", "m.gguf.Modelfile"] {
-        std::fs::write(sandbox.path(name), "FROM ./m.gguf\n").unwrap();
+        sandbox.write(name, "FROM ./m.gguf\n");
     }
     sandbox.fails("export model --out m.gguf", 1, &["m.gguf.Modelfile", "--overwrite"]);
     assert!(!sandbox.path("m.gguf").exists());
@@ -83,10 +85,12 @@ fn every_gguf_export_has_the_system_prompt_and_not_the_files_name() {
     let exported = sandbox.json("export out --out delphi3.gguf");
     assert!(exported["commands"][0].as_str().unwrap().ends_with("--system-prompt 'Brief!'"));
     let file = text_of(&sandbox, "delphi3.gguf");
-    assert!(file.contains("Brief!") && !file.contains("phi3"));
+    assert!(file.contains("Brief!"));
+    // llama.cpp would tokenize differently if it found this in the model's name.
+    assert!(!file.contains("phi3"));
     let modelfile = text_of(&sandbox, "Modelfile");
     for expected in [r#"SYSTEM """Brief!""""#, "$.Tools", ".ToolCalls }}<call>", r#"eq .Role "tool""#] {
-        assert!(modelfile.contains(expected), "{expected} in {modelfile}");
+        assert_contains(&modelfile, expected);
     }
 
     // The base for an adapter has the adapter's prompt, and the base's own weights.
@@ -94,11 +98,14 @@ fn every_gguf_export_has_the_system_prompt_and_not_the_files_name() {
     assert!(commands[1].as_str().unwrap().contains("Brief!"));
     sandbox.json(commands[0].as_str().unwrap().strip_prefix("tightfit ").unwrap());
     sandbox.json("export model --out plain.gguf --no-modelfile");
-    let [base, plain, merged] = ["base.gguf", "plain.gguf", "delphi3.gguf"].map(|name| {
-        let bytes = std::fs::read(sandbox.path(name)).unwrap();
+    // The end of a GGUF file holds only weights.
+    let weights = |name: &str| {
+        let bytes = sandbox.bytes(name);
         bytes[bytes.len() - 100_000..].to_vec()
-    });
-    assert!(text_of(&sandbox, "base.gguf").contains("Brief!") && base == plain && base != merged);
+    };
+    assert!(text_of(&sandbox, "base.gguf").contains("Brief!"));
+    assert!(weights("base.gguf") == weights("plain.gguf"));
+    assert!(weights("base.gguf") != weights("delphi3.gguf"));
 }
 
 #[test]
@@ -108,7 +115,7 @@ fn a_prompt_that_an_export_cannot_give_is_refused() {
         sandbox.fails(&format!("export model --out {out} --system a<|end|>"), 1, &["<|end|>", "as text"]);
     }
     let numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|end|>{% endfor %}";
-    std::fs::write(sandbox.path("model/chat_template.jinja"), numbered).unwrap();
+    sandbox.write("model/chat_template.jinja", numbered);
     sandbox.fails("export model --out m.gguf", 1, &["Ollama", "--no-modelfile"]);
     assert!(!sandbox.path("m.gguf").exists());
     assert_eq!(sandbox.json("export model --out m.gguf --no-modelfile")["modelfile"], Value::Null);
@@ -128,11 +135,10 @@ fn a_gguf_adapter_is_refused_before_it_is_loaded() {
     let exported = sandbox.json(export);
     assert!(number(&exported["peak_rss_bytes"]) <= number(&exported["planned_peak_bytes"]));
 
-    // Loading would find the weight that is not a number.
-    let path = sandbox.path("adapter/adapter_model.safetensors");
-    let mut bytes = std::fs::read(&path).unwrap();
+    // Loading the adapter finds this NaN, so the refusal for its budget shows that nothing was loaded.
+    let mut bytes = sandbox.bytes("adapter/adapter_model.safetensors");
     *bytes.last_chunk_mut().unwrap() = f32::NAN.to_le_bytes();
-    std::fs::write(&path, bytes).unwrap();
+    sandbox.write("adapter/adapter_model.safetensors", bytes);
     sandbox.fails(export, 1, &["adapter_model.safetensors"]);
     sandbox.fails(&format!("{export} --budget 1MB"), 3, &["needs"]);
 }

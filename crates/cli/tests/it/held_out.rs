@@ -1,11 +1,10 @@
-//! The rows that a run is evaluated on, and what its folder gives away.
+//! Which rows a run is evaluated on, and that its output folder reveals none of them.
 
 use std::fs;
 
-use serde_json::json;
 use tightfit_testkit::read_json;
 
-use crate::Sandbox;
+use crate::{Sandbox, assert_contains, assert_lacks};
 
 fn secret_rows() -> String {
     let rows: String = (0..20).map(|row| format!("secret {row},{},n{row}\n", row % 2)).collect();
@@ -22,10 +21,11 @@ fn an_output_has_no_absolute_path_and_no_row_and_moves_with_its_inputs() {
         "train project/model --data {} --eval-split 25% --steps 2 --out project/runs/out",
         data.display()
     ));
-    let home = sandbox.folder.path().file_name().unwrap().to_str().unwrap();
+    let sandbox_name = sandbox.folder.path().file_name().unwrap().to_str().unwrap();
     for (name, bytes) in sandbox.files("project/runs/out") {
         let text = String::from_utf8_lossy(&bytes);
-        assert!(!text.contains(home) && !text.contains("secret"), "{name}");
+        assert!(!text.contains(sandbox_name), "{name} has an absolute path");
+        assert!(!text.contains("secret"), "{name} has a row");
     }
     assert_eq!(
         read_json(sandbox.path("project/runs/out/adapter_config.json"))["base_model_name_or_path"],
@@ -34,7 +34,8 @@ fn an_output_has_no_absolute_path_and_no_row_and_moves_with_its_inputs() {
 
     fs::rename(sandbox.path("project"), sandbox.path("moved")).unwrap();
     let again = sandbox.json("eval moved/runs/out --save-rows held.jsonl");
-    assert_eq!((&again["loss"], &again["rows"]), (&run["eval_loss_after"], &json!(5)));
+    assert_eq!(again["loss"], run["eval_loss_after"]);
+    assert_eq!(again["rows"], 5);
     assert_eq!(sandbox.json("eval moved/runs/out --data held.jsonl")["loss"], again["loss"]);
     assert!(sandbox.text("held.jsonl").lines().all(|row| row.contains("\"note\":\"n")));
     assert_eq!(sandbox.json("train --config moved/runs/out/train.toml --out repeated")["losses"], run["losses"]);
@@ -62,12 +63,14 @@ fn training_rows_are_left_out_of_the_evaluation() {
     sandbox.write("unseen.csv", "prompt,completion\nFruit?,A pear");
     let job = "train model --data train.csv --steps 2 --out out --overwrite";
     let run = sandbox.json(&format!("{job} --eval-data test.csv"));
-    assert_eq!((&run["eval_rows"], &run["eval_rows_in_training"]), (&json!(1), &json!(1)));
+    assert_eq!(run["eval_rows"], 1);
+    assert_eq!(run["eval_rows_in_training"], 1);
     assert_eq!(run["eval_loss_after"], sandbox.json("eval out --data unseen.csv")["loss"]);
 
     let printed = sandbox.run(&format!("{job} --eval-data train.csv")).stdout;
     for text in [printed, sandbox.text("out/README.md")] {
-        assert!(text.contains("Loss on training rows") && !text.contains("Evaluation loss"), "{text}");
+        assert_contains(&text, "Loss on training rows");
+        assert_lacks(&text, "Evaluation loss");
     }
 }
 
@@ -77,7 +80,7 @@ fn a_folder_gives_the_rows_to_train_on_and_to_evaluate_on() {
     sandbox.write("set/train.jsonl", sandbox.text("chats.jsonl"));
     sandbox.write("set/valid.jsonl", r#"{"prompt": "Fruit?", "completion": "A pear"}"#);
     sandbox.write("set/blood-test.jsonl", sandbox.text("chats.jsonl"));
-    assert!(sandbox.run("train model --data set --dry-run").stderr.contains("blood-test.jsonl"));
+    assert_contains(&sandbox.run("train model --data set --dry-run").stderr, "blood-test.jsonl");
     let run = sandbox.json("train model --data set --steps 2 --eval-every 1 --out out");
     assert_eq!(run["eval_loss_after"], sandbox.json("eval out --data set/valid.jsonl")["loss"]);
     assert_eq!(run["losses"], sandbox.json("train model --data chats.jsonl --steps 2 --out alone")["losses"]);

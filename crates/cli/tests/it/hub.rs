@@ -1,4 +1,4 @@
-//! Downloads, from stand-ins for the hub, its storage and a proxy.
+//! Downloads, with local servers standing in for the hub, its storage and a proxy.
 
 mod server;
 
@@ -7,13 +7,14 @@ use std::path::PathBuf;
 
 use tightfit_testkit::fixture;
 
-use crate::Sandbox;
+use crate::{Sandbox, assert_contains, assert_lacks, number};
 use server::{MAIN, OTHER, Request, Response, Server, etag, hub};
 
 const EVAL: &str = "eval org/tiny --data chats.jsonl";
 const SHARD: &str = "model-00001-of-00002.safetensors";
 
 impl Sandbox {
+    /// A sandbox whose commands download from `server`.
     fn online(server: &Server) -> Self {
         let mut sandbox = Self::new();
         sandbox.unset("HF_HUB_OFFLINE");
@@ -22,12 +23,11 @@ impl Sandbox {
     }
 
     fn set(&mut self, name: &'static str, value: impl Into<String>) {
-        self.unset(name);
-        self.environment.push((name, value.into()));
+        self.environment.insert(name, value.into());
     }
 
     fn unset(&mut self, name: &str) {
-        self.environment.retain(|(other, _)| *other != name);
+        self.environment.remove(name);
     }
 
     /// A path in the cache of `org/tiny`.
@@ -44,6 +44,7 @@ impl Sandbox {
         fs::write(path, content).unwrap();
     }
 
+    /// Whether the cache has this file of the model, with the right contents.
     fn has_intact(&self, file: &str) -> bool {
         fs::read(self.cached(&format!("snapshots/{MAIN}/{file}"))).is_ok_and(|content| content == original(file))
     }
@@ -53,7 +54,7 @@ fn original(file: &str) -> Vec<u8> {
     fs::read(fixture("llama-biased").join(file)).unwrap()
 }
 
-/// The hub, with the weights that it sends changed.
+/// A hub that applies `edit` to the weights that it sends.
 fn hub_that_edits_weights(edit: fn(&mut Vec<u8>)) -> Server {
     Server::start(move |request| {
         let mut response = hub(request);
@@ -68,7 +69,7 @@ fn hub_that_edits_weights(edit: fn(&mut Vec<u8>)) -> Server {
 fn a_model_is_downloaded_once_into_the_standard_cache() {
     let server = Server::start(hub);
     let mut sandbox = Sandbox::online(&server);
-    let loss = crate::number(&sandbox.json(EVAL)["loss"]);
+    let loss = number(&sandbox.json(EVAL)["loss"]);
     tightfit_testkit::copy_fixture("llama-biased", &sandbox.path("local"));
     assert_eq!(sandbox.json("eval local --data chats.jsonl")["loss"], loss);
 
@@ -113,12 +114,16 @@ fn a_revision_is_a_branch_a_tag_or_a_commit_and_is_cached_as_python_caches_it() 
     let server = Server::start(hub);
     let mut sandbox = Sandbox::online(&server);
     tightfit_testkit::copy_fixture("qwen2", &sandbox.path("local"));
-    let loss = crate::number(&sandbox.json("eval local --data chats.jsonl")["loss"]);
+    let loss = number(&sandbox.json("eval local --data chats.jsonl")["loss"]);
     let revisions = [OTHER, "v1.0", "refs/pr/1", "2222222"];
     for revision in revisions {
         assert_eq!(sandbox.json(&format!("{EVAL} --revision {revision}"))["loss"], loss);
-        let noted = fs::read_to_string(sandbox.cached("refs").join(revision)).ok();
-        assert_eq!(noted.as_deref(), (revision != OTHER).then_some(OTHER));
+        let reference = sandbox.cached("refs").join(revision);
+        if revision == OTHER {
+            assert!(!reference.exists(), "a whole commit needs no reference");
+        } else {
+            assert_eq!(fs::read_to_string(reference).unwrap(), OTHER);
+        }
     }
     sandbox.fails(&format!("{EVAL} --revision v2"), 1, &["error: org/tiny has no branch, tag or commit called v2"]);
     sandbox.fails(&format!("{EVAL} --revision ../../outside"), 2, &["not the name of a branch"]);
@@ -167,7 +172,8 @@ fn damaged_bytes_from_an_earlier_download_are_not_installed() {
             });
         }
         sandbox.json(EVAL);
-        assert!(sandbox.has_intact(SHARD) && sandbox.has_intact("tokenizer_config.json"));
+        assert!(sandbox.has_intact(SHARD));
+        assert!(sandbox.has_intact("tokenizer_config.json"));
     }
 }
 
@@ -205,7 +211,7 @@ fn the_token_is_found_as_python_finds_it() {
     let mut sandbox = Sandbox::online(&server);
     sandbox.fails("plan org/first", 1, &["error: org/first is gated", "set HF_TOKEN"]);
     fs::create_dir_all(sandbox.path("hf")).unwrap();
-    fs::write(sandbox.path("hf/token"), "secret\r\n").unwrap();
+    sandbox.write("hf/token", "secret\r\n");
     sandbox.json("plan org/first");
     sandbox.set("HUGGING_FACE_HUB_TOKEN", "expired");
     sandbox.fails("plan org/second", 1, &["is gated", "is valid"]);
@@ -237,7 +243,8 @@ fn the_token_follows_redirects_within_the_hub_and_not_to_another_port() {
     sandbox.set("HF_TOKEN", "secret");
     sandbox.json(EVAL);
     let requests = storage.take_requests();
-    assert!(!requests.is_empty() && requests.iter().all(|request| request.header("authorization").is_none()));
+    assert!(!requests.is_empty());
+    assert!(requests.iter().all(|request| request.header("authorization").is_none()));
 }
 
 #[test]
@@ -251,7 +258,8 @@ fn a_proxy_is_never_bypassed_unless_the_host_is_exempt() {
     // The variable for the scheme comes first.
     sandbox.set("HTTP_PROXY", format!("soks5://user:password@127.0.0.1:{}", proxy.port));
     let refusal = sandbox.fails("plan org/second", 1, &["HTTP_PROXY is not a proxy's address"]);
-    assert!(!refusal.stderr.contains("password") && server.take_requests().is_empty());
+    assert_lacks(&refusal.stderr, "password");
+    assert!(server.take_requests().is_empty());
 
     sandbox.set("no_proxy", "localhost, 127.0.0.1");
     sandbox.json("plan org/second");
@@ -264,8 +272,8 @@ fn a_pause_that_the_hub_asks_for_is_taken_or_reported() {
         let mut refusal = Some(Response::new(429).with(name, value));
         Sandbox::online(&Server::start(move |request| refusal.take().unwrap_or_else(|| hub(request))))
     };
-    let outcome = refusing_once("Retry-After", "1").run("plan org/tiny");
-    assert!(outcome.code == 0 && outcome.stderr.contains("again in 1.0 s"), "{}", outcome.stderr);
+    let outcome = refusing_once("Retry-After", "1").succeeds("plan org/tiny");
+    assert_contains(&outcome.stderr, "again in 1.0 s");
     refusing_once("RateLimit", "\"resolvers\";r=0;t=7200").fails("plan org/tiny", 1, &["429", "pause of 2h 00m"]);
     refusing_once("Retry-After", "Fri, 01 Jan 2500 00:00:00 GMT").fails("plan org/tiny", 1, &["429", "pause of"]);
 }
@@ -273,10 +281,10 @@ fn a_pause_that_the_hub_asks_for_is_taken_or_reported() {
 #[test]
 fn a_fully_cached_model_runs_when_the_hub_is_down_and_a_partly_cached_one_does_not() {
     let mut sandbox = Sandbox::online(&Server::start(hub));
-    let loss = crate::number(&sandbox.json(EVAL)["loss"]);
+    let loss = number(&sandbox.json(EVAL)["loss"]);
     // Python's `snapshot_download` records nothing about the files that a model lacks.
     fs::remove_dir_all(sandbox.cached(".no_exist")).unwrap();
-    // The first is not HTTP at all.
+    // A response with the status 0 is not valid HTTP at all.
     for status in [0, 503, 401] {
         let down = Server::start(move |_| Response::new(status));
         sandbox.set("HF_ENDPOINT", down.address());
@@ -285,7 +293,7 @@ fn a_fully_cached_model_runs_when_the_hub_is_down_and_a_partly_cached_one_does_n
     }
     assert!(!sandbox.cached(".no_exist").exists());
 
-    // A missing template might be the model's own, or a download that never finished.
+    // Without the hub, nothing tells a model that has no template from a download that never finished.
     for file in [SHARD, "chat_template.jinja"] {
         fs::remove_file(sandbox.cached(&format!("snapshots/{MAIN}/{file}"))).unwrap();
     }

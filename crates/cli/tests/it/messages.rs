@@ -1,6 +1,6 @@
-//! What people type is understood or explained, and what they are shown cannot drive their terminal.
+//! Mistakes on the command line are explained, and nothing that is printed can control the user's terminal.
 
-use crate::Sandbox;
+use crate::{Sandbox, assert_contains, assert_lacks};
 
 const TRAIN: &str = "train model --data chats.jsonl --out out";
 
@@ -15,10 +15,11 @@ fn a_size_needs_its_unit_and_a_percentage_its_range() {
 #[test]
 fn another_tools_option_is_answered_with_ours() {
     let sandbox = Sandbox::new();
-    for (theirs, ours) in [("--lora-r 8", "'--rank'"), ("--lora_alpha=8", "'--alpha'"), ("--learning-rate 1", "'--lr'")]
-    {
-        let said = sandbox.fails(&format!("{TRAIN} {theirs}"), 2, &["unexpected"]).stderr;
-        assert!(said.contains(ours) && !said.contains("--lora-plus"), "{said}");
+    let spellings = [("--lora-r 8", "'--rank'"), ("--lora_alpha=8", "'--alpha'"), ("--learning-rate 1", "'--lr'")];
+    for (theirs, ours) in spellings {
+        let message = sandbox.fails(&format!("{TRAIN} {theirs}"), 2, &["unexpected"]).stderr;
+        assert_contains(&message, ours);
+        assert_lacks(&message, "--lora-plus");
     }
     sandbox.write("job.toml", "lora_r = 8");
     sandbox.fails(&format!("{TRAIN} --config job.toml"), 2, &["`lora_r`", "`rank`"]);
@@ -30,7 +31,8 @@ fn accuracy_that_is_left_out_has_a_reason() {
     sandbox.write("long.csv", format!("prompt,completion\nCount,{}", "1 2 3 ".repeat(20)));
     for command in ["eval model --data long.csv".into(), format!("{TRAIN} --eval-data long.csv")] {
         let printed = sandbox.run(&command).stdout;
-        assert!(printed.contains("Accuracy is not measured, as an answer has") && printed.contains("32"), "{printed}");
+        assert_contains(&printed, "Accuracy is not measured, as an answer has");
+        assert_contains(&printed, "32");
     }
 }
 
@@ -47,7 +49,8 @@ fn escape_codes_in_paths_errors_and_answers_are_shown_and_not_obeyed() {
     for command in commands {
         let outcome = sandbox.run(command);
         let shown = outcome.stdout + &outcome.stderr;
-        assert!(shown.contains(r"\u001b[2J") && !shown.contains(['\u{1b}', '\u{9b}']), "{shown:?}");
+        assert!(shown.contains(r"\u001b[2J"), "{shown:?}");
+        assert!(!shown.contains(['\u{1b}', '\u{9b}']), "{shown:?}");
     }
     assert_eq!(sandbox.json("generate \u{1b}[2J --prompt a")["text"], "\u{1b}[2J\u{9b}");
 }

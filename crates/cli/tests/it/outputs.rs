@@ -46,7 +46,8 @@ fn settings_and_cards_that_the_user_wrote_or_edited_are_left_alone() {
     let card = sandbox.text("ours/README.md") + "My notes.\n";
     sandbox.write("ours/README.md", &card);
     sandbox.json("train model --data chats.jsonl --out ours --steps 2 --resume");
-    assert_eq!([sandbox.text("ours/train.toml"), sandbox.text("ours/README.md")], [edited, card]);
+    assert_eq!(sandbox.text("ours/train.toml"), edited);
+    assert_eq!(sandbox.text("ours/README.md"), card);
 }
 
 #[test]
@@ -69,7 +70,7 @@ fn only_a_dead_commands_partial_files_are_removed_and_only_by_an_accepted_comman
 #[test]
 fn a_signal_removes_a_file_that_is_half_written() {
     let sandbox = Sandbox::new();
-    // A merged export copies this file after it has written the weights, and waits there as it is a pipe.
+    // A merged export copies this file after it has written the weights. The file is a pipe, so the export waits there.
     assert!(std::process::Command::new("mkfifo").arg(sandbox.path("model/merges.txt")).status().unwrap().success());
     for signal in ["-INT", "-TERM", "-HUP"] {
         let mut child = sandbox.command("export model --out out").stderr(std::process::Stdio::null()).spawn().unwrap();
@@ -93,7 +94,9 @@ fn predictions_have_the_format_of_their_files_name_and_cells_stay_text() {
     let table = written("out.csv");
     let rows: Vec<Vec<String>> = csv::Reader::from_reader(table.as_bytes()).deserialize().map(Result::unwrap).collect();
     assert!(table.starts_with("text,id,prediction,finish_reason,note\n"), "{table}");
-    assert_eq!([&rows[0][0], &rows[0][1], &rows[1][0], &rows[1][4]], ["'=1+1", "1.10", "a,\"b", "-5"]);
+    assert_eq!(rows[0][..2], ["'=1+1", "1.10"]);
+    assert_eq!(rows[1][0], "a,\"b");
+    assert_eq!(rows[1][4], "-5");
     assert!(written("out.jsonl").contains("\"id\":1.10,"));
     let array: serde_json::Value = serde_json::from_str(&written("out.json")).unwrap();
     assert_eq!(array[1]["finish_reason"], "length");

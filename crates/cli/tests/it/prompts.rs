@@ -3,16 +3,19 @@
 use serde_json::{Value, json};
 use tightfit_testkit::{fixture, read_json};
 
-use crate::Sandbox;
+use crate::sandbox::Outcome;
+use crate::{Sandbox, array};
 
-/// A sandbox whose model has the template in a family's style.
+/// A sandbox whose model has a chat template in the style of the family `name`.
 pub fn in_style(name: &str) -> Sandbox {
-    let (sandbox, cases) = (Sandbox::new(), read_json(fixture("templates.json")));
-    let case = cases.as_array().unwrap().iter().find(|case| case["style"] == name).unwrap();
-    std::fs::write(sandbox.path("model/chat_template.jinja"), case["template"].as_str().unwrap()).unwrap();
+    let sandbox = Sandbox::new();
+    let cases = read_json(fixture("templates.json"));
+    let case = array(&cases).iter().find(|case| case["style"] == name).unwrap();
+    sandbox.write("model/chat_template.jinja", case["template"].as_str().unwrap());
     sandbox
 }
 
+/// The token ids of the prompt that `generate` makes with these arguments.
 fn prompt(sandbox: &Sandbox, arguments: &str) -> Value {
     sandbox.json(&format!("generate {arguments} --max-tokens 1"))["prompt_token_ids"].clone()
 }
@@ -20,11 +23,16 @@ fn prompt(sandbox: &Sandbox, arguments: &str) -> Value {
 #[test]
 fn a_prompt_spells_a_special_token_only_on_request() {
     let sandbox = Sandbox::new();
-    let stops = |options: &str| {
+    // The special token `<|end|>` has the id 1.
+    let count_end_tokens = |options: &str| {
         let ids = prompt(&sandbox, &format!("model --prompt a<|end|>b {options}"));
-        ids.as_array().unwrap().iter().filter(|id| **id == 1).count()
+        array(&ids).iter().filter(|id| **id == 1).count()
     };
-    assert_eq!(["", "--special-tokens control", "--system <|end|>", "--raw"].map(stops), [1, 2, 2, 1]);
+    // The template itself ends each turn with one.
+    assert_eq!(count_end_tokens(""), 1);
+    assert_eq!(count_end_tokens("--special-tokens control"), 2);
+    assert_eq!(count_end_tokens("--system <|end|>"), 2);
+    assert_eq!(count_end_tokens("--raw"), 1);
 }
 
 #[test]
@@ -35,25 +43,23 @@ fn a_merged_export_is_prompted_as_in_training() {
     sandbox.json("export out --out merged");
     let trained = prompt(&sandbox, &format!("model --prompt a {options}"));
     assert_ne!(trained, prompt(&sandbox, "model --prompt a --system Brief."));
-    assert_eq!([prompt(&sandbox, "out --prompt a"), prompt(&sandbox, "merged --prompt a")], [trained.clone(), trained]);
+    assert_eq!(prompt(&sandbox, "out --prompt a"), trained);
+    assert_eq!(prompt(&sandbox, "merged --prompt a"), trained);
 }
 
 #[test]
 fn an_adapters_own_template_is_used() {
     let sandbox = Sandbox::new();
     tightfit_testkit::copy_fixture("llama-adapter", &sandbox.path("adapter"));
-    std::fs::write(sandbox.path("adapter/chat_template.jinja"), "Q: {{ messages[0].content }}").unwrap();
-    assert_eq!(prompt(&sandbox, "model --adapter adapter --prompt a"), {
-        let mut raw = sandbox.command("generate model --raw --max-tokens 1 --json --prompt");
-        let answer: Value = serde_json::from_slice(&raw.arg("Q: a").output().unwrap().stdout).unwrap();
-        answer["prompt_token_ids"].clone()
-    });
+    sandbox.write("adapter/chat_template.jinja", "Q: {{ messages[0].content }}");
+    let raw = Outcome::of(sandbox.command("generate model --raw --max-tokens 1 --json --prompt").arg("Q: a")).json();
+    assert_eq!(prompt(&sandbox, "model --adapter adapter --prompt a"), raw["prompt_token_ids"]);
 }
 
 #[test]
 fn exact_match_judges_the_text_that_generate_prints() {
     let sandbox = in_style("Qwen3");
-    std::fs::write(sandbox.path("one.jsonl"), json!({"text": "the sky", "label": "blue"}).to_string()).unwrap();
+    sandbox.write("one.jsonl", json!({"text": "the sky", "label": "blue"}).to_string());
     sandbox.json("train model --data one.jsonl --steps 80 --lr 0.01 --out out");
     assert_eq!(sandbox.json("eval out --data one.jsonl")["accuracy"]["exact_match"], 1.0);
     sandbox.json("generate out --data one.jsonl --out answers.jsonl");
@@ -65,14 +71,18 @@ fn exact_match_judges_the_text_that_generate_prints() {
 fn the_date_is_the_local_one_and_is_stored_with_the_run() {
     let sandbox = in_style("Llama 3.2");
     // These zones are more than a day apart, so their dates always differ.
-    let [east, west] = ["EAST-14", "WEST+12"];
-    let run = |zone: &str, arguments: &str| {
-        let output = sandbox.command(&format!("{arguments} --json")).env("TZ", zone).output().unwrap();
-        serde_json::from_slice::<Value>(&output.stdout).unwrap()["prompt_token_ids"].clone()
+    let east = "EAST-14";
+    let west = "WEST+12";
+    let run_in = |zone: &str, arguments: &str| {
+        Outcome::of(sandbox.command(&format!("{arguments} --json")).env("TZ", zone)).json()
     };
-    let ask = |zone, model: &str| run(zone, &format!("generate {model} --prompt a --max-tokens 1"));
-    assert_ne!(ask(east, "model"), ask(west, "model"));
-    run(east, "train model --data chats.jsonl --steps 1 --out out");
-    run(west, "export out --out merged");
-    assert_eq!([ask(west, "out"), ask(west, "merged")], [ask(east, "out"), ask(east, "out")]);
+    let prompt_in = |zone: &str, model: &str| {
+        run_in(zone, &format!("generate {model} --prompt a --max-tokens 1"))["prompt_token_ids"].clone()
+    };
+    assert_ne!(prompt_in(east, "model"), prompt_in(west, "model"));
+    run_in(east, "train model --data chats.jsonl --steps 1 --out out");
+    run_in(west, "export out --out merged");
+    let trained = prompt_in(east, "out");
+    assert_eq!(prompt_in(west, "out"), trained);
+    assert_eq!(prompt_in(west, "merged"), trained);
 }

@@ -1,8 +1,8 @@
-use std::fs;
+//! Writing quantized models, and training on them.
 
 use tightfit_testkit::{Tensors, assert_close, copy_fixture, fixture};
 
-use crate::{Sandbox, number};
+use crate::{Sandbox, array, number};
 
 fn loss(sandbox: &Sandbox, model: &str) -> f64 {
     number(&sandbox.json(&format!("eval {model} --data chats.jsonl"))["loss"])
@@ -16,10 +16,8 @@ fn checkpoints_that_transformers_quantized_give_its_losses_and_can_be_trained_on
         copy_fixture(&format!("llama-{case}"), &sandbox.path("model"));
         assert_close(case, &[loss(&sandbox, "model") as f32], &expected.floats(&format!("{case}.loss")), 1e-5);
         let run = sandbox.json("train model --data chats.jsonl --eval-data chats.jsonl --out out --steps 2");
-        assert_eq!(
-            (number(&run["eval_loss_before"]), &run["plan"]["job"]["method"]),
-            (loss(&sandbox, "model"), &"qlora".into())
-        );
+        assert_eq!(number(&run["eval_loss_before"]), loss(&sandbox, "model"));
+        assert_eq!(run["plan"]["job"]["method"], "qlora");
         assert_eq!(loss(&sandbox, "model --adapter out"), number(&run["eval_loss_after"]));
         sandbox.fails("plan model --quant int8", 2, &["--quant", "stored as"]);
         sandbox.fails("plan model --method full", 2, &["stored quantized"]);
@@ -31,18 +29,17 @@ fn checkpoints_that_transformers_quantized_give_its_losses_and_can_be_trained_on
 #[test]
 fn a_written_model_trains_exactly_as_one_quantized_while_loading() {
     let formats = [
-        "nf4",
-        "fp4 --block-size 32",
-        "int4",
-        "int4 --symmetry symmetric --block-size tensor",
-        "int8 --symmetry zero-point",
+        ("nf4", "bitsandbytes"),
+        ("fp4 --block-size 32", "bitsandbytes"),
+        ("int4", "tightfit"),
+        ("int4 --symmetry symmetric --block-size tensor", "tightfit"),
+        ("int8 --symmetry zero-point", "tightfit"),
     ];
-    for (format, layout) in
-        formats.into_iter().zip(["bitsandbytes", "bitsandbytes", "tightfit", "tightfit", "tightfit"])
-    {
+    for (format, layout) in formats {
         let sandbox = Sandbox::new();
         let report = sandbox.json(&format!("quantize model --out small --quant {format}"));
-        assert_eq!((&report["layout"], report["tensors"].as_array().unwrap().len()), (&layout.into(), 14));
+        assert_eq!(report["layout"], layout);
+        assert_eq!(array(&report["tensors"]).len(), 14);
         let losses = |model: &str| {
             sandbox.json(&format!("train {model} --data chats.jsonl --out out --overwrite --steps 3"))["losses"].take()
         };
@@ -59,14 +56,10 @@ fn the_report_has_the_files_real_bytes_and_errors() {
         assert_eq!(report[key], file.names().iter().map(|name| file.bytes(name).len()).sum::<usize>());
     }
     assert_eq!(report["bits_per_weight"], 4.5);
-    // Sixteen even levels over 64 normal values: a step of about 4.7σ/15, and an error of a step over √12.
-    assert!(
-        report["tensors"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|tensor| (0.08..0.1).contains(&number(&tensor["relative_error"])))
-    );
+    // 64 normal values span about 4.7σ, so sixteen even levels are 4.7σ / 15 apart. The error is that gap over √12.
+    for tensor in array(&report["tensors"]) {
+        assert!((0.08..0.1).contains(&number(&tensor["relative_error"])), "{tensor}");
+    }
 }
 
 #[test]
@@ -74,15 +67,13 @@ fn calibration_brings_the_loss_closer_to_the_originals_at_any_thread_count() {
     let sandbox = Sandbox::new();
     let plain = sandbox.json("quantize model --out plain");
     let fitted = sandbox.json("quantize model --out fitted --calibrate chats.jsonl --threads 1");
-    assert_eq!((&fitted["bytes_after"], &fitted["layout"]), (&plain["bytes_after"], &"bitsandbytes".into()));
+    assert_eq!(fitted["bytes_after"], plain["bytes_after"]);
+    assert_eq!(fitted["layout"], "bitsandbytes");
     let distance = |model| (loss(&sandbox, model) - loss(&sandbox, "model")).abs();
     assert!(distance("fitted") < distance("plain") / 2.0, "{} against {}", distance("fitted"), distance("plain"));
 
     sandbox.json("quantize model --out again --calibrate chats.jsonl --threads 3");
-    assert!(
-        fs::read(sandbox.path("again/model.safetensors")).unwrap()
-            == fs::read(sandbox.path("fitted/model.safetensors")).unwrap()
-    );
+    assert!(sandbox.bytes("again/model.safetensors") == sandbox.bytes("fitted/model.safetensors"));
 }
 
 #[test]
@@ -93,11 +84,10 @@ fn nothing_is_overwritten_or_left_behind_by_a_failure() {
     sandbox.fails("quantize model --out ./model/ --overwrite", 1, &["input"]);
     sandbox.fails("quantize model --out small --quant none", 2, &["--quant none"]);
     sandbox.fails("quantize model --out small --block-size 0", 2, &["block size of 0"]);
-    let (path, name) = (sandbox.path("model/model.safetensors"), "model.layers.1.mlp.down_proj.weight");
-    let (mut bytes, original) = (fs::read(&path).unwrap(), Tensors::open(&path));
-    let start = bytes.windows(64).position(|window| window == &original.bytes(name)[..64]).unwrap();
-    bytes[start + 2 * 130..][..2].copy_from_slice(&[0x80, 0x7F]);
-    fs::write(&path, bytes).unwrap();
+
+    // The matrix has rows of 128 bf16 values, so value 130 is at [1, 2]. It becomes infinite.
+    let name = "model.layers.1.mlp.down_proj.weight";
+    sandbox.edit_tensor("model", name, |bytes| bytes[2 * 130..][..2].copy_from_slice(&[0x80, 0x7F]));
     for options in ["", "--calibrate chats.jsonl"] {
         sandbox.fails(&format!("quantize model --out small {options}"), 1, &[name, "[1, 2]", "inf"]);
     }

@@ -1,10 +1,8 @@
 //! Rows stay whole, and a run that cannot succeed says so before it starts.
 
-use serde_json::json;
-
 use crate::{Sandbox, number};
 
-/// Three rows of about 1,900 tokens in `long.csv`, and a short one.
+/// A sandbox with `long.csv`, which has three rows of about 1,900 tokens and one short row.
 fn with_long_rows() -> Sandbox {
     let sandbox = Sandbox::new();
     let rows: String = (0..3).map(|row| format!("Count {row},{}\n", "1 2 3 ".repeat(315))).collect();
@@ -18,15 +16,19 @@ fn rows_stay_whole_in_training_and_evaluation_unless_a_length_is_given() {
     let tokens = sandbox.json("data model --data long.csv --seq-len 2000")["tokens"].clone();
     assert!(number(&tokens) > 3.0 * 512.0 + 100.0);
     let run = sandbox.json("train model --data long.csv --out out --steps 1");
-    assert_eq!((&run["train_tokens"], &run["truncated_rows"]), (&tokens, &json!(0)));
+    assert_eq!(run["train_tokens"], tokens);
+    assert_eq!(run["truncated_rows"], 0);
     assert!(!sandbox.text("out/train.toml").contains("seq-len"));
 
     let cut = sandbox.json("train model --data long.csv --out cut --steps 1 --seq-len 64 --allow-no-stop");
     assert_eq!(cut["truncated_rows"], 3);
     assert_eq!(sandbox.json("eval cut --data long.csv")["tokens"], tokens);
+
+    // Plain text is cut into windows of the length that the run was trained with.
     sandbox.write("text.txt", "xy".repeat(400));
     let windows = |model| sandbox.json(&format!("eval {model} --data text.txt"))["rows"].clone();
-    assert_eq!([windows("out"), windows("cut")], [2, 13]);
+    assert_eq!(windows("out"), 2);
+    assert_eq!(windows("cut"), 13);
 }
 
 #[cfg(target_os = "linux")]
@@ -35,8 +37,7 @@ fn a_row_that_exceeds_the_budget_is_refused_with_a_length_that_fits() {
     let sandbox = with_long_rows();
     let job = "train model --data long.csv --out out --steps 1 --rank 512 --allow-no-stop";
     let refusal = sandbox.fails(&format!("{job} --budget 1MB"), 3, &["smallest budget"]).stderr;
-    let whole: usize = refusal.rsplit("--budget ").next().unwrap().split("MB").next().unwrap().parse().unwrap();
-    let job = format!("{job} --budget {}MB", whole - 6);
+    let job = format!("{job} --budget {}", crate::budget::named_budget(&refusal) - 6e6);
     let refusal = sandbox.fails(&job, 3, &["longest row", "would cut 3 of 4 rows"]).stderr;
     let seq_len = refusal.split("too many: --seq-len ").nth(1).unwrap().split(' ').next().unwrap();
     assert_eq!(sandbox.json(&format!("{job} --seq-len {seq_len}"))["truncated_rows"], 3);
@@ -53,15 +54,16 @@ fn a_length_that_cuts_the_stop_token_from_most_rows_is_refused() {
 
 #[test]
 fn adapters_are_refused_for_a_stop_token_that_the_model_never_trained() {
-    // The stop token's row is the second of 300. Rows that were never trained are all alike, or all zero.
-    let edits: [fn(&mut [u8]); 2] = [
-        |table| table.copy_within(299 * table.len() / 300.., table.len() / 300),
-        |table| {
-            let width = table.len() / 300;
-            table[width..2 * width].fill(0);
-        },
-    ];
-    for edit in edits {
+    // The embeddings have 300 rows, and the stop token's is the second. Untrained rows are all alike, or all zero.
+    fn copy_the_last_row(embeddings: &mut [u8]) {
+        let row_bytes = embeddings.len() / 300;
+        embeddings.copy_within(299 * row_bytes.., row_bytes);
+    }
+    fn fill_with_zeros(embeddings: &mut [u8]) {
+        let row_bytes = embeddings.len() / 300;
+        embeddings[row_bytes..2 * row_bytes].fill(0);
+    }
+    for edit in [copy_the_last_row, fill_with_zeros] {
         let sandbox = Sandbox::new();
         sandbox.edit_tensor("model", "model.embed_tokens.weight", edit);
         let job = "train model --data chats.jsonl --steps 1";

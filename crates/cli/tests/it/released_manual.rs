@@ -3,9 +3,10 @@
 //! Other tests check what the flags do. The tiny model stands in for the manual's models.
 
 use serde_json::Value;
-use tightfit_testkit::{fixture, read_json};
+use tightfit_testkit::{copy_fixture, fixture, read_json};
 
 use crate::Sandbox;
+use crate::sandbox::Outcome;
 
 const QUANTIZATION: &str = "--quant int4 --block-size 32 --symmetry zero-point --no-double-quant --threads 1";
 const JOB: &str = "--dtype bf16 --rank 4 --alpha 8 --targets q_proj,mlp\\..* --layers 1 --rank-pattern q_proj=8 \
@@ -29,6 +30,27 @@ fn with_labels() -> Sandbox {
     }
     sandbox.write("labels.csv", table);
     sandbox
+}
+
+#[test]
+fn the_readmes_commands_run_on_the_example_data() {
+    let sandbox = Sandbox::new();
+    let model = "HuggingFaceTB/SmolLM2-135M-Instruct";
+    copy_fixture("llama", &sandbox.path(model));
+    for name in ["examples/tickets-train.jsonl", "examples/tickets-test.jsonl"] {
+        sandbox.write(name, std::fs::read(fixture("..").join(name)).unwrap());
+    }
+    let run = sandbox.json(&format!(
+        "train {model} --data examples/tickets-train.jsonl --eval-data examples/tickets-test.jsonl --out out/tickets"
+    ));
+    assert_eq!(run["steps"], 160 / 4);
+    assert_eq!(run["accuracy_after"]["rows"], 24);
+
+    let answer = Outcome::of(sandbox.command("generate out/tickets --prompt").arg("My parcel has not arrived."));
+    assert_eq!(answer.code, 0, "{}", answer.stderr);
+    sandbox.succeeds("export out/tickets --out out/tickets.gguf");
+    assert!(sandbox.bytes("out/tickets.gguf").starts_with(b"GGUF"));
+    sandbox.succeeds(&format!("plan {model} --method qlora --seq-len 2048 --budget 1GB"));
 }
 
 #[test]
@@ -71,12 +93,11 @@ fn plan_takes_every_kind_of_model_and_device() {
         "--list-models",
         "--list-devices",
     ] {
-        let outcome = sandbox.run(&format!("plan {arguments}"));
-        assert_eq!(outcome.code, 0, "{arguments}: {}", outcome.stderr);
+        sandbox.succeeds(&format!("plan {arguments}"));
     }
     let refused = sandbox.run("plan Llama-3.1-8B --device rtx3060-12gb --method qlora --json");
     assert_eq!(refused.code, 3);
-    let plan: Value = serde_json::from_str(&refused.stdout).unwrap();
+    let plan = refused.json();
     assert_eq!(plan["verdict"], "wont_fit");
     assert_keys(&plan["remedies"][0], "flags");
 }
@@ -110,8 +131,7 @@ fn train_takes_every_option_and_leaves_every_file() {
         assert!(files.contains_key(name), "there is no {name}");
     }
     assert_eq!(read_json(sandbox.path("out/eval-split.json"))["format_version"], 1);
-    let metrics = sandbox.text("out/metrics.jsonl");
-    let metrics: Vec<Value> = metrics.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let metrics = sandbox.json_lines("out/metrics.jsonl");
     let first_with = |key: &str| metrics.iter().find(|line| line.get(key).is_some()).unwrap();
     assert_keys(first_with("loss"), "tokens gradient_norm learning_rate skipped");
     assert_keys(first_with("eval_loss"), "exact_match");
@@ -152,8 +172,7 @@ fn eval_and_generate_take_every_option() {
         assert_keys(&answer, "text finish_reason token_ids tokens_per_second");
     }
     sandbox.json("generate model --data chats.jsonl --out answers.jsonl --max-tokens 2");
-    let first_row = serde_json::from_str(sandbox.text("answers.jsonl").lines().next().unwrap()).unwrap();
-    assert_keys(&first_row, "prediction finish_reason");
+    assert_keys(&sandbox.json_lines("answers.jsonl")[0], "prediction finish_reason");
 }
 
 #[test]

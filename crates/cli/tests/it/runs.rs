@@ -2,33 +2,44 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
-use serde_json::{Value, json};
+use tightfit_quant_core::Random;
 use tightfit_testkit::read_json;
 
-use crate::{Sandbox, number};
+use crate::sandbox::Outcome;
+use crate::{Sandbox, array, assert_contains, number};
 
 const TRAIN: &str = "train model --data chats.jsonl";
 
 #[track_caller]
 fn assert_same_files(sandbox: &Sandbox, one: &str, other: &str) {
-    let (one, other) = (sandbox.files(one), sandbox.files(other));
+    let one = sandbox.files(one);
+    let other = sandbox.files(other);
     assert_eq!(Vec::from_iter(one.keys()), Vec::from_iter(other.keys()));
-    assert_eq!(one.iter().find(|(name, bytes)| other[*name] != **bytes).map(|(name, _)| name), None);
+    for (name, bytes) in one {
+        assert!(other[&name] == bytes, "{name} differs");
+    }
 }
 
 /// Starts a run, and returns once it has reported a step or has ended.
-fn stepping(sandbox: &Sandbox, arguments: &str) -> Child {
+fn start_run(sandbox: &Sandbox, arguments: &str) -> Child {
     let mut child = sandbox.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    BufReader::new(child.stderr.as_mut().unwrap()).lines().map_while(Result::ok).find(|line| line.starts_with("step "));
+    let messages = BufReader::new(child.stderr.as_mut().unwrap());
+    for line in messages.lines().map_while(Result::ok) {
+        if line.starts_with("step ") {
+            break;
+        }
+    }
     child
 }
 
+/// Sends a signal, such as `-INT`, to a command that a test has started.
 #[cfg(unix)]
 pub fn send(signal: &str, child: &Child) {
     let kill = format!("kill {signal} {}", child.id());
-    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 #[test]
@@ -36,33 +47,37 @@ fn killed_fifty_times_a_run_ends_with_the_same_bytes() {
     let sandbox = Sandbox::new();
     // Most of this run's time goes into saving.
     let job = format!(
-        "{TRAIN} --eval-data chats.jsonl --eval-every 7 --keep-best --no-accuracy --batch-size 2 --method qlora --rank 40 --dropout 0.1 --save-every 1 --resume"
+        "{TRAIN} --eval-data chats.jsonl --eval-every 7 --keep-best --no-accuracy --batch-size 2 --method qlora \
+         --rank 40 --dropout 0.1 --save-every 1 --resume --steps 200"
     );
-    let mut reached = 0;
-    for kill in 0..50 {
-        let mut child = stepping(&sandbox, &format!("{job} --steps 200 --threads {} --out broken", 1 + kill % 2));
-        std::thread::sleep(std::time::Duration::from_micros(tightfit_quant_core::Random::new(0).bits(kill) % 12_000));
+    let mut was_interrupted = false;
+    for attempt in 0..50 {
+        let threads = 1 + attempt % 2;
+        let mut child = start_run(&sandbox, &format!("{job} --threads {threads} --out broken"));
+        std::thread::sleep(Duration::from_micros(Random::new(0).bits(attempt) % 12_000));
         child.kill().unwrap();
-        reached += usize::from(!child.wait().unwrap().success());
+        was_interrupted |= !child.wait().unwrap().success();
     }
-    let [resumed, whole] = ["broken", "whole"].map(|out| sandbox.json(&format!("{job} --steps 200 --out {out}")));
-    assert!(reached > 0 && resumed["losses"] == whole["losses"] && resumed["best_step"] == whole["best_step"]);
+    assert!(was_interrupted);
+    let resumed = sandbox.json(&format!("{job} --out broken"));
+    let whole = sandbox.json(&format!("{job} --out whole"));
+    assert_eq!(resumed["losses"], whole["losses"]);
+    assert_eq!(resumed["best_step"], whole["best_step"]);
     assert_same_files(&sandbox, "broken", "whole");
 }
 
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_and_the_run_goes_on_to_the_same_end() {
-    for (signal, code, method) in
-        [("-INT", 130, "--method dora"), ("-TERM", 143, "--method full --dtype bf16"), ("-HUP", 129, "")]
-    {
-        let (sandbox, job) =
-            (Sandbox::new(), format!("{TRAIN} {method} --schedule constant --warmup-steps 0 --micro-batch 1"));
-        let mut child = stepping(&sandbox, &format!("{job} --steps 1000000 --out broken"));
+    let cases = [("-INT", 130, "--method dora"), ("-TERM", 143, "--method full --dtype bf16"), ("-HUP", 129, "")];
+    for (signal, code, method) in cases {
+        let sandbox = Sandbox::new();
+        let job = format!("{TRAIN} {method} --schedule constant --warmup-steps 0 --micro-batch 1");
+        let mut child = start_run(&sandbox, &format!("{job} --steps 1000000 --out broken"));
         send(signal, &child);
         assert_eq!(child.wait().unwrap().code(), Some(code));
         sandbox.json("eval broken --data chats.jsonl --no-accuracy");
-        let done = fs::read_to_string(sandbox.path("broken/metrics.jsonl")).unwrap().lines().count();
+        let done = sandbox.text("broken/metrics.jsonl").lines().count();
         let rest = format!("{job} --steps {} --resume", done + 3);
         assert_eq!(sandbox.json(&format!("{rest} --out broken"))["resumed_after_step"], done);
         sandbox.json(&format!("{rest} --out whole"));
@@ -71,11 +86,12 @@ fn a_signal_saves_and_the_run_goes_on_to_the_same_end() {
 }
 
 #[test]
-fn another_run_is_refused_by_name_and_other_means_are_not() {
-    let (sandbox, resume) = (Sandbox::new(), "--out out --resume --steps 4");
+fn resuming_refuses_another_job_by_name_and_accepts_other_resources() {
+    let sandbox = Sandbox::new();
+    let resume = "--out out --resume --steps 4";
     sandbox.json(&format!("{TRAIN} --out out --steps 2"));
     let before = sandbox.files("out");
-    fs::write(sandbox.path("other.jsonl"), "{\"text\": \"A pear.\"}").unwrap();
+    sandbox.write("other.jsonl", "{\"text\": \"A pear.\"}");
     sandbox.json("train model --data chats.jsonl --out tuned --method full --dtype bf16 --lr 0.01");
     sandbox.fails(&format!("{TRAIN} --out out"), 1, &["--resume", "--overwrite"]);
     sandbox.fails(&format!("{TRAIN} {resume} --rank 8"), 1, &["--rank was 16, and is now 8"]);
@@ -87,7 +103,8 @@ fn another_run_is_refused_by_name_and_other_means_are_not() {
     sandbox.fails(&format!("{TRAIN} --out notes --resume"), 1, &["not empty"]);
     assert!(sandbox.files("out") == before);
     let resumed = sandbox.json(&format!("{TRAIN} {resume} --micro-batch 1 --threads 3 --budget 90MB --streaming on"));
-    assert_eq!((&resumed["resumed_after_step"], resumed["losses"].as_array().unwrap().len()), (&json!(2), 4));
+    assert_eq!(resumed["resumed_after_step"], 2);
+    assert_eq!(array(&resumed["losses"]).len(), 4);
 
     let checkpoint = fs::File::options().write(true).open(sandbox.path("out/checkpoint.tightfit")).unwrap();
     checkpoint.set_len(checkpoint.metadata().unwrap().len() - 9).unwrap();
@@ -118,15 +135,17 @@ fn an_earlier_result_is_neither_lost_nor_mixed_with_a_new_one() {
 fn a_write_that_fails_or_a_run_that_diverges_leaves_the_checkpoint_whole() {
     let sandbox = Sandbox::new();
     sandbox.json(&format!("{TRAIN} --out out --steps 2"));
-    let checkpoint = || fs::read(sandbox.path("out/checkpoint.tightfit")).unwrap();
-    let (good, resume) = (checkpoint(), format!("{TRAIN} --out out --steps 9 --resume"));
+    let checkpoint = || sandbox.bytes("out/checkpoint.tightfit");
+    let good = checkpoint();
+    let resume = format!("{TRAIN} --out out --steps 9 --resume");
     // A limit on the size of files fails a write halfway, as a full disk does.
     let limited = format!("trap '' XFSZ; ulimit -f 64; exec '{}' {resume}", env!("CARGO_BIN_EXE_tightfit"));
-    let output =
-        std::process::Command::new("sh").args(["-c", &limited]).current_dir(sandbox.path("")).output().unwrap();
-    assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains("checkpoint.tightfit"));
+    let outcome = Outcome::of(Command::new("sh").args(["-c", &limited]).current_dir(sandbox.path("")));
+    assert_eq!(outcome.code, 1, "{}", outcome.stderr);
+    assert_contains(&outcome.stderr, "checkpoint.tightfit");
     sandbox.fails(&format!("{resume} --lr 1e9 --save-every 1"), 1, &["not finite", "from step 2"]);
-    assert!(checkpoint() == good && sandbox.files("out").keys().all(|name| !name.starts_with('.')));
+    assert!(checkpoint() == good);
+    assert!(sandbox.files("out").keys().all(|name| !name.starts_with('.')));
     assert_eq!(sandbox.json(&resume)["skipped_steps"], 0);
 }
 
@@ -134,45 +153,45 @@ fn a_write_that_fails_or_a_run_that_diverges_leaves_the_checkpoint_whole() {
 fn the_best_evaluation_is_kept_and_the_split_is_saved() {
     let sandbox = Sandbox::new();
     let rows: String = (0..20).map(|row| format!("{row},{}\n", ["odd", "even"][row * row % 7 % 2])).collect();
-    fs::write(sandbox.path("rows.csv"), format!("Number,Kind\n{rows}")).unwrap();
+    sandbox.write("rows.csv", format!("Number,Kind\n{rows}"));
     let fields = "--prompt-template Is_{number}? --response-field kind --system Guess.";
-    let run = sandbox.json(&format!("train model --data rows.csv {fields} --eval-split 0.25 --eval-every 5 --keep-best --steps 60 --lr 0.02 --out out"));
-    let metrics = fs::read_to_string(sandbox.path("out/metrics.jsonl")).unwrap();
-    let losses: Vec<f64> =
-        metrics.lines().filter_map(|line| serde_json::from_str::<Value>(line).unwrap()["eval_loss"].as_f64()).collect();
-    assert_eq!((losses.len(), number(&run["eval_loss_after"])), (13, losses.iter().copied().fold(f64::MAX, f64::min)));
+    let evaluation = "--eval-split 0.25 --eval-every 5 --keep-best";
+    let run =
+        sandbox.json(&format!("train model --data rows.csv {fields} {evaluation} --steps 60 --lr 0.02 --out out"));
+    let metrics = sandbox.json_lines("out/metrics.jsonl");
+    let losses: Vec<f64> = metrics.iter().filter_map(|line| line["eval_loss"].as_f64()).collect();
+    assert_eq!(losses.len(), 13);
+    assert_eq!(number(&run["eval_loss_after"]), losses.into_iter().fold(f64::MAX, f64::min));
     assert!(number(&run["best_step"]) < 60.0);
     // The fields and the system prompt come with the adapter.
     assert_eq!(sandbox.json("eval out")["loss"], run["eval_loss_after"]);
-    assert_eq!(read_json(sandbox.path("out/eval-split.json"))["rows"].as_array().unwrap().len(), 5);
+    assert_eq!(array(&read_json(sandbox.path("out/eval-split.json"))["rows"]).len(), 5);
     let shown = sandbox.run("data out --data rows.csv --rows 1").stdout;
-    assert!(
-        shown.contains("Guess.<|end|>\n<|start|>user\nIs_0?<|end|>\n<|start|>assistant\n⟦odd<|end|>\n⟧")
-            && shown.contains("--seq-len 64"),
-        "{shown}"
-    );
+    assert_contains(&shown, "Guess.<|end|>\n<|start|>user\nIs_0?<|end|>\n<|start|>assistant\n⟦odd<|end|>\n⟧");
+    assert_contains(&shown, "--seq-len 64");
 }
 
 #[test]
 fn a_runs_settings_repeat_it_and_the_command_line_comes_first() {
     let sandbox = Sandbox::new();
-    let mut command = sandbox
-        .command(&format!("{TRAIN} --out first --epochs 2 --targets q_proj,up_proj --rslora --quant int8 --system"));
-    assert!(command.arg("-1\"\"\"\nlr = 9\\").output().unwrap().status.success());
+    let job = format!("{TRAIN} --out first --epochs 2 --targets q_proj,up_proj --rslora --quant int8");
+    // This system prompt would break a TOML string that was not escaped.
+    let first = Outcome::of(sandbox.command(&job).args(["--system", "-1\"\"\"\nlr = 9\\"]));
+    assert_eq!(first.code, 0, "{}", first.stderr);
     sandbox.json("train --config first/train.toml --out second");
     assert_same_files(&sandbox, "first", "second");
 
-    fs::write(
-        sandbox.path("model/job.toml"),
+    sandbox.write(
+        "model/job.toml",
         "\u{FEFF}model = '.'\r\nData = '../chats.jsonl'\r\n[training]\r\nepochs = 9\r\nbatch_size = 1\r\nlr = 1e-4",
-    )
-    .unwrap();
-    let dry = sandbox.json("train --config model/job.toml --steps 5 --dry-run --out never");
-    assert_eq!(
-        (&dry["steps"], &dry["settings"]["learning_rate"], &dry["plan"]["job"]["batch_size"]),
-        (&json!(5), &json!(1e-4), &json!(1))
     );
-    assert!(number(&dry["estimated_seconds"]) > 0.0 && !sandbox.path("never").exists());
+    let dry = sandbox.json("train --config model/job.toml --steps 5 --dry-run --out never");
+    assert_eq!(dry["steps"], 5);
+    assert_eq!(dry["settings"]["learning_rate"], 1e-4);
+    assert_eq!(dry["plan"]["job"]["batch_size"], 1);
+    assert!(number(&dry["estimated_seconds"]) > 0.0);
+    assert!(!sandbox.path("never").exists());
+
     for (text, cause) in [
         ("rnak = 4", "`rnak`"),
         ("a = 1\nrank = ", "line 2"),
@@ -180,7 +199,7 @@ fn a_runs_settings_repeat_it_and_the_command_line_comes_first() {
         ("rank = 1.5", "`rank`: invalid value '1.5'"),
         ("dtype = 'f64'", "bf16"),
     ] {
-        fs::write(sandbox.path("bad.toml"), text).unwrap();
+        sandbox.write("bad.toml", text);
         sandbox.fails(&format!("{TRAIN} --out third --config bad.toml"), 2, &["bad.toml", cause]);
     }
 }
@@ -227,9 +246,13 @@ fn a_checkpoint_or_a_base_with_changed_bytes_does_not_resume() {
     let sandbox = Sandbox::new();
     sandbox.json(&format!("{TRAIN} --out out --steps 2"));
     let resume = format!("{TRAIN} --out out --steps 4 --resume");
-    let good = fs::read(sandbox.path("out/checkpoint.tightfit")).unwrap();
-    let version = good.windows(19).position(|text| text == br#"format_version":"2""#).unwrap() + 17;
-    for (place, byte) in [(20_000..52_000, 0), (good.len() - 40..good.len() - 39, 7), (version..version + 1, b'1')] {
+    let good = sandbox.bytes("out/checkpoint.tightfit");
+    let version_field = br#"format_version":"2"#;
+    let field_start = good.windows(version_field.len()).position(|text| text == version_field).unwrap();
+    let version = field_start + version_field.len() - 1;
+    let near_the_end = good.len() - 40;
+    let damages = [(20_000..52_000, 0), (near_the_end..near_the_end + 1, 7), (version..version + 1, b'1')];
+    for (place, byte) in damages {
         let mut damaged = good.clone();
         damaged[place].fill(byte);
         sandbox.write("out/checkpoint.tightfit", damaged);
@@ -243,13 +266,14 @@ fn a_checkpoint_or_a_base_with_changed_bytes_does_not_resume() {
 #[test]
 fn weights_that_are_copied_over_stop_a_streamed_run_and_its_work_is_kept() {
     let sandbox = Sandbox::new();
-    let original = fs::read(sandbox.path("model/model.safetensors")).unwrap();
+    let original = sandbox.bytes("model/model.safetensors");
     let job = format!("{TRAIN} --streaming on --schedule constant --warmup-steps 0 --resume");
-    let child = stepping(&sandbox, &format!("{job} --steps 1000000 --out broken"));
+    let child = start_run(&sandbox, &format!("{job} --steps 1000000 --out broken"));
     sandbox.edit_tensor("model", "model.layers.1.mlp.up_proj.weight", |bytes| bytes.fill(0));
     let ended = child.wait_with_output().unwrap();
-    let said = String::from_utf8_lossy(&ended.stderr);
-    assert!(ended.status.code() == Some(1) && said.contains("model.safetensors was changed"), "{said}");
+    let messages = String::from_utf8_lossy(&ended.stderr);
+    assert_eq!(ended.status.code(), Some(1), "{messages}");
+    assert_contains(&messages, "model.safetensors was changed");
 
     sandbox.write("model/model.safetensors", original);
     let steps = sandbox.text("broken/metrics.jsonl").lines().count() + 2;
@@ -266,17 +290,19 @@ fn a_flag_in_a_file_can_be_turned_off_and_lists_repeat_their_option() {
     sandbox.write("job.toml", "model = 'model'\ndata = ['chats.jsonl', 'more.csv']\nrslora = true\nbatch-size = 1");
     let dry = |flags| sandbox.json(&format!("train --config job.toml --dry-run {flags}"));
     let from_file = dry("");
-    assert_eq!((&from_file["plan"]["job"]["rslora"], &from_file["steps"]), (&json!(true), &json!(4)));
+    assert_eq!(from_file["plan"]["job"]["rslora"], true);
+    assert_eq!(from_file["steps"], 4);
     let overridden = dry("--rslora=false --no-shuffle=true --data more.csv");
     assert_eq!(overridden["plan"]["job"]["rslora"], false);
-    assert_eq!((&overridden["settings"]["shuffle"], &overridden["steps"]), (&json!(false), &json!(1)));
+    assert_eq!(overridden["settings"]["shuffle"], false);
+    assert_eq!(overridden["steps"], 1);
 }
 
 #[test]
 fn hard_rows_at_both_ends_are_no_divergence_of_a_resumed_run() {
     let sandbox = Sandbox::new();
     let row = |row: u64| match row {
-        0 | 59 => format!("{row},{:x}\n", tightfit_quant_core::Random::new(1).bits(row)),
+        0 | 59 => format!("{row},{:x}\n", Random::new(1).bits(row)),
         _ => "Sky?,Blue\n".into(),
     };
     sandbox.write("rows.csv", format!("prompt,completion\n{}", String::from_iter((0..60).map(row))));

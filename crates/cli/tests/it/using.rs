@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use tightfit_testkit::{Tensors, assert_close, copy_fixture, fixture, read_json};
 
-use crate::Sandbox;
+use crate::{Sandbox, array, assert_lacks};
 
 const LEARN: &str = "--steps 60 --lr 0.02 --schedule constant --optimizer adamw32";
 
 fn write_rows(sandbox: &Sandbox, name: &str, rows: impl IntoIterator<Item = Value>) {
-    std::fs::write(sandbox.path(name), rows.into_iter().map(|row| format!("{row}\n")).collect::<String>()).unwrap();
+    sandbox.write(name, rows.into_iter().map(|row| format!("{row}\n")).collect::<String>());
 }
 
 fn labelled(pairs: &[(&str, &str)]) -> Vec<Value> {
@@ -16,7 +16,7 @@ fn labelled(pairs: &[(&str, &str)]) -> Vec<Value> {
 }
 
 #[test]
-fn a_trained_model_answers_stops_and_is_marked() {
+fn a_trained_model_answers_stops_and_is_scored() {
     let sandbox = Sandbox::new();
     write_rows(&sandbox, "train.jsonl", labelled(&[("sky", "blue"), ("sea", "blue"), ("plum", "brûlée")]));
     write_rows(
@@ -26,19 +26,28 @@ fn a_trained_model_answers_stops_and_is_marked() {
     );
     let result = sandbox
         .json(&format!("train model --data train.jsonl --eval-data train.jsonl --out out {LEARN} --method qlora"));
-    let before = json!({"rows": 4, "exact_match": 0.0, "majority_baseline": 0.75, "recall": {"blue": 0.0, "brûlée": 0.0}, "invalid_answers": 4});
-    let after = json!({"rows": 4, "exact_match": 0.75, "majority_baseline": 0.75, "recall": {"blue": 2.0 / 3.0, "brûlée": 1.0}, "invalid_answers": 0});
+    let before = json!({
+        "rows": 4, "exact_match": 0.0, "majority_baseline": 0.75, "invalid_answers": 4,
+        "recall": {"blue": 0.0, "brûlée": 0.0},
+    });
+    let after = json!({
+        "rows": 4, "exact_match": 0.75, "majority_baseline": 0.75, "invalid_answers": 0,
+        "recall": {"blue": 2.0 / 3.0, "brûlée": 1.0},
+    });
     assert_eq!(sandbox.json("eval model --data test.jsonl")["accuracy"], before);
     assert_eq!(sandbox.json("eval out --data test.jsonl")["accuracy"], after);
     let evaluated = sandbox.json("eval out --data train.jsonl");
-    assert_eq!((&evaluated["accuracy"], &evaluated["loss"]), (&result["accuracy_after"], &result["eval_loss_after"]));
-    assert_eq!([&result["accuracy_before"]["exact_match"], &result["accuracy_after"]["exact_match"]], [0.0, 1.0]);
+    assert_eq!(evaluated["accuracy"], result["accuracy_after"]);
+    assert_eq!(evaluated["loss"], result["eval_loss_after"]);
+    assert_eq!(result["accuracy_before"]["exact_match"], 0.0);
+    assert_eq!(result["accuracy_after"]["exact_match"], 1.0);
     assert_eq!(sandbox.json("eval out --data test.jsonl --no-accuracy")["accuracy"], Value::Null);
 
-    // Its accented letters are two tokens each, and are shown only when whole.
+    // Each accented letter takes two tokens, and is printed only once both have been generated.
     assert_eq!(sandbox.run("generate out --prompt plum").stdout, "brûlée\n");
     let streamed = sandbox.json("generate model --adapter out --prompt plum --streaming on");
-    assert_eq!((&streamed["text"], &streamed["finish_reason"]), (&json!("brûlée"), &json!("stop")));
+    assert_eq!(streamed["text"], "brûlée");
+    assert_eq!(streamed["finish_reason"], "stop");
     assert_eq!(sandbox.json("generate out --prompt plum --max-tokens 1")["finish_reason"], "length");
 
     let chat = json!({"messages": [{"role": "user", "content": "plum"}, {"role": "assistant", "content": "?"}]});
@@ -48,10 +57,10 @@ fn a_trained_model_answers_stops_and_is_marked() {
         [json!({"id": 7, "text": "sea"}), json!({"question": "plum", "answer": "x"}), chat],
     );
     sandbox.json("generate out --data rows.jsonl --out answers.jsonl");
-    let answers = std::fs::read_to_string(sandbox.path("answers.jsonl")).unwrap();
-    let answers: Vec<Value> = answers.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let answers = sandbox.json_lines("answers.jsonl");
+    assert_eq!(answers.len(), 3);
     assert_eq!(answers[0], json!({"id": 7, "text": "sea", "prediction": "blue", "finish_reason": "stop"}));
-    assert!(answers.len() == 3 && answers[1..].iter().all(|row| row["prediction"] == "brûlée"));
+    assert!(answers[1..].iter().all(|row| row["prediction"] == "brûlée"));
     sandbox.fails("generate out --data rows.jsonl --out answers.jsonl", 1, &["answers.jsonl", "--overwrite"]);
     sandbox.fails("generate out --data rows.jsonl --out rows.jsonl --overwrite", 1, &["is an input"]);
 }
@@ -71,26 +80,26 @@ fn sampling_repeats_with_its_seed_and_bad_settings_are_refused() {
 fn learned_positions_limit_rows_and_answers() {
     let sandbox = Sandbox::new();
     copy_fixture("gpt2", &sandbox.path("gpt2"));
-    std::fs::write(sandbox.path("text.txt"), "xy".repeat(125)).unwrap();
+    sandbox.write("text.txt", "xy".repeat(125));
     assert_eq!(sandbox.json("eval gpt2 --data text.txt")["rows"], 3);
     let answer = sandbox.json(&format!("generate gpt2 --raw --prompt {}", "xy".repeat(49)));
-    assert_eq!((answer["token_ids"].as_array().unwrap().len(), &answer["finish_reason"]), (3, &json!("length")));
+    assert_eq!(array(&answer["token_ids"]).len(), 3);
+    assert_eq!(answer["finish_reason"], "length");
     sandbox.fails(&format!("generate gpt2 --raw --prompt {}", "xy".repeat(60)), 1, &["120 tokens", "at most 100"]);
 }
 
 #[test]
 fn an_output_names_its_base_and_can_be_trained_further() {
     let sandbox = Sandbox::new();
-    let shape = "--method qlora --targets mlp.*,layers.1.self_attn.q_proj --rank 4 --rank-pattern up_proj=2 --alpha-pattern down_proj=3 --rslora";
+    let shape = "--method qlora --targets mlp.*,layers.1.self_attn.q_proj --rank 4 \
+        --rank-pattern up_proj=2 --alpha-pattern down_proj=3 --rslora";
     let first = sandbox.json(&format!(
         "train model --data chats.jsonl --eval-data chats.jsonl --steps 2 --out first --dropout 0.1 {shape}"
     ));
     assert_eq!(first["trainable_params"], 2 * (4 + 2 + 4) * 192 + 4 * 128);
     let second = sandbox.json("train first --data chats.jsonl --eval-data chats.jsonl --steps 2 --out second");
-    assert_eq!(
-        (&second["eval_loss_before"], &second["trainable_params"]),
-        (&first["eval_loss_after"], &first["trainable_params"])
-    );
+    assert_eq!(second["eval_loss_before"], first["eval_loss_after"]);
+    assert_eq!(second["trainable_params"], first["trainable_params"]);
     assert_eq!(
         read_json(sandbox.path("second/adapter_config.json")),
         read_json(sandbox.path("first/adapter_config.json"))
@@ -100,7 +109,7 @@ fn an_output_names_its_base_and_can_be_trained_further() {
     sandbox.fails("train model --data chats.jsonl --out third --targets (", 2, &["regular expression"]);
     sandbox.fails("train model --data chats.jsonl --out third --loftq --method lora", 2, &["quantized base"]);
 
-    assert!(!sandbox.run("generate ./model --adapter first --prompt a --max-tokens 1").stderr.contains("warning"));
+    assert_lacks(&sandbox.run("generate ./model --adapter first --prompt a --max-tokens 1").stderr, "warning");
     std::fs::rename(sandbox.path("model"), sandbox.path("moved")).unwrap();
     sandbox.fails("generate first --prompt a", 1, &["was trained on", "--adapter first"]);
 }
@@ -108,21 +117,18 @@ fn an_output_names_its_base_and_can_be_trained_further() {
 #[test]
 fn lora_plus_multiplies_the_step_of_b_alone() {
     let sandbox = Sandbox::new();
-    let step = |ratio: usize| {
-        let start = fixture("llama-adapter");
-        sandbox.json(&format!(
-            "train model --adapter {} --data chats.jsonl --steps 1 --lr 0.001 --lora-plus {ratio} --out {ratio}",
-            start.display()
-        ));
-        let [before, after] = [start, sandbox.path(ratio.to_string())]
-            .map(|folder| Tensors::open(folder.join("adapter_model.safetensors")));
-        ["A", "B"].map(|matrix| {
-            let name = format!("base_model.model.model.layers.0.mlp.up_proj.lora_{matrix}.weight");
-            after.floats(&name) - before.floats(&name)
-        })
+    let start = fixture("llama-adapter");
+    let job = format!("train model --adapter {} --data chats.jsonl --steps 1 --lr 0.001", start.display());
+    sandbox.json(&format!("{job} --lora-plus 1 --out plain"));
+    sandbox.json(&format!("{job} --lora-plus 16 --out plus"));
+    // How far the step in the folder `out` moved the matrix "A" or "B" of one adapter.
+    let change = |out: &str, matrix: &str| {
+        let name = format!("base_model.model.model.layers.0.mlp.up_proj.lora_{matrix}.weight");
+        let before = Tensors::open(start.join("adapter_model.safetensors"));
+        let after = Tensors::open(sandbox.path(out).join("adapter_model.safetensors"));
+        after.floats(&name) - before.floats(&name)
     };
-    let ([a, b], [same_a, larger_b]) = (step(1), step(16));
-    assert_close("A", &same_a, &a, 0.0);
-    assert_close("B", &larger_b, &(&b * 16.0), 1e-6);
-    assert!(b.iter().any(|&change| change > 5e-4));
+    assert_close("A", &change("plus", "A"), &change("plain", "A"), 0.0);
+    assert_close("B", &change("plus", "B"), &(change("plain", "B") * 16.0), 1e-6);
+    assert!(change("plain", "B").iter().any(|&value| value > 5e-4));
 }

@@ -21,10 +21,17 @@ pub struct Request {
 impl Request {
     fn read(stream: &TcpStream) -> Option<Self> {
         let mut lines = BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-        let first = lines.next()?;
-        let mut words = first.split(' ').map(String::from);
-        let header = |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()));
-        Some(Self { method: words.next()?, path: words.next()?, headers: lines.filter_map(header).collect() })
+        let request_line = lines.next()?;
+        let mut words = request_line.split(' ');
+        let method = words.next()?.to_owned();
+        let path = words.next()?.to_owned();
+        let mut headers = Vec::new();
+        for line in lines {
+            if let Some((name, value)) = line.split_once(": ") {
+                headers.push((name.to_lowercase(), value.to_owned()));
+            }
+        }
+        Some(Self { method, path, headers })
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
@@ -47,12 +54,31 @@ impl Response {
         Self { status, headers: String::new(), body: Vec::new() }
     }
 
+    /// Adds a header.
     pub fn with(mut self, name: &str, value: impl std::fmt::Display) -> Self {
         self.headers += &format!("{name}: {value}\r\n");
         self
     }
+
+    fn with_body(mut self, body: &[u8]) -> Self {
+        self.body = body.into();
+        self
+    }
+
+    /// The bytes to send in answer to a request with this method.
+    fn to_bytes(&self, method: &str) -> Vec<u8> {
+        let Self { status, headers, body } = self;
+        let length = body.len();
+        let head = format!("HTTP/1.1 {status} \r\n{headers}Content-Length: {length}\r\nConnection: close\r\n\r\n");
+        let mut bytes = head.into_bytes();
+        if method == "GET" {
+            bytes.extend(body);
+        }
+        bytes
+    }
 }
 
+/// An HTTP server on a free port, which keeps a log of its requests.
 pub struct Server {
     pub port: u16,
     log: Arc<Mutex<Vec<Request>>>,
@@ -86,13 +112,9 @@ impl Server {
                 handshake(&stream);
                 let Some(request) = Request::read(&stream) else { continue };
                 log.lock().unwrap().push(request.clone());
-                let Response { status, headers, body } = answer(&request);
-                let length = body.len();
-                let head =
-                    format!("HTTP/1.1 {status} \r\n{headers}Content-Length: {length}\r\nConnection: close\r\n\r\n");
+                let response = answer(&request);
                 // The client may hang up as soon as it has read the headers.
-                let _ =
-                    stream.write_all(&[head.as_bytes(), if request.method == "GET" { &body } else { &[] }].concat());
+                let _ = stream.write_all(&response.to_bytes(&request.method));
             }
         });
         server
@@ -108,21 +130,25 @@ impl Server {
     }
 }
 
-/// As on the hub, that of weights is their SHA-256, and that of another file is shorter.
+/// A file's ETag. As on the hub, it is the SHA-256 for weights, and a shorter hash for any other file.
 pub fn etag(file: &str, content: &[u8]) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, content);
     let bytes = if file.ends_with(".safetensors") { 32 } else { 20 };
     digest.as_ref()[..bytes].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Serves the sharded fixture under any name but `org/absent`. As on the real hub, weights are redirected to storage
-/// with their details, and other files within the hub.
+/// Answers as the hub does, and serves the sharded fixture under any name except `org/absent`.
+///
+/// Every file is first redirected to a path under `/moved`. As on the real hub, only the redirect for weights gives
+/// the file's size.
 pub fn hub(request: &Request) -> Response {
     let path = &request.path;
     let (id, rest) = path.split_once("/resolve/").unwrap();
     let (revision, file) = rest.split_once('/').unwrap();
+    if id.ends_with("/org/absent") {
+        return Response::new(404).with("X-Error-Code", "RepoNotFound");
+    }
     let (commit, model) = match revision {
-        _ if id.ends_with("/org/absent") => return Response::new(404).with("X-Error-Code", "RepoNotFound"),
         "main" | MAIN => (MAIN, "llama-biased"),
         "v1.0" | "refs%2Fpr%2F1" | "2222222" | OTHER => (OTHER, "qwen2"),
         _ => return Response::new(404).with("X-Error-Code", "RevisionNotFound"),
@@ -137,12 +163,9 @@ pub fn hub(request: &Request) -> Response {
         return if request.is_for_weights() { redirect.with("X-Linked-Size", content.len()) } else { redirect };
     }
     let Some(range) = request.header("range") else {
-        return Response {
-            body: content,
-            ..Response::new(200).with("X-Repo-Commit", commit).with("ETag", quoted_etag)
-        };
+        return Response::new(200).with("X-Repo-Commit", commit).with("ETag", quoted_etag).with_body(&content);
     };
     let start: usize = range.trim_start_matches("bytes=").trim_end_matches('-').parse().unwrap();
-    let part = Response::new(206).with("Content-Range", format!("bytes {start}-{}/*", content.len() - 1));
-    Response { body: content[start..].into(), ..part }
+    let content_range = format!("bytes {start}-{}/*", content.len() - 1);
+    Response::new(206).with("Content-Range", content_range).with_body(&content[start..])
 }
