@@ -1,6 +1,7 @@
-"""Chat templates written for the tests, each with the habits of one family's, and conversations to try them on.
+"""Chat templates that imitate those of several model families, and conversations to try them on.
 
-They have generation tags, from which transformers gives the targets. `stock` takes those out, as templates come.
+The templates mark each answer with generation tags, from which transformers works out the trained tokens. Published
+templates have no such tags, so `Style.stock` gives a template without them.
 """
 
 import re
@@ -103,22 +104,28 @@ DEEPSEEK = """
 
 
 def chatml(tools: str = "", answer: str = "{{- m.content -}}", prompt: str = "") -> str:
+    """The ChatML template, with these fragments for its tools, its answers and the end of its prompt."""
     return CHATML.replace("TOOLS", tools).replace("ANSWER", answer).replace("PROMPT", prompt)
 
 
 @dataclass
 class Style:
+    """A template that has the habits of one family's."""
+
     template: str
     takes_tools: bool = False
-    # What the model should write for an answer, where the template's own rendering does not start with its prompt.
+    # Gives the text that the model should write for an answer. Only a template whose rendering of a whole
+    # conversation does not start with its rendering of the prompt needs this.
     answer: Callable[[str], str] | None = None
 
     @property
     def stock(self) -> str:
+        """The template as a model would publish it, without generation tags."""
         return re.sub(r"\{%- (end)?generation -%\}", "", self.template)
 
     @property
     def rows(self) -> list[Row]:
+        """The conversations that this template can write."""
         return [row for row in ROWS if self.takes_tools or "tools" not in row]
 
 
@@ -135,10 +142,13 @@ STYLES = {
 
 
 def turns(*texts: str) -> list[Row]:
-    return [{"role": ["user", "assistant"][at % 2], "content": text} for at, text in enumerate(texts)]
+    """Messages that alternate between the user and the assistant, starting with the user."""
+    roles = ["user", "assistant"]
+    return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
 def with_call(arguments: Row) -> list[Row]:
+    """A conversation in which the assistant calls a tool with these arguments, and then answers."""
     call = {"id": "abc123xyz", "type": "function", "function": {"name": "weather", "arguments": arguments}}
     return [
         *turns("Rain?"),

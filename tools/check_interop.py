@@ -20,14 +20,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for program in ("--xtask", "--llama-cpp", "--ollama"):
         parser.add_argument(program, type=Path, required=True)
-    parser.add_argument("filter", nargs="?", default="")
+    parser.add_argument("filter", nargs="?", default="", help="run only the checks whose names contain this")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    every = (*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_prompts.CHECKS)
-    checks = [check for check in every if args.filter in check.__name__]
+    all_checks = (*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_prompts.CHECKS)
+    checks = [check for check in all_checks if args.filter in check.__name__]
+    # A filter that matches nothing counts as a failure.
     failures = 0 if checks else 1
     for check in checks:
         print(f"== {check.__name__}", flush=True)
@@ -40,7 +41,7 @@ def main() -> int:
                 failures += 1
         print(f"   {time.perf_counter() - started:.0f} s", flush=True)
     print(f"{len(checks)} checks, {failures} failed")
-    return min(failures, 1)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Passes quantized checkpoints of a real model both ways between tightfit and transformers. Fails on a difference."""
+"""Checks that tightfit and transformers read each other's quantized checkpoints of a real model.
+
+Each checkpoint is evaluated in both programs, and the script fails if their losses differ.
+"""
 
 import argparse
 import json
@@ -14,10 +17,13 @@ from bitsandbytes.functional import int8_vectorwise_dequant
 from finetune import keep_training_layout
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-WINDOW, WINDOWS, TOLERANCE = 512, 8, 0.003
+WINDOW_TOKENS = 512
+WINDOW_COUNT = 8
+TOLERANCE = 0.003
 
 
 def load(name: str, **options: Any) -> Any:
+    """Loads a model in transformers, with all its floats in f32."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="cpu", **options)
     # In a quantized checkpoint, transformers leaves the floats as they are stored, whatever `dtype` says.
     for parameter in model.parameters():
@@ -28,12 +34,22 @@ def load(name: str, **options: Any) -> Any:
 
 
 def decoded(model: Any, name: str) -> Any:
-    """The float model with an LLM.int8 model's weights, since that one also quantizes its activations."""
+    """The float model `name`, with the decoded weights of the LLM.int8 `model`.
+
+    An LLM.int8 model also quantizes its activations, so its own loss is not comparable with tightfit's.
+    """
     floats = load(name)
     for path, module in model.named_modules():
         if getattr(getattr(module, "weight", None), "SCB", None) is not None:
             floats.get_submodule(path).weight.data = int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
     return floats
+
+
+def bitsandbytes_config(code: str) -> BitsAndBytesConfig:
+    """The settings that correspond to tightfit's `--quant CODE`."""
+    if code == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=code, bnb_4bit_use_double_quant=True)
 
 
 def main() -> None:
@@ -46,27 +62,28 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(Path(args.text).read_text(encoding="utf-8"), add_special_tokens=False).input_ids
-    windows = torch.tensor(ids[: WINDOW * WINDOWS]).view(WINDOWS, 1, WINDOW)
+    windows = torch.tensor(ids[: WINDOW_TOKENS * WINDOW_COUNT]).view(WINDOW_COUNT, 1, WINDOW_TOKENS)
 
     def tightfit(*arguments: str) -> Any:
         return json.loads(subprocess.run([args.tightfit, *arguments, "--json"], check=True, capture_output=True).stdout)
 
     def compare(case: str, folder: str, model: Any) -> bool:
-        model = decoded(model, args.model) if "int8" in case else model
+        if "int8" in case:
+            model = decoded(model, args.model)
         with torch.no_grad():
-            theirs = sum(model(window, labels=window).loss.item() for window in windows) / WINDOWS
-        ours = tightfit("eval", folder, "--data", args.text, "--eval-rows", str(WINDOWS))["loss"]
+            theirs = sum(model(window, labels=window).loss.item() for window in windows) / WINDOW_COUNT
+        ours = tightfit("eval", folder, "--data", args.text, "--eval-rows", str(WINDOW_COUNT))["loss"]
         print(f"{case}: loss {ours:.5f} in tightfit, {theirs:.5f} in transformers")
         return abs(ours - theirs) <= TOLERANCE
 
-    agreed = [compare("calibrated", args.calibrated, load(args.calibrated))] if args.calibrated else []
+    agreed = []
+    if args.calibrated:
+        agreed.append(compare("calibrated", args.calibrated, load(args.calibrated)))
     for code in ("nf4", "fp4", "int8"):
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
             tightfit("quantize", args.model, "--quant", code, "--out", ours)
             agreed.append(compare(f"{code}, written by tightfit", ours, load(ours)))
-            four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": code, "bnb_4bit_use_double_quant": True}
-            config = BitsAndBytesConfig(load_in_8bit=True) if code == "int8" else BitsAndBytesConfig(**four_bit)
-            model = load(args.model, quantization_config=config)
+            model = load(args.model, quantization_config=bitsandbytes_config(code))
             model.save_pretrained(theirs)
             tokenizer.save_pretrained(theirs)
             agreed.append(compare(f"{code}, written by transformers", theirs, model))

@@ -20,6 +20,7 @@ LAYERS = 12
 
 
 def count_alive(sharded: bool, reentrant: bool) -> tuple[int, int]:
+    """Runs one step, and returns the number of live inputs and the number of live gradients."""
     config = LlamaConfig(
         vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=LAYERS, num_attention_heads=2
     )
@@ -30,20 +31,19 @@ def count_alive(sharded: bool, reentrant: bool) -> tuple[int, int]:
     if sharded:
         policy = fsdp_auto_wrap_policy(network)
         network = FullyShardedDataParallel(network, auto_wrap_policy=policy, device_id=torch.device("cpu"))
-    # As transformers 4.48 does, which ran the published benchmarks.
-    for layer, wrapper in zip(layers, base.model.layers, strict=True):
-        if sharded:
+        # This is what transformers 4.48 does, and the published benchmarks ran on that version.
+        for layer, wrapper in zip(layers, base.model.layers, strict=True):
             checkpoint_from_outside(layer, wrapper)
 
     inputs: dict[int, StorageWeakRef] = {}
     gradients: dict[int, StorageWeakRef] = {}
-    counts = []
+    counts: list[tuple[int, int]] = []
 
     def watch(index: int, stream: torch.Tensor) -> None:
         def on_gradient(gradient: torch.Tensor) -> None:
             gradients[index] = StorageWeakRef(gradient.untyped_storage())
             if index == 0:
-                counts.append([sum(not one.expired() for one in kind.values()) for kind in (inputs, gradients)])
+                counts.append((count_live(inputs), count_live(gradients)))
 
         inputs[index] = StorageWeakRef(stream.untyped_storage())
         if torch.is_grad_enabled():
@@ -53,11 +53,17 @@ def count_alive(sharded: bool, reentrant: bool) -> tuple[int, int]:
         layer.input_layernorm.register_forward_pre_hook(lambda _, args, index=index: watch(index, args[0]))
     ids = torch.zeros(1, 16, dtype=torch.long)
     network(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    return counts[0][0], counts[0][1]
+    return counts[0]
+
+
+def count_live(storages: dict[int, StorageWeakRef]) -> int:
+    return sum(not storage.expired() for storage in storages.values())
 
 
 def checkpoint_from_outside(layer: Any, wrapper: Any) -> None:
-    checkpoint, forward = layer._gradient_checkpointing_func, wrapper.forward
+    """Moves a layer's checkpointing to the outside of its FSDP wrapper."""
+    checkpoint = layer._gradient_checkpointing_func
+    forward = wrapper.forward
     layer.gradient_checkpointing = False
     wrapper.forward = lambda stream, **kwargs: checkpoint(lambda stream: forward(stream, **kwargs), stream)
 

@@ -16,16 +16,20 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def built_in_configs() -> dict[str, Any]:
-    lines = (ROOT / "crates/model/src/outline/catalog.txt").read_text().splitlines()
-    return {model: json.loads(config) for model, config in (line.split(" ", 1) for line in lines)}
+    """The config of each built-in model. A line of the catalog is a model's name and then its config."""
+    configs = {}
+    for line in (ROOT / "crates/model/src/outline/catalog.txt").read_text().splitlines():
+        model, config = line.split(" ", 1)
+        configs[model] = json.loads(config)
+    return configs
 
 
 def count(fields: dict[str, Any]) -> dict[str, int | None]:
+    """Counts a model's parameters, and those of rank-16 adapters on all its linear layers."""
     fields = {key: value for key, value in fields.items() if key != "quantization_config"}
+    model_class = AutoModel if fields["model_type"] == "bert" else AutoModelForCausalLM
     with torch.device("meta"):
-        network = (AutoModel if fields["model_type"] == "bert" else AutoModelForCausalLM).from_config(
-            AutoConfig.for_model(**fields)
-        )
+        network = model_class.from_config(AutoConfig.for_model(**fields))
         params = sum(parameter.numel() for parameter in network.parameters())
         if fields["model_type"] == "nemotron_h":
             # PEFT refuses all-linear for Mamba layers.

@@ -1,4 +1,4 @@
-"""GGUF exports in llama.cpp and Ollama."""
+"""Checks that GGUF exports give the same tokens and answers in llama.cpp and Ollama as in tightfit."""
 
 import json
 from typing import Any
@@ -10,12 +10,13 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from transformers import PreTrainedTokenizerFast
 
 VOCAB = 700
+# The pattern with which Llama 3 and Qwen split text into words. They differ only in the part for DIGITS.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 TEXT = "It's 12345 km,  isn't it?\n\n  Déjà vu: 你好 🙂 the Licensor's work\t(2004)."
 TICKETS = REPOSITORY / "examples/tickets-test.jsonl"
-# The fixtures' settings, but for those that llama.cpp has no place for. Its Mistral and Qwen ignore windows.
+# These replace the fixtures' settings that llama.cpp does not support. It ignores the windows of Mistral and Qwen.
 CHANGES: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 256},
     "qwen2": {"use_sliding_window": False},
@@ -23,35 +24,63 @@ CHANGES: dict[str, dict[str, Any]] = {
 }
 
 
-def make_tokenizer(name: str) -> Any:
-    """A small tokenizer of the kind that the family has."""
-    corpus = [(REPOSITORY / "LICENSE-APACHE").read_text(), TEXT[:30]]
-    options = {"special_tokens": ["<s>", "</s>", "<unk>"], "show_progress": False}
-    if name in ("mistral", "gemma3"):
-        core = Tokenizer(models.BPE())
-        core.pre_tokenizer = pre_tokenizers.Metaspace()
-        core.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=VOCAB - 260, **options))
-        trained = json.loads(core.to_str())["model"]
-        tokens = [*trained["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
-        vocabulary, merges = {token: at for at, token in enumerate(tokens)}, [tuple(pair) for pair in trained["merges"]]
-        core = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-        start = [normalizers.Prepend("▁")] if name == "mistral" else []
-        core.normalizer = normalizers.Sequence([*start, normalizers.Replace(" ", "▁")])
-        core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+def training_texts() -> list[str]:
+    return [(REPOSITORY / "LICENSE-APACHE").read_text(), TEXT[:30]]
+
+
+def bpe_trainer(**options: Any) -> Any:
+    return trainers.BpeTrainer(special_tokens=["<s>", "</s>", "<unk>"], show_progress=False, **options)
+
+
+def train_sentencepiece(starts_with_space: bool) -> Tokenizer:
+    """A tokenizer that writes a space as "▁", and falls back to bytes for an unknown character."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    learner.train_from_iterator(training_texts(), bpe_trainer(vocab_size=VOCAB - 260))
+    trained = json.loads(learner.to_str())["model"]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
+    vocabulary = {token: index for index, token in enumerate([*trained["vocab"], *byte_tokens])}
+    merges = [tuple(pair) for pair in trained["merges"]]
+
+    core = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    start = [normalizers.Prepend("▁")] if starts_with_space else []
+    core.normalizer = normalizers.Sequence([*start, normalizers.Replace(" ", "▁")])
+    core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return core
+
+
+def train_byte_level(name: str) -> Tokenizer:
+    """A tokenizer over bytes that splits text into words as the family `name` does."""
+    if name == "gpt2":
+        # GPT-2's pattern is built into the byte-level step.
+        steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=True)]
     else:
         digits = r"\p{N}" if name.startswith("qwen") else r"\p{N}{1,3}"
-        words = [] if name == "gpt2" else [pre_tokenizers.Split(Regex(WORDS.replace("DIGITS", digits)), "isolated")]
-        core, letters = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not words)
-        core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence([*words, letters]), decoders.ByteLevel()
-        trainer = trainers.BpeTrainer(vocab_size=VOCAB - 4, initial_alphabet=letters.alphabet(), **options)
-        core.train_from_iterator(corpus, trainer)
+        words = pre_tokenizers.Split(Regex(WORDS.replace("DIGITS", digits)), "isolated")
+        steps = [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    core.decoder = decoders.ByteLevel()
+    trainer = bpe_trainer(vocab_size=VOCAB - 4, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    core.train_from_iterator(training_texts(), trainer)
+    return core
+
+
+def make_tokenizer(name: str) -> Any:
+    """A small tokenizer of the kind that the family `name` has."""
+    if name in ("mistral", "gemma3"):
+        core = train_sentencepiece(starts_with_space=name == "mistral")
+    else:
+        core = train_byte_level(name)
     if name not in ("qwen2", "qwen3", "gpt2"):
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
 
 
 def compare_log_probabilities(what: str, server: Server, tokens: list[int], logits: torch.Tensor) -> None:
-    ours, theirs = [], []
+    """Compares the server's 100 likeliest next tokens with our `logits`, at four places in `tokens`."""
+    ours = []
+    theirs = []
     for end in (1, 2, len(tokens) // 2, len(tokens)):
         # The grammar keeps the one token from being half a character. The probabilities are from before it applies.
         request = {"prompt": tokens[:end], "n_predict": 1, "n_probs": 100, "grammar": 'root ::= "a"'}
@@ -76,9 +105,8 @@ def every_family_runs_in_llama_cpp(tools: Tools) -> None:
         ids = tools.tightfit(f"generate {name} --raw --max-tokens 1 --prompt", TEXT)["prompt_token_ids"]
         logits = tools.logits(name, f"{name}-adapter", ids)
         with tools.llama_server("--model", f"{name}.gguf") as server:
-            require_equal(
-                f"{name}, tokens", ids, server.ask("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
-            )
+            their_ids = server.ask("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
+            require_equal(f"{name}, tokens", ids, their_ids)
             compare_log_probabilities(f"{name}, merged", server, ids, logits)
             ours = tools.tightfit(f"generate {name}-adapter --max-tokens 1 --prompt", "the work")["prompt_token_ids"]
             require_equal(f"{name}, chat", ours, chat_tokens(server, [{"role": "user", "content": "the work"}]))
@@ -87,11 +115,13 @@ def every_family_runs_in_llama_cpp(tools: Tools) -> None:
 
 
 def chat_tokens(server: Server, messages: list[dict[str, str]]) -> Any:
+    """The token ids of the prompt that llama.cpp makes from `messages`."""
     prompt = server.ask("/apply-template", {"messages": messages})["prompt"]
     return server.ask("/tokenize", {"content": prompt, "add_special": True})["tokens"]
 
 
 def llama_answer(server: Server, text: str) -> tuple[str, str]:
+    """llama.cpp's greedy answer to `text`, and the reason why it ended."""
     request = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 48}
     choice = server.ask("/v1/chat/completions", request)["choices"][0]
     return choice["message"]["content"], choice["finish_reason"]
@@ -100,7 +130,8 @@ def llama_answer(server: Server, text: str) -> tuple[str, str]:
 def the_example_answers_in_llama_cpp_and_ollama(tools: Tools) -> None:
     train = REPOSITORY / "examples/tickets-train.jsonl"
     result = tools.tightfit(f"train {SMOL} --out tickets --data", train, "--eval-data", TICKETS)
-    before, after = (result[f"accuracy_{when}"]["exact_match"] for when in ("before", "after"))
+    before = result["accuracy_before"]["exact_match"]
+    after = result["accuracy_after"]["exact_match"]
     print(f"   exact match: {before:.3f} before, {after:.3f} after")
     require_equal("at least 75% right", after >= 0.75, True)
     files = {
@@ -111,13 +142,11 @@ def the_example_answers_in_llama_cpp_and_ollama(tools: Tools) -> None:
 
     texts = [json.loads(line)["text"] for line in TICKETS.read_text().splitlines()[:8]]
     ours = [tools.tightfit("generate tickets --max-tokens 48 --prompt", text) for text in texts]
-    awkward = tools.tightfit("generate tickets --max-tokens 1 --system", "Be brief.", "--prompt", TEXT)[
-        "prompt_token_ids"
-    ]
+    awkward = tools.tightfit("generate tickets --max-tokens 1 --system", "Be brief.", "--prompt", TEXT)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]
     for arguments in (["f16.gguf"], ["bf16.gguf"], ["q8_0.gguf"], ["base.gguf", "--lora", "lora.gguf"]):
         with tools.llama_server("--model", *arguments) as server:
-            require_equal("tokens", awkward, chat_tokens(server, messages))
+            require_equal("tokens", awkward["prompt_token_ids"], chat_tokens(server, messages))
             for text, answer in zip(texts, ours, strict=True):
                 require_equal(f"{arguments}, {text}", (answer["text"], "stop"), llama_answer(server, text))
         print(f"   {' '.join(arguments)}: the same tokens, and {len(texts)} equal answers")

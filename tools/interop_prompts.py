@@ -1,4 +1,4 @@
-"""The trained prompt against those that transformers, llama.cpp and Ollama give from our outputs alone."""
+"""Checks that transformers, llama.cpp and Ollama build the trained prompt from nothing but tightfit's output."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from interop_tools import REPOSITORY, Tools, require_equal
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
 
-# With what a Modelfile's parser, a Jinja string or a shell could lose.
+# This system prompt has characters that a Modelfile's parser, a Jinja string or a shell could lose.
 AWKWARD_SYSTEM = 'Be\u00a0brief:\t"""{{ a }}{% b %}""" \\n it\'s 🙂\nNow.'
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 OLD_DATE = "2025-03-05T10:00:00"
@@ -25,20 +25,24 @@ def write_rows(path: Path, rows: list[Row]) -> Path:
 
 
 def train(tools: Tools, base: str, style: Style, *options: str) -> None:
-    """Trains `out` for a step on the style's template."""
+    """Gives `base` the style's template, and trains it for one step into the folder `out`."""
     (tools.folder / base / "chat_template.jinja").write_text(style.stock)
     data = write_rows(tools.folder / "one.jsonl", [{"messages": turns("the work", "the License")}])
     tools.tightfit(f"train {base} --out out --overwrite --steps 1 --threads 1 --data", data, *options)
 
 
+def update_json(path: Path, changes: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def copy_tiny_model(tools: Tools) -> None:
+    """Copies the tiny Llama fixture to the folder `base`, and gives it a start token."""
     shutil.copytree(REPOSITORY / "fixtures/llama", tools.folder / "base")
-    settings = tools.folder / "base/tokenizer_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"bos_token": "<|start|>"}))
+    update_json(tools.folder / "base/tokenizer_config.json", {"bos_token": "<|start|>"})
 
 
 def trained_prompts(tools: Tools, rows: list[Row]) -> list[str]:
-    """All that comes before each row's last answer, as `out` would be trained on it."""
+    """The text before each row's last answer, as the model in `out` would see it in training."""
     data = write_rows(tools.folder / "rows.jsonl", rows)
     shown = tools.tightfit(f"data out --seq-len 2048 --rows {len(rows)} --data", data)["samples"]
     return ["".join(span["text"] for span in spans[:-1]) for spans in shown]
@@ -67,7 +71,7 @@ def transformers_prompts_as_in_training(tools: Tools) -> None:
 
 
 def peft_answers_and_stops_from_the_adapters_folder(tools: Tools) -> None:
-    """The base's own stop token is not the one that its template ends an answer with."""
+    """Here the template ends an answer with a token that the base does not list as a stop token."""
     copy_tiny_model(tools)
     (tools.folder / "base/tokenizer_config.json").write_text(json.dumps({"eos_token": "<|start|>"}))
     data = write_rows(tools.folder / "rows.jsonl", [{"messages": turns("the sky", "blue")}])
@@ -77,7 +81,8 @@ def peft_answers_and_stops_from_the_adapters_folder(tools: Tools) -> None:
 
     with tools.inside():
         model = AutoPeftModelForCausalLM.from_pretrained("out", dtype=torch.float32)
-        tokenizer, settings = AutoTokenizer.from_pretrained("out"), GenerationConfig.from_pretrained("out")
+        tokenizer = AutoTokenizer.from_pretrained("out")
+        settings = GenerationConfig.from_pretrained("out")
     prompt = tokenizer.apply_chat_template(turns("the sky"), add_generation_prompt=True, return_tensors="pt")
     expected = ours["prompt_token_ids"] + ours["token_ids"] + [tokenizer.eos_token_id]
     for stopping in ({"generation_config": settings}, {"eos_token_id": tokenizer.eos_token_id}):
@@ -85,6 +90,7 @@ def peft_answers_and_stops_from_the_adapters_folder(tools: Tools) -> None:
 
 
 def make_base(tools: Tools, name: str, tokenizer: Any) -> None:
+    """Writes a tiny random Llama with this tokenizer to the folder `name`."""
     model_type, settings = MODELS["llama"]
     tokens = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     make(model_type, settings | tokens).save_pretrained(tools.folder / name)
@@ -93,7 +99,7 @@ def make_base(tools: Tools, name: str, tokenizer: Any) -> None:
 
 
 def backdate(tools: Tools) -> None:
-    """Makes `out` a run of another day, whose template still asks for the date."""
+    """Makes `out` look like a run from an earlier day, with a template that still asks for the date."""
     record = json.loads((tools.folder / "out/tightfit.json").read_text())
     record["prompting"]["date"] = OLD_DATE
     (tools.folder / "out/tightfit.json").write_text(json.dumps(record))
@@ -116,9 +122,9 @@ def ollama_prompts_as_in_training(tools: Tools) -> None:
                 request = row | {"model": "model", "messages": row["messages"][:-1], "stream": False}
                 answer = server.ask("/api/chat", request | {"_debug_render_only": True})
                 require_equal(name, ours.removeprefix("<s>"), answer["_debug_info"]["rendered_template"])
-            able = server.ask("/api/show", {"model": "model"})["capabilities"]
-            require_equal(f"{name}, tools", style.takes_tools, "tools" in able)
-            require_equal(f"{name}, thinking", name == "Qwen3", "thinking" in able)
+            capabilities = server.ask("/api/show", {"model": "model"})["capabilities"]
+            require_equal(f"{name}, tools", style.takes_tools, "tools" in capabilities)
+            require_equal(f"{name}, thinking", name == "Qwen3", "thinking" in capabilities)
     print(f"   {len(STYLES)} styles: the same prompts")
 
 
@@ -133,17 +139,20 @@ def ollama_reads_the_calls_and_thoughts_of_a_trained_model(tools: Tools) -> None
     with tools.ollama_serving() as server:
         tools.ollama_create(server, "model", tools.tightfit("export out --out m.gguf")["modelfile"])
         request = {"model": "model", "stream": False, "options": {"num_predict": 99, "num_thread": 1}}
-        called, answered = (server.ask("/api/chat", request | row | {"messages": row["messages"][:1]}) for row in rows)
+        called = server.ask("/api/chat", request | {"messages": [question], "tools": [tool]})
+        answered = server.ask("/api/chat", request | {"messages": turns("the work")})
     function = called["message"]["tool_calls"][0]["function"]
     require_equal("the call", ("weather", {"city": "the"}), (function["name"], function["arguments"]))
     require_equal("the answer", "the License", answered["message"]["content"])
 
 
 def llama_cpp_prompts_as_in_training(tools: Tools) -> None:
-    """With SentencePiece that puts a space only at the very start, and a file name that llama.cpp once read."""
+    """The tokenizer is SentencePiece, and adds a space only at the very start of the text.
+
+    The file's name contains "phi3", because llama.cpp tokenizes differently if it finds that in a model's name.
+    """
     make_base(tools, "base", make_tokenizer("mistral"))
-    settings = tools.folder / "base/tokenizer_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tokenizer_class": "LlamaTokenizer"}))
+    update_json(tools.folder / "base/tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
     for name, options in (
         ("Llama 3.2", ["--system", AWKWARD_SYSTEM]),
         ("Mistral v0.3", ["--system", "Be brief."]),

@@ -1,4 +1,4 @@
-"""Losses, adapters and merged models against transformers and PEFT."""
+"""Compares losses, adapters and merged models with those of transformers and PEFT."""
 
 import json
 from typing import Any
@@ -16,6 +16,7 @@ TRAIN = ["--data", FIXTURES / "chats.jsonl", "--steps", 3, "--lr", 0.01, "--over
 
 
 def load(model: object) -> Any:
+    """Loads a model in transformers, and checks that none of its tensors is missing."""
     loaded, report = AutoModelForCausalLM.from_pretrained(str(model), dtype=torch.float32, output_loading_info=True)
     require_equal(f"tensors missing from {model}", list(report["missing_keys"]), [])
     return loaded
@@ -31,7 +32,8 @@ def real_models_give_the_same_loss_and_text(tools: Tools) -> None:
     (tools.folder / "text.txt").write_text(text)
     for name in (SMOL, "distilbert/distilgpt2"):
         ours = tools.tightfit(f"eval {name} --data text.txt --seq-len 128 --eval-rows 3")["loss"]
-        model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+        model = load(name)
+        tokenizer = AutoTokenizer.from_pretrained(name)
         ids = torch.tensor(tokenizer(text).input_ids[: 3 * 128]).view(3, 128)
         require_close(f"{name}, loss", ours, model(ids, labels=ids).loss.item(), 1e-3)
         answer = tools.tightfit(f"generate {name} --raw --max-tokens 20 --prompt", "The tallest mountain is")
@@ -42,7 +44,8 @@ def real_models_give_the_same_loss_and_text(tools: Tools) -> None:
 
 def adapters_go_both_ways_and_merge(tools: Tools) -> None:
     for name in MODELS:
-        base, module = FIXTURES / name, "c_fc" if name == "gpt2" else "v_proj"
+        base = FIXTURES / name
+        module = "c_fc" if name == "gpt2" else "v_proj"
         exceptions = f"--rslora --rank-pattern {module}=2 --alpha-pattern {module}=3 --dropout 0.1"
         for kind, flags, start in (
             ("rsLoRA", f"--rank 4 {exceptions}", []),
@@ -64,15 +67,19 @@ def adapters_go_both_ways_and_merge(tools: Tools) -> None:
 
 
 def loftq_is_near_the_best_correction(tools: Tools) -> None:
-    base, key = FIXTURES / "llama", "model.layers.0.mlp.up_proj.weight"
+    base = FIXTURES / "llama"
+    key = "model.layers.0.mlp.up_proj.weight"
     tools.tightfit("train --out adapter --loftq --rank 8 --alpha 50", base, *TRAIN, "--lr", 1e-12)
     tools.tightfit("export adapter --out corrected")
     tools.tightfit("export --out quantized --quant nf4", base)
-    folders = (base, tools.folder / "corrected", tools.folder / "quantized")
-    original, corrected, quantized = (load_file(folder / "model.safetensors")[key].float() for folder in folders)
-    error = (original - quantized).square().sum()
-    best = torch.linalg.svdvals(original - quantized)[:8].square().sum()
-    require_close("share of the best correction", (error - (original - corrected).square().sum()) / best, 1.0, 0.05)
+    original = load_file(base / "model.safetensors")[key].float()
+    corrected = load_file(tools.folder / "corrected/model.safetensors")[key].float()
+    quantized = load_file(tools.folder / "quantized/model.safetensors")[key].float()
+    error_before = (original - quantized).square().sum()
+    error_after = (original - corrected).square().sum()
+    # No correction of rank 8 can remove more of the error than its eight largest singular values hold.
+    best_reduction = torch.linalg.svdvals(original - quantized)[:8].square().sum()
+    require_close("share of the best correction", (error_before - error_after) / best_reduction, 1.0, 0.05)
 
 
 CHECKS = [real_models_give_the_same_loss_and_text, adapters_go_both_ways_and_merge, loftq_is_near_the_best_correction]

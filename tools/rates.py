@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Kernel rates of PyTorch, bitsandbytes and torchao on the CPU. Prints one JSON object; each figure is a median."""
+"""Times the CPU kernels of PyTorch, bitsandbytes and torchao, and prints their median rates as one JSON object."""
 
 import json
 import statistics
@@ -16,8 +16,10 @@ SIDE = 4096
 
 
 def seconds(work: Callable[[], object], runs: int = 5) -> float:
+    """The median time of `work`."""
+    # torchao compiles during its first steps, so those are not timed.
     work()
-    work()  # torchao compiles during its first steps
+    work()
     times = []
     for _ in range(runs):
         started = time.perf_counter()
@@ -27,6 +29,7 @@ def seconds(work: Callable[[], object], runs: int = 5) -> float:
 
 
 def optimizer_rate(make: Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]) -> float:
+    """The millions of weights that an optimizer updates in a second."""
     parameter = torch.nn.Parameter(torch.randn(SIDE, SIDE))
     parameter.grad = torch.randn(SIDE, SIDE)
     return SIDE * SIDE / seconds(make([parameter]).step) / 1e6
@@ -36,10 +39,10 @@ def main() -> None:
     weight = torch.randn(SIDE, SIDE)
     functional = bnb.functional
     packed, state = functional.quantize_4bit(weight, quant_type="nf4")
-    million = weight.numel() / 1e6
+    million_weights = weight.numel() / 1e6
     rates = {
-        "nf4_quantize_melem_s": million / seconds(lambda: functional.quantize_4bit(weight, quant_type="nf4")),
-        "nf4_dequantize_melem_s": million / seconds(lambda: functional.dequantize_4bit(packed, state)),
+        "nf4_quantize_melem_s": million_weights / seconds(lambda: functional.quantize_4bit(weight, quant_type="nf4")),
+        "nf4_dequantize_melem_s": million_weights / seconds(lambda: functional.dequantize_4bit(packed, state)),
     }
     for rows in (1, 16, 256):
         x = torch.randn(rows, SIDE)

@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Prints the tokens a second at which llama.cpp decodes, with and without flash attention, as a JSON list.
+"""Prints the tokens a second at which llama.cpp decodes, without and with flash attention, as a JSON list.
+
+Usage: time_llama_cpp.py GGUF_FILE TOKENS THREADS
 
 It uses llama-cpp-python, which pip compiles for this CPU. No token is sampled, as in llama-bench.
 """
@@ -20,5 +22,12 @@ def rate(path: str, tokens: int, threads: int, flash_attention: bool) -> float:
     return tokens / (time.perf_counter() - started)
 
 
+def main() -> None:
+    path = sys.argv[1]
+    tokens = int(sys.argv[2])
+    threads = int(sys.argv[3])
+    print(json.dumps([rate(path, tokens, threads, flash_attention) for flash_attention in (False, True)]))
+
+
 if __name__ == "__main__":
-    print(json.dumps([rate(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), flash) for flash in (False, True)]))
+    main()

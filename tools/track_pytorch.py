@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Writes `fixtures/pytorch-tracker.json`: the peaks that PyTorch's memory tracker sees in transformers + PEFT.
 
-The tensors are fake, so this needs neither a GPU nor weights. Each case takes two AdamW steps in bf16. One that
-names a card from before Ampere runs as on that card: in f16, and with the attention that is left to it.
+The tensors are fake, so this needs neither a GPU nor weights. Each case takes two AdamW steps in bf16. A case
+that names a card from before Ampere runs as it would on that card: in f16, and without flash attention.
 """
 
 import json
@@ -16,18 +16,23 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
-LLAMA, QWEN = "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-8B"
+LLAMA = "meta-llama/Llama-3.1-8B"
+QWEN = "Qwen/Qwen3-8B"
 OLD_CARD = "t4"
 
 
 def whole_process_tracker() -> MemTracker:
-    """Without hooks on modules: they are slow, refuse frozen parameters, and keep discarded graphs alive."""
+    """A tracker that puts no hooks on modules.
+
+    Those hooks are slow, refuse frozen parameters, and keep discarded graphs alive.
+    """
     tracker = MemTracker()
     tracker._mod_tracker = mock.MagicMock(is_bw=False, parents=set())
     return tracker
 
 
 def build(model: str, job: dict[str, Any], card: str | None) -> Any:
+    """Builds the job's network on the meta device."""
     config = AutoConfig.for_model(**built_in_configs()[model])
     dtype = torch.float16 if card else torch.bfloat16
     attention = "eager" if card and config.model_type == "gemma2" else "sdpa"
@@ -37,9 +42,8 @@ def build(model: str, job: dict[str, Any], card: str | None) -> Any:
             network.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         if job["method"] != "full":
             targets = job.get("targets", "all-linear")
-            network = get_peft_model(
-                network, LoraConfig(r=16, target_modules=targets, use_dora=job["method"] == "dora")
-            )
+            adapters = LoraConfig(r=16, target_modules=targets, use_dora=job["method"] == "dora")
+            network = get_peft_model(network, adapters)
     return network.train()
 
 
@@ -58,6 +62,7 @@ def make_fake(network: Any) -> None:
 
 
 def peak(model: str, job: dict[str, Any], card: str | None) -> int:
+    """Takes two steps of the job, and returns the tracker's peak in bytes."""
     network = build(model, job, card)
     with FakeTensorMode(allow_non_fake_inputs=True):
         make_fake(network)
@@ -65,7 +70,9 @@ def peak(model: str, job: dict[str, Any], card: str | None) -> int:
         optimizer = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], foreach=True)
         ids = torch.zeros(job["micro_batch"], job["seq_len"], dtype=torch.long)
         # Flash attention takes padded rows without a mask, but the other kernels need one.
-        mask = torch.ones(job["micro_batch"], 1, job["seq_len"], job["seq_len"], dtype=torch.bool) if card else None
+        mask = None
+        if card:
+            mask = torch.ones(job["micro_batch"], 1, job["seq_len"], job["seq_len"], dtype=torch.bool)
         tracker = whole_process_tracker()
         tracker.track_external(optimizer, ids, *network.parameters(), *network.buffers())
         with tracker:
@@ -80,11 +87,13 @@ def peak(model: str, job: dict[str, Any], card: str | None) -> int:
 
 
 def cases() -> list[tuple[str, dict[str, Any], str | None]]:
+    """Each case is a model, a job, and the name of an old card or None."""
+
     def job(method: str, seq_len: int, checkpointing: bool, **changes: Any) -> dict[str, Any]:
         batch = {"batch_size": 1, "micro_batch": 1}
         return {"method": method, "seq_len": seq_len, "checkpointing": checkpointing} | batch | changes
 
-    jobs = [job(method, 2048, on) for method in ("lora", "full") for on in (False, True)]
+    jobs = [job(method, 2048, checkpointing) for method in ("lora", "full") for checkpointing in (False, True)]
     jobs += [job("lora", 8192, True), job("lora", 4096, False, targets=["q_proj", "v_proj"])]
     on_any_card = [(model, one) for model in (LLAMA, QWEN) for one in jobs] + [
         (LLAMA, job("full", 8192, False, batch_size=2)),
@@ -107,7 +116,9 @@ def main() -> None:
     rows = []
     for model, job, card in cases():
         row = {"model": model, "job": job, "peak_bytes": peak(model, job, card)}
-        rows.append(json.dumps(row | ({"card": card} if card else {})))
+        if card:
+            row["card"] = card
+        rows.append(json.dumps(row))
         print(rows[-1], flush=True)
     (ROOT / "fixtures/pytorch-tracker.json").write_text("[\n" + ",\n".join(rows) + "\n]\n")
 
