@@ -7,26 +7,27 @@ use tightfit_quant_core::Scheme;
 
 use crate::config::{Fields, read_config};
 use crate::family::Family;
+use crate::layer_spec::SpecBuilder;
 use crate::outline::Builder;
-use crate::{Error, Maths, Outline, Projection, Slot, TensorSpec, quantized};
+use crate::{Error, LayerSpec, Maths, NormSpec, Outline, Projection, Slot, TensorSpec, quantized};
 
 /// A decoder's sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Dimensions {
-    /// Tokens in the vocabulary.
+    /// The number of tokens in the vocabulary.
     pub vocabulary: usize,
-    /// Width of the residual stream.
+    /// The width of the residual stream.
     pub hidden: usize,
-    /// Width inside the MLP.
+    /// The width inside the widest MLP.
     pub intermediate: usize,
-    /// Decoder layers.
+    /// The number of decoder layers.
     pub layers: usize,
-    /// Query heads.
+    /// The number of query heads.
     pub heads: usize,
-    /// Key and value heads.
+    /// The number of key heads, and of value heads.
     pub kv_heads: usize,
-    /// Width of one head.
+    /// The width of one head.
     pub head_size: usize,
     /// Whether the MLP has a gate.
     pub is_gated: bool,
@@ -36,14 +37,14 @@ pub struct Dimensions {
     pub has_output_norms: bool,
     /// The sliding window of the layers that have one.
     pub window: Option<usize>,
-    /// How many layers have it.
+    /// The number of layers that have a sliding window.
     pub windowed_layers: usize,
-    /// Sets of rotary frequencies: none, one, or a second for layers with a window.
+    /// The number of sets of rotary frequencies: none, one, or two if layers with a window have their own.
     pub rotations: usize,
 }
 
 impl Dimensions {
-    /// Rows and columns of a projection's weight: its outputs and inputs.
+    /// The shape of a projection's weight, which is `[outputs, inputs]`.
     #[doc(hidden)]
     pub fn shape_of(&self, projection: Projection) -> [usize; 2] {
         match projection {
@@ -63,6 +64,8 @@ pub struct Architecture {
     pub(crate) outline: Outline,
     dimensions: Dimensions,
     maths: Maths,
+    layers: Vec<LayerSpec>,
+    final_norm: NormSpec,
 }
 
 impl AsRef<Outline> for Architecture {
@@ -73,11 +76,17 @@ impl AsRef<Outline> for Architecture {
 
 impl Architecture {
     /// Reads a `config.json`. A field that would change the maths is honoured, or refused by name.
+    ///
+    /// # Errors
+    /// If the file cannot be read, or as [`from_config`](Self::from_config).
     pub fn read(path: &Path) -> Result<Self, Error> {
         Self::from_config(&read_config(path)?, path)
     }
 
     /// Like [`read`](Self::read), for a parsed config. `path` names it in errors.
+    ///
+    /// # Errors
+    /// If tightfit does not run the config's family, or a field is missing, out of range or not supported.
     pub fn from_config(config: &Map<String, Value>, path: &Path) -> Result<Self, Error> {
         let config = Fields { path, parent: None, map: config };
         let model_type = config.required("model_type", Fields::text)?;
@@ -97,7 +106,10 @@ impl Architecture {
         let mut fields = family.default_fields();
         fields.extend(config.map.clone());
         let maths = Maths::read(family, Fields { map: &fields, ..config }, dimensions.hidden, dimensions.head_size)?;
-        Ok(Self { outline, dimensions, maths })
+        let specs = SpecBuilder::new(outline.tensors(), &dimensions, &maths);
+        let layers = specs.layers(&outline);
+        let final_norm = specs.final_norm();
+        Ok(Self { outline, dimensions, maths, layers, final_norm })
     }
 
     pub(crate) fn table_entry(&self) -> &'static Family {
@@ -120,7 +132,19 @@ impl Architecture {
         &self.maths
     }
 
-    /// The most tokens that a query in this layer sees, its own included.
+    /// The description of each layer, from the first to the last.
+    #[doc(hidden)]
+    pub fn layers(&self) -> &[LayerSpec] {
+        &self.layers
+    }
+
+    /// The norm between the last layer and the head.
+    #[doc(hidden)]
+    pub fn final_norm(&self) -> &NormSpec {
+        &self.final_norm
+    }
+
+    /// The most tokens that a query in this layer sees, its own included, if the layer has a sliding window.
     #[doc(hidden)]
     pub fn window(&self, layer: usize) -> Option<usize> {
         self.outline.layers().get(layer)?.window
@@ -129,7 +153,7 @@ impl Architecture {
     /// The most tokens that it can run, if its positions are learned.
     #[doc(hidden)]
     pub fn position_limit(&self) -> Option<usize> {
-        self.max_positions().filter(|_| self.maths.rope.is_none())
+        if self.maths.rope.is_some() { None } else { self.max_positions() }
     }
 
     /// The longest sequence that it was made for, if the config says.

@@ -10,6 +10,7 @@ mod family;
 mod files;
 mod fingerprint;
 mod gguf;
+mod layer_spec;
 mod maths;
 mod outline;
 mod quantized;
@@ -37,6 +38,9 @@ pub use {
     config::CONFIG_FILE,
     files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names},
     gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter},
+    layer_spec::{
+        AttentionSpec, FeedForward, HeadNorms, LayerSpec, LinearSpec, Mixer, MlpSpec, NormSpec, Norms, QkvSpec,
+    },
     maths::{Activation, Maths, NormKind},
     outline::LayerShape,
     quantized::is_bitsandbytes_scheme,

@@ -11,11 +11,11 @@ use crate::rope::Rope;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum NormKind {
-    /// Divided by its root mean square, times the weight.
+    /// The vector is divided by its root mean square, and multiplied by the weight.
     Rms,
-    /// The same, times one plus the weight.
+    /// The vector is divided by its root mean square, and multiplied by one plus the weight.
     RmsPlusOne,
-    /// Its mean is taken away first.
+    /// Layer normalisation, which takes away the vector's mean and then does as [`Rms`](Self::Rms) does.
     Layer,
 }
 
@@ -33,37 +33,29 @@ pub enum Activation {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Maths {
-    /// Of every norm.
+    /// The kind of every norm.
     pub norm: NormKind,
     /// What the norms add to the mean square.
     pub epsilon: f32,
-    /// Of every MLP.
+    /// The function inside every MLP.
     pub activation: Activation,
     /// What token vectors are multiplied by.
     pub embedding_scale: f32,
     /// What attention's scores are multiplied by.
     pub attention_scale: f32,
-    /// Rotary positions, unless positions are learned.
+    /// The rotary positions, unless positions are learned.
     pub rope: Option<Rope>,
     /// The rotary positions of layers with a sliding window, if they have their own.
     pub window_rope: Option<Rope>,
 }
 
 impl Maths {
+    /// Reads the constants from a config, and refuses any field that asks for maths that the decoder lacks.
     pub(crate) fn read(family: &Family, config: Fields<'_>, hidden: usize, head_size: usize) -> Result<Self, Error> {
         config.only("attention_dropout", json!(0.0))?;
         config.only("rope_interleaved", json!(false))?;
         let is_gemma = family.style == Some(Style::Gemma);
-        let field = family.spell("hidden_act");
-        let activation = match config.text(field)? {
-            Some("silu" | "swish") => Activation::Silu,
-            Some("gelu_new" | "gelu_pytorch_tanh" | "gelu_fast") => Activation::Gelu,
-            None if family.style == Some(Style::Llama) => Activation::Silu,
-            None => Activation::Gelu,
-            Some(other) => {
-                return Err(config.error(field, format!("is \"{other}\"; supported are silu and gelu_pytorch_tanh")));
-            }
-        };
+        let activation = read_activation(family, config)?;
         let query_size = if is_gemma { config.positive("query_pre_attn_scalar")? } else { None };
         let mut maths = Self {
             norm: NormKind::Rms,
@@ -78,7 +70,8 @@ impl Maths {
             config.only("scale_attn_weights", json!(true))?;
             config.only("scale_attn_by_inverse_layer_idx", json!(false))?;
             config.only("add_cross_attention", json!(false))?;
-            return Ok(Self { norm: NormKind::Layer, ..maths });
+            maths.norm = NormKind::Layer;
+            return Ok(maths);
         }
         if !head_size.is_multiple_of(2) {
             return Err(config.error("head_dim", format!("is {head_size}, but rotary positions need an even size")));
@@ -87,11 +80,25 @@ impl Maths {
             config.only("attn_logit_softcapping", Value::Null)?;
             config.only("final_logit_softcapping", Value::Null)?;
             config.only("use_bidirectional_attention", json!(false))?;
-            (maths.norm, maths.embedding_scale) = (NormKind::RmsPlusOne, (hidden as f64).sqrt() as f32);
-            [maths.rope, maths.window_rope] = Rope::read_by_layer_type(config, head_size)?.map(Some);
+            maths.norm = NormKind::RmsPlusOne;
+            maths.embedding_scale = (hidden as f64).sqrt() as f32;
+            let [full, windowed] = Rope::read_by_layer_type(config, head_size)?;
+            maths.rope = Some(full);
+            maths.window_rope = Some(windowed);
         } else {
             maths.rope = Some(Rope::read(config, head_size)?);
         }
         Ok(maths)
+    }
+}
+
+fn read_activation(family: &Family, config: Fields<'_>) -> Result<Activation, Error> {
+    let field = family.spell("hidden_act");
+    match config.text(field)? {
+        Some("silu" | "swish") => Ok(Activation::Silu),
+        Some("gelu_new" | "gelu_pytorch_tanh" | "gelu_fast") => Ok(Activation::Gelu),
+        Some(other) => Err(config.error(field, format!("is \"{other}\"; supported are silu and gelu_pytorch_tanh"))),
+        None if family.style == Some(Style::Llama) => Ok(Activation::Silu),
+        None => Ok(Activation::Gelu),
     }
 }
