@@ -4,9 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use tightfit_model::Checkpoint;
-use tightfit_quant_core::ndarray::Array2;
 use tightfit_trainer::{Record, load_adapters};
-use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Decoder, NO_TARGET};
+use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Outputs};
 
 use crate::peers;
 
@@ -44,8 +43,11 @@ pub fn print_logits(options: &LogitsOptions) -> Result<()> {
     let weights = checkpoint.load(&record.map(|record| record.storage()).unwrap_or_default())?;
     batch.push_row(options.tokens.iter().map(|&token| (token, NO_TARGET)));
     let capacity = Capacity::new(len, len, 1).with_adapters(AdapterRoom::of(&adapters));
-    let mut logits = Array2::zeros((len, architecture.dimensions().vocabulary));
-    Decoder::new(architecture, capacity)?.logits(&mut &weights, &adapters, &batch, logits.view_mut())?;
-    println!("{}", serde_json::Value::from_iter(logits.outer_iter().map(|row| row.to_vec())));
+    let mut decoder = Decoder::new(architecture, Cpu::new(&weights, adapters));
+    decoder.allocate(capacity)?;
+    let vocabulary = architecture.dimensions().vocabulary;
+    let mut logits = vec![0.0; len * vocabulary];
+    decoder.logits(&batch, Outputs::AllTokens, &mut logits)?;
+    println!("{}", serde_json::Value::from_iter(logits.chunks(vocabulary)));
     Ok(())
 }

@@ -45,8 +45,7 @@ pub struct Dimensions {
 
 impl Dimensions {
     /// The shape of a projection's weight, which is `[outputs, inputs]`.
-    #[doc(hidden)]
-    pub fn shape_of(&self, projection: Projection) -> [usize; 2] {
+    pub(crate) fn shape_of(&self, projection: Projection) -> [usize; 2] {
         match projection {
             Projection::Query => [self.heads * self.head_size, self.hidden],
             Projection::Key | Projection::Value => [self.kv_heads * self.head_size, self.hidden],

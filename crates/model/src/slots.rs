@@ -5,44 +5,54 @@ use crate::Architecture;
 /// A linear layer of a decoder layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Projection {
+    /// It gives attention's queries.
     Query,
+    /// It gives attention's keys.
     Key,
+    /// It gives attention's values.
     Value,
-    /// Those three in one matrix.
+    /// It gives the queries, keys and values, side by side.
     QueryKeyValue,
+    /// It takes attention's result back to the residual stream.
     Output,
+    /// It gives the input of a gated MLP's activation function.
     Gate,
+    /// It widens the MLP's input.
     Up,
+    /// It takes the MLP's result back to the residual stream.
     Down,
 }
 
 impl Projection {
-    /// In the order of the forward pass.
+    /// Every projection, in the order of the forward pass.
     pub const ALL: &[Projection] =
         &[Self::Query, Self::Key, Self::Value, Self::QueryKeyValue, Self::Output, Self::Gate, Self::Up, Self::Down];
-
-    /// Whether it is in the layer's second half, rather than in attention.
-    pub fn is_in_mlp(self) -> bool {
-        matches!(self, Self::Gate | Self::Up | Self::Down)
-    }
 }
 
 /// A tensor's place in a decoder layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum LayerSlot {
+    /// The weight of the norm before attention.
     AttentionNorm,
+    /// The bias of the norm before attention.
     AttentionNormBias,
+    /// The weight of the norm on each head's queries.
     QueryNorm,
+    /// The weight of the norm on each head's keys.
     KeyNorm,
+    /// The weight of the norm after attention.
     AttentionOutputNorm,
+    /// The weight of the norm before the MLP.
     MlpNorm,
+    /// The bias of the norm before the MLP.
     MlpNormBias,
+    /// The weight of the norm after the MLP.
     MlpOutputNorm,
+    /// A projection's weight.
     Weight(Projection),
+    /// A projection's bias.
     Bias(Projection),
     /// A tensor that tightfit's decoder has no place for.
     Other,
@@ -51,6 +61,7 @@ pub enum LayerSlot {
 const LAYER_SLOTS: usize = 8 + 2 * Projection::ALL.len();
 
 impl LayerSlot {
+    /// Its place in a [`Layer`], which is past the end for `Other`. Checkpoints store trained tensors in this order.
     fn index(self) -> usize {
         match self {
             Self::Other => LAYER_SLOTS,
@@ -76,11 +87,11 @@ pub enum Slot {
     Embedding,
     /// The table of position vectors.
     Positions,
-    /// In the layer with this index.
+    /// A place in the layer with this index.
     Layer(usize, LayerSlot),
     /// The norm before the head.
     FinalNorm,
-    /// That norm's bias.
+    /// The bias of the norm before the head.
     FinalNormBias,
     /// The output matrix, unless it is tied to the embedding.
     Head,
@@ -126,15 +137,22 @@ impl<T> Layer<T> {
     }
 }
 
+/// The slots outside the layers. Checkpoints store trained tensors in this order, so it must not change.
+const OUTER_SLOTS: [Slot; 5] = [Slot::Embedding, Slot::FinalNorm, Slot::Head, Slot::Positions, Slot::FinalNormBias];
+
+fn outer_index(slot: Slot) -> Option<usize> {
+    OUTER_SLOTS.iter().position(|&outer| outer == slot)
+}
+
 /// A value for some of a decoder's slots: weights, adapters or gradients.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slots<T> {
-    outer: [Option<T>; 5],
+    outer: [Option<T>; OUTER_SLOTS.len()],
     layers: Vec<Layer<T>>,
 }
 
 impl<T> Slots<T> {
-    /// Heap bytes of the container itself, for a model of this many layers.
+    /// The heap bytes of the container itself, for a model of this many layers.
     pub fn footprint(layers: usize) -> usize {
         layers * size_of::<Layer<T>>()
     }
@@ -148,13 +166,8 @@ impl<T> Slots<T> {
     /// The value at `slot`.
     pub fn get(&self, slot: Slot) -> Option<&T> {
         match slot {
-            Slot::Embedding => self.outer[0].as_ref(),
-            Slot::FinalNorm => self.outer[1].as_ref(),
-            Slot::Head => self.outer[2].as_ref(),
-            Slot::Positions => self.outer[3].as_ref(),
-            Slot::FinalNormBias => self.outer[4].as_ref(),
             Slot::Layer(layer, slot) => self.layers.get(layer)?.get(slot),
-            Slot::Other => None,
+            _ => self.outer[outer_index(slot)?].as_ref(),
         }
     }
 
@@ -172,15 +185,10 @@ impl<T> Slots<T> {
     }
 
     fn entry(&mut self, slot: Slot) -> Option<&mut Option<T>> {
-        Some(match slot {
-            Slot::Embedding => &mut self.outer[0],
-            Slot::FinalNorm => &mut self.outer[1],
-            Slot::Head => &mut self.outer[2],
-            Slot::Positions => &mut self.outer[3],
-            Slot::FinalNormBias => &mut self.outer[4],
-            Slot::Layer(layer, slot) => self.layers.get_mut(layer)?.entry(slot)?,
-            Slot::Other => return None,
-        })
+        match slot {
+            Slot::Layer(layer, slot) => self.layers.get_mut(layer)?.entry(slot),
+            _ => Some(&mut self.outer[outer_index(slot)?]),
+        }
     }
 
     /// Each layer's values.
@@ -193,7 +201,7 @@ impl<T> Slots<T> {
         self.outer.iter().flatten().chain(self.layers.iter().flat_map(Layer::values))
     }
 
-    /// In the same order as [`values`](Self::values).
+    /// The values that are there, in the same order as [`values`](Self::values).
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.outer.iter_mut().chain(self.layers.iter_mut().flat_map(|layer| &mut layer.0)).flatten()
     }

@@ -4,91 +4,117 @@ use std::path::Path;
 
 use tightfit_lora::{Adapter, PeftAdapter};
 use tightfit_model::{Architecture, Checkpoint, Slot, TensorSpec, WeightSource};
-use tightfit_planner::{Job, Method, Recipe};
-use tightfit_quant_core::{Matrix, Random, Scratch};
+use tightfit_planner::{Job, Method, Quant, Recipe};
+use tightfit_quant_core::{Error as TensorError, Matrix, Random, Scratch};
 use tightfit_transformer::Adapters;
 
 use crate::Error;
 
-/// Reads a PEFT folder. It must have matrices for exactly the layers that its settings name, in this model's shapes.
+/// Reads the adapters in a PEFT folder.
+///
+/// # Errors
+/// If the folder cannot be read, or does not have matrices for exactly the layers that its settings name, in this
+/// model's shapes.
 pub fn load_adapters(folder: &Path, architecture: &Architecture) -> Result<Adapters, Error> {
     let peft = PeftAdapter::open(folder)?;
-    let refuse = |problem: String| {
+    let mismatch = |problem: String| {
         let advice = match peft.base_model() {
             Some(base) => format!("It was trained on {base}"),
             None => "Check which model it was trained on".into(),
         };
-        Err(Error::content(folder, format!("{problem}. {advice}")))
+        Error::content(folder, format!("{problem}. {advice}"))
     };
-    let projections = || architecture.tensors().iter().filter(|spec| spec.is_projection());
     let mut adapters = Adapters::new(architecture);
     for module in peft.modules() {
-        let (name, shape) = (&module.name, [module.outputs, module.inputs]);
-        match projections().find(|spec| spec.module() == name) {
-            None => {
-                return refuse(format!("the adapter has `{name}`, which is not a projection in this model's layers"));
-            }
-            Some(spec) if spec.shape != shape => {
-                return refuse(format!(
-                    "the adapter's `{name}` is for a weight of {shape:?}, but this model's is {:?}",
-                    spec.shape
-                ));
-            }
-            Some(spec) => adapters.insert(spec.slot, peft.read(name)?),
+        let name = &module.name;
+        let Some(spec) = projections(architecture).find(|spec| spec.module() == name) else {
+            return Err(mismatch(format!(
+                "the adapter has `{name}`, which is not a projection in this model's layers"
+            )));
+        };
+        let shape = [module.outputs, module.inputs];
+        if spec.shape != shape {
+            let ours = &spec.shape;
+            let problem = format!("the adapter's `{name}` is for a weight of {shape:?}, but this model's is {ours:?}");
+            return Err(mismatch(problem));
+        }
+        adapters.insert(spec.slot, peft.read(name)?);
+    }
+    for spec in projections(architecture) {
+        if peft.targets(spec.module()) && adapters.get(spec.slot).is_none() {
+            return Err(mismatch(format!("the adapter targets `{}`, but has no matrices for it", spec.module())));
         }
     }
-    match projections().find(|spec| peft.targets(spec.module()) && adapters.get(spec.slot).is_none()) {
-        Some(spec) => refuse(format!("the adapter targets `{}`, but has no matrices for it", spec.module())),
-        None => Ok(adapters),
-    }
+    Ok(adapters)
 }
 
-/// Gives a job the targets, ranks, alphas, kind and dropout of the adapters in `folder`, so that it can train them on.
+fn projections(architecture: &Architecture) -> impl Iterator<Item = &TensorSpec> {
+    architecture.tensors().iter().filter(|spec| spec.is_projection())
+}
+
+/// Gives a job the targets, ranks, alphas, kind and dropout of the adapters in `folder`, so that it can train them
+/// further.
+///
+/// # Errors
+/// If the adapters cannot be read, do not fit the model, or are of another kind than the job's method.
 pub fn adopt_adapters(job: &mut Job, folder: &Path, architecture: &Architecture) -> Result<(), Error> {
     let adapters = load_adapters(folder, architecture)?;
-    let adapted = || architecture.tensors().iter().filter_map(|spec| Some((spec.module(), adapters.get(spec.slot)?)));
-    let (_, first) = adapted().next().ok_or_else(|| Error::content(folder, "the adapter has no matrices"))?;
-    job.method = match (job.method, first.magnitudes().is_some()) {
-        (Method::Full, _) | (Method::Dora, false) => {
-            return Err(Error::Setting {
-                option: "method",
-                value: job.method.to_string(),
-                needed: "the kind that --adapter is",
-            });
+    let mut adapted = Vec::new();
+    let mut unadapted = Vec::new();
+    for spec in projections(architecture) {
+        match adapters.get(spec.slot) {
+            Some(adapter) => adapted.push((spec.module(), adapter)),
+            None => unadapted.push(spec.module()),
         }
-        (method, true) => {
-            job.quantization.quant =
-                job.quantization.quant.or((method == Method::Qlora).then_some(tightfit_planner::Quant::Nf4));
-            Method::Dora
-        }
-        (method, false) => method,
+    }
+    let Some(&(_, first)) = adapted.first() else {
+        return Err(Error::content(folder, "the adapter has no matrices"));
     };
-    (job.rank, job.alpha, job.rslora, job.dropout) =
-        (first.rank(), Some(first.alpha()), first.is_rank_stabilized(), first.dropout());
-    let own = |differs: fn(&Adapter, &Adapter) -> bool| adapted().filter(move |(_, other)| differs(other, first));
-    job.rank_pattern = own(|a, b| a.rank() != b.rank()).map(|(module, other)| (module.into(), other.rank())).collect();
-    job.alpha_pattern =
-        own(|a, b| a.alpha() != b.alpha()).map(|(module, other)| (module.into(), other.alpha())).collect();
+    adopt_method(job, first)?;
+    job.rank = first.rank();
+    job.alpha = Some(first.alpha());
+    job.rslora = first.is_rank_stabilized();
+    job.dropout = first.dropout();
 
-    // A module's last name stands for it if every module of that name is adapted.
-    let last_name = |module: &str| module.rsplit('.').next().unwrap_or_default().to_owned();
-    let bare =
-        || architecture.tensors().iter().filter(|spec| spec.is_projection() && adapters.get(spec.slot).is_none());
+    let with_other_rank = adapted.iter().filter(|(_, adapter)| adapter.rank() != first.rank());
+    job.rank_pattern = with_other_rank.map(|&(module, adapter)| (module.into(), adapter.rank())).collect();
+    let with_other_alpha = adapted.iter().filter(|(_, adapter)| adapter.alpha() != first.alpha());
+    job.alpha_pattern = with_other_alpha.map(|&(module, adapter)| (module.into(), adapter.alpha())).collect();
+
     job.targets.clear();
-    for (module, _) in adapted() {
-        let name = Some(last_name(module)).filter(|name| bare().all(|spec| last_name(spec.module()) != *name));
-        job.targets.extend(Some(name.unwrap_or(module.into())).filter(|name| !job.targets.contains(name)));
+    for &(module, _) in &adapted {
+        // A short name, such as `q_proj`, stands for a module only if every module of that name is adapted.
+        let is_ambiguous = unadapted.iter().any(|other| short_name(other) == short_name(module));
+        let target = if is_ambiguous { module } else { short_name(module) };
+        if !job.targets.iter().any(|known| known == target) {
+            job.targets.push(target.into());
+        }
     }
     Ok(())
 }
 
-fn weight_of<'w>(weights: &'w mut dyn WeightSource, spec: &TensorSpec) -> Result<Matrix<'w>, Error> {
-    let missing = || tightfit_model::Error::NotLoaded(spec.name.clone());
-    let Slot::Layer(layer, slot) = spec.slot else { return Err(missing().into()) };
-    Ok(weights.layer(layer, None)?.get(slot).ok_or_else(missing)?.matrix())
+/// Makes the job's method that of `adapter`. A DoRA adapter stays on the quantized base that QLoRA asks for.
+fn adopt_method(job: &mut Job, adapter: &Adapter) -> Result<(), Error> {
+    let is_dora = adapter.magnitudes().is_some();
+    if job.method == Method::Full || (job.method == Method::Dora && !is_dora) {
+        let value = job.method.to_string();
+        return Err(Error::Setting { option: "method", value, needed: "the kind that the starting adapter is" });
+    }
+    if is_dora {
+        if job.method == Method::Qlora {
+            job.quantization.quant.get_or_insert(Quant::Nf4);
+        }
+        job.method = Method::Dora;
+    }
+    Ok(())
 }
 
-/// The recipe's adapters: new, or those in the folder `start`.
+/// The last part of a module's path.
+fn short_name(module: &str) -> &str {
+    module.rsplit_once('.').map_or(module, |(_, name)| name)
+}
+
+/// The adapters that a run starts with: those in the folder `start` if there is one, and otherwise new ones.
 pub(crate) fn starting_adapters(
     checkpoint: &Checkpoint,
     recipe: &Recipe<'_>,
@@ -96,20 +122,43 @@ pub(crate) fn starting_adapters(
     weights: &mut dyn WeightSource,
     start: Option<&Path>,
 ) -> Result<Adapters, Error> {
-    let (job, mut adapters, start) =
-        (&recipe.job, Adapters::new(checkpoint.architecture()), start.map(PeftAdapter::open).transpose()?);
-    let mut scratch = (start.is_none() && (job.loftq || job.method == Method::Dora)).then(|| Scratch::new(job.threads));
+    match start {
+        Some(folder) => stored_adapters(checkpoint.architecture(), recipe, folder),
+        None => new_adapters(checkpoint, recipe, seed, weights),
+    }
+}
+
+fn stored_adapters(architecture: &Architecture, recipe: &Recipe<'_>, folder: &Path) -> Result<Adapters, Error> {
+    let peft = PeftAdapter::open(folder)?;
+    let mut adapters = Adapters::new(architecture);
+    for &(spec, rank, _) in &recipe.adapted {
+        let adapter = peft.read(spec.module())?;
+        TensorError::check_shape("the rank of a starting adapter", &[adapter.rank()], &[rank])?;
+        adapters.insert(spec.slot, adapter.with_dropout(recipe.job.dropout)?);
+    }
+    Ok(adapters)
+}
+
+fn new_adapters(
+    checkpoint: &Checkpoint,
+    recipe: &Recipe<'_>,
+    seed: u64,
+    weights: &mut dyn WeightSource,
+) -> Result<Adapters, Error> {
+    let job = &recipe.job;
+    let mut adapters = Adapters::new(checkpoint.architecture());
+    // Only LoftQ and DoRA start from the weights, and need memory to multiply them.
+    let needs_weights = job.loftq || job.method == Method::Dora;
+    let mut scratch = if needs_weights { Some(Scratch::new(job.threads)) } else { None };
     for &(spec, rank, alpha) in &recipe.adapted {
-        let mut adapter = match &start {
-            Some(start) => start.read(spec.module())?,
-            None => Adapter::new(spec.shape[1], spec.shape[0], rank, alpha, Random::new(seed).named(spec.module()))?
-                .with_rank_stabilized(job.rslora),
-        };
-        tightfit_quant_core::Error::check_shape("the rank of a starting adapter", &[adapter.rank()], &[rank])?;
+        let (outputs, inputs) = spec.matrix_shape();
+        let random = Random::new(seed).named(spec.module());
+        let mut adapter = Adapter::new(inputs, outputs, rank, alpha, random)?.with_rank_stabilized(job.rslora);
         if let Some(scratch) = &mut scratch {
             let base = weight_of(weights, spec)?;
             if job.loftq {
-                adapter = adapter.into_loftq(checkpoint.read_packed(spec, spec.stored)?.matrix(), base, scratch)?;
+                let original = checkpoint.read_packed(spec, spec.stored)?;
+                adapter = adapter.into_loftq(original.matrix(), base, scratch)?;
             }
             if job.method == Method::Dora {
                 adapter = adapter.into_dora(base, scratch)?;
@@ -120,17 +169,9 @@ pub(crate) fn starting_adapters(
     Ok(adapters)
 }
 
-/// Works out once what DoRA would otherwise work out for every token. It takes 4 bytes for each magnitude.
-pub fn prepare_for_generation(
-    architecture: &Architecture,
-    weights: &mut dyn WeightSource,
-    adapters: &mut Adapters,
-) -> Result<(), Error> {
-    let mut scratch = None;
-    for spec in architecture.tensors() {
-        if let Some(adapter) = adapters.get_mut(spec.slot).filter(|adapter| adapter.magnitudes().is_some()) {
-            adapter.cache_lengths(weight_of(weights, spec)?, scratch.get_or_insert_with(Scratch::default))?;
-        }
-    }
-    Ok(())
+/// A projection's weight, which is read first if its layer is streamed.
+fn weight_of<'w>(weights: &'w mut dyn WeightSource, spec: &TensorSpec) -> Result<Matrix<'w>, Error> {
+    let missing = || tightfit_model::Error::NotLoaded(spec.name.clone());
+    let Slot::Layer(layer, slot) = spec.slot else { return Err(missing().into()) };
+    Ok(weights.layer(layer, None)?.get(slot).ok_or_else(missing)?.matrix())
 }

@@ -6,79 +6,76 @@
 //! The work alternates between running the data and solving for the weights, and each frees its memory for the other.
 
 mod footprint;
+mod stages;
 mod streams;
 
 use std::ops::Range;
 use std::path::Path;
 
-use tightfit_model::Projection::{self, Down, Gate, Key, Query, QueryKeyValue, Up, Value};
-use tightfit_model::{Base, Checkpoint, LayerSlot, Slot, Storage, Tensor, TensorSpec, Weights};
-use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, s};
+use tightfit_model::{Base, Checkpoint, Storage, Tensor, TensorSpec, WeightSource, Weights};
+use tightfit_quant_core::ndarray::{Array2, ArrayView2};
 use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
-use tightfit_transformer::{Batch, Capacity, Decoder, NO_TARGET};
+use tightfit_transformer::{Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Ops, Outputs};
 
 use crate::{Dataset, Error};
 pub(crate) use footprint::footprint;
+use stages::{Stage, Sublayer};
 use streams::Streams;
 
-/// Projections that share an input.
-type Stage = &'static [Projection];
-/// Attention or the MLP: the projections that read the residual stream, and then the one that adds to it.
-type Half = [Stage; 2];
-
-const HALVES: [Half; 2] = [[&[Query, Key, Value, QueryKeyValue], &[Projection::Output]], [&[Gate, Up], &[Down]]];
-/// Short rows are packed into passes of this many tokens.
-const PASS_TOKENS: usize = 512;
-/// How much of the earlier layers' error a projection makes up for. All of it fits the sample too closely.
+/// Short rows are packed into micro-batches of this many tokens.
+const MICRO_BATCH_TOKENS: usize = 512;
+/// How much of the earlier layers' error a projection makes up for. All of it would fit the sample too closely.
 const CORRECTED_SHARE: f32 = 0.5;
 
 /// The same thing in the original model and in the quantized one.
-struct Both<T> {
+struct BothModels<T> {
     original: T,
     quantized: T,
 }
 
 /// Rows that run together.
-struct Pass {
+struct MicroBatch {
     rows: Range<usize>,
     /// Their place among the tokens of all rows.
     tokens: Range<usize>,
 }
 
 /// What the data says about one stage.
-struct Observed<'a> {
+struct Observations<'a> {
+    /// The statistics of the input that its projections share.
     inputs: Calibration,
-    /// Each projection, with the change in its outputs that is wanted.
+    /// Each projection, with the change that its outputs need, summed against its inputs: `[outputs, inputs]`.
     drifts: Vec<(&'a TensorSpec, Array2<f32>)>,
 }
 
 struct Calibrator<'a> {
     checkpoint: &'a Checkpoint,
     data: &'a Dataset,
-    passes: Vec<Pass>,
+    micro_batches: Vec<MicroBatch>,
     capacity: Capacity,
     quantizer: Quantizer,
     scratch: Scratch,
     streams: Streams,
 }
 
-type Done<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> + 'a;
+/// Takes each projection as soon as it is quantized.
+type OnQuantized<'a> = dyn FnMut(&TensorSpec, &PackedTensor<'_>) -> Result<(), Error> + 'a;
 
-/// Hands `done` every projection, quantized. The residual streams wait in a temporary file in `folder`.
+/// Quantizes every projection, and hands it to `on_quantized`. The residual streams wait in a temporary file in `folder`.
 pub(crate) fn run(
     checkpoint: &Checkpoint,
     scheme: Scheme,
     data: &Dataset,
     folder: &Path,
-    done: &mut Done<'_>,
+    on_quantized: &mut OnQuantized<'_>,
 ) -> Result<(), Error> {
     let sizes = checkpoint.architecture().dimensions();
-    let passes = passes(data);
-    let capacity = capacity(&passes, rayon::current_num_threads())?;
+    let micro_batches = micro_batches(data);
+    let capacity = capacity(&micro_batches, rayon::current_num_threads())?;
     let mut calibrator = Calibrator {
         checkpoint,
         data,
-        passes,
+        micro_batches,
         capacity,
         quantizer: Quantizer::new(scheme),
         scratch: Scratch::default(),
@@ -86,39 +83,39 @@ pub(crate) fn run(
     };
     calibrator.embed()?;
     for layer in 0..sizes.layers {
-        for half in HALVES {
-            calibrator.quantize_half(layer, half, done)?;
+        for sublayer in Sublayer::ALL {
+            calibrator.quantize(layer, sublayer, on_quantized)?;
         }
     }
     Ok(())
 }
 
-/// Packs rows into passes.
-fn passes(data: &Dataset) -> Vec<Pass> {
-    let mut passes: Vec<Pass> = Vec::new();
+/// Packs the rows into micro-batches, in their order.
+fn micro_batches(data: &Dataset) -> Vec<MicroBatch> {
+    let mut micro_batches: Vec<MicroBatch> = Vec::new();
+    let mut tokens_so_far = 0;
     for row in 0..data.rows() {
         let (length, _) = data.counts(row);
-        match passes.last_mut() {
-            Some(pass) if pass.tokens.len() + length <= PASS_TOKENS => {
-                pass.rows.end += 1;
-                pass.tokens.end += length;
+        match micro_batches.last_mut() {
+            Some(last) if last.tokens.len() + length <= MICRO_BATCH_TOKENS => {
+                last.rows.end += 1;
+                last.tokens.end += length;
             }
-            last => {
-                let start = last.map_or(0, |pass| pass.tokens.end);
-                passes.push(Pass { rows: row..row + 1, tokens: start..start + length });
-            }
+            _ => micro_batches.push(MicroBatch { rows: row..row + 1, tokens: tokens_so_far..tokens_so_far + length }),
         }
+        tokens_so_far += length;
     }
-    passes
+    micro_batches
 }
 
-fn capacity(passes: &[Pass], threads: usize) -> Result<Capacity, Error> {
-    let tokens = passes.iter().map(|pass| pass.tokens.len()).max().ok_or(Error::NoTargets)?;
+/// The room that the largest micro-batch needs.
+fn capacity(micro_batches: &[MicroBatch], threads: usize) -> Result<Capacity, Error> {
+    let tokens = micro_batches.iter().map(|micro_batch| micro_batch.tokens.len()).max().ok_or(Error::NoTargets)?;
     Ok(Capacity::new(tokens, tokens, threads))
 }
 
-impl Pass {
-    fn batch(&self, data: &Dataset) -> Result<Batch, Error> {
+impl MicroBatch {
+    fn read(&self, data: &Dataset) -> Result<Batch, Error> {
         let mut batch = Batch::with_capacity(self.tokens.len());
         for row in self.rows.clone() {
             batch.push_row(data.row(row)?.into_iter().map(|(id, _)| (id, NO_TARGET)));
@@ -126,14 +123,16 @@ impl Pass {
         Ok(batch)
     }
 
-    /// A row for each of its tokens, in a buffer that has room for the largest pass.
-    fn rows_of<'b>(&self, buffer: &'b mut Array2<f32>) -> ArrayViewMut2<'b, f32> {
-        buffer.slice_mut(s![..self.tokens.len(), ..])
+    /// A row of `width` values for each of its tokens, in a buffer that has room for the largest micro-batch.
+    fn part_of<'b>(&self, buffer: &'b mut [f32], width: usize) -> &'b mut [f32] {
+        &mut buffer[..self.tokens.len() * width]
     }
-}
 
-fn is_in(stage: Stage, layer: usize, spec: &TensorSpec) -> bool {
-    stage.iter().any(|&projection| spec.slot == Slot::Layer(layer, LayerSlot::Weight(projection)))
+    /// `values` as a matrix with a row for each of its tokens.
+    fn matrix<'b>(&self, values: &'b [f32]) -> ArrayView2<'b, f32> {
+        let tokens = self.tokens.len();
+        ArrayView2::from_shape((tokens, values.len() / tokens), values).expect("the width follows from the length")
+    }
 }
 
 /// Whether it is one of the layer's norms or biases, which both models share.
@@ -141,103 +140,133 @@ fn is_vector_of(layer: usize, spec: &TensorSpec) -> bool {
     spec.layer() == Some(layer) && !spec.is_projection()
 }
 
-fn naming(spec: &TensorSpec) -> impl FnOnce(tightfit_quant_core::Error) -> Error {
+/// Makes an error name the tensor that was being calibrated.
+fn in_tensor(spec: &TensorSpec) -> impl FnOnce(tightfit_quant_core::Error) -> Error {
     |cause| Error::Calibration { tensor: spec.name.clone(), cause }
 }
 
 impl<'a> Calibrator<'a> {
-    /// Starts the streams, reading only the embeddings that the data uses.
+    /// A decoder over `weights`, with room for any of the micro-batches.
+    fn decoder<W: WeightSource>(&self, weights: W) -> Result<Decoder<'a, Cpu<W>>, Error> {
+        let architecture = self.checkpoint.architecture();
+        let mut decoder = Decoder::new(architecture, Cpu::new(weights, Adapters::new(architecture)));
+        decoder.allocate(self.capacity)?;
+        Ok(decoder)
+    }
+
+    /// Room for a row of `width` values for each token of any micro-batch.
+    fn buffer(&self, width: usize) -> Vec<f32> {
+        vec![0.0; self.capacity.tokens() * width]
+    }
+
+    fn hidden(&self) -> usize {
+        self.checkpoint.architecture().dimensions().hidden
+    }
+
+    /// Starts both streams, reading only the rows of the embedding that the data uses.
     fn embed(&mut self) -> Result<(), Error> {
-        let mut decoder = Decoder::new(self.checkpoint.architecture(), self.capacity)?;
-        let mut tables = Base::tables(self.checkpoint)?;
-        for pass in &self.passes {
-            let embedded = decoder.embed(&mut tables, &pass.batch(self.data)?)?;
-            self.streams.write(pass, Both { original: embedded.view(), quantized: embedded.view() })?;
+        let mut decoder = self.decoder(Base::tables(self.checkpoint)?)?;
+        let mut buffer = self.buffer(self.hidden());
+        for micro_batch in &self.micro_batches {
+            let batch = micro_batch.read(self.data)?;
+            let mut pass = decoder.begin(&batch, Outputs::AllTokens)?;
+            pass.embed()?;
+            let stream = pass.stream();
+            let embedded = micro_batch.part_of(&mut buffer, stream.columns); // [tokens, hidden]
+            pass.device_mut().download(stream, embedded)?;
+            self.streams.write(micro_batch, BothModels { original: embedded, quantized: embedded })?;
         }
         Ok(())
     }
 
-    fn quantize_half(&mut self, layer: usize, half: Half, done: &mut Done<'_>) -> Result<(), Error> {
+    /// Quantizes a sublayer's stages in turn, and then takes both streams through it.
+    fn quantize(&mut self, layer: usize, sublayer: Sublayer, on_quantized: &mut OnQuantized<'_>) -> Result<(), Error> {
         let mut quantized = self.checkpoint.load_some(&Storage::default(), |spec| is_vector_of(layer, spec))?;
-        for last in 0..half.len() {
-            let Observed { inputs, drifts } = self.observe(layer, &half[..=last], &quantized)?;
-            let factor = inputs.into_factor(&mut self.scratch).map_err(naming(drifts[0].0))?;
+        let stages = sublayer.stages();
+        for last in 0..stages.len() {
+            let Observations { inputs, drifts } = self.observe(layer, &stages[..=last], &quantized)?;
+            let (first_spec, _) = drifts[0];
+            let factor = inputs.into_factor(&mut self.scratch).map_err(in_tensor(first_spec))?;
             for (spec, drift) in drifts {
                 let weight = self.checkpoint.read_dense(spec)?;
                 let packed = self.quantizer.pack_factored(weight, &factor, Some(drift.view()));
-                let packed = packed.map_err(naming(spec))?;
-                done(spec, &packed)?;
+                let packed = packed.map_err(in_tensor(spec))?;
+                on_quantized(spec, &packed)?;
                 quantized.insert(spec.slot, Tensor::Packed(packed.into()));
             }
         }
-        self.advance(layer, half, &quantized)
+        self.advance(layer, sublayer, &quantized)
     }
 
     /// The original weights that running these stages takes.
     fn load_original(&self, layer: usize, stages: &[Stage]) -> Result<Weights, Error> {
         let is_needed =
-            |spec: &TensorSpec| is_vector_of(layer, spec) || stages.iter().any(|stage| is_in(stage, layer, spec));
+            |spec: &TensorSpec| is_vector_of(layer, spec) || stages.iter().any(|stage| stage.has(layer, spec));
         Ok(self.checkpoint.load_some(&Storage::default(), is_needed)?)
     }
 
-    /// Runs the data through both models, up to the last of a half's `stages`.
-    fn observe(&mut self, layer: usize, stages: &[Stage], mut quantized: &Weights) -> Result<Observed<'a>, Error> {
+    /// Runs the data through both models, up to the last of `stages`, which are the first of a sublayer.
+    fn observe(&mut self, layer: usize, stages: &[Stage], quantized: &Weights) -> Result<Observations<'a>, Error> {
         let architecture = self.checkpoint.architecture();
         let stage = stages[stages.len() - 1];
-        let place = (layer, stage[0]);
-        // Through a norm, an output cannot make up for the stream's error.
-        let corrects_stream =
-            matches!(stage[0], Projection::Output | Down) && !architecture.dimensions().has_output_norms;
-        let specs: Vec<_> = architecture.tensors().iter().filter(|spec| is_in(stage, layer, spec)).collect();
+        let specs = stage.weights(architecture, layer);
+        let (_, width) = specs[0].matrix_shape();
         let mut drifts: Vec<_> = specs.iter().map(|&spec| (spec, Array2::zeros(spec.matrix_shape()))).collect();
-        let mut inputs = Calibration::new(specs[0].shape[1])?;
+        let mut inputs = Calibration::new(width)?;
 
-        let mut original = &self.load_original(layer, stages)?;
-        let mut decoder = Decoder::new(architecture, self.capacity)?;
-        let buffer = |width| Array2::zeros((self.capacity.tokens(), width));
-        let mut input = buffer(specs[0].shape[1]);
-        let mut input_error = buffer(specs[0].shape[1]);
-        for pass in &self.passes {
-            let batch = pass.batch(self.data)?;
-            let streams = self.streams.read(pass)?;
-            let mut input = pass.rows_of(&mut input);
-            let mut input_error = pass.rows_of(&mut input_error);
-            decoder.projection_input(&mut original, place, (&batch, streams.original), input_error.view_mut())?;
-            decoder.projection_input(&mut quantized, place, (&batch, streams.quantized), input.view_mut())?;
-            input_error -= &input;
-            inputs.observe(input.view(), &mut self.scratch).map_err(naming(specs[0]))?;
+        let original = self.load_original(layer, stages)?;
+        let mut decoder = self.decoder(&original)?;
+        let mut input_buffer = self.buffer(width);
+        let mut error_buffer = self.buffer(width);
+        for micro_batch in &self.micro_batches {
+            let batch = micro_batch.read(self.data)?;
+            let streams = self.streams.read(micro_batch)?;
+            let input = micro_batch.part_of(&mut input_buffer, width);
+            let input_error = micro_batch.part_of(&mut error_buffer, width);
+            decoder.device_mut().set_weights(&original);
+            stage.input(&mut decoder, layer, &batch, streams.original, input_error)?;
+            decoder.device_mut().set_weights(quantized);
+            stage.input(&mut decoder, layer, &batch, streams.quantized, input)?;
+            for (error, quantized_input) in input_error.iter_mut().zip(&*input) {
+                *error -= quantized_input;
+            }
+
+            let input = micro_batch.matrix(input); // [tokens, inputs]
+            let input_error = micro_batch.matrix(input_error); // [tokens, inputs]
+            inputs.observe(input, &mut self.scratch).map_err(in_tensor(specs[0]))?;
             for (spec, drift) in &mut drifts {
                 let weight = original.get(spec.slot).expect("the stage is loaded").matrix();
-                let mut missing = Array2::zeros((batch.tokens(), spec.shape[0]));
-                let from_input = Product::new(input_error.view(), weight.t());
-                matmul(&[from_input], Output::Set(missing.view_mut()), &mut self.scratch)?;
-                if corrects_stream {
-                    missing += &streams.original;
-                    missing -= &streams.quantized;
+                let mut output_error = Array2::zeros((batch.tokens(), spec.shape[0])); // [tokens, outputs]
+                let from_input = Product::new(input_error, weight.t());
+                matmul(&[from_input], Output::Set(output_error.view_mut()), &mut self.scratch)?;
+                // An output that goes straight into the stream can make up for the stream's error too.
+                if stage.adds_to_stream(architecture, layer) {
+                    output_error += &micro_batch.matrix(streams.original);
+                    output_error -= &micro_batch.matrix(streams.quantized);
                 }
-                let wanted = Product::new(missing.t(), input.view()).scaled(CORRECTED_SHARE);
-                matmul(&[wanted], Output::Add(drift.view_mut()), &mut self.scratch)?;
+                let correction = Product::new(output_error.t(), input).scaled(CORRECTED_SHARE); // [outputs, inputs]
+                matmul(&[correction], Output::Add(drift.view_mut()), &mut self.scratch)?;
             }
         }
-        Ok(Observed { inputs, drifts })
+        Ok(Observations { inputs, drifts })
     }
 
-    /// Takes both streams through a half that has been quantized.
-    fn advance(&mut self, layer: usize, half: Half, mut quantized: &Weights) -> Result<(), Error> {
-        let architecture = self.checkpoint.architecture();
-        let place = (layer, half[0][0]);
-        let mut original = &self.load_original(layer, &half)?;
-        let mut decoder = Decoder::new(architecture, self.capacity)?;
-        let buffer = || Array2::zeros((self.capacity.tokens(), architecture.dimensions().hidden));
-        let mut after = Both { original: buffer(), quantized: buffer() };
-        for pass in &self.passes {
-            let batch = pass.batch(self.data)?;
-            let before = self.streams.read(pass)?;
-            let mut after =
-                Both { original: pass.rows_of(&mut after.original), quantized: pass.rows_of(&mut after.quantized) };
-            decoder.advance(&mut original, place, (&batch, before.original), after.original.view_mut())?;
-            decoder.advance(&mut quantized, place, (&batch, before.quantized), after.quantized.view_mut())?;
-            self.streams.write(pass, Both { original: after.original.view(), quantized: after.quantized.view() })?;
+    /// Takes both streams through a sublayer that has been quantized.
+    fn advance(&mut self, layer: usize, sublayer: Sublayer, quantized: &Weights) -> Result<(), Error> {
+        let hidden = self.hidden();
+        let original = self.load_original(layer, &sublayer.stages())?;
+        let mut decoder = self.decoder(&original)?;
+        let mut buffers = BothModels { original: self.buffer(hidden), quantized: self.buffer(hidden) };
+        for micro_batch in &self.micro_batches {
+            let batch = micro_batch.read(self.data)?;
+            let before = self.streams.read(micro_batch)?;
+            let original_after = micro_batch.part_of(&mut buffers.original, hidden);
+            let quantized_after = micro_batch.part_of(&mut buffers.quantized, hidden);
+            decoder.device_mut().set_weights(&original);
+            sublayer.run(&mut decoder, layer, &batch, before.original, original_after)?;
+            decoder.device_mut().set_weights(quantized);
+            sublayer.run(&mut decoder, layer, &batch, before.quantized, quantized_after)?;
+            self.streams.write(micro_batch, BothModels { original: original_after, quantized: quantized_after })?;
         }
         Ok(())
     }

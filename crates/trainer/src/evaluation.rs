@@ -1,10 +1,12 @@
-//! The loss on held-out data.
+//! The loss and the accuracy on held-out data.
 
-use tightfit_model::{Architecture, WeightSource};
-use tightfit_planner::{Extent, Shape, Workload};
-use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Decoder};
+use std::ops::ControlFlow;
 
-use crate::{Dataset, Error};
+use tightfit_planner::{Extent, Workload};
+use tightfit_transformer::{Batch, Capacity, Sampling};
+
+use crate::engine::Engine;
+use crate::{Accuracy, AccuracyTest, Dataset, Error};
 
 /// The result of an evaluation.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,13 +14,13 @@ use crate::{Dataset, Error};
 pub struct Evaluation {
     /// The mean cross-entropy over target tokens, in nats.
     pub loss: f64,
-    /// All tokens of the rows.
+    /// The number of tokens in all rows.
     pub tokens: usize,
-    /// Those that the loss is over.
+    /// The number of tokens that the loss is over.
     pub target_tokens: usize,
 }
 
-/// Data that is only evaluated.
+/// A plan for a bare data set is a plan to evaluate it.
 impl Workload for Dataset {
     fn most_tokens(&self, rows: usize) -> usize {
         rows.saturating_mul(self.extent().longest_row)
@@ -29,64 +31,63 @@ impl Workload for Dataset {
     }
 }
 
-/// Evaluates every row of `data`, in the passes that a plan with this `seq_len` counts. `progress` is told how
-/// many rows are done.
-pub fn evaluate(
-    architecture: &Architecture,
-    weights: &mut dyn WeightSource,
-    adapters: &Adapters,
-    data: &Dataset,
-    seq_len: usize,
-    progress: &mut dyn FnMut(usize),
-) -> Result<Evaluation, Error> {
-    let extent = data.extent();
-    let shape = Shape::for_evaluation(architecture.as_ref(), extent, seq_len.max(extent.longest_row));
-    let capacity = shape.capacity(rayon::current_num_threads()).with_adapters(AdapterRoom::of(adapters));
-    Passes::new(architecture, capacity)?.evaluate(weights, adapters, data, &mut |rows| {
-        progress(rows);
-        Ok(())
-    })
-}
-
-/// A decoder and a batch of the same capacity.
-#[derive(Debug)]
-pub(crate) struct Passes<'a> {
-    pub decoder: Decoder<'a>,
-    pub batch: Batch,
+/// Evaluates every row of `data` in batches of `capacity`, and then frees their memory. `progress` is told how many
+/// rows are done.
+pub(crate) fn mean_loss(
+    engine: &mut dyn Engine,
     capacity: Capacity,
+    data: &Dataset,
+    progress: &mut dyn FnMut(usize) -> Result<(), Error>,
+) -> Result<Evaluation, Error> {
+    engine.allocate(capacity)?;
+    let cross_entropy = summed_cross_entropy(engine, capacity, data, progress);
+    engine.release();
+    let cross_entropy = cross_entropy?;
+    let target_tokens = data.target_tokens();
+    if target_tokens == 0 {
+        return Err(Error::NoTargets);
+    }
+    Ok(Evaluation { loss: cross_entropy / target_tokens as f64, tokens: data.tokens(), target_tokens })
 }
 
-impl<'a> Passes<'a> {
-    pub fn new(architecture: &'a Architecture, capacity: Capacity) -> Result<Self, Error> {
-        Ok(Self {
-            decoder: Decoder::new(architecture, capacity)?,
-            batch: Batch::with_capacity(capacity.tokens()),
-            capacity,
-        })
+fn summed_cross_entropy(
+    engine: &mut dyn Engine,
+    capacity: Capacity,
+    data: &Dataset,
+    progress: &mut dyn FnMut(usize) -> Result<(), Error>,
+) -> Result<f64, Error> {
+    // The first row puts the prefix that all rows share into the cache, and the others continue from there.
+    let prefix = capacity.context();
+    let mut batch = Batch::with_capacity(capacity.tokens());
+    batch.cache_first(prefix);
+    let mut total = 0.0;
+    for row in 0..data.rows() {
+        let cached = if row == 0 { 0 } else { prefix };
+        data.add_to(&mut batch, row, cached)?;
+        let next = row + 1;
+        let next_fits = next < data.rows() && batch.tokens() + data.inputs(next) - prefix <= capacity.tokens();
+        if !next_fits {
+            total += engine.cross_entropy(&batch)?;
+            batch.clear();
+            progress(next)?;
+        }
     }
+    Ok(total)
+}
 
-    pub fn evaluate(
-        &mut self,
-        weights: &mut dyn WeightSource,
-        adapters: &Adapters,
-        data: &Dataset,
-        progress: &mut dyn FnMut(usize) -> Result<(), Error>,
-    ) -> Result<Evaluation, Error> {
-        let (mut total, prefix) = (0.0, self.capacity.context());
-        self.batch.remember(prefix);
-        for row in 0..data.rows() {
-            data.add_to(&mut self.batch, row, if row == 0 { 0 } else { prefix })?;
-            if row + 1 == data.rows() || self.batch.tokens() + data.inputs(row + 1) - prefix > self.capacity.tokens() {
-                total += self.decoder.loss(weights, adapters, &self.batch)?;
-                self.batch.clear();
-                progress(row + 1)?;
-            }
-        }
-        match data.target_tokens() {
-            0 => Err(Error::NoTargets),
-            target_tokens => {
-                Ok(Evaluation { loss: total / target_tokens as f64, tokens: data.tokens(), target_tokens })
-            }
-        }
-    }
+/// Scores the greedy answers to the test's questions, and then frees the memory of generation. `progress` is told how
+/// many rows are done.
+pub(crate) fn accuracy(
+    engine: &mut dyn Engine,
+    capacity: Capacity,
+    test: &AccuracyTest<'_>,
+    progress: &mut dyn FnMut(usize) -> Result<(), Error>,
+) -> Result<Accuracy, Error> {
+    let greedy = Sampling::default();
+    let generate = |prompt: &[u32], on_token: &mut dyn FnMut(u32) -> ControlFlow<()>| {
+        engine.generate(capacity, prompt, &greedy, on_token)
+    };
+    let accuracy = test.score(generate, progress);
+    engine.release();
+    accuracy
 }

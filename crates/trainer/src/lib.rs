@@ -55,10 +55,9 @@ pub use {tightfit_model as model, tightfit_planner as planner};
 // Shared with the other tightfit crates, and free to change with them.
 #[doc(hidden)]
 pub use {
-    adapters::{load_adapters, prepare_for_generation},
+    adapters::load_adapters,
     data::Prompt,
     engine::Inference,
-    evaluation::evaluate,
     export::{FineTuned, GgufText, write_gguf_adapter},
     held_out::HeldOutRows,
     options::config_file::ConfigFile,

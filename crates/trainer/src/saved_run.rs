@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tightfit_model::{Checkpoint, Fingerprint};
-use tightfit_optim4bit::Adam;
 use tightfit_planner::{Difference, Effect, Job, Message, Setting, message};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
 
 use crate::checksum::{self, Summing};
-use crate::parameters::Parameters;
+use crate::engine::Engine;
+use crate::parameters::trained_bytes;
 use crate::{Curriculum, Dataset, Error, Peers, Prompting, Settings};
 
 const VERSION: &str = "2";
@@ -187,45 +187,51 @@ impl SavedRun {
         Err(Error::in_file(&self.path, problem))
     }
 
-    pub(crate) fn write(folder: &Path, state: &State, parameters: &mut Parameters) -> Result<(), Error> {
-        let (path, mut tensors) = (folder.join(Self::FILE), Vec::new());
-        for (number, (dtype, bytes)) in parameters.trained_bytes().enumerate() {
+    /// Writes the engine's trained tensors and its optimizer, with `state`.
+    pub(crate) fn write(folder: &Path, state: &State, engine: &mut dyn Engine) -> Result<(), Error> {
+        let path = folder.join(Self::FILE);
+        let mut parameters = engine.parameters()?;
+        let mut tensors = Vec::new();
+        for (number, (dtype, bytes)) in trained_bytes(&mut parameters).enumerate() {
             if !is_finite(dtype, bytes) {
-                return Err(Error::content(
-                    &path,
-                    "a weight is NaN or infinite, so it was not replaced. Try a lower --lr",
-                ));
+                let lr = Setting::named("lr");
+                let problem = message!("a weight is NaN or infinite, so it was not replaced. Try a lower {}", lr);
+                return Err(Error::in_file(&path, problem));
             }
             tensors.push(TensorInfo::new(number.to_string(), dtype, &[bytes.len() / dtype.size()]));
         }
-        let (file, state) = (Summing::new(AtomicFile::create(&path)?), json!(state).to_string());
-        let written =
-            TensorWriter::new(file, tensors, &[(VERSION_KEY, VERSION), (STATE_KEY, &state)]).and_then(|mut writer| {
-                parameters.trained_bytes().try_for_each(|(_, bytes)| writer.write_all(bytes))?;
-                let mut file = writer.finish()?;
-                parameters.optimizer.write_to(&mut file)?;
-                file.finish()
-            });
-        Ok(written.map_err(FileError::writing(&path))?.commit()?)
+
+        let failed = FileError::writing(&path);
+        let file = Summing::new(AtomicFile::create(&path)?);
+        let state = json!(state).to_string();
+        let metadata = [(VERSION_KEY, VERSION), (STATE_KEY, &state)];
+        let mut writer = TensorWriter::new(file, tensors, &metadata).map_err(failed)?;
+        for (_, bytes) in trained_bytes(&mut parameters) {
+            writer.write_all(bytes).map_err(failed)?;
+        }
+        let mut file = writer.finish().map_err(failed)?;
+        engine.write_moments(&mut file).map_err(failed)?;
+        Ok(file.finish().map_err(failed)?.commit()?)
     }
 
-    pub(crate) fn read_into(&self, parameters: &mut Parameters) -> Result<(), Error> {
+    /// Replaces the engine's trained tensors and its optimizer with the checkpoint's.
+    pub(crate) fn read_into(&self, engine: &mut dyn Engine) -> Result<(), Error> {
         let path = &self.path;
         let mut file = BufReader::new(File::open(path).map_err(FileError::reading(path))?);
         let header = Header::read(&mut file, path)?;
+        let mut parameters = engine.parameters_mut()?;
         let stored = header.tensors().iter().map(|tensor| (tensor.dtype(), tensor.bytes()));
-        if !stored.eq(parameters.trained_bytes().map(|(dtype, bytes)| (dtype, bytes.len()))) {
+        let expected = trained_bytes(&mut parameters).map(|(dtype, bytes)| (dtype, bytes.len()));
+        if !stored.eq(expected) {
             return Err(damaged(path, "its tensors are not this job's"));
         }
-        for (dtype, bytes) in parameters.trained_bytes() {
+        for (dtype, bytes) in trained_bytes(&mut parameters) {
             file.read_exact(bytes).map_err(|error| damaged(path, error))?;
             if !is_finite(dtype, bytes) {
                 return Err(damaged(path, "a weight is NaN or infinite"));
             }
         }
-        // The empty moments go first, so that two sets are never held.
-        parameters.optimizer = Adam::new(Default::default())?;
-        parameters.optimizer = Adam::read_from(&mut file).map_err(|error| damaged(path, error))?;
+        engine.read_moments(&mut file).map_err(|error| damaged(path, error))?;
         // A damaged digit must not pass for the version that has no checksum.
         if self.is_version_1 && !file.fill_buf().map_err(FileError::reading(path))?.is_empty() {
             return Err(damaged(path, "bytes follow its end"));

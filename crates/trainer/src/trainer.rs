@@ -3,77 +3,100 @@
 use std::path::Path;
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Checkpoint, Fingerprint};
-use tightfit_optim4bit::{clip_factor, squared_norm};
+use tightfit_model::{Base, Checkpoint, Fingerprint};
+use tightfit_optim4bit::clip_factor;
 use tightfit_planner::{Plan, Recipe, Streaming};
 use tightfit_quant_core::Random;
-use tightfit_transformer::{Generator, Gradients};
+use tightfit_transformer::{Batch, Gradients, NextTokenLoss, Objective, OptimizerSettings, Update};
 
-use crate::evaluation::Passes;
+use crate::adapters::starting_adapters;
+use crate::engine::{self, Engine};
 use crate::order::Order;
-use crate::parameters::Parameters;
+use crate::parameters::{save_adapters, save_weights};
 use crate::saved_run::{Fingerprints, State};
-use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Record, SavedRun, StopSignal, prepare_for_generation};
+use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Peers, Record, SavedRun, StopSignal, evaluation};
 
-/// Steps in a row that may be skipped before the run stops.
+/// The run ends with an error once this many steps in a row have been skipped.
 const MOST_SKIPS: usize = 3;
 
 /// What one update did.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Step {
-    /// Counted from 1.
+    /// Its number, counted from 1.
     pub number: usize,
-    /// The mean over its target tokens, before the update.
+    /// The mean loss over its target tokens, before the update.
     pub loss: f64,
-    /// All tokens of its rows.
+    /// The number of tokens in all its rows.
     pub tokens: usize,
     /// The gradient's norm before clipping.
     pub gradient_norm: f64,
     /// Its learning rate.
     pub learning_rate: f64,
-    /// Whether it changed nothing, because the loss or gradient was not finite.
+    /// Whether it changed nothing, because the loss or the gradient was not finite.
     pub skipped: bool,
+}
+
+/// What is known of an update once its gradients are.
+#[derive(Clone, Copy)]
+struct Accumulated {
+    loss: f64,
+    tokens: usize,
 }
 
 /// A run in progress. It allocates what its plan counted, and a step allocates nothing.
 #[derive(Debug)]
 pub struct Trainer<'a> {
     checkpoint: &'a Checkpoint,
-    /// What a checkpoint knows the base and the data by.
+    /// A saved run recognises the base and the data by these.
     fingerprints: Fingerprints,
-    /// What an adapter knows its base by.
+    /// A saved adapter recognises its base by any of these.
     base_fingerprints: Vec<Fingerprint>,
     recipe: Recipe<'a>,
     curriculum: Curriculum<'a>,
     order: Order<'a>,
-    parameters: Parameters,
-    /// Released for evaluating and saving, so that the phases' memory does not add up.
-    passes: Option<Passes<'a>>,
+    engine: Box<dyn Engine + 'a>,
+    /// The memory of a micro-batch. It is there only while the engine has the memory for training, which is freed for
+    /// evaluating and saving.
+    batch: Option<Batch>,
     steps_done: usize,
+    /// The number of steps in a row that have been skipped.
     skips: usize,
 }
 
 impl<'a> Trainer<'a> {
-    /// Loads the weights and starts any adapters. `plan` is one for this checkpoint and curriculum.
+    /// Loads the weights and starts any adapters. `plan` is a plan for this checkpoint and curriculum.
     /// If it streams weights that have to be packed first, they go into a nameless file in `folder`.
+    ///
+    /// # Errors
+    /// If the plan is not one for training, a file cannot be read or written, or the curriculum's peers cannot be
+    /// reached or were given another run.
     pub fn new(
         checkpoint: &'a Checkpoint,
         plan: &Plan,
         curriculum: Curriculum<'a>,
         folder: &Path,
     ) -> Result<Self, Error> {
-        let recipe = Recipe::new(plan, checkpoint.architecture())?;
-        // Before the weights are loaded, as hashing holds a quantized tensor.
+        let architecture = checkpoint.architecture();
+        let recipe = Recipe::new(plan, architecture)?;
+        let settings = curriculum.settings;
+        // Hashing holds a quantized tensor, so it comes before the weights are loaded.
         let fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
-        let mut parameters =
-            Parameters::new(checkpoint, &recipe, &curriculum.settings, folder, curriculum.starting_adapter)?;
-        let mut base_fingerprints = vec![
-            checkpoint.weights_fingerprint()?,
-            checkpoint.quantized_fingerprint(&recipe.storage, &mut parameters.weights)?,
-        ];
+        let mut weights = Base::load(checkpoint, &recipe.storage, recipe.tactics.streamed, folder)?;
+        let adapters =
+            starting_adapters(checkpoint, &recipe, settings.seed, &mut weights, curriculum.starting_adapter)?;
+
+        let mut base_fingerprints =
+            vec![checkpoint.weights_fingerprint()?, checkpoint.quantized_fingerprint(&recipe.storage, &mut weights)?];
         base_fingerprints.dedup();
         base_fingerprints.extend(checkpoint.original_fingerprint());
+
+        let optimizer = OptimizerSettings {
+            precision: recipe.job.optimizer().precision(),
+            weight_decay: settings.weight_decay,
+            seed: settings.seed,
+        };
+        let trains_weights = !recipe.trained.is_empty();
         let mut trainer = Self {
             checkpoint,
             fingerprints,
@@ -81,143 +104,198 @@ impl<'a> Trainer<'a> {
             recipe,
             curriculum,
             order: curriculum.order(),
-            parameters,
-            passes: None,
+            engine: engine::for_training(architecture, weights, adapters, trains_weights, optimizer)?,
+            batch: None,
             steps_done: 0,
             skips: 0,
         };
         if let Some(peers) = curriculum.peers {
-            trainer.state(serde_json::Value::Null).agree(peers)?;
-            // All start from the adapters of rank 0, which LoftQ may have rounded in its own way.
-            let mut tensors = Vec::from_iter(trainer.adapter_tensors_mut());
-            tensors.iter_mut().filter(|_| peers.rank() > 0).for_each(|tensor| tensor.fill(0.0));
-            peers.sum(&mut tensors).map_err(Error::Peers)?;
+            trainer.join(peers)?;
         }
         Ok(trainer)
     }
 
-    /// The adapters' tensors, in the model's order, each as [`Adapter::tensors`] has them.
+    /// Checks that this is the run of rank 0, and takes that rank's adapters, which LoftQ may have rounded differently.
+    fn join(&mut self, peers: &dyn Peers) -> Result<(), Error> {
+        self.state(serde_json::Value::Null).agree(peers)?;
+        let adapters = self.engine.parameters_mut()?.adapters;
+        let mut tensors: Vec<_> = adapters.values_mut().flat_map(Adapter::tensors_mut).collect();
+        if peers.rank() > 0 {
+            for tensor in &mut tensors {
+                tensor.fill(0.0);
+            }
+        }
+        peers.sum(&mut tensors).map_err(Error::Peers)
+    }
+
+    /// The adapters' tensors, in the model's order, each adapter's as [`Adapter::tensors`] has them.
+    ///
+    /// # Panics
+    /// If the device that holds them has failed. The CPU does not.
     pub fn adapter_tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
-        self.parameters.adapters.values_mut().flat_map(Adapter::tensors_mut)
+        let parameters = self.engine.parameters_mut().expect("the device works");
+        parameters.adapters.values_mut().flat_map(Adapter::tensors_mut)
     }
 
     /// Makes the next update, or returns `None` when the run is over or has been told to stop.
+    ///
+    /// # Errors
+    /// If the data or streamed weights cannot be read, the peers cannot be reached, or three steps in a row had a loss
+    /// or a gradient that was not finite.
     pub fn step(&mut self) -> Result<Option<Step>, Error> {
-        self.step_with(|_| {})
+        let Some(accumulated) = self.compute_gradients()? else { return Ok(None) };
+        self.apply_gradients(accumulated).map(Some)
     }
 
     /// Like [`step`](Self::step), with `hook` run on the gradients between the backward pass and clipping.
+    ///
+    /// # Errors
+    /// As [`step`](Self::step).
     pub fn step_with(&mut self, hook: impl FnOnce(&mut Gradients)) -> Result<Option<Step>, Error> {
-        let (settings, steps) = (self.curriculum.settings, self.curriculum.steps());
-        if self.steps_done >= steps {
-            return Ok(None);
-        }
-        let accumulated = self.accumulate().and_then(|own| self.combine(own));
-        let Ok(Some((loss, tokens))) = accumulated else {
-            // A half-done update leaves gradients waiting in the cache.
-            self.passes = None;
-            return accumulated.map(|_| None);
-        };
-        hook(&mut self.parameters.gradients);
-
-        let gradient_norm =
-            self.parameters.gradients.tensors_mut().map(|gradient| squared_norm(gradient)).sum::<f64>().sqrt();
-        let clip = if settings.max_grad_norm > 0.0 { clip_factor(gradient_norm, settings.max_grad_norm) } else { 1.0 };
-        let (learning_rate, skipped) = (settings.rate(self.steps_done, steps), !(loss + gradient_norm).is_finite());
-        if !skipped {
-            self.parameters.update(learning_rate, settings.lora_plus, clip)?;
-        }
-        self.steps_done += 1;
-        self.skips = if skipped { self.skips + 1 } else { 0 };
-        if self.skips >= MOST_SKIPS.min(steps) {
-            return Err(Error::Diverged { steps: self.skips });
-        }
-        Ok(Some(Step { number: self.steps_done, loss, tokens, gradient_norm, learning_rate, skipped }))
+        let Some(accumulated) = self.compute_gradients()? else { return Ok(None) };
+        hook(self.engine.gradients_mut()?);
+        self.apply_gradients(accumulated).map(Some)
     }
 
-    /// Sets the gradients to those of this process's part of the next update's mean loss. Returns that part, and the
-    /// whole update's tokens.
-    fn accumulate(&mut self) -> Result<Option<(f64, usize)>, Error> {
-        let passes = match &mut self.passes {
-            Some(passes) => passes,
-            none => none.insert(Passes::new(self.checkpoint.architecture(), self.recipe.training)?),
-        };
-        let (data, rows) = (self.curriculum.data, self.order.rows(self.steps_done));
-        let (tokens, targets) =
-            rows.iter().map(|&row| data.counts(row)).fold((0, 0), |sum, row| (sum.0 + row.0, sum.1 + row.1));
-        let (scale, rows) = (1.0 / targets as f64, self.curriculum.own(rows));
-        let Parameters { weights, adapters, gradients, .. } = &mut self.parameters;
-        tightfit_quant_core::parallel::for_each(gradients.tensors_mut(), |gradient| gradient.fill(0.0));
-        let (micro_batch, prefix) = (self.recipe.job.micro_batch.unwrap_or(1), self.recipe.training.context());
-        let masks = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
-        let mut loss = 0.0;
-        for (number, pass) in rows.chunks(micro_batch).enumerate() {
+    /// Sets the gradients to those of the next update's mean loss, over all processes. Returns `None` if the run is
+    /// over, or any process has been told to stop.
+    fn compute_gradients(&mut self) -> Result<Option<Accumulated>, Error> {
+        if self.steps_done >= self.curriculum.steps() {
+            return Ok(None);
+        }
+        let accumulated = self.accumulate().and_then(|own| self.sum_over_peers(own));
+        if !matches!(accumulated, Ok(Some(_))) {
+            // An unfinished update leaves gradients waiting in the cache, which the next must not find.
+            self.release();
+        }
+        accumulated
+    }
+
+    /// Runs this process's rows of the next update, a micro-batch at a time. The loss is this process's part, and the
+    /// tokens are those of the whole update. Returns `None` if it is told to stop.
+    fn accumulate(&mut self) -> Result<Option<Accumulated>, Error> {
+        let micro_batch = self.micro_batch();
+        let batch = training_batch(&mut self.batch, &mut *self.engine, &self.recipe)?;
+        let data = self.curriculum.data;
+        let all_rows = self.order.rows(self.steps_done);
+        let mut tokens = 0;
+        let mut targets = 0;
+        for &row in all_rows {
+            let (row_tokens, row_targets) = data.counts(row);
+            tokens += row_tokens;
+            targets += row_targets;
+        }
+        let mut objective = NextTokenLoss::new(targets);
+        let dropout = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
+        let prefix = self.recipe.training.context();
+
+        self.engine.clear_gradients();
+        let micro_batches = self.curriculum.own(all_rows).chunks(micro_batch);
+        let count = micro_batches.len();
+        for (number, rows) in micro_batches.enumerate() {
             if self.curriculum.stop.is_some_and(StopSignal::is_stopped) {
                 return Ok(None);
             }
-            // The first pass caches the prefix for the others, and the last carries their gradients back through it.
-            let runs_prefix = number == 0 || (number + 1) * micro_batch >= rows.len();
-            passes.batch.clear();
-            passes.batch.remember(if runs_prefix { prefix } else { 0 });
-            for (place, &row) in pass.iter().enumerate() {
-                data.add_to(&mut passes.batch, row, if runs_prefix && place == 0 { 0 } else { prefix })?;
-                passes.batch.drop_out(masks.fork(row as u64));
+            // The first micro-batch caches the prefix that all rows share, and the last carries the other rows'
+            // gradients back through it. In those two, the first row is run whole.
+            let runs_prefix = number == 0 || number + 1 == count;
+            batch.clear();
+            if runs_prefix {
+                batch.cache_first(prefix);
             }
-            loss += passes.decoder.accumulate(weights, adapters, &passes.batch, scale as f32, gradients)?;
+            for (index, &row) in rows.iter().enumerate() {
+                let cached = if runs_prefix && index == 0 { 0 } else { prefix };
+                data.add_to(batch, row, cached)?;
+                batch.apply_dropout(dropout.fork(row as u64));
+            }
+            self.engine.accumulate(batch, &mut objective)?;
         }
-        Ok(Some((loss * scale, tokens)))
+        Ok(Some(Accumulated { loss: objective.loss(), tokens }))
     }
 
-    /// Adds the peers' parts of the loss and the gradients.
-    fn combine(&mut self, own: Option<(f64, usize)>) -> Result<Option<(f64, usize)>, Error> {
+    /// Adds the other processes' parts of the loss and the gradients. If any has stopped, all return `None`.
+    fn sum_over_peers(&mut self, own: Option<Accumulated>) -> Result<Option<Accumulated>, Error> {
         let Some(peers) = self.curriculum.peers else { return Ok(own) };
-        let mut figures = own.map_or([0.0, 1.0], |(loss, _)| [loss as f32, 0.0]);
-        let mut tensors = Vec::from_iter(self.parameters.gradients.tensors_mut());
+        // The loss and the number of processes that have stopped travel with the gradients.
+        let mut figures = match own {
+            Some(own) => [own.loss as f32, 0.0],
+            None => [0.0, 1.0],
+        };
+        let mut tensors: Vec<_> = self.engine.gradients_mut()?.tensors_mut().collect();
         tensors.push(&mut figures);
         peers.sum(&mut tensors).map_err(Error::Peers)?;
-        let [loss, stopped] = figures;
-        Ok(own.filter(|_| stopped == 0.0).map(|(_, tokens)| (loss.into(), tokens)))
+        let [loss, stopped_processes] = figures;
+        match own {
+            Some(own) if stopped_processes == 0.0 => Ok(Some(Accumulated { loss: loss.into(), ..own })),
+            _ => Ok(None),
+        }
+    }
+
+    /// Clips the gradients and takes the optimizer's step, unless they or the loss are not finite.
+    fn apply_gradients(&mut self, Accumulated { loss, tokens }: Accumulated) -> Result<Step, Error> {
+        let settings = self.curriculum.settings;
+        let steps = self.curriculum.steps();
+        let learning_rate = settings.rate(self.steps_done, steps);
+        let gradient_norm = self.engine.gradient_norm()?;
+        let skipped = !(loss + gradient_norm).is_finite();
+        if skipped {
+            self.skips += 1;
+        } else {
+            let clips = settings.max_grad_norm > 0.0;
+            self.engine.update(Update {
+                learning_rate,
+                lora_b_learning_rate: learning_rate * settings.lora_plus,
+                gradient_scale: if clips { clip_factor(gradient_norm, settings.max_grad_norm) } else { 1.0 },
+            })?;
+            self.skips = 0;
+        }
+        self.steps_done += 1;
+        if self.skips >= MOST_SKIPS.min(steps) {
+            return Err(Error::Diverged { steps: self.skips });
+        }
+        Ok(Step { number: self.steps_done, loss, tokens, gradient_norm, learning_rate, skipped })
     }
 
     /// The mean loss that the weights now give on the rows of update `number`, counted from 1, or of the last if
     /// there are fewer. It changes nothing, and any peers call it together.
     ///
-    /// A step's own loss is from before its update, so only this shows what the last did.
+    /// A step's own loss is from before its update, so only this shows what the last step did.
     ///
     /// # Errors
     /// If streamed weights cannot be read, or the peers cannot be reached.
     pub fn loss_on_step(&mut self, number: usize) -> Result<f64, Error> {
-        let passes = match &mut self.passes {
-            Some(passes) => passes,
-            none => none.insert(Passes::new(self.checkpoint.architecture(), self.recipe.training)?),
-        };
+        let micro_batch = self.micro_batch();
+        let batch = training_batch(&mut self.batch, &mut *self.engine, &self.recipe)?;
         let data = self.curriculum.data;
-        let rows = self.order.rows(number.clamp(1, self.curriculum.steps()) - 1);
-        let targets: usize = rows.iter().map(|&row| data.counts(row).1).sum();
-        let mut total = 0.0;
-        for pass in self.curriculum.own(rows).chunks(self.recipe.job.micro_batch.unwrap_or(1)) {
-            passes.batch.clear();
-            for &row in pass {
-                data.add_to(&mut passes.batch, row, 0)?;
+        let all_rows = self.order.rows(number.clamp(1, self.curriculum.steps()) - 1);
+        let targets: usize = all_rows.iter().map(|&row| data.counts(row).1).sum();
+        let mut cross_entropy = 0.0;
+        for rows in self.curriculum.own(all_rows).chunks(micro_batch) {
+            batch.clear();
+            for &row in rows {
+                data.add_to(batch, row, 0)?;
             }
-            total += passes.decoder.loss(&mut self.parameters.weights, &self.parameters.adapters, &passes.batch)?;
+            cross_entropy += self.engine.cross_entropy(batch)?;
         }
-        let mut loss = [(total / targets as f64) as f32];
+        let mut loss = [(cross_entropy / targets as f64) as f32];
         if let Some(peers) = self.curriculum.peers {
             peers.sum(&mut [&mut loss]).map_err(Error::Peers)?;
         }
         Ok(loss[0].into())
     }
 
-    /// The updates made so far, by this trainer and by any run that it resumed.
+    /// The number of updates made so far, by this trainer and by any run that it resumed.
     pub fn steps_done(&self) -> usize {
         self.steps_done
     }
 
     /// Writes a checkpoint into `folder`, with the caller's own `notes`. Any earlier one stays until this is whole.
+    ///
+    /// # Errors
+    /// If the file cannot be written, or a trained value is not finite.
     pub fn save_run(&mut self, folder: &Path, notes: serde_json::Value) -> Result<(), Error> {
-        self.passes = None;
-        SavedRun::write(folder, &self.state(notes), &mut self.parameters)
+        self.release();
+        SavedRun::write(folder, &self.state(notes), &mut *self.engine)
     }
 
     fn state(&self, notes: serde_json::Value) -> State {
@@ -237,52 +315,88 @@ impl<'a> Trainer<'a> {
         }
     }
 
-    /// Goes on from a checkpoint of the same run. After an error in reading it, the trainer is of no use.
+    /// Goes on from a checkpoint of the same run.
+    ///
+    /// # Errors
+    /// If the checkpoint is of another run, nothing changes. If it cannot be read or is damaged, the trainer is of no
+    /// further use.
     pub fn resume(&mut self, saved: &SavedRun) -> Result<(), Error> {
         saved.check(&self.recipe.job, self.checkpoint, &self.curriculum)?;
-        self.passes = None;
-        saved.read_into(&mut self.parameters)?;
-        (self.steps_done, self.skips) = (saved.state.steps_done, saved.state.skips);
+        self.release();
+        saved.read_into(&mut *self.engine)?;
+        self.steps_done = saved.state.steps_done;
+        self.skips = saved.state.skips;
         Ok(())
     }
 
     /// Evaluates the curriculum's held-out data, if it has any. `progress` is told how many rows are done.
+    ///
+    /// # Errors
+    /// If the data has no targets, or it or streamed weights cannot be read.
     pub fn evaluate(&mut self, progress: &mut dyn FnMut(usize)) -> Result<Option<Evaluation>, Error> {
-        let Some((data, capacity)) = self.curriculum.evaluation.zip(self.recipe.evaluation) else { return Ok(None) };
-        self.passes = None;
-        Passes::new(self.checkpoint.architecture(), capacity)?
-            .evaluate(&mut self.parameters.weights, &self.parameters.adapters, data, &mut |rows| {
-                progress(rows);
-                Ok(())
-            })
-            .map(Some)
+        let Some(data) = self.curriculum.evaluation else { return Ok(None) };
+        let Some(capacity) = self.recipe.evaluation else { return Ok(None) };
+        self.release();
+        evaluation::mean_loss(&mut *self.engine, capacity, data, &mut never_stopping(progress)).map(Some)
     }
 
-    /// Marks the curriculum's accuracy test, if it has one. `progress` is told how many rows are done.
+    /// Scores the model's answers in the curriculum's accuracy test, if it has one. `progress` is told how many rows
+    /// are done.
+    ///
+    /// # Errors
+    /// If the data or streamed weights cannot be read, or the logits are not finite.
     pub fn accuracy(&mut self, progress: &mut dyn FnMut(usize)) -> Result<Option<Accuracy>, Error> {
-        let Some((accuracy_test, capacity)) = self.curriculum.accuracy_test.zip(self.recipe.generation) else {
-            return Ok(None);
-        };
-        self.passes = None;
-        let (Parameters { weights, adapters, .. }, architecture) =
-            (&mut self.parameters, self.checkpoint.architecture());
-        prepare_for_generation(architecture, weights, adapters)?;
-        let mut generator = Generator::new(architecture, weights, adapters, capacity)?;
-        let greedy = tightfit_transformer::Sampling::default();
-        let accuracy =
-            accuracy_test.score(|prompt, emit| Ok(generator.generate(prompt, &greedy, emit)?), &mut |rows| {
-                progress(rows);
-                Ok(())
-            })?;
-        Ok(Some(accuracy))
+        let Some(test) = self.curriculum.accuracy_test else { return Ok(None) };
+        let Some(capacity) = self.recipe.generation else { return Ok(None) };
+        self.release();
+        self.engine.cache_dora_lengths()?;
+        evaluation::accuracy(&mut *self.engine, capacity, test, &mut never_stopping(progress)).map(Some)
     }
 
     /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or
     /// folder that PEFT will load.
+    ///
+    /// # Errors
+    /// If a file cannot be written, or one of the base's cannot be read.
     pub fn save(&mut self, folder: &Path, base_model: impl Into<BaseModel>) -> Result<(), Error> {
         let base = base_model.into();
-        self.passes = None;
-        self.parameters.save(self.checkpoint, &self.recipe, folder, &base)?;
+        self.release();
+        let parameters = self.engine.parameters()?;
+        match parameters.trained_weights {
+            Some(weights) => save_weights(weights, self.checkpoint, &self.recipe, folder, &base)?,
+            None => save_adapters(parameters.adapters, self.checkpoint, folder, &base)?,
+        }
         Record::new(&base, &self.base_fingerprints, &self.recipe, self.curriculum).write(folder)
+    }
+
+    /// The number of rows in a micro-batch.
+    fn micro_batch(&self) -> usize {
+        self.recipe.job.micro_batch.unwrap_or(1)
+    }
+
+    /// Frees the memory for training, until the next step.
+    fn release(&mut self) {
+        self.batch = None;
+        self.engine.release();
+    }
+}
+
+/// The memory of a micro-batch. If it has been freed, it and the engine's memory for training are allocated again.
+fn training_batch<'b>(
+    batch: &'b mut Option<Batch>,
+    engine: &mut dyn Engine,
+    recipe: &Recipe<'_>,
+) -> Result<&'b mut Batch, Error> {
+    if batch.is_none() {
+        engine.allocate(recipe.training)?;
+    }
+    Ok(batch.get_or_insert_with(|| Batch::with_capacity(recipe.training.tokens())))
+}
+
+/// Passes progress on to a callback that has no way to end the work.
+fn never_stopping(progress: &mut dyn FnMut(usize)) -> impl FnMut(usize) -> Result<(), Error> {
+    move |rows| {
+        progress(rows);
+        Ok(())
     }
 }

@@ -1,3 +1,7 @@
+//! The tokens of one pass.
+
+use std::ops::Range;
+
 use tightfit_quant_core::Random;
 
 /// The label of a position that has no loss.
@@ -8,50 +12,88 @@ pub const NO_TARGET: u32 = u32::MAX;
 /// A row may continue tokens whose keys and values the decoder has cached, and a batch may add to that cache.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    /// The id of each token.
     pub(crate) tokens: Vec<u32>,
+    /// Each token's position in its row, counting the row's cached tokens.
     pub(crate) positions: Vec<u32>,
     pub(crate) rows: Vec<Row>,
-    /// The places of the tokens that have a loss.
+    /// The indices of the tokens that have a loss, in ascending order.
     pub(crate) targets: Vec<u32>,
-    /// The token that should follow each of those.
+    /// The token that should follow each target.
     pub(crate) labels: Vec<u32>,
     /// How many of the first row's tokens go into the cache.
-    pub(crate) remembered: usize,
-    /// What decides the dropout masks of each token, and of each target. Empty without dropout.
-    pub(crate) mask_keys: [Vec<u64>; 2],
+    pub(crate) tokens_to_cache: usize,
+    /// The key that decides each token's dropout masks. It is empty without dropout.
+    pub(crate) dropout_keys: Vec<u64>,
+    /// The dropout keys of the targets alone.
+    pub(crate) target_dropout_keys: Vec<u64>,
 }
 
+/// The size of one row of a [`Batch`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Row {
-    /// Cached tokens that come before it.
-    pub past: usize,
-    pub len: usize,
+pub struct Row {
+    past: u32,
+    tokens: u32,
+}
+
+impl Row {
+    pub(crate) fn new(past: usize, tokens: usize) -> Self {
+        // A size that saturates is far beyond any capacity, so the decoder refuses it.
+        let narrow = |size| u32::try_from(size).unwrap_or(u32::MAX);
+        Self { past: narrow(past), tokens: narrow(tokens) }
+    }
+
+    /// The number of cached tokens that come before it.
+    pub fn past(self) -> usize {
+        self.past as usize
+    }
+
+    /// The number of its own tokens.
+    pub fn tokens(self) -> usize {
+        self.tokens as usize
+    }
+
+    /// The number of its own tokens and its cached ones together.
+    pub fn tokens_with_past(self) -> usize {
+        self.past() + self.tokens()
+    }
 }
 
 impl Batch {
-    /// Bytes that [`with_capacity`](Self::with_capacity) takes.
+    /// The bytes that [`with_capacity`](Self::with_capacity) takes.
     pub fn footprint(tokens: usize) -> usize {
         (4 * size_of::<u32>() + 2 * size_of::<u64>() + size_of::<Row>()) * tokens
     }
 
     /// An empty batch that holds `tokens` without allocating again.
     pub fn with_capacity(tokens: usize) -> Self {
-        let [ids, positions, targets, labels] = [(); 4].map(|()| Vec::with_capacity(tokens));
-        let (rows, mask_keys) = (Vec::with_capacity(tokens), [(); 2].map(|()| Vec::with_capacity(tokens)));
-        Self { tokens: ids, positions, rows, targets, labels, remembered: 0, mask_keys }
+        Self {
+            tokens: Vec::with_capacity(tokens),
+            positions: Vec::with_capacity(tokens),
+            rows: Vec::with_capacity(tokens),
+            targets: Vec::with_capacity(tokens),
+            labels: Vec::with_capacity(tokens),
+            tokens_to_cache: 0,
+            dropout_keys: Vec::with_capacity(tokens),
+            target_dropout_keys: Vec::with_capacity(tokens),
+        }
     }
 
-    /// The tokens in all rows.
+    /// The number of tokens in all rows.
     pub fn tokens(&self) -> usize {
         self.tokens.len()
     }
 
     /// Removes every row.
     pub fn clear(&mut self) {
-        [&mut self.tokens, &mut self.positions, &mut self.targets, &mut self.labels].into_iter().for_each(Vec::clear);
-        self.mask_keys.iter_mut().for_each(Vec::clear);
+        self.tokens.clear();
+        self.positions.clear();
         self.rows.clear();
-        self.remembered = 0;
+        self.targets.clear();
+        self.labels.clear();
+        self.tokens_to_cache = 0;
+        self.dropout_keys.clear();
+        self.target_dropout_keys.clear();
     }
 
     /// Adds a row: each input token, with the token that should follow it or [`NO_TARGET`].
@@ -70,27 +112,43 @@ impl Batch {
             self.tokens.push(token);
             self.positions.push(past.saturating_add(offset) as u32);
         }
-        self.rows.push(Row { past, len: self.tokens.len() - start });
+        self.rows.push(Row::new(past, self.tokens.len() - start));
     }
 
     /// Has the first row's first `tokens` go into the cache, where this batch's other rows can see them already.
     ///
-    /// In a backward pass, rows leave with the cache what they owe to it, and a batch that remembers carries all of
-    /// that back through its own tokens. So the first and the last batch of an update must both remember.
-    pub fn remember(&mut self, tokens: usize) {
-        self.remembered = tokens;
+    /// In a backward pass, a row that continues cached tokens leaves their gradient with the cache. A batch that
+    /// caches them carries all of that gradient back through the model. So the first and the last batch of an update
+    /// must both cache the shared prefix.
+    pub fn cache_first(&mut self, tokens: usize) {
+        self.tokens_to_cache = tokens;
     }
 
-    /// Applies the adapters' dropout to the tokens added since the last call, with masks from `random` and their
-    /// positions. It must cover every token, or none.
-    pub fn drop_out(&mut self, random: Random) {
-        let [all, of_targets] = &mut self.mask_keys;
-        all.extend(self.positions[all.len()..].iter().map(|&position| random.bits(position.into())));
-        of_targets.extend(self.targets[of_targets.len()..].iter().map(|&place| all[place as usize]));
+    /// Applies the adapters' dropout to the tokens added since the last call. Their masks follow from `random` and
+    /// their positions. The calls must cover every token of the batch, or none.
+    pub fn apply_dropout(&mut self, random: Random) {
+        for &position in &self.positions[self.dropout_keys.len()..] {
+            self.dropout_keys.push(random.bits(position.into()));
+        }
+        for &target in &self.targets[self.target_dropout_keys.len()..] {
+            self.target_dropout_keys.push(self.dropout_keys[target as usize]);
+        }
     }
 
-    /// The tokens in all rows, each row with its past.
-    pub(crate) fn span(&self) -> usize {
-        self.rows.iter().map(|row| row.past + row.len).sum()
+    /// The number of tokens in all rows, each row with its past.
+    pub(crate) fn tokens_with_past(&self) -> usize {
+        self.rows.iter().map(|row| row.tokens_with_past()).sum()
+    }
+
+    /// For each row, which of the batch's targets are its own.
+    pub(crate) fn target_ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut tokens_so_far = 0;
+        let mut targets_so_far = 0;
+        self.rows.iter().map(move |row| {
+            let start = targets_so_far;
+            tokens_so_far += row.tokens();
+            targets_so_far = self.targets.partition_point(|&target| (target as usize) < tokens_so_far);
+            start..targets_so_far
+        })
     }
 }

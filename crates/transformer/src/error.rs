@@ -1,24 +1,59 @@
 use tightfit_model::Slot;
 
-/// Why a pass could not run.
+/// Why a pass or an update could not run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Error {
+    /// A tensor has the wrong shape or format.
     #[error(transparent)]
     Tensor(#[from] tightfit_quant_core::Error),
+    /// An adapter does not fit its weight.
     #[error(transparent)]
     Adapter(#[from] tightfit_lora::Error),
+    /// A weight is not loaded, or a streamed one could not be read.
     #[error(transparent)]
     Weights(#[from] tightfit_model::Error),
+    /// The optimizer refused a setting or a gradient, or its state could not be read.
+    #[error(transparent)]
+    Optimizer(#[from] tightfit_optim4bit::Error),
+    /// Something is larger than the decoder has room for.
     #[error("{what} is {actual}, but the most is {most}")]
-    TooLarge { what: &'static str, actual: usize, most: usize },
+    TooLarge {
+        /// What was measured.
+        what: &'static str,
+        /// Its size.
+        actual: usize,
+        /// The largest size that there is room for.
+        most: usize,
+    },
+    /// A tensor that the model's description names is not there.
     #[error("the {what} for {slot:?} is missing")]
-    Missing { what: &'static str, slot: Slot },
-    #[error("--{name} is {value}, but must be {needed}")]
-    Setting { name: &'static str, value: f32, needed: &'static str },
+    Missing {
+        /// The kind of tensor.
+        what: &'static str,
+        /// Its place in the model.
+        slot: Slot,
+    },
+    /// The decoder was asked for work that it has no memory for.
+    #[error("the decoder has not allocated {what}")]
+    NotAllocated {
+        /// The memory that the work needs.
+        what: &'static str,
+    },
+    /// A field of [`Sampling`](crate::Sampling) is out of its range.
+    #[error("`{name}` is {value}, but must be {needed}")]
+    Setting {
+        /// The field's name.
+        name: &'static str,
+        /// The value that it has.
+        value: f32,
+        /// The values that it may have.
+        needed: &'static str,
+    },
+    /// Generation was given nothing to continue.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
+    /// A logit is NaN or infinite, so no token can be chosen.
     #[error("the model's logits are not finite: its activations overflow on this text")]
     NotFinite,
 }

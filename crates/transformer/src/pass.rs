@@ -1,193 +1,279 @@
-//! The loop over layers.
+//! One batch's way through the model: the embedding, the loop over layers, and the head.
 
-use tightfit_model::{Architecture, Slot, Weights};
-use tightfit_quant_core::Error as TensorError;
-use tightfit_quant_core::ndarray::{ArrayRef2, ArrayViewMut2, Axis, aview1};
+use tightfit_model::{Architecture, Slot};
 
-use crate::buffers::{Buffer, Tape, Work, cut, floats};
-use crate::head::{Head, Wanted};
-use crate::layer::{LayerPass, Memory, norm, norm_backward};
-use crate::ops::attention::Cache;
-use crate::ops::moves::copy;
-use crate::ops::norm::Norm;
-use crate::ops::rope::RopeTable;
-use crate::ops::{Cpu, flat, rows_mut};
-use crate::{Adapters, Batch, Capacity, Error, Gradients, WeightSource};
+use crate::error::check_at_most;
+use crate::layout::Work;
+use crate::memory::Memory;
+use crate::{Batch, Error, Layer, LogProbabilities, Lookup, Objective, Ops, Targets, View, head};
 
-/// Where each layer's activations go. Layers that keep none share the tape of the first that does, which runs after
-/// them in the forward pass and before them in the backward pass.
-pub(crate) struct Store<'a> {
-    pub architecture: &'a Architecture,
-    pub capacity: &'a Capacity,
-    pub tokens: usize,
-    pub first_trained: usize,
-    pub first_kept: usize,
-    pub inputs: &'a mut [f32],
-    pub tapes: &'a mut [f32],
-    pub caches: &'a mut [f32],
-    pub work: Work<Buffer<'a>>,
-    pub cpu: Cpu<'a>,
+/// Which tokens come out of the last layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outputs {
+    /// Every token does.
+    AllTokens,
+    /// Only the tokens that have a label do. The others stop after the last layer's attention.
+    Targets,
 }
 
-impl<'a> Store<'a> {
-    pub fn memory(&mut self, layer: usize) -> Memory<'_, 'a> {
-        let (sizes, capacity, tokens) = (self.architecture.dimensions(), self.capacity, self.tokens);
-        let mut memory = &mut self.tapes[layer.saturating_sub(self.first_kept) * capacity.tape_len(sizes, tokens)..];
-        let tape = Tape::new(sizes, capacity, &mut |width| cut(&mut memory, tokens, width));
-        let windowed = (0..layer).filter_map(|earlier| self.architecture.window(earlier)).count();
-        let mut cache = &mut self.caches[capacity.caches_len(sizes, layer, windowed)..];
-        let context = capacity.cached_tokens(self.architecture.window(layer));
-        let [values, gradient] = capacity.cache_widths(sizes).map(|width| cut(&mut cache, context, width));
-        Memory {
-            tape,
-            saved: memory,
-            cache: Cache { values, gradient },
-            work: self.work.first(tokens),
-            cpu: &mut self.cpu,
-        }
-    }
-
-    /// Where a recomputed layer's input waits, and the stream.
-    fn input(&mut self, layer: usize) -> Option<[ArrayViewMut2<'_, f32>; 2]> {
-        let number = layer.checked_sub(self.first_trained).filter(|_| layer < self.first_kept)?;
-        let hidden = self.architecture.dimensions().hidden;
-        let input = cut(&mut &mut self.inputs[number * floats(self.tokens, hidden)..], self.tokens, hidden);
-        Some([input, self.work.stream.view_mut()])
-    }
+/// One batch on its way through a [`Decoder`](crate::Decoder).
+///
+/// [`forward`](Self::forward) and [`backward`](Self::backward) run the whole model. A caller that wants another order
+/// of work runs one [`layer`](Self::layer) at a time, and may move the [`stream`](Self::stream) off the device between
+/// layers.
+#[derive(Debug)]
+pub struct Pass<'a, D: Ops> {
+    pub(crate) architecture: &'a Architecture,
+    pub(crate) device: &'a mut D,
+    pub(crate) memory: &'a mut Memory<D::Buffer>,
+    pub(crate) batch: &'a Batch,
+    pub(crate) outputs: Outputs,
 }
 
-/// What every layer of a pass shares.
-#[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
-    pub architecture: &'a Architecture,
-    pub adapters: &'a Adapters,
-    pub ropes: &'a [Option<RopeTable>; 2],
-    pub batch: &'a Batch,
-    /// Whether only the targets come out of the last layer.
-    pub narrows: bool,
-}
-
-impl<'a> Context<'a> {
-    /// `next` is the layer that will be wanted after this one.
-    pub fn layer<'w>(
-        self,
-        weights: &'w mut dyn WeightSource,
-        index: usize,
-        next: Option<usize>,
-    ) -> Result<LayerPass<'w>, Error>
-    where
-        'a: 'w,
-    {
-        let (Self { architecture, adapters, ropes: [rope, window_rope], batch, .. }, layers) =
-            (self, self.adapters.layers().len());
-        Ok(LayerPass {
-            architecture,
-            index,
-            weights: weights.layer(index, next.filter(|&next| next < layers))?,
-            adapters: &adapters.layers()[index],
-            rope: window_rope.as_ref().filter(|_| architecture.window(index).is_some()).or(rope.as_ref()),
-            batch,
-            narrows: self.narrows && index + 1 == layers,
-        })
-    }
-
-    /// The tokens that come out of the last layer.
-    pub fn outputs(self) -> usize {
-        if self.narrows { self.batch.targets.len() } else { self.batch.tokens() }
-    }
-
-    fn final_norm(self, weights: &Weights) -> Result<Norm<'_>, Error> {
-        let place = (Slot::FinalNorm, self.architecture.dimensions().hidden);
-        norm(self.architecture, place, [Slot::FinalNorm, Slot::FinalNormBias].map(|slot| weights.get(slot)))
-    }
-
-    /// The tables that a token's first vector is the sum of: each with its rows, and what they are multiplied by.
-    fn tables(self) -> impl Iterator<Item = (Slot, &'a [u32], f32)> {
-        let tokens = (Slot::Embedding, &self.batch.tokens[..], self.architecture.maths().embedding_scale);
-        let positions = self.architecture.position_limit().map(|_| (Slot::Positions, &self.batch.positions[..], 1.0));
-        [tokens].into_iter().chain(positions)
-    }
-}
-
-pub(crate) struct Pass<'a> {
-    pub context: Context<'a>,
-    pub weights: &'a mut dyn WeightSource,
-    pub store: Store<'a>,
-}
-
-impl Pass<'_> {
-    /// Writes each token's first vector to `work.stream`.
-    pub fn embed(&mut self) -> Result<(), Error> {
-        let Work { stream, normed, .. } = &mut self.store.work;
-        let vector = &mut flat(normed)[..stream.ncols()];
-        stream.fill(0.0);
-        for (slot, indices, scale) in self.context.tables() {
-            for (row, &index) in rows_mut(stream).zip(indices) {
-                self.weights.rows(slot, index as usize..index as usize + 1)?.read_row(0, vector)?;
-                row.iter_mut().zip(&*vector).for_each(|(sum, value)| *sum += scale * value);
-            }
-        }
-        Ok(())
-    }
-
-    /// Leaves the outputs at the front of `work.normed`.
+impl<'a, D: Ops> Pass<'a, D> {
+    /// Runs the embedding, every layer and the final norm.
+    ///
+    /// # Errors
+    /// If a weight is not loaded or cannot be read.
     pub fn forward(&mut self) -> Result<(), Error> {
+        if self.batch.tokens() == 0 {
+            return Ok(());
+        }
         self.embed()?;
-        let (layers, Self { context, weights, store }) = (self.context.adapters.layers().len(), self);
-        for index in 0..layers {
-            store.input(index).into_iter().for_each(|[mut input, stream]| copy(&stream, &mut input));
-            // After the last layer comes the backward pass, or the next batch.
-            let after = if store.capacity.training.is_some() { index.checked_sub(1) } else { Some(0) };
-            let next = if index + 1 < layers { Some(index + 1) } else { after };
-            context.layer(*weights, index, next)?.forward(&mut store.memory(index))?;
-        }
-        let mut work = store.work.first(context.outputs());
-        context.final_norm(weights.resident())?.forward(&work.stream, &mut work.normed);
-        Ok(())
-    }
-
-    pub fn head_loss(&mut self, wanted: Option<Wanted<'_>>) -> Result<f64, Error> {
-        let Context { architecture, batch, .. } = self.context;
-        let (slot, vocabulary) = (architecture.head_slot(), architecture.dimensions().vocabulary);
-        let mut head = Head { weights: self.weights, slot, vocabulary, labels: &batch.labels };
-        head.loss(&mut self.store.work.first(batch.labels.len()), wanted, self.store.cpu.scratch)
-    }
-
-    pub fn backward(&mut self, gradients: &mut Gradients) -> Result<(), Error> {
-        let Self { context, weights, store } = self;
-        let (mut work, slots) = (store.work.first(context.outputs()), [Slot::FinalNorm, Slot::FinalNormBias]);
-        let buffers = [&mut *work.stream, &mut *work.d_stream];
-        norm_backward(context.final_norm(weights.resident())?, slots, buffers, gradients, &mut store.cpu)?;
-
-        let (layers, trains_tables) = (context.adapters.layers().len(), gradients.has_tables());
-        let lowest = layers - gradients.depth().max(1);
-        for index in (lowest..layers).rev() {
-            let next = if index > lowest { index - 1 } else { usize::from(index == 0) };
-            let layer = context.layer(*weights, index, Some(next))?;
-            if let Some([input, mut stream]) = store.input(index) {
-                copy(&input, &mut stream);
-                layer.recompute(&mut store.memory(index))?;
+        for index in 0..self.architecture.layers().len() {
+            if let Some(saved_input) = self.saved_input(index) {
+                self.device.copy(self.stream(), saved_input); // [tokens, hidden]
             }
-            layer.backward(&mut store.memory(index), gradients, index > lowest || trains_tables)?;
+            self.layer(index, self.next_after_forward(index))?.forward()?;
         }
-        for (slot, indices, scale) in context.tables() {
-            let Some(gradient) = gradients.weights.get_mut(slot) else { continue };
-            add_to_rows(gradient, indices, scale, &mut store.work.d_stream)?;
+        self.final_norm()
+    }
+
+    /// Adds the gradient of the objective's loss to the device's gradients. It follows
+    /// [`log_probabilities_for_backward`](Self::log_probabilities_for_backward), whose result `objective` has observed.
+    ///
+    /// # Errors
+    /// If a weight is not loaded or cannot be read.
+    pub fn backward(&mut self, objective: &dyn Objective) -> Result<(), Error> {
+        if self.batch.tokens() == 0 {
+            return Ok(());
+        }
+        self.head_backward(objective)?;
+        let trains_tables = self.trains_tables();
+        let lowest = self.lowest_trained_layer();
+        for index in (lowest..self.architecture.layers().len()).rev() {
+            let saved_input = self.saved_input(index);
+            if let Some(saved_input) = saved_input {
+                self.device.copy(saved_input, self.stream()); // [tokens, hidden]
+            }
+            let mut layer = self.layer(index, self.next_after_backward(index, lowest))?;
+            if saved_input.is_some() {
+                layer.recompute()?;
+            }
+            let needs_input_gradient = index > lowest || trains_tables;
+            layer.backward(needs_input_gradient)?;
+        }
+        self.embed_backward();
+        Ok(())
+    }
+
+    /// Writes each token's first vector to the residual stream.
+    ///
+    /// # Errors
+    /// If a table is not loaded or cannot be read.
+    pub fn embed(&mut self) -> Result<(), Error> {
+        let work = self.work(self.batch.tokens());
+        let spare_row = work.normed.slice_rows(0..work.normed.rows.min(1));
+        self.device.fill(0.0, work.stream);
+        for lookup in self.lookups() {
+            self.device.embed(lookup, work.stream, spare_row)?; // [tokens, hidden]
         }
         Ok(())
     }
-}
 
-fn add_to_rows(
-    table: &mut ArrayRef2<f32>,
-    indices: &[u32],
-    scale: f32,
-    rows: &mut ArrayRef2<f32>,
-) -> Result<(), TensorError> {
-    let needed = indices.iter().map(|&index| index as usize + 1).fold(table.nrows(), usize::max);
-    TensorError::check_shape("a table's gradient", table.shape(), &[needed, rows.ncols()])?;
-    for (row, &index) in rows_mut(rows).zip(indices) {
-        table.index_axis_mut(Axis(0), index as usize).scaled_add(scale, &aview1(row));
+    /// Adds the gradient that has come back through the first layer to that of any trained table.
+    pub fn embed_backward(&mut self) {
+        for lookup in self.lookups() {
+            if self.device.is_trained(lookup.table) {
+                self.device.embed_backward(lookup, self.stream_gradient()); // [tokens, hidden]
+            }
+        }
     }
-    Ok(())
+
+    /// Fetches the weights of layer `index`, and returns the layer ready to run. `next` is the layer that will be
+    /// wanted after it, if that is known. The batch must have a token.
+    ///
+    /// # Errors
+    /// If the model has no such layer, or streamed weights cannot be read.
+    pub fn layer(&mut self, index: usize, next: Option<usize>) -> Result<Layer<'_, D>, Error> {
+        let last = self.architecture.layers().len() - 1;
+        check_at_most("the layer's index", index, last)?;
+        self.device.fetch_layer(index, next)?;
+        let outputs = if index == last { self.outputs } else { Outputs::AllTokens };
+        Ok(Layer::new(self.device, self.memory, self.architecture, index, self.batch, outputs))
+    }
+
+    /// Normalises the last layer's output for the head.
+    ///
+    /// # Errors
+    /// If the norm's weight is not loaded.
+    pub fn final_norm(&mut self) -> Result<(), Error> {
+        let work = self.output_work();
+        self.device.norm(self.architecture.final_norm(), work.stream, work.normed) // [outputs, hidden]
+    }
+
+    /// The residual stream, which is `[tokens, hidden]`.
+    pub fn stream(&self) -> View<D::Buffer> {
+        self.work(self.batch.tokens()).stream
+    }
+
+    /// The gradient of the residual stream, which is `[tokens, hidden]` in training.
+    pub fn stream_gradient(&self) -> View<D::Buffer> {
+        self.work(self.batch.tokens()).d_stream
+    }
+
+    /// The device, to copy a matrix to or from it.
+    pub fn device_mut(&mut self) -> &mut D {
+        self.device
+    }
+
+    /// After the forward pass, writes the logits to `out`, which is a row-major `[outputs, vocabulary]`.
+    ///
+    /// # Errors
+    /// If `out` has another size, or the head cannot be read.
+    pub fn logits(&mut self, out: &mut [f32]) -> Result<(), Error> {
+        let work = self.output_work();
+        head::logits(self.device, self.architecture, work.normed, work.logits, out)
+    }
+
+    /// After a forward pass for [`Outputs::Targets`], the log-probabilities of the labels.
+    ///
+    /// # Errors
+    /// If the head cannot be read.
+    pub fn log_probabilities(&mut self) -> Result<LogProbabilities<'_>, Error> {
+        self.run_head(None)
+    }
+
+    /// Like [`log_probabilities`](Self::log_probabilities), but the same sweep over the vocabulary also prepares the
+    /// gradient.
+    ///
+    /// # Errors
+    /// If the head cannot be read.
+    pub fn log_probabilities_for_backward(&mut self) -> Result<LogProbabilities<'_>, Error> {
+        self.run_head(Some(self.output_work().d_stream))
+    }
+
+    fn run_head(&mut self, weighted_sum: Option<View<D::Buffer>>) -> Result<LogProbabilities<'_>, Error> {
+        let targets = self.targets();
+        let vocabulary = self.architecture.dimensions().vocabulary;
+        let out = &mut self.memory.log_probabilities;
+        head::log_probabilities(self.device, &targets, vocabulary, weighted_sum, out)?;
+        Ok(LogProbabilities { batch: self.batch, of_targets: out })
+    }
+
+    /// Goes back through the head, with each row weighted as `objective` says, and through the final norm.
+    ///
+    /// # Errors
+    /// If a weight is not loaded or cannot be read.
+    pub fn head_backward(&mut self, objective: &dyn Objective) -> Result<(), Error> {
+        let targets = self.targets();
+        let work = self.output_work();
+        let vocabulary = self.architecture.dimensions().vocabulary;
+        let mut rows = self.batch.target_ranges().enumerate().peekable();
+        while let Some((row, mut range)) = rows.next() {
+            // Neighbouring rows of the same weight go together, so that next-token loss takes one product.
+            let weight = objective.row_weight(row);
+            while let Some((_, more)) = rows.next_if(|(next, _)| objective.row_weight(*next) == weight) {
+                range.end = more.end;
+            }
+            let d_hidden = work.d_stream.slice_rows(range.clone());
+            head::backward(self.device, &targets.slice(range), vocabulary, weight, d_hidden)?;
+        }
+        self.device.norm_backward(self.architecture.final_norm(), work.stream, work.d_stream) // [targets, hidden]
+    }
+
+    /// Refuses a backward pass that the decoder did not allocate room for.
+    pub(crate) fn check_room_for_backward(&self) -> Result<(), Error> {
+        let capacity = &self.memory.capacity;
+        let depth = self.architecture.layers().len() - self.lowest_trained_layer();
+        check_at_most("the depth of the backward pass", depth, capacity.backward.unwrap_or_default().layers)?;
+        check_at_most("the batch's length with each row's past", self.batch.tokens_with_past(), capacity.tokens)
+    }
+
+    /// Whether anything before the first layer is trained.
+    fn trains_tables(&self) -> bool {
+        self.device.is_trained(Slot::Embedding) || self.device.is_trained(Slot::Positions)
+    }
+
+    /// The layer at which the backward pass can stop.
+    fn lowest_trained_layer(&self) -> usize {
+        if self.trains_tables() {
+            return 0;
+        }
+        let trained = self.architecture.tensors().iter().filter(|spec| self.device.is_trained(spec.slot));
+        trained.filter_map(|spec| spec.layer()).min().unwrap_or(self.architecture.layers().len() - 1)
+    }
+
+    /// The layer to read ahead while layer `index` runs forward.
+    fn next_after_forward(&self, index: usize) -> Option<usize> {
+        if index + 1 < self.architecture.layers().len() {
+            Some(index + 1)
+        } else if self.memory.capacity.is_for_training() {
+            // The backward pass starts with the last layer, which is there already.
+            index.checked_sub(1)
+        } else {
+            Some(0)
+        }
+    }
+
+    /// The layer to read ahead while layer `index` runs backward.
+    fn next_after_backward(&self, index: usize, lowest: usize) -> Option<usize> {
+        if index > lowest {
+            Some(index - 1)
+        } else if index > 0 {
+            Some(0)
+        } else if self.architecture.layers().len() > 1 {
+            // The next batch starts with the first layer, which is there already.
+            Some(1)
+        } else {
+            None
+        }
+    }
+
+    /// The rows that a token's first vector is the sum of.
+    fn lookups(&self) -> impl Iterator<Item = Lookup<'a>> + use<'a, D> {
+        let scale = self.architecture.maths().embedding_scale;
+        let tokens = Lookup { table: Slot::Embedding, indices: &self.batch.tokens, scale };
+        let positions = Lookup { table: Slot::Positions, indices: &self.batch.positions, scale: 1.0 };
+        let has_learned_positions = self.architecture.position_limit().is_some();
+        let tables = if has_learned_positions { 2 } else { 1 };
+        [tokens, positions].into_iter().take(tables)
+    }
+
+    fn targets(&self) -> Targets<'a, D::Buffer> {
+        let work = self.work(self.batch.targets.len());
+        Targets {
+            head: self.architecture.head_slot(),
+            labels: &self.batch.labels,
+            hidden: work.normed,
+            logits: work.logits,
+            statistics: work.statistics,
+        }
+    }
+
+    fn saved_input(&self, layer: usize) -> Option<View<D::Buffer>> {
+        self.memory.layout.saved_input(self.memory.buffers.activations, layer, self.batch.tokens())
+    }
+
+    fn work(&self, tokens: usize) -> Work<D::Buffer> {
+        self.memory.layout.work(self.memory.buffers.activations, tokens)
+    }
+
+    /// The rows of the tokens that come out of the last layer.
+    fn output_work(&self) -> Work<D::Buffer> {
+        match self.outputs {
+            Outputs::AllTokens => self.work(self.batch.tokens()),
+            Outputs::Targets => self.work(self.batch.targets.len()),
+        }
+    }
 }

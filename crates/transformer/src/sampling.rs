@@ -3,9 +3,9 @@
 use tightfit_quant_core::{Random, dispatch};
 
 use crate::Error;
-use crate::ops::softmax::largest;
+use crate::cpu::softmax::largest;
 
-/// Tokens this far below the best, at the temperature, together hold less than rounding does.
+/// Tokens whose logits are this far below the best, at the temperature, are together less likely than a rounding error.
 const NEGLIGIBLE: f32 = -30.0;
 
 /// How tokens are chosen. The default takes the likeliest.
@@ -16,9 +16,9 @@ pub struct Sampling {
     pub temperature: f32,
     /// Only this many of the likeliest tokens can be drawn; 0 for all.
     pub top_k: usize,
-    /// Of those, only the fewest that hold this share of the probability.
+    /// Of the `top_k` tokens, only the fewest that hold this share of the probability can be drawn.
     pub top_p: f32,
-    /// Decides the draws.
+    /// The seed of the random draws.
     pub seed: u64,
 }
 
@@ -30,17 +30,22 @@ impl Default for Sampling {
 
 impl Sampling {
     /// Refuses a value that makes no sense.
+    ///
+    /// # Errors
+    /// If the temperature is negative or not finite, or `top_p` is not above 0 and at most 1.
     pub fn validate(&self) -> Result<(), Error> {
         if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
             return Err(Error::Setting { name: "temperature", value: self.temperature, needed: "0 or more" });
         }
         if !(self.top_p > 0.0 && self.top_p <= 1.0) {
-            return Err(Error::Setting { name: "top-p", value: self.top_p, needed: "above 0 and at most 1" });
+            return Err(Error::Setting { name: "top_p", value: self.top_p, needed: "above 0 and at most 1" });
         }
         Ok(())
     }
 }
 
+/// Holds one position's logits on the host, and the memory to choose among them.
+#[derive(Debug)]
 pub(crate) struct Sampler {
     logits: Vec<f32>,
     candidates: Vec<u32>,
@@ -59,34 +64,44 @@ impl Sampler {
         &mut self.logits
     }
 
-    /// The answer's token number `step`. Of equal logits, the lowest id comes first.
+    /// Chooses the answer's token number `step`. Of equal logits, that of the lowest id comes first.
     pub fn pick(&mut self, sampling: &Sampling, step: usize) -> Result<u32, Error> {
         let Self { logits, candidates } = self;
-        // Without a way out early, this is vectorised.
-        if !logits.iter().fold(true, |all, logit| all & logit.is_finite()) {
+        // Unlike `all`, a loop with no early exit is vectorised.
+        let mut are_finite = true;
+        for logit in logits.iter() {
+            are_finite &= logit.is_finite();
+        }
+        if !are_finite {
             return Err(Error::NotFinite);
         }
         let best = dispatch!(largest(logits));
         if sampling.temperature == 0.0 {
-            return Ok(logits.iter().take_while(|&&logit| logit != best).count() as u32);
+            let likeliest = logits.iter().position(|&logit| logit == best).expect("the largest logit is among them");
+            return Ok(likeliest as u32);
         }
+
         let exponent = |id: u32| (logits[id as usize] - best) / sampling.temperature;
         candidates.clear();
         candidates.extend((0..logits.len() as u32).filter(|&id| exponent(id) > NEGLIGIBLE));
         if sampling.top_k > 0 || sampling.top_p < 1.0 {
             candidates.sort_unstable_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]).then(a.cmp(&b)));
-            candidates.truncate(if sampling.top_k > 0 { sampling.top_k } else { usize::MAX });
         }
-        let running = || {
+        if sampling.top_k > 0 {
+            candidates.truncate(sampling.top_k);
+        }
+
+        // These are the running sums of the candidates' probabilities, which are not normalised.
+        let cumulative = || {
             candidates.iter().scan(0.0, |sum, &id| {
                 *sum += f64::from(exponent(id).exp());
                 Some(*sum)
             })
         };
-        let wanted = f64::from(sampling.top_p) * running().last().unwrap_or(0.0);
-        let kept = running().find(|&sum| sum >= wanted).unwrap_or(wanted);
-        let draw = kept * f64::from(Random::new(sampling.seed).named("sampling").uniform(step as u64));
-        Ok(candidates[running().position(|sum| sum > draw).unwrap_or(0)])
+        let top_p_mass = f64::from(sampling.top_p) * cumulative().last().unwrap_or(0.0);
+        let kept_mass = cumulative().find(|&sum| sum >= top_p_mass).unwrap_or(top_p_mass);
+        let draw = kept_mass * f64::from(Random::new(sampling.seed).named("sampling").uniform(step as u64));
+        Ok(candidates[cumulative().position(|sum| sum > draw).unwrap_or(0)])
     }
 }
 
@@ -97,10 +112,13 @@ mod tests {
     use super::*;
 
     fn shares(sampling: Sampling) -> [f32; 4] {
-        let (mut sampler, mut shares) = (Sampler::new(4), [0.0; 4]);
+        let mut sampler = Sampler::new(4);
         sampler.logits_mut().copy_from_slice(&[0.1, 0.4, 0.2, 0.3].map(f32::ln));
-        (0..20_000).for_each(|step| shares[sampler.pick(&sampling, step).unwrap() as usize] += 1.0);
-        shares.map(|count| count / 20_000.0)
+        let mut counts = [0.0; 4];
+        for step in 0..20_000 {
+            counts[sampler.pick(&sampling, step).unwrap() as usize] += 1.0;
+        }
+        counts.map(|count| count / 20_000.0)
     }
 
     #[test]

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use tightfit_model::{Base, Checkpoint};
+use tightfit_model::Checkpoint;
 use tightfit_planner::{Format, Plan, Task};
 use tightfit_trainer::{
-    AccuracyTest, Curriculum, Dataset, FineTuned, Reading, Tokenizer, Trainer, load_adapters, prepare_for_generation,
+    AccuracyTest, Curriculum, Dataset, FineTuned, Inference, Reading, Tokenizer, Trainer, load_adapters,
 };
-use tightfit_transformer::{AdapterRoom, Generator, Sampling};
+use tightfit_transformer::Sampling;
 
 use crate::{CountingAllocator, Usage, synthetic};
 
@@ -78,9 +78,9 @@ impl Run<'_> {
     fn use_adapter(&self, allocator: &CountingAllocator) -> Result<Usage> {
         let (checkpoint, job) = (Checkpoint::open(&self.folder.join("model"))?, &self.plan.job);
         let architecture = checkpoint.architecture();
-        let (storage, mut adapters) =
-            (job.storage(architecture)?, load_adapters(&self.path("--adapter")?, architecture)?);
-        let Some(shape) = self.plan.generation_shape else {
+        let storage = job.storage(architecture)?;
+        let adapters = load_adapters(&self.path("--adapter")?, architecture)?;
+        if self.plan.generation_shape.is_none() {
             FineTuned::new(&checkpoint, storage, &adapters).write_merged(
                 &self.path("--out")?,
                 Format::F32,
@@ -88,14 +88,14 @@ impl Run<'_> {
                 &mut || Ok(()),
             )?;
             return Ok(Usage::default());
-        };
-        let mut weights = Base::load(&checkpoint, &storage, self.plan.tactics.streamed, self.folder)?;
-        prepare_for_generation(architecture, &mut weights, &mut adapters)?;
-        let capacity = shape.capacity(job.threads).with_adapters(AdapterRoom::of(&adapters));
-        let mut generator = Generator::new(architecture, &mut weights, &adapters, capacity)?;
+        }
+        let mut inference = Inference::load(&checkpoint, self.plan, adapters, self.folder)?;
         let prompt: Vec<u32> = serde_json::from_value(self.result["prompt_token_ids"].clone())?;
-        let (done, step) =
-            allocator.measure(|| generator.generate(&prompt, &Sampling::default(), |_| ControlFlow::Break(())));
+        let mut first_token =
+            |prompt: &[u32]| inference.generate(prompt, &Sampling::default(), &mut |_| ControlFlow::Break(()));
+        // The first call allocates the memory for generation.
+        first_token(&prompt[..1])?;
+        let (done, step) = allocator.measure(|| first_token(&prompt));
         Ok(done.map(|()| step)?)
     }
 }

@@ -4,18 +4,18 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use tightfit_quant_core::ndarray::ArrayView2;
 use tightfit_store::{Error as FileError, read_exact_at};
 
-use super::{Both, Pass};
+use super::{BothModels, MicroBatch};
 use crate::Error;
 
-/// A file without a name that holds, for each pass, its original stream and then its quantized one.
+/// A file without a name that holds, for each micro-batch, its original stream and then its quantized one. Each is a
+/// row-major `[tokens, hidden]`.
 pub(super) struct Streams {
     folder: PathBuf,
     file: File,
     hidden: usize,
-    /// Both streams of the pass that was read last.
+    /// Both streams of the micro-batch that was read last.
     buffer: Vec<f32>,
 }
 
@@ -25,35 +25,33 @@ impl Streams {
         2 * size_of::<f32>() * tokens * hidden
     }
 
-    /// For passes of up to `tokens`.
+    /// Makes the file in `folder`, for micro-batches of up to `tokens`.
     pub fn new(folder: &Path, tokens: usize, hidden: usize) -> Result<Self, Error> {
         let file = tempfile::tempfile_in(folder).map_err(FileError::writing(folder))?;
         let buffer = vec![0.0; Self::bytes(tokens, hidden) / size_of::<f32>()];
         Ok(Self { folder: folder.into(), file, hidden, buffer })
     }
 
-    fn offset(&self, pass: &Pass) -> u64 {
-        pass.tokens.start as u64 * Self::bytes(1, self.hidden) as u64
+    fn offset(&self, micro_batch: &MicroBatch) -> u64 {
+        micro_batch.tokens.start as u64 * Self::bytes(1, self.hidden) as u64
     }
 
-    pub fn write(&mut self, pass: &Pass, streams: Both<ArrayView2<'_, f32>>) -> Result<(), Error> {
+    pub fn write(&mut self, micro_batch: &MicroBatch, streams: BothModels<&[f32]>) -> Result<(), Error> {
         let failed = FileError::writing(&self.folder);
-        self.file.seek(SeekFrom::Start(self.offset(pass))).map_err(failed)?;
-        for stream in [streams.original.as_slice(), streams.quantized.as_slice()] {
-            let values = stream.expect("streams are in standard layout");
-            self.file.write_all(bytemuck::cast_slice(values)).map_err(failed)?;
+        self.file.seek(SeekFrom::Start(self.offset(micro_batch))).map_err(failed)?;
+        for stream in [streams.original, streams.quantized] {
+            self.file.write_all(bytemuck::cast_slice(stream)).map_err(failed)?;
         }
         Ok(())
     }
 
-    pub fn read(&mut self, pass: &Pass) -> Result<Both<ArrayView2<'_, f32>>, Error> {
-        let offset = self.offset(pass);
-        let shape = (pass.tokens.len(), self.hidden);
-        let values = &mut self.buffer[..2 * shape.0 * shape.1];
+    pub fn read(&mut self, micro_batch: &MicroBatch) -> Result<BothModels<&[f32]>, Error> {
+        let offset = self.offset(micro_batch);
+        let stream_len = micro_batch.tokens.len() * self.hidden;
+        let values = &mut self.buffer[..2 * stream_len];
         read_exact_at(&self.file, bytemuck::cast_slice_mut(values), offset)
             .map_err(FileError::reading(&self.folder))?;
-        let (original, quantized) = values.split_at(values.len() / 2);
-        let matrix = |values| ArrayView2::from_shape(shape, values).expect("cut to this shape");
-        Ok(Both { original: matrix(original), quantized: matrix(quantized) })
+        let (original, quantized) = values.split_at(stream_len);
+        Ok(BothModels { original, quantized })
     }
 }

@@ -1,5 +1,93 @@
-//! What runs a model on a device.
+//! What runs a model on a device. The rest of this crate sees only the [`Engine`] trait, and this file alone chooses
+//! the device behind it.
 
+mod device;
 mod inference;
 
+use std::fmt::Debug;
+use std::io::{self, Read, Write};
+use std::ops::ControlFlow;
+
+use tightfit_model::{Architecture, Base};
+use tightfit_transformer::{
+    Adapters, Batch, Capacity, Cpu, Gradients, HostParameters, Objective, OptimizerSettings, Sampling, Update,
+};
+
 pub use inference::Inference;
+
+use crate::Error;
+use device::DeviceEngine;
+
+/// A model on some device, with its gradients and its optimizer if it is trained.
+///
+/// It has the memory for one kind of work at a time, so that the memory of a run's phases does not add up.
+pub(crate) trait Engine: Debug + Send {
+    /// Frees any memory that it has for passes, and allocates room for batches of `capacity`. The cache starts empty.
+    fn allocate(&mut self, capacity: Capacity) -> Result<(), Error>;
+
+    /// Frees the memory for passes and for generation. The model stays.
+    fn release(&mut self);
+
+    /// The cross-entropy, summed over the batch's targets.
+    fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error>;
+
+    /// Sets every gradient to zero.
+    fn clear_gradients(&mut self);
+
+    /// Runs the batch forward, shows the result to `objective`, and adds the gradient of its loss.
+    fn accumulate(&mut self, batch: &Batch, objective: &mut dyn Objective) -> Result<(), Error>;
+
+    /// The norm of all gradients together.
+    fn gradient_norm(&mut self) -> Result<f64, Error>;
+
+    /// Takes one step of the optimizer.
+    fn update(&mut self, update: Update) -> Result<(), Error>;
+
+    /// Works out once what DoRA would otherwise work out in every pass, until the adapters next change.
+    fn cache_dora_lengths(&mut self) -> Result<(), Error>;
+
+    /// Hands `on_token` each token that follows `prompt`, until it breaks or the context is full.
+    ///
+    /// Unless it already has the memory for generation, it allocates room for `capacity`. The cache of keys and values
+    /// then lasts from one call to the next.
+    fn generate(
+        &mut self,
+        capacity: Capacity,
+        prompt: &[u32],
+        sampling: &Sampling,
+        on_token: &mut dyn FnMut(u32) -> ControlFlow<()>,
+    ) -> Result<(), Error>;
+
+    /// The gradients, in the host's memory. Changes reach the device before its next work.
+    fn gradients_mut(&mut self) -> Result<&mut Gradients, Error>;
+
+    /// The trained parameters, in the host's memory. They must not be changed.
+    fn parameters(&mut self) -> Result<HostParameters<'_>, Error>;
+
+    /// The trained parameters, in the host's memory. Changes reach the device before its next work.
+    fn parameters_mut(&mut self) -> Result<HostParameters<'_>, Error>;
+
+    /// Writes the optimizer's state.
+    fn write_moments(&mut self, out: &mut dyn Write) -> io::Result<()>;
+
+    /// Replaces the optimizer's state with one that was written. After an error, the engine cannot train.
+    fn read_moments(&mut self, reader: &mut dyn Read) -> Result<(), Error>;
+}
+
+/// An engine that evaluates and generates.
+pub(crate) fn for_inference(architecture: &Architecture, weights: Base, adapters: Adapters) -> Box<dyn Engine + '_> {
+    Box::new(DeviceEngine::new(architecture, Cpu::new(weights, adapters)))
+}
+
+/// An engine that also trains the adapters and, if `trains_weights`, the weights.
+pub(crate) fn for_training(
+    architecture: &Architecture,
+    weights: Base,
+    adapters: Adapters,
+    trains_weights: bool,
+    optimizer: OptimizerSettings,
+) -> Result<Box<dyn Engine + '_>, Error> {
+    let cpu = Cpu::new(weights, adapters).with_gradients(architecture, trains_weights);
+    let cpu = cpu.with_optimizer(architecture, optimizer)?;
+    Ok(Box::new(DeviceEngine::new(architecture, cpu)))
+}

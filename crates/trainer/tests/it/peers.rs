@@ -12,7 +12,8 @@ use tightfit_trainer::{Curriculum, Dataset, Error, Length, Peers, Settings, Stop
 struct Peer<'a> {
     rank: usize,
     barrier: &'a Barrier,
-    posted: &'a [Mutex<Vec<f32>>],
+    /// Each rank's part of the sum in progress.
+    parts: &'a [Mutex<Vec<f32>>],
 }
 
 impl Peers for Peer<'_> {
@@ -21,37 +22,55 @@ impl Peers for Peer<'_> {
     }
 
     fn count(&self) -> usize {
-        self.posted.len()
+        self.parts.len()
     }
 
     fn sum(&self, tensors: &mut [&mut [f32]]) -> std::io::Result<()> {
-        *self.posted[self.rank].lock().unwrap() = tensors.concat();
+        *self.parts[self.rank].lock().unwrap() = tensors.concat();
         self.barrier.wait();
-        let all = Vec::from_iter(self.posted.iter().map(|values| values.lock().unwrap().clone()));
-        for (at, value) in tensors.iter_mut().flat_map(|tensor| tensor.iter_mut()).enumerate() {
-            *value = all.iter().map(|values| values[at]).sum();
+        let parts: Vec<_> = self.parts.iter().map(|part| part.lock().unwrap().clone()).collect();
+        for (index, value) in tensors.iter_mut().flat_map(|tensor| tensor.iter_mut()).enumerate() {
+            *value = parts.iter().map(|part| part[index]).sum();
         }
         self.barrier.wait();
         Ok(())
     }
 }
 
-/// Each step's loss, then the adapters. Rank 1 asks to stop once, before the second step.
-fn train(peer: &Peer<'_>) -> Result<Vec<f32>, Error> {
-    let (checkpoint, mut data, mut job) = (Checkpoint::open(&fixture("llama"))?, Dataset::default(), Job::default());
-    // A shared prefix, very different numbers of targets, and a last update with too few rows to go round.
+/// Rows with a shared prefix and very different numbers of targets. In updates of five, the last has too few rows to
+/// give every process one.
+fn data() -> Result<Dataset, Error> {
+    let mut data = Dataset::default();
     for row in 0..11 {
-        data.push_row((0..9 + row * row % 13).map(|at| (if at < 6 { at } else { 7 * row + at }, at > 7)))?;
+        let len = 9 + row * row % 13;
+        data.push_row((0..len).map(|position| {
+            let id = if position < 6 { position } else { 7 * row + position };
+            let is_target = position > 7;
+            (id, is_target)
+        }))?;
     }
-    let mut settings = Settings::for_model(checkpoint.architecture(), job.method);
-    (settings.length, job.optimizer, job.micro_batch) = (Length::Steps(5), Some(Optimizer::Adamw32), Some(1));
+    Ok(data)
+}
+
+/// Returns each step's loss, and then the adapters' values. Rank 1 asks to stop once, before the second step.
+fn train(peer: &Peer<'_>) -> Result<Vec<f32>, Error> {
+    let checkpoint = Checkpoint::open(&fixture("llama"))?;
+    let data = data()?;
+    let mut job = Job::default();
+    job.optimizer = Some(Optimizer::Adamw32);
     job.batch_size = Some(5);
+    job.micro_batch = Some(1);
+    let mut settings = Settings::for_model(checkpoint.architecture(), job.method);
+    settings.length = Length::Steps(5);
+
     let should_stop = Arc::new(AtomicBool::new(false));
     let stop = StopSignal::from(should_stop.clone());
     let curriculum = Curriculum::new(&data, None, settings, job.batch_size())?.with_stop(&stop).with_peers(peer)?;
-    let plan =
-        Planner::new(checkpoint.architecture(), Ceiling::budget(1 << 30)).with_workload(&curriculum).plan(&job)?;
-    let (mut trainer, mut figures) = (Trainer::new(&checkpoint, &plan, curriculum, &std::env::temp_dir())?, Vec::new());
+    let planner = Planner::new(checkpoint.architecture(), Ceiling::budget(1 << 30));
+    let plan = planner.with_workload(&curriculum).plan(&job)?;
+    let mut trainer = Trainer::new(&checkpoint, &plan, curriculum, &std::env::temp_dir())?;
+
+    let mut figures = Vec::new();
     while let Some(step) = trainer.step()? {
         figures.push(step.loss as f32);
         if step.number == 1 && peer.count() > 1 {
@@ -64,22 +83,28 @@ fn train(peer: &Peer<'_>) -> Result<Vec<f32>, Error> {
     Ok(figures)
 }
 
-fn among(count: usize) -> Vec<Result<Vec<f32>, Error>> {
-    let (barrier, posted) = (&Barrier::new(count), &Vec::from_iter((0..count).map(|_| Mutex::default())));
+/// What each of `count` threads gets from sharing the run.
+fn train_among(count: usize) -> Vec<Result<Vec<f32>, Error>> {
+    let barrier = Barrier::new(count);
+    let parts: Vec<_> = (0..count).map(|_| Mutex::default()).collect();
+    let peers: Vec<_> = (0..count).map(|rank| Peer { rank, barrier: &barrier, parts: &parts }).collect();
     std::thread::scope(|scope| {
-        let threads =
-            Vec::from_iter((0..count).map(|rank| scope.spawn(move || train(&Peer { rank, barrier, posted }))));
+        let threads: Vec<_> = peers.iter().map(|peer| scope.spawn(|| train(peer))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
 
 #[test]
 fn peers_make_the_updates_that_one_would_and_stop_together() {
-    let alone = among(1).remove(0).unwrap();
+    let alone = train_among(1).remove(0).unwrap();
     for count in [2, 3] {
-        let shared = Vec::from_iter(among(count).into_iter().map(Result::unwrap));
+        let shared: Vec<_> = train_among(count).into_iter().map(Result::unwrap).collect();
         assert!(shared.iter().all(|figures| *figures == shared[0]));
         assert_close("losses and adapters", &shared[0], &alone, 1e-4);
     }
-    assert_error(among(6).remove(0), &["--batch-size is 5", "number of processes"]);
+}
+
+#[test]
+fn more_processes_than_rows_are_refused() {
+    assert_error(train_among(6).remove(0), &["`batch_size` is 5", "number of processes"]);
 }

@@ -1,145 +1,129 @@
-//! A layer's backward pass.
+//! A layer's backward pass, which takes the steps of the forward pass in reverse.
 
-use tightfit_model::Projection::{self, Down, Gate, Key, Query, QueryKeyValue, Up, Value};
-use tightfit_model::{LayerSlot, Slot};
-use tightfit_quant_core::Output::{self, Add, Set};
-use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2};
+use tightfit_model::{AttentionSpec, FeedForward, Mixer, MlpSpec, NormSpec, QkvSpec};
 
-use super::{LayerPass, Memory, bias_of, output_norm};
-use crate::buffers::{Buffer, Work};
-use crate::ops::linear::{add_row_sum, add_weight_gradient};
-use crate::ops::norm::Norm;
-use crate::ops::{Cpu, activation, moves};
-use crate::{Error, Gradients};
+use super::{Layer, QkvColumns, TokenRows};
+use crate::Destination::{Add, Set};
+use crate::{Error, Ops, Outputs, View};
 
-/// [`Norm::backward`], adding to the gradients of the weight and the bias in `slots`. `x` is used up.
-pub(crate) fn norm_backward(
-    norm: Norm<'_>,
-    [weight, bias]: [Slot; 2],
-    [x, gradient]: [&mut ArrayRef2<f32>; 2],
-    gradients: &mut Gradients,
-    cpu: &mut Cpu<'_>,
-) -> Result<(), Error> {
-    add_row_sum(gradient, gradients.weights.get_mut(bias), cpu.scratch)?;
-    norm.backward(x, gradient);
-    let shares = x.to_shape((x.len() / norm.weight.len(), norm.weight.len())).expect("a row is whole vectors");
-    Ok(add_row_sum(&shares, gradients.weights.get_mut(weight), cpu.scratch)?)
-}
-
-impl LayerPass<'_> {
-    /// Turns `work.d_stream` from the gradient of the layer's output into that of its input, if `needs_input`.
-    pub fn backward(
-        &self,
-        memory: &mut Memory<'_, '_>,
-        gradients: &mut Gradients,
-        needs_input: bool,
-    ) -> Result<(), Error> {
-        self.back_to_attention(&mut memory.first(self.kept()), gradients)?;
-        let Memory { tape, saved, cache, work, cpu } = memory;
-        if self.narrows {
-            moves::scatter(&mut work.d_stream, &self.batch.targets);
-            moves::scatter(&mut work.d_attended, &self.batch.targets);
-        }
-        self.attention().backward(&mut tape.qkv, cache, &work.d_attended, cpu);
-        self.rotate(&mut tape.qkv, -1.0);
-
-        let (mut pass, input) =
-            (Backward { layer: self, saved, gradients, cpu }, (LayerSlot::AttentionNorm, &mut *tape.input));
-        if self.is_fused() {
-            return pass.norm_and_linears(input, &[(QueryKeyValue, tape.qkv.view())], work, needs_input);
-        }
-        let [mut queries, mut keys, values] = self.split(&mut tape.qkv);
-        if self.architecture.dimensions().has_head_norms {
-            pass.norm(LayerSlot::QueryNorm, &mut tape.raw_queries, &mut queries)?;
-            pass.norm(LayerSlot::KeyNorm, &mut tape.raw_keys, &mut keys)?;
-        }
-        let outputs = [(Query, queries.view()), (Key, keys.view()), (Value, values.view())];
-        pass.norm_and_linears(input, &outputs, work, needs_input)
+impl<D: Ops> Layer<'_, D> {
+    /// Adds to the gradients of what is trained in the layer. If `needs_input_gradient`, it also turns the residual
+    /// stream's gradient from that of the layer's output into that of its input.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn backward(&mut self, needs_input_gradient: bool) -> Result<(), Error> {
+        let Mixer::Attention(attention) = &self.spec.mixer;
+        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
+        self.feed_forward_backward(mlp)?;
+        self.attention_backward(attention, needs_input_gradient)
     }
 
-    /// Back through the MLP and attention's last projection, as far as `work.d_attended`.
-    fn back_to_attention(&self, memory: &mut Memory<'_, '_>, gradients: &mut Gradients) -> Result<(), Error> {
-        let (Memory { tape, saved, work, cpu, .. }, function) = (memory, self.architecture.maths().activation);
-        let mut pass = Backward { layer: self, saved, gradients, cpu };
-        activation::forward(function, &tape.gate, &tape.up, &mut work.activated);
-        let dy = pass.output_gradient(Down, &mut tape.mlp_output, &work.d_stream, &mut work.d_normed)?;
-        pass.linear(Down, &work.activated, dy, Some(Set(work.d_activated.view_mut())))?;
-        activation::backward(function, &mut tape.gate, &mut tape.up, &work.d_activated);
-        let outputs = [(Up, tape.up.view()), (Gate, tape.gate.view())];
-        let outputs = &outputs[..1 + usize::from(self.architecture.dimensions().is_gated)];
-        pass.norm_and_linears((LayerSlot::MlpNorm, &mut tape.mlp_input), outputs, work, true)?;
+    fn feed_forward_backward(&mut self, mlp: &MlpSpec) -> Result<(), Error> {
+        let tokens = self.output_tokens;
+        let TokenRows { tape, work, .. } = tokens;
+        let norms = self.spec.feed_forward_norms;
+        let gate = mlp.gate.map(|_| tape.gate);
+        let activated = work.activated.with_width(mlp.width);
+        let d_activated = work.d_activated.with_width(mlp.width);
 
-        let dy =
-            pass.output_gradient(Projection::Output, &mut tape.attention_output, &work.d_stream, &mut work.d_normed)?;
-        pass.linear(Projection::Output, &tape.attended, dy, Some(Set(work.d_attended.view_mut())))
-    }
-}
+        // The down projection's input was not kept, so it is computed again.
+        self.device.activation(mlp.activation, gate, tape.up, activated); // [outputs, intermediate]
+        let d_output = self.output_gradient(norms.after, tape.mlp_output)?; // [outputs, hidden]
+        self.device.linear_backward(tokens.linear(mlp.down), activated, d_output, Some(Set(d_activated)))?;
 
-struct Backward<'a, 'cpu> {
-    layer: &'a LayerPass<'a>,
-    saved: &'a mut [f32],
-    gradients: &'a mut Gradients,
-    cpu: &'a mut Cpu<'cpu>,
-}
-
-impl Backward<'_, '_> {
-    fn norm(&mut self, slot: LayerSlot, x: &mut ArrayRef2<f32>, gradient: &mut ArrayRef2<f32>) -> Result<(), Error> {
-        let slots = [slot, bias_of(slot)].map(|slot| self.layer.slot(slot));
-        norm_backward(self.layer.norm(slot)?, slots, [x, gradient], self.gradients, self.cpu)
-    }
-
-    /// The gradient of the `output` of the projection that ends a half: the stream's, unless a norm lies between.
-    fn output_gradient<'b>(
-        &mut self,
-        last: Projection,
-        output: &mut ArrayRef2<f32>,
-        d_stream: &'b ArrayRef2<f32>,
-        spare: &'b mut ArrayRef2<f32>,
-    ) -> Result<&'b ArrayRef2<f32>, Error> {
-        if !self.layer.architecture.dimensions().has_output_norms {
-            return Ok(d_stream);
+        // From here on, `tape.gate` and `tape.up` hold their gradients.
+        self.device.activation_backward(mlp.activation, gate, tape.up, d_activated); // [outputs, intermediate]
+        self.device.norm(&norms.before, tape.mlp_input, work.normed)?; // [outputs, hidden]
+        self.device.linear_backward(tokens.linear(mlp.up), work.normed, tape.up, Some(Set(work.d_normed)))?;
+        if let Some(gate) = mlp.gate {
+            self.device.linear_backward(tokens.linear(gate), work.normed, tape.gate, Some(Add(work.d_normed)))?;
         }
-        moves::copy(d_stream, spare);
-        self.norm(output_norm(last), output, spare)?;
-        Ok(spare)
-    }
-
-    fn linear(
-        &mut self,
-        projection: Projection,
-        x: &ArrayRef2<f32>,
-        dy: &ArrayRef2<f32>,
-        dx: Option<Output<'_>>,
-    ) -> Result<(), Error> {
-        let [slot, bias] = [LayerSlot::Weight, LayerSlot::Bias].map(|kind| self.layer.slot(kind(projection)));
-        let (linear, d_adapter) = (self.layer.linear(projection, self.saved)?, self.gradients.adapters.get_mut(slot));
-        if linear.adapter.is_some() && d_adapter.is_none() {
-            return Err(Error::Missing { what: "adapter's gradient", slot });
-        }
-        linear.backward(x, dy, dx, d_adapter, self.cpu)?;
-        add_weight_gradient(x.view(), dy, self.gradients.weights.get_mut(slot), self.cpu.scratch)?;
-        Ok(add_row_sum(dy, self.gradients.weights.get_mut(bias), self.cpu.scratch)?)
-    }
-
-    /// Back through the projections that read one norm, given their outputs' gradients, and then through the norm.
-    fn norm_and_linears(
-        &mut self,
-        (slot, input): (LayerSlot, &mut ArrayRef2<f32>),
-        outputs: &[(Projection, ArrayView2<'_, f32>)],
-        work: &mut Work<Buffer<'_>>,
-        needs_input: bool,
-    ) -> Result<(), Error> {
-        let is_trained = |slot| self.gradients.weights.get(self.layer.slot(slot)).is_some();
-        let needs_normed = needs_input || is_trained(slot) || is_trained(bias_of(slot));
-        self.layer.norm(slot)?.forward(input, &mut work.normed);
-        for (number, (projection, dy)) in outputs.iter().enumerate() {
-            let dx = if number == 0 { Set(work.d_normed.view_mut()) } else { Add(work.d_normed.view_mut()) };
-            self.linear(*projection, &work.normed, dy, needs_normed.then_some(dx))?;
-        }
-        if needs_normed {
-            self.norm(slot, input, &mut work.d_normed)?;
-            moves::add(&work.d_normed, &mut work.d_stream);
-        }
+        self.device.norm_backward(&norms.before, tape.mlp_input, work.d_normed)?; // [outputs, hidden]
+        self.device.add(work.d_normed, work.d_stream);
         Ok(())
+    }
+
+    fn attention_backward(&mut self, attention: &AttentionSpec, needs_input_gradient: bool) -> Result<(), Error> {
+        let norms = self.spec.mixer_norms;
+        let TokenRows { tape, work, .. } = self.all_tokens;
+        let d_attended = work.d_attended.with_width(attention.query_width());
+
+        let outputs = self.output_tokens;
+        let d_output = self.output_gradient(norms.after, outputs.tape.attention_output)?; // [outputs, hidden]
+        let d_input = Set(d_attended.slice_rows(0..d_output.rows)); // [outputs, queries]
+        self.device.linear_backward(
+            outputs.linear(attention.output),
+            outputs.tape.attended,
+            d_output,
+            Some(d_input),
+        )?;
+        if self.outputs == Outputs::Targets {
+            self.device.scatter_rows(&self.batch.targets, work.d_stream); // [tokens, hidden]
+            self.device.scatter_rows(&self.batch.targets, d_attended); // [tokens, queries]
+        }
+
+        // From here on, `tape.qkv` holds its gradient.
+        self.device.attention_backward(self.attention_shape(attention), tape.qkv, self.cache, d_attended);
+        if let Some(rotation) = self.rotation(attention) {
+            let d_heads = QkvColumns::new(attention, tape.qkv).queries_and_keys; // [tokens, queries + keys]
+            self.device.rope_backward(rotation, d_heads);
+        }
+
+        // The lowest trained layer skips the products that lead only to frozen weights.
+        let needs_normed_gradient = needs_input_gradient || self.is_trained(&norms.before);
+        self.device.norm(&norms.before, tape.input, work.normed)?; // [tokens, hidden]
+        if !needs_normed_gradient {
+            return self.qkv_backward(attention, work.normed, None);
+        }
+        self.qkv_backward(attention, work.normed, Some(work.d_normed))?; // [tokens, hidden]
+        self.device.norm_backward(&norms.before, tape.input, work.d_normed)?; // [tokens, hidden]
+        self.device.add(work.d_normed, work.d_stream);
+        Ok(())
+    }
+
+    /// Goes back from the gradient in `tape.qkv` through the projections that read `normed`.
+    fn qkv_backward(
+        &mut self,
+        attention: &AttentionSpec,
+        normed: View<D::Buffer>,
+        d_normed: Option<View<D::Buffer>>,
+    ) -> Result<(), Error> {
+        let tokens = self.all_tokens;
+        let d_qkv = tokens.tape.qkv; // [tokens, queries + 2 · keys]
+        match attention.qkv {
+            QkvSpec::Fused(fused) => {
+                self.device.linear_backward(tokens.linear(fused), normed, d_qkv, d_normed.map(Set))
+            }
+            QkvSpec::Separate { query, key, value, head_norms } => {
+                let QkvColumns { queries: d_queries, keys: d_keys, values: d_values, .. } =
+                    QkvColumns::new(attention, d_qkv);
+                if let Some(norms) = head_norms {
+                    self.device.norm_backward(&norms.query, tokens.tape.raw_queries, d_queries)?; // [tokens, queries]
+                    self.device.norm_backward(&norms.key, tokens.tape.raw_keys, d_keys)?; // [tokens, keys]
+                }
+                self.device.linear_backward(tokens.linear(query), normed, d_queries, d_normed.map(Set))?;
+                self.device.linear_backward(tokens.linear(key), normed, d_keys, d_normed.map(Add))?;
+                self.device.linear_backward(tokens.linear(value), normed, d_values, d_normed.map(Add))
+            }
+        }
+    }
+
+    /// The `[outputs, hidden]` gradient of a projection that adds to the residual stream. It is the stream's own,
+    /// unless a `norm` stands between the two.
+    fn output_gradient(
+        &mut self,
+        norm: Option<NormSpec>,
+        before_norm: View<D::Buffer>,
+    ) -> Result<View<D::Buffer>, Error> {
+        let work = self.output_tokens.work;
+        let Some(norm) = norm else { return Ok(work.d_stream) };
+        self.device.copy(work.d_stream, work.d_normed);
+        self.device.norm_backward(&norm, before_norm, work.d_normed)?;
+        Ok(work.d_normed)
+    }
+
+    fn is_trained(&self, norm: &NormSpec) -> bool {
+        self.device.is_trained(norm.weight) || norm.bias.is_some_and(|bias| self.device.is_trained(bias))
     }
 }

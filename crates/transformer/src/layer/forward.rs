@@ -1,101 +1,160 @@
 //! A layer's forward pass.
 
-use tightfit_model::LayerSlot;
-use tightfit_model::Projection::{self, Down, Gate, Key, Query, QueryKeyValue, Up, Value};
-use tightfit_quant_core::Output::{Add, Set};
-use tightfit_quant_core::ndarray::ArrayViewMut2;
+use tightfit_model::{AttentionSpec, FeedForward, LinearSpec, Mixer, MlpSpec, NormSpec, QkvSpec};
 
-use super::{LayerPass, Memory, output_norm};
-use crate::Error;
-use crate::ops::{activation, moves};
+use super::{Layer, QkvColumns, TokenRows};
+use crate::Destination::{Add, Set};
+use crate::{Error, Ops, Outputs, View};
 
-impl LayerPass<'_> {
-    /// Adds the layer's output to `work.stream`.
-    pub fn forward(&self, memory: &mut Memory<'_, '_>) -> Result<(), Error> {
-        self.forward_to(Projection::Output, memory)?;
-        if self.narrows {
-            moves::gather(&mut memory.work.stream, &self.batch.targets);
-            moves::gather(&mut memory.tape.attended, &self.batch.targets);
-        }
-        let memory = &mut memory.first(self.kept());
-        self.add_output(Projection::Output, memory)?;
-        self.forward_half(Down, memory)
+impl<D: Ops> Layer<'_, D> {
+    /// Adds the outputs of the mixer and of the feed-forward part to the residual stream.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn forward(&mut self) -> Result<(), Error> {
+        let Mixer::Attention(attention) = &self.spec.mixer;
+        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
+        self.attention(attention)?;
+        self.feed_forward(mlp)
     }
 
-    /// Fills the tape again from the layer's input in `work.stream`.
-    pub fn recompute(&self, memory: &mut Memory<'_, '_>) -> Result<(), Error> {
+    /// Fills the tape again, from the layer's input in the residual stream. The layer's output is not computed.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn recompute(&mut self) -> Result<(), Error> {
+        let Mixer::Attention(attention) = &self.spec.mixer;
+        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
+        self.attention(attention)?;
+        let normed = self.feed_forward_norm()?;
+        let activated = self.activate(mlp, normed)?;
         // The last product is needed only by a norm after it.
-        if self.architecture.dimensions().has_output_norms {
-            return self.forward(memory);
+        let down = self.output_tokens.linear(mlp.down);
+        match self.spec.feed_forward_norms.after {
+            Some(_) => self.device.linear(down, activated, Set(self.output_tokens.tape.mlp_output)),
+            None => self.device.linear_save(down, activated),
         }
-        self.forward_half(Projection::Output, memory)?;
-        self.forward_to(Down, memory)?;
-        self.linear(Down, memory.saved)?.save(&memory.work.activated, memory.cpu)
     }
 
-    /// Adds the output of the half of the layer that `projection` is in, attention or the MLP, to `work.stream`.
-    pub fn forward_half(&self, projection: Projection, memory: &mut Memory<'_, '_>) -> Result<(), Error> {
-        let last = if projection.is_in_mlp() { Down } else { Projection::Output };
-        self.forward_to(last, memory)?;
-        self.add_output(last, memory)
+    /// Adds attention's output to the residual stream.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn attention(&mut self, attention: &AttentionSpec) -> Result<(), Error> {
+        let normed = self.mixer_norm()?; // [tokens, hidden]
+        let attended = self.attend(attention, normed)?; // [tokens, queries]
+        if self.outputs == Outputs::Targets {
+            self.device.gather_rows(&self.batch.targets, self.all_tokens.work.stream); // [targets, hidden]
+            self.device.gather_rows(&self.batch.targets, attended); // [targets, queries]
+        }
+        let tape = self.output_tokens.tape;
+        let norm = self.spec.mixer_norms.after;
+        self.add_to_stream(attention.output, tape.attended, norm, tape.attention_output) // [outputs, hidden]
     }
 
-    /// Runs from the start of the half that `projection` is in, until its input is ready.
-    pub fn forward_to(&self, projection: Projection, memory: &mut Memory<'_, '_>) -> Result<(), Error> {
-        let (Memory { tape, saved, cache, work, cpu }, sizes) = (memory, self.architecture.dimensions());
-        let (norm, kept) = match projection.is_in_mlp() {
-            true => (LayerSlot::MlpNorm, &mut tape.mlp_input),
-            false => (LayerSlot::AttentionNorm, &mut tape.input),
-        };
-        // The tape has no room for it unless there will be a backward pass.
-        if !kept.is_empty() {
-            moves::copy(&work.stream, kept);
+    /// Adds the MLP's output to the residual stream.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn feed_forward(&mut self, mlp: &MlpSpec) -> Result<(), Error> {
+        let normed = self.feed_forward_norm()?; // [outputs, hidden]
+        let activated = self.activate(mlp, normed)?; // [outputs, intermediate]
+        let norm = self.spec.feed_forward_norms.after;
+        self.add_to_stream(mlp.down, activated, norm, self.output_tokens.tape.mlp_output) // [outputs, hidden]
+    }
+
+    /// Normalises the residual stream for the mixer, and returns the `[tokens, hidden]` result.
+    ///
+    /// # Errors
+    /// If the norm's weight is not loaded.
+    pub fn mixer_norm(&mut self) -> Result<View<D::Buffer>, Error> {
+        let TokenRows { tape, work, .. } = self.all_tokens;
+        if self.memory.capacity.is_for_training() {
+            self.device.copy(work.stream, tape.input);
         }
-        self.norm(norm)?.forward(&work.stream, &mut work.normed);
-        let mut project = |projection, out: ArrayViewMut2<'_, f32>| {
-            self.linear(projection, saved)?.forward(&work.normed, Set(out), cpu)
-        };
-        if projection == Down {
-            if sizes.is_gated {
-                project(Gate, tape.gate.view_mut())?;
+        self.device.norm(&self.spec.mixer_norms.before, work.stream, work.normed)?;
+        Ok(work.normed)
+    }
+
+    /// Runs attention up to its output projection, and returns that projection's `[tokens, queries]` input.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn attend(&mut self, attention: &AttentionSpec, normed: View<D::Buffer>) -> Result<View<D::Buffer>, Error> {
+        let tokens = self.all_tokens;
+        let tape = tokens.tape;
+        let columns = QkvColumns::new(attention, tape.qkv);
+        match attention.qkv {
+            QkvSpec::Fused(fused) => {
+                self.device.linear(tokens.linear(fused), normed, Set(tape.qkv))?; // [tokens, queries + 2 · keys]
             }
-            project(Up, tape.up.view_mut())?;
-            activation::forward(self.architecture.maths().activation, &tape.gate, &tape.up, &mut work.activated);
-        } else if projection == Projection::Output {
-            if self.is_fused() {
-                project(QueryKeyValue, tape.qkv.view_mut())?;
-            } else if sizes.has_head_norms {
-                let [mut queries, mut keys, values] = self.split(&mut tape.qkv);
-                project(Query, tape.raw_queries.view_mut())?;
-                project(Key, tape.raw_keys.view_mut())?;
-                project(Value, values)?;
-                self.norm(LayerSlot::QueryNorm)?.forward(&tape.raw_queries, &mut queries);
-                self.norm(LayerSlot::KeyNorm)?.forward(&tape.raw_keys, &mut keys);
-            } else {
-                [Query, Key, Value]
-                    .into_iter()
-                    .zip(self.split(&mut tape.qkv))
-                    .try_for_each(|(one, out)| project(one, out))?;
+            QkvSpec::Separate { query, key, value, head_norms: None } => {
+                self.device.linear(tokens.linear(query), normed, Set(columns.queries))?; // [tokens, queries]
+                self.device.linear(tokens.linear(key), normed, Set(columns.keys))?; // [tokens, keys]
+                self.device.linear(tokens.linear(value), normed, Set(columns.values))?; // [tokens, keys]
             }
-            self.rotate(&mut tape.qkv, 1.0);
-            self.attention().forward(&tape.qkv, cache, &mut tape.attended, cpu);
+            QkvSpec::Separate { query, key, value, head_norms: Some(norms) } => {
+                self.device.linear(tokens.linear(query), normed, Set(tape.raw_queries))?; // [tokens, queries]
+                self.device.linear(tokens.linear(key), normed, Set(tape.raw_keys))?; // [tokens, keys]
+                self.device.linear(tokens.linear(value), normed, Set(columns.values))?; // [tokens, keys]
+                self.device.norm(&norms.query, tape.raw_queries, columns.queries)?; // [tokens, queries]
+                self.device.norm(&norms.key, tape.raw_keys, columns.keys)?; // [tokens, keys]
+            }
         }
-        Ok(())
+        if let Some(rotation) = self.rotation(attention) {
+            self.device.rope(rotation, columns.queries_and_keys); // [tokens, queries + keys]
+        }
+        self.device.attention(self.attention_shape(attention), tape.qkv, self.cache, tape.attended); // [tokens, queries]
+        Ok(tape.attended)
     }
 
-    /// Adds the result of `last`, the projection that ends a half, to `work.stream`.
-    fn add_output(&self, last: Projection, memory: &mut Memory<'_, '_>) -> Result<(), Error> {
-        let Memory { tape, saved, work, cpu, .. } = memory;
-        let (input, output) = match last {
-            Down => (&work.activated, &mut tape.mlp_output),
-            _ => (&tape.attended, &mut tape.attention_output),
-        };
-        if !self.architecture.dimensions().has_output_norms {
-            return self.linear(last, saved)?.forward(input, Add(work.stream.view_mut()), cpu);
+    /// Normalises the residual stream for the feed-forward part, and returns the `[outputs, hidden]` result.
+    ///
+    /// # Errors
+    /// If the norm's weight is not loaded.
+    pub fn feed_forward_norm(&mut self) -> Result<View<D::Buffer>, Error> {
+        let TokenRows { tape, work, .. } = self.output_tokens;
+        if self.memory.capacity.is_for_training() {
+            self.device.copy(work.stream, tape.mlp_input);
         }
-        self.linear(last, saved)?.forward(input, Set(output.view_mut()), cpu)?;
-        self.norm(output_norm(last))?.forward(output, &mut work.normed);
-        moves::add(&work.normed, &mut work.stream);
+        self.device.norm(&self.spec.feed_forward_norms.before, work.stream, work.normed)?;
+        Ok(work.normed)
+    }
+
+    /// Runs the MLP up to its down projection, and returns that projection's `[outputs, intermediate]` input.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn activate(&mut self, mlp: &MlpSpec, normed: View<D::Buffer>) -> Result<View<D::Buffer>, Error> {
+        let tokens = self.output_tokens;
+        let tape = tokens.tape;
+        if let Some(gate) = mlp.gate {
+            self.device.linear(tokens.linear(gate), normed, Set(tape.gate))?; // [outputs, intermediate]
+        }
+        self.device.linear(tokens.linear(mlp.up), normed, Set(tape.up))?; // [outputs, intermediate]
+        let gate = mlp.gate.map(|_| tape.gate);
+        let activated = tokens.work.activated.with_width(mlp.width);
+        self.device.activation(mlp.activation, gate, tape.up, activated); // [outputs, intermediate]
+        Ok(activated)
+    }
+
+    /// Adds a projection of `input` to the residual stream. If a `norm` stands between the two, the projection's result
+    /// stays in `before_norm` for the backward pass.
+    fn add_to_stream(
+        &mut self,
+        projection: LinearSpec,
+        input: View<D::Buffer>,
+        norm: Option<NormSpec>,
+        before_norm: View<D::Buffer>,
+    ) -> Result<(), Error> {
+        let linear = self.output_tokens.linear(projection);
+        let work = self.output_tokens.work;
+        let Some(norm) = norm else {
+            return self.device.linear(linear, input, Add(work.stream)); // [outputs, hidden]
+        };
+        self.device.linear(linear, input, Set(before_norm))?; // [outputs, hidden]
+        self.device.norm(&norm, before_norm, work.normed)?;
+        self.device.add(work.normed, work.stream);
         Ok(())
     }
 }

@@ -1,143 +1,124 @@
-//! One decoder layer. Every family is this one layer, with the parts that it has weights for.
+//! One decoder layer, run as its [`LayerSpec`] says.
 
 mod backward;
 mod forward;
 
-use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Layer, LayerSlot, Projection, Slot, Tensor};
+use tightfit_model::{Architecture, AttentionSpec, LayerSpec, LinearSpec};
 use tightfit_quant_core::Random;
-use tightfit_quant_core::ndarray::{ArrayRef2, ArrayViewMut2, Axis};
 
-pub(crate) use backward::norm_backward;
+use crate::layout::{Tape, Work};
+use crate::memory::Memory;
+use crate::{Attention, Batch, Cache, Dropout, Linear, Ops, Outputs, Rotation, View};
 
-use crate::buffers::{Buffer, Tape, Work};
-use crate::ops::Cpu;
-use crate::ops::attention::{Attention, Cache};
-use crate::ops::linear::Linear;
-use crate::ops::norm::Norm;
-use crate::ops::rope::RopeTable;
-use crate::{Batch, Error};
-
-/// A layer's parameters, for one batch.
-#[derive(Clone, Copy)]
-pub(crate) struct LayerPass<'a> {
-    pub architecture: &'a Architecture,
-    pub index: usize,
-    pub weights: &'a Layer<Tensor>,
-    pub adapters: &'a Layer<Adapter>,
-    pub rope: Option<&'a RopeTable>,
-    pub batch: &'a Batch,
-    /// Whether only the targets go on after attention, moved to the front. The others' outputs would not be used.
-    pub narrows: bool,
+/// One layer of a [`Pass`](crate::Pass), with its weights fetched.
+#[derive(Debug)]
+pub struct Layer<'a, D: Ops> {
+    device: &'a mut D,
+    memory: &'a Memory<D::Buffer>,
+    spec: &'a LayerSpec,
+    batch: &'a Batch,
+    cache: Cache<D::Buffer>,
+    outputs: Outputs,
+    /// The rows of every token, which attention works on.
+    all_tokens: TokenRows<'a, D::Buffer>,
+    /// The rows of the tokens that go on after attention. If those are only the targets, they are moved to the front.
+    output_tokens: TokenRows<'a, D::Buffer>,
 }
 
-/// What a layer reads and writes.
-pub(crate) struct Memory<'a, 'cpu> {
-    pub tape: Tape<Buffer<'a>>,
-    /// What each adapter saves, in the order of the projections.
-    pub saved: &'a mut [f32],
-    pub cache: Cache<'a>,
-    pub work: Work<Buffer<'a>>,
-    pub cpu: &'a mut Cpu<'cpu>,
+/// The rows that some tokens have in the layer's matrices.
+#[derive(Clone, Copy, Debug)]
+struct TokenRows<'a, B> {
+    tape: Tape<B>,
+    work: Work<B>,
+    /// The tokens' dropout keys, if the batch has dropout.
+    dropout_keys: Option<&'a [u64]>,
+    /// The number of tokens that the tape has room for.
+    room: usize,
 }
 
-impl<'cpu> Memory<'_, 'cpu> {
-    /// The same memory for the first `tokens` alone.
-    fn first(&mut self, tokens: usize) -> Memory<'_, 'cpu> {
-        let cache = Cache { values: self.cache.values.view_mut(), gradient: self.cache.gradient.view_mut() };
-        Memory { tape: self.tape.first(tokens), saved: self.saved, cache, work: self.work.first(tokens), cpu: self.cpu }
-    }
-}
-
-/// The norm whose weight, of `width` values, belongs in `slot`.
-pub(crate) fn norm<'a>(
-    architecture: &Architecture,
-    (slot, width): (Slot, usize),
-    [weight, bias]: [Option<&'a Tensor>; 2],
-) -> Result<Norm<'a>, Error> {
-    let [weight, bias] = [weight, bias].map(|vector| vector?.floats().filter(|values| values.len() == width));
-    let (maths, weight) = (architecture.maths(), weight.ok_or(Error::Missing { what: "norm weight", slot })?);
-    Ok(Norm { kind: maths.norm, weight, bias, epsilon: maths.epsilon })
-}
-
-fn bias_of(norm: LayerSlot) -> LayerSlot {
-    match norm {
-        LayerSlot::AttentionNorm => LayerSlot::AttentionNormBias,
-        LayerSlot::MlpNorm => LayerSlot::MlpNormBias,
-        _ => LayerSlot::Other,
-    }
-}
-
-/// The norm after the projection that ends a half of the layer.
-fn output_norm(last: Projection) -> LayerSlot {
-    if last.is_in_mlp() { LayerSlot::MlpOutputNorm } else { LayerSlot::AttentionOutputNorm }
-}
-
-impl<'a> LayerPass<'a> {
-    fn slot(&self, slot: LayerSlot) -> Slot {
-        Slot::Layer(self.index, slot)
-    }
-
-    /// The tokens that go on after attention.
-    fn kept(&self) -> usize {
-        if self.narrows { self.batch.targets.len() } else { self.batch.tokens() }
-    }
-
-    fn is_fused(&self) -> bool {
-        self.weights.get(LayerSlot::Weight(Projection::QueryKeyValue)).is_some()
-    }
-
-    fn norm(&self, slot: LayerSlot) -> Result<Norm<'a>, Error> {
-        let sizes = self.architecture.dimensions();
-        let width =
-            if matches!(slot, LayerSlot::QueryNorm | LayerSlot::KeyNorm) { sizes.head_size } else { sizes.hidden };
-        norm(self.architecture, (self.slot(slot), width), [slot, bias_of(slot)].map(|slot| self.weights.get(slot)))
-    }
-
-    /// The queries, the keys and the values.
-    fn split<'b>(&self, qkv: &'b mut ArrayRef2<f32>) -> [ArrayViewMut2<'b, f32>; 3] {
-        let sizes = self.architecture.dimensions();
-        let (queries, rest) = qkv.view_mut().split_at(Axis(1), sizes.heads * sizes.head_size);
-        let (keys, values) = rest.split_at(Axis(1), sizes.kv_heads * sizes.head_size);
-        [queries, keys, values]
-    }
-
-    /// Turns the queries and keys by their positions, or with a `direction` of -1 their gradients back.
-    fn rotate(&self, qkv: &mut ArrayRef2<f32>, direction: f32) {
-        let sizes = self.architecture.dimensions();
-        let mut heads = qkv.view_mut().split_at(Axis(1), (sizes.heads + sizes.kv_heads) * sizes.head_size).0;
-        self.rope.iter().for_each(|rope| rope.rotate(&mut heads, &self.batch.positions, direction));
-    }
-
-    fn attention(&self) -> Attention<'a> {
-        let sizes = self.architecture.dimensions();
-        Attention {
-            rows: &self.batch.rows,
-            remembered: self.batch.remembered,
-            head_size: sizes.head_size,
-            group: sizes.heads / sizes.kv_heads,
-            scale: self.architecture.maths().attention_scale,
-            window: self.architecture.window(self.index).unwrap_or(usize::MAX),
+impl<'a, B: Copy> TokenRows<'a, B> {
+    fn new(memory: &Memory<B>, layer: usize, batch: &'a Batch, which: Outputs) -> Self {
+        let tokens = match which {
+            Outputs::AllTokens => batch.tokens(),
+            Outputs::Targets => batch.targets.len(),
+        };
+        let dropout_keys = match which {
+            _ if batch.dropout_keys.is_empty() => None,
+            Outputs::AllTokens => Some(batch.dropout_keys.as_slice()),
+            Outputs::Targets => Some(batch.target_dropout_keys.as_slice()),
+        };
+        Self {
+            tape: memory.layout.tape(memory.buffers.activations, layer, tokens),
+            work: memory.layout.work(memory.buffers.activations, tokens),
+            dropout_keys,
+            room: memory.layout.room(),
         }
     }
 
-    fn linear<'s>(&'s self, projection: Projection, saved: &'s mut [f32]) -> Result<Linear<'s>, Error> {
-        let (slot, all) = (LayerSlot::Weight(projection), self.batch.tokens());
-        let is_narrowed = self.narrows && (projection == Projection::Output || projection.is_in_mlp());
-        let earlier = Projection::ALL.iter().take_while(|&&other| other != projection);
-        let start =
-            earlier.filter_map(|&other| self.adapters.get(LayerSlot::Weight(other))).map(|a| a.saved_len(all)).sum();
-        let (tokens, keys) = (if is_narrowed { self.kept() } else { all }, &self.batch.mask_keys);
-        let masks = || (Random::new(self.index as u64).fork(projection as u64), &keys[usize::from(is_narrowed)][..]);
-        Ok(Linear {
-            weight: self.weights.get(slot).ok_or(Error::Missing { what: "weight", slot: self.slot(slot) })?.matrix(),
-            bias: self.weights.get(LayerSlot::Bias(projection)).and_then(Tensor::floats),
-            adapter: self.adapters.get(slot).map(|adapter| (adapter, &mut saved[start..][..adapter.saved_len(tokens)])),
-            masks: self
-                .adapters
-                .get(slot)
-                .filter(|adapter| adapter.dropout() > 0.0 && !keys[0].is_empty())
-                .map(|_| masks()),
-        })
+    /// A linear layer over these tokens.
+    fn linear(&self, spec: LinearSpec) -> Linear<'a, B> {
+        let random = Random::new(spec.layer as u64).fork(spec.projection as u64);
+        let dropout = self.dropout_keys.map(|keys| Dropout { random, keys });
+        Linear { spec, saved: self.tape.adapters, saved_tokens: self.room, dropout }
+    }
+}
+
+/// The parts of a matrix whose rows are a token's queries, keys and values.
+struct QkvColumns<B> {
+    queries: View<B>,
+    keys: View<B>,
+    values: View<B>,
+    queries_and_keys: View<B>,
+}
+
+impl<B: Copy> QkvColumns<B> {
+    fn new(attention: &AttentionSpec, qkv: View<B>) -> Self {
+        let keys_start = attention.query_width();
+        let values_start = keys_start + attention.key_width();
+        Self {
+            queries: qkv.slice_columns(0..keys_start),
+            keys: qkv.slice_columns(keys_start..values_start),
+            values: qkv.slice_columns(values_start..qkv.columns),
+            queries_and_keys: qkv.slice_columns(0..values_start),
+        }
+    }
+}
+
+impl<'a, D: Ops> Layer<'a, D> {
+    pub(crate) fn new(
+        device: &'a mut D,
+        memory: &'a Memory<D::Buffer>,
+        architecture: &'a Architecture,
+        index: usize,
+        batch: &'a Batch,
+        outputs: Outputs,
+    ) -> Self {
+        Self {
+            device,
+            memory,
+            spec: &architecture.layers()[index],
+            batch,
+            cache: memory.layout.cache(memory.buffers.caches, index),
+            outputs,
+            all_tokens: TokenRows::new(memory, index, batch, Outputs::AllTokens),
+            output_tokens: TokenRows::new(memory, index, batch, outputs),
+        }
+    }
+
+    /// The angles of the batch's tokens, if the layer has rotary positions.
+    fn rotation(&self, attention: &AttentionSpec) -> Option<Rotation<'a, D::Buffer>> {
+        let table = self.memory.rotary_table(attention.rope.as_ref()?);
+        Some(Rotation { table, positions: &self.batch.positions })
+    }
+
+    fn attention_shape(&self, attention: &AttentionSpec) -> Attention<'a> {
+        Attention {
+            rows: &self.batch.rows,
+            tokens_to_cache: self.batch.tokens_to_cache,
+            head_size: attention.head_size,
+            group: attention.heads / attention.kv_heads,
+            scale: attention.scale,
+            window: attention.window.unwrap_or(usize::MAX),
+        }
     }
 }

@@ -1,64 +1,243 @@
-//! The operations of a decoder on the CPU, each beside its backward pass. Buffers are row-major, a token to a row.
+//! What a device must do to run a decoder. The layer loop is written once, over these traits.
 
-pub(crate) mod activation;
-pub(crate) mod attention;
-pub(crate) mod linear;
-pub(crate) mod moves;
-pub(crate) mod norm;
-pub(crate) mod rope;
-pub(crate) mod softmax;
+mod arguments;
+mod train;
+mod view;
 
-use tightfit_quant_core::Scratch;
-use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis};
+use std::fmt::Debug;
+use std::ops::Range;
 
-/// Values in a task of an operation that is limited by memory.
-const TASK: usize = 1 << 14;
+use tightfit_model::{Activation, Architecture, NormSpec, Slot};
 
-/// What the operations need besides their operands.
-pub(crate) struct Cpu<'a> {
-    pub scratch: &'a mut Scratch,
-    pub scores: &'a mut [f32],
-    /// For each query head's share of the gradients of the keys, and of the values.
-    pub shares: [&'a mut [f32]; 2],
-    /// For an adapter's input after dropout.
-    pub dropped: &'a mut [f32],
+pub(crate) use arguments::STATISTICS;
+pub use arguments::{Attention, Cache, Dropout, Linear, Lookup, Rotation, Targets};
+pub use train::{HostParameters, StoreMoments, Train, Update};
+pub use view::{Buffers, Destination, View};
+
+use crate::{AdapterRoom, Capacity, Error};
+
+/// The operations of a decoder's forward and backward passes, on a device that holds one model.
+///
+/// The device owns the weights, the adapters and their gradients, and operations name those by their slots. It also
+/// owns the buffers, and operations name parts of those by [`View`]s. The views that one call is given never overlap.
+/// A name such as `d_x` stands for the gradient of the loss with respect to `x`.
+///
+/// A backward operation adds to the gradient of each of its weights and adapters that is trained. A device may queue
+/// its work, and report a failure from the next operation that copies something to the host.
+pub trait Ops {
+    /// The handle of a buffer of f32 values on the device.
+    type Buffer: Copy + Debug + Send;
+
+    /// Every matrix that the decoder places in a buffer starts at a multiple of this many values.
+    const ALIGNMENT: usize;
+
+    /// Whether a matrix has the same offset in every batch. Otherwise a batch's matrices are packed together, so that a
+    /// small batch touches little memory.
+    const HAS_FIXED_PLACES: bool;
+
+    /// Allocates buffers of these `lengths`, and any scratch memory that operations on batches of `capacity` need.
+    ///
+    /// # Errors
+    /// If the device has too little memory.
+    fn allocate(
+        &mut self,
+        architecture: &Architecture,
+        capacity: &Capacity,
+        lengths: Buffers<usize>,
+    ) -> Result<Buffers<Self::Buffer>, Error>;
+
+    /// Frees all that [`allocate`](Self::allocate) took. The model stays.
+    fn release(&mut self);
+
+    /// Copies row-major `values` from the host to the device.
+    fn upload(&mut self, values: &[f32], to: View<Self::Buffer>);
+
+    /// Copies a matrix from the device to the host, in row-major order.
+    ///
+    /// # Errors
+    /// If the device failed in this or an earlier operation.
+    fn download(&mut self, from: View<Self::Buffer>, out: &mut [f32]) -> Result<(), Error>;
+
+    /// Makes the weights of layer `index` ready, until another layer is fetched. `next` is the layer that will be
+    /// fetched after it, if that is known.
+    ///
+    /// # Errors
+    /// If streamed weights cannot be read.
+    fn fetch_layer(&mut self, index: usize, next: Option<usize>) -> Result<(), Error>;
+
+    /// Whether the weight in `slot`, or an adapter on it, has a gradient.
+    fn is_trained(&self, slot: Slot) -> bool;
+
+    /// The room that the model's adapters need in a pass.
+    fn adapter_room(&self) -> AdapterRoom;
+
+    /// Works out the lengths of the rows of DoRA's merged weights now, and not in every pass, where for a few tokens
+    /// they are most of the cost. They are kept until the adapters next change.
+    ///
+    /// # Errors
+    /// If streamed weights cannot be read.
+    fn cache_dora_lengths(&mut self, architecture: &Architecture) -> Result<(), Error>;
+
+    /// Sets every value of `out`.
+    fn fill(&mut self, value: f32, out: View<Self::Buffer>);
+
+    /// Copies `from` to `to`.
+    fn copy(&mut self, from: View<Self::Buffer>, to: View<Self::Buffer>);
+
+    /// Adds `from` to `to`.
+    fn add(&mut self, from: View<Self::Buffer>, to: View<Self::Buffer>);
+
+    /// Moves the rows at `indices`, which ascend, to the front of `matrix`.
+    fn gather_rows(&mut self, indices: &[u32], matrix: View<Self::Buffer>);
+
+    /// Moves the first rows of `matrix` back to `indices`, and sets all others to zero.
+    fn scatter_rows(&mut self, indices: &[u32], matrix: View<Self::Buffer>);
+
+    /// Adds a row of a table to each row of `out`. `spare` is one more row, which may be overwritten.
+    ///
+    /// # Errors
+    /// If the table cannot be read.
+    fn embed(&mut self, lookup: Lookup<'_>, out: View<Self::Buffer>, spare: View<Self::Buffer>) -> Result<(), Error>;
+
+    /// The backward pass of [`embed`](Self::embed).
+    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View<Self::Buffer>);
+
+    /// Normalises `x` into `out`. A row may hold several vectors of the norm's width, such as a token's heads.
+    ///
+    /// # Errors
+    /// If the norm's weight is not loaded.
+    fn norm(&mut self, norm: &NormSpec, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<(), Error>;
+
+    /// Turns `gradient` from that of the norm's output into that of `x`. It may overwrite `x`.
+    ///
+    /// # Errors
+    /// If the norm's weight is not loaded.
+    fn norm_backward(
+        &mut self,
+        norm: &NormSpec,
+        x: View<Self::Buffer>,
+        gradient: View<Self::Buffer>,
+    ) -> Result<(), Error>;
+
+    /// Computes `x·Wᵀ`, with any bias and any LoRA or DoRA adapter.
+    ///
+    /// # Errors
+    /// If the weight is not loaded, or a shape is wrong.
+    fn linear(
+        &mut self,
+        linear: Linear<'_, Self::Buffer>,
+        x: View<Self::Buffer>,
+        y: Destination<Self::Buffer>,
+    ) -> Result<(), Error>;
+
+    /// Saves what [`linear`](Self::linear) would for the backward pass, without computing the output.
+    ///
+    /// # Errors
+    /// If the weight is not loaded, or a shape is wrong.
+    fn linear_save(&mut self, linear: Linear<'_, Self::Buffer>, x: View<Self::Buffer>) -> Result<(), Error>;
+
+    /// The backward pass of [`linear`](Self::linear). The gradient of `x` is computed only if `d_x` is given.
+    ///
+    /// # Errors
+    /// If the weight is not loaded, or a shape is wrong.
+    fn linear_backward(
+        &mut self,
+        linear: Linear<'_, Self::Buffer>,
+        x: View<Self::Buffer>,
+        d_y: View<Self::Buffer>,
+        d_x: Option<Destination<Self::Buffer>>,
+    ) -> Result<(), Error>;
+
+    /// Turns each head of each token by the token's position, in place.
+    fn rope(&mut self, rotation: Rotation<'_, Self::Buffer>, heads: View<Self::Buffer>);
+
+    /// Turns the heads' gradients back, in place.
+    fn rope_backward(&mut self, rotation: Rotation<'_, Self::Buffer>, d_heads: View<Self::Buffer>);
+
+    /// Computes causal attention, and adds to the cache. A row of `qkv` is a token's queries, keys and values.
+    fn attention(
+        &mut self,
+        attention: Attention<'_>,
+        qkv: View<Self::Buffer>,
+        cache: Cache<Self::Buffer>,
+        out: View<Self::Buffer>,
+    );
+
+    /// Replaces `qkv` with its gradient. The gradient of each row's past is added to the cache's, and then the tokens
+    /// that this batch caches take theirs out of it.
+    fn attention_backward(
+        &mut self,
+        attention: Attention<'_>,
+        qkv: View<Self::Buffer>,
+        cache: Cache<Self::Buffer>,
+        d_out: View<Self::Buffer>,
+    );
+
+    /// Writes `function(gate) · up` to `out`, or `function(up)` if there is no gate.
+    fn activation(
+        &mut self,
+        function: Activation,
+        gate: Option<View<Self::Buffer>>,
+        up: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    );
+
+    /// Replaces `gate` and `up` with their gradients.
+    fn activation_backward(
+        &mut self,
+        function: Activation,
+        gate: Option<View<Self::Buffer>>,
+        up: View<Self::Buffer>,
+        d_out: View<Self::Buffer>,
+    );
+
+    /// Computes the logits of one `chunk` of the vocabulary, and writes them to their columns of `out`, which is a
+    /// row-major `[rows, vocabulary]` on the host. They may pass through `room`, which is `[rows, chunk]`.
+    ///
+    /// # Errors
+    /// If the head cannot be read, or the device failed.
+    fn download_logits(
+        &mut self,
+        head: Slot,
+        chunk: Range<usize>,
+        hidden: View<Self::Buffer>,
+        room: View<Self::Buffer>,
+        out: &mut [f32],
+    ) -> Result<(), Error>;
+
+    /// Brings the targets' statistics up to date with one more `chunk` of the vocabulary. `weighted_sum`, which is
+    /// `[targets, hidden]`, is likewise kept as the sum of the head's rows so far, each times `exp(logit − largest)`.
+    ///
+    /// # Errors
+    /// If the head cannot be read.
+    fn softmax_chunk(
+        &mut self,
+        targets: &Targets<'_, Self::Buffer>,
+        chunk: Range<usize>,
+        weighted_sum: Option<View<Self::Buffer>>,
+    ) -> Result<(), Error>;
+
+    /// Adds the gradient of `scale` times the cross-entropy to that of one `chunk` of the head's rows. The statistics
+    /// must cover the whole vocabulary.
+    ///
+    /// # Errors
+    /// If the head cannot be read.
+    fn head_weight_backward(
+        &mut self,
+        targets: &Targets<'_, Self::Buffer>,
+        chunk: Range<usize>,
+        scale: f32,
+    ) -> Result<(), Error>;
+
+    /// Turns the finished `weighted_sum` into the gradient of `scale` times the cross-entropy with respect to the
+    /// targets' hidden states. It may overwrite those states.
+    ///
+    /// # Errors
+    /// If the head cannot be read.
+    fn head_input_backward(
+        &mut self,
+        targets: &Targets<'_, Self::Buffer>,
+        scale: f32,
+        weighted_sum: View<Self::Buffer>,
+    ) -> Result<(), Error>;
 }
-
-fn task_rows(width: usize) -> usize {
-    (TASK / width.max(1)).max(1)
-}
-
-pub(crate) fn flat(buffer: &mut ArrayRef2<f32>) -> &mut [f32] {
-    buffer.as_slice_mut().expect("buffers are row-major")
-}
-
-/// A whole buffer as runs of `rows` rows.
-fn runs(buffer: &ArrayRef2<f32>, rows: usize) -> std::slice::Chunks<'_, f32> {
-    buffer.as_slice().expect("buffers are row-major").chunks(rows * buffer.ncols())
-}
-
-fn runs_mut(buffer: &mut ArrayRef2<f32>, rows: usize) -> std::slice::ChunksMut<'_, f32> {
-    let width = buffer.ncols();
-    flat(buffer).chunks_mut(rows * width)
-}
-
-/// Some columns of a buffer, as tasks.
-fn bands(columns: &ArrayRef2<f32>) -> impl Iterator<Item = ArrayView2<'_, f32>> + Send {
-    columns.axis_chunks_iter(Axis(0), task_rows(columns.ncols()))
-}
-
-fn bands_mut(columns: &mut ArrayRef2<f32>) -> impl Iterator<Item = ArrayViewMut2<'_, f32>> + Send {
-    let rows = task_rows(columns.ncols());
-    columns.axis_chunks_iter_mut(Axis(0), rows)
-}
-
-fn rows(columns: &ArrayRef2<f32>) -> impl Iterator<Item = &[f32]> {
-    columns.outer_iter().map(|row| row.to_slice().expect("rows are contiguous"))
-}
-
-pub(crate) fn rows_mut(columns: &mut ArrayRef2<f32>) -> impl Iterator<Item = &mut [f32]> {
-    columns.outer_iter_mut().map(|row| row.into_slice().expect("rows are contiguous"))
-}
-
-#[cfg(test)]
-mod tests;

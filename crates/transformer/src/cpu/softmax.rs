@@ -2,9 +2,11 @@
 
 use tightfit_quant_core::simd::{LANES, Simd};
 
-/// Smaller exponentials become zero. They are far below rounding, and would turn subnormal, and slow, in later products.
+/// The exponential of anything lower is taken as zero. It is far below a rounding error, and later products would make
+/// it a subnormal number, which is slow.
 const NEGLIGIBLE: f32 = -50.0;
 
+/// The largest of `values`.
 #[inline(always)]
 pub(crate) fn largest<S: Simd>(s: S, values: &[f32]) -> f32 {
     let mut largest = s.splat(f32::NEG_INFINITY);
@@ -27,6 +29,7 @@ pub(crate) fn exponentiate<S: Simd>(s: S, values: &mut [f32], shift: f32) -> f32
     sum.sum()
 }
 
+/// Multiplies each value by `factor`.
 #[inline(always)]
 pub(crate) fn scale<S: Simd>(s: S, values: &mut [f32], factor: f32) {
     for line in values.chunks_mut(LANES) {

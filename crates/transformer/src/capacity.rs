@@ -1,0 +1,172 @@
+//! How much a decoder has room for, and the bytes that this takes.
+
+use tightfit_lora::{Adapter, STAMP_LEN};
+use tightfit_model::{Dimensions, Projection};
+
+use crate::error::check_at_most;
+use crate::layout::LayerSizes;
+use crate::{Adapters, Error, cpu};
+
+/// The most that a [`Decoder`](crate::Decoder) has room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// The most tokens in a batch.
+    pub(crate) tokens: usize,
+    /// The most tokens in a row, with its past.
+    pub(crate) longest_row: usize,
+    /// The most tokens in the cache.
+    pub(crate) context: usize,
+    /// Whether a layer with a sliding window caches only that many tokens. A batch must then be one row.
+    pub(crate) has_ring_caches: bool,
+    pub(crate) threads: usize,
+    pub(crate) adapters: AdapterRoom,
+    pub(crate) backward: Option<Backward>,
+}
+
+/// How far a backward pass can go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Backward {
+    /// The number of layers that it can go through, counted from the last.
+    pub layers: usize,
+    /// The lowest this many of them keep only their input, and run forward again during the backward pass.
+    pub recomputed: usize,
+}
+
+/// The room that the adapters of any one layer need.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AdapterRoom {
+    /// The sum of their ranks.
+    pub ranks: usize,
+    /// The sum of their DoRA magnitudes' lengths.
+    pub magnitudes: usize,
+    /// Whether any has dropout.
+    pub has_dropout: bool,
+}
+
+impl AdapterRoom {
+    /// Room for these sums.
+    pub fn new(ranks: usize, magnitudes: usize, has_dropout: bool) -> Self {
+        Self { ranks, magnitudes, has_dropout }
+    }
+
+    /// The room that these adapters need.
+    pub fn of(adapters: &Adapters) -> Self {
+        let mut room = Self::default();
+        for layer in adapters.layers() {
+            let ranks = layer.values().map(Adapter::rank).sum();
+            let magnitudes = layer.values().filter_map(Adapter::magnitudes).map(<[f32]>::len).sum();
+            room.ranks = room.ranks.max(ranks);
+            room.magnitudes = room.magnitudes.max(magnitudes);
+            room.has_dropout |= layer.values().any(|adapter| adapter.dropout() > 0.0);
+        }
+        room
+    }
+
+    /// A bound on the sum of a layer's [`Adapter::saved_len`]s.
+    pub(crate) fn saved_len(self, tokens: usize) -> usize {
+        let most_adapters = self.ranks.min(Projection::ALL.len());
+        tokens * self.ranks + (tokens + 1) * self.magnitudes + most_adapters * STAMP_LEN
+    }
+}
+
+/// The bytes that a [`Decoder`](crate::Decoder) takes on the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// What the layers keep for the backward pass, and what one layer works in.
+    pub activations: usize,
+    /// The logits of one chunk of the vocabulary.
+    pub logits: usize,
+    /// Cached keys and values, and in training their gradients.
+    pub cache: usize,
+    /// The threads' panels and attention scores, the rotary tables, and the targets' log-probabilities.
+    pub scratch: usize,
+}
+
+impl Capacity {
+    /// Room for forward passes over batches of up to `tokens`, in rows of up to `longest_row`, on up to `threads`.
+    pub fn new(tokens: usize, longest_row: usize, threads: usize) -> Self {
+        Self {
+            tokens,
+            longest_row: longest_row.min(tokens),
+            context: 0,
+            has_ring_caches: false,
+            threads: threads.max(1),
+            adapters: AdapterRoom::default(),
+            backward: None,
+        }
+    }
+
+    /// Adds room for adapters.
+    pub fn with_adapters(self, adapters: AdapterRoom) -> Self {
+        Self { adapters, ..self }
+    }
+
+    /// Adds a cache for the keys and values of `context` tokens. A row's past counts towards the longest row, and in a
+    /// backward pass towards the batch's tokens too.
+    pub fn with_context(self, context: usize) -> Self {
+        Self { context, longest_row: self.longest_row.max(context), ..self }
+    }
+
+    /// Adds room for a backward pass through the last `layers`, of which `recomputed` keep only their input.
+    /// The last layer is never recomputed, as its activations are still there.
+    pub fn with_backward(self, layers: usize, recomputed: usize) -> Self {
+        let recomputed = recomputed.min(layers.saturating_sub(1));
+        Self { backward: Some(Backward { layers, recomputed }), ..self }
+    }
+
+    pub(crate) fn with_ring_caches(self) -> Self {
+        Self { has_ring_caches: true, ..self }
+    }
+
+    /// The longest prefix that rows of up to `seq_len` tokens share in training: as many tokens as can be cached, with
+    /// their gradients, in the memory of one layer's activations.
+    pub fn longest_prefix(sizes: &Dimensions, seq_len: usize) -> usize {
+        let layer = LayerSizes::widest(sizes);
+        let one_layers_activations = seq_len.saturating_mul(layer.tape_width_in_training());
+        let cached_for_a_token = sizes.layers * layer.cache_width_in_training();
+        (one_layers_activations / cached_for_a_token).min(seq_len.saturating_sub(2))
+    }
+
+    /// The most tokens in a batch.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// The most tokens in the cache.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The bytes that a decoder of this capacity allocates on the CPU, if every layer is as wide as `sizes` says.
+    ///
+    /// # Errors
+    /// If the capacity is beyond the limits that keep every size within 64 bits.
+    pub fn footprint(&self, sizes: &Dimensions) -> Result<Footprint, Error> {
+        self.check_limits(sizes)?;
+        Ok(cpu::footprint(sizes, self))
+    }
+
+    /// With the limits on a config, these keep every size within 64 bits.
+    pub(crate) fn check_limits(&self, sizes: &Dimensions) -> Result<(), Error> {
+        check_at_most("the number of tokens in a micro-batch", self.tokens, 1 << 24)?;
+        check_at_most("the context", self.context, 1 << 24)?;
+        check_at_most("the sum of a layer's ranks", self.adapters.ranks, 1 << 20)?;
+        check_at_most("the number of a layer's magnitudes", self.adapters.magnitudes, 1 << 24)?;
+        check_at_most("the number of threads", self.threads, 1 << 12)?;
+        check_at_most("the number of trained layers", self.backward.unwrap_or_default().layers, sizes.layers)
+    }
+
+    pub(crate) fn is_for_training(&self) -> bool {
+        self.backward.is_some()
+    }
+
+    /// The number of tokens that a layer with this window caches.
+    pub(crate) fn cached_tokens(&self, window: Option<usize>) -> usize {
+        match window {
+            Some(window) if self.has_ring_caches => window.min(self.context),
+            _ => self.context,
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! The memory that passes on the CPU work in, and how views become matrices in it.
+
+use std::ops::Range;
+
+use tightfit_model::{Dimensions, TABLE_ROWS};
+use tightfit_quant_core::Scratch;
+use tightfit_quant_core::ndarray::{ArrayViewMut2, ShapeBuilder};
+use tightfit_quant_core::parallel::AlignedFloats;
+use tightfit_quant_core::simd::LANES;
+
+use super::{View, attention};
+use crate::layout::{LayerSizes, Layout};
+use crate::{Buffers, Capacity, Footprint};
+
+/// Every matrix starts on a cache line.
+pub(super) const ALIGNMENT: usize = LANES;
+const F32: usize = size_of::<f32>();
+
+/// A view of no values, which stands in for an operand that is absent.
+pub(super) const NO_MATRIX: View = View { buffer: CpuBuffer::Activations, offset: 0, rows: 0, columns: 0, stride: 0 };
+
+/// The handle of one of the CPU's [`Buffers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CpuBuffer {
+    /// [`Buffers::activations`].
+    Activations,
+    /// [`Buffers::caches`].
+    Caches,
+    /// [`Buffers::rotary_tables`].
+    RotaryTables,
+}
+
+/// What the kernels need besides their operands.
+pub(super) struct Workspace<'a> {
+    /// The threads' panels for matrix products.
+    pub scratch: &'a mut Scratch,
+    /// Room for each thread's attention scores.
+    pub scores: &'a mut [f32],
+    /// Room for each query head's share of the gradient of the keys.
+    pub d_keys: &'a mut [f32],
+    /// Room for each query head's share of the gradient of the values.
+    pub d_values: &'a mut [f32],
+    /// Room for an adapter's input after dropout.
+    pub dropped: &'a mut [f32],
+}
+
+/// The number of values in each part of a [`Workspace`].
+#[derive(Clone, Copy, Debug)]
+struct WorkspaceLengths {
+    scores: usize,
+    /// The length of `d_keys`, and of `d_values`.
+    head_shares: usize,
+    dropped: usize,
+}
+
+impl WorkspaceLengths {
+    fn new(sizes: &Dimensions, capacity: &Capacity) -> Self {
+        let scores = capacity.threads * attention::scores_len(capacity.longest_row);
+        if !capacity.is_for_training() {
+            return Self { scores, head_shares: 0, dropped: 0 };
+        }
+        let queries = sizes.heads * sizes.head_size;
+        let widest_input = queries.max(sizes.hidden).max(sizes.intermediate);
+        Self {
+            // The backward pass holds the scores' gradient beside them.
+            scores: 2 * scores,
+            head_shares: matrix_len(capacity, queries),
+            dropped: if capacity.adapters.has_dropout { matrix_len(capacity, widest_input) } else { 0 },
+        }
+    }
+
+    /// The length of the parts that lie before the activations, in the same allocation.
+    fn before_activations(self) -> usize {
+        2 * self.head_shares + self.dropped
+    }
+}
+
+/// The number of values that a matrix with a row for each token takes.
+fn matrix_len(capacity: &Capacity, width: usize) -> usize {
+    (capacity.tokens * width).next_multiple_of(ALIGNMENT)
+}
+
+/// The bytes that a decoder of this capacity allocates on the CPU.
+pub(crate) fn footprint(sizes: &Dimensions, capacity: &Capacity) -> Footprint {
+    let layout = Layout::new(sizes, LayerSizes::for_plan(sizes), capacity, ALIGNMENT);
+    let workspace = WorkspaceLengths::new(sizes, capacity);
+    let logits = F32 * matrix_len(capacity, TABLE_ROWS.min(sizes.vocabulary));
+    let rotary_tables = F32 * capacity.longest_row * sizes.head_size * sizes.rotations;
+    let log_probabilities = size_of::<f64>() * capacity.tokens;
+    let threads = Scratch::footprint(capacity.threads) + AlignedFloats::footprint(workspace.scores);
+    Footprint {
+        activations: AlignedFloats::footprint(workspace.before_activations() + layout.activations_len()) - logits,
+        logits,
+        cache: F32 * layout.caches_len(),
+        scratch: threads + rotary_tables + log_probabilities,
+    }
+}
+
+/// The CPU's buffers and workspace. It starts with none.
+#[derive(Debug, Default)]
+pub(super) struct Arena {
+    allocation: Option<Allocation>,
+}
+
+#[derive(Debug)]
+struct Allocation {
+    lengths: WorkspaceLengths,
+    workspace_and_activations: AlignedFloats,
+    caches: Vec<f32>,
+    rotary_tables: Vec<f32>,
+    scores: AlignedFloats,
+    scratch: Scratch,
+}
+
+impl Arena {
+    /// Allocates buffers of these lengths, and the workspace for `capacity`.
+    pub fn allocate(&mut self, sizes: &Dimensions, capacity: &Capacity, buffers: Buffers<usize>) -> Buffers<CpuBuffer> {
+        let lengths = WorkspaceLengths::new(sizes, capacity);
+        self.allocation = Some(Allocation {
+            lengths,
+            workspace_and_activations: AlignedFloats::new(lengths.before_activations() + buffers.activations),
+            caches: vec![0.0; buffers.caches],
+            rotary_tables: vec![0.0; buffers.rotary_tables],
+            scores: AlignedFloats::new(lengths.scores),
+            scratch: Scratch::new(capacity.threads),
+        });
+        Buffers {
+            activations: CpuBuffer::Activations,
+            caches: CpuBuffer::Caches,
+            rotary_tables: CpuBuffer::RotaryTables,
+        }
+    }
+
+    /// Borrows the matrices that `views` name.
+    ///
+    /// # Panics
+    /// If two of them overlap, or one lies outside its buffer.
+    pub fn matrices<const N: usize>(&mut self, views: [View; N]) -> [ArrayViewMut2<'_, f32>; N] {
+        self.matrices_and_workspace(views).0
+    }
+
+    /// Like [`matrices`](Self::matrices), and borrows the workspace too.
+    pub fn matrices_and_workspace<const N: usize>(
+        &mut self,
+        views: [View; N],
+    ) -> ([ArrayViewMut2<'_, f32>; N], Workspace<'_>) {
+        let allocation = self.allocation.as_mut().expect("views exist only while their buffers do");
+        let memory = allocation.workspace_and_activations.as_mut_slice();
+        let (d_keys, memory) = memory.split_at_mut(allocation.lengths.head_shares);
+        let (d_values, memory) = memory.split_at_mut(allocation.lengths.head_shares);
+        let (dropped, activations) = memory.split_at_mut(allocation.lengths.dropped);
+        let scores = allocation.scores.as_mut_slice();
+        let workspace = Workspace { scratch: &mut allocation.scratch, scores, d_keys, d_values, dropped };
+
+        let mut in_activations = split(activations, CpuBuffer::Activations, &views);
+        let mut in_caches = split(&mut allocation.caches, CpuBuffer::Caches, &views);
+        let mut in_rotary_tables = split(&mut allocation.rotary_tables, CpuBuffer::RotaryTables, &views);
+        let matrices = std::array::from_fn(|index| {
+            let values = match views[index].buffer {
+                CpuBuffer::Activations => &mut in_activations[index],
+                CpuBuffer::Caches => &mut in_caches[index],
+                CpuBuffer::RotaryTables => &mut in_rotary_tables[index],
+            };
+            matrix(views[index], std::mem::take(values))
+        });
+        (matrices, workspace)
+    }
+}
+
+/// The part of `values` that each view spans. A view of another buffer gets an empty slice.
+fn split<'a, const N: usize>(values: &'a mut [f32], buffer: CpuBuffer, views: &[View; N]) -> [&'a mut [f32]; N] {
+    let spans = views.map(|view| if view.buffer == buffer { span(view) } else { 0..0 });
+    values.get_disjoint_mut(spans).expect("an operation's views lie apart, and inside their buffers")
+}
+
+/// The offsets from a view's first value to its last.
+fn span(view: View) -> Range<usize> {
+    if view.is_empty() {
+        return 0..0;
+    }
+    view.offset..view.offset + (view.rows - 1) * view.stride + view.columns
+}
+
+/// The matrix that lies in `values`, which are the view's span.
+fn matrix(view: View, values: &mut [f32]) -> ArrayViewMut2<'_, f32> {
+    let shape = (view.rows, view.columns);
+    let matrix = if view.is_empty() {
+        ArrayViewMut2::from_shape(shape, values)
+    } else {
+        ArrayViewMut2::from_shape(shape.strides((view.stride, 1)), values)
+    };
+    matrix.expect("the span holds the view")
+}

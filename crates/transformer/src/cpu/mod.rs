@@ -1,0 +1,417 @@
+//! The CPU as a device. Its operations run in the caller's rayon pool.
+//!
+//! This file finds each operation's tensors and matrices. The arithmetic is in the modules, where each kernel stands
+//! beside its backward pass.
+
+mod activation;
+mod arena;
+mod attention;
+mod head;
+mod linear;
+mod moves;
+mod norm;
+mod optimizer;
+mod rope;
+mod rows;
+pub(crate) mod softmax;
+#[cfg(test)]
+mod tests;
+mod train;
+
+use std::ops::Range;
+
+use tightfit_model::{Activation, Architecture, LinearSpec, NormSpec, Slot, Tensor, WeightSource};
+use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, aview1, s};
+use tightfit_quant_core::{Matrix, Output, Scratch};
+
+pub use arena::CpuBuffer;
+pub(crate) use arena::footprint;
+pub use optimizer::OptimizerSettings;
+
+use crate::{
+    AdapterRoom, Adapters, Attention, Buffers, Cache, Capacity, Destination, Error, Gradients, Linear, Lookup, Ops,
+    Rotation, Targets,
+};
+use arena::{Arena, NO_MATRIX};
+use attention::CacheMatrices;
+use head::TargetMatrices;
+use linear::LinearLayer;
+use norm::Norm;
+use optimizer::Optimizer;
+
+type View = crate::View<CpuBuffer>;
+
+/// A model in the host's memory, or streamed through it, and the memory to run it in.
+#[derive(Debug)]
+pub struct Cpu<W> {
+    weights: W,
+    adapters: Adapters,
+    gradients: Option<Gradients>,
+    optimizer: Option<Optimizer>,
+    arena: Arena,
+}
+
+impl<W: WeightSource> Cpu<W> {
+    /// A device that runs this model forward.
+    pub fn new(weights: W, adapters: Adapters) -> Self {
+        Self { weights, adapters, gradients: None, optimizer: None, arena: Arena::default() }
+    }
+
+    /// Adds gradients for every adapter and, if `trains_weights`, for every weight.
+    pub fn with_gradients(self, architecture: &Architecture, trains_weights: bool) -> Self {
+        let gradients = Gradients::zeros(architecture, &self.adapters, trains_weights);
+        Self { gradients: Some(gradients), ..self }
+    }
+
+    /// Goes on with other weights of the same architecture, in the same memory.
+    pub fn set_weights(&mut self, weights: W) {
+        self.weights = weights;
+    }
+}
+
+/// A norm, a projection or a bias. If it is in a layer, that layer has been fetched, so nothing is read.
+fn tensor(weights: &mut impl WeightSource, slot: Slot) -> Result<&Tensor, Error> {
+    let tensor = match slot {
+        Slot::Layer(layer, slot) => weights.layer(layer, None)?.get(slot),
+        _ => weights.resident().get(slot),
+    };
+    tensor.ok_or(Error::Missing { what: "weight", slot })
+}
+
+/// A weight and its bias, which lie in the same layer or both outside the layers.
+fn weight_and_bias(
+    weights: &mut impl WeightSource,
+    weight: Slot,
+    bias: Option<Slot>,
+) -> Result<(&Tensor, Option<&[f32]>), Error> {
+    let Some(bias) = bias else { return Ok((tensor(weights, weight)?, None)) };
+    let [weight_tensor, bias_tensor] = match (weight, bias) {
+        (Slot::Layer(layer, weight), Slot::Layer(_, bias)) => {
+            let layer = weights.layer(layer, None)?;
+            [layer.get(weight), layer.get(bias)]
+        }
+        _ => [weights.resident().get(weight), weights.resident().get(bias)],
+    };
+    let weight_tensor = weight_tensor.ok_or(Error::Missing { what: "weight", slot: weight })?;
+    let bias_values = bias_tensor.and_then(Tensor::floats).ok_or(Error::Missing { what: "bias", slot: bias })?;
+    Ok((weight_tensor, Some(bias_values)))
+}
+
+fn find_norm<'a>(weights: &'a mut impl WeightSource, spec: &NormSpec) -> Result<Norm<'a>, Error> {
+    let (weight, bias) = weight_and_bias(weights, spec.weight, spec.bias)?;
+    match weight.floats() {
+        Some(weight) if weight.len() == spec.width => Ok(Norm { kind: spec.kind, weight, bias, epsilon: spec.epsilon }),
+        _ => Err(Error::Missing { what: "norm weight", slot: spec.weight }),
+    }
+}
+
+fn find_linear<'a>(
+    weights: &'a mut impl WeightSource,
+    adapters: &'a Adapters,
+    linear: Linear<'a, CpuBuffer>,
+) -> Result<LinearLayer<'a>, Error> {
+    let (weight, bias) = weight_and_bias(weights, linear.spec.weight(), linear.spec.bias())?;
+    let adapter = adapters.get(linear.spec.weight());
+    Ok(LinearLayer { weight: weight.matrix(), bias, adapter, dropout: linear.dropout })
+}
+
+/// The part of a layer's saved values that belongs to one adapter, for an input of `rows`. The adapters lie there in
+/// the order of their projections.
+fn saved_view(adapters: &Adapters, linear: Linear<'_, CpuBuffer>, rows: usize) -> View {
+    let Some(adapter) = adapters.get(linear.spec.weight()) else { return NO_MATRIX };
+    let mut start = 0;
+    for &projection in tightfit_model::Projection::ALL.iter().take_while(|&&other| other != linear.spec.projection) {
+        if let Some(earlier) = adapters.get(LinearSpec { projection, ..linear.spec }.weight()) {
+            start += earlier.saved_len(linear.saved_tokens);
+        }
+    }
+    linear.saved.slice_columns(start..start + adapter.saved_len(rows))
+}
+
+/// The gradient of the weight in `slot`, if it is trained.
+fn weight_gradient(gradients: &mut Option<Gradients>, slot: Option<Slot>) -> Option<&mut Array2<f32>> {
+    gradients.as_mut()?.weights.get_mut(slot?)
+}
+
+/// Has a product do to `matrix` what `destination` says.
+fn output(destination: Destination<CpuBuffer>, matrix: ArrayViewMut2<'_, f32>) -> Output<'_> {
+    match destination {
+        Destination::Set(_) => Output::Set(matrix),
+        Destination::Add(_) => Output::Add(matrix),
+    }
+}
+
+/// One row of the embedding, the positions or the head.
+fn table_row(weights: &mut impl WeightSource, table: Slot, index: u32) -> Result<Matrix<'_>, Error> {
+    let index = index as usize;
+    Ok(weights.rows(table, index..index + 1)?)
+}
+
+impl<W: WeightSource> Ops for Cpu<W> {
+    type Buffer = CpuBuffer;
+    const ALIGNMENT: usize = arena::ALIGNMENT;
+    const HAS_FIXED_PLACES: bool = false;
+
+    fn allocate(
+        &mut self,
+        architecture: &Architecture,
+        capacity: &Capacity,
+        lengths: Buffers<usize>,
+    ) -> Result<Buffers<CpuBuffer>, Error> {
+        Ok(self.arena.allocate(architecture.dimensions(), capacity, lengths))
+    }
+
+    fn release(&mut self) {
+        self.arena = Arena::default();
+    }
+
+    fn upload(&mut self, values: &[f32], to: View) {
+        let [mut to] = self.arena.matrices([to]);
+        moves::from_slice(values, &mut to);
+    }
+
+    fn download(&mut self, from: View, out: &mut [f32]) -> Result<(), Error> {
+        let [from] = self.arena.matrices([from]);
+        moves::to_slice(&from, out);
+        Ok(())
+    }
+
+    fn fetch_layer(&mut self, index: usize, next: Option<usize>) -> Result<(), Error> {
+        self.weights.layer(index, next)?;
+        Ok(())
+    }
+
+    fn is_trained(&self, slot: Slot) -> bool {
+        let Some(gradients) = &self.gradients else { return false };
+        gradients.of_weight(slot).is_some() || gradients.of_adapter(slot).is_some()
+    }
+
+    fn adapter_room(&self) -> AdapterRoom {
+        AdapterRoom::of(&self.adapters)
+    }
+
+    fn cache_dora_lengths(&mut self, architecture: &Architecture) -> Result<(), Error> {
+        let mut scratch = None;
+        for spec in architecture.tensors() {
+            if let Some(adapter) = self.adapters.get_mut(spec.slot)
+                && adapter.magnitudes().is_some()
+            {
+                let weight = tensor(&mut self.weights, spec.slot)?;
+                adapter.cache_lengths(weight.matrix(), scratch.get_or_insert_with(Scratch::default))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fill(&mut self, value: f32, out: View) {
+        let [mut out] = self.arena.matrices([out]);
+        out.fill(value);
+    }
+
+    fn copy(&mut self, from: View, to: View) {
+        let [from, mut to] = self.arena.matrices([from, to]);
+        moves::copy(&from, &mut to);
+    }
+
+    fn add(&mut self, from: View, to: View) {
+        let [from, mut to] = self.arena.matrices([from, to]);
+        moves::add(&from, &mut to);
+    }
+
+    fn gather_rows(&mut self, indices: &[u32], matrix: View) {
+        let [mut matrix] = self.arena.matrices([matrix]);
+        moves::gather(&mut matrix, indices);
+    }
+
+    fn scatter_rows(&mut self, indices: &[u32], matrix: View) {
+        let [mut matrix] = self.arena.matrices([matrix]);
+        moves::scatter(&mut matrix, indices);
+    }
+
+    fn embed(&mut self, lookup: Lookup<'_>, out: View, spare: View) -> Result<(), Error> {
+        let [mut out, mut spare] = self.arena.matrices([out, spare]);
+        let vector = rows::flat(&mut spare);
+        for (row, &index) in rows::rows_mut(&mut out).zip(lookup.indices) {
+            table_row(&mut self.weights, lookup.table, index)?.read_row(0, vector)?;
+            for (sum, value) in row.iter_mut().zip(&*vector) {
+                *sum += lookup.scale * value;
+            }
+        }
+        Ok(())
+    }
+
+    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) {
+        let Some(d_table) = weight_gradient(&mut self.gradients, Some(lookup.table)) else { return };
+        let [d_out] = self.arena.matrices([d_out]);
+        for (d_row, &index) in rows::rows(&d_out).zip(lookup.indices) {
+            d_table.row_mut(index as usize).scaled_add(lookup.scale, &aview1(d_row));
+        }
+    }
+
+    fn norm(&mut self, spec: &NormSpec, x: View, out: View) -> Result<(), Error> {
+        let [x, mut out] = self.arena.matrices([x, out]);
+        find_norm(&mut self.weights, spec)?.forward(&x, &mut out);
+        Ok(())
+    }
+
+    fn norm_backward(&mut self, spec: &NormSpec, x: View, gradient: View) -> Result<(), Error> {
+        let norm = find_norm(&mut self.weights, spec)?;
+        let ([mut x, mut gradient], workspace) = self.arena.matrices_and_workspace([x, gradient]);
+        if let Some(d_bias) = weight_gradient(&mut self.gradients, spec.bias) {
+            linear::add_sum_of_rows(&gradient, d_bias, workspace.scratch)?; // [width]
+        }
+        norm.backward(&mut x, &mut gradient);
+        if let Some(d_weight) = weight_gradient(&mut self.gradients, Some(spec.weight)) {
+            // Each vector of `x` now holds its share of the weight's gradient.
+            let vectors = x.len() / spec.width;
+            let shares = x.to_shape((vectors, spec.width)).expect("a row is a whole number of vectors");
+            linear::add_sum_of_rows(&shares, d_weight, workspace.scratch)?; // [width]
+        }
+        Ok(())
+    }
+
+    fn linear(&mut self, linear: Linear<'_, CpuBuffer>, x: View, y: Destination<CpuBuffer>) -> Result<(), Error> {
+        let layer = find_linear(&mut self.weights, &self.adapters, linear)?;
+        let saved = saved_view(&self.adapters, linear, x.rows);
+        let ([x, y_matrix, mut saved], workspace) = self.arena.matrices_and_workspace([x, y.view(), saved]);
+        layer.forward(x.view(), output(y, y_matrix), rows::flat(&mut saved), workspace)
+    }
+
+    fn linear_save(&mut self, linear: Linear<'_, CpuBuffer>, x: View) -> Result<(), Error> {
+        let layer = find_linear(&mut self.weights, &self.adapters, linear)?;
+        let saved = saved_view(&self.adapters, linear, x.rows);
+        let ([x, mut saved], workspace) = self.arena.matrices_and_workspace([x, saved]);
+        layer.save(x.view(), rows::flat(&mut saved), workspace)
+    }
+
+    fn linear_backward(
+        &mut self,
+        linear: Linear<'_, CpuBuffer>,
+        x: View,
+        d_y: View,
+        d_x: Option<Destination<CpuBuffer>>,
+    ) -> Result<(), Error> {
+        let slot = linear.spec.weight();
+        let layer = find_linear(&mut self.weights, &self.adapters, linear)?;
+        let saved = saved_view(&self.adapters, linear, x.rows);
+        let views = [x, d_y, d_x.map_or(NO_MATRIX, Destination::view), saved];
+        let ([x, d_y, d_x_matrix, mut saved], mut workspace) = self.arena.matrices_and_workspace(views);
+        let d_x = d_x.map(|destination| output(destination, d_x_matrix));
+
+        if layer.adapter.is_some() {
+            let d_adapter = self.gradients.as_mut().and_then(|gradients| gradients.adapters.get_mut(slot));
+            let d_adapter = d_adapter.ok_or(Error::Missing { what: "adapter's gradient", slot })?;
+            layer.adapter_backward(x.view(), d_y.view(), d_x, rows::flat(&mut saved), d_adapter, &mut workspace)?;
+        } else if let Some(d_x) = d_x {
+            layer.input_backward(d_y.view(), d_x, workspace.scratch)?;
+        }
+        if let Some(d_weight) = weight_gradient(&mut self.gradients, Some(slot)) {
+            linear::add_weight_gradient(x.view(), d_y.view(), d_weight, workspace.scratch)?; // [outputs, inputs]
+        }
+        if let Some(d_bias) = weight_gradient(&mut self.gradients, linear.spec.bias()) {
+            linear::add_sum_of_rows(&d_y, d_bias, workspace.scratch)?; // [outputs]
+        }
+        Ok(())
+    }
+
+    fn rope(&mut self, rotation: Rotation<'_, CpuBuffer>, heads: View) {
+        let [table, mut heads] = self.arena.matrices([rotation.table, heads]);
+        rope::forward(&table, rotation.positions, &mut heads);
+    }
+
+    fn rope_backward(&mut self, rotation: Rotation<'_, CpuBuffer>, d_heads: View) {
+        let [table, mut d_heads] = self.arena.matrices([rotation.table, d_heads]);
+        rope::backward(&table, rotation.positions, &mut d_heads);
+    }
+
+    fn attention(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<CpuBuffer>, out: View) {
+        let ([qkv, mut cached, mut out], workspace) =
+            self.arena.matrices_and_workspace([qkv, cache.keys_and_values, out]);
+        attention::forward(attention, &qkv, &mut cached, &mut out, workspace);
+    }
+
+    fn attention_backward(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<CpuBuffer>, d_out: View) {
+        let views = [qkv, cache.keys_and_values, cache.gradient, d_out];
+        let ([mut qkv, cached, gradient, d_out], workspace) = self.arena.matrices_and_workspace(views);
+        let cache = CacheMatrices { keys_and_values: cached.view(), gradient: gradient.reborrow() };
+        attention::backward(attention, &mut qkv, cache, &d_out, workspace);
+    }
+
+    fn activation(&mut self, function: Activation, gate: Option<View>, up: View, out: View) {
+        let [gate_matrix, up, mut out] = self.arena.matrices([gate.unwrap_or(NO_MATRIX), up, out]);
+        match gate {
+            Some(_) => activation::gated(function, &gate_matrix, &up, &mut out),
+            None => activation::plain(function, &up, &mut out),
+        }
+    }
+
+    fn activation_backward(&mut self, function: Activation, gate: Option<View>, up: View, d_out: View) {
+        let [mut gate_matrix, mut up, d_out] = self.arena.matrices([gate.unwrap_or(NO_MATRIX), up, d_out]);
+        match gate {
+            Some(_) => activation::gated_backward(function, &mut gate_matrix, &mut up, &d_out),
+            None => activation::plain_backward(function, &mut up, &d_out),
+        }
+    }
+
+    fn download_logits(
+        &mut self,
+        head: Slot,
+        chunk: Range<usize>,
+        hidden: View,
+        _room: View,
+        out: &mut [f32],
+    ) -> Result<(), Error> {
+        let head_rows = self.weights.rows(head, chunk.clone())?;
+        let ([hidden], workspace) = self.arena.matrices_and_workspace([hidden]);
+        let vocabulary = out.len() / hidden.nrows();
+        let out = ArrayViewMut2::from_shape((hidden.nrows(), vocabulary), out).expect("it has these rows");
+        head::logits(hidden.view(), head_rows, out.slice_move(s![.., chunk]), workspace.scratch)
+    }
+
+    fn softmax_chunk(
+        &mut self,
+        targets: &Targets<'_, CpuBuffer>,
+        chunk: Range<usize>,
+        weighted_sum: Option<View>,
+    ) -> Result<(), Error> {
+        let head_rows = self.weights.rows(targets.head, chunk.clone())?;
+        let logits = targets.logits.with_width(chunk.len());
+        let views = [targets.hidden, logits, targets.statistics, weighted_sum.unwrap_or(NO_MATRIX)];
+        let ([hidden, logits, statistics, sum_matrix], workspace) = self.arena.matrices_and_workspace(views);
+        let weighted_sum = if weighted_sum.is_some() { Some(sum_matrix) } else { None };
+        let targets = TargetMatrices { labels: targets.labels, hidden, logits, statistics };
+        targets.softmax_chunk(head_rows, chunk, weighted_sum, workspace.scratch)
+    }
+
+    fn head_weight_backward(
+        &mut self,
+        targets: &Targets<'_, CpuBuffer>,
+        chunk: Range<usize>,
+        scale: f32,
+    ) -> Result<(), Error> {
+        let Some(d_head) = weight_gradient(&mut self.gradients, Some(targets.head)) else { return Ok(()) };
+        let d_head_rows = d_head.slice_mut(s![chunk.clone(), ..]);
+        let head_rows = self.weights.rows(targets.head, chunk.clone())?;
+        let views = [targets.hidden, targets.logits.with_width(chunk.len()), targets.statistics];
+        let ([hidden, logits, statistics], workspace) = self.arena.matrices_and_workspace(views);
+        let targets = TargetMatrices { labels: targets.labels, hidden, logits, statistics };
+        targets.weight_backward(head_rows, chunk, scale, d_head_rows, workspace.scratch)
+    }
+
+    fn head_input_backward(
+        &mut self,
+        targets: &Targets<'_, CpuBuffer>,
+        scale: f32,
+        weighted_sum: View,
+    ) -> Result<(), Error> {
+        let views = [targets.hidden.slice_rows(0..1), targets.statistics, weighted_sum];
+        let [mut spare, statistics, mut weighted_sum] = self.arena.matrices(views);
+        let label_row = rows::flat(&mut spare);
+        for (target, row) in rows::rows_mut(&mut weighted_sum).enumerate() {
+            table_row(&mut self.weights, targets.head, targets.labels[target])?.read_row(0, label_row)?;
+            let sum_of_exponentials = statistics[[target, 1]];
+            head::input_backward(row, sum_of_exponentials, label_row, scale);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! Ways to cut a matrix into rows, and into tasks for the threads. Every matrix has a token to a row.
+
+use std::slice::{Chunks, ChunksMut};
+
+use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis};
+
+/// The number of values in one task of an operation that is limited by the memory's speed.
+const VALUES_PER_TASK: usize = 1 << 14;
+
+/// The number of rows of this width in one task.
+pub(super) fn rows_per_task(width: usize) -> usize {
+    (VALUES_PER_TASK / width.max(1)).max(1)
+}
+
+/// All values of a matrix that has no gaps between its rows.
+pub(super) fn flat(matrix: &mut ArrayRef2<f32>) -> &mut [f32] {
+    matrix.as_slice_mut().expect("the matrix has no gaps")
+}
+
+/// A matrix that has no gaps between its rows, as one slice for each task.
+pub(super) fn flat_tasks(matrix: &ArrayRef2<f32>) -> Chunks<'_, f32> {
+    let width = matrix.ncols();
+    matrix.as_slice().expect("the matrix has no gaps").chunks(rows_per_task(width) * width)
+}
+
+pub(super) fn flat_tasks_mut(matrix: &mut ArrayRef2<f32>) -> ChunksMut<'_, f32> {
+    let width = matrix.ncols();
+    flat(matrix).chunks_mut(rows_per_task(width) * width)
+}
+
+/// Any matrix, as some rows for each task.
+pub(super) fn tasks(matrix: &ArrayRef2<f32>) -> impl Iterator<Item = ArrayView2<'_, f32>> + Send {
+    matrix.axis_chunks_iter(Axis(0), rows_per_task(matrix.ncols()))
+}
+
+pub(super) fn tasks_mut(matrix: &mut ArrayRef2<f32>) -> impl Iterator<Item = ArrayViewMut2<'_, f32>> + Send {
+    let rows = rows_per_task(matrix.ncols());
+    matrix.axis_chunks_iter_mut(Axis(0), rows)
+}
+
+/// Any matrix, a row at a time.
+pub(super) fn rows(matrix: &ArrayRef2<f32>) -> impl Iterator<Item = &[f32]> {
+    matrix.outer_iter().map(|row| row.to_slice().expect("a row has no gaps"))
+}
+
+pub(super) fn rows_mut(matrix: &mut ArrayRef2<f32>) -> impl Iterator<Item = &mut [f32]> {
+    matrix.outer_iter_mut().map(|row| row.into_slice().expect("a row has no gaps"))
+}

@@ -1,0 +1,117 @@
+//! The arguments of the operations that take many. The slices in them are the batch's, and lie in the host's memory.
+
+use std::ops::Range;
+
+use tightfit_model::{LinearSpec, Slot};
+use tightfit_quant_core::Random;
+
+use crate::{Row, View};
+
+/// Rows of the table of token vectors, or of position vectors.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup<'a> {
+    /// The table's slot.
+    pub table: Slot,
+    /// The row of the table for each token.
+    pub indices: &'a [u32],
+    /// What the rows are multiplied by.
+    pub scale: f32,
+}
+
+/// A linear layer in one pass, with any adapter that the device has on its weight.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear<'a, B> {
+    /// Which linear layer it is.
+    pub spec: LinearSpec,
+    /// One row, in which all the adapters of the decoder layer keep what they need for the backward pass. The device
+    /// divides it among them.
+    pub saved: View<B>,
+    /// The number of tokens that `saved` has room for.
+    pub saved_tokens: usize,
+    /// What decides the adapter's dropout masks. Without it, nothing is dropped.
+    pub dropout: Option<Dropout<'a>>,
+}
+
+/// What decides an adapter's dropout masks, so that every pass over the same tokens draws the same ones.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout<'a> {
+    /// The linear layer's own stream of random numbers.
+    pub random: Random,
+    /// A key for each row of the input.
+    pub keys: &'a [u64],
+}
+
+/// The angles that rotary positions turn each token by.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotation<'a, B> {
+    /// `[positions, head_size]`: for each position, a head's cosines and then its sines.
+    pub table: View<B>,
+    /// Each token's position.
+    pub positions: &'a [u32],
+}
+
+/// How attention divides tokens into rows, and columns into heads.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention<'a> {
+    /// The batch's rows, of which there is at least one.
+    pub rows: &'a [Row],
+    /// How many tokens at the start of the first row go into the cache.
+    pub tokens_to_cache: usize,
+    /// The width of one head.
+    pub head_size: usize,
+    /// The number of query heads that share a key head.
+    pub group: usize,
+    /// What the scores are multiplied by.
+    pub scale: f32,
+    /// The most keys that a query sees, its own included.
+    pub window: usize,
+}
+
+impl Attention<'_> {
+    /// The positions of the tokens that go into the cache.
+    pub fn positions_to_cache(&self) -> Range<usize> {
+        let past = self.rows[0].past();
+        past..past + self.tokens_to_cache
+    }
+}
+
+/// One layer's cache. Position `p` is in row `p % rows`, so the cache of a layer with a window can be a ring.
+#[derive(Clone, Copy, Debug)]
+pub struct Cache<B> {
+    /// `[cached tokens, 2 · keys]`: each token's keys, and then its values.
+    pub keys_and_values: View<B>,
+    /// The gradient that waits to go back through the cached tokens. It has the same shape in training, and otherwise
+    /// no columns.
+    pub gradient: View<B>,
+}
+
+/// The tokens that have a loss, on their way through the head.
+#[derive(Clone, Copy, Debug)]
+pub struct Targets<'a, B> {
+    /// The slot of the head's matrix, which is `[vocabulary, hidden]`.
+    pub head: Slot,
+    /// The token that should follow each target.
+    pub labels: &'a [u32],
+    /// `[targets, hidden]`: the output of the final norm.
+    pub hidden: View<B>,
+    /// `[targets, largest chunk]`: room for the logits of one chunk of the vocabulary.
+    pub logits: View<B>,
+    /// `[targets, 3]`: the largest logit so far, the sum of `exp(logit − largest)` so far, and the label's logit.
+    pub statistics: View<B>,
+}
+
+/// The number of columns of [`Targets::statistics`].
+pub(crate) const STATISTICS: usize = 3;
+
+impl<B: Copy> Targets<'_, B> {
+    /// Some of the targets.
+    pub(crate) fn slice(&self, targets: Range<usize>) -> Self {
+        Self {
+            head: self.head,
+            labels: &self.labels[targets.clone()],
+            hidden: self.hidden.slice_rows(targets.clone()),
+            logits: self.logits.slice_rows(targets.clone()),
+            statistics: self.statistics.slice_rows(targets),
+        }
+    }
+}
