@@ -1,0 +1,197 @@
+//! The fixtures' models and rows, on any device.
+
+use std::ops::ControlFlow;
+
+use tightfit_lora::PeftAdapter;
+use tightfit_model::{Architecture, Base, Checkpoint, Slot, Storage, Streamed};
+use tightfit_optim4bit::Precision;
+use tightfit_quant_core::{Code, Format, Random, Scheme};
+use tightfit_testkit::{assert_relative, fixture, read_json};
+use tightfit_transformer::{
+    AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, Generator, Gradients, NO_TARGET, NextTokenLoss, Objective,
+    Ops, OptimizerSettings, Outputs, Sampling, Train,
+};
+
+use crate::naive::Naive;
+
+pub const FAMILIES: [&str; 7] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "gemma3", "gpt2"];
+pub const VOCABULARY: usize = 300;
+pub const WEIGHT_DECAY: f64 = 0.1;
+
+/// Each token of a row, with its label.
+pub type Row = Vec<(u32, u32)>;
+
+/// The three conversations that the Python results are for.
+pub fn rows() -> Vec<Row> {
+    let mut rows = Vec::new();
+    for row in read_json(fixture("chats-tokens.json")).as_array().unwrap() {
+        let id = |index: usize| row["ids"][index].as_u64().unwrap() as u32;
+        let label = |index: usize| if row["targets"][index] == true { id(index) } else { NO_TARGET };
+        let len = row["ids"].as_array().unwrap().len();
+        rows.push((0..len).map(|index| (id(index), label(index + 1))).collect());
+    }
+    rows
+}
+
+pub fn count_targets(rows: &[Row]) -> usize {
+    rows.iter().flatten().filter(|(_, label)| *label != NO_TARGET).count()
+}
+
+/// A batch in which each row has the same dropout masks wherever it stands.
+pub fn batch(rows: &[Row]) -> Batch {
+    let mut batch = Batch::default();
+    for row in rows {
+        batch.push_row(row.iter().copied());
+        batch.apply_dropout(Random::new(row.len() as u64));
+    }
+    batch
+}
+
+/// Room for forward passes over all of [`rows`], with any of the fixtures' adapters.
+pub fn forward_capacity(threads: usize) -> Capacity {
+    Capacity::new(200, 100, threads).with_adapters(AdapterRoom::new(21, 512, true)).with_context(100)
+}
+
+/// Room for backward passes through both layers too.
+pub fn training_capacity(threads: usize, recomputed: usize) -> Capacity {
+    forward_capacity(threads).with_backward(2, recomputed)
+}
+
+/// A fixture's model, and what of it is trained.
+pub struct Model {
+    pub name: &'static str,
+    checkpoint: Checkpoint,
+    storage: Storage,
+    adapters: Adapters,
+    trains_weights: bool,
+}
+
+impl Model {
+    /// The model as it is stored, with nothing to train.
+    pub fn new(name: &'static str) -> Self {
+        let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
+        let adapters = Adapters::new(checkpoint.architecture());
+        Self { name, checkpoint, storage: Storage::default(), adapters, trains_weights: false }
+    }
+
+    pub fn with_lora(self) -> Self {
+        self.with_adapters("adapter", |_| true)
+    }
+
+    pub fn with_dora(self) -> Self {
+        self.with_adapters("dora", |_| true)
+    }
+
+    /// Puts the adapters of the fixture `NAME-kind` on the slots that `is_adapted` chooses.
+    pub fn with_adapters(mut self, kind: &str, is_adapted: impl Fn(Slot) -> bool) -> Self {
+        let peft = PeftAdapter::open(&fixture(&format!("{}-{kind}", self.name))).unwrap();
+        for spec in self.checkpoint.architecture().tensors() {
+            if spec.is_projection() && is_adapted(spec.slot) {
+                self.adapters.insert(spec.slot, peft.read(spec.module()).unwrap());
+            }
+        }
+        self
+    }
+
+    pub fn with_dropout(mut self, rate: f64) -> Self {
+        for adapter in self.adapters.values_mut() {
+            *adapter = adapter.clone().with_dropout(rate).unwrap();
+        }
+        self
+    }
+
+    pub fn with_trained_weights(self) -> Self {
+        Self { trains_weights: true, ..self }
+    }
+
+    pub fn in_nf4(self) -> Self {
+        Self { storage: Storage::new(Some(Scheme::new(Code::Nf4)), None), ..self }
+    }
+
+    pub fn in_f32(self) -> Self {
+        Self { storage: Storage::new(None, Some(Format::F32)), ..self }
+    }
+
+    pub fn architecture(&self) -> &Architecture {
+        self.checkpoint.architecture()
+    }
+
+    pub fn adapter_room(&self) -> AdapterRoom {
+        AdapterRoom::of(&self.adapters)
+    }
+
+    pub fn on_cpu(&self, capacity: Capacity) -> Decoder<'_, Cpu<Base>> {
+        let weights = Base::load(&self.checkpoint, &self.storage, Streamed::Nothing, &std::env::temp_dir()).unwrap();
+        let optimizer = OptimizerSettings { precision: Precision::BITS_32, weight_decay: WEIGHT_DECAY, seed: 0 };
+        let cpu = Cpu::new(weights, self.adapters.clone()).with_gradients(self.architecture(), self.trains_weights);
+        self.decoder(cpu.with_optimizer(self.architecture(), optimizer).unwrap(), capacity)
+    }
+
+    pub fn on_naive(&self, capacity: Capacity) -> Decoder<'_, Naive> {
+        let weights = self.checkpoint.load(&self.storage).unwrap();
+        let naive = Naive::new(self.architecture(), weights, self.adapters.clone(), self.trains_weights, WEIGHT_DECAY);
+        self.decoder(naive, capacity)
+    }
+
+    fn decoder<D: Ops>(&self, device: D, capacity: Capacity) -> Decoder<'_, D> {
+        let mut decoder = Decoder::new(self.architecture(), device);
+        decoder.allocate(capacity).unwrap();
+        decoder
+    }
+}
+
+/// A loss and its gradients.
+#[derive(Debug, PartialEq)]
+pub struct Outcome {
+    pub loss: f64,
+    pub gradients: Gradients,
+}
+
+impl Outcome {
+    /// What `objective` makes of these batches.
+    pub fn of<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], objective: &mut dyn Objective) -> Self {
+        decoder.device_mut().clear_gradients();
+        for batch in batches {
+            decoder.accumulate(batch, objective).unwrap();
+        }
+        Self { loss: objective.loss(), gradients: decoder.device_mut().download_gradients().unwrap().clone() }
+    }
+
+    /// The mean next-token loss of [`rows`], which are run `micro_batch` at a time.
+    pub fn of_rows<D: Train>(decoder: &mut Decoder<'_, D>, micro_batch: usize) -> Self {
+        let rows = rows();
+        let batches: Vec<_> = rows.chunks(micro_batch).map(batch).collect();
+        Self::of(decoder, &batches, &mut NextTokenLoss::new(count_targets(&rows)))
+    }
+
+    /// All gradients, end to end.
+    pub fn flat_gradients(&mut self) -> Vec<f32> {
+        self.gradients.tensors_mut().flat_map(|tensor| tensor.to_vec()).collect()
+    }
+
+    /// Asserts that only rounding sets it apart from `expected`.
+    #[track_caller]
+    pub fn assert_like(mut self, name: &str, mut expected: Self) {
+        assert_relative(name, &[self.loss as f32], &[expected.loss as f32], 1e-6);
+        assert_relative(name, &self.flat_gradients(), &expected.flat_gradients(), 1e-5);
+    }
+}
+
+/// Every token's logits, as a row-major `[tokens, vocabulary]`.
+pub fn logits<D: Ops>(decoder: &mut Decoder<'_, D>, rows: &[Row]) -> Vec<f32> {
+    let batch = batch(rows);
+    let mut logits = vec![0.0; batch.tokens() * VOCABULARY];
+    decoder.logits(&batch, Outputs::AllTokens, &mut logits).unwrap();
+    logits
+}
+
+/// `prompt` and the likeliest tokens after it, until the context is full.
+pub fn continuation<D: Ops>(generator: &mut Generator, decoder: &mut Decoder<'_, D>, prompt: &[u32]) -> Vec<u32> {
+    let mut text = prompt.to_vec();
+    let mut keep = |token| {
+        text.push(token);
+        ControlFlow::Continue(())
+    };
+    generator.generate(decoder, prompt, &Sampling::default(), &mut keep).unwrap();
+    text
+}

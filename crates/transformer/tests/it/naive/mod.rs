@@ -1,0 +1,46 @@
+//! A second device, which computes everything by its definition in f64. The tests use it as their reference.
+//!
+//! It is also as unlike the CPU as a GPU would be. Its buffers cannot be read as slices, its matrices have fixed places
+//! at multiples of 256 bytes, and its parameters and gradients reach the host only by copies.
+
+mod memory;
+mod model;
+mod ops;
+
+use tightfit_model::{Architecture, Weights};
+use tightfit_quant_core::ndarray::{Array2, ArrayRef2};
+use tightfit_transformer::Adapters;
+
+use memory::Memory;
+use model::Model;
+
+type Matrix = Array2<f64>;
+
+pub struct Naive {
+    memory: Memory,
+    model: Model,
+}
+
+impl Naive {
+    /// A device that trains the adapters and, if `trains_weights`, the weights.
+    pub fn new(
+        architecture: &Architecture,
+        weights: Weights,
+        adapters: Adapters,
+        trains_weights: bool,
+        weight_decay: f64,
+    ) -> Self {
+        let model = Model::new(architecture, weights, adapters, trains_weights, weight_decay);
+        Self { memory: Memory::default(), model }
+    }
+}
+
+/// The matrix product.
+fn product(left: &ArrayRef2<f64>, right: &ArrayRef2<f64>) -> Matrix {
+    assert_eq!(left.ncols(), right.nrows());
+    let rows: Vec<_> = left.rows().into_iter().map(|row| row.to_vec()).collect();
+    let columns: Vec<_> = right.columns().into_iter().map(|column| column.to_vec()).collect();
+    Matrix::from_shape_fn((rows.len(), columns.len()), |(row, column)| {
+        rows[row].iter().zip(&columns[column]).map(|(a, b)| a * b).sum()
+    })
+}

@@ -1,0 +1,547 @@
+//! Each operation by its definition. It reads its operands out of the buffers, and writes its result back.
+
+use std::ops::Range;
+
+use tightfit_model::{Activation, Architecture, NormKind, NormSpec, Slot};
+use tightfit_quant_core::ndarray::{Array1, Axis, concatenate, s};
+use tightfit_quant_core::simd::{LANES, Simd};
+use tightfit_quant_core::{Random, dispatch};
+use tightfit_transformer::{
+    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Error, Linear, Lookup, Ops, Rotation, Targets,
+};
+
+use super::memory::{Handle, Memory, View};
+use super::model::Key;
+use super::{Matrix, Naive, product};
+
+impl Ops for Naive {
+    type Buffer = Handle;
+    const ALIGNMENT: usize = 64;
+    const HAS_FIXED_PLACES: bool = true;
+
+    fn allocate(&mut self, _: &Architecture, _: &Capacity, lengths: Buffers<usize>) -> Result<Buffers<Handle>, Error> {
+        // Whatever is read before it is written spoils the result.
+        Ok(Buffers {
+            activations: self.memory.allocate(lengths.activations, f64::NAN),
+            caches: self.memory.allocate(lengths.caches, 0.0),
+            rotary_tables: self.memory.allocate(lengths.rotary_tables, f64::NAN),
+        })
+    }
+
+    fn release(&mut self) {
+        self.memory = Memory::default();
+    }
+
+    fn upload(&mut self, values: &[f32], to: View) {
+        let values = values.iter().map(|&value| value.into()).collect();
+        self.memory.write(to, &Matrix::from_shape_vec((to.rows, to.columns), values).unwrap());
+    }
+
+    fn download(&mut self, from: View, out: &mut [f32]) -> Result<(), Error> {
+        let values: Vec<f32> = self.memory.read(from).iter().map(|&value| value as f32).collect();
+        out.copy_from_slice(&values);
+        Ok(())
+    }
+
+    fn fetch_layer(&mut self, index: usize, _next: Option<usize>) -> Result<(), Error> {
+        self.model.fetched_layer = Some(index);
+        Ok(())
+    }
+
+    fn is_trained(&self, slot: Slot) -> bool {
+        self.model.is_trained(Key::Weight(slot)) || self.model.is_trained(Key::LoraA(slot))
+    }
+
+    fn adapter_room(&self) -> AdapterRoom {
+        AdapterRoom::of(&self.model.host_adapters)
+    }
+
+    /// This device works the lengths out in every pass.
+    fn cache_dora_lengths(&mut self, _: &Architecture) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn fill(&mut self, value: f32, out: View) {
+        self.memory.fill(out, value.into());
+    }
+
+    fn copy(&mut self, from: View, to: View) {
+        assert!(from.offset.is_multiple_of(Self::ALIGNMENT) && to.offset.is_multiple_of(Self::ALIGNMENT));
+        self.memory.write(to, &self.memory.read(from));
+    }
+
+    fn add(&mut self, from: View, to: View) {
+        self.memory.put(Destination::Add(to), &self.memory.read(from));
+    }
+
+    fn gather_rows(&mut self, indices: &[u32], matrix: View) {
+        let gathered = select_rows(&self.memory.read(matrix), indices);
+        self.memory.spoil(matrix);
+        self.memory.write(matrix.slice_rows(0..indices.len()), &gathered);
+    }
+
+    fn scatter_rows(&mut self, indices: &[u32], matrix: View) {
+        let mut scattered = Matrix::zeros((matrix.rows, matrix.columns));
+        add_to_rows(&mut scattered, indices, &self.memory.read(matrix.slice_rows(0..indices.len())));
+        self.memory.write(matrix, &scattered);
+    }
+
+    fn embed(&mut self, lookup: Lookup<'_>, out: View, spare: View) -> Result<(), Error> {
+        let rows = select_rows(self.model.weight(lookup.table), lookup.indices);
+        self.memory.put(Destination::Add(out), &(rows * f64::from(lookup.scale)));
+        self.memory.spoil(spare);
+        Ok(())
+    }
+
+    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) {
+        let d_table = self.model.gradient_mut(Key::Weight(lookup.table)).unwrap();
+        add_to_rows(d_table, lookup.indices, &(self.memory.read(d_out) * f64::from(lookup.scale)));
+    }
+
+    fn norm(&mut self, norm: &NormSpec, x: View, out: View) -> Result<(), Error> {
+        let (normalized, _) = normalize(norm, &reshape(&self.memory.read(x), norm.width));
+        let mut result = normalized * self.gain(norm);
+        if let Some(bias) = norm.bias {
+            result += self.model.weight(bias);
+        }
+        self.memory.write(out, &reshape(&result, out.columns));
+        Ok(())
+    }
+
+    fn norm_backward(&mut self, norm: &NormSpec, x: View, gradient: View) -> Result<(), Error> {
+        let (normalized, deviation) = normalize(norm, &reshape(&self.memory.read(x), norm.width));
+        let d_out = reshape(&self.memory.read(gradient), norm.width);
+        self.model.add_gradient(Key::Weight(norm.weight), &sum_of_rows(&(&d_out * &normalized)));
+        if let Some(bias) = norm.bias {
+            self.model.add_gradient(Key::Weight(bias), &sum_of_rows(&d_out));
+        }
+        let d_normalized = d_out * self.gain(norm);
+        let mut d_x = &d_normalized - &normalized * row_means(&(&d_normalized * &normalized));
+        if norm.kind == NormKind::Layer {
+            d_x -= &row_means(&d_normalized);
+        }
+        self.memory.write(gradient, &reshape(&(d_x / deviation), gradient.columns));
+        self.memory.spoil(x);
+        Ok(())
+    }
+
+    fn linear(&mut self, linear: Linear<'_, Handle>, x: View, y: Destination<Handle>) -> Result<(), Error> {
+        let x = self.memory.read(x);
+        let weight = self.model.weight(linear.spec.weight());
+        let mut result = product(&x, &weight.t());
+        if let Some(adapted) = self.adapted(linear, &x) {
+            // What the adapter sees goes through the merged weight instead.
+            result -= &product(&adapted.input, &weight.t());
+            result += &(product(&adapted.input, &adapted.merged.t()) * &adapted.factors);
+        }
+        if let Some(bias) = linear.spec.bias() {
+            result += self.model.weight(bias);
+        }
+        self.memory.put(y, &result);
+        Ok(())
+    }
+
+    /// This device's backward pass needs nothing but the input.
+    fn linear_save(&mut self, _: Linear<'_, Handle>, _: View) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn linear_backward(
+        &mut self,
+        linear: Linear<'_, Handle>,
+        x: View,
+        d_y: View,
+        d_x: Option<Destination<Handle>>,
+    ) -> Result<(), Error> {
+        let slot = linear.spec.weight();
+        let x = self.memory.read(x);
+        let d_y = self.memory.read(d_y);
+        let mut d_input = product(&d_y, self.model.weight(slot));
+        if let Some(adapted) = self.adapted(linear, &x) {
+            let d_unscaled = &d_y * &adapted.factors;
+            d_input = &d_input + (product(&d_unscaled, &adapted.merged) - &d_input) * &adapted.masks;
+
+            let d_update = product(&d_unscaled.t(), &adapted.input) * adapted.scale;
+            let d_a = product(&self.model.tensor(Key::LoraB(slot)).t(), &d_update);
+            let d_b = product(&d_update, &self.model.tensor(Key::LoraA(slot)).t());
+            // As in PEFT, the lengths count as constants.
+            let unscaled = product(&adapted.input, &adapted.merged.t());
+            let d_magnitudes = sum_of_rows(&(&d_y * unscaled)) / row_lengths(&adapted.merged);
+            self.model.add_gradient(Key::LoraA(slot), &d_a);
+            self.model.add_gradient(Key::LoraB(slot), &d_b);
+            self.model.add_gradient(Key::Magnitudes(slot), &d_magnitudes);
+        }
+        self.model.add_gradient(Key::Weight(slot), &product(&d_y.t(), &x));
+        if let Some(bias) = linear.spec.bias() {
+            self.model.add_gradient(Key::Weight(bias), &sum_of_rows(&d_y));
+        }
+        if let Some(d_x) = d_x {
+            self.memory.put(d_x, &d_input);
+        }
+        Ok(())
+    }
+
+    fn rope(&mut self, rotation: Rotation<'_, Handle>, heads: View) {
+        self.rotate(rotation, heads, 1.0);
+    }
+
+    fn rope_backward(&mut self, rotation: Rotation<'_, Handle>, d_heads: View) {
+        self.rotate(rotation, d_heads, -1.0);
+    }
+
+    fn attention(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<Handle>, out: View) {
+        let mut first_token = 0;
+        for (number, row) in attention.rows.iter().enumerate() {
+            let tokens = first_token..first_token + row.tokens();
+            first_token = tokens.end;
+            let inputs = self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cache, row.past());
+            let mut result = Matrix::zeros(inputs.queries.dim());
+            for head in inputs.heads() {
+                let values = inputs.keys_and_values.slice(s![.., head.values.clone()]);
+                result.slice_mut(s![.., head.queries.clone()]).assign(&product(&inputs.weights(&head), &values));
+            }
+            self.memory.write(out.slice_rows(tokens), &result);
+            if number == 0 {
+                for position in attention.positions_to_cache() {
+                    let token = inputs.keys_and_values.slice(s![position..=position, ..]);
+                    self.memory.write(ring_row(cache.keys_and_values, position), &token);
+                }
+            }
+        }
+    }
+
+    fn attention_backward(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<Handle>, d_out: View) {
+        let mut first_token = 0;
+        for row in attention.rows {
+            let tokens = first_token..first_token + row.tokens();
+            first_token = tokens.end;
+            let inputs = self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cache, row.past());
+            let d_out = self.memory.read(d_out.slice_rows(tokens.clone()));
+            let mut d_queries = Matrix::zeros(inputs.queries.dim());
+            let mut d_keys_and_values = Matrix::zeros(inputs.keys_and_values.dim());
+            for head in inputs.heads() {
+                let queries = inputs.queries.slice(s![.., head.queries.clone()]);
+                let keys = inputs.keys_and_values.slice(s![.., head.keys.clone()]);
+                let values = inputs.keys_and_values.slice(s![.., head.values.clone()]);
+                let d_out = d_out.slice(s![.., head.queries.clone()]);
+                let weights = inputs.weights(&head);
+                let d_weights = product(&d_out, &values.t());
+                let mean = row_sums(&(&d_weights * &weights));
+                let d_scores = (d_weights - mean) * &weights * f64::from(attention.scale);
+                d_queries.slice_mut(s![.., head.queries]).assign(&product(&d_scores, &keys));
+                d_keys_and_values.slice_mut(s![.., head.keys]).scaled_add(1.0, &product(&d_scores.t(), &queries));
+                d_keys_and_values.slice_mut(s![.., head.values]).scaled_add(1.0, &product(&weights.t(), &d_out));
+            }
+            let (d_past, d_own) = d_keys_and_values.view().split_at(Axis(0), row.past());
+            self.memory.put(Destination::Add(cache.gradient.slice_rows(0..row.past())), &d_past);
+            self.memory.write(qkv.slice_rows(tokens), &concatenate![Axis(1), d_queries, d_own]);
+        }
+        let waiting = cache.gradient.slice_rows(attention.positions_to_cache());
+        let d_cached = qkv.slice_rows(0..attention.tokens_to_cache).slice_columns(d_out.columns..qkv.columns);
+        self.add(waiting, d_cached);
+        self.memory.fill(waiting, 0.0);
+    }
+
+    fn activation(&mut self, function: Activation, gate: Option<View>, up: View, out: View) {
+        let up = self.memory.read(up);
+        let result = match gate {
+            Some(gate) => activate(function, &self.memory.read(gate)) * up,
+            None => activate(function, &up),
+        };
+        self.memory.write(out, &result);
+    }
+
+    fn activation_backward(&mut self, function: Activation, gate: Option<View>, up: View, d_out: View) {
+        let up_values = self.memory.read(up);
+        let d_out = self.memory.read(d_out);
+        match gate {
+            Some(gate) => {
+                let gate_values = self.memory.read(gate);
+                self.memory.write(gate, &(slopes(function, &gate_values) * up_values * &d_out));
+                self.memory.write(up, &(activate(function, &gate_values) * d_out));
+            }
+            None => self.memory.write(up, &(slopes(function, &up_values) * d_out)),
+        }
+    }
+
+    fn download_logits(
+        &mut self,
+        head: Slot,
+        chunk: Range<usize>,
+        hidden: View,
+        room: View,
+        out: &mut [f32],
+    ) -> Result<(), Error> {
+        self.memory.write(room, &self.logits(head, chunk.clone(), hidden));
+        let vocabulary = out.len() / hidden.rows;
+        for (row, out) in out.chunks_mut(vocabulary).enumerate() {
+            self.download(room.slice_rows(row..row + 1), &mut out[chunk.clone()])?;
+        }
+        Ok(())
+    }
+
+    fn softmax_chunk(
+        &mut self,
+        targets: &Targets<'_, Handle>,
+        chunk: Range<usize>,
+        weighted_sum: Option<View>,
+    ) -> Result<(), Error> {
+        let logits = self.logits(targets.head, chunk.clone(), targets.hidden);
+        let [largest, sum, label_logit] = self.statistics(targets);
+        let largest_in_chunk = logits.map_axis(Axis(1), |row| row.fold(f64::NEG_INFINITY, |most, &x| most.max(x)));
+        let new_largest = Matrix::from_shape_fn(largest.dim(), |place| largest[place].max(largest_in_chunk[place.0]));
+        let shrink = (largest - &new_largest).exp();
+        let exponentials = (&logits - &new_largest).exp();
+        if let Some(weighted_sum) = weighted_sum {
+            let head_rows = self.model.weight(targets.head).slice(s![chunk.clone(), ..]);
+            let new_sum = self.memory.read(weighted_sum) * &shrink + product(&exponentials, &head_rows);
+            self.memory.write(weighted_sum, &new_sum);
+        }
+        let sum = sum * shrink + row_sums(&exponentials);
+        let label_logit = label_logit + row_sums(&(logits * one_hot(targets.labels, chunk)));
+        self.memory.write(targets.statistics, &concatenate![Axis(1), new_largest, sum, label_logit]);
+        Ok(())
+    }
+
+    fn head_weight_backward(
+        &mut self,
+        targets: &Targets<'_, Handle>,
+        chunk: Range<usize>,
+        scale: f32,
+    ) -> Result<(), Error> {
+        let [largest, sum, _] = self.statistics(targets);
+        let probabilities = (self.logits(targets.head, chunk.clone(), targets.hidden) - largest).exp() / sum;
+        let d_logits = probabilities - one_hot(targets.labels, chunk.clone());
+        let d_rows = product(&d_logits.t(), &self.memory.read(targets.hidden));
+        let d_head = self.model.gradient_mut(Key::Weight(targets.head)).unwrap();
+        d_head.slice_mut(s![chunk, ..]).scaled_add(scale.into(), &d_rows);
+        Ok(())
+    }
+
+    fn head_input_backward(
+        &mut self,
+        targets: &Targets<'_, Handle>,
+        scale: f32,
+        weighted_sum: View,
+    ) -> Result<(), Error> {
+        let [_, sum, _] = self.statistics(targets);
+        let label_rows = select_rows(self.model.weight(targets.head), targets.labels);
+        let d_hidden = (self.memory.read(weighted_sum) / sum - label_rows) * f64::from(scale);
+        self.memory.write(weighted_sum, &d_hidden);
+        self.memory.spoil(targets.hidden);
+        Ok(())
+    }
+}
+
+/// A linear layer's adapter, for one input.
+struct Adapted {
+    /// `[tokens, inputs]`: what dropout multiplies the input by.
+    masks: Matrix,
+    /// `[tokens, inputs]`: the input after dropout.
+    input: Matrix,
+    /// `α/r`.
+    scale: f64,
+    /// `[outputs, inputs]`: `W + (α/r)·B·A`.
+    merged: Matrix,
+    /// `[1, outputs]`: what DoRA multiplies each output by. For LoRA, these are ones.
+    factors: Matrix,
+}
+
+/// One row's inputs to attention.
+struct AttentionInputs<'a> {
+    attention: Attention<'a>,
+    /// `[tokens, queries]`.
+    queries: Matrix,
+    /// `[past + tokens, 2 · keys]`.
+    keys_and_values: Matrix,
+}
+
+/// The columns that one query head uses.
+struct HeadColumns {
+    queries: Range<usize>,
+    keys: Range<usize>,
+    values: Range<usize>,
+}
+
+impl AttentionInputs<'_> {
+    fn heads(&self) -> Vec<HeadColumns> {
+        let Attention { head_size, group, .. } = self.attention;
+        let heads = self.queries.ncols() / head_size;
+        let columns = |head: usize| head * head_size..(head + 1) * head_size;
+        let head_columns = |head| HeadColumns {
+            queries: columns(head),
+            keys: columns(head / group),
+            values: columns(heads / group + head / group),
+        };
+        (0..heads).map(head_columns).collect()
+    }
+
+    /// The `[tokens, past + tokens]` weights of one head.
+    fn weights(&self, head: &HeadColumns) -> Matrix {
+        let queries = self.queries.slice(s![.., head.queries.clone()]);
+        let keys = self.keys_and_values.slice(s![.., head.keys.clone()]);
+        let past = keys.nrows() - queries.nrows();
+        let mut exponentials = (product(&queries, &keys.t()) * f64::from(self.attention.scale)).exp();
+        for ((token, key_position), exponential) in exponentials.indexed_iter_mut() {
+            let position = past + token;
+            if key_position > position || position - key_position >= self.attention.window {
+                *exponential = 0.0;
+            }
+        }
+        &exponentials / row_sums(&exponentials)
+    }
+}
+
+impl Naive {
+    /// What a norm multiplies its normalised vectors by.
+    fn gain(&self, norm: &NormSpec) -> Matrix {
+        let offset = if norm.kind == NormKind::RmsPlusOne { 1.0 } else { 0.0 };
+        self.model.weight(norm.weight) + offset
+    }
+
+    fn adapted(&self, linear: Linear<'_, Handle>, x: &Matrix) -> Option<Adapted> {
+        let slot = linear.spec.weight();
+        let adapter = self.model.host_adapters.get(slot)?;
+        let mut masks = Matrix::ones(x.dim());
+        if let Some(dropout) = linear.dropout {
+            assert_eq!(dropout.keys.len(), x.nrows());
+            for (mut mask, &key) in masks.outer_iter_mut().zip(dropout.keys) {
+                mask.assign(&dropout_mask(dropout.random.fork(key), adapter.dropout(), x.ncols()));
+            }
+        }
+        let scale = f64::from(adapter.scale());
+        let update = product(self.model.tensor(Key::LoraB(slot)), self.model.tensor(Key::LoraA(slot)));
+        let merged = self.model.weight(slot) + update * scale;
+        let factors = match adapter.magnitudes() {
+            Some(_) => self.model.tensor(Key::Magnitudes(slot)) / row_lengths(&merged),
+            None => Matrix::ones((1, merged.nrows())),
+        };
+        Some(Adapted { input: x * &masks, masks, scale, merged, factors })
+    }
+
+    fn rotate(&mut self, rotation: Rotation<'_, Handle>, heads: View, direction: f64) {
+        let angles = select_rows(&self.memory.read(rotation.table), rotation.positions);
+        let head_size = angles.ncols();
+        let pairs = head_size / 2;
+        let x = self.memory.read(heads);
+        let rotated = Matrix::from_shape_fn(x.dim(), |(token, column)| {
+            let cos = angles[[token, column % pairs]];
+            let sin = angles[[token, pairs + column % pairs]] * direction;
+            let is_first_half = column % head_size < pairs;
+            let partner = if is_first_half { -x[[token, column + pairs]] } else { x[[token, column - pairs]] };
+            x[[token, column]] * cos + partner * sin
+        });
+        self.memory.write(heads, &rotated);
+    }
+
+    /// `qkv` holds one row's tokens. Positions that a ring no longer has are outside the window, and get no weight.
+    fn attention_inputs<'a>(
+        &self,
+        attention: Attention<'a>,
+        qkv: View,
+        cache: Cache<Handle>,
+        past: usize,
+    ) -> AttentionInputs<'a> {
+        let query_width = qkv.columns - cache.keys_and_values.columns;
+        let mut tokens: Vec<View> = (0..past).map(|position| ring_row(cache.keys_and_values, position)).collect();
+        tokens.push(qkv.slice_columns(query_width..qkv.columns));
+        let mut keys_and_values = Matrix::zeros((0, cache.keys_and_values.columns));
+        for view in tokens {
+            keys_and_values.append(Axis(0), self.memory.read(view).view()).unwrap();
+        }
+        AttentionInputs { attention, queries: self.memory.read(qkv.slice_columns(0..query_width)), keys_and_values }
+    }
+
+    /// The `[tokens, chunk]` logits.
+    fn logits(&self, head: Slot, chunk: Range<usize>, hidden: View) -> Matrix {
+        product(&self.memory.read(hidden), &self.model.weight(head).slice(s![chunk, ..]).t())
+    }
+
+    /// The columns of the targets' statistics.
+    fn statistics(&self, targets: &Targets<'_, Handle>) -> [Matrix; 3] {
+        [0, 1, 2].map(|column| self.memory.read(targets.statistics.slice_columns(column..column + 1)))
+    }
+}
+
+/// The row of a cache that holds `position`.
+fn ring_row(cache: View, position: usize) -> View {
+    let row = position % cache.rows;
+    cache.slice_rows(row..row + 1)
+}
+
+/// Each row of `vectors` normalised, and a column of what it was divided by.
+fn normalize(norm: &NormSpec, vectors: &Matrix) -> (Matrix, Matrix) {
+    let centred = if norm.kind == NormKind::Layer { vectors - row_means(vectors) } else { vectors.clone() };
+    let deviation = (row_means(&centred.pow2()) + f64::from(norm.epsilon)).sqrt();
+    (centred / &deviation, deviation)
+}
+
+fn activate(function: Activation, x: &Matrix) -> Matrix {
+    x.mapv(|x| match function {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        other => panic!("the naive device lacks {other:?}"),
+    })
+}
+
+/// The function's derivative, by central differences.
+fn slopes(function: Activation, x: &Matrix) -> Matrix {
+    const STEP: f64 = 1e-5;
+    (activate(function, &(x + STEP)) - activate(function, &(x - STEP))) / (2.0 * STEP)
+}
+
+/// What dropout multiplies each value of one row by.
+fn dropout_mask(random: Random, rate: f64, width: usize) -> Array1<f64> {
+    let mut draws = vec![0.0; width];
+    dispatch!(draw_fractions(random, &mut draws));
+    draws.into_iter().map(|draw| if draw > rate as f32 { 1.0 / (1.0 - rate) } else { 0.0 }).collect()
+}
+
+/// The random numbers that decide a row's mask, which every device must draw alike.
+#[inline(always)]
+fn draw_fractions<S: Simd>(s: S, random: Random, out: &mut [f32]) {
+    for (line, out) in out.chunks_mut(LANES).enumerate() {
+        (random.lanes(s, line * LANES) >> 16).fraction().write(out);
+    }
+}
+
+/// A `[labels, chunk]` matrix with a one for each label that is in `chunk`.
+fn one_hot(labels: &[u32], chunk: Range<usize>) -> Matrix {
+    let is_label = |target: usize, column: usize| labels[target] as usize == chunk.start + column;
+    Matrix::from_shape_fn((labels.len(), chunk.len()), |(target, column)| f64::from(is_label(target, column)))
+}
+
+fn select_rows(matrix: &Matrix, indices: &[u32]) -> Matrix {
+    Matrix::from_shape_fn((indices.len(), matrix.ncols()), |(row, column)| matrix[[indices[row] as usize, column]])
+}
+
+fn add_to_rows(matrix: &mut Matrix, indices: &[u32], rows: &Matrix) {
+    for (&index, row) in indices.iter().zip(rows.rows()) {
+        matrix.row_mut(index as usize).scaled_add(1.0, &row);
+    }
+}
+
+/// The same values in rows of `width`.
+fn reshape(matrix: &Matrix, width: usize) -> Matrix {
+    Matrix::from_shape_vec((matrix.len() / width, width), matrix.iter().copied().collect()).unwrap()
+}
+
+/// The sum of all rows, as one row.
+fn sum_of_rows(matrix: &Matrix) -> Matrix {
+    matrix.sum_axis(Axis(0)).insert_axis(Axis(0))
+}
+
+/// Each row's sum, as a column.
+fn row_sums(matrix: &Matrix) -> Matrix {
+    matrix.sum_axis(Axis(1)).insert_axis(Axis(1))
+}
+
+/// Each row's mean, as a column.
+fn row_means(matrix: &Matrix) -> Matrix {
+    row_sums(matrix) / matrix.ncols() as f64
+}
+
+/// Each row's length, as one row.
+fn row_lengths(matrix: &Matrix) -> Matrix {
+    row_sums(&matrix.pow2()).sqrt().reversed_axes()
+}

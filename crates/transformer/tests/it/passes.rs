@@ -1,0 +1,253 @@
+//! Ways to run the same rows that must give the same result, and batches that must be refused.
+
+use tightfit_model::Slot;
+use tightfit_testkit::{assert_error, assert_relative};
+use tightfit_transformer::{
+    AdapterRoom, Batch, Capacity, Decoder, Generator, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Ops,
+    Outputs, Train,
+};
+
+use crate::model::{
+    FAMILIES, Model, Outcome, Row, VOCABULARY, batch, continuation, count_targets, forward_capacity, logits, rows,
+    training_capacity,
+};
+
+#[test]
+fn threads_and_recomputation_do_not_change_a_bit() {
+    for (name, kind) in [("llama", "adapter"), ("llama", "dora"), ("gemma3", "adapter"), ("gpt2", "dora")] {
+        let model = Model::new(name).in_nf4().with_adapters(kind, |_| true).with_dropout(0.5).with_trained_weights();
+        let run = |threads, recomputed| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| Outcome::of_rows(&mut model.on_cpu(training_capacity(threads, recomputed)), 2))
+        };
+        let plain = run(1, 0);
+        assert!(run(3, 0) == plain, "{name} on three threads");
+        assert!(run(2, 2) == plain, "{name} recomputed");
+    }
+}
+
+#[test]
+fn dropout_follows_the_rows_however_they_are_split() {
+    let run = |rate, micro_batch| {
+        let model = Model::new("llama").with_lora().with_dropout(rate);
+        Outcome::of_rows(&mut model.on_cpu(training_capacity(2, 0)), micro_batch)
+    };
+    run(0.5, 1).assert_like("split rows", run(0.5, 3));
+    assert!((run(0.5, 1).loss - run(0.0, 1).loss).abs() > 1e-3);
+}
+
+const PREFIX: usize = 11;
+
+/// [`rows`], each after the same prefix.
+fn rows_with_prefix() -> Vec<Row> {
+    let prefix = (0..PREFIX as u32).map(|position| (3 * position + 5, NO_TARGET));
+    rows().into_iter().map(|row| prefix.clone().chain(row).collect()).collect()
+}
+
+/// Batches in which only the first row of the first and of the last runs the prefix.
+fn batches_sharing_prefix(rows: &[Row], micro_batch: usize) -> Vec<Batch> {
+    let count = rows.len().div_ceil(micro_batch);
+    let mut batches = Vec::new();
+    for (number, rows) in rows.chunks(micro_batch).enumerate() {
+        let runs_prefix = number == 0 || number + 1 == count;
+        let mut batch = Batch::default();
+        for (index, row) in rows.iter().enumerate() {
+            if runs_prefix && index == 0 {
+                batch.push_row(row.iter().copied());
+                batch.cache_first(PREFIX);
+            } else {
+                batch.push_row_after(PREFIX, row[PREFIX..].iter().copied());
+            }
+        }
+        batches.push(batch);
+    }
+    batches
+}
+
+fn check_shared_prefix<D: Train>(name: &str, decoder: &mut Decoder<'_, D>, micro_batch: usize) {
+    let rows = rows_with_prefix();
+    let plain = Outcome::of(decoder, &[batch(&rows)], &mut NextTokenLoss::new(1));
+    let shared = Outcome::of(decoder, &batches_sharing_prefix(&rows, micro_batch), &mut NextTokenLoss::new(1));
+    shared.assert_like(name, plain);
+}
+
+#[test]
+fn a_shared_prefix_gives_the_same_loss_and_gradients() {
+    for name in FAMILIES {
+        let model = Model::new(name).with_lora().with_trained_weights();
+        for micro_batch in [1, 2, 3] {
+            check_shared_prefix(name, &mut model.on_cpu(training_capacity(2, 1)), micro_batch);
+        }
+        check_shared_prefix(name, &mut model.on_naive(training_capacity(1, 1)), 1);
+    }
+}
+
+#[test]
+fn generation_from_the_cache_picks_what_a_whole_pass_would() {
+    // The second prompt starts like the first, and the third is a part of the second.
+    let prompts = [Vec::from_iter(1..21), Vec::from_iter((1..12).chain(50..55)), vec![1]];
+    for name in FAMILIES {
+        let model = Model::new(name).with_dora();
+        let mut whole = model.on_cpu(forward_capacity(2));
+        let mut cached = model.on_cpu(forward_capacity(2));
+        cached.device_mut().cache_dora_lengths(model.architecture()).unwrap();
+        let capacity = Capacity::new(9, 9, 2).with_adapters(model.adapter_room()).with_context(40);
+        let mut generator = Generator::new(&mut cached, capacity).unwrap();
+        for prompt in &prompts {
+            let text = continuation(&mut generator, &mut cached, prompt);
+            assert_eq!(text.len(), 41);
+            let logits = logits(&mut whole, &[text.iter().map(|&id| (id, NO_TARGET)).collect()]);
+            for (logits, &next) in logits.chunks(VOCABULARY).zip(&text[1..]).skip(prompt.len() - 1) {
+                assert!(logits.iter().all(|&logit| logit <= logits[next as usize] + 1e-4), "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_backward_pass_that_stops_early_gives_the_same_gradients() {
+    let model = || Model::new("llama").with_adapters("adapter", |slot| matches!(slot, Slot::Layer(1, _)));
+    let mut short = Outcome::of_rows(&mut model().on_cpu(forward_capacity(2).with_backward(1, 0)), 3);
+    let mut whole = Outcome::of_rows(&mut model().with_trained_weights().on_cpu(training_capacity(2, 0)), 3);
+    let of_adapters = short.flat_gradients();
+    assert!(of_adapters.iter().any(|&value| value != 0.0));
+    assert!(whole.flat_gradients().starts_with(&of_adapters));
+}
+
+/// The loss `−ln sigmoid(β · margin)` of one batch, whose first row should be likelier than its last by a margin.
+#[derive(Default)]
+struct PairLoss {
+    margin: f64,
+}
+
+impl PairLoss {
+    const BETA: f64 = 0.01;
+
+    /// The derivative of the loss with respect to the negative margin.
+    fn slope(&self) -> f64 {
+        Self::BETA / (1.0 + (Self::BETA * self.margin).exp())
+    }
+}
+
+impl Objective for PairLoss {
+    fn observe(&mut self, log_probabilities: LogProbabilities<'_>) {
+        let rows: Vec<f64> = log_probabilities.of_rows().collect();
+        self.margin = rows[0] - rows[2];
+    }
+
+    fn row_weight(&self, row: usize) -> f32 {
+        [self.slope(), 0.0, -self.slope()][row] as f32
+    }
+
+    fn loss(&self) -> f64 {
+        (-Self::BETA * self.margin).exp().ln_1p()
+    }
+}
+
+#[test]
+fn an_objective_weighs_each_row_by_what_it_has_observed() {
+    let rows = rows();
+    for name in ["llama", "llama-biased"] {
+        let model = Model::new(name).with_lora().with_trained_weights();
+        let mut decoder = model.on_cpu(training_capacity(2, 0));
+        let mut alone = |row: usize| Outcome::of(&mut decoder, &[batch(&rows[row..=row])], &mut NextTokenLoss::new(1));
+        let mut first = alone(0);
+        let mut last = alone(2);
+        let expected = PairLoss { margin: last.loss - first.loss };
+        let differences = first.flat_gradients().into_iter().zip(last.flat_gradients());
+        let expected_gradients: Vec<f32> =
+            differences.map(|(first, last)| expected.slope() as f32 * (first - last)).collect();
+
+        let mut pair = Outcome::of(&mut decoder, &[batch(&rows)], &mut PairLoss::default());
+        assert_relative(name, &[pair.loss as f32], &[expected.loss() as f32], 1e-5);
+        assert_relative(name, &pair.flat_gradients(), &expected_gradients, 1e-5);
+    }
+}
+
+/// Takes every batch through a layer before any goes through the next. Between layers, each batch's residual stream and
+/// its gradient wait on the host.
+fn run_layer_by_layer<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], targets: usize) -> Outcome {
+    let layers = decoder.architecture().layers().len();
+    let hidden = decoder.architecture().dimensions().hidden;
+    let on_host = || Vec::from_iter(batches.iter().map(|batch| vec![0.0; batch.tokens() * hidden]));
+    let mut inputs = vec![on_host(); layers];
+    let mut d_streams = on_host();
+    let mut objective = NextTokenLoss::new(targets);
+    decoder.device_mut().clear_gradients();
+
+    for layer in 0..layers {
+        for (number, batch) in batches.iter().enumerate() {
+            let mut pass = decoder.begin(batch, Outputs::Targets).unwrap();
+            let stream = pass.stream();
+            if layer == 0 {
+                pass.embed().unwrap();
+            } else {
+                pass.device_mut().upload(&inputs[layer - 1][number], stream);
+                pass.layer(layer - 1, None).unwrap().forward().unwrap();
+            }
+            pass.device_mut().download(stream, &mut inputs[layer][number]).unwrap();
+        }
+    }
+    for layer in (0..layers).rev() {
+        for (number, batch) in batches.iter().enumerate() {
+            let mut pass = decoder.begin(batch, Outputs::Targets).unwrap();
+            let stream = pass.stream();
+            let d_stream = pass.stream_gradient();
+            pass.device_mut().upload(&inputs[layer][number], stream);
+            if layer + 1 == layers {
+                pass.layer(layer, None).unwrap().forward().unwrap();
+                pass.final_norm().unwrap();
+                objective.observe(pass.log_probabilities_for_backward().unwrap());
+                pass.head_backward(&objective).unwrap();
+            } else {
+                pass.layer(layer, None).unwrap().recompute().unwrap();
+                pass.device_mut().upload(&d_streams[number], d_stream);
+            }
+            pass.layer(layer, None).unwrap().backward(layer > 0).unwrap();
+            pass.device_mut().download(d_stream, &mut d_streams[number]).unwrap();
+        }
+    }
+    Outcome { loss: objective.loss(), gradients: decoder.device_mut().download_gradients().unwrap().clone() }
+}
+
+#[test]
+fn micro_batches_can_go_through_the_model_a_layer_at_a_time() {
+    let rows = rows();
+    let batches: Vec<_> = rows.chunks(1).map(batch).collect();
+    for name in FAMILIES {
+        let model = Model::new(name).with_dora().with_dropout(0.3);
+        let mut decoder = model.on_cpu(training_capacity(2, 1));
+        let expected = Outcome::of_rows(&mut decoder, 1);
+        assert!(run_layer_by_layer(&mut decoder, &batches, count_targets(&rows)) == expected, "{name}");
+    }
+}
+
+#[test]
+fn what_does_not_fit_is_refused() {
+    let model = Model::new("llama").with_lora();
+    let mut decoder = model.on_cpu(forward_capacity(1));
+    let mut loss = |row: Row| decoder.cross_entropy(&batch(&[row]));
+    assert_error(loss(vec![(1, 1); 101]), &["row's length is 101"]);
+    assert_error(loss(vec![(1, 300)]), &["token id is 300"]);
+    assert_eq!(loss(vec![]).unwrap(), 0.0);
+    assert_eq!(loss(vec![(1, NO_TARGET)]).unwrap(), 0.0);
+
+    let one_token = batch(&[vec![(1, 1)]]);
+    assert_error(decoder.accumulate(&one_token, &mut NextTokenLoss::new(1)), &["backward"]);
+    assert_error(decoder.logits(&one_token, Outputs::AllTokens, &mut [0.0; 7]), &["the output"]);
+    decoder.allocate(forward_capacity(1).with_adapters(AdapterRoom::new(20, 0, false))).unwrap();
+    assert_error(decoder.cross_entropy(&one_token), &["ranks is 21"]);
+    assert_error(decoder.allocate(Capacity::new(usize::MAX, 1, 1)), &["tokens"]);
+    assert_error(decoder.cross_entropy(&one_token), &["not allocated"]);
+}
+
+#[test]
+fn memory_grows_no_faster_than_a_row() {
+    let model = Model::new("gemma3").with_lora();
+    let bytes = |tokens| {
+        let capacity = Capacity::new(tokens, tokens, 2).with_adapters(model.adapter_room()).with_backward(2, 0);
+        let footprint = capacity.footprint(model.architecture().dimensions()).unwrap();
+        footprint.activations + footprint.logits + footprint.scratch
+    };
+    assert!(bytes(5120) <= 10 * bytes(512));
+}
