@@ -10,15 +10,18 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Error;
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A file starts with the length of its header's JSON, in this many bytes.
+pub(crate) const LENGTH_BYTES: u64 = 8;
+/// The format's own limit on that length.
+const MAX_JSON_BYTES: u64 = 100_000_000;
+/// The key of the header's one entry that is not a tensor.
 pub(crate) const METADATA_KEY: &str = "__metadata__";
 
-/// An element type.
+/// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 #[non_exhaustive]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "these are the names that safetensors uses")]
 pub enum Dtype {
     Bool,
     U8,
@@ -40,7 +43,7 @@ pub enum Dtype {
 }
 
 impl Dtype {
-    /// Bytes in an element.
+    /// The bytes in one element.
     pub fn size(self) -> usize {
         use Dtype::*;
         match self {
@@ -58,6 +61,7 @@ pub struct TensorInfo {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
+    /// Where its bytes start in the file that it was read from.
     pub(crate) offset: u64,
 }
 
@@ -82,19 +86,22 @@ impl TensorInfo {
         &self.shape
     }
 
-    /// Its size, or `usize::MAX` if that overflows.
+    /// Its size in bytes, or `usize::MAX` if that overflows.
     pub fn bytes(&self) -> usize {
         self.shape.iter().fold(self.dtype.size(), |bytes, &side| bytes.saturating_mul(side))
     }
 }
 
+/// One tensor as the header's JSON describes it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// Its first byte and the one after its last, counted from the end of the header.
     pub data_offsets: [u64; 2],
 }
 
+/// A header as it was parsed. The tensors are a list, because a map would hide a name that is there twice.
 #[derive(Default)]
 struct Entries {
     tensors: Vec<(String, Entry)>,
@@ -121,51 +128,71 @@ impl<'de> Visitor<'de> for Entries {
     }
 }
 
-/// The tensors of a file, checked to lie end to end.
+impl Entries {
+    fn parse(json: &[u8]) -> serde_json::Result<Self> {
+        let mut parser = serde_json::Deserializer::from_slice(json);
+        let entries = parser.deserialize_map(Self::default())?;
+        parser.end()?;
+        Ok(entries)
+    }
+}
+
+/// Reads `count` bytes of a header, after the `before` bytes that were already read.
+fn read_header_bytes(reader: &mut impl Read, path: &Path, before: u64, count: u64) -> Result<Vec<u8>, Error> {
+    // The buffer grows as bytes arrive, so a damaged length allocates no more than the file holds.
+    let mut bytes = Vec::new();
+    reader.take(count).read_to_end(&mut bytes).map_err(Error::reading(path))?;
+    let expected = before + count;
+    let actual = before + bytes.len() as u64;
+    if actual < expected {
+        return Err(Error::CutOff { path: path.into(), inside: "its header".into(), expected, actual });
+    }
+    Ok(bytes)
+}
+
+/// The tensors of a file, checked to have different names and to lie end to end.
 #[derive(Clone, Debug)]
 pub struct Header {
-    /// In file order, with offsets from the start of the file.
+    /// In the order of their bytes in the file.
     tensors: Vec<TensorInfo>,
+    /// The indices of `tensors`, sorted by name.
     by_name: Vec<usize>,
     metadata: BTreeMap<String, String>,
+    /// The length that the whole file must have.
     pub(crate) file_bytes: u64,
 }
 
 impl Header {
-    /// Reads a header, leaving `reader` at the first tensor's bytes. `path` names the source in errors.
+    /// Reads a header, and leaves `reader` at the first tensor's bytes. `path` names the reader in errors.
+    ///
+    /// # Errors
+    /// If the header is cut off or not valid, or its tensors overlap, leave a gap or share a name.
     pub fn read(mut reader: impl Read, path: &Path) -> Result<Self, Error> {
         let malformed = |reason| Error::Malformed { path: path.into(), format: "safetensors", reason };
-        let mut take = |before: u64, count: u64| {
-            let mut bytes = Vec::new();
-            reader.by_ref().take(count).read_to_end(&mut bytes).map_err(Error::reading(path))?;
-            let (expected, actual) = (before + count, before + bytes.len() as u64);
-            if actual < expected {
-                return Err(Error::CutOff { path: path.into(), inside: "its header".into(), expected, actual });
-            }
-            Ok(bytes)
-        };
-        let start = take(0, 8)?;
-        let length = bytemuck::pod_read_unaligned::<u64>(&start);
+        let start = read_header_bytes(&mut reader, path, 0, LENGTH_BYTES)?;
         if start == b"version " {
             return Err(malformed("it is a Git LFS pointer. Run `git lfs pull` to get the real file".into()));
         }
-        if length > MAX_HEADER_BYTES {
-            return Err(malformed(format!("its header claims {length} bytes. Download or copy it again")));
+        let json_bytes: u64 = bytemuck::pod_read_unaligned(&start);
+        if json_bytes > MAX_JSON_BYTES {
+            return Err(malformed(format!("its header claims {json_bytes} bytes. Download or copy it again")));
         }
-        let json = take(8, length)?;
-        let mut parser = serde_json::Deserializer::from_slice(&json);
-        let entries = parser.deserialize_map(Entries::default()).and_then(|entries| parser.end().map(|()| entries));
-        Self::check(entries.map_err(|error| malformed(error.to_string()))?, 8 + length).map_err(malformed)
+        let json = read_header_bytes(&mut reader, path, LENGTH_BYTES, json_bytes)?;
+        let entries = Entries::parse(&json).map_err(|error| malformed(error.to_string()))?;
+        Self::from_entries(entries, LENGTH_BYTES + json_bytes).map_err(malformed)
     }
 
-    fn check(mut entries: Entries, data_start: u64) -> Result<Self, String> {
+    /// Checks the entries of a file whose tensors start at byte `data_start`. The error says what is wrong.
+    fn from_entries(mut entries: Entries, data_start: u64) -> Result<Self, String> {
         entries.tensors.sort_by_key(|(_, entry)| entry.data_offsets);
-        let (mut tensors, mut end) = (Vec::with_capacity(entries.tensors.len()), 0);
+        let mut tensors = Vec::with_capacity(entries.tensors.len());
+        let mut end = 0;
         for (name, Entry { dtype, shape, data_offsets: [from, to] }) in entries.tensors {
-            let info = TensorInfo { name, dtype, shape, offset: data_start + end };
             if from != end {
-                return Err(format!("tensor `{}` starts at byte {from}, but the one before ends at {end}", info.name));
+                return Err(format!("tensor `{name}` starts at byte {from}, but the one before ends at {end}"));
             }
+            let info = TensorInfo { name, dtype, shape, offset: data_start + end };
+            // The limit keeps sums of offsets from overflowing.
             if to.checked_sub(from) != Some(info.bytes() as u64) || to > u64::MAX / 2 {
                 let TensorInfo { name, shape, .. } = info;
                 return Err(format!("tensor `{name}` is {dtype:?} {shape:?}, which cannot fill bytes {from} to {to}"));
@@ -173,10 +200,14 @@ impl Header {
             tensors.push(info);
             end = to;
         }
+
         let mut by_name: Vec<usize> = (0..tensors.len()).collect();
         by_name.sort_by_key(|&index| &tensors[index].name);
-        if let Some(pair) = by_name.windows(2).find(|pair| tensors[pair[0]].name == tensors[pair[1]].name) {
-            return Err(format!("tensor `{}` is listed twice", tensors[pair[0]].name));
+        for pair in by_name.windows(2) {
+            let name = &tensors[pair[0]].name;
+            if *name == tensors[pair[1]].name {
+                return Err(format!("tensor `{name}` is listed twice"));
+            }
         }
         Ok(Self { tensors, by_name, metadata: entries.metadata.unwrap_or_default(), file_bytes: data_start + end })
     }

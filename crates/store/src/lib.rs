@@ -2,11 +2,11 @@
 
 mod atomic;
 mod error;
+mod file_writer;
 mod header;
 mod json;
 mod reader;
-mod scatter;
-mod writer;
+mod stream_writer;
 
 pub use error::Error;
 
@@ -14,9 +14,9 @@ pub use error::Error;
 #[doc(hidden)]
 pub use {
     atomic::AtomicFile,
+    file_writer::TensorFileWriter,
     header::{Dtype, Header, TensorInfo},
     json::{read_json, write_json},
     reader::{TensorFile, read_exact_at},
-    scatter::TensorFileWriter,
-    writer::TensorWriter,
+    stream_writer::TensorWriter,
 };

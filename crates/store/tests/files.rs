@@ -4,9 +4,11 @@ use std::io::Write;
 use std::path::Path;
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use tightfit_store::{AtomicFile, Dtype, Header, TensorFile, TensorFileWriter, TensorInfo, TensorWriter};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 
+/// A safetensors file that has this header and no data.
 fn with_header(json: &str) -> Vec<u8> {
     [&(json.len() as u64).to_le_bytes()[..], json.as_bytes()].concat()
 }
@@ -14,11 +16,13 @@ fn with_header(json: &str) -> Vec<u8> {
 #[test]
 fn slices_of_python_files_read_as_the_reference_reads_them() {
     for (file, name) in [("llama/model.safetensors", "model.embed_tokens.weight"), ("adam.safetensors", "gradients")] {
-        let (ours, theirs) = (TensorFile::open(&fixture(file)).unwrap(), Tensors::open(fixture(file)).floats(name));
+        let ours = TensorFile::open(&fixture(file)).unwrap();
+        let tensor = ours.tensor(name).unwrap();
+        let theirs = Tensors::open(fixture(file)).floats(name);
         let mut values = vec![0.0; theirs.len() - 5];
-        ours.read_floats(ours.tensor(name).unwrap(), 5, &mut values).unwrap();
+        ours.read_floats(tensor, 5, &mut values).unwrap();
         assert_close(name, &values, theirs.iter().skip(5), 0.0);
-        assert_error(ours.read_floats(ours.tensor(name).unwrap(), 6, &mut values), &[name, "has only"]);
+        assert_error(ours.read_floats(tensor, 6, &mut values), &[name, "has only"]);
     }
 }
 
@@ -29,6 +33,7 @@ fn the_reference_reads_what_we_write() {
     let tensors = [TensorInfo::new("z \"quoted\"", Dtype::F32, &[1, 2]), TensorInfo::new("a", Dtype::F16, &[])];
     let mut writer = TensorWriter::new(AtomicFile::create(&path).unwrap(), tensors, &[("format", "pt")]).unwrap();
     writer.write_all(bytemuck::cast_slice(&[1.5f32, -2.0])).unwrap();
+    // This is 1.0 in f16.
     writer.write_all(&[0x00, 0x3C]).unwrap();
     assert!(writer.write_all(&[0]).is_err());
     writer.finish().unwrap().commit().unwrap();
@@ -37,7 +42,12 @@ fn the_reference_reads_what_we_write() {
     let file = TensorFile::open(&path).unwrap();
     assert_eq!(file.read_finite(file.tensor("a").unwrap()).unwrap(), [1.0]);
     assert_eq!(file.header().metadata("format"), Some("pt"));
-    assert!(TensorWriter::new(Vec::new(), [TensorInfo::new("a", Dtype::U8, &[1])], &[]).unwrap().finish().is_err());
+}
+
+#[test]
+fn a_stream_that_lacks_declared_bytes_cannot_be_finished() {
+    let writer = TensorWriter::new(Vec::new(), [TensorInfo::new("a", Dtype::U8, &[1])], &[]).unwrap();
+    assert_error(writer.finish(), &["1 declared bytes were never written"]);
 }
 
 #[test]
@@ -47,7 +57,9 @@ fn tensors_filled_in_any_order_are_aligned_and_must_be_complete() {
     let start = || {
         let tensors = vec![TensorInfo::new("odd", Dtype::U8, &[3]), TensorInfo::new("wide", Dtype::F32, &[1])];
         let mut writer = TensorFileWriter::create(&path, tensors, &[]).unwrap();
-        writer.append("odd", &[1]).and(writer.append("wide", &2.5f32.to_le_bytes())).map(|()| writer).unwrap()
+        writer.append("odd", &[1]).unwrap();
+        writer.append("wide", &2.5f32.to_le_bytes()).unwrap();
+        writer
     };
     assert_error(start().finish(), &["`odd` was never completed"]);
     assert_error(start().append("odd", &[0; 3]), &["`odd` has no room"]);
@@ -95,8 +107,12 @@ fn damaged_files_are_named_with_their_cause() {
     }
 }
 
+fn repeatable_cases() -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(repeatable_cases())]
 
     #[test]
     fn a_changed_header_is_refused_or_still_accounts_for_every_byte(at in 8..150usize, byte in 32..127u8) {

@@ -1,3 +1,5 @@
+//! Writing a safetensors file from start to end, to any destination.
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -5,33 +7,37 @@ use std::ops::Range;
 use serde::ser::{SerializeMap, Serializer};
 
 use crate::TensorInfo;
-use crate::header::{Entry, METADATA_KEY};
+use crate::header::{Entry, LENGTH_BYTES, METADATA_KEY};
 
-/// Returns the bytes of the file that the tensors take.
+/// Writes a header for tensors in this order, and returns the range of the file that their bytes must then fill.
 pub(crate) fn write_header(
     out: &mut impl Write,
     tensors: impl IntoIterator<Item = TensorInfo>,
     metadata: &[(&str, &str)],
 ) -> io::Result<Range<u64>> {
-    let (mut json, mut end) = (Vec::new(), 0u64);
+    let metadata: BTreeMap<&str, &str> = metadata.iter().copied().collect();
+    let mut json = Vec::new();
     let mut serializer = serde_json::Serializer::new(&mut json);
     let mut table = serializer.serialize_map(None)?;
-    table.serialize_entry(METADATA_KEY, &metadata.iter().copied().collect::<BTreeMap<_, _>>())?;
+    table.serialize_entry(METADATA_KEY, &metadata)?;
+    let mut data_bytes = 0u64;
     for tensor in tensors {
-        let too_large = || io::Error::other(format!("tensor `{}` is too large", tensor.name()));
-        let next = end.checked_add(tensor.bytes() as u64).filter(|&next| next < u64::MAX / 2).ok_or_else(too_large)?;
-        table.serialize_entry(
-            tensor.name(),
-            &Entry { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets: [end, next] },
-        )?;
-        end = next;
+        let end = data_bytes.saturating_add(tensor.bytes() as u64);
+        if end >= u64::MAX / 2 {
+            return Err(io::Error::other(format!("tensor `{}` is too large", tensor.name())));
+        }
+        let entry = Entry { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets: [data_bytes, end] };
+        table.serialize_entry(tensor.name(), &entry)?;
+        data_bytes = end;
     }
     table.end()?;
+
+    // The padding aligns the first tensor.
     json.resize(json.len().next_multiple_of(8), b' ');
     out.write_all(&(json.len() as u64).to_le_bytes())?;
     out.write_all(&json)?;
-    let start = 8 + json.len() as u64;
-    Ok(start..start + end)
+    let data_start = LENGTH_BYTES + json.len() as u64;
+    Ok(data_start..data_start + data_bytes)
 }
 
 /// Writes a safetensors file whose tensors are declared first. Their bytes then follow in the same order, through
@@ -44,6 +50,9 @@ pub struct TensorWriter<W> {
 
 impl<W: Write> TensorWriter<W> {
     /// Writes the header.
+    ///
+    /// # Errors
+    /// If `out` fails, or the tensors are too large for a file.
     pub fn new(
         mut out: W,
         tensors: impl IntoIterator<Item = TensorInfo>,
@@ -53,7 +62,10 @@ impl<W: Write> TensorWriter<W> {
         Ok(Self { out, missing_bytes: data.end - data.start })
     }
 
-    /// Checks that every declared byte was written, and returns the destination.
+    /// Flushes the destination, and returns it.
+    ///
+    /// # Errors
+    /// If some declared bytes were not written, or flushing fails.
     pub fn finish(mut self) -> io::Result<W> {
         if self.missing_bytes > 0 {
             return Err(io::Error::other(format!("{} declared bytes were never written", self.missing_bytes)));
