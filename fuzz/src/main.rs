@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use tightfit_fuzz::{NAMES, Target};
 
 static TARGET: LazyLock<Target> = LazyLock::new(|| {
-    let target = Target::named(&std::env::var("FUZZ_TARGET").unwrap_or_default());
-    target.unwrap_or_else(|| panic!("FUZZ_TARGET must be one of {NAMES:?}"))
+    let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
+    Target::named(&name).unwrap_or_else(|| panic!("FUZZ_TARGET must be one of {NAMES:?}"))
 });
 
 fn write_seeds() {

@@ -1,5 +1,6 @@
-//! Each reads a file as the command would, and then uses what it read.
+//! Each function here reads a file as the command would, and then uses what it read.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -26,10 +27,12 @@ fn read_rows(path: &Path, tokenizer: &Tokenizer, template: Option<String>) -> Re
     let mut reading = Reading::new(96);
     reading.skip_bad_rows = true;
     reading.fields.prompt_template = template;
-    // So little that the larger inputs are measured, shortened or skipped.
+    // This is so little that the larger inputs are measured, shortened or skipped.
     reading.spare_bytes = Some(1 << 20);
     let (data, _) = Dataset::read(path, tokenizer, &reading)?;
-    assert!(data.rows() > 0 && data.target_tokens() >= data.rows() && data.longest_row() <= reading.seq_len);
+    assert!(data.rows() > 0);
+    assert!(data.target_tokens() >= data.rows());
+    assert!(data.longest_row() <= reading.seq_len);
     Ok(())
 }
 
@@ -61,19 +64,26 @@ pub fn config(path: &Path) -> Result<()> {
 }
 
 pub fn model_name(path: &Path) -> Result<()> {
-    plan(&Outline::parse(&fs::read_to_string(path)?)?.context("it has no known form")?, &Job::default())
+    let outline = Outline::parse(&fs::read_to_string(path)?)?.context("it has no known form")?;
+    plan(&outline, &Job::default())
 }
 
 pub fn model(path: &Path) -> Result<()> {
-    let _ = (Outline::from_header(path), Outline::open(folder(path)));
+    // These may accept what a checkpoint refuses, or the other way round.
+    let _ = Outline::from_header(path);
+    let _ = Outline::open(folder(path));
     let checkpoint = Checkpoint::open(folder(path))?;
     checkpoint.fingerprint()?;
-    Ok(checkpoint.load(&Storage::default()).map(drop)?)
+    checkpoint.load(&Storage::default())?;
+    Ok(())
 }
 
 pub fn tensors(path: &Path) -> Result<()> {
     let file = TensorFile::open(path)?;
-    Ok(file.header().tensors().iter().try_for_each(|tensor| file.read_finite(tensor).map(drop))?)
+    for tensor in file.header().tensors() {
+        file.read_finite(tensor)?;
+    }
+    Ok(())
 }
 
 pub fn adapter(path: &Path) -> Result<()> {
@@ -85,14 +95,17 @@ pub fn adapter(path: &Path) -> Result<()> {
 
 pub fn record(path: &Path) -> Result<()> {
     let record = Record::read(folder(path))?.context("it is missing")?;
-    record.settings.iter().try_for_each(|settings| settings.validate())?;
+    if let Some(settings) = &record.settings {
+        settings.validate()?;
+    }
     plan(LLAMA.as_ref(), &record.job)
 }
 
 pub fn optimizer(path: &Path) -> Result<()> {
-    let (adam, mut again) = (Adam::load(path)?, Vec::new());
-    adam.write_to(&mut again)?;
-    assert!(Adam::read_from(&again[..]).unwrap().state_bytes() == adam.state_bytes());
+    let adam = Adam::load(path)?;
+    let mut saved_again = Vec::new();
+    adam.write_to(&mut saved_again)?;
+    assert_eq!(Adam::read_from(&saved_again[..]).unwrap().state_bytes(), adam.state_bytes());
     Ok(())
 }
 
@@ -109,7 +122,7 @@ pub fn packed_tensor(path: &Path) -> Result<()> {
 }
 
 pub fn settings(path: &Path) -> Result<()> {
-    tightfit::check_arguments(
-        ["tightfit", "train", "--out", "out", "--config"].map(Into::into).into_iter().chain([path.into()]),
-    )
+    let mut arguments = Vec::from(["tightfit", "train", "--out", "out", "--config"].map(OsString::from));
+    arguments.push(path.into());
+    tightfit::check_arguments(arguments)
 }
