@@ -36,8 +36,27 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", {"n_embd": 64, "n_inner": 64, "n_head": 4, "n_positions": 100}),
 }
 
+# The models above have two layers, which both fit in the buffers that streaming holds. This one's do not. Its head is
+# not tied, so that both tables are streamed.
+DEEP_MODEL_TYPE = "gemma3_text"
+DEEP_SETTINGS = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "hidden_size": 12,
+    "intermediate_size": 20,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "query_pre_attn_scalar": 10,
+    "rope_theta": 2000.0,
+    "rope_local_base_freq": 40.0,
+    "tie_word_embeddings": False,
+}
+
 
 def randomize(model: Any, part: str, mean: float, deviation: float) -> None:
+    """Draws new values for the parameters that have `part` in their names."""
     for name, weights in model.named_parameters():
         if part in name:
             weights.data.normal_(mean, deviation)
@@ -48,6 +67,9 @@ def make(model_type: str, settings: dict[str, Any]) -> Any:
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **{"num_hidden_layers": 2, "initializer_range": 0.15} | settings)
     model = AutoModelForCausalLM.from_config(config)
-    randomize(model, "ln_" if model_type == "gpt2" else "norm", 0.0 if model_type == "gemma3_text" else 1.0, 0.2)
+    norm_name = "ln_" if model_type == "gpt2" else "norm"
+    # Gemma's norms multiply by one plus their weight.
+    norm_mean = 0.0 if model_type == "gemma3_text" else 1.0
+    randomize(model, norm_name, norm_mean, 0.2)
     randomize(model, "bias", 0.0, 0.2)
     return model

@@ -33,6 +33,7 @@ def expected_row(tokenizer: Any, style: Style, row: Row) -> Row:
 
 
 def templates() -> list[Row]:
+    """A chat template in each family's style, with the tokens that transformers gives for its rows."""
     tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "llama", bos_token="<|start|>")
     return [
         {"style": name, "template": style.stock, "rows": [expected_row(tokenizer, style, row) for row in style.rows]}
@@ -45,7 +46,7 @@ def tokenizer_settings() -> list[Row]:
     text = "the sky is     30 km<|end|>the <new> sky<b> [pad]"
     decoder = {"31": {"content": "<b>", "lstrip": True}, "30": {"content": "<new>", "special": True, "rstrip": True}}
     cases = []
-    for model_type, is_byte_level, config, more in (
+    for model_type, is_byte_level, config, other_files in (
         ("mistral", False, {"tokenizer_class": "LlamaTokenizer"}, {}),
         ("gemma3_text", False, {"bos_token": "<|end|>", "mask_token": "<|end|>", "pad_token": "<|end|>"}, {}),
         ("qwen2", True, {"tokenizer_class": "LlamaTokenizerFast"}, {}),
@@ -58,7 +59,8 @@ def tokenizer_settings() -> list[Row]:
         core = Tokenizer(models.BPE())
         if is_byte_level:
             steps = [pre_tokenizers.Split("k", "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-            core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+            core.pre_tokenizer = pre_tokenizers.Sequence(steps)
+            core.decoder = decoders.ByteLevel()
         else:
             core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         core.train_from_iterator(text.split("<|end|>"), trainers.BpeTrainer(vocab_size=30, special_tokens=["<|end|>"]))
@@ -66,7 +68,7 @@ def tokenizer_settings() -> list[Row]:
             "tokenizer.json": json.loads(core.to_str()),
             "tokenizer_config.json": {"eos_token": "<|end|>", "unk_token": "<|end|>"} | config,
             "config.json": {"model_type": model_type},
-        } | more
+        } | other_files
         with tempfile.TemporaryDirectory() as folder:
             for name, contents in files.items():
                 Path(folder, name).write_text(json.dumps(contents))

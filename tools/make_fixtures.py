@@ -1,6 +1,10 @@
 #!/usr/bin/env python3
-"""Writes `fixtures/` with transformers, PEFT and bitsandbytes. All weights and texts in it are made up here."""
+"""Writes `fixtures/` with transformers, PEFT and bitsandbytes. All weights and texts in it are made up here.
 
+Name the parts to make, as in `make_fixtures.py deep`. With no name, it makes them all.
+"""
+
+import argparse
 import json
 import shutil
 import tempfile
@@ -9,7 +13,7 @@ from typing import Any
 
 import bitsandbytes.functional as bnb
 import torch
-from families import MODELS, make, randomize
+from families import DEEP_MODEL_TYPE, DEEP_SETTINGS, MODELS, make, randomize
 from finetune import IGNORE, collate, keep_training_layout
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
@@ -18,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 VOCAB = 300
+SPECIAL_TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
 TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'].strip() }}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -45,7 +50,8 @@ def four_bit_tensors() -> None:
         tensors[f"{case}.values"] = values
         for code in ("nf4", "fp4"):
             codes, state = bnb.quantize_4bit(values, blocksize=block, quant_type=code)
-            tensors[f"{case}.{code}.codes"], tensors[f"{case}.{code}.scales"] = codes, state.absmax
+            tensors[f"{case}.{code}.codes"] = codes
+            tensors[f"{case}.{code}.scales"] = state.absmax
             codes, state = bnb.quantize_4bit(values, blocksize=block, quant_type=code, compress_statistics=True)
             tensors[f"{case}.{code}.double"] = bnb.dequantize_4bit(codes, state)
     for code in ("nf4", "fp4"):
@@ -60,7 +66,8 @@ def four_bit_tensors() -> None:
 def adam_runs() -> None:
     """Weights after 100 steps of PyTorch's optimizers on fixed gradients."""
     torch.manual_seed(0)
-    start, gradients = torch.randn(37) / 2, torch.randn(100, 37) * torch.logspace(-6, 1, 37)
+    start = torch.randn(37) / 2
+    gradients = torch.randn(100, 37) * torch.logspace(-6, 1, 37)  # [steps, weights]
     tensors = {"start": start, "gradients": gradients}
     for name, kind in {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}.items():
         weights = torch.nn.Parameter(start.clone())
@@ -73,8 +80,10 @@ def adam_runs() -> None:
 
 
 def make_tokenizer() -> Any:
+    """A byte-level tokenizer that is trained on `CHATS`."""
     core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=VOCAB, special_tokens=["<|start|>", "<|end|>"], initial_alphabet=alphabet)
     core.train_from_iterator([turn for chat in CHATS for turn in chat] + ["user", "assistant"] * 3, trainer)
@@ -82,6 +91,8 @@ def make_tokenizer() -> Any:
 
 
 def encode(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[list[int], list[int]]:
+    """A chat's token ids, and its labels, which are `IGNORE` outside the assistant's turns."""
+
     def ids(turns: list[dict[str, str]], prompt: bool = False) -> list[int]:
         return tokenizer.apply_chat_template(turns, add_generation_prompt=prompt, return_dict=False)
 
@@ -106,7 +117,8 @@ def tokenizer_classes() -> None:
         core = Tokenizer(models.BPE())
         if settings["tokenizer_class"] == "GPT2Tokenizer":
             steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-            core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+            core.pre_tokenizer = pre_tokenizers.Sequence(steps)
+            core.decoder = decoders.ByteLevel()
         else:
             core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
         core.train_from_iterator(text.split("<|end|>"), trainers.BpeTrainer(vocab_size=22, special_tokens=["<|end|>"]))
@@ -133,6 +145,7 @@ def observe(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> dict[str
 
 
 def training_losses(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The losses of six updates with AdamW on the same batch."""
     trainable = [weights for weights in model.parameters() if weights.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=1e-2, weight_decay=0.0)
     losses = []
@@ -146,36 +159,67 @@ def training_losses(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.tensor(losses)
 
 
+def load(name: str, **options: Any) -> Any:
+    """A model that is already in `fixtures/`, in f32."""
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32, device_map="cpu", **options)
+    keep_training_layout(model)
+    return model
+
+
+def make_adapter(base: str, folder: Path, **options: Any) -> Any:
+    """Saves an adapter on every linear layer of `base`, and returns the adapted model. `B` is random, not zero."""
+    config = LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", task_type="CAUSAL_LM", **options)
+    model = get_peft_model(load(base), config)
+    randomize(model, "lora_B", 0.0, 0.1)
+    saved = model.peft_config["default"]
+    saved.base_model_name_or_path = base
+    saved.target_modules = sorted(saved.target_modules)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+    return model
+
+
 def tiny_model(name: str, tokenizer: Any, batch: dict[str, torch.Tensor]) -> None:
-    folder, (model_type, settings) = FIXTURES / name, MODELS[name]
-    tokens = {} if model_type == "llama" else {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    model = make(model_type, settings | tokens | {"vocab_size": VOCAB})
-    config = model.config
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="40KB" if name == "llama-biased" else "1GB")
-    tokenizer.save_pretrained(folder)
+    """One of `MODELS`, a LoRA and a DoRA adapter for it, and what each method computes on `batch`."""
+    model_type, settings = MODELS[name]
+    is_llama = model_type == "llama"
+    model = make(model_type, settings | ({} if is_llama else SPECIAL_TOKEN_IDS) | {"vocab_size": VOCAB})
+    # bitsandbytes' CPU kernel decodes wrongly where blocks cross rows of even length.
+    can_be_quantized = model.config.hidden_size % 64 == 0
+    shard_size = "40KB" if name == "llama-biased" else "1GB"
+    model.to(torch.bfloat16).save_pretrained(FIXTURES / name, max_shard_size=shard_size)
+    tokenizer.save_pretrained(FIXTURES / name)
 
-    def load(**options: Any) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cpu", **options)
-        keep_training_layout(model)
-        return model
-
-    expected = observe(load(), batch, "full") | {"full.training": training_losses(load(), batch)}
-    for run, adapter in {"lora": FIXTURES / f"{name}-adapter", "dora": FIXTURES / f"{name}-dora"}.items():
-        options: dict[str, Any] = {"target_modules": "all-linear", "task_type": "CAUSAL_LM", "use_dora": run == "dora"}
-        options |= {} if model_type == "llama" else {"use_rslora": True, "rank_pattern": {"v_proj": 2, "c_fc": 2}}
-        model = get_peft_model(load(), LoraConfig(r=3, lora_alpha=5, **options))
-        randomize(model, "lora_B", 0.0, 0.1)
-        saved = model.peft_config["default"]
-        saved.base_model_name_or_path, saved.target_modules = name, sorted(saved.target_modules)
-        model.save_pretrained(adapter, save_embedding_layers=False)
-        (adapter / "README.md").unlink()
-        expected |= observe(model, batch, run) | {f"{run}.training": training_losses(model, batch)}
-        # bitsandbytes' CPU kernel decodes wrongly where blocks cross rows of even length.
-        if config.hidden_size % 64 == 0:
+    expected = observe(load(name), batch, "full")
+    expected["full.training"] = training_losses(load(name), batch)
+    options: dict[str, Any] = {} if is_llama else {"use_rslora": True, "rank_pattern": {"v_proj": 2, "c_fc": 2}}
+    for method, folder in {"lora": FIXTURES / f"{name}-adapter", "dora": FIXTURES / f"{name}-dora"}.items():
+        model = make_adapter(name, folder, use_dora=method == "dora", **options)
+        expected |= observe(model, batch, method)
+        expected[f"{method}.training"] = training_losses(model, batch)
+        if can_be_quantized:
             nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-            model = PeftModel.from_pretrained(load(quantization_config=nf4), adapter, is_trainable=True)
-            expected |= observe(model, batch, f"q{run}")
+            model = PeftModel.from_pretrained(load(name, quantization_config=nf4), folder, is_trainable=True)
+            expected |= observe(model, batch, f"q{method}")
     save(expected, f"{name}-expected.safetensors")
+
+
+def deep_model() -> None:
+    """A model that is deep enough for streaming to evict layers, a LoRA adapter, and what they compute."""
+    rows = json.loads((FIXTURES / "chats-tokens.json").read_text())
+    examples = []
+    for row in rows:
+        labels = [token if is_target else IGNORE for token, is_target in zip(row["ids"], row["targets"], strict=True)]
+        examples.append((row["ids"], labels))
+    batch = collate(examples)
+
+    model = make(DEEP_MODEL_TYPE, DEEP_SETTINGS | SPECIAL_TOKEN_IDS | {"vocab_size": VOCAB})
+    model.to(torch.bfloat16).save_pretrained(FIXTURES / "deep")
+    (FIXTURES / "deep/generation_config.json").unlink()
+    model = make_adapter("deep", FIXTURES / "deep-adapter")
+    expected = observe(model, batch, "lora")
+    expected["lora.training"] = training_losses(model, batch)
+    save(expected, "deep-expected.safetensors")
 
 
 def prequantized(batch: dict[str, torch.Tensor]) -> None:
@@ -191,9 +235,7 @@ def prequantized(batch: dict[str, torch.Tensor]) -> None:
     }
     expected = {}
     for case, settings in cases.items():
-        options = {"quantization_config": BitsAndBytesConfig(**settings), "dtype": torch.float32, "device_map": "cpu"}
-        model = AutoModelForCausalLM.from_pretrained(FIXTURES / "llama", **options)
-        keep_training_layout(model)
+        model = load("llama", quantization_config=BitsAndBytesConfig(**settings))
         model.save_pretrained(FIXTURES / f"llama-{case}")
         (FIXTURES / f"llama-{case}" / "generation_config.json").unlink()
         weight = model.model.layers[1].self_attn.k_proj.weight
@@ -205,11 +247,10 @@ def prequantized(batch: dict[str, torch.Tensor]) -> None:
     save(expected, "llama-quantized-expected.safetensors")
 
 
-def main() -> None:
+def tiny_models() -> None:
+    """The chats, their tokenizer, and the two-layer model of every family."""
     for folder in {folder for name in MODELS for folder in FIXTURES.glob(f"{name}*/")}:
         shutil.rmtree(folder)
-    four_bit_tensors()
-    adam_runs()
 
     tokenizer = make_tokenizer()
     roles = ["user", "assistant"]
@@ -224,6 +265,18 @@ def main() -> None:
         tiny_model(name, tokenizer, batch)
     tokenizer_classes()
     prequantized(batch)
+
+
+def main() -> None:
+    parts = {"bitsandbytes": four_bit_tensors, "adam": adam_runs, "models": tiny_models, "deep": deep_model}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
+    names = parser.parse_args().parts
+    for name in names:
+        if name not in parts:
+            parser.error(f"there is no part called {name}")
+    for name in names:
+        parts[name]()
 
 
 if __name__ == "__main__":

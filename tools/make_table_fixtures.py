@@ -25,6 +25,7 @@ Rows = list[list[Any]]
 
 
 def chats() -> None:
+    """The chats in each of Parquet's usual codecs, and a table whose labels have names in its metadata."""
     rows = [json.loads(line) for line in (FIXTURES / "chats.jsonl").read_text().splitlines()]
     for codec in ("snappy", "zstd", "gzip"):
         path = TABLES / f"chats-{codec}.parquet"
@@ -35,6 +36,7 @@ def chats() -> None:
 
 
 def parquet_values() -> None:
+    """One row with a column of each type that needs care when it becomes text."""
     columns = {
         "question": pa.array(["Café?".encode()], pa.binary()),
         "single": pa.array([0.1], pa.float32()),
@@ -55,7 +57,7 @@ def parquet_values() -> None:
 
 
 def padded_calls() -> None:
-    """Each call's arguments get the other's as nulls."""
+    """Two tool calls. Parquet pads each call's arguments with the other's names, as nulls."""
 
     def row(arguments: dict[str, Any]) -> dict[str, Any]:
         call = {"type": "function", "function": {"name": "weather", "arguments": arguments}}
@@ -65,7 +67,7 @@ def padded_calls() -> None:
 
 
 def workbook(name: str, sheets: dict[str, Rows]) -> None:
-    """A cell is a value, or a value and its number format."""
+    """Writes an `.xlsx` file. A cell is a value, or a value and its number format."""
     with xlsxwriter.Workbook(TABLES / name) as book:
         book.set_properties({"created": MOMENT})
         for title, rows in sheets.items():
@@ -82,7 +84,7 @@ def workbook(name: str, sheets: dict[str, Rows]) -> None:
 
 
 def open_document(name: str, rows: Rows, repeats: int = 1) -> None:
-    """The last row is repeated."""
+    """Writes an `.ods` file whose last row stands for `repeats` equal rows."""
     document = opendocument.OpenDocumentSpreadsheet()
     sheet = table.Table(name="data")
     for number, values in enumerate(rows, 1):
@@ -118,7 +120,7 @@ def spreadsheets() -> None:
 
 
 def small_files_that_unpack_large() -> None:
-    """Each takes 60 MB or more if it is unpacked whole."""
+    """Small files that each take 60 MB or more if they are unpacked whole."""
     count = 1200
     pages = [f"{number:05}" + "x" * 50_000 for number in range(count)]
     wide = pa.table({"question": ["Why?"] * count, "answer": ["So."] * count, "page": pages})

@@ -5,5 +5,6 @@ mod files;
 mod peers;
 mod runner;
 mod split;
+mod streaming;
 mod text;
 mod training;
