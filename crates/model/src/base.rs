@@ -1,4 +1,4 @@
-//! A model's weights for a run: in memory, or partly on disk.
+//! The weights that a run works on. Some are in memory, and the others are streamed from their source.
 
 use std::ops::Range;
 use std::path::Path;
@@ -7,38 +7,46 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tightfit_quant_core::{Matrix, PackedTensor};
 
-use crate::read_ahead::ReadAhead;
-use crate::stream::Shelf;
+use crate::stream::{ReadAhead, StreamedTensors};
 use crate::{Checkpoint, Error, Layer, Slot, Storage, Tensor, TensorSpec, Weights};
 
 /// The most rows of the embedding or the head that can be asked for at once.
 pub const TABLE_ROWS: usize = 2048;
 
-/// Lends weights to a pass, a piece at a time, so that they need not all be in memory.
+/// Lends weights to a pass, a layer or some rows at a time, so that the pass need not know which are in memory.
+///
+/// [`Base`] does so for any [`TensorSource`](crate::TensorSource), so a file format does not implement this trait.
 pub trait WeightSource {
-    /// The weights of one layer. `next` is the one that will be asked for after it, if that is known.
+    /// The weights of one layer. `next` is the layer that will be asked for after it, if that is known.
+    ///
+    /// # Errors
+    /// If there is no such layer, or it is streamed and cannot be read.
     fn layer(&mut self, index: usize, next: Option<usize>) -> Result<&Layer<Tensor>, Error>;
 
     /// The weights that are always in memory. The norm before the head is among them.
     fn resident(&self) -> &Weights;
 
     /// Up to [`TABLE_ROWS`] rows of the embedding, the positions or the head.
+    ///
+    /// # Errors
+    /// If there are no such rows, or they are streamed and cannot be read.
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error>;
 }
 
 impl Weights {
-    fn tensor(&self, slot: Slot) -> Result<&Tensor, Error> {
-        self.get(slot).ok_or_else(|| Error::NotLoaded(format!("{slot:?}")))
+    fn require_layer(&self, index: usize) -> Result<&Layer<Tensor>, Error> {
+        self.layers().get(index).ok_or_else(|| Error::NotLoaded(format!("layer {index}")))
     }
 
-    fn layer_at(&self, index: usize) -> Result<&Layer<Tensor>, Error> {
-        self.layers().get(index).ok_or_else(|| Error::NotLoaded(format!("layer {index}")))
+    fn require_rows(&self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error> {
+        let table = self.get(slot).ok_or_else(|| Error::NotLoaded(format!("{slot:?}")))?;
+        Ok(table.matrix().rows(rows)?)
     }
 }
 
 impl WeightSource for &Weights {
-    fn layer(&mut self, index: usize, _: Option<usize>) -> Result<&Layer<Tensor>, Error> {
-        self.layer_at(index)
+    fn layer(&mut self, index: usize, _next: Option<usize>) -> Result<&Layer<Tensor>, Error> {
+        self.require_layer(index)
     }
 
     fn resident(&self) -> &Weights {
@@ -46,86 +54,97 @@ impl WeightSource for &Weights {
     }
 
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error> {
-        Ok(self.tensor(slot)?.matrix().rows(rows)?)
+        self.require_rows(slot, rows)
     }
 }
 
-/// Which frozen weights stay on disk.
+/// Which frozen weights stay on disk, and are read each time that they are used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Streamed {
-    /// None.
+    /// Every weight is in memory.
     #[default]
     Nothing,
-    /// The embedding and the head.
+    /// The embedding and the head stay on disk.
     Tables,
-    /// Those and the layers.
+    /// The embedding, the head and the layers stay on disk.
     Everything,
 }
 
 impl Streamed {
-    /// Whether this tensor stays on disk. A table that is stored quantized cannot be read by rows, and never does.
+    /// Whether this tensor stays on disk. A table that is stored quantized never does, as it cannot be read by rows.
     #[doc(hidden)]
     pub fn covers(self, spec: &TensorSpec) -> bool {
         match spec.slot {
-            Slot::Embedding | Slot::Head => self != Self::Nothing && spec.stored.scheme().is_none(),
+            Slot::Embedding | Slot::Head => self != Self::Nothing && !spec.is_quantized(),
             Slot::Layer(..) => self == Self::Everything,
             _ => false,
         }
     }
 
-    /// Rows of a streamed table that are in memory. An embedding that is not also the head is read a row at a time.
+    /// How many rows of the streamed table at `slot` are in memory, in a model whose head is at `head`. An embedding
+    /// that is not also the head is read a row at a time.
     #[doc(hidden)]
     pub fn table_rows(slot: Slot, head: Slot) -> usize {
         if slot == head { TABLE_ROWS } else { 1 }
     }
 }
 
-/// All of a model's weights, wherever they are.
+/// All weights of a base model, whether they are in memory or streamed.
 #[derive(Debug)]
 pub struct Base {
     resident: Weights,
-    shelf: Arc<Shelf>,
-    tables: [Option<PackedTensor<'static>>; 2],
-    layers: Option<ReadAhead>,
+    streamed: Arc<StreamedTensors>,
+    /// A buffer for rows of the embedding, if that is streamed.
+    embedding_rows: Option<PackedTensor<'static>>,
+    /// A buffer for rows of the head, if that is streamed and not tied to the embedding.
+    head_rows: Option<PackedTensor<'static>>,
+    /// The buffers for layers, if those are streamed.
+    read_ahead: Option<ReadAhead>,
 }
 
 impl Base {
-    /// Heap bytes that preparing streamed weights takes for a moment, beyond one packed projection.
-    pub const WORKING_BYTES: usize = Shelf::WORKING_BYTES;
+    /// The heap bytes that preparing streamed weights takes for a moment, beyond one packed projection.
+    pub const WORKING_BYTES: usize = StreamedTensors::WORKING_BYTES;
 
-    /// Loads what is not `streamed`. Streamed weights that need converting are packed into a nameless file in `folder`.
+    /// Loads the weights that are not `streamed`, and checks those that are. Streamed weights that need converting are
+    /// packed into a nameless file in `folder`.
+    ///
+    /// # Errors
+    /// If a tensor cannot be read or cannot take its format, or the file cannot be written.
     pub fn load(checkpoint: &Checkpoint, storage: &Storage, streamed: Streamed, folder: &Path) -> Result<Self, Error> {
-        Self::load_some(checkpoint, (storage, streamed), folder, |_| true)
+        Self::load_some(checkpoint, storage, streamed, folder, |_| true)
     }
 
-    /// Only what lies outside the layers, with the embedding and the head left on disk.
+    /// Gives only the weights outside the layers, in their stored formats. The embedding and the head are streamed.
+    ///
+    /// # Errors
+    /// If a tensor cannot be read.
     pub fn tables(checkpoint: &Checkpoint) -> Result<Self, Error> {
-        // As stored, nothing needs packing into a folder.
-        Self::load_some(checkpoint, (&Storage::default(), Streamed::Tables), Path::new(""), |spec| {
-            spec.layer().is_none()
-        })
+        // Tables of floats are read straight from their source, so nothing is written to this folder.
+        let folder = Path::new("");
+        Self::load_some(checkpoint, &Storage::default(), Streamed::Tables, folder, |spec| spec.layer().is_none())
     }
 
     fn load_some(
         checkpoint: &Checkpoint,
-        (storage, streamed): (&Storage, Streamed),
+        storage: &Storage,
+        streamed: Streamed,
         folder: &Path,
-        wanted: fn(&TensorSpec) -> bool,
+        is_needed: fn(&TensorSpec) -> bool,
     ) -> Result<Self, Error> {
-        let architecture = checkpoint.architecture();
-        let shelf = Arc::new(Shelf::new(checkpoint, storage, streamed, folder)?);
-        let table = |slot| shelf.table_buffer(slot, Streamed::table_rows(slot, architecture.head_slot()));
-        Ok(Self {
-            resident: checkpoint.load_some(storage, |spec| wanted(spec) && !streamed.covers(spec))?,
-            tables: [table(Slot::Embedding)?, table(Slot::Head)?],
-            layers: (streamed == Streamed::Everything).then(|| ReadAhead::new(shelf.clone())).transpose()?,
-            shelf,
-        })
+        let tensors = Arc::new(StreamedTensors::prepare(checkpoint, storage, streamed, folder)?);
+        let resident = checkpoint.load_some(storage, |spec| is_needed(spec) && !streamed.covers(spec))?;
+
+        let head = checkpoint.architecture().head_slot();
+        let embedding_rows = tensors.table_buffer(Slot::Embedding, Streamed::table_rows(Slot::Embedding, head))?;
+        let head_rows = tensors.table_buffer(Slot::Head, Streamed::table_rows(Slot::Head, head))?;
+        let read_ahead = if streamed == Streamed::Everything { Some(ReadAhead::new(tensors.clone())?) } else { None };
+        Ok(Self { resident, streamed: tensors, embedding_rows, head_rows, read_ahead })
     }
 
-    /// The weights that are in memory, to train.
+    /// The weights that are in memory, for training them.
     pub fn resident_mut(&mut self) -> &mut Weights {
         &mut self.resident
     }
@@ -133,8 +152,12 @@ impl Base {
 
 impl WeightSource for Base {
     fn layer(&mut self, index: usize, next: Option<usize>) -> Result<&Layer<Tensor>, Error> {
-        let resident = self.resident.layer_at(index)?;
-        self.layers.as_mut().map_or(Ok(resident), |layers| layers.layer(index, next))
+        // A streamed layer is there too, with no tensors, so this checks the index either way.
+        let resident = self.resident.require_layer(index)?;
+        match &mut self.read_ahead {
+            Some(read_ahead) => read_ahead.layer(index, next),
+            None => Ok(resident),
+        }
     }
 
     fn resident(&self) -> &Weights {
@@ -142,11 +165,14 @@ impl WeightSource for Base {
     }
 
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error> {
-        match (slot, &mut self.tables) {
-            (Slot::Embedding, [Some(buffer), _]) | (Slot::Head, [_, Some(buffer)]) => {
-                self.shelf.read_rows(slot, rows, buffer)
-            }
-            _ => Ok(self.resident.tensor(slot)?.matrix().rows(rows)?),
+        let buffer = match slot {
+            Slot::Embedding => self.embedding_rows.as_mut(),
+            Slot::Head => self.head_rows.as_mut(),
+            _ => None,
+        };
+        match buffer {
+            Some(buffer) => self.streamed.read_rows(slot, rows, buffer),
+            None => self.resident.require_rows(slot, rows),
         }
     }
 }

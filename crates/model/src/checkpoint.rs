@@ -1,152 +1,157 @@
-//! A Hugging Face folder, read a tensor at a time.
+//! A model's architecture together with the source of its weights.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use tightfit_quant_core::ndarray::{Array2, ShapeBuilder};
 use tightfit_quant_core::{Format, PackedTensor, Quantizer};
 
-use crate::files::Files;
-use crate::outline::HEAD;
-use crate::{Architecture, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSpec, Values, Weights, quantized};
+use crate::outline::HEAD_NAME;
+use crate::source::{SafetensorsSource, missing_tensor, read_all_floats};
+use crate::{
+    Architecture, ByteLayout, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSource, TensorSpec, Values, Weights,
+};
 
-/// An open model folder, checked to hold exactly the tensors that its config calls for.
+/// An open model, checked to hold exactly the tensors that its config calls for. Its weights are read on demand.
 #[derive(Debug)]
 pub struct Checkpoint {
     architecture: Architecture,
-    pub(crate) files: Arc<Files>,
-    /// A hash of each tensor, once one has been asked for.
+    pub(crate) source: Arc<dyn TensorSource>,
+    /// A hash of each tensor, from the first time that a fingerprint is asked for.
     pub(crate) tensor_hashes: OnceLock<Vec<u64>>,
 }
 
 impl Checkpoint {
-    /// Reads the config and the files' headers.
+    /// Opens a Hugging Face folder, by reading its config and the headers of its safetensors files.
+    ///
+    /// # Errors
+    /// If a file is missing or damaged, tightfit cannot run the model, or the tensors do not match the config.
     pub fn open(folder: &Path) -> Result<Self, Error> {
-        let mut architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
-        let head = TensorSpec::plain(Slot::Head, HEAD.into(), &architecture.tensors()[0].shape, Format::F32);
-        let (mut files, prefix) = (Files::open(folder)?, architecture.table_entry().prefix);
-        if !files.tensors().any(|(_, info)| info.name().starts_with(prefix)) {
-            files.missing_prefix = prefix;
-        }
-        let has_spare_head = architecture.head_slot() != Slot::Head && files.find(&head.name).is_some();
-        architecture.outline.tensors.extend(has_spare_head.then_some(head));
+        let architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
+        let source = SafetensorsSource::open(folder, &architecture)?;
+        Self::from_source(architecture, Arc::new(source))
+    }
 
-        let mut known = HashSet::new();
+    /// Opens a model of this architecture whose weights are in `source`.
+    ///
+    /// # Errors
+    /// If the source lacks a tensor, has one of another shape, or has one that the architecture has no place for.
+    #[doc(hidden)]
+    pub fn from_source(mut architecture: Architecture, source: Arc<dyn TensorSource>) -> Result<Self, Error> {
+        // Some models store a head although their config ties it to the embedding.
+        let embedding_shape = &architecture.tensors()[0].shape;
+        let head = TensorSpec::plain(Slot::Head, HEAD_NAME.into(), embedding_shape, Format::F32);
+        let is_tied = architecture.head_slot() != Slot::Head;
+        let has_spare_head = is_tied && source.describe(&head)?.is_some();
+        if has_spare_head {
+            architecture.outline.tensors.push(head);
+        }
+
         for spec in &mut architecture.outline.tensors {
-            if let Some(found) = quantized::find(&files, spec)? {
-                (spec.stored, spec.extra_bytes) = (found.scheme.into(), found.extra_bytes());
-                known.extend(found.names);
-            } else {
-                spec.stored = float_format(&files, spec)?;
-                known.insert(spec.name.clone());
-            }
+            let stored = source.describe(spec)?.ok_or_else(|| missing_tensor(source.path(), &spec.name))?;
+            spec.set_stored(stored);
         }
-        refuse_others(&files, known, architecture.family())?;
+        source.refuse_unknown_tensors(&architecture)?;
 
-        let mut checkpoint = Self { architecture, files: files.into(), tensor_hashes: OnceLock::new() };
+        let mut checkpoint = Self { architecture, source, tensor_hashes: OnceLock::new() };
         // As in transformers, a head that differs from the embedding stays untied, whatever the config says.
-        if let (true, [embedding, .., head]) = (has_spare_head, checkpoint.architecture.tensors())
-            && checkpoint.are_equal(embedding, head)?
-        {
+        if has_spare_head && checkpoint.head_equals_embedding()? {
             checkpoint.architecture.outline.tensors.pop();
         }
         Ok(checkpoint)
     }
 
-    /// The architecture, with each tensor's format as the files have it.
+    /// The architecture, with each tensor's format as it is stored.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }
 
-    /// Reads every weight. Beyond the result, it holds only the scales of one tensor and a slice for each thread.
+    /// Reads every weight into the formats of `storage`. Beyond the result, it holds only the scales of one tensor and
+    /// a slice for each thread.
+    ///
+    /// # Errors
+    /// If a tensor cannot be read, has a value that is not finite, or cannot take its format.
     #[doc(hidden)]
     pub fn load(&self, storage: &Storage) -> Result<Weights, Error> {
         self.load_some(storage, |_| true)
     }
 
-    /// Reads the weights that are `wanted`.
+    /// Like [`load`](Self::load), for only the weights that pass `is_needed`.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load).
     #[doc(hidden)]
-    pub fn load_some(&self, storage: &Storage, wanted: impl Fn(&TensorSpec) -> bool) -> Result<Weights, Error> {
+    pub fn load_some(&self, storage: &Storage, is_needed: impl Fn(&TensorSpec) -> bool) -> Result<Weights, Error> {
         let mut weights = Weights::new(&self.architecture);
-        for spec in self.architecture.tensors().iter().filter(|spec| wanted(spec)) {
-            let tensor = match spec.shape.len() {
-                1 => Tensor::Dense(self.read_dense(spec)?),
-                _ => Tensor::Packed(self.read_packed(spec, storage.format_of(spec))?.into()),
+        for spec in self.architecture.tensors().iter().filter(|spec| is_needed(spec)) {
+            let tensor = if spec.is_vector() {
+                Tensor::Dense(self.read_dense(spec)?)
+            } else {
+                Tensor::Packed(self.read_packed(spec, storage.format_of(spec))?.into())
             };
             weights.insert(spec.slot, tensor);
         }
         Ok(weights)
     }
 
-    /// A tensor that is stored as floats, packed into `format`; or one that is stored in `format`, as it is.
+    /// Reads a tensor in `format`. One that is stored as floats is packed as it is read.
+    ///
+    /// # Errors
+    /// If it cannot be read, has a value that is not finite, or is stored quantized in another format.
     #[doc(hidden)]
     pub fn read_packed(&self, spec: &TensorSpec, format: Format) -> Result<PackedTensor<'static>, Error> {
-        if let Some(found) = quantized::find(&self.files, spec)?.filter(|found| format == found.scheme.into()) {
-            return found.read(&self.files, spec);
+        if spec.is_quantized() && format == spec.stored {
+            return self.source.read_quantized(spec);
         }
         let values = self.values(spec)?;
         let packed = Quantizer::new(format).pack_with(&spec.shape, |start, out| values.read(start, out));
         packed.map_err(|error| match error {
-            Error::Format(cause) => self.files.error(&spec.name, format!("cannot be loaded as {format}: {cause}")),
+            Error::Format(cause) => self.source.tensor_error(spec, format!("cannot be loaded as {format}: {cause}")),
             other => other,
         })
     }
 
-    /// A tensor that is stored as floats, as a matrix. A vector is one row.
+    /// Reads a tensor that is stored as floats into a row-major matrix. A vector becomes one row.
+    ///
+    /// # Errors
+    /// If it cannot be read, has a value that is not finite, or is stored quantized.
     #[doc(hidden)]
     pub fn read_dense(&self, spec: &TensorSpec) -> Result<Array2<f32>, Error> {
-        self.files.require_shape(&spec.name, &spec.float_shape())?;
-        let values = self.files.floats(&spec.name)?;
-        let matrix =
-            Array2::from_shape_vec(spec.matrix_shape().set_f(spec.is_transposed), values).expect("of this shape");
-        Ok(if spec.is_transposed { matrix.as_standard_layout().into_owned() } else { matrix })
+        let values = read_all_floats(self.source.as_ref(), spec)?;
+        let is_column_major = self.source.byte_layout(spec) == ByteLayout::Transposed;
+        let shape = spec.matrix_shape().set_f(is_column_major);
+        let matrix = Array2::from_shape_vec(shape, values).expect("there is a value for each parameter");
+        Ok(if is_column_major { matrix.as_standard_layout().into_owned() } else { matrix })
     }
 
-    /// A reader of a tensor that is stored as floats.
+    /// A reader for slices of a tensor that is stored as floats.
+    ///
+    /// # Errors
+    /// If the tensor is stored quantized, or is stored transposed and cannot be read.
     #[doc(hidden)]
     pub fn values(&self, spec: &TensorSpec) -> Result<Values<'_>, Error> {
-        Values::new(&self.files, spec)
+        Values::new(self.source.as_ref(), spec)
     }
 
-    fn are_equal(&self, one: &TensorSpec, other: &TensorSpec) -> Result<bool, Error> {
+    /// Whether the first tensor and the last are both stored as floats, and have the same values.
+    fn head_equals_embedding(&self) -> Result<bool, Error> {
         const CHUNK: usize = 8192;
-        if one.stored.scheme().or(other.stored.scheme()).is_some() {
+        let [embedding, .., head] = self.architecture.tensors() else { return Ok(false) };
+        if embedding.is_quantized() || head.is_quantized() {
             return Ok(false);
         }
-        let (first, second) = (self.values(one)?, self.values(other)?);
-        let (mut ours, mut theirs) = ([0.0; CHUNK], [0.0; CHUNK]);
-        for start in (0..one.parameters()).step_by(CHUNK) {
-            let len = CHUNK.min(one.parameters() - start);
-            first.read(start, &mut ours[..len])?;
-            second.read(start, &mut theirs[..len])?;
-            if ours != theirs {
+        let embedding_values = self.values(embedding)?;
+        let head_values = self.values(head)?;
+        let mut embedding_chunk = [0.0; CHUNK];
+        let mut head_chunk = [0.0; CHUNK];
+        for start in (0..embedding.parameters()).step_by(CHUNK) {
+            let len = CHUNK.min(embedding.parameters() - start);
+            embedding_values.read(start, &mut embedding_chunk[..len])?;
+            head_values.read(start, &mut head_chunk[..len])?;
+            if embedding_chunk[..len] != head_chunk[..len] {
                 return Ok(false);
             }
         }
         Ok(true)
     }
-}
-
-fn float_format(files: &Files, spec: &TensorSpec) -> Result<Format, Error> {
-    let dtype = files.locate(&spec.name)?.1.dtype();
-    let problem =
-        format!("is {dtype:?}, and has no quantization state beside it. Use a checkpoint in F32, F16 or BF16");
-    let format = files.float_format(&spec.name).ok_or_else(|| files.error(&spec.name, problem))?;
-    files.require_shape(&spec.name, &spec.float_shape()).map(|()| format)
-}
-
-fn refuse_others(files: &Files, mut known: HashSet<String>, family: &str) -> Result<(), Error> {
-    // Old checkpoints hold the rotary frequencies or the causal mask, which transformers works out afresh too.
-    let is_constant =
-        |name: &str| [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|end| name.ends_with(end));
-    let mut is_known = |name: &str| known.remove(name) || known.remove(&format!("{}{name}", files.missing_prefix));
-    let other = files.tensors().find(|(_, info)| !is_known(info.name()) && !is_constant(info.name()));
-    other.map_or(Ok(()), |(file, info)| {
-        let problem = format!(
-            "has no place in the {family} model that {CONFIG_FILE} describes, or is there twice. Check that the two \
-             belong together"
-        );
-        Err(file.tensor_error(info.name(), problem).into())
-    })
 }

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use tightfit_quant_core::{PackedTensor, Part, Random, parallel};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::{Checkpoint, Error, Rope, Slot, Storage, Tensor, TensorSpec, WeightSource};
+use crate::{Checkpoint, Error, Slot, Storage, Tensor, TensorSpec, WeightSource};
 
-/// In the metadata of a quantized copy, the fingerprint of the model that it was made from.
+/// The key under which a quantized copy's metadata has the fingerprint of the model that it was made from.
 pub(crate) const ORIGINAL_KEY: &str = "tightfit.original_fingerprint";
 
 /// A hash of all of a model's weights, written as 16 hexadecimal digits.
@@ -54,7 +54,7 @@ impl TryFrom<String> for Fingerprint {
     }
 }
 
-/// Codes and scales are hashed as they are, since decoding may round differently from one CPU to another.
+/// Hashes the codes and scales as they are, since decoding may round differently from one CPU to another.
 fn hash_packed(tensor: &PackedTensor<'_>) -> u64 {
     let mut hasher = Xxh3Default::new();
     for part in [Part::Codes, Part::Scales, Part::Offsets, Part::NestedScales, Part::NestedOffset, Part::NestedMap] {
@@ -72,13 +72,13 @@ impl Checkpoint {
         self.tensor_hashes().map(Fingerprint::of)
     }
 
-    /// If it is a copy that tightfit quantized, the fingerprint of the original.
+    /// The fingerprint of the original model, if this is a copy that tightfit quantized.
     pub fn original_fingerprint(&self) -> Option<Fingerprint> {
         self.architecture().quantization()?;
-        self.files.metadata(ORIGINAL_KEY)?.parse().ok()
+        self.source.metadata(ORIGINAL_KEY)?.parse().ok()
     }
 
-    /// The fingerprint that a copy would have whose layers are quantized as in `weights`, which were loaded from this
+    /// The fingerprint of a copy that has its layers quantized as in `weights`. Those must have been loaded from this
     /// checkpoint with `storage`.
     ///
     /// # Errors
@@ -92,8 +92,8 @@ impl Checkpoint {
         let mut hashes = self.tensor_hashes()?.to_vec();
         for (spec, hash) in self.architecture().tensors().iter().zip(&mut hashes) {
             let format = storage.format_of(spec);
-            if format.scheme().is_some()
-                && format != spec.stored
+            let was_quantized_on_loading = format.scheme().is_some() && format != spec.stored;
+            if was_quantized_on_loading
                 && let Slot::Layer(layer, slot) = spec.slot
                 && let Some(Tensor::Packed(tensor)) = weights.layer(layer, None)?.get(slot)
             {
@@ -109,43 +109,67 @@ impl Checkpoint {
         }
         let specs = self.architecture().tensors();
         let mut hashes = vec![0; specs.len()];
-        let floats = specs.iter().zip(&mut hashes).filter(|(spec, _)| spec.stored.scheme().is_none());
-        parallel::try_for_each(floats, |(spec, hash)| self.hash_floats(spec).map(|found| *hash = found))?;
-        for (spec, hash) in specs.iter().zip(&mut hashes).filter(|(spec, _)| spec.stored.scheme().is_some()) {
-            *hash = hash_packed(&self.read_packed(spec, spec.stored)?);
+        let floats = specs.iter().zip(&mut hashes).filter(|(spec, _)| !spec.is_quantized());
+        parallel::try_for_each(floats, |(spec, hash)| -> Result<(), Error> {
+            *hash = self.hash_floats(spec)?;
+            Ok(())
+        })?;
+        // A quantized tensor is read whole, so these are hashed one at a time.
+        for (spec, hash) in specs.iter().zip(&mut hashes) {
+            if spec.is_quantized() {
+                *hash = hash_packed(&self.source.read_quantized(spec)?);
+            }
         }
         Ok(self.tensor_hashes.get_or_init(|| hashes))
     }
 
     fn hash_floats(&self, spec: &TensorSpec) -> Result<u64, Error> {
-        const PIECE: usize = 8192;
-        let (file, info) = self.files.locate(&spec.name)?;
+        const CHUNK: usize = 8192;
         let mut hasher = Xxh3Default::new();
-        let mut buffer = [0.0; PIECE];
-        for start in (0..spec.parameters()).step_by(PIECE) {
-            let piece = &mut buffer[..PIECE.min(spec.parameters() - start)];
-            file.read_floats(info, start, piece)?;
-            hasher.update(bytemuck::cast_slice(piece));
+        let mut buffer = [0.0; CHUNK];
+        for start in (0..spec.parameters()).step_by(CHUNK) {
+            let chunk = &mut buffer[..CHUNK.min(spec.parameters() - start)];
+            self.source.read_floats(spec, start, chunk)?;
+            hasher.update(bytemuck::cast_slice(chunk));
         }
         Ok(hasher.digest())
     }
 
-    /// A hash of its constants, such as the rotary base, and of a sample of each tensor. Checkpoints of runs hold it.
+    /// A quick hash of the model's constants, such as the rotary base, and of a few bytes from the middle of each
+    /// tensor. A run's checkpoint holds it, so that the run is not resumed on another model.
+    ///
+    /// # Errors
+    /// If a tensor cannot be read.
     pub fn fingerprint(&self) -> Result<u64, Error> {
-        const SAMPLE: usize = 256;
-        let (maths, mut sample) = (self.architecture().maths(), [0; SAMPLE]);
-        let frequencies = [&maths.rope, &maths.window_rope].into_iter().flatten().flat_map(Rope::frequencies);
-        // Powers may round differently from one system to another.
-        let constants =
-            [maths.epsilon, maths.attention_scale].into_iter().chain(frequencies).map(|value| value.to_bits() >> 12);
-        let window = self.architecture().dimensions().window.unwrap_or(0) as u64;
-        let mut hash = constants.fold(Random::new(window), |hash, bits| hash.fork(bits.into()));
+        const SAMPLE_BYTES: usize = 256;
+        let mut hash = self.hash_constants();
+        let mut buffer = [0; SAMPLE_BYTES];
         for spec in self.architecture().tensors() {
-            let (file, info) = self.files.locate(&spec.name)?;
-            let sample = &mut sample[..SAMPLE.min(info.bytes())];
-            file.read_bytes(info, (info.bytes() - sample.len()) / 2, sample)?;
-            hash = sample.iter().fold(hash.fork(info.bytes() as u64), |hash, &byte| hash.fork(byte.into()));
+            let code_bytes = spec.stored.part_bytes(&spec.shape, Part::Codes)?;
+            let sample = &mut buffer[..SAMPLE_BYTES.min(code_bytes)];
+            let start = (code_bytes - sample.len()) / 2;
+            self.source.read_bytes(spec, start, sample)?;
+            hash = hash.fork(code_bytes as u64);
+            for &byte in sample.iter() {
+                hash = hash.fork(byte.into());
+            }
         }
         Ok(hash.bits(0))
+    }
+
+    fn hash_constants(&self) -> Random {
+        let maths = self.architecture().maths();
+        let mut constants = vec![maths.epsilon, maths.attention_scale];
+        for rope in [maths.rope, maths.window_rope].iter().flatten() {
+            constants.extend(rope.frequencies());
+        }
+        let window = self.architecture().dimensions().window.unwrap_or(0);
+        let mut hash = Random::new(window as u64);
+        for constant in constants {
+            // The last bits are left out, as powers may round differently from one system to another.
+            let leading_bits = constant.to_bits() >> 12;
+            hash = hash.fork(leading_bits.into());
+        }
+        hash
     }
 }

@@ -7,19 +7,17 @@ mod companions;
 mod config;
 mod error;
 mod family;
-mod files;
 mod fingerprint;
 mod gguf;
 mod layer_spec;
 mod maths;
 mod outline;
 mod quantized;
-mod read_ahead;
 mod rope;
 mod slots;
+mod source;
 mod spec;
 mod stream;
-mod values;
 mod weights;
 mod writer;
 
@@ -36,7 +34,6 @@ pub use {
     base::{Base, TABLE_ROWS, WeightSource},
     companions::{COMPANION_FILES, Companions},
     config::CONFIG_FILE,
-    files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names},
     gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter},
     layer_spec::{
         AttentionSpec, FeedForward, HeadNorms, LayerSpec, LinearSpec, Mixer, MlpSpec, NormSpec, Norms, QkvSpec,
@@ -46,8 +43,8 @@ pub use {
     quantized::is_bitsandbytes_scheme,
     rope::Rope,
     slots::{Layer, LayerSlot, Projection, Slot, Slots},
+    source::{ByteLayout, INDEX_FILE, StoredTensor, TensorSource, Values, WEIGHTS_FILE, has_weights, shard_names},
     spec::TensorSpec,
-    values::Values,
     weights::{Storage, Tensor, Weights},
     writer::CheckpointWriter,
 };

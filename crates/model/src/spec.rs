@@ -2,36 +2,38 @@
 
 use tightfit_quant_core::Format;
 
-use crate::Slot;
+use crate::{Slot, StoredTensor};
 
 /// What a tensor is used for, as far as quantization and adapters care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     /// A linear layer's weight.
     Projection,
-    /// The same matrix of `count` experts, stacked, of which a token meets `active`.
+    /// One matrix from each of `count` experts, stacked. A token goes through `active` of them.
     Experts { count: usize, active: usize },
-    /// Anything that stays in floats.
+    /// Any tensor that stays in floats.
     Other,
 }
 
-/// One tensor of a model.
+/// Everything about one tensor of a model but its values.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct TensorSpec {
-    /// Its place.
+    /// Its place in the decoder.
     pub slot: Slot,
-    /// Its name in a checkpoint.
+    /// Its name in a Hugging Face checkpoint.
     pub name: String,
-    /// The length of each axis.
+    /// The length of each axis. A linear layer's weight is `[outputs, inputs]`.
     pub shape: Vec<usize>,
-    /// Its format in the checkpoint, or, before one is opened, the format that the config names.
+    /// Its format in the checkpoint or, before one is opened, the format that the config names.
     pub stored: Format,
-    /// The rows of `B` and columns of `A` of an adapter on it, over all experts; `None` if it takes no adapter.
+    /// The rows of `B` and the columns of `A` in an adapter on it, summed over all experts. It is `None` if the tensor
+    /// takes no adapter.
     pub adapter_sides: Option<[usize; 2]>,
     pub(crate) role: Role,
+    /// See [`StoredTensor::extra_bytes`].
     pub(crate) extra_bytes: usize,
-    /// Whether, in floats, a checkpoint has it as inputs by outputs.
+    /// Whether a Hugging Face checkpoint of floats has it as `[inputs, outputs]`, as GPT-2's do.
     pub(crate) is_transposed: bool,
 }
 
@@ -50,16 +52,32 @@ impl TensorSpec {
         }
     }
 
+    /// A linear layer's weight, of shape `[outputs, inputs]`.
     pub(crate) fn projection(slot: Slot, name: String, shape: [usize; 2], stored: Format) -> Self {
         Self { adapter_sides: Some(shape), role: Role::Projection, ..Self::plain(slot, name, &shape, stored) }
     }
 
-    /// Its shape in a checkpoint that has it in floats.
+    pub(crate) fn set_stored(&mut self, stored: StoredTensor) {
+        self.stored = stored.format;
+        self.extra_bytes = stored.extra_bytes;
+    }
+
+    /// Whether it is stored quantized.
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.stored.scheme().is_some()
+    }
+
+    /// Whether it has one axis, as a bias or a norm's weight does.
+    pub(crate) fn is_vector(&self) -> bool {
+        self.shape.len() == 1
+    }
+
+    /// Its shape in a Hugging Face checkpoint that has it in floats.
     pub fn float_shape(&self) -> Vec<usize> {
         if self.is_transposed { self.shape.iter().rev().copied().collect() } else { self.shape.clone() }
     }
 
-    /// Bytes that turning it around takes, on its way from or to a checkpoint of floats.
+    /// The bytes that transposing it takes, on its way from or to a Hugging Face checkpoint of floats.
     pub fn transposing_bytes(&self) -> usize {
         if self.is_transposed { size_of::<f32>() * self.parameters() } else { 0 }
     }
@@ -79,25 +97,30 @@ impl TensorSpec {
         self.shape.iter().product()
     }
 
-    /// Rows and columns. A vector is one row.
+    /// Its rows and columns. A vector is one row.
     pub fn matrix_shape(&self) -> (usize, usize) {
         let columns = self.shape.last().copied().unwrap_or(1);
         (self.parameters() / columns.max(1), columns)
     }
 
-    /// Whether it is the weight of a linear layer other than the head or a router: what is quantized.
+    /// Whether it is the weight of a linear layer other than the head or a router. Only those are quantized.
     pub fn is_projection(&self) -> bool {
         self.role != Role::Other
     }
 
-    /// How many experts' matrices it stacks, and how many of them a token meets. Both are 1 for any other tensor.
+    /// How many experts' matrices it stacks, and how many of them a token goes through. Both are 1 for any other
+    /// tensor.
     pub fn experts(&self) -> (usize, usize) {
         if let Role::Experts { count, active } = self.role { (count, active) } else { (1, 1) }
     }
 
-    /// Whether the two take the same memory in every job.
+    /// Whether the two tensors take the same memory in every job. They may be in different layers.
     pub fn is_like(&self, other: &Self) -> bool {
-        let key = |spec: &Self| (spec.slot.in_layer(0), spec.stored, spec.adapter_sides, spec.role, spec.extra_bytes);
-        self.shape == other.shape && key(self) == key(other)
+        self.slot.in_layer(0) == other.slot.in_layer(0)
+            && self.shape == other.shape
+            && self.stored == other.stored
+            && self.adapter_sides == other.adapter_sides
+            && self.role == other.role
+            && self.extra_bytes == other.extra_bytes
     }
 }

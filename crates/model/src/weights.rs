@@ -5,7 +5,7 @@ use tightfit_quant_core::{Float, Format, Matrix, PackedTensor, Part, Quantizer, 
 
 use crate::{Error, Slots, TensorSpec};
 
-/// A whole model's weights.
+/// The weights of a model that are in memory.
 pub type Weights = Slots<Tensor>;
 
 /// One weight in memory.
@@ -14,7 +14,7 @@ pub type Weights = Slots<Tensor>;
 pub enum Tensor {
     /// A matrix in any format.
     Packed(Box<PackedTensor<'static>>),
-    /// Row-major floats. A vector is one row.
+    /// Row-major f32 values. A vector is one row.
     Dense(Array2<f32>),
 }
 
@@ -27,45 +27,47 @@ impl Tensor {
         }
     }
 
-    /// Its values to train in place, if they are of type `T`.
+    /// Its values, if it is [`Dense`](Self::Dense).
+    pub fn floats(&self) -> Option<&[f32]> {
+        if let Self::Dense(values) = self { values.as_slice() } else { None }
+    }
+
+    /// Its values for training in place, if they are of type `T`.
     pub fn floats_mut<T: Float>(&mut self) -> Option<&mut [T]> {
         match self {
             Self::Packed(tensor) => tensor.floats_mut(),
-            Self::Dense(values) => {
-                values.as_slice_mut().filter(|_| T::FORMAT == Format::F32).map(bytemuck::cast_slice_mut)
-            }
+            Self::Dense(values) if T::FORMAT == Format::F32 => values.as_slice_mut().map(bytemuck::cast_slice_mut),
+            Self::Dense(_) => None,
         }
     }
 
     /// Decodes as many values as `out` holds, from row-major position `start`.
+    ///
+    /// # Errors
+    /// If the range goes beyond the tensor.
     pub fn decode_into(&self, start: usize, out: &mut [f32]) -> Result<(), Error> {
         match self {
-            Self::Packed(tensor) => Ok(tensor.decode_into(start, out)?),
+            Self::Packed(tensor) => tensor.decode_into(start, out)?,
             Self::Dense(values) => {
-                let (end, len) = (start.saturating_add(out.len()), values.len());
-                let span = self.floats().and_then(|values| values.get(start..end));
-                Ok(span.map(|span| out.copy_from_slice(span)).ok_or(tightfit_quant_core::Error::OutOfRange {
-                    start,
-                    end,
-                    len,
-                })?)
+                let end = start.saturating_add(out.len());
+                let Some(span) = values.as_slice().and_then(|all| all.get(start..end)) else {
+                    return Err(tightfit_quant_core::Error::OutOfRange { start, end, len: values.len() }.into());
+                };
+                out.copy_from_slice(span);
             }
         }
-    }
-
-    /// Its values, if they are plain floats.
-    pub fn floats(&self) -> Option<&[f32]> {
-        if let Self::Dense(values) = self { values.as_slice() } else { None }
+        Ok(())
     }
 }
 
-/// The formats that weights take in memory. By default, those of the checkpoint. What is stored quantized stays as it is.
+/// The formats that weights take in memory. By default they are those of the checkpoint. A tensor that is stored
+/// quantized always stays as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Storage {
-    /// For the layers' projections.
+    /// The scheme of the layers' projections.
     pub quantization: Option<Scheme>,
-    /// For the matrices that are not quantized. Norms and biases are always f32.
+    /// The format of the matrices that are not quantized. Norms and biases are always f32.
     pub floats: Option<Format>,
 }
 
@@ -75,27 +77,37 @@ impl Storage {
         Self { quantization, floats }
     }
 
-    /// The format that a tensor takes.
+    /// The format that a tensor takes in memory.
     pub fn format_of(&self, spec: &TensorSpec) -> Format {
+        if spec.is_vector() {
+            return Format::F32;
+        }
+        if spec.is_quantized() {
+            return spec.stored;
+        }
         match self.quantization {
-            _ if spec.shape.len() == 1 => Format::F32,
-            _ if spec.stored.scheme().is_some() => spec.stored,
             Some(scheme) if spec.is_projection() => scheme.into(),
             _ => self.floats.unwrap_or(spec.stored),
         }
     }
 
-    /// Bytes that a tensor's values take.
+    /// The bytes that a tensor takes in memory.
+    ///
+    /// # Errors
+    /// If its format is not valid for its shape.
     pub fn footprint(&self, spec: &TensorSpec) -> Result<usize, Error> {
         Ok(self.format_of(spec).footprint(&spec.shape)? + spec.extra_bytes)
     }
 
-    /// Bytes that loading a tensor takes for a moment, beyond its footprint.
+    /// The bytes that loading a tensor takes for a moment, beyond its footprint.
+    ///
+    /// # Errors
+    /// If its format is not valid for its shape.
     pub fn working_bytes(&self, spec: &TensorSpec) -> Result<usize, Error> {
-        Ok(match spec.stored.scheme() {
-            // Scales are converted by their declared type, in a buffer of their own.
-            Some(_) => spec.stored.part_bytes(&spec.shape, Part::Scales)?,
-            None => Quantizer::new(self.format_of(spec)).working_bytes(&spec.shape)? + spec.transposing_bytes(),
-        })
+        if spec.is_quantized() {
+            // The scales are converted from their stored type in a buffer of their own.
+            return Ok(spec.stored.part_bytes(&spec.shape, Part::Scales)?);
+        }
+        Ok(Quantizer::new(self.format_of(spec)).working_bytes(&spec.shape)? + spec.transposing_bytes())
     }
 }

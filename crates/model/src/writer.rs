@@ -3,91 +3,123 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
-use tightfit_quant_core::{Format, PackedTensor, Part, Scheme};
+use tightfit_quant_core::{Format, PackedTensor, Part};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, TensorFileWriter, TensorInfo};
 
+use crate::config::read_config;
 use crate::fingerprint::ORIGINAL_KEY;
-use crate::values::read_transposed;
-use crate::{CONFIG_FILE, Checkpoint, Error, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized};
+use crate::source::read_transposed;
+use crate::{CONFIG_FILE, Checkpoint, Error, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized, rope};
 
-/// Floats that are converted and written at a time.
-const PIECE: usize = 1 << 16;
+/// About this many floats are converted and written at a time.
+const CHUNK: usize = 1 << 16;
 
-/// The same in whole rows of a matrix.
-pub(crate) fn piece_len(spec: &TensorSpec) -> usize {
-    let width: usize = spec.shape[1..].iter().product();
-    spec.parameters().min((PIECE / width).max(1) * width)
+/// The number of a tensor's values to write at a time: as many whole rows as fit in a chunk, and at least one.
+pub(crate) fn chunk_len(spec: &TensorSpec) -> usize {
+    let row_len: usize = spec.shape[1..].iter().product();
+    let rows = (CHUNK / row_len).max(1);
+    spec.parameters().min(rows * row_len)
 }
 
-/// Writes a changed copy of a checkpoint. Nothing appears until [`finish`](Self::finish).
+/// A float format as safetensors names it.
+fn safetensors_dtype(format: Format) -> Dtype {
+    match format {
+        Format::F16 => Dtype::F16,
+        Format::Bf16 => Dtype::Bf16,
+        _ => Dtype::F32,
+    }
+}
+
+/// A float format as a config names it.
+fn config_dtype(format: Format) -> &'static str {
+    match format {
+        Format::F16 => "float16",
+        Format::Bf16 => "bfloat16",
+        _ => "float32",
+    }
+}
+
+/// The format that a tensor has in a file that is written with `storage`.
+fn file_format(storage: &Storage, spec: &TensorSpec) -> Format {
+    if spec.is_quantized() && storage.quantization.is_none() {
+        // A copy in floats decodes what was quantized.
+        storage.floats.unwrap_or(Format::F32)
+    } else if spec.is_vector() {
+        // Vectors are f32 in memory, but in a file they take the type of the other floats.
+        storage.floats.unwrap_or(spec.stored)
+    } else {
+        storage.format_of(spec)
+    }
+}
+
+fn is_same_folder(one: &Path, other: &Path) -> bool {
+    match (one.canonicalize(), other.canonicalize()) {
+        (Ok(one), Ok(other)) => one == other,
+        _ => false,
+    }
+}
+
+/// Writes a changed copy of a checkpoint. Nothing appears in the folder until [`finish`](Self::finish).
 #[derive(Debug)]
 pub struct CheckpointWriter<'a> {
-    source: &'a Checkpoint,
+    original: &'a Checkpoint,
     folder: PathBuf,
     storage: Storage,
     weights: TensorFileWriter,
 }
 
-/// A float format's names in safetensors and in a config.
-fn float_names(format: Format) -> (Dtype, &'static str) {
-    match format {
-        Format::F16 => (Dtype::F16, "float16"),
-        Format::Bf16 => (Dtype::Bf16, "bfloat16"),
-        _ => (Dtype::F32, "float32"),
-    }
-}
-
-/// In memory vectors are f32, but in a file they take the type of the other floats.
-fn file_format(storage: &Storage, spec: &TensorSpec) -> Format {
-    if storage.quantization.is_none() && spec.stored.scheme().is_some() {
-        return storage.floats.unwrap_or(Format::F32);
-    }
-    if spec.shape.len() == 1 { storage.floats.unwrap_or(spec.stored) } else { storage.format_of(spec) }
-}
-
 impl<'a> CheckpointWriter<'a> {
-    /// Heap bytes that writing takes, beyond what describes the tensors.
-    pub const WORKING_BYTES: usize = 2 * size_of::<f32>() * PIECE;
+    /// The heap bytes that writing takes, beyond what describes the tensors.
+    pub const WORKING_BYTES: usize = 2 * size_of::<f32>() * CHUNK;
 
-    /// The checks of [`create`](Self::create), to make before hours of work.
-    pub fn check_destination(source: &Checkpoint, folder: &Path) -> Result<(), Error> {
-        let (path, problem) = if folder
-            .canonicalize()
-            .is_ok_and(|folder| source.files.folder.canonicalize().is_ok_and(|source| source == folder))
-        {
-            (folder, "it is both the source and the output. Choose another folder for the output")
-        } else if folder.join("adapter_config.json").exists() {
-            (folder, "it holds an adapter, which transformers would load instead of the model. Choose another folder")
-        } else {
-            return Ok(());
-        };
-        Err(Error::Folder { path: path.into(), problem: problem.into() })
+    /// Checks `folder` as [`create`](Self::create) does, so that a mistake shows before hours of work.
+    ///
+    /// # Errors
+    /// If it is the folder of `original`, or holds an adapter.
+    pub fn check_destination(original: &Checkpoint, folder: &Path) -> Result<(), Error> {
+        let refuse = |problem: &str| Err(Error::Folder { path: folder.into(), problem: problem.into() });
+        if is_same_folder(folder, original.source.path()) {
+            return refuse("it is both the source and the output. Choose another folder for the output");
+        }
+        if folder.join("adapter_config.json").exists() {
+            return refuse(
+                "it holds an adapter, which transformers would load instead of the model. Choose another folder",
+            );
+        }
+        Ok(())
     }
 
-    /// Starts a copy of `source` with the formats of `storage`. To be quantized, it must hold floats.
-    pub fn create(source: &'a Checkpoint, folder: &Path, storage: Storage) -> Result<Self, Error> {
-        if storage.quantization.and(source.architecture().quantization()).is_some() {
+    /// Starts a copy of `original` with the formats of `storage`.
+    ///
+    /// # Errors
+    /// If `storage` would quantize a model that is already quantized, the folder is refused by
+    /// [`check_destination`](Self::check_destination), or a file cannot be read or written.
+    pub fn create(original: &'a Checkpoint, folder: &Path, storage: Storage) -> Result<Self, Error> {
+        let architecture = original.architecture();
+        if storage.quantization.is_some() && architecture.quantization().is_some() {
             let problem = "it is already quantized. Start from the unquantized model".into();
-            return Err(Error::Folder { path: source.files.folder.clone(), problem });
+            return Err(Error::Folder { path: original.source.path().into(), problem });
         }
-        Self::check_destination(source, folder)?;
+        Self::check_destination(original, folder)?;
+
         let mut tensors = Vec::new();
-        for spec in source.architecture().tensors() {
+        for spec in architecture.tensors() {
             match file_format(&storage, spec) {
                 Format::Quantized(scheme) => tensors.extend(quantized::layout(scheme).declare(spec, scheme)?),
-                floats => tensors.push(TensorInfo::new(&spec.name, float_names(floats).0, &spec.float_shape())),
+                floats => tensors.push(TensorInfo::new(&spec.name, safetensors_dtype(floats), &spec.float_shape())),
             }
         }
-        let mut extra = Vec::new();
+
+        let mut metadata = vec![("format", "pt".to_owned())];
         if let Some(scheme) = storage.quantization {
-            extra.extend(quantized::layout(scheme).metadata(scheme));
-            // So that an adapter that was trained on the original is known to belong on this copy too.
-            extra.push((ORIGINAL_KEY, source.weights_fingerprint()?.to_string()));
+            metadata.extend(quantized::layout(scheme).metadata(scheme));
+            // This shows that an adapter which was trained on the original belongs on the copy too.
+            metadata.push((ORIGINAL_KEY, original.weights_fingerprint()?.to_string()));
         }
-        let metadata: Vec<_> =
-            extra.iter().map(|(key, value)| (*key, value.as_str())).chain([("format", "pt")]).collect();
+        let metadata: Vec<_> = metadata.iter().map(|(key, value)| (*key, value.as_str())).collect();
+
         let weights = TensorFileWriter::create(&folder.join(WEIGHTS_FILE), tensors, &metadata)?;
-        Ok(Self { source, folder: folder.into(), storage, weights })
+        Ok(Self { original, folder: folder.into(), storage, weights })
     }
 
     /// The format that a tensor has in the file.
@@ -96,68 +128,102 @@ impl<'a> CheckpointWriter<'a> {
     }
 
     /// Writes a quantized weight.
+    ///
+    /// # Errors
+    /// If `tensor` lacks the shape and the format that the file has for `spec`, or cannot be written.
     pub fn write_packed(&mut self, spec: &TensorSpec, tensor: &PackedTensor<'_>) -> Result<(), Error> {
         tightfit_quant_core::Error::check_shape("the tensor", tensor.shape(), &spec.shape)?;
-        let scheme: Option<Scheme> = tensor.format().scheme().filter(|_| tensor.format() == self.format_of(spec));
-        let scheme =
-            scheme.ok_or_else(|| self.error(spec, format!("is {}, not {}", tensor.format(), self.format_of(spec))))?;
-        quantized::layout(scheme).write(spec, tensor, &mut self.weights)
+        let expected = self.format_of(spec);
+        match expected.scheme() {
+            Some(scheme) if tensor.format() == expected => {
+                quantized::layout(scheme).write(spec, scheme, tensor, &mut self.weights)
+            }
+            _ => Err(self.tensor_error(spec, format!("is {}, not {expected}", tensor.format()))),
+        }
     }
 
-    /// Writes a tensor that stays in floats. `read(start, out)` fills `out` from row-major position `start`, in whole
-    /// rows of a matrix.
+    /// Writes a tensor that stays in floats. `read(start, out)` must fill `out` from row-major position `start`, and is
+    /// asked for whole rows of a matrix.
+    ///
+    /// # Errors
+    /// If `read` fails, a value does not fit the file's format, or the file cannot be written.
     pub fn write_floats<E: From<Error>>(
         &mut self,
         spec: &TensorSpec,
         mut read: impl FnMut(usize, &mut [f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (mut buffer, mut whole) =
-            (vec![0.0; piece_len(spec)], vec![0.0; spec.transposing_bytes() / size_of::<f32>()]);
+        let chunk_len = chunk_len(spec);
+        let mut buffer = vec![0.0; chunk_len];
+        // Each row of the transpose has a value from every row, so such a tensor is read whole.
+        let mut whole = Vec::new();
         if spec.is_transposed {
+            whole = vec![0.0; spec.parameters()];
             read(0, &mut whole)?;
         }
-        for start in (0..spec.parameters()).step_by(buffer.len()) {
-            let len = buffer.len().min(spec.parameters() - start);
-            match spec.is_transposed {
-                true => read_transposed(&whole, spec.shape[0], start, &mut buffer[..len]),
-                false => read(start, &mut buffer[..len])?,
+        for start in (0..spec.parameters()).step_by(chunk_len) {
+            let chunk = &mut buffer[..chunk_len.min(spec.parameters() - start)];
+            if spec.is_transposed {
+                read_transposed(&whole, spec.shape[0], start, chunk);
+            } else {
+                read(start, chunk)?;
             }
-            let failed = |cause| self.error(spec, format!("cannot be written: counting from value {start}, {cause}"));
-            let piece = PackedTensor::pack(&buffer[..len], self.format_of(spec)).map_err(failed)?;
-            self.weights.append(&spec.name, piece.part(Part::Codes)).map_err(Error::from)?;
+            self.append_floats(spec, start, chunk)?;
         }
         Ok(())
     }
 
-    fn error(&self, spec: &TensorSpec, problem: String) -> Error {
+    /// Appends the values that start at position `start` of a tensor.
+    fn append_floats(&mut self, spec: &TensorSpec, start: usize, values: &[f32]) -> Result<(), Error> {
+        let packed = PackedTensor::pack(values, self.format_of(spec)).map_err(|cause| {
+            self.tensor_error(spec, format!("cannot be written: counting from value {start}, {cause}"))
+        })?;
+        Ok(self.weights.append(&spec.name, packed.part(Part::Codes))?)
+    }
+
+    fn tensor_error(&self, spec: &TensorSpec, problem: String) -> Error {
         FileError::Tensor { path: self.folder.join(WEIGHTS_FILE), tensor: spec.name.clone(), problem }.into()
     }
 
-    /// Adds the config and the [`COMPANION_FILES`](crate::COMPANION_FILES), and puts everything in place, the config last.
+    /// Adds the config and the [`COMPANION_FILES`](crate::COMPANION_FILES), and puts every file in place. The config
+    /// comes last, so a folder that has it is whole.
+    ///
+    /// # Errors
+    /// If a tensor was not written in full, or a file cannot be read or written.
     pub fn finish(self) -> Result<(), Error> {
         self.finish_with(&[])
     }
 
-    /// The same, with some of those files given by their text.
-    pub fn finish_with(self, given: &[(&str, String)]) -> Result<(), Error> {
-        let (from, architecture) = (&self.source.files.folder, self.source.architecture());
-        let mut config: Map<String, Value> = crate::config::read_config(&from.join(CONFIG_FILE))?;
-        crate::rope::add_old_spelling(&mut config);
-        let floats = float_names(self.format_of(&architecture.tensors()[0])).1;
-        config.extend(["dtype", "torch_dtype"].map(|field| (field.into(), floats.into())));
-        config.insert("tie_word_embeddings".into(), (architecture.head_slot() != Slot::Head).into());
-        config.shift_remove(quantized::CONFIG_FIELD);
-        config.extend(
-            self.storage
-                .quantization
-                .map(|scheme| (quantized::CONFIG_FIELD.into(), quantized::layout(scheme).config(scheme))),
-        );
-
+    /// Like [`finish`](Self::finish), with the name and the text of companion files that replace the original's.
+    ///
+    /// # Errors
+    /// As for [`finish`](Self::finish).
+    pub fn finish_with(self, replacements: &[(&str, String)]) -> Result<(), Error> {
+        let config = self.config()?;
         let weights = self.weights.finish()?;
-        let companions = self.source.companions(&self.folder, given)?;
+        let companions = self.original.companions(&self.folder, replacements)?;
         let config = AtomicFile::with_json(&self.folder.join(CONFIG_FILE), &config)?;
         weights.commit()?;
         companions.commit()?;
         Ok(config.commit()?)
+    }
+
+    /// The original's config, changed to describe the copy.
+    fn config(&self) -> Result<Map<String, Value>, Error> {
+        let architecture = self.original.architecture();
+        let mut config = read_config(&self.original.source.path().join(CONFIG_FILE))?;
+        rope::add_old_spelling(&mut config);
+
+        let embedding = &architecture.tensors()[0];
+        let dtype = config_dtype(self.format_of(embedding));
+        config.insert("dtype".into(), dtype.into());
+        config.insert("torch_dtype".into(), dtype.into());
+        let is_tied = architecture.head_slot() != Slot::Head;
+        config.insert("tie_word_embeddings".into(), is_tied.into());
+
+        config.shift_remove(quantized::CONFIG_FIELD);
+        if let Some(scheme) = self.storage.quantization {
+            config.insert(quantized::CONFIG_FIELD.into(), quantized::layout(scheme).config(scheme));
+        }
+        Ok(config)
     }
 }

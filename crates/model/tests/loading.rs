@@ -6,10 +6,15 @@ use serde_json::{Value, json};
 use tightfit_model::{Architecture, Checkpoint, Error, Slot, Storage};
 use tightfit_testkit::{Tensors, assert_close, assert_error, copy_fixture, edit_json, fixture, read_json};
 
-fn llama_with(changes: Value) -> Result<Architecture, Error> {
-    let mut config = read_json(fixture("llama/config.json")).as_object().unwrap().clone();
+/// A fixture's architecture, with some fields of its config replaced.
+fn architecture_with(model: &str, changes: Value) -> Result<Architecture, Error> {
+    let mut config = read_json(fixture(model).join("config.json")).as_object().unwrap().clone();
     config.extend(changes.as_object().unwrap().clone());
     Architecture::from_config(&config, Path::new("config.json"))
+}
+
+fn llama_with(changes: Value) -> Result<Architecture, Error> {
+    architecture_with("llama", changes)
 }
 
 fn copy_of(name: &str) -> tempfile::TempDir {
@@ -21,10 +26,14 @@ fn copy_of(name: &str) -> tempfile::TempDir {
 #[test]
 fn the_config_alone_gives_the_files_parameter_count() {
     for name in ["llama", "llama-biased"] {
-        let files = std::fs::read_dir(fixture(name)).unwrap().map(|entry| entry.unwrap().path());
-        let files = files.filter(|path| path.extension().unwrap() == "safetensors").map(Tensors::open);
-        let count: usize =
-            files.map(|file| file.names().iter().map(|name| file.floats(name).len()).sum::<usize>()).sum();
+        let mut count = 0;
+        for entry in std::fs::read_dir(fixture(name)).unwrap() {
+            let path = entry.unwrap().path();
+            if path.extension().unwrap() == "safetensors" {
+                let file = Tensors::open(path);
+                count += file.names().iter().map(|tensor| file.floats(tensor).len()).sum::<usize>();
+            }
+        }
         assert_eq!(Architecture::read(&fixture(name).join("config.json")).unwrap().parameters(), count);
     }
 }
@@ -63,15 +72,16 @@ fn fields_that_are_absurd_or_unsupported_are_refused_by_name() {
 fn missing_extra_and_misshapen_tensors_are_named() {
     let folder = copy_of("llama");
     let path = folder.path().join("model.safetensors");
-    let (tensors, norm) = (Tensors::open(&path), "model.norm.weight");
-    let open_with = |names: &[&str]| {
-        let names = || names.iter().map(|name| name.to_string()).collect();
-        tensors.save_renamed(&path, |name| if name == norm { names() } else { vec![name.into()] });
+    let tensors = Tensors::open(&path);
+    let norm = "model.norm.weight";
+    let open_with_norm_as = |names: &[&str]| {
+        let names: Vec<String> = names.iter().map(|name| name.to_string()).collect();
+        tensors.save_renamed(&path, |name| if name == norm { names.clone() } else { vec![name.into()] });
         Checkpoint::open(folder.path())
     };
-    assert_error(open_with(&[]), &[norm, "missing"]);
-    assert_error(open_with(&[norm, "model.norm.bias"]), &["model.safetensors", "model.norm.bias", "no place"]);
-    open_with(&[norm, "model.layers.0.self_attn.rotary_emb.inv_freq"]).unwrap();
+    assert_error(open_with_norm_as(&[]), &[norm, "missing"]);
+    assert_error(open_with_norm_as(&[norm, "model.norm.bias"]), &["model.safetensors", "model.norm.bias", "no place"]);
+    open_with_norm_as(&[norm, "model.layers.0.self_attn.rotary_emb.inv_freq"]).unwrap();
     edit_json(folder.path().join("config.json"), |config| config["intermediate_size"] = json!(70));
     assert_error(Checkpoint::open(folder.path()), &["gate_proj.weight", "[128, 64]", "[70, 64]"]);
     std::fs::remove_file(&path).unwrap();
@@ -109,6 +119,7 @@ fn a_weight_that_is_not_finite_is_named_with_its_position() {
     let path = folder.path().join("model.safetensors");
     let mut bytes = std::fs::read(&path).unwrap();
     let first_tensor = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+    // This puts a bf16 NaN at row 1 and column 2 of the embedding, which is 64 wide.
     bytes[first_tensor + 2 * 66..][..2].copy_from_slice(&[0xC0, 0x7F]);
     std::fs::write(&path, bytes).unwrap();
     let loaded = Checkpoint::open(folder.path()).unwrap().load(&Storage::default());
@@ -120,8 +131,12 @@ fn gpt2_loads_without_its_prefix_and_with_its_masks() {
     let folder = copy_of("gpt2");
     let path = folder.path().join("model.safetensors");
     Tensors::open(&path).save_renamed(&path, |name| {
-        let masks = name.ends_with("0.ln_1.bias").then(|| "h.0.attn.bias".into());
-        [name.replace("transformer.", "")].into_iter().chain(masks).collect()
+        let mut names = vec![name.replace("transformer.", "")];
+        // A copy of any tensor can stand in for the mask, which is never read.
+        if name.ends_with("0.ln_1.bias") {
+            names.push("h.0.attn.bias".into());
+        }
+        names
     });
     let load = |folder: &Path| Checkpoint::open(folder).unwrap().load(&Storage::default()).unwrap();
     assert!(load(folder.path()) == load(&fixture("gpt2")));
@@ -129,14 +144,17 @@ fn gpt2_loads_without_its_prefix_and_with_its_masks() {
 
 #[test]
 fn gemma_has_rotary_settings_for_each_kind_of_layer_in_either_spelling() {
-    let read = |changes: Value| {
-        let mut config = read_json(fixture("gemma3/config.json")).as_object().unwrap().clone();
-        config.extend(changes.as_object().unwrap().clone());
-        Architecture::from_config(&config, Path::new("config.json")).map(|architecture| *architecture.maths())
-    };
+    let read = |changes| architecture_with("gemma3", changes).map(|architecture| *architecture.maths());
     let scaling = json!({"rope_type": "linear", "factor": 2});
     let old = json!({"rope_parameters": null, "rope_theta": 3000, "rope_local_base_freq": 50, "rope_scaling": scaling});
     assert_eq!(read(old).unwrap(), read(json!({})).unwrap());
     assert_error(read(json!({"final_logit_softcapping": 30})), &["final_logit_softcapping"]);
     assert_error(read(json!({"rope_parameters": {"rope_theta": 5}})), &["rope_parameters"]);
+}
+
+#[test]
+fn the_note_on_a_configs_own_dropout_spells_no_flag() {
+    let architecture = architecture_with("gpt2", json!({"resid_pdrop": 0.1})).unwrap();
+    let [note] = architecture.as_ref().notes() else { panic!("there should be one note") };
+    assert!(note.contains("dropout is left out") && !note.contains("--"), "{note}");
 }

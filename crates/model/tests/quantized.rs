@@ -3,83 +3,89 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Error, Storage, TensorSpec};
+use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Error, Storage};
 use tightfit_quant_core::ndarray::ArrayD;
 use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
 use tightfit_testkit::{
     Tensors, assert_close, assert_error, assert_relative, copy_fixture, edit_json, fixture, read_json,
 };
 
+/// The weight that these tests look at.
 const KEY: &str = "model.layers.1.self_attn.k_proj.weight";
 const WEIGHTS: &str = "model.safetensors";
 const NF4: Scheme = Scheme::new(Code::Nf4).with_double_quant(true);
 
-fn key(checkpoint: &Checkpoint) -> &TensorSpec {
-    checkpoint.architecture().tensors().iter().find(|spec| spec.name == KEY).unwrap()
-}
-
+/// The values of [`KEY`] in the model in `folder`.
 fn decoded(folder: &Path) -> Result<ArrayD<f32>, Error> {
     let checkpoint = Checkpoint::open(folder)?;
-    let tensor = checkpoint.read_packed(key(&checkpoint), key(&checkpoint).stored)?;
-    assert_eq!(tensor.bytes(), Storage::default().footprint(key(&checkpoint))?);
+    let spec = checkpoint.architecture().tensors().iter().find(|spec| spec.name == KEY).unwrap();
+    let tensor = checkpoint.read_packed(spec, spec.stored)?;
+    assert_eq!(tensor.bytes(), Storage::default().footprint(spec)?);
     Ok(tensor.to_array())
 }
 
+/// A folder with our quantized copy of a fixture.
 fn quantized(model: &str, scheme: Scheme) -> tempfile::TempDir {
-    let (source, folder) = (Checkpoint::open(&fixture(model)).unwrap(), tempfile::tempdir().unwrap());
-    let mut writer =
-        CheckpointWriter::create(&source, folder.path(), Storage::new(Some(scheme), Some(Format::F32))).unwrap();
-    for spec in source.architecture().tensors() {
-        match spec.is_projection() {
-            true => writer.write_packed(spec, &source.read_packed(spec, scheme.into()).unwrap()).unwrap(),
-            false => writer.write_floats(spec, |start, out| source.values(spec).unwrap().read(start, out)).unwrap(),
+    let original = Checkpoint::open(&fixture(model)).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let storage = Storage::new(Some(scheme), Some(Format::F32));
+    let mut writer = CheckpointWriter::create(&original, folder.path(), storage).unwrap();
+    for spec in original.architecture().tensors() {
+        if spec.is_projection() {
+            let tensor = original.read_packed(spec, scheme.into()).unwrap();
+            writer.write_packed(spec, &tensor).unwrap();
+        } else {
+            let values = original.values(spec).unwrap();
+            writer.write_floats(spec, |start, out| values.read(start, out)).unwrap();
         }
     }
-    writer.finish().map(|()| folder).unwrap()
+    writer.finish().unwrap();
+    folder
 }
 
 #[test]
 fn their_checkpoints_decode_to_their_weights() {
     let expected = Tensors::open(fixture("llama-quantized-expected.safetensors"));
     for case in ["nf4", "fp4", "mixed", "int8"] {
-        assert_relative(
-            case,
-            &decoded(&fixture(&format!("llama-{case}"))).unwrap(),
-            &expected.floats(&format!("{case}.weight")),
-            1e-6,
-        );
+        let ours = decoded(&fixture(&format!("llama-{case}"))).unwrap();
+        assert_relative(case, &ours, &expected.floats(&format!("{case}.weight")), 1e-6);
     }
+}
+
+/// Compares the JSON of two 4-bit states. Their offset is a mean, whose last bits depend on how it was summed.
+fn assert_same_state(name: &str, ours: &[u8], theirs: &[u8]) {
+    let mut ours: Value = serde_json::from_slice(ours).unwrap();
+    let mut theirs: Value = serde_json::from_slice(theirs).unwrap();
+    let take_offset = |state: &mut Value| state["nested_offset"].take().as_f64().unwrap_or(0.0) as f32;
+    assert_close(name, &[take_offset(&mut ours)], &[take_offset(&mut theirs)], 1e-7);
+    assert_eq!(ours, theirs);
 }
 
 #[test]
 fn ours_have_the_same_tensors_as_theirs() {
     for (case, scheme) in [("nf4", NF4), ("fp4", Scheme::new(Code::Fp4)), ("int8", Scheme::new(Code::Int8))] {
-        let (folder, their_folder) = (quantized("llama", scheme), fixture(&format!("llama-{case}")));
-        let (ours, theirs) = (Tensors::open(folder.path().join(WEIGHTS)), Tensors::open(their_folder.join(WEIGHTS)));
+        let our_folder = quantized("llama", scheme);
+        let their_folder = fixture(&format!("llama-{case}"));
+        let ours = Tensors::open(our_folder.path().join(WEIGHTS));
+        let theirs = Tensors::open(their_folder.join(WEIGHTS));
         assert_eq!(ours.names(), theirs.names());
         for name in theirs.names() {
             if name.contains("quant_state") {
-                let [mut ours, mut theirs] =
-                    [&ours, &theirs].map(|file| serde_json::from_slice::<Value>(file.bytes(&name)).unwrap());
-                let offsets =
-                    [&mut ours, &mut theirs].map(|state| state["nested_offset"].take().as_f64().unwrap_or(0.0) as f32);
-                assert_close(&name, &offsets[..1], &offsets[1..], 1e-7);
-                assert_eq!(ours, theirs);
+                assert_same_state(&name, ours.bytes(&name), theirs.bytes(&name));
                 continue;
             }
             assert_eq!(ours.describe(&name), theirs.describe(&name), "{name}");
             // Double-quantized scales depend on how a mean was summed, and LLM.int8 rounds through f16.
-            let may_differ = case == "nf4" && name.ends_with("absmax") || case == "int8" && name.contains("proj");
+            let may_differ = (case == "nf4" && name.ends_with("absmax")) || (case == "int8" && name.contains("proj"));
             assert!(may_differ || ours.bytes(&name) == theirs.bytes(&name), "{case}: {name}");
         }
-        assert_relative(case, &decoded(folder.path()).unwrap(), &decoded(&their_folder).unwrap(), 0.008);
+        assert_relative(case, &decoded(our_folder.path()).unwrap(), &decoded(&their_folder).unwrap(), 0.008);
 
-        let [ours, theirs] = [folder.path(), &their_folder]
-            .map(|folder| read_json(folder.join("config.json"))["quantization_config"].take());
-        assert!(
-            ours.as_object().unwrap().iter().all(|(field, value)| theirs[field] == *value),
-            "{ours} against {theirs}"
-        );
+        let our_config = read_json(our_folder.path().join("config.json"));
+        let their_config = read_json(their_folder.join("config.json"));
+        for (field, value) in our_config["quantization_config"].as_object().unwrap() {
+            assert_eq!(*value, their_config["quantization_config"][field], "{case}: {field}");
+        }
     }
 }
 
@@ -94,9 +100,10 @@ fn every_layout_reads_back_what_was_written_and_its_config_says_so() {
         Scheme::new(Code::Int8).with_grouping(Grouping::Tensor),
     ];
     for scheme in schemes {
-        let (source, folder) = (Checkpoint::open(&fixture("llama-biased")).unwrap(), quantized("llama-biased", scheme));
+        let original = Checkpoint::open(&fixture("llama-biased")).unwrap();
+        let folder = quantized("llama-biased", scheme);
         let written = Checkpoint::open(folder.path()).unwrap().load(&Storage::default()).unwrap();
-        assert!(written == source.load(&Storage::new(Some(scheme), Some(Format::F32))).unwrap(), "{scheme:?}");
+        assert!(written == original.load(&Storage::new(Some(scheme), Some(Format::F32))).unwrap(), "{scheme:?}");
         assert_eq!(Architecture::read(&folder.path().join("config.json")).unwrap().quantization(), Some(scheme));
     }
 }
@@ -111,7 +118,7 @@ fn the_first_version_of_our_layout_still_loads_and_a_later_one_is_refused() {
     assert_error(decoded(folder.path()), &["format_version", "is 2"]);
 }
 
-/// Their checkpoint with one of a weight's tensors replaced.
+/// The values of [`KEY`] in a copy of the fixture `case`, in which the tensor called `name` is replaced.
 fn replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> Result<ArrayD<f32>, Error> {
     let folder = tempfile::tempdir().unwrap();
     copy_fixture(case, folder.path());
@@ -121,20 +128,19 @@ fn replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> Result<ArrayD<
 
 #[test]
 fn side_tensors_are_read_by_their_declared_type_and_stored_levels_are_used() {
-    let (scales, levels) = (format!("{KEY}.absmax"), format!("{KEY}.nested_quant_map"));
-    // The weights were bf16, so their largest sizes are too.
-    let narrow: Vec<u8> = Tensors::open(fixture("llama-fp4").join(WEIGHTS))
-        .bytes(&scales)
-        .chunks(4)
-        .flat_map(|f32| [f32[2], f32[3]])
-        .collect();
+    let scales = format!("{KEY}.absmax");
+    let levels = format!("{KEY}.nested_quant_map");
+    // The weights were bf16, so the upper half of each f32 scale holds all of it.
+    let file = Tensors::open(fixture("llama-fp4").join(WEIGHTS));
+    let narrow: Vec<u8> = file.bytes(&scales).chunks(4).flat_map(|bytes| [bytes[2], bytes[3]]).collect();
     assert_eq!(replaced("llama-fp4", &scales, "BF16", &narrow).unwrap(), decoded(&fixture("llama-fp4")).unwrap());
     assert_error(replaced("llama-fp4", &scales, "I16", &narrow), &[&scales, "I16"]);
 
     // With every level zero, every block's scale is the offset.
     let flat = replaced("llama-nf4", &levels, "F32", &[0; 1024]).unwrap();
-    let sizes: Vec<f32> = flat.rows().into_iter().map(|block| block.abs().fold(0.0, |a, &b| b.max(a))).collect();
-    assert!(sizes[0] > 0.0 && sizes.iter().all(|&size| size == sizes[0]));
+    let absmax: Vec<f32> = flat.rows().into_iter().map(|block| block.abs().into_iter().fold(0.0, f32::max)).collect();
+    assert!(absmax[0] > 0.0);
+    assert!(absmax.iter().all(|&largest| largest == absmax[0]));
 }
 
 #[test]

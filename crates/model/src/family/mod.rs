@@ -10,12 +10,12 @@ use crate::config::Fields;
 use crate::outline::Builder;
 pub(crate) use table::FAMILIES;
 
-/// Whether a model has some part.
+/// When a model of some family has an optional part, such as a bias.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum When {
     Never,
     Always,
-    /// If this field of the config is true.
+    /// When this field of its config is true.
     Flag(&'static str),
 }
 
@@ -24,22 +24,48 @@ impl When {
         match self {
             Self::Never => Ok(false),
             Self::Always => Ok(true),
-            Self::Flag(field) => Ok(config.flag(field)? == Some(true)),
+            Self::Flag(field) => config.is_true(field),
         }
     }
 }
 
-/// Attention's modules, ending with the output projection.
+/// Which linear layers have a bias.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Biases {
+    /// Those that give the queries, keys and values.
+    pub qkv: When,
+    /// Attention's output projection.
+    pub output: When,
+    /// Those of the MLP.
+    pub mlp: When,
+}
+
+impl Biases {
+    const fn everywhere(when: When) -> Self {
+        Self { qkv: when, output: when, mlp: when }
+    }
+}
+
+/// A table of learned position vectors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Positions {
+    pub module: &'static str,
+    /// The rows that it has beyond the length of the longest sequence.
+    pub spare_rows: usize,
+}
+
+/// The kind of attention, with the names of its modules.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Attention {
+    /// The query, key, value and output projections.
     Separate([&'static str; 4]),
-    /// Query, key and value in one matrix.
+    /// One projection for the queries, keys and values, and the output projection.
     Fused([&'static str; 2]),
-    /// Keys and values, and perhaps queries, pass through a narrow vector.
+    /// DeepSeek's, in which the keys and values, and perhaps the queries, pass through a narrow vector.
     Latent,
 }
 
-/// Norms on queries and keys.
+/// Whether the queries and keys have norms, and what each norm spans.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum QueryNorms {
     None,
@@ -47,90 +73,100 @@ pub(crate) enum QueryNorms {
     AllHeads,
 }
 
-/// The MLP's modules, ending with the down projection.
+/// The kind of MLP, with the names of its modules.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Mlp {
+    /// The gate, up and down projections.
     Gated([&'static str; 3]),
-    /// Gate and up in one matrix.
+    /// One projection for gate and up, and the down projection.
     FusedGate([&'static str; 2]),
+    /// The up and down projections.
     Plain([&'static str; 2]),
 }
 
-/// The config's fields that size a mixture of experts.
+/// A mixture of experts.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Experts {
+    /// The config's field for the number of experts.
     pub count: &'static str,
+    /// The config's field for the width inside one expert.
     pub width: &'static str,
-    pub shared: Shared,
+    pub shared: SharedExperts,
     pub has_biases: bool,
     /// Whether PEFT's `all-linear` reaches the experts and the router.
     pub is_adapted: bool,
 }
 
-/// The MLP that every token meets beside its experts.
+/// The MLP that every token goes through, beside the experts that it is sent to.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Shared {
+pub(crate) enum SharedExperts {
     None,
-    /// As wide as this many experts.
+    /// This field of the config gives its width as a number of experts.
     Count(&'static str),
-    /// This wide, behind a gate of its own.
+    /// This field gives its width, and it has a gate of its own.
     GatedWidth(&'static str),
 }
 
-/// Which layers see only `sliding_window` tokens, unless the config lists `layer_types`.
+/// Which layers see only `sliding_window` tokens. A config's `layer_types` takes the place of the rule.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Windows {
     None,
     All,
-    /// All but every `sliding_window_pattern`th.
+    /// All but the last of every `sliding_window_pattern` layers.
     Pattern,
-    /// With `use_sliding_window`, those from `max_window_layers` on.
+    /// If `use_sliding_window` is true, the layers from `max_window_layers` on.
     Later,
 }
 
-/// The norms, positions and constants of a family that tightfit's decoder runs.
+/// The kind of norms, positions and constants in a family that tightfit's decoder runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Style {
+    /// RMS norms and rotary positions.
     Llama,
+    /// RMS norms that add one to their weight, a scaled embedding, and rotary positions for each type of layer.
     Gemma,
-    /// Its files also have the layers' matrices transposed.
+    /// Layer norms and learned positions. Its files have the layers' matrices transposed.
     Gpt2,
 }
 
-/// What sets one `model_type` apart.
+/// What sets one `model_type` apart. The names of modules and fields are those of transformers.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Family {
     pub model_type: &'static str,
-    /// How tightfit's decoder runs it. Without one it can only be planned.
+    /// How tightfit's decoder runs it. A family without a style can only be planned.
     pub style: Option<Style>,
-    /// JSON: what transformers assumes for the fields that a config leaves out.
+    /// A JSON object of what transformers assumes for the fields that a config leaves out.
     pub defaults: &'static str,
-    /// Llama's name for a field, and this family's.
+    /// Pairs of Llama's name for a field of the config, and this family's.
     pub spellings: &'static [(&'static str, &'static str)],
-    /// Goes before every name but the head's.
+    /// The start of every tensor's name but the head's.
     pub prefix: &'static str,
+    /// The module of the token vectors.
     pub embedding: &'static str,
-    /// A learned table of positions, with the rows that it has beyond the longest sequence.
-    pub positions: Option<(&'static str, usize)>,
+    /// Its learned positions. A family without them has rotary positions.
+    pub positions: Option<Positions>,
+    /// The module that holds the list of layers.
     pub layers: &'static str,
+    /// The modules of a layer's norms on the residual stream, in the order of the forward pass.
     pub norms: &'static [&'static str],
+    /// The module of the norm before the head.
     pub final_norm: Option<&'static str>,
     pub norms_have_biases: bool,
+    /// Whether it ends in logits over the vocabulary.
     pub has_head: bool,
     pub attention: Attention,
-    /// One key and value head for all queries.
+    /// When all query heads share one key head and one value head.
     pub multi_query: When,
     pub query_norms: QueryNorms,
-    /// On query, key and value; on attention's output; in the MLP.
-    pub biases: [When; 3],
+    pub biases: Biases,
     pub mlp: Mlp,
     pub experts: Option<Experts>,
     pub windows: Windows,
-    /// The family as a config changes it, beyond what the fields above can say.
+    /// Changes the family for one config, in ways that the fields above cannot express.
     pub variant: fn(Family, Fields<'_>) -> Result<Family, Error>,
-    /// Lists one layer.
+    /// Adds the tensors of one layer.
     pub layer: fn(&mut Builder<'_>) -> Result<(), Error>,
-    /// Lists the tensors outside the layers that no field above names.
+    /// Adds the tensors outside the layers that no field above names.
     pub extra: fn(&mut Builder<'_>) -> Result<(), Error>,
 }
 
@@ -141,7 +177,8 @@ impl Family {
 
     /// The `model_type`s that pass `filter`, for a message.
     pub fn names(filter: impl Fn(&Self) -> bool) -> String {
-        FAMILIES.iter().filter(|family| filter(family)).map(|family| family.model_type).collect::<Vec<_>>().join(", ")
+        let names: Vec<_> = FAMILIES.iter().filter(|family| filter(family)).map(|family| family.model_type).collect();
+        names.join(", ")
     }
 
     pub fn default_fields(&self) -> Map<String, Value> {
@@ -150,6 +187,9 @@ impl Family {
 
     /// This family's name for one of Llama's fields.
     pub fn spell(&self, field: &'static str) -> &'static str {
-        self.spellings.iter().find(|(llama, _)| *llama == field).map_or(field, |(_, own)| own)
+        match self.spellings.iter().find(|(llama, _)| *llama == field) {
+            Some((_, own)) => own,
+            None => field,
+        }
     }
 }

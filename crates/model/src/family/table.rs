@@ -1,7 +1,7 @@
 //! The table of families. Each is written as its differences from another.
 
 use super::When::{Always, Flag, Never};
-use super::{Attention, Experts, Family, Mlp, QueryNorms, Shared, Style, Windows, parts};
+use super::{Attention, Biases, Experts, Family, Mlp, Positions, QueryNorms, SharedExperts, Style, Windows, parts};
 
 const LLAMA: Family = Family {
     model_type: "llama",
@@ -19,7 +19,7 @@ const LLAMA: Family = Family {
     attention: Attention::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]),
     multi_query: Never,
     query_norms: QueryNorms::None,
-    biases: [Flag("attention_bias"), Flag("attention_bias"), Flag("mlp_bias")],
+    biases: Biases { qkv: Flag("attention_bias"), output: Flag("attention_bias"), mlp: Flag("mlp_bias") },
     mlp: Mlp::Gated(["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]),
     experts: None,
     windows: Windows::None,
@@ -31,7 +31,7 @@ const LLAMA: Family = Family {
 const MISTRAL: Family = Family {
     model_type: "mistral",
     defaults: r#"{"num_key_value_heads": 8, "sliding_window": 4096}"#,
-    biases: [Never; 3],
+    biases: Biases::everywhere(Never),
     windows: Windows::All,
     ..LLAMA
 };
@@ -39,7 +39,7 @@ const MISTRAL: Family = Family {
 const QWEN2: Family = Family {
     model_type: "qwen2",
     defaults: r#"{"sliding_window": 4096, "max_window_layers": 28}"#,
-    biases: [Always, Never, Never],
+    biases: Biases { qkv: Always, output: Never, mlp: Never },
     windows: Windows::Later,
     ..LLAMA
 };
@@ -48,7 +48,7 @@ const QWEN3: Family = Family {
     model_type: "qwen3",
     defaults: r#"{"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}"#,
     query_norms: QueryNorms::EachHead,
-    biases: [Flag("attention_bias"), Flag("attention_bias"), Never],
+    biases: Biases { qkv: Flag("attention_bias"), output: Flag("attention_bias"), mlp: Never },
     windows: Windows::Later,
     ..LLAMA
 };
@@ -64,7 +64,7 @@ const GEMMA2: Family = Family {
 
 const GEMMA3: Family = Family {
     model_type: "gemma3_text",
-    // Nested configs leave out whatever equals these.
+    // A config that is nested in a multimodal one leaves out every field that equals its default.
     defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
         "sliding_window": 4096, "sliding_window_pattern": 6, "query_pre_attn_scalar": 256}"#,
@@ -87,13 +87,13 @@ const GPT2: Family = Family {
     ],
     prefix: "transformer.",
     embedding: "wte",
-    positions: Some(("wpe", 0)),
+    positions: Some(Positions { module: "wpe", spare_rows: 0 }),
     layers: "h",
     norms: &["ln_1", "ln_2"],
     final_norm: Some("ln_f"),
     norms_have_biases: true,
     attention: Attention::Fused(["attn.c_attn", "attn.c_proj"]),
-    biases: [Always; 3],
+    biases: Biases::everywhere(Always),
     mlp: Mlp::Plain(["mlp.c_fc", "mlp.c_proj"]),
     ..LLAMA
 };
@@ -106,7 +106,7 @@ const NEOX: Family = Family {
     final_norm: Some("final_layer_norm"),
     norms_have_biases: true,
     attention: Attention::Fused(["attention.query_key_value", "attention.dense"]),
-    biases: [Flag("attention_bias"), Flag("attention_bias"), Always],
+    biases: Biases { qkv: Flag("attention_bias"), output: Flag("attention_bias"), mlp: Always },
     mlp: Mlp::Plain(["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"]),
     ..LLAMA
 };
@@ -114,7 +114,7 @@ const NEOX: Family = Family {
 const MIXTRAL_EXPERTS: Experts = Experts {
     count: "num_local_experts",
     width: "intermediate_size",
-    shared: Shared::None,
+    shared: SharedExperts::None,
     has_biases: false,
     is_adapted: true,
 };
@@ -124,10 +124,15 @@ const DEEPSEEK: Family = Family {
     model_type: "deepseek_v2",
     defaults: r#"{"q_lora_rank": 1536}"#,
     attention: Attention::Latent,
-    experts: Some(Experts { count: "n_routed_experts", shared: Shared::Count("n_shared_experts"), ..QWEN_EXPERTS }),
+    experts: Some(Experts {
+        count: "n_routed_experts",
+        shared: SharedExperts::Count("n_shared_experts"),
+        ..QWEN_EXPERTS
+    }),
     ..LLAMA
 };
 
+/// Every known family. Those with a `style` can be run, and the others only planned.
 pub(crate) const FAMILIES: &[Family] = &[
     Family { style: Some(Style::Llama), ..LLAMA },
     Family { model_type: "granite", ..LLAMA },
@@ -142,7 +147,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     Family { style: Some(Style::Llama), ..QWEN2 },
     Family {
         model_type: "qwen2_moe",
-        experts: Some(Experts { shared: Shared::GatedWidth("shared_expert_intermediate_size"), ..QWEN_EXPERTS }),
+        experts: Some(Experts { shared: SharedExperts::GatedWidth("shared_expert_intermediate_size"), ..QWEN_EXPERTS }),
         ..QWEN2
     },
     Family { style: Some(Style::Llama), ..QWEN3 },
@@ -163,7 +168,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         final_norm: Some("final_layernorm"),
         norms_have_biases: true,
         attention: Attention::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.dense"]),
-        biases: [Always; 3],
+        biases: Biases::everywhere(Always),
         mlp: Mlp::Plain(["mlp.fc1", "mlp.fc2"]),
         extra: parts::head_bias,
         ..LLAMA
@@ -179,7 +184,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         model_type: "starcoder2",
         defaults: r#"{"tie_word_embeddings": true, "use_bias": true, "num_key_value_heads": 2}"#,
         norms_have_biases: true,
-        biases: [Flag("use_bias"); 3],
+        biases: Biases::everywhere(Flag("use_bias")),
         mlp: GPT2.mlp,
         ..MISTRAL
     },
@@ -200,7 +205,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         layers: "h",
         final_norm: Some("ln_f"),
         attention: Attention::Fused(["self_attention.query_key_value", "self_attention.dense"]),
-        biases: [Flag("bias"); 3],
+        biases: Biases::everywhere(Flag("bias")),
         variant: parts::falcon,
         ..NEOX
     },
@@ -209,12 +214,12 @@ pub(crate) const FAMILIES: &[Family] = &[
         defaults: r#"{"tie_word_embeddings": true, "enable_bias": true, "do_layer_norm_before": true}"#,
         spellings: &[("intermediate_size", "ffn_dim"), ("embedding_size", "word_embed_proj_dim")],
         prefix: "model.decoder.",
-        positions: Some(("embed_positions", 2)),
+        positions: Some(Positions { module: "embed_positions", spare_rows: 2 }),
         norms: &["self_attn_layer_norm", "final_layer_norm"],
         final_norm: Some("final_layer_norm"),
         norms_have_biases: true,
         attention: Attention::Separate(parts::OPT_ATTENTION),
-        biases: [Flag("enable_bias"); 3],
+        biases: Biases::everywhere(Flag("enable_bias")),
         mlp: Mlp::Plain(["fc1", "fc2"]),
         variant: parts::opt,
         extra: parts::embedding_projections,
@@ -226,7 +231,7 @@ pub(crate) const FAMILIES: &[Family] = &[
         spellings: &[],
         prefix: "",
         embedding: "embeddings.word_embeddings",
-        positions: Some(("embeddings.position_embeddings", 0)),
+        positions: Some(Positions { module: "embeddings.position_embeddings", spare_rows: 0 }),
         layers: "encoder.layer",
         norms: &["attention.output.LayerNorm", "output.LayerNorm"],
         final_norm: Some("embeddings.LayerNorm"),

@@ -1,150 +1,191 @@
 //! Writing models and adapters for llama.cpp.
 
 mod container;
-mod layout;
+mod conversion;
+mod metadata;
+mod types;
 
 use std::path::Path;
 
 use tightfit_quant_core::ndarray::ArrayView2;
 
-use crate::writer::piece_len;
+use crate::writer::chunk_len;
 use crate::{Architecture, Error, Slot, TensorSpec};
-use container::{Container, Entry};
-pub use container::{GgufMetadata, GgufType};
-use layout::Layout;
+use container::{Container, TensorEntry};
+use conversion::Conversion;
+pub use metadata::GgufMetadata;
+pub use types::GgufType;
 
-/// Writes a model as GGUF, a piece of a tensor at a time. Nothing appears until [`finish`](Self::finish).
+/// The name of the tensor that holds Llama 3's rotary scaling.
+const ROPE_FACTORS: &str = "rope_freqs.weight";
+
+/// Writes a model as GGUF, a few rows of a tensor at a time. Nothing appears until [`finish`](Self::finish).
 #[derive(Debug)]
 pub struct GgufWriter<'a> {
-    layout: Layout<'a>,
-    kind: GgufType,
+    conversion: Conversion<'a>,
+    dtype: GgufType,
     container: Container,
     remaining: &'a [TensorSpec],
 }
 
-/// One adapted weight: `W + scale · b · a`.
+/// The adapter on one weight `W`, which turns it into `W + scale · b · a`.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct GgufAdapter<'a> {
+    /// The weight that it adapts.
     pub spec: &'a TensorSpec,
+    /// Its shape is `[rank, inputs]`.
     pub a: ArrayView2<'a, f32>,
+    /// Its shape is `[outputs, rank]`.
     pub b: ArrayView2<'a, f32>,
+    /// What the product is multiplied by.
     pub scale: f32,
 }
 
-fn type_of(spec: &TensorSpec, kind: GgufType) -> GgufType {
+impl GgufAdapter<'_> {
+    /// The alpha that gives its scale in llama.cpp, which divides by the rank.
+    fn alpha(&self) -> f32 {
+        self.scale * self.a.nrows() as f32
+    }
+}
+
+/// The type that a tensor takes in a file of `dtype`. llama.cpp needs vectors and learned positions in f32.
+fn tensor_type(spec: &TensorSpec, dtype: GgufType) -> GgufType {
     match spec.shape[..] {
-        [_, width] if spec.slot != Slot::Positions => kind.for_rows_of(width),
+        [_, columns] if spec.slot != Slot::Positions => dtype.for_columns(columns),
         _ => GgufType::F32,
     }
 }
 
 impl<'a> GgufWriter<'a> {
-    /// Refuses a model that llama.cpp would run differently. Returns the context that it is limited to, if llama.cpp
-    /// ignores its sliding window.
+    /// Checks that a model can be written. If llama.cpp ignores its sliding window, this returns the number of tokens
+    /// that its context is limited to.
+    ///
+    /// # Errors
+    /// If llama.cpp would run the model differently from transformers.
     pub fn check(architecture: &Architecture) -> Result<Option<usize>, Error> {
-        let layout = Layout::new(architecture)?;
-        layout.settings().map(|_| layout.ignored_window())
+        let conversion = Conversion::new(architecture)?;
+        conversion.settings()?;
+        Ok(conversion.ignored_window())
     }
 
-    /// Starts a file with its matrices in `kind`. `extra` has its name and its tokenizer.
+    /// Starts a file with its matrices in `dtype`. `extra` holds the model's name and its tokenizer.
+    ///
+    /// # Errors
+    /// If [`check`](Self::check) refuses the model, or the file cannot be written.
     pub fn create(
         architecture: &'a Architecture,
         path: &Path,
-        kind: GgufType,
+        dtype: GgufType,
         extra: &GgufMetadata,
     ) -> Result<Self, Error> {
-        const FACTORS: &str = "rope_freqs.weight";
-        let (layout, mut general) = (Layout::new(architecture)?, GgufMetadata::default());
-        general.add("general.architecture", layout.name);
+        let conversion = Conversion::new(architecture)?;
+        let mut general = GgufMetadata::default();
+        general.add("general.architecture", conversion.family);
         general.add("general.type", "model");
-        general.add("general.file_type", kind.numbers().1);
+        general.add("general.file_type", dtype.file_type_id());
         general.add("general.quantization_version", 2u32);
-        let (factors, mut entries) = (layout.rope_factors(), Vec::new());
-        entries.extend(factors.iter().map(|all| Entry {
-            name: FACTORS.into(),
-            shape: vec![all.len()],
-            kind: GgufType::F32,
-        }));
-        for spec in architecture.tensors() {
-            entries.push(Entry {
-                name: layout.tensor_name(spec),
-                shape: spec.shape.clone(),
-                kind: type_of(spec, kind),
-            });
+
+        let rope_factors = conversion.rope_factors();
+        let mut entries = Vec::new();
+        if let Some(factors) = &rope_factors {
+            entries.push(TensorEntry { name: ROPE_FACTORS.into(), shape: vec![factors.len()], dtype: GgufType::F32 });
         }
-        let mut container = Container::create(path, &[&general, &layout.settings()?, extra], &entries)?;
-        factors
-            .iter()
-            .try_for_each(|all| container.append(FACTORS, GgufType::F32, all).and_then(|()| container.align()))?;
-        Ok(Self { layout, kind, container, remaining: architecture.tensors() })
+        for spec in architecture.tensors() {
+            let name = conversion.tensor_name(spec);
+            entries.push(TensorEntry { name, shape: spec.shape.clone(), dtype: tensor_type(spec, dtype) });
+        }
+
+        let mut container = Container::create(path, &[&general, &conversion.settings()?, extra], &entries)?;
+        if let Some(factors) = &rope_factors {
+            container.append_tensor(ROPE_FACTORS, GgufType::F32, factors)?;
+        }
+        Ok(Self { conversion, dtype, container, remaining: architecture.tensors() })
     }
 
-    /// The tensor that is due.
+    /// The tensor that [`write`](Self::write) will write, or `None` once all are written.
     pub fn next_tensor(&self) -> Option<&'a TensorSpec> {
         self.remaining.first()
     }
 
-    /// Writes that tensor. `read(start, out)` fills `out` from row-major position `start`, in whole rows of a matrix.
+    /// Writes the next tensor. `read(start, out)` must fill `out` from row-major position `start`, and is asked for
+    /// whole rows of a matrix.
+    ///
+    /// # Errors
+    /// If `read` fails, a value does not fit the file's type, or the file cannot be written.
     pub fn write<E: From<Error>>(&mut self, mut read: impl FnMut(usize, &mut [f32]) -> Result<(), E>) -> Result<(), E> {
         let Some(spec) = self.remaining.split_off_first() else { return Ok(()) };
-        let (layout, width, mut buffer) = (self.layout, spec.shape[1..].iter().product(), vec![0.0; piece_len(spec)]);
-        for start in (0..spec.parameters()).step_by(buffer.len()) {
-            let len = buffer.len().min(spec.parameters() - start);
-            let piece = &mut buffer[..len];
-            if layout.is_interleaved(spec) {
-                let mut rows = (start / width..).zip(piece.chunks_mut(width));
-                rows.try_for_each(|(row, out)| read(layout.source_of(row) * width, out))?;
+        let row_len: usize = spec.shape[1..].iter().product();
+        let chunk_len = chunk_len(spec);
+        let mut buffer = vec![0.0; chunk_len];
+        for start in (0..spec.parameters()).step_by(chunk_len) {
+            let chunk = &mut buffer[..chunk_len.min(spec.parameters() - start)];
+            if self.conversion.is_interleaved(spec) {
+                let first_row = start / row_len;
+                for (index, row) in chunk.chunks_mut(row_len).enumerate() {
+                    read(self.conversion.original_row(spec, first_row + index) * row_len, row)?;
+                }
             } else {
-                read(start, piece)?;
+                read(start, chunk)?;
             }
-            if let Some((offset, factor)) = layout.adjustment(spec) {
-                piece.iter_mut().for_each(|value| *value = (*value + offset) * factor);
-            }
-            self.container.append(&spec.name, type_of(spec, self.kind), piece)?;
+            self.conversion.adjust(spec, chunk);
+            self.container.append_rows(&spec.name, tensor_type(spec, self.dtype), chunk)?;
         }
         Ok(self.container.align()?)
     }
 
-    /// Puts the file in place, once every tensor is written.
+    /// Puts the file in place.
+    ///
+    /// # Errors
+    /// If a tensor has not been written, or the file cannot be.
     pub fn finish(self) -> Result<(), Error> {
-        self.next_tensor().map_or_else(|| self.container.finish(), |spec| Err(Error::NotLoaded(spec.name.clone())))
+        match self.next_tensor() {
+            Some(spec) => Err(Error::NotLoaded(spec.name.clone())),
+            None => self.container.finish(),
+        }
     }
 
-    /// Writes a file for llama.cpp's `--lora`.
+    /// Writes a file of adapters, which llama.cpp puts on a base model.
+    ///
+    /// # Errors
+    /// If llama.cpp cannot run the model, an adapter does not fit its weight, or the file cannot be written.
     pub fn write_adapter(
         architecture: &Architecture,
         path: &Path,
-        kind: GgufType,
+        dtype: GgufType,
         adapters: &[GgufAdapter<'_>],
     ) -> Result<(), Error> {
-        let (layout, mut metadata, mut entries) = (Layout::new(architecture)?, GgufMetadata::default(), Vec::new());
-        let alpha = adapters
-            .first()
-            .map(|first| first.scale * first.a.nrows() as f32)
-            .filter(|alpha| alpha.is_normal())
-            .unwrap_or(1.0);
-        metadata.add("general.architecture", layout.name);
+        let conversion = Conversion::new(architecture)?;
+        // The file has one alpha. An adapter with another makes up the difference in its B.
+        let alpha = adapters.first().map(GgufAdapter::alpha).filter(|alpha| alpha.is_normal()).unwrap_or(1.0);
+        let mut metadata = GgufMetadata::default();
+        metadata.add("general.architecture", conversion.family);
         metadata.add("general.type", "adapter");
         metadata.add("adapter.type", "lora");
         metadata.add("adapter.lora.alpha", alpha);
+
+        let mut entries = Vec::new();
         for GgufAdapter { spec, a, b, .. } in adapters {
             tightfit_quant_core::Error::check_shape("the adapter's update", &[b.nrows(), a.ncols()], &spec.shape)?;
             for (suffix, matrix) in [("lora_a", a), ("lora_b", b)] {
-                let name = format!("{}.{suffix}", layout.tensor_name(spec));
-                entries.push(Entry { name, shape: matrix.shape().into(), kind: kind.for_rows_of(matrix.ncols()) });
+                let name = format!("{}.{suffix}", conversion.tensor_name(spec));
+                let dtype = dtype.for_columns(matrix.ncols());
+                entries.push(TensorEntry { name, shape: matrix.shape().into(), dtype });
             }
         }
+
         let mut container = Container::create(path, &[&metadata], &entries)?;
-        for (GgufAdapter { spec, a, b, scale }, entries) in adapters.iter().zip(entries.chunks(2)) {
-            // llama.cpp has one alpha, and divides it by each rank. B makes up any difference.
-            let factor = scale * a.nrows() as f32 / alpha;
-            let rows = (0..b.nrows()).map(|row| if layout.is_interleaved(spec) { layout.source_of(row) } else { row });
-            let b: Vec<f32> = rows.flat_map(|row| b.row(row)).map(|value| value * factor).collect();
-            for (entry, values) in entries.iter().zip([a.iter().copied().collect(), b]) {
-                container.append(&entry.name, entry.kind, &values)?;
-                container.align()?;
+        let (entry_pairs, _) = entries.as_chunks();
+        for (adapter, [a_entry, b_entry]) in adapters.iter().zip(entry_pairs) {
+            let a: Vec<f32> = adapter.a.iter().copied().collect();
+            container.append_tensor(&a_entry.name, a_entry.dtype, &a)?;
+
+            let factor = adapter.alpha() / alpha;
+            let mut b = Vec::with_capacity(adapter.b.len());
+            for row in 0..adapter.b.nrows() {
+                let original = adapter.b.row(conversion.original_row(adapter.spec, row));
+                b.extend(original.iter().map(|value| value * factor));
             }
+            container.append_tensor(&b_entry.name, b_entry.dtype, &b)?;
         }
         container.finish()
     }

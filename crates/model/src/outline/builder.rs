@@ -2,222 +2,267 @@
 
 use tightfit_quant_core::Format;
 
-use super::{HEAD, LayerShape, MAX_COUNT, MAX_WIDTH, Outline};
+use super::{HEAD_NAME, LayerShape, MAX_COUNT, MAX_WIDTH, Outline};
 use crate::config::Fields;
 use crate::family::{Family, Mlp, QueryNorms, Style};
 use crate::{Dimensions, Error, LayerSlot, Slot, TensorSpec};
 
+/// The most rows of the embedding, or of a table of positions.
+const MAX_TABLE_ROWS: usize = 1 << 24;
+/// GPT-2's own dropout rates, which tightfit does not apply.
+const DROPOUT_FIELDS: [&str; 3] = ["attn_pdrop", "embd_pdrop", "resid_pdrop"];
+
+/// Lists a model's tensors, from the embedding to the head.
 pub(crate) struct Builder<'a> {
-    /// The whole file.
-    pub outer: Fields<'a>,
-    /// The text model's fields, with the family's defaults.
+    /// The fields of the whole file.
+    pub top_level: Fields<'a>,
+    /// The fields of the text model, with the family's defaults for those that are absent.
     pub config: Fields<'a>,
     pub sizes: Dimensions,
     pub(super) family: Family,
-    pub(super) stored: Format,
-    pub(super) outline: Outline,
-    /// The layer being listed. Names are relative to it.
+    /// The format that the config gives for its floats.
+    stored: Format,
+    outline: Outline,
+    /// The layer that is being listed, if any. Names are then relative to it.
     layer: Option<usize>,
 }
 
-/// The family, and the object that describes its text model.
-fn identify(outer: Fields<'_>) -> Result<(&'static Family, Fields<'_>), Error> {
-    let (model_type, text) = (outer.required("model_type", Fields::text)?, outer.object("text_config")?);
-    let inner_type = text.map(|text| text.text("model_type")).transpose()?.flatten();
-    let family = Family::find(model_type).or(inner_type.and_then(Family::find)).ok_or_else(|| {
-        let problem = format!(
-            "is \"{model_type}\", which is not a known family ({}). For an approximate plan, name a size such as 7B, \
-             the model's .safetensors file, or a count such as params:130M",
-            Family::names(|_| true)
-        );
-        outer.error("model_type", problem)
-    })?;
-    Ok((family, text.unwrap_or(outer)))
+/// The config's family, and the object that describes its text model.
+fn identify(top_level: Fields<'_>) -> Result<(&'static Family, Fields<'_>), Error> {
+    let model_type = top_level.required("model_type", Fields::text)?;
+    let text_model = top_level.object("text_config")?.unwrap_or(top_level);
+    let text_model_type = text_model.text("model_type")?;
+    match Family::find(model_type).or(text_model_type.and_then(Family::find)) {
+        Some(family) => Ok((family, text_model)),
+        None => {
+            let problem = format!(
+                "is \"{model_type}\", which is not a known family ({}). For an approximate plan, name a size such as \
+                 7B, the model's .safetensors file, or a count such as params:130M",
+                Family::names(|_| true)
+            );
+            Err(top_level.error("model_type", problem))
+        }
+    }
 }
 
-fn dimensions(family: &Family, config: Fields<'_>) -> Result<Dimensions, Error> {
-    let size = |field, max| config.size(family.spell(field), max);
-    let (hidden, heads) = (size("hidden_size", MAX_WIDTH)?, size("num_attention_heads", MAX_COUNT)?);
+/// The sizes that a config states. Those that depend on each layer are filled in by [`Builder::finish`].
+fn read_dimensions(family: &Family, config: Fields<'_>) -> Result<Dimensions, Error> {
+    let size = |field, max| config.required_count(family.spell(field), max);
+    let hidden = size("hidden_size", MAX_WIDTH)?;
+    let heads = size("num_attention_heads", MAX_COUNT)?;
+
     let kv_field = family.spell("num_key_value_heads");
     let kv_heads = if family.multi_query.holds(config)? { 1 } else { config.count(kv_field, heads)?.unwrap_or(heads) };
-    if heads % kv_heads != 0 {
+    if !heads.is_multiple_of(kv_heads) {
         return Err(config.error(kv_field, format!("must divide the {heads} attention heads")));
     }
     let head_size = config.count("head_dim", MAX_COUNT)?.unwrap_or(hidden / heads);
     if head_size == 0 {
         return Err(config.error("head_dim", "is 0, as there are more heads than hidden units"));
     }
-    let intermediate = match family.mlp {
-        Mlp::Plain(_) => config.count(family.spell("intermediate_size"), MAX_WIDTH)?.unwrap_or(4 * hidden),
-        _ => size("intermediate_size", MAX_WIDTH)?,
+
+    let is_gated = !matches!(family.mlp, Mlp::Plain(_));
+    let intermediate = if is_gated {
+        size("intermediate_size", MAX_WIDTH)?
+    } else {
+        config.count(family.spell("intermediate_size"), MAX_WIDTH)?.unwrap_or(4 * hidden)
     };
-    let (vocabulary, layers) = (size("vocab_size", 1 << 24)?, size("num_hidden_layers", MAX_COUNT)?);
+    let has_rope = family.positions.is_none();
+    let has_window_rope = family.style == Some(Style::Gemma);
     Ok(Dimensions {
-        vocabulary,
+        vocabulary: size("vocab_size", MAX_TABLE_ROWS)?,
         hidden,
         intermediate,
-        layers,
+        layers: size("num_hidden_layers", MAX_COUNT)?,
         heads,
         kv_heads,
         head_size,
-        is_gated: !matches!(family.mlp, Mlp::Plain(_)),
+        is_gated,
         has_head_norms: family.query_norms != QueryNorms::None,
         has_output_norms: family.norms.len() == 4,
         window: None,
         windowed_layers: 0,
-        rotations: usize::from(family.positions.is_none()) + usize::from(family.style == Some(Style::Gemma)),
+        rotations: usize::from(has_rope) + usize::from(has_window_rope),
     })
 }
 
+/// The float format of the first of `configs` that names one.
 fn stored_format(configs: [Fields<'_>; 2]) -> Result<Format, Error> {
     for config in configs {
         match config.text("dtype")?.or(config.text("torch_dtype")?) {
             Some("bfloat16") => return Ok(Format::Bf16),
             Some("float16") => return Ok(Format::F16),
-            Some(_) => break,
+            Some(_) => return Ok(Format::F32),
             None => {}
         }
     }
-    // With no type named, the widest keeps a plan from being under.
+    // With no type named, the widest keeps a plan from being too low.
     Ok(Format::F32)
 }
 
 impl Builder<'_> {
     /// The outline of a config, with every tensor in floats.
-    pub fn build(outer: Fields<'_>) -> Result<Outline, Error> {
-        let (family, text) = identify(outer)?;
+    pub fn build(top_level: Fields<'_>) -> Result<Outline, Error> {
+        let (family, text_model) = identify(top_level)?;
         let mut fields = family.default_fields();
-        fields.extend(outer.map.get_key_value("tie_word_embeddings").map(|(key, value)| (key.clone(), value.clone())));
-        fields.extend(text.map.clone());
-        let config = Fields { map: &fields, ..text };
+        if let Some(is_tied) = top_level.map.get("tie_word_embeddings") {
+            fields.insert("tie_word_embeddings".into(), is_tied.clone());
+        }
+        fields.extend(text_model.map.clone());
+        let config = Fields { map: &fields, ..text_model };
+
         let family = (family.variant)(*family, config)?;
         let mut builder = Builder {
-            outer,
+            top_level,
             config,
-            sizes: dimensions(&family, config)?,
+            sizes: read_dimensions(&family, config)?,
             family,
-            stored: stored_format([outer, text])?,
+            stored: stored_format([top_level, text_model])?,
             outline: Outline { family: family.model_type, ..Outline::default() },
             layer: None,
         };
-        if outer.text("model_type")? != Some(family.model_type) {
-            builder
-                .note("Only the text model is counted: the config's other parts, such as an image encoder, are not.");
-            builder.outline.is_approximate = true;
-        }
-        if ["attn_pdrop", "embd_pdrop", "resid_pdrop"]
-            .iter()
-            .any(|field| config.get(field).is_some_and(|rate| *rate != 0.0))
-        {
-            builder.note("The config's own dropout is left out. Adapters have theirs, with --dropout.");
-        }
-        builder.list()?;
+        builder.note_what_is_left_out()?;
+        builder.list_tensors()?;
         builder.finish()
     }
 
-    fn list(&mut self) -> Result<(), Error> {
-        let (family, config, Dimensions { vocabulary, hidden, .. }) = (self.family, self.config, self.sizes);
-        let (table, name) = ([vocabulary, self.embedding_width()?], |module| format!("{}{module}", family.prefix));
-        self.add(Slot::Embedding, &format!("{}.weight", name(family.embedding)), &table);
-        let positions = family.spell("max_position_embeddings");
-        self.outline.max_positions = config.count(positions, usize::MAX)?;
-        if let Some((module, spare)) = family.positions {
-            self.add(
-                Slot::Positions,
-                &format!("{}.weight", name(module)),
-                &[config.size(positions, 1 << 24)? + spare, hidden],
-            );
+    fn note_what_is_left_out(&mut self) -> Result<(), Error> {
+        let is_only_text_model_known = self.top_level.text("model_type")? != Some(self.family.model_type);
+        if is_only_text_model_known {
+            self.note("Only the text model is counted: the config's other parts, such as an image encoder, are not.");
+            self.outline.is_approximate = true;
         }
+        let mut dropout_rates = DROPOUT_FIELDS.iter().filter_map(|field| self.config.get(field));
+        if dropout_rates.any(|rate| *rate != 0.0) {
+            self.note("The config's own dropout is left out. Adapters have a dropout setting of their own.");
+        }
+        Ok(())
+    }
+
+    fn list_tensors(&mut self) -> Result<(), Error> {
+        let family = self.family;
+        let prefix = family.prefix;
+        let hidden = self.sizes.hidden;
+        let table_shape = [self.sizes.vocabulary, self.embedding_width()?];
+        self.add(Slot::Embedding, &format!("{prefix}{}.weight", family.embedding), &table_shape);
+
+        let positions_field = family.spell("max_position_embeddings");
+        self.outline.max_positions = self.config.count(positions_field, usize::MAX)?;
+        if let Some(positions) = family.positions {
+            let rows = self.config.required_count(positions_field, MAX_TABLE_ROWS)? + positions.spare_rows;
+            self.add(Slot::Positions, &format!("{prefix}{}.weight", positions.module), &[rows, hidden]);
+        }
+
         for layer in 0..self.sizes.layers {
             self.layer = Some(layer);
             self.outline.layers.push(LayerShape::default());
             (family.layer)(self)?;
         }
         self.layer = None;
+
         (family.extra)(self)?;
         if let Some(module) = family.final_norm {
-            self.norm([Slot::FinalNorm, Slot::FinalNormBias], &name(module), hidden);
+            self.norm(Slot::FinalNorm, Slot::FinalNormBias, &format!("{prefix}{module}"), hidden);
         }
-        if family.has_head && config.flag("tie_word_embeddings")? != Some(true) {
-            self.add(Slot::Head, HEAD, &table);
+        if family.has_head && !self.config.is_true("tie_word_embeddings")? {
+            self.add(Slot::Head, HEAD_NAME, &table_shape);
         }
         Ok(())
     }
 
     fn finish(mut self) -> Result<Outline, Error> {
-        let intermediate = self.outline.layers.iter().map(|layer| layer.mlp).max().unwrap_or(0);
+        let layers = &self.outline.layers;
+        let intermediate = layers.iter().map(|layer| layer.mlp).max().unwrap_or(0);
         if intermediate > 4 * MAX_WIDTH {
             return Err(self.config.error("intermediate_size", format!("comes to {intermediate}, which is too wide")));
         }
-        let windows = self.outline.layers.iter().filter_map(|layer| layer.window);
-        let (window, windowed_layers) = (windows.clone().next(), windows.count());
+        let window = layers.iter().find_map(|layer| layer.window);
+        let windowed_layers = layers.iter().filter(|layer| layer.window.is_some()).count();
         self.outline.dimensions = Some(Dimensions { intermediate, window, windowed_layers, ..self.sizes });
-        self.outline.checked()
+        self.outline.check_size()?;
+        Ok(self.outline)
     }
 
+    /// The width of the embedding, which is the residual stream's unless the config says otherwise.
     pub fn embedding_width(&self) -> Result<usize, Error> {
         Ok(self.config.count(self.family.spell("embedding_size"), MAX_WIDTH)?.unwrap_or(self.sizes.hidden))
     }
 
-    /// The index of the layer being listed.
-    pub fn index(&self) -> usize {
+    /// The index of the layer that is being listed.
+    pub fn layer_index(&self) -> usize {
         self.layer.unwrap_or(0)
     }
 
-    /// The widths of the layer being listed.
-    pub fn shape(&mut self) -> &mut LayerShape {
+    /// The widths of the layer that is being listed.
+    pub fn layer_shape(&mut self) -> &mut LayerShape {
         self.outline.layers.last_mut().expect("a layer is being listed")
     }
 
+    /// The matrix that was added last, for changing what is unusual about it.
     pub fn last_matrix(&mut self) -> &mut TensorSpec {
         self.outline.tensors.iter_mut().rfind(|spec| spec.shape.len() == 2).expect("one was just added")
     }
 
+    /// Adds a note, unless the outline already has it.
     pub fn note(&mut self, note: &str) {
         if !self.outline.notes.iter().any(|earlier| earlier == note) {
             self.outline.notes.push(note.into());
         }
     }
 
+    /// This slot of the layer that is being listed. Outside the layers, it is [`Slot::Other`].
     pub(super) fn slot(&self, slot: LayerSlot) -> Slot {
-        self.layer.map_or(Slot::Other, |layer| Slot::Layer(layer, slot))
+        match self.layer {
+            Some(layer) => Slot::Layer(layer, slot),
+            None => Slot::Other,
+        }
     }
 
-    fn name(&self, relative: &str, suffix: &str) -> String {
+    fn full_name(&self, name: &str) -> String {
         let Family { prefix, layers, .. } = self.family;
         match self.layer {
-            Some(layer) => format!("{prefix}{layers}.{layer}.{relative}{suffix}"),
-            None => format!("{relative}{suffix}"),
+            Some(layer) => format!("{prefix}{layers}.{layer}.{name}"),
+            None => name.into(),
         }
     }
 
     fn add(&mut self, slot: Slot, name: &str, shape: &[usize]) {
-        self.outline.tensors.push(TensorSpec::plain(slot, self.name(name, ""), shape, self.stored));
+        self.outline.tensors.push(TensorSpec::plain(slot, self.full_name(name), shape, self.stored));
     }
 
-    /// A tensor that is neither quantized nor adapted.
+    /// Adds a tensor that is neither quantized nor adapted, and that tightfit's decoder has no slot for.
     pub fn plain(&mut self, name: &str, shape: &[usize]) {
         self.add(self.slot(LayerSlot::Other), name, shape);
     }
 
-    pub(super) fn norm(&mut self, [slot, bias]: [Slot; 2], module: &str, width: usize) {
-        self.outline.tensors.push(TensorSpec::plain(slot, self.name(module, ".weight"), &[width], self.stored));
+    /// Adds a norm's weight, and its bias if the family's norms have one.
+    pub(super) fn norm(&mut self, weight: Slot, bias: Slot, module: &str, width: usize) {
+        self.add(weight, &format!("{module}.weight"), &[width]);
         if self.family.norms_have_biases {
             self.add(bias, &format!("{module}.bias"), &[width]);
         }
     }
 
-    /// A linear layer that tightfit's decoder has no place for.
+    /// Adds a linear layer of shape `[outputs, inputs]` that tightfit's decoder has no slot for.
     pub fn linear(&mut self, module: &str, shape: [usize; 2], has_bias: bool) {
-        self.linear_in([LayerSlot::Other; 2], module, shape, has_bias);
+        self.linear_in_slots(LayerSlot::Other, LayerSlot::Other, module, shape, has_bias);
     }
 
-    pub(super) fn linear_in(&mut self, slots: [LayerSlot; 2], module: &str, shape: [usize; 2], has_bias: bool) {
-        let ([weight, bias], stored) = (slots.map(|slot| self.slot(slot)), self.stored);
-        let spec = TensorSpec::projection(weight, self.name(module, ".weight"), shape, stored);
-        self.outline.tensors.push(TensorSpec { is_transposed: self.family.style == Some(Style::Gpt2), ..spec });
+    pub(super) fn linear_in_slots(
+        &mut self,
+        weight: LayerSlot,
+        bias: LayerSlot,
+        module: &str,
+        shape: [usize; 2],
+        has_bias: bool,
+    ) {
+        let name = self.full_name(&format!("{module}.weight"));
+        let mut spec = TensorSpec::projection(self.slot(weight), name, shape, self.stored);
+        spec.is_transposed = self.family.style == Some(Style::Gpt2);
+        self.outline.tensors.push(spec);
         if has_bias {
-            self.outline.tensors.push(TensorSpec::plain(bias, self.name(module, ".bias"), &shape[..1], stored));
+            let [outputs, _] = shape;
+            self.add(self.slot(bias), &format!("{module}.bias"), &[outputs]);
         }
     }
 }

@@ -6,21 +6,39 @@ use serde_json::{Map, Value};
 
 use super::Outline;
 
-/// A line for each model: its hub id, a space, and the fields of its config that decide its size.
+/// Each line has a model's hub id, a space, and the fields of its config that decide its size.
 const CATALOG: &str = include_str!("catalog.txt");
-/// Tuned versions have their base's shapes.
-const SUFFIXES: [&str; 6] = ["-hf", "-instruct", "-it", "-pt", "-chat", "-base"];
+/// The endings that mark a version of a model, which has the same shapes as the others.
+const VERSION_SUFFIXES: [&str; 6] = ["-hf", "-instruct", "-it", "-pt", "-chat", "-base"];
 
+/// Each model's hub id and config.
 fn entries() -> impl Iterator<Item = (&'static str, &'static str)> {
     CATALOG.lines().filter_map(|line| line.split_once(' '))
 }
 
-/// The owner, if any, and the name without the words that mark a tuned version.
-fn parts(id: &str) -> (Option<String>, String) {
-    let id = id.to_lowercase();
-    let (owner, name) = id.split_once('/').map_or((None, &*id), |(owner, name)| (Some(owner.into()), name));
-    let name = SUFFIXES.iter().fold(name, |name, suffix| name.strip_suffix(suffix).unwrap_or(name));
-    (owner, name.trim_start_matches("meta-").replace("-instruct-", "-"))
+/// A hub id in lower case, without the words that mark a version of a model.
+struct NormalizedId {
+    owner: Option<String>,
+    name: String,
+}
+
+impl NormalizedId {
+    fn new(id: &str) -> Self {
+        let id = id.to_lowercase();
+        let (owner, mut name) = match id.split_once('/') {
+            Some((owner, name)) => (Some(owner.into()), name),
+            None => (None, id.as_str()),
+        };
+        for suffix in VERSION_SUFFIXES {
+            name = name.strip_suffix(suffix).unwrap_or(name);
+        }
+        Self { owner, name: name.trim_start_matches("meta-").replace("-instruct-", "-") }
+    }
+
+    /// Whether it names the model `known`. An id without an owner matches any owner.
+    fn matches(&self, known: &Self) -> bool {
+        self.name == known.name && (self.owner.is_none() || self.owner == known.owner)
+    }
 }
 
 impl Outline {
@@ -35,14 +53,11 @@ impl Outline {
         Some(Self::from_config(&config, Path::new(id)).expect("the catalog is tested"))
     }
 
-    /// Its hub id, and the fields of its config that decide its size.
+    /// A built-in model's own hub id, and the fields of its config that decide its size.
     #[doc(hidden)]
     pub fn built_in_config(id: &str) -> Option<(&'static str, Map<String, Value>)> {
-        let (owner, name) = parts(id);
-        let (id, config) = entries().find(|(known, _)| {
-            let (known_owner, known_name) = parts(known);
-            known_name == name && (owner.is_none() || owner == known_owner)
-        })?;
+        let given = NormalizedId::new(id);
+        let (id, config) = entries().find(|(known, _)| given.matches(&NormalizedId::new(known)))?;
         Some((id, serde_json::from_str(config).expect("the catalog is tested")))
     }
 }

@@ -1,183 +1,254 @@
 //! The tensors and widths of one layer.
 
+use serde_json::Value;
+
 use super::{Builder, MAX_COUNT, MAX_WIDTH};
-use crate::family::{Attention, Experts, Mlp, QueryNorms, Shared, When, Windows};
+use crate::family::{Attention, Experts, Mlp, QueryNorms, SharedExperts, Windows};
 use crate::spec::Role;
 use crate::{Dimensions, Error, LayerSlot, Projection};
 
+const MAX_EXPERTS: usize = 1 << 14;
+
+/// The slots of the weight and the bias of each norm, in a layer with a norm before attention and one before the MLP.
+const TWO_NORMS: [(LayerSlot, LayerSlot); 2] =
+    [(LayerSlot::AttentionNorm, LayerSlot::AttentionNormBias), (LayerSlot::MlpNorm, LayerSlot::MlpNormBias)];
+
+/// The same in a layer that also has a norm after each.
+const FOUR_NORMS: [(LayerSlot, LayerSlot); 4] = [
+    (LayerSlot::AttentionNorm, LayerSlot::Other),
+    (LayerSlot::AttentionOutputNorm, LayerSlot::Other),
+    (LayerSlot::MlpNorm, LayerSlot::Other),
+    (LayerSlot::MlpOutputNorm, LayerSlot::Other),
+];
+
 impl Builder<'_> {
+    /// Adds the usual layer: its norms, attention, and an MLP or experts.
     pub fn decoder_layer(&mut self) -> Result<(), Error> {
         self.norms();
         self.attention()?;
         match self.family.experts {
-            Some(experts) if self.is_sparse()? => self.experts(experts),
+            Some(experts) if self.has_experts()? => self.experts(experts),
             _ => self.mlp(),
         }
     }
 
+    /// Adds the layer's norms on the residual stream.
     pub fn norms(&mut self) {
-        use LayerSlot::{
-            AttentionNorm, AttentionNormBias, AttentionOutputNorm, MlpNorm, MlpNormBias, MlpOutputNorm, Other,
-        };
-        let slots: &[_] = match self.sizes.has_output_norms {
-            true => &[[AttentionNorm, Other], [AttentionOutputNorm, Other], [MlpNorm, Other], [MlpOutputNorm, Other]],
-            false => &[[AttentionNorm, AttentionNormBias], [MlpNorm, MlpNormBias]],
-        };
-        for (module, slots) in self.family.norms.iter().zip(slots) {
-            self.norm(slots.map(|slot| self.slot(slot)), module, self.sizes.hidden);
-            self.shape().normed += self.sizes.hidden;
+        let hidden = self.sizes.hidden;
+        let slots: &[_] = if self.sizes.has_output_norms { &FOUR_NORMS } else { &TWO_NORMS };
+        for (module, &(weight, bias)) in self.family.norms.iter().zip(slots) {
+            self.norm(self.slot(weight), self.slot(bias), module, hidden);
+            self.layer_shape().normed += hidden;
         }
     }
 
-    /// A norm inside attention, with `weights` values, over `width` values of each token.
-    fn inner_norm(&mut self, slot: LayerSlot, module: &str, weights: usize, width: usize) {
-        self.norm([slot, LayerSlot::Other].map(|slot| self.slot(slot)), module, weights);
-        self.shape().normed += width;
+    /// Adds a norm inside attention. Its weight has `weight_len` values, and it normalises `width` values of a token.
+    fn inner_norm(&mut self, slot: LayerSlot, module: &str, weight_len: usize, width: usize) {
+        self.norm(self.slot(slot), self.slot(LayerSlot::Other), module, weight_len);
+        self.layer_shape().normed += width;
     }
 
+    /// Adds a linear layer that tightfit's decoder has a slot for.
     fn projection(&mut self, projection: Projection, module: &str, has_bias: bool) {
-        let slots = [LayerSlot::Weight(projection), LayerSlot::Bias(projection)];
-        self.linear_in(slots, module, self.sizes.shape_of(projection), has_bias);
+        let shape = self.sizes.shape_of(projection);
+        self.linear_in_slots(LayerSlot::Weight(projection), LayerSlot::Bias(projection), module, shape, has_bias);
     }
 
+    /// Adds the layer's attention.
     pub fn attention(&mut self) -> Result<(), Error> {
-        let Dimensions { heads, kv_heads, head_size, .. } = self.sizes;
-        let (queries, keys) = (heads * head_size, kv_heads * head_size);
-        let (input_bias, output_bias) =
-            (self.family.biases[0].holds(self.config)?, self.family.biases[1].holds(self.config)?);
+        let has_qkv_bias = self.family.biases.qkv.holds(self.config)?;
+        let has_output_bias = self.family.biases.output.holds(self.config)?;
         match self.family.attention {
-            Attention::Latent => return self.latent_attention(input_bias),
-            Attention::Separate(modules) => {
-                let projections = [Projection::Query, Projection::Key, Projection::Value, Projection::Output];
-                for (projection, module) in projections.into_iter().zip(modules) {
-                    let has_bias = if projection == Projection::Output { output_bias } else { input_bias };
-                    self.projection(projection, module, has_bias);
-                }
+            Attention::Latent => return self.latent_attention(has_qkv_bias),
+            Attention::Separate([query, key, value, output]) => {
+                self.projection(Projection::Query, query, has_qkv_bias);
+                self.projection(Projection::Key, key, has_qkv_bias);
+                self.projection(Projection::Value, value, has_qkv_bias);
+                self.projection(Projection::Output, output, has_output_bias);
             }
-            Attention::Fused([input, output]) => {
-                self.projection(Projection::QueryKeyValue, input, input_bias);
-                self.projection(Projection::Output, output, output_bias);
-            }
-        }
-        for (slot, module, width) in
-            [(LayerSlot::QueryNorm, "self_attn.q_norm", queries), (LayerSlot::KeyNorm, "self_attn.k_norm", keys)]
-        {
-            match self.family.query_norms {
-                QueryNorms::None => {}
-                QueryNorms::EachHead => self.inner_norm(slot, module, head_size, width),
-                QueryNorms::AllHeads => self.inner_norm(slot, module, width, width),
+            Attention::Fused([qkv, output]) => {
+                self.projection(Projection::QueryKeyValue, qkv, has_qkv_bias);
+                self.projection(Projection::Output, output, has_output_bias);
             }
         }
-        let (window, shape) = (self.window()?, self.shape());
-        (shape.heads, shape.queries, shape.attended, shape.window) = (heads, queries, queries, window);
-        (shape.keys, shape.values, shape.cached) = (keys, keys, 2 * keys);
+
+        let Dimensions { heads, kv_heads, head_size, .. } = self.sizes;
+        let query_width = heads * head_size;
+        let key_width = kv_heads * head_size;
+        self.query_norm(LayerSlot::QueryNorm, "self_attn.q_norm", query_width);
+        self.query_norm(LayerSlot::KeyNorm, "self_attn.k_norm", key_width);
+
+        let window = self.window()?;
+        let shape = self.layer_shape();
+        shape.heads = heads;
+        shape.queries = query_width;
+        shape.keys = key_width;
+        shape.values = key_width;
+        shape.attended = query_width;
+        shape.cached = 2 * key_width;
+        shape.window = window;
         Ok(())
     }
 
+    /// Adds the norm on the queries or on the keys, if the family has those. `width` is that of all their heads.
+    fn query_norm(&mut self, slot: LayerSlot, module: &str, width: usize) {
+        match self.family.query_norms {
+            QueryNorms::None => {}
+            QueryNorms::EachHead => self.inner_norm(slot, module, self.sizes.head_size, width),
+            QueryNorms::AllHeads => self.inner_norm(slot, module, width, width),
+        }
+    }
+
+    /// Adds DeepSeek's multi-head latent attention.
     fn latent_attention(&mut self, has_bias: bool) -> Result<(), Error> {
-        let (config, Dimensions { hidden, heads, .. }) = (self.config, self.sizes);
-        let size = |field| config.size(field, MAX_COUNT);
-        let (plain, rotary, value) = (size("qk_nope_head_dim")?, size("qk_rope_head_dim")?, size("v_head_dim")?);
-        let (latent, queries) = (config.size("kv_lora_rank", MAX_WIDTH)?, heads * (plain + rotary));
+        let config = self.config;
+        let Dimensions { hidden, heads, .. } = self.sizes;
+        // A head's query and key have one part without rotary positions, and one with them.
+        let unrotated_size = config.required_count("qk_nope_head_dim", MAX_COUNT)?;
+        let rotated_size = config.required_count("qk_rope_head_dim", MAX_COUNT)?;
+        let value_size = config.required_count("v_head_dim", MAX_COUNT)?;
+        let latent = config.required_count("kv_lora_rank", MAX_WIDTH)?;
+        let head_size = unrotated_size + rotated_size;
+        let query_width = heads * head_size;
+        let value_width = heads * value_size;
+
         if let Some(rank) = config.count("q_lora_rank", MAX_WIDTH)? {
             self.linear("self_attn.q_a_proj", [rank, hidden], has_bias);
             self.inner_norm(LayerSlot::Other, "self_attn.q_a_layernorm", rank, rank);
-            self.linear("self_attn.q_b_proj", [queries, rank], false);
+            self.linear("self_attn.q_b_proj", [query_width, rank], false);
         } else {
-            self.linear("self_attn.q_proj", [queries, hidden], false);
+            self.linear("self_attn.q_proj", [query_width, hidden], false);
         }
-        self.linear("self_attn.kv_a_proj_with_mqa", [latent + rotary, hidden], has_bias);
+        self.linear("self_attn.kv_a_proj_with_mqa", [latent + rotated_size, hidden], has_bias);
         self.inner_norm(LayerSlot::Other, "self_attn.kv_a_layernorm", latent, latent);
-        self.linear("self_attn.kv_b_proj", [heads * (plain + value), latent], false);
-        self.linear("self_attn.o_proj", [hidden, heads * value], has_bias);
-        (self.sizes.kv_heads, self.sizes.head_size) = (heads, plain + rotary);
-        let shape = self.shape();
-        (shape.heads, shape.queries, shape.keys) = (heads, queries, queries);
-        (shape.values, shape.attended, shape.cached) = (heads * value, heads * value, latent + rotary);
+        self.linear("self_attn.kv_b_proj", [heads * (unrotated_size + value_size), latent], false);
+        self.linear("self_attn.o_proj", [hidden, value_width], has_bias);
+
+        self.sizes.kv_heads = heads;
+        self.sizes.head_size = head_size;
+        let shape = self.layer_shape();
+        shape.heads = heads;
+        shape.queries = query_width;
+        shape.keys = query_width;
+        shape.values = value_width;
+        shape.attended = value_width;
+        shape.cached = latent + rotated_size;
         Ok(())
     }
 
+    /// The layer's sliding window, if it has one.
     fn window(&self) -> Result<Option<usize>, Error> {
-        let (config, index) = (self.config, self.index());
-        let slides = match (self.family.windows, config.get("layer_types").and_then(|types| types.get(index))) {
-            (Windows::None, _) => false,
-            (Windows::Later, _) if !When::Flag("use_sliding_window").holds(config)? => false,
-            (_, Some(listed)) => listed == "sliding_attention",
-            (Windows::All, _) => true,
-            (Windows::Pattern, _) => !(index + 1).is_multiple_of(config.size("sliding_window_pattern", MAX_COUNT)?),
-            (Windows::Later, _) => index >= config.index("max_window_layers")?,
-        };
-        if slides { config.count("sliding_window", usize::MAX) } else { Ok(None) }
+        if self.has_window()? { self.config.count("sliding_window", usize::MAX) } else { Ok(None) }
     }
 
+    fn has_window(&self) -> Result<bool, Error> {
+        let config = self.config;
+        let index = self.layer_index();
+        let listed_type = config.get("layer_types").and_then(|types| types.get(index));
+        Ok(match (self.family.windows, listed_type) {
+            (Windows::None, _) => false,
+            (Windows::Later, _) if !config.is_true("use_sliding_window")? => false,
+            (_, Some(layer_type)) => layer_type == "sliding_attention",
+            (Windows::All, None) => true,
+            (Windows::Pattern, None) => {
+                let period = config.required_count("sliding_window_pattern", MAX_COUNT)?;
+                !(index + 1).is_multiple_of(period)
+            }
+            (Windows::Later, None) => index >= config.count_or_zero("max_window_layers")?,
+        })
+    }
+
+    /// Adds the layer's dense MLP.
     pub fn mlp(&mut self) -> Result<(), Error> {
-        let (has_bias, Dimensions { hidden, intermediate, .. }) =
-            (self.family.biases[2].holds(self.config)?, self.sizes);
-        let down = match self.family.mlp {
+        let has_bias = self.family.biases.mlp.holds(self.config)?;
+        let Dimensions { hidden, intermediate, is_gated, .. } = self.sizes;
+        match self.family.mlp {
             Mlp::Gated([gate, up, down]) => {
                 self.projection(Projection::Gate, gate, has_bias);
                 self.projection(Projection::Up, up, has_bias);
-                down
+                self.projection(Projection::Down, down, has_bias);
             }
-            Mlp::FusedGate([both, down]) => {
-                self.linear(both, [2 * intermediate, hidden], has_bias);
-                down
+            Mlp::FusedGate([gate_and_up, down]) => {
+                self.linear(gate_and_up, [2 * intermediate, hidden], has_bias);
+                self.projection(Projection::Down, down, has_bias);
             }
             Mlp::Plain([up, down]) => {
                 self.projection(Projection::Up, up, has_bias);
-                down
+                self.projection(Projection::Down, down, has_bias);
             }
-        };
-        self.projection(Projection::Down, down, has_bias);
-        (self.shape().mlp, self.shape().is_gated) = (intermediate, self.sizes.is_gated);
+        }
+        let shape = self.layer_shape();
+        shape.mlp = intermediate;
+        shape.is_gated = is_gated;
         Ok(())
     }
 
     /// Whether this layer has experts, in a family whose layers may.
-    fn is_sparse(&self) -> Result<bool, Error> {
-        let (config, index) = (self.config, self.index());
-        let dense = config.get("mlp_only_layers").and_then(|layers| layers.as_array());
-        Ok(index >= config.index("first_k_dense_replace")?
-            && (index + 1).is_multiple_of(config.count("decoder_sparse_step", MAX_COUNT)?.unwrap_or(1))
-            && !dense.is_some_and(|layers| layers.contains(&index.into())))
+    fn has_experts(&self) -> Result<bool, Error> {
+        let index = self.layer_index();
+        if index < self.config.count_or_zero("first_k_dense_replace")? {
+            return Ok(false);
+        }
+        let period = self.config.count("decoder_sparse_step", MAX_COUNT)?.unwrap_or(1);
+        let dense_layers = self.config.get("mlp_only_layers").and_then(Value::as_array);
+        let is_listed_as_dense = dense_layers.is_some_and(|layers| layers.contains(&index.into()));
+        Ok((index + 1).is_multiple_of(period) && !is_listed_as_dense)
     }
 
+    /// Adds a router, the experts that it chooses from, and any shared experts.
     fn experts(&mut self, experts: Experts) -> Result<(), Error> {
-        const MAX_EXPERTS: usize = 1 << 14;
-        let (config, hidden) = (self.config, self.sizes.hidden);
         // transformers 5 saves every family's count under this name.
-        let field = Some("num_local_experts").filter(|field| config.get(field).is_some()).unwrap_or(experts.count);
-        let (count, width) = (config.size(field, MAX_EXPERTS)?, config.size(experts.width, MAX_WIDTH)?);
-        let active = config.size("num_experts_per_tok", count)?;
+        const COUNT_FIELD: &str = "num_local_experts";
+        let config = self.config;
+        let hidden = self.sizes.hidden;
+        let count_field = if config.get(COUNT_FIELD).is_some() { COUNT_FIELD } else { experts.count };
+        let count = config.required_count(count_field, MAX_EXPERTS)?;
+        let width = config.required_count(experts.width, MAX_WIDTH)?;
+        let active = config.required_count("num_experts_per_tok", count)?;
 
         self.linear("mlp.gate", [count, hidden], experts.has_biases);
         let router = self.last_matrix();
-        (router.role, router.adapter_sides) = (Role::Other, router.adapter_sides.filter(|_| experts.is_adapted));
-        // PEFT gives the fused gate and up matrix twice the rank, so each half pays for both halves' outputs.
-        let matrices =
-            [("gate_proj", width, hidden, 2), ("up_proj", width, hidden, 2), ("down_proj", hidden, width, 1)];
-        for (module, outputs, inputs, fused) in matrices {
+        router.role = Role::Other;
+        if !experts.is_adapted {
+            router.adapter_sides = None;
+        }
+
+        let mut add_stack = |module: &str, [outputs, inputs]: [usize; 2], adapter_outputs: usize| {
             self.linear(&format!("mlp.experts.{module}"), [count * outputs, inputs], experts.has_biases);
             let stack = self.last_matrix();
             stack.role = Role::Experts { count, active };
-            stack.adapter_sides = experts.is_adapted.then_some([count * fused * outputs, count * inputs]);
-        }
+            stack.adapter_sides =
+                if experts.is_adapted { Some([count * adapter_outputs, count * inputs]) } else { None };
+        };
+        // PEFT gives the fused gate and up matrix twice the rank, so each half pays for the outputs of both.
+        add_stack("gate_proj", [width, hidden], 2 * width);
+        add_stack("up_proj", [width, hidden], 2 * width);
+        add_stack("down_proj", [hidden, width], hidden);
 
-        let (module, shared) = match experts.shared {
-            Shared::None => ("", 0),
-            Shared::Count(field) => ("mlp.shared_experts", width * config.index(field)?),
-            Shared::GatedWidth(field) => {
+        let shared_width = self.shared_experts(experts.shared, width)?;
+        let shape = self.layer_shape();
+        shape.mlp = active * width + shared_width;
+        shape.is_gated = true;
+        shape.routed = active;
+        Ok(())
+    }
+
+    /// Adds the MLP that every token goes through beside its experts, and returns its width.
+    fn shared_experts(&mut self, shared: SharedExperts, expert_width: usize) -> Result<usize, Error> {
+        let hidden = self.sizes.hidden;
+        let (module, width) = match shared {
+            SharedExperts::None => return Ok(0),
+            SharedExperts::Count(field) => ("mlp.shared_experts", expert_width * self.config.count_or_zero(field)?),
+            SharedExperts::GatedWidth(field) => {
                 self.linear("mlp.shared_expert_gate", [1, hidden], false);
-                ("mlp.shared_expert", config.size(field, MAX_WIDTH)?)
+                ("mlp.shared_expert", self.config.required_count(field, MAX_WIDTH)?)
             }
         };
-        if shared > 0 {
-            self.linear(&format!("{module}.gate_proj"), [shared, hidden], false);
-            self.linear(&format!("{module}.up_proj"), [shared, hidden], false);
-            self.linear(&format!("{module}.down_proj"), [hidden, shared], false);
+        if width > 0 {
+            self.linear(&format!("{module}.gate_proj"), [width, hidden], false);
+            self.linear(&format!("{module}.up_proj"), [width, hidden], false);
+            self.linear(&format!("{module}.down_proj"), [hidden, width], false);
         }
-        let shape = self.shape();
-        (shape.mlp, shape.is_gated, shape.routed) = (active * width + shared, true, active);
-        Ok(())
+        Ok(width)
     }
 }

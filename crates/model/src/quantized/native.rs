@@ -1,19 +1,21 @@
-//! Our own layout: each part of a packed tensor as a tensor of bytes, and the scheme in the file's metadata.
+//! Our own layout. Each part of a packed tensor is a tensor of bytes, and the scheme is in the file's metadata.
 
 use serde_json::{Value, json};
 use tightfit_quant_core::{Format, PackedTensor, Part, Scheme};
 use tightfit_store::{Dtype, TensorFileWriter, TensorInfo};
 
-use super::{Found, Layout, Origin};
+use super::{Layout, PartSource, QuantizedWeight};
 use crate::config::Fields;
-use crate::files::Files;
+use crate::source::SafetensorsFiles;
 use crate::{Error, TensorSpec};
 
+/// The `quant_method` of this layout.
 pub(super) const METHOD: &str = "tightfit";
 const VERSION: u64 = 1;
 const VERSION_KEY: &str = "tightfit.format_version";
 const SCHEME_KEY: &str = "tightfit.scheme";
-/// The codes keep the weight's own name. Other readers then stop at its shape, instead of starting it at random.
+/// What each part adds to the weight's name. The codes keep that name, so that other programs refuse their shape
+/// instead of finding the weight missing and starting it at random.
 const SUFFIXES: [(Part, &str); 5] = [
     (Part::Codes, ""),
     (Part::Scales, ".scales"),
@@ -24,46 +26,60 @@ const SUFFIXES: [(Part, &str); 5] = [
 
 pub(super) struct Native;
 
-/// The name and size of each part that the scheme has.
-fn parts(spec: &TensorSpec, scheme: Scheme) -> Result<Vec<(Part, String, usize)>, tightfit_quant_core::Error> {
-    let sized = |&(part, suffix)| {
-        Ok((part, format!("{}{suffix}", spec.name), Format::from(scheme).part_bytes(&spec.shape, part)?))
-    };
-    SUFFIXES.iter().map(sized).filter(|part| !matches!(part, Ok((_, _, 0)))).collect()
+/// The tensor that holds one part of a weight.
+struct PartTensor {
+    part: Part,
+    name: String,
+    bytes: usize,
 }
 
-pub(super) fn configured(fields: Fields<'_>) -> Result<Scheme, Error> {
-    fields.only("format_version", json!(VERSION))?;
-    let scheme = serde_json::from_value::<Scheme>(fields.get("scheme").cloned().unwrap_or_default())
-        .map_err(|error| error.to_string());
-    let checked = scheme
-        .and_then(|scheme| Format::from(scheme).footprint(&[]).map(|_| scheme).map_err(|error| error.to_string()));
-    checked.map_err(|cause| fields.error("scheme", format!("is not valid: {cause}")))
-}
-
-pub(super) fn find(files: &Files, spec: &TensorSpec) -> Result<Option<Found>, Error> {
-    let Some((file, _)) = files.find(&format!("{}.scales", spec.name)) else { return Ok(None) };
-    let refuse = |problem: String| Error::from(file.tensor_error(&spec.name, problem));
-    match file.header().metadata(VERSION_KEY) {
-        None => return Ok(None),
-        Some(version) if version == VERSION.to_string() => {}
-        Some(version) => {
-            return Err(refuse(format!("has format version {version}, not {VERSION}. Use a newer tightfit")));
+/// A tensor for each part that the scheme has.
+fn part_tensors(spec: &TensorSpec, scheme: Scheme) -> Result<Vec<PartTensor>, tightfit_quant_core::Error> {
+    let mut tensors = Vec::new();
+    for (part, suffix) in SUFFIXES {
+        let bytes = Format::from(scheme).part_bytes(&spec.shape, part)?;
+        if bytes > 0 {
+            tensors.push(PartTensor { part, name: format!("{}{suffix}", spec.name), bytes });
         }
     }
-    let invalid = |cause: String| refuse(format!("has a `{SCHEME_KEY}` that is not valid: {cause}"));
-    let scheme = serde_json::from_str(file.header().metadata(SCHEME_KEY).unwrap_or_default())
-        .map_err(|error| invalid(error.to_string()))?;
-    let parts = parts(spec, scheme).map_err(|error| invalid(error.to_string()))?;
-    let names = parts.iter().map(|(_, name, _)| name.clone()).collect();
-    Ok(Some(Found {
-        scheme,
-        names,
-        parts: parts.into_iter().map(|(part, name, _)| (part, Origin::Bytes(name))).collect(),
-    }))
+    Ok(tensors)
+}
+
+/// The scheme in a `quantization_config` of this layout.
+pub(super) fn configured(fields: Fields<'_>) -> Result<Scheme, Error> {
+    fields.only("format_version", json!(VERSION))?;
+    let invalid = |cause: String| fields.error("scheme", format!("is not valid: {cause}"));
+    let value = fields.get("scheme").cloned().unwrap_or_default();
+    let scheme: Scheme = serde_json::from_value(value).map_err(|error| invalid(error.to_string()))?;
+    // Working out any size checks that the scheme's options go together.
+    Format::from(scheme).footprint(&[]).map_err(|error| invalid(error.to_string()))?;
+    Ok(scheme)
 }
 
 impl Layout for Native {
+    fn supports(&self, _scheme: Scheme) -> bool {
+        true
+    }
+
+    fn find(&self, files: &SafetensorsFiles, spec: &TensorSpec) -> Result<Option<QuantizedWeight>, Error> {
+        let Some((file, _)) = files.find(&format!("{}.scales", spec.name)) else { return Ok(None) };
+        let Some(version) = file.header().metadata(VERSION_KEY) else { return Ok(None) };
+        if version != VERSION.to_string() {
+            let problem = format!("has format version {version}, not {VERSION}. Use a newer tightfit");
+            return Err(file.tensor_error(&spec.name, problem).into());
+        }
+
+        let invalid =
+            |cause: String| file.tensor_error(&spec.name, format!("has a `{SCHEME_KEY}` that is not valid: {cause}"));
+        let text = file.header().metadata(SCHEME_KEY).unwrap_or_default();
+        let scheme = serde_json::from_str(text).map_err(|error| invalid(error.to_string()))?;
+        let tensors = part_tensors(spec, scheme).map_err(|error| invalid(error.to_string()))?;
+
+        let names = tensors.iter().map(|tensor| tensor.name.clone()).collect();
+        let parts = tensors.into_iter().map(|tensor| (tensor.part, PartSource::Bytes(tensor.name))).collect();
+        Ok(Some(QuantizedWeight { scheme, names, parts }))
+    }
+
     fn config(&self, scheme: Scheme) -> Value {
         json!({"quant_method": METHOD, "format_version": VERSION, "scheme": scheme})
     }
@@ -73,20 +89,24 @@ impl Layout for Native {
     }
 
     fn declare(&self, spec: &TensorSpec, scheme: Scheme) -> Result<Vec<TensorInfo>, Error> {
-        Ok(parts(spec, scheme)?
-            .into_iter()
-            .map(|(_, name, bytes)| TensorInfo::new(name, Dtype::U8, &[bytes]))
-            .collect())
+        let tensors = part_tensors(spec, scheme)?;
+        Ok(tensors.into_iter().map(|tensor| TensorInfo::new(tensor.name, Dtype::U8, &[tensor.bytes])).collect())
     }
 
-    fn write(&self, spec: &TensorSpec, tensor: &PackedTensor<'_>, out: &mut TensorFileWriter) -> Result<(), Error> {
+    fn write(
+        &self,
+        spec: &TensorSpec,
+        scheme: Scheme,
+        tensor: &PackedTensor<'_>,
+        out: &mut TensorFileWriter,
+    ) -> Result<(), Error> {
         if !tensor.part(Part::NestedMap).is_empty() {
-            return Err(tightfit_quant_core::Error::Unsupported {
-                reason: "this layout has no place for a tensor's own nested levels",
-            }
-            .into());
+            let reason = "this layout has no place for a tensor's own nested levels";
+            return Err(tightfit_quant_core::Error::Unsupported { reason }.into());
         }
-        let parts = parts(spec, tensor.format().scheme().expect("chosen by its scheme"))?;
-        Ok(parts.iter().try_for_each(|(part, name, _)| out.append(name, tensor.part(*part)))?)
+        for PartTensor { part, name, .. } in part_tensors(spec, scheme)? {
+            out.append(&name, tensor.part(part))?;
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,202 @@
+//! Weights that stay out of memory, and are read when a pass needs them.
+//!
+//! A tensor that its source holds in the needed format is read from there. Any other is packed once, into a temporary
+//! file.
+
+mod read_ahead;
+mod spill;
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use tightfit_quant_core::ndarray::Array2;
+use tightfit_quant_core::{Format, Matrix, PackedTensor, Quantizer};
+
+use crate::{ByteLayout, Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSource, TensorSpec};
+pub(crate) use read_ahead::ReadAhead;
+use spill::SpillFile;
+
+/// The number of floats that are converted or checked at a time.
+const CHUNK: usize = 1 << 17;
+
+/// Where a streamed tensor is read from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Location {
+    Source,
+    Spill { offset: u64 },
+}
+
+#[derive(Debug)]
+struct StreamedTensor {
+    spec: TensorSpec,
+    /// The format that it has in memory.
+    format: Format,
+    location: Location,
+}
+
+/// Reads the tensors that are streamed into buffers that its caller owns.
+#[derive(Debug)]
+pub(crate) struct StreamedTensors {
+    source: Arc<dyn TensorSource>,
+    spill: SpillFile,
+    /// In the architecture's order, so the embedding is the first and any head is the last.
+    tensors: Vec<StreamedTensor>,
+}
+
+impl StreamedTensors {
+    /// The heap bytes that [`prepare`](Self::prepare) takes for a moment, beyond one packed projection.
+    pub const WORKING_BYTES: usize = size_of::<f32>() * CHUNK;
+
+    /// Reads each tensor that is `streamed` once, which refuses what loading would refuse. Those that the source cannot
+    /// give in the formats of `storage` go into a temporary file in `folder`.
+    pub fn prepare(
+        checkpoint: &Checkpoint,
+        storage: &Storage,
+        streamed: Streamed,
+        folder: &Path,
+    ) -> Result<Self, Error> {
+        let source = checkpoint.source.clone();
+        let mut spill = SpillFile::new(folder);
+        let mut tensors = Vec::new();
+        for spec in checkpoint.architecture().tensors().iter().filter(|spec| streamed.covers(spec)) {
+            let format = storage.format_of(spec);
+            let is_ready = format == spec.stored && source.byte_layout(spec) == ByteLayout::Packed;
+            // A vector is small enough to convert each time that it is read.
+            let is_spilled = !is_ready && !spec.is_vector();
+            let location = if is_spilled { Location::Spill { offset: spill.end() } } else { Location::Source };
+            pack_in_pieces(checkpoint, spec, format, |bytes| if is_spilled { spill.append(bytes) } else { Ok(()) })?;
+            tensors.push(StreamedTensor { spec: spec.clone(), format, location });
+        }
+        Ok(Self { source, spill, tensors })
+    }
+
+    /// Reads layer `index` over what `layer` holds. Only a tensor whose format or shape differs is allocated anew.
+    pub fn read_layer(&self, index: usize, layer: &mut Layer<Tensor>) -> Result<(), Error> {
+        for tensor in &self.tensors {
+            if let Slot::Layer(its_layer, slot) = tensor.spec.slot
+                && its_layer == index
+            {
+                let buffer = layer.entry(slot).expect("a decoder's tensors have slots");
+                self.read_tensor(tensor, buffer)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_tensor(&self, tensor: &StreamedTensor, buffer: &mut Option<Tensor>) -> Result<(), Error> {
+        // The old buffer is freed before the new one is allocated, as a plan counts only one.
+        if buffer.as_ref().is_some_and(|held| !tensor.fits(held)) {
+            *buffer = None;
+        }
+        let buffer = match buffer {
+            Some(held) => held,
+            empty => empty.insert(tensor.new_buffer()?),
+        };
+        match buffer {
+            Tensor::Dense(vector) => {
+                let values = vector.as_slice_mut().expect("a vector is contiguous");
+                self.source.read_floats(&tensor.spec, 0, values)
+            }
+            Tensor::Packed(matrix) => {
+                let mut start = 0;
+                for part in matrix.parts_mut() {
+                    self.read_bytes(tensor, start, part)?;
+                    start += part.len();
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// A buffer for `rows` rows of the embedding or the head, if that table is streamed.
+    pub fn table_buffer(&self, slot: Slot, rows: usize) -> Result<Option<PackedTensor<'static>>, Error> {
+        let Some(table) = self.table(slot) else { return Ok(None) };
+        let (all_rows, columns) = table.spec.matrix_shape();
+        Ok(Some(PackedTensor::blank(&[rows.min(all_rows), columns], table.format, 0)?))
+    }
+
+    /// Reads rows of a table into the `buffer` that [`table_buffer`](Self::table_buffer) gave for it.
+    pub fn read_rows<'b>(
+        &self,
+        slot: Slot,
+        rows: Range<usize>,
+        buffer: &'b mut PackedTensor<'static>,
+    ) -> Result<Matrix<'b>, Error> {
+        let table = self.table(slot).expect("only a streamed table has a buffer");
+        let (all_rows, columns) = table.spec.matrix_shape();
+        if rows.end > all_rows || rows.len() > buffer.shape()[0] {
+            let beyond = tightfit_quant_core::Error::OutOfRange { start: rows.start, end: rows.end, len: all_rows };
+            return Err(beyond.into());
+        }
+        let row_bytes = table.format.footprint(&[columns])?;
+        let bytes = buffer.parts_mut().next().expect("a tensor's first part holds its values");
+        self.read_bytes(table, rows.start * row_bytes, &mut bytes[..rows.len() * row_bytes])?;
+        Ok(buffer.matrix().rows(0..rows.len())?)
+    }
+
+    fn table(&self, slot: Slot) -> Option<&StreamedTensor> {
+        let ends = [self.tensors.first(), self.tensors.last()];
+        ends.into_iter().flatten().find(|tensor| tensor.spec.slot == slot)
+    }
+
+    fn read_bytes(&self, tensor: &StreamedTensor, start: usize, out: &mut [u8]) -> Result<(), Error> {
+        match tensor.location {
+            Location::Source => self.source.read_bytes(&tensor.spec, start, out),
+            Location::Spill { offset } => self.spill.read(offset + start as u64, out),
+        }
+    }
+}
+
+impl StreamedTensor {
+    /// Whether it can be read into the memory of `buffer`.
+    fn fits(&self, buffer: &Tensor) -> bool {
+        match buffer {
+            Tensor::Dense(vector) => self.spec.is_vector() && vector.len() == self.spec.parameters(),
+            Tensor::Packed(matrix) => {
+                let footprint = self.format.footprint(&self.spec.shape);
+                let has_same_size = footprint.is_ok_and(|bytes| bytes + self.spec.extra_bytes == matrix.bytes());
+                matrix.format() == self.format && matrix.shape() == self.spec.shape && has_same_size
+            }
+        }
+    }
+
+    fn new_buffer(&self) -> Result<Tensor, Error> {
+        if self.spec.is_vector() {
+            return Ok(Tensor::Dense(Array2::zeros(self.spec.matrix_shape())));
+        }
+        Ok(Tensor::Packed(PackedTensor::blank(&self.spec.shape, self.format, self.spec.extra_bytes)?.into()))
+    }
+}
+
+/// Gives `write` the bytes that a tensor has in `format`, in order. A quantized tensor is packed whole, and one of
+/// floats a chunk at a time.
+fn pack_in_pieces(
+    checkpoint: &Checkpoint,
+    spec: &TensorSpec,
+    format: Format,
+    mut write: impl FnMut(&[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut write_parts = |mut packed: PackedTensor<'static>| -> Result<(), Error> {
+        for part in packed.parts_mut() {
+            write(part)?;
+        }
+        Ok(())
+    };
+    if format.scheme().is_some() {
+        return write_parts(checkpoint.read_packed(spec, format)?);
+    }
+    let values = checkpoint.values(spec)?;
+    for start in (0..spec.parameters()).step_by(CHUNK) {
+        let len = CHUNK.min(spec.parameters() - start);
+        match Quantizer::new(format).pack_with(&[len], |offset, out| values.read(start + offset, out)) {
+            Ok(chunk) => write_parts(chunk)?,
+            Err(Error::Format(cause)) => {
+                let problem = format!("cannot be loaded as {format}: from value {start} on, {cause}");
+                return Err(checkpoint.source.tensor_error(spec, problem));
+            }
+            Err(other) => return Err(other),
+        }
+    }
+    Ok(())
+}
