@@ -9,10 +9,13 @@ use tightfit_quant_core::{Format, Scheme};
 
 use crate::{BaseModel, Curriculum, Error, Fields, Prompting, Settings, relative_path};
 
-/// Version 1 has a base's folder as an absolute path, and no fingerprint.
+/// The format that is written. Version 1, which is still read, has a base's folder as an absolute path, and has no
+/// fingerprints.
 const VERSION: u64 = 2;
 
-/// What an output was trained on, and how.
+/// What an output was trained on, and how. With it, the output is loaded and prompted as it was trained.
+// A missing field takes its default, unless a guess would load another base or give it other prompts: the base's name,
+// the job and `is_chat` must be there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Record {
@@ -22,23 +25,30 @@ pub struct Record {
     /// The commit of a hub id.
     #[serde(default)]
     pub base_revision: Option<String>,
-    /// Those of the base as it was stored, of any original of that, and of the base as it was quantized for training.
+    /// The fingerprints of the weights that count as the base: as they were stored, as they were before that if they
+    /// were a quantized copy, and as they were quantized for training.
     #[serde(default)]
     pub base_fingerprints: Vec<Fingerprint>,
+    /// How the base's projections were quantized for training, if they were.
+    #[serde(default)]
     quantization: Option<Scheme>,
+    /// The format that the base's floats were converted to, if they were.
+    #[serde(default)]
     dtype: Option<Format>,
     /// The job, with every choice made.
     pub job: Job,
     /// The other settings, unless another framework trained it.
+    #[serde(default)]
     pub settings: Option<Settings>,
     /// Whether no row was cut, so that the job's `seq_len` was not the user's choice.
     #[serde(default)]
     pub keeps_rows_whole: bool,
     /// Whether the data was conversations, and not plain text.
     pub is_chat: bool,
-    /// How its rows became conversations, as far as the user said.
+    /// The fields that the user named for making conversations of the rows.
+    #[serde(default)]
     pub fields: Fields,
-    /// How those became prompts.
+    /// How the conversations became prompts.
     #[serde(default)]
     pub prompting: Prompting,
     /// Modules that stayed floats, though the base was quantized.
@@ -50,21 +60,25 @@ impl Record {
     /// Its name in an output folder.
     pub const FILE: &str = "tightfit.json";
 
+    /// The record of a run of our own.
     pub(crate) fn new(
         base: &BaseModel,
         base_fingerprints: &[Fingerprint],
         recipe: &Recipe<'_>,
         curriculum: Curriculum<'_>,
     ) -> Self {
-        let Storage { quantization, floats: dtype, .. } = recipe.storage;
+        let base_model = match &base.folder {
+            Some(folder) => folder.to_string_lossy().into(),
+            None => base.name.clone(),
+        };
         Self {
             format_version: VERSION,
-            base_model: base.folder.as_ref().map_or(base.name.clone(), |folder| folder.to_string_lossy().into()),
+            base_model,
             base_revision: base.revision.clone(),
             base_fingerprints: base_fingerprints.into(),
             keeps_rows_whole: curriculum.keeps_rows_whole,
-            quantization,
-            dtype,
+            quantization: recipe.storage.quantization,
+            dtype: recipe.storage.floats,
             job: recipe.job.clone(),
             settings: Some(curriculum.settings),
             is_chat: curriculum.data.is_chat(),
@@ -74,8 +88,8 @@ impl Record {
         }
     }
 
-    /// The record of an adapter that was trained in another framework, on a base that was packed with `quantization`
-    /// but for `unpacked_modules`.
+    /// The record of an adapter that was trained in another framework, on a base whose modules, apart from
+    /// `unpacked_modules`, were packed with `quantization`.
     ///
     /// # Errors
     /// If there is no such quantization.
@@ -104,6 +118,9 @@ impl Record {
     }
 
     /// The record in an output folder, if it has one.
+    ///
+    /// # Errors
+    /// If the file cannot be read, is damaged, or was written by a later version.
     pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
         let path = folder.join(Self::FILE);
         if !path.exists() {
@@ -117,7 +134,8 @@ impl Record {
         }
         let mut record: Self =
             serde_json::from_value(value).map_err(|error| Error::content(&path, format!("it is damaged: {error}")))?;
-        if record.format_version > 1 && record.base_model.starts_with('.') {
+        let is_relative_to_output = record.format_version > 1 && record.base_model.starts_with('.');
+        if is_relative_to_output {
             record.base_model = folder.join(&record.base_model).to_string_lossy().into();
         }
         Ok(Some(record))
@@ -132,8 +150,11 @@ impl Record {
         if self.base_fingerprints.is_empty() {
             return Ok(None);
         }
-        let is_known = |fingerprint| self.base_fingerprints.contains(&fingerprint);
-        Ok(Some(checkpoint.original_fingerprint().is_some_and(is_known) || is_known(checkpoint.weights_fingerprint()?)))
+        // A quantized copy names its original, so its weights need not be read.
+        if checkpoint.original_fingerprint().is_some_and(|original| self.base_fingerprints.contains(&original)) {
+            return Ok(Some(true));
+        }
+        Ok(Some(self.base_fingerprints.contains(&checkpoint.weights_fingerprint()?)))
     }
 
     /// Writes it into an output folder.
@@ -142,15 +163,23 @@ impl Record {
     /// If the file cannot be written.
     pub fn write(&self, folder: &Path) -> Result<(), Error> {
         std::fs::create_dir_all(folder).map_err(tightfit_store::Error::writing(folder))?;
-        let mut stored = Self { format_version: VERSION, ..self.clone() };
-        let base = Path::new(&self.base_model);
-        if base.is_dir() || base.is_absolute() {
-            // With no way to the base, its name still tells the user what to look for.
-            let name = || base.file_name().unwrap_or_default().to_string_lossy().into();
-            let way = relative_path(base, folder).unwrap_or_else(name);
-            stored.base_model = if way.starts_with('.') { way } else { format!("./{way}") };
-        }
+        let stored = Self { format_version: VERSION, base_model: self.base_model_seen_from(folder), ..self.clone() };
         Ok(tightfit_store::write_json(&folder.join(Self::FILE), &stored)?)
+    }
+
+    /// The base as the file in `folder` names it: by its hub id, or by a relative path that starts with a dot.
+    fn base_model_seen_from(&self, folder: &Path) -> String {
+        let base = Path::new(&self.base_model);
+        let is_folder = base.is_dir() || base.is_absolute();
+        if !is_folder {
+            return self.base_model.clone();
+        }
+        let path = match relative_path(base, folder) {
+            Some(path) => path,
+            // With no path to the base, its name still tells the user what to look for.
+            None => base.file_name().unwrap_or_default().to_string_lossy().into(),
+        };
+        if path.starts_with('.') { path } else { format!("./{path}") }
     }
 
     /// The formats that the base had in training.

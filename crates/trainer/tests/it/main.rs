@@ -3,6 +3,7 @@
 mod data;
 mod files;
 mod peers;
+mod record;
 mod runner;
 mod split;
 mod streaming;
