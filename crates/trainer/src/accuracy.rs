@@ -1,4 +1,4 @@
-//! Exact match of greedy answers. A loss can fall a long way with no answer right.
+//! Measures how many greedy answers match the data's exactly. A loss can fall a long way with no answer right.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -6,48 +6,59 @@ use std::ops::ControlFlow;
 use serde::{Deserialize, Serialize};
 use tightfit_planner::{Extent, Workload};
 
-use crate::data::Kind;
+use crate::data::RowKind;
+use crate::text::MarkedToken;
 use crate::{Dataset, Error, Vocabulary};
 
-/// Tokens in the longest answer that counts as short.
-const SHORT: usize = 32;
-/// Tokens that a right answer may take beyond the data's longest, by being spelled in other pieces.
-const SLACK: usize = 8;
+/// Exact match is measured only if no answer has more tokens than this.
+const MOST_ANSWER_TOKENS: usize = 32;
+/// How many tokens a right answer may have beyond the data's longest, as the model may spell it in other pieces.
+const SLACK_TOKENS: usize = 8;
+/// Answers that are more varied than this are not labels.
 const MOST_LABELS: usize = 256;
+/// Answers in a field that is not named like a label count as labels if each occurs this often, on average.
+const LEAST_ROWS_PER_LABEL: usize = 3;
 
 /// The rows of a data set as questions, each with its last answer.
 #[derive(Clone, Debug)]
 pub struct AccuracyTest<'a> {
     data: &'a Dataset,
     vocabulary: &'a Vocabulary,
-    /// Every valid answer in order, or none if the answers are not labels.
+    /// Every valid answer, sorted. It is empty if the answers are not labels.
     labels: Vec<String>,
-    longest_answer: usize,
-    context: usize,
+    /// The most tokens that the model may generate for one answer.
+    most_new_tokens: usize,
+    /// The tokens in the longest prompt.
+    longest_prompt: usize,
 }
 
 /// Why exact match cannot be measured on a data set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum NoAccuracy {
+    /// The rows are not conversations.
     #[error("the rows are plain text, with no answers")]
     PlainText,
-    #[error("an answer has {tokens} tokens, and exact match is for answers of up to {SHORT}")]
-    LongAnswer { tokens: usize },
+    /// An answer is too long for exact match to say much.
+    #[error("an answer has {tokens} tokens, and exact match is for answers of up to {MOST_ANSWER_TOKENS}")]
+    LongAnswer {
+        /// Its length.
+        tokens: usize,
+    },
+    /// Every answer was cut off before its end.
     #[error("no answer ends with a stop token")]
     NoWholeAnswer,
 }
 
-/// How many of a [`AccuracyTest`]'s answers were right.
+/// How many of an [`AccuracyTest`]'s answers were right.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Accuracy {
-    /// The rows that were asked.
+    /// How many rows were asked.
     pub rows: usize,
-    /// The share of them answered exactly, spaces at the ends aside.
+    /// The share of them that were answered exactly, apart from spaces at the ends.
     pub exact_match: f64,
-    /// More, if the answers are labels.
+    /// Further figures, if the answers are labels.
     #[serde(flatten)]
     pub labels: Option<LabelAccuracy>,
 }
@@ -60,41 +71,95 @@ pub struct LabelAccuracy {
     pub majority_baseline: f64,
     /// For each label that some row has, the share of those rows answered with it.
     pub recall: BTreeMap<String, f64>,
-    /// Answers that were no label at all.
+    /// How many answers were no label at all.
     pub invalid_answers: usize,
 }
 
-/// Each row's prompt and last answer, unless that was cut off before its stop token.
-fn questions(data: &Dataset, vocabulary: &Vocabulary) -> impl Iterator<Item = Result<[Vec<u32>; 2], Error>> {
-    let split = |row: Vec<(u32, bool)>, inputs: usize| {
-        let start = row[..inputs].iter().rposition(|(_, is_target)| !is_target)? + 1;
-        let end = start + row[start..].iter().position(|&(id, _)| vocabulary.is_stop(id))?;
-        Some([0..start, start..end].map(|part| row[part].iter().map(|&(id, _)| id).collect()))
-    };
-    (0..data.rows()).filter_map(move |index| data.row(index).map(|row| split(row, data.inputs(index))).transpose())
+/// A row's last answer, without its stop token, and all the tokens before it.
+struct Question {
+    prompt: Vec<u32>,
+    answer: Vec<u32>,
 }
 
-/// An answer's length without what the template writes before every one.
-fn own_tokens(answer: &[u32], vocabulary: &Vocabulary) -> usize {
-    answer.len().saturating_sub(vocabulary.lead_tokens())
+impl Question {
+    /// It is `None` if the row's answer was cut off before its stop token.
+    fn of_row(row: &[MarkedToken], vocabulary: &Vocabulary) -> Option<Self> {
+        let last_target = row.iter().rposition(|&(_, is_target)| is_target)?;
+        let answer_start = row[..last_target].iter().rposition(|&(_, is_target)| !is_target)? + 1;
+        let (prompt, rest) = row.split_at(answer_start);
+        let answer_len = rest.iter().position(|&(id, _)| vocabulary.is_stop(id))?;
+        let ids = |tokens: &[MarkedToken]| tokens.iter().map(|&(id, _)| id).collect();
+        Some(Self { prompt: ids(prompt), answer: ids(&rest[..answer_len]) })
+    }
+
+    /// The answer's length, without what the chat template writes before every answer.
+    fn own_answer_tokens(&self, vocabulary: &Vocabulary) -> usize {
+        self.answer.len().saturating_sub(vocabulary.answer_prefix_tokens())
+    }
 }
 
-/// The distinct answers, or none if they are too many or too long to be labels.
-fn distinct(sets: &[&Dataset], vocabulary: &Vocabulary) -> Result<Vec<String>, Error> {
+/// The questions of the rows that have a whole answer.
+fn questions(data: &Dataset, vocabulary: &Vocabulary) -> impl Iterator<Item = Result<Question, Error>> {
+    (0..data.rows()).filter_map(move |index| match data.row(index) {
+        Ok(row) => Question::of_row(&row, vocabulary).map(Ok),
+        Err(error) => Some(Err(error)),
+    })
+}
+
+/// An answer in the form in which it is compared.
+fn answer_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
+    vocabulary.decode(tokens).trim().to_owned()
+}
+
+/// The different answers of both data sets, sorted. There are none if the answers are not labels.
+fn find_labels(data: &Dataset, training: Option<&Dataset>, vocabulary: &Vocabulary) -> Result<Vec<String>, Error> {
     let mut labels = BTreeSet::new();
-    for question in sets.iter().flat_map(|data| questions(data, vocabulary)) {
-        let [_, answer] = question?;
-        labels.insert(vocabulary.decode(&answer).trim().to_owned());
-        if labels.len() > MOST_LABELS || own_tokens(&answer, vocabulary) > SHORT {
-            return Ok(Vec::new());
+    let mut rows = 0;
+    for set in std::iter::once(data).chain(training) {
+        rows += set.rows();
+        for question in questions(set, vocabulary) {
+            let question = question?;
+            labels.insert(answer_text(&question.answer, vocabulary));
+            if labels.len() > MOST_LABELS || question.own_answer_tokens(vocabulary) > MOST_ANSWER_TOKENS {
+                return Ok(Vec::new());
+            }
         }
     }
-    Ok(Vec::from_iter(labels))
+    let answers_repeat = rows >= LEAST_ROWS_PER_LABEL * labels.len();
+    if data.kind != RowKind::Labels && !answers_repeat {
+        return Ok(Vec::new());
+    }
+    Ok(labels.into_iter().collect())
+}
+
+/// How many questions were asked, and how many of them were answered right.
+#[derive(Default)]
+struct Tally {
+    asked: usize,
+    right: usize,
+}
+
+impl Tally {
+    fn add(&mut self, is_right: bool) {
+        self.asked += 1;
+        if is_right {
+            self.right += 1;
+        }
+    }
+
+    fn share_right(&self) -> f64 {
+        self.right as f64 / self.asked as f64
+    }
 }
 
 impl<'a> AccuracyTest<'a> {
-    /// `None` unless `data` is conversations with short answers. They count as labels if their field is called that,
-    /// or if they and those of `training` are few and repeat.
+    /// A test on `data`, or `None` unless that is conversations with short answers.
+    ///
+    /// The answers count as labels if their field is named like one, or if they and those of `training` are few and
+    /// repeat.
+    ///
+    /// # Errors
+    /// If a temporary file of tokens cannot be read.
     pub fn new(
         data: &'a Dataset,
         training: Option<&Dataset>,
@@ -103,7 +168,10 @@ impl<'a> AccuracyTest<'a> {
         Self::or_reason(data, training, vocabulary).map(Result::ok)
     }
 
-    /// The same, with the reason if there can be none.
+    /// Like [`new`](Self::new), with the reason if there can be no test.
+    ///
+    /// # Errors
+    /// If a temporary file of tokens cannot be read.
     pub fn or_reason(
         data: &'a Dataset,
         training: Option<&Dataset>,
@@ -112,27 +180,25 @@ impl<'a> AccuracyTest<'a> {
         if !data.is_chat() {
             return Ok(Err(NoAccuracy::PlainText));
         }
-        let (mut longest_prompt, mut longest_answer) = (0, 0);
+        let mut longest_prompt = 0;
+        let mut longest_answer = 0;
         for question in questions(data, vocabulary) {
-            let [prompt, answer] = question?;
-            (longest_prompt, longest_answer) = (longest_prompt.max(prompt.len()), longest_answer.max(answer.len()));
-            if own_tokens(&answer, vocabulary) > SHORT {
-                return Ok(Err(NoAccuracy::LongAnswer { tokens: own_tokens(&answer, vocabulary) }));
+            let question = question?;
+            let tokens = question.own_answer_tokens(vocabulary);
+            if tokens > MOST_ANSWER_TOKENS {
+                return Ok(Err(NoAccuracy::LongAnswer { tokens }));
             }
+            longest_prompt = longest_prompt.max(question.prompt.len());
+            longest_answer = longest_answer.max(question.answer.len());
         }
         if longest_prompt == 0 {
             return Ok(Err(NoAccuracy::NoWholeAnswer));
         }
-        let sets = Vec::from_iter([data].into_iter().chain(training));
-        let mut labels = distinct(&sets, vocabulary)?;
-        if data.kind != Kind::Labels && 3 * labels.len() > sets.iter().map(|set| set.rows()).sum() {
-            labels.clear();
-        }
-        let context = longest_prompt + longest_answer + SLACK;
-        Ok(Ok(Self { data, vocabulary, labels, longest_answer, context }))
+        let labels = find_labels(data, training, vocabulary)?;
+        Ok(Ok(Self { data, vocabulary, labels, most_new_tokens: longest_answer + SLACK_TOKENS, longest_prompt }))
     }
 
-    /// Asks every question, and marks the answers.
+    /// Asks every question, and scores the answers.
     ///
     /// `generate` continues a prompt greedily, and hands each new token to its callback until that breaks or the
     /// context is full. `progress` is told how many rows are done.
@@ -144,54 +210,69 @@ impl<'a> AccuracyTest<'a> {
         mut generate: impl FnMut(&[u32], &mut dyn FnMut(u32) -> ControlFlow<()>) -> Result<(), Error>,
         progress: &mut dyn FnMut(usize) -> Result<(), Error>,
     ) -> Result<Accuracy, Error> {
-        let (mut tally, mut invalid_answers, mut rows) = (BTreeMap::<String, (usize, usize)>::new(), 0, 0);
+        let has_labels = !self.labels.is_empty();
+        let mut overall = Tally::default();
+        let mut by_label: BTreeMap<String, Tally> = BTreeMap::new();
+        let mut invalid_answers = 0;
         for question in questions(self.data, self.vocabulary) {
-            let [prompt, answer] = question?;
-            let expected = self.vocabulary.decode(&answer).trim().to_owned();
-            let valid = if self.labels.is_empty() { std::slice::from_ref(&expected) } else { &self.labels };
-            let given = self.ask(&mut generate, &prompt, valid)?;
-            invalid_answers += usize::from(given.as_ref().is_none_or(|given| !valid.contains(given)));
-            let label = if self.labels.is_empty() { "" } else { &expected };
-            let (right, asked) = tally.entry(label.into()).or_default();
-            *right += usize::from(given.as_ref() == Some(&expected));
-            *asked += 1;
-            rows += 1;
-            progress(rows)?;
+            let question = question?;
+            let expected = answer_text(&question.answer, self.vocabulary);
+            let valid_answers = if has_labels { &self.labels } else { std::slice::from_ref(&expected) };
+            let given = self.ask(&mut generate, &question.prompt, valid_answers)?;
+
+            let is_right = given.as_ref() == Some(&expected);
+            overall.add(is_right);
+            if given.is_none() {
+                invalid_answers += 1;
+            }
+            if has_labels {
+                by_label.entry(expected).or_default().add(is_right);
+            }
+            progress(overall.asked)?;
         }
-        let share = |count: usize| count as f64 / rows as f64;
-        let labels = (!self.labels.is_empty()).then(|| LabelAccuracy {
-            majority_baseline: share(tally.values().map(|(_, asked)| *asked).max().unwrap_or(0)),
-            recall: tally.iter().map(|(label, &(right, asked))| (label.clone(), right as f64 / asked as f64)).collect(),
-            invalid_answers,
-        });
-        Ok(Accuracy { rows, exact_match: share(tally.values().map(|(right, _)| right).sum()), labels })
+
+        let mut accuracy = Accuracy { rows: overall.asked, exact_match: overall.share_right(), labels: None };
+        if has_labels {
+            let rows_of_commonest = by_label.values().map(|tally| tally.asked).max().unwrap_or(0);
+            accuracy.labels = Some(LabelAccuracy {
+                majority_baseline: rows_of_commonest as f64 / overall.asked as f64,
+                recall: by_label.into_iter().map(|(label, tally)| (label, tally.share_right())).collect(),
+                invalid_answers,
+            });
+        }
+        Ok(accuracy)
     }
 
-    /// The greedy answer, or `None` as soon as it cannot become one of the `valid` ones.
+    /// The greedy answer, if it is one of `valid_answers`. Generation stops as soon as it cannot become one.
     fn ask(
         &self,
         generate: &mut impl FnMut(&[u32], &mut dyn FnMut(u32) -> ControlFlow<()>) -> Result<(), Error>,
         prompt: &[u32],
-        valid: &[String],
+        valid_answers: &[String],
     ) -> Result<Option<String>, Error> {
-        let (mut tokens, mut answer) = (Vec::new(), None);
+        let mut tokens = Vec::new();
+        let mut answer = None;
         generate(prompt, &mut |token| {
             if self.vocabulary.is_stop(token) {
-                answer = Some(self.vocabulary.decode(&tokens).trim().to_owned());
+                answer = Some(answer_text(&tokens, self.vocabulary));
                 return ControlFlow::Break(());
             }
             tokens.push(token);
             let text = self.vocabulary.decode(&tokens);
+            // The last character may not be complete yet.
             let so_far = text.trim_end_matches(char::REPLACEMENT_CHARACTER).trim();
-            let may_match =
-                tokens.len() < self.longest_answer + SLACK && valid.iter().any(|one| one.starts_with(so_far));
-            if may_match { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            let may_become_valid = valid_answers.iter().any(|valid| valid.starts_with(so_far));
+            if may_become_valid && tokens.len() < self.most_new_tokens {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
         })?;
-        Ok(answer)
+        Ok(answer.filter(|answer| valid_answers.contains(answer)))
     }
 }
 
-/// Data that is evaluated and then asked.
+/// The data is first evaluated for its loss, and then its questions are asked.
 impl Workload for AccuracyTest<'_> {
     fn most_tokens(&self, rows: usize) -> usize {
         self.data.most_tokens(rows)
@@ -202,6 +283,6 @@ impl Workload for AccuracyTest<'_> {
     }
 
     fn generation(&self) -> Option<usize> {
-        Some(self.context)
+        Some(self.longest_prompt + self.most_new_tokens)
     }
 }

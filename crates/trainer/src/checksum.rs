@@ -1,4 +1,4 @@
-//! A file that ends in a hash of its other bytes.
+//! Files that end in the XXH3 hash of their other bytes, so that damage to them is noticed.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -17,7 +17,7 @@ impl<W: Write> Summing<W> {
         Self { out, hasher: Xxh3Default::new() }
     }
 
-    /// Appends the hash.
+    /// Appends the hash of all that was written, and returns the inner writer.
     pub fn finish(mut self) -> io::Result<W> {
         self.out.write_all(&self.hasher.digest().to_le_bytes())?;
         Ok(self.out)
@@ -40,9 +40,9 @@ impl<W: Write> Write for Summing<W> {
 pub(crate) fn holds(path: &Path) -> io::Result<bool> {
     let mut file = File::open(path)?;
     let mut stored = [0; size_of::<u64>()];
-    let Some(summed_bytes) = file.metadata()?.len().checked_sub(stored.len() as u64) else { return Ok(false) };
-    let mut summing = Summing::new(io::sink());
-    io::copy(&mut (&mut file).take(summed_bytes), &mut summing)?;
+    let Some(content_bytes) = file.metadata()?.len().checked_sub(stored.len() as u64) else { return Ok(false) };
+    let mut writer = Summing::new(io::sink());
+    io::copy(&mut (&mut file).take(content_bytes), &mut writer)?;
     file.read_exact(&mut stored)?;
-    Ok(u64::from_le_bytes(stored) == summing.hasher.digest())
+    Ok(u64::from_le_bytes(stored) == writer.hasher.digest())
 }

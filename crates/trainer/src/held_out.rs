@@ -1,62 +1,74 @@
-//! `eval-split.json`: which rows a run held out. It has their numbers and not their text, as output folders get shared.
+//! `eval-split.json`: which rows a run held out.
+//!
+//! It has the rows' numbers and not their text, because output folders get shared.
 
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tightfit_store::AtomicFile;
 
-use crate::data::split::for_each_numbered;
+use crate::data::for_each_numbered_row;
 use crate::{Dataset, Error, Reading, relative_path};
 
 const VERSION: u64 = 1;
 
 /// The rows that a run held out, and how to find them again.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldOutRows {
     format_version: u64,
-    /// Counted from 1, through all files.
+    /// The rows' numbers, counted from 1 through all the files.
     rows: Vec<u32>,
-    /// Relative to the folder. There are none if the data was a pipe.
+    /// The data files, relative to the run's folder. There are none if the data was a pipe.
+    #[serde(default)]
     files: Vec<String>,
-    /// Of the rows' tokens.
+    /// A hash of the rows' tokens, in hexadecimal.
+    #[serde(default)]
     fingerprint: Option<String>,
     /// The length at which rows were cut, if they were.
+    #[serde(default)]
     seq_len: Option<usize>,
+    #[serde(default)]
     encoding: Option<String>,
+    /// Whether `encoding` was not applied to files that are valid UTF-8. It is written only if there is an encoding.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    recognises_utf8: bool,
+    #[serde(default)]
     skip_bad_rows: bool,
 }
 
-fn fingerprint(data: &Dataset) -> Option<String> {
-    Some(format!("{:016x}", data.fingerprint()))
+fn fingerprint(data: &Dataset) -> String {
+    format!("{:016x}", data.fingerprint())
 }
 
 impl HeldOutRows {
     /// Its name in a run's folder.
     pub const FILE: &str = "eval-split.json";
 
-    /// Records in `folder` that `held_out` was taken from `files`.
+    /// Records in `folder` that the rows of `held_out` were taken from `files`, which were read with `reading`.
     ///
     /// # Errors
     /// If the file cannot be written.
     pub fn write(folder: &Path, held_out: &Dataset, files: &[PathBuf], reading: &Reading) -> Result<(), Error> {
+        // Rows are numbered through all the files, so a list that lacked one of them would be of no use.
         let files: Option<Vec<String>> = files.iter().map(|file| relative_path(file, folder)).collect();
         let split = Self {
             format_version: VERSION,
             rows: held_out.row_numbers(),
             files: files.unwrap_or_default(),
-            fingerprint: fingerprint(held_out),
-            seq_len: if reading.keeps_rows_whole { None } else { Some(reading.seq_len) },
+            fingerprint: Some(fingerprint(held_out)),
+            seq_len: reading.cut_length(),
             encoding: reading.encoding.clone(),
+            recognises_utf8: reading.encoding.is_some() && !reading.forces_encoding,
             skip_bad_rows: reading.skip_bad_rows,
         };
-        Ok(AtomicFile::with_text(&folder.join(Self::FILE), &format!("{}\n", serde_json::json!(split)))?.commit()?)
+        let text = format!("{}\n", serde_json::json!(split));
+        Ok(AtomicFile::with_text(&folder.join(Self::FILE), &text)?.commit()?)
     }
 
     /// The record in a run's folder, if it has one.
     ///
     /// # Errors
-    /// If it is damaged, or of a later version.
+    /// If the file cannot be read, is damaged, or was written by a later version.
     pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
         let path = folder.join(Self::FILE);
         if !path.exists() {
@@ -72,7 +84,7 @@ impl HeldOutRows {
         Ok(Some(split))
     }
 
-    /// The data files of the run in `folder`, if it could name them.
+    /// The data files of the run in `folder`. There are none if the run could not name them.
     pub fn files(&self, folder: &Path) -> Vec<PathBuf> {
         self.files.iter().map(|file| folder.join(file)).collect()
     }
@@ -83,31 +95,36 @@ impl HeldOutRows {
             reading.seq_len = seq_len;
             reading.keeps_rows_whole = false;
         }
-        reading.encoding = reading.encoding.take().or(self.encoding.clone());
+        if reading.encoding.is_none() {
+            reading.encoding = self.encoding.clone();
+        }
+        reading.forces_encoding = self.encoding.is_some() && !self.recognises_utf8;
         reading.skip_bad_rows |= self.skip_bad_rows;
         reading.max_rows = None;
     }
 
-    /// Picks the rows from all of `data`. It is `None` if they are not what they were in training.
+    /// Picks the held-out rows from `data`, which has all rows of the files. It is `None` if they are not what they were
+    /// in training.
     ///
     /// # Errors
     /// If a temporary file of tokens cannot be used.
     pub fn pick(&self, data: &Dataset) -> Result<Option<Dataset>, Error> {
-        let held_out = data.numbered(&self.rows)?;
-        let has_same_tokens = self.fingerprint.is_none() || self.fingerprint == fingerprint(&held_out);
-        Ok((has_same_tokens && held_out.rows() == self.rows.len()).then_some(held_out))
+        let held_out = data.with_row_numbers(&self.rows)?;
+        let has_all_rows = held_out.rows() == self.rows.len();
+        let has_same_tokens = self.fingerprint.as_ref().is_none_or(|stored| *stored == fingerprint(&held_out));
+        Ok(if has_all_rows && has_same_tokens { Some(held_out) } else { None })
     }
 
     /// Gives `take` each of the rows, with all its fields, as a JSON object.
     ///
     /// # Errors
-    /// If `files` cannot be read or have no rows, as plain text has not, or if `take` fails.
+    /// If `files` cannot be read or are plain text, which has no rows, or if `take` fails.
     pub fn for_each_row(
         &self,
         files: &[PathBuf],
         reading: &Reading,
         take: &mut dyn FnMut(&str) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        for_each_numbered(files, reading, &self.rows, take)
+        for_each_numbered_row(files, reading, &self.rows, take)
     }
 }

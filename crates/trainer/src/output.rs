@@ -1,4 +1,4 @@
-//! What an output folder says of its base.
+//! What an output folder says about its base model.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use crate::Error;
 /// PEFT's name for an adapter's settings.
 pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
 
-/// Where a run's base is to be found again.
+/// How an output names the model that it was trained from, so that this can be found again.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BaseModel {
     /// The hub id or the folder as the user typed it, which is what PEFT loads.
@@ -18,15 +18,15 @@ pub struct BaseModel {
     pub folder: Option<PathBuf>,
     /// The commit of a hub id.
     pub revision: Option<String>,
-    /// The tokenizer's [files](crate::Tokenizer::amended_files) that the output needs in place of the base's.
+    /// The names and texts of the tokenizer's files that the output needs in place of the base's.
     pub amended_files: Vec<(&'static str, String)>,
 }
 
-/// The folder of this name if there is one, or else a hub id.
+/// The name is taken for a folder if there is such a folder, and otherwise for a hub id.
 impl<Name: AsRef<str> + ?Sized> From<&Name> for BaseModel {
     fn from(name: &Name) -> Self {
         let name = name.as_ref();
-        let folder = Path::new(name).is_dir().then(|| name.into());
+        let folder = if Path::new(name).is_dir() { Some(name.into()) } else { None };
         Self { name: name.into(), folder, revision: None, amended_files: Vec::new() }
     }
 }

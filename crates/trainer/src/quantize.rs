@@ -1,4 +1,4 @@
-//! Writing a quantized copy of a model.
+//! Writes a quantized copy of a model.
 
 use std::path::Path;
 
@@ -7,12 +7,13 @@ use tightfit_quant_core::{Deviation, Format, PackedTensor, Part, Scheme};
 
 use crate::{Dataset, Error, calibration};
 
-/// Bounds what describes one tensor in the headers that are read and written, where it may be six tensors.
+/// The most memory that describes one tensor, in the headers that are read and written. Once it is quantized, a tensor
+/// may be stored as six.
 const DESCRIPTION_BYTES: usize = 4096;
-/// Bounds file buffers and the thread pool's queues.
+/// The most memory for file buffers and the thread pool's queues.
 const FIXED_BYTES: usize = 64 << 10;
 
-/// What [`quantize`] takes.
+/// The memory and the temporary space that [`quantize`] takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QuantizeFootprint {
@@ -23,10 +24,10 @@ pub struct QuantizeFootprint {
 }
 
 impl QuantizeFootprint {
-    /// For quantizing a model of this architecture to `scheme`, on `threads` threads and calibrated on any `data`.
+    /// The footprint of quantizing a model of this architecture to `scheme`, on `threads` threads, and calibrated on
+    /// `data` if that is given.
     ///
     /// # Errors
-    ///
     /// If the scheme does not suit the model's shapes, or the data has no rows.
     pub fn new(
         architecture: &Architecture,
@@ -35,18 +36,20 @@ impl QuantizeFootprint {
         threads: usize,
     ) -> Result<Self, Error> {
         let storage = Storage::new(Some(scheme), None);
-        let mut working = CheckpointWriter::WORKING_BYTES;
+        // One tensor is held at a time, so the largest counts.
+        let mut tensor_bytes = CheckpointWriter::WORKING_BYTES;
         for spec in architecture.tensors().iter().filter(|spec| spec.is_projection()) {
+            let packing_bytes = storage.working_bytes(spec)?;
             // Writing INT8 converts the scales, in a copy.
-            let writing = Format::from(scheme).part_bytes(&spec.shape, Part::Scales)?;
-            working = working.max(storage.footprint(spec)? + storage.working_bytes(spec)?.max(writing));
+            let writing_bytes = Format::from(scheme).part_bytes(&spec.shape, Part::Scales)?;
+            tensor_bytes = tensor_bytes.max(storage.footprint(spec)? + packing_bytes.max(writing_bytes));
         }
-        let (calibrating, disk_bytes) = match data {
+        let (calibration_bytes, disk_bytes) = match data {
             Some(data) => calibration::footprint(architecture, scheme, data, threads)?,
             None => (0, 0),
         };
-        let bookkeeping = DESCRIPTION_BYTES * architecture.tensors().len() + FIXED_BYTES;
-        Ok(Self { memory_bytes: bookkeeping + working.max(calibrating), disk_bytes })
+        let bookkeeping_bytes = DESCRIPTION_BYTES * architecture.tensors().len() + FIXED_BYTES;
+        Ok(Self { memory_bytes: bookkeeping_bytes + tensor_bytes.max(calibration_bytes), disk_bytes })
     }
 }
 
@@ -66,12 +69,19 @@ pub struct QuantizedTensor {
     pub deviation: Option<Deviation>,
 }
 
-/// Writes `checkpoint` to `folder` with its projections in `scheme` and its other tensors in `floats`, or as stored.
-/// It holds one tensor at a time or, to calibrate on `data`, half a layer: see [`QuantizeFootprint`]. `progress` is told
-/// of each tensor.
+impl QuantizedTensor {
+    fn new(spec: &TensorSpec, bytes_after: usize, deviation: Option<Deviation>) -> Result<Self, Error> {
+        let bytes_before = spec.stored.footprint(&spec.shape)?;
+        Ok(Self { name: spec.name.clone(), parameters: spec.parameters(), bytes_before, bytes_after, deviation })
+    }
+}
+
+/// Writes `checkpoint` to `folder` with its projections quantized to `scheme`. Its other tensors are converted to
+/// `floats`, or else stay as they are stored. `progress` is told of each tensor once that is written.
+///
+/// It holds one tensor at a time or, to calibrate on `data`, half a layer: see [`QuantizeFootprint`].
 ///
 /// # Errors
-///
 /// If the model is quantized already or has a value that is not finite, or a file cannot be read or written. An error
 /// from `progress` ends the work. After any error, no file is left in `folder`.
 pub fn quantize(
@@ -83,32 +93,25 @@ pub fn quantize(
     progress: &mut dyn FnMut(QuantizedTensor) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let mut writer = CheckpointWriter::create(checkpoint, folder, Storage::new(Some(scheme), floats))?;
-    let mut report = |spec: &TensorSpec, bytes_after, deviation| -> Result<(), Error> {
-        let bytes_before = spec.stored.footprint(&spec.shape)?;
-        progress(QuantizedTensor {
-            name: spec.name.clone(),
-            parameters: spec.parameters(),
-            bytes_before,
-            bytes_after,
-            deviation,
-        })
-    };
     let specs = checkpoint.architecture().tensors();
     for spec in specs.iter().filter(|spec| !spec.is_projection()) {
         let values = checkpoint.values(spec)?;
         writer.write_floats(spec, |start, out| values.read(start, out))?;
-        report(spec, writer.format_of(spec).footprint(&spec.shape)?, None)?;
+        let bytes_after = writer.format_of(spec).footprint(&spec.shape)?;
+        progress(QuantizedTensor::new(spec, bytes_after, None)?)?;
     }
-    let mut write = |spec: &TensorSpec, tensor: &PackedTensor<'_>| {
+
+    let mut write_projection = |spec: &TensorSpec, tensor: &PackedTensor<'_>| -> Result<(), Error> {
         writer.write_packed(spec, tensor)?;
-        let values = checkpoint.values(spec)?;
-        report(spec, tensor.bytes(), Some(tensor.deviation_with(|start, out| values.read(start, out))?))
+        let original = checkpoint.values(spec)?;
+        let deviation = tensor.deviation_with(|start, out| original.read(start, out))?;
+        progress(QuantizedTensor::new(spec, tensor.bytes(), Some(deviation))?)
     };
-    match data {
-        Some(data) => calibration::run(checkpoint, scheme, data, folder, &mut write)?,
-        None => {
-            let mut projections = specs.iter().filter(|spec| spec.is_projection());
-            projections.try_for_each(|spec| write(spec, &checkpoint.read_packed(spec, scheme.into())?))?;
+    if let Some(data) = data {
+        calibration::run(checkpoint, scheme, data, folder, &mut write_projection)?;
+    } else {
+        for spec in specs.iter().filter(|spec| spec.is_projection()) {
+            write_projection(spec, &checkpoint.read_packed(spec, scheme.into())?)?;
         }
     }
     Ok(writer.finish()?)

@@ -1,34 +1,39 @@
 //! The value of one field, as it was written.
 
-use serde_json::Value;
 use serde_json::value::RawValue;
 
-/// What one of JSON's tokens takes once it is parsed, apart from its text.
+use super::json_text::{json_string, json_tokens};
+
+/// The memory that one of JSON's tokens takes once it is parsed, apart from its text.
 const PARSED_TOKEN_BYTES: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) enum Cell {
+pub enum Cell {
     #[default]
     Null,
     Text(String),
-    /// A number, a truth value, a list or an object, as valid JSON. Parsing would turn `1.10` into `1.1`.
+    /// A number, a truth value, a list or an object, as valid JSON.
     Json(String),
-    /// What can be written out again as `json`, but not trained on.
+    /// A value that can be written out again, but not trained on. It is an error only if an example needs it.
     Unusable {
         json: String,
+        /// The end of a sentence whose subject is the field.
         problem: &'static str,
     },
 }
 
 impl Cell {
     pub fn from_json(value: &RawValue) -> Self {
-        match value.get() {
-            "null" => Self::Null,
-            json if json.starts_with('"') => serde_json::from_str(json).map_or_else(
-                |_| Self::Unusable { json: json.into(), problem: "has a \\u escape that is half of a character" },
-                Self::Text,
-            ),
-            json => Self::Json(json.into()),
+        let json = value.get();
+        if json == "null" {
+            return Self::Null;
+        }
+        if !json.starts_with('"') {
+            return Self::Json(json.into());
+        }
+        match serde_json::from_str(json) {
+            Ok(text) => Self::Text(text),
+            Err(_) => Self::Unusable { json: json.into(), problem: "has a \\u escape that is half of a character" },
         }
     }
 
@@ -37,6 +42,7 @@ impl Cell {
         if text.is_empty() { Self::Null } else { Self::Text(text) }
     }
 
+    /// Its text, or its JSON if it is not text. Null is empty.
     pub fn as_written(&self) -> &str {
         match self {
             Self::Null => "",
@@ -44,80 +50,22 @@ impl Cell {
         }
     }
 
-    /// Whether it is a list, or text that starts like one, as a table's cell would.
+    /// Whether it is a list, or text that starts like one. A table's cell can hold a list only as text.
     pub fn looks_like_list(&self) -> bool {
         self.as_written().trim_start().starts_with('[')
     }
 
-    /// The memory that its structure takes when it is parsed.
+    /// The memory that its structure takes when it is parsed as a list.
     pub fn parsed_bytes(&self) -> usize {
-        if self.looks_like_list() { PARSED_TOKEN_BYTES * tokens(self.as_written()).count() } else { 0 }
+        if self.looks_like_list() { PARSED_TOKEN_BYTES * json_tokens(self.as_written()).count() } else { 0 }
     }
 
-    /// Appends it as JSON, on one line.
+    /// Appends it to `out` as JSON, on one line.
     pub fn write_json(&self, out: &mut String) {
         match self {
             Self::Null => out.push_str("null"),
             Self::Text(text) => out.push_str(&json_string(text)),
-            Self::Json(json) | Self::Unusable { json, .. } => out.extend(tokens(json)),
+            Self::Json(json) | Self::Unusable { json, .. } => out.extend(json_tokens(json)),
         }
-    }
-}
-
-pub(super) fn json_string(text: &str) -> String {
-    serde_json::to_string(text).expect("any text can be written as JSON")
-}
-
-/// The strings, other scalars and punctuation of a JSON text, without the space between them.
-fn tokens(mut rest: &str) -> impl Iterator<Item = &str> {
-    let is_punctuation = |letter: char| matches!(letter, '{' | '}' | '[' | ']' | ',' | ':');
-    std::iter::from_fn(move || {
-        rest = rest.trim_start();
-        let len = match rest.chars().next()? {
-            '"' => string_len(rest),
-            letter if is_punctuation(letter) => 1,
-            _ => rest.find(|letter: char| is_punctuation(letter) || letter.is_whitespace()).unwrap_or(rest.len()),
-        };
-        let token;
-        (token, rest) = rest.split_at(len);
-        Some(token)
-    })
-}
-
-/// The length of the string that `json` starts with, quotes included.
-fn string_len(json: &str) -> usize {
-    let mut is_escaped = false;
-    for (at, byte) in json.bytes().enumerate().skip(1) {
-        if byte == b'"' && !is_escaped {
-            return at + 1;
-        }
-        is_escaped = byte == b'\\' && !is_escaped;
-    }
-    json.len()
-}
-
-/// JSON as a model should write it: on one line, spaced as Python does, with letters in place of their escapes.
-pub(super) fn json_as_text(json: &str) -> String {
-    let mut text = String::with_capacity(json.len());
-    for token in tokens(json) {
-        let unescaped = if token.contains('\\') { serde_json::from_str::<String>(token).ok() } else { None };
-        match unescaped {
-            Some(string) => text.push_str(&json_string(&string)),
-            None => text.push_str(token),
-        }
-        if matches!(token, "," | ":") {
-            text.push(' ');
-        }
-    }
-    text
-}
-
-/// JSON that goes to the chat template.
-pub(super) fn json_for_template(json: &str) -> Result<Value, String> {
-    let value = serde_json::from_str(json).map_err(|error| format!("is not valid JSON: {error}"))?;
-    let is_whole_number = |token: &str| token.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
-    match tokens(json).find(|token| is_whole_number(token) && token.parse::<i64>().is_err()) {
-        Some(number) => Err(format!("has the number {number:.40}, which is too long to keep. Put it in quotes")),
-        None => Ok(value),
     }
 }

@@ -1,4 +1,4 @@
-//! The files that the user's paths stand for.
+//! Finds the data files that the user's paths stand for, and the split that each belongs to.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use tightfit_store::Error as FileError;
 use super::files::{Format, is_plain_text};
 use crate::{Error, Record, SavedRun};
 
-/// What a data set's folder says about itself, by the start of the file's name.
+/// Files whose names start like this describe a data set, and hold none of its rows.
 const NOT_DATA: [&str; 8] = [
     "readme.",
     "license.",
@@ -19,18 +19,19 @@ const NOT_DATA: [&str; 8] = [
     "dataset-metadata.json",
     "state.json",
 ];
-/// Deeper than this, a folder probably links to itself.
+/// A folder that is deeper than this probably links to itself.
 const MOST_DEPTH: usize = 8;
 
 /// The files to train on and to evaluate on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DataFiles {
-    /// In the order in which they are read.
+    /// The files to train on, in the order in which they are read.
     pub training: Vec<PathBuf>,
-    /// Those that a folder sets aside for evaluation.
+    /// The files that a folder sets aside for evaluation during training.
     pub evaluation: Vec<PathBuf>,
     to_evaluate: Vec<PathBuf>,
+    /// Every data file in the folders, whatever its split.
     in_folders: Vec<PathBuf>,
 }
 
@@ -42,8 +43,9 @@ enum Split {
 }
 
 impl Split {
-    /// What a word in the path says. A file that is named for two splits is not trained on.
-    fn of(relative: &Path) -> Option<Self> {
+    /// The split that a word in the path names. Training is tried last, so that a file which is named for two splits
+    /// is not trained on.
+    fn named_in(relative: &Path) -> Option<Self> {
         let path = relative.to_string_lossy().to_lowercase();
         let has_word =
             |words: &[&str]| path.split(|letter: char| !letter.is_alphabetic()).any(|word| words.contains(&word));
@@ -51,8 +53,10 @@ impl Split {
             Some(Self::Test)
         } else if has_word(&["valid", "validation", "val", "dev", "eval", "evaluation"]) {
             Some(Self::Validation)
+        } else if has_word(&["train", "training", "trainset"]) {
+            Some(Self::Training)
         } else {
-            has_word(&["train", "training", "trainset"]).then_some(Self::Training)
+            None
         }
     }
 }
@@ -76,13 +80,13 @@ impl DataFiles {
         Ok(files)
     }
 
-    /// The files for a command that only evaluates or answers. Of a folder, that is its validation split, or else its
-    /// test split, or else all it has.
+    /// The files for a command that only evaluates or answers. For a folder, these are its validation split, or else
+    /// its test split, or else its training split.
     pub fn to_evaluate(&self) -> &[PathBuf] {
         &self.to_evaluate
     }
 
-    /// The folders' data files that are not among those `used`.
+    /// The folders' data files that are in none of the `used` lists.
     pub fn passed_over(&self, used: &[&[PathBuf]]) -> Vec<PathBuf> {
         let used: HashSet<&PathBuf> = used.iter().copied().flatten().collect();
         self.in_folders.iter().filter(|file| !used.contains(file)).cloned().collect()
@@ -90,24 +94,31 @@ impl DataFiles {
 
     fn add_folder(&mut self, folder: &Path) -> Result<(), Error> {
         let mut found = Vec::new();
-        list(folder, Path::new(""), &mut found)?;
+        list_data_files(folder, Path::new(""), &mut found)?;
         if found.is_empty() {
             let problem = "the folder has no data file, such as JSONL, JSON, CSV, TSV, Parquet, .xlsx or .txt";
             return Err(Error::content(folder, problem));
         }
         found.sort();
-        let of_split = |split| -> Vec<&Path> {
-            found.iter().map(PathBuf::as_path).filter(|file| Split::of(file) == split).collect()
+
+        let named_for = |split: Option<Split>| -> Vec<&Path> {
+            found.iter().map(PathBuf::as_path).filter(|file| Split::named_in(file) == split).collect()
         };
         let unclear =
             |problem| Error::content(folder, format!("{problem}. Name the files or the folder that you mean"));
-        let training = training_split(of_split(Some(Split::Training)), of_split(None)).map_err(unclear)?;
-        let validation = of_split(Some(Split::Validation));
-        let test = of_split(Some(Split::Test));
-        let to_evaluate = [&validation, &test].into_iter().find(|files| !files.is_empty()).unwrap_or(&training);
-        for files in [&training, to_evaluate] {
-            require_no_copies(files).map_err(unclear)?;
-        }
+        let training = training_split(named_for(Some(Split::Training)), named_for(None)).map_err(unclear)?;
+        let validation = named_for(Some(Split::Validation));
+        let test = named_for(Some(Split::Test));
+        let to_evaluate = if !validation.is_empty() {
+            &validation
+        } else if !test.is_empty() {
+            &test
+        } else {
+            &training
+        };
+        require_no_copies(&training).map_err(unclear)?;
+        require_no_copies(to_evaluate).map_err(unclear)?;
+
         self.in_folders.extend(found.iter().map(|file| folder.join(file)));
         self.training.extend(training.iter().map(|file| folder.join(file)));
         self.evaluation.extend(validation.iter().map(|file| folder.join(file)));
@@ -116,8 +127,8 @@ impl DataFiles {
     }
 }
 
-/// Adds the data files under `relative`, as paths from `folder`.
-fn list(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> Result<(), Error> {
+/// Adds to `found` the data files in and below the subfolder `relative`, as paths from `folder`.
+fn list_data_files(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> Result<(), Error> {
     let path = folder.join(relative);
     if relative.components().count() > MOST_DEPTH {
         return Err(Error::content(&path, format!("it is more than {MOST_DEPTH} folders deep")));
@@ -125,14 +136,15 @@ fn list(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> Result<(), 
     for entry in std::fs::read_dir(&path).map_err(FileError::reading(&path))? {
         let entry = entry.map_err(FileError::reading(&path))?;
         let name = entry.file_name().to_string_lossy().to_lowercase();
-        // Hidden files, a spreadsheet's lock, and what macOS and Spark leave behind.
-        if name.starts_with(['.', '~', '_']) || NOT_DATA.iter().any(|start| name.starts_with(start)) {
+        // These are hidden files, a spreadsheet's lock, and what macOS and Spark leave behind.
+        let is_hidden = name.starts_with(['.', '~', '_']);
+        if is_hidden || NOT_DATA.iter().any(|start| name.starts_with(start)) {
             continue;
         }
         let file = relative.join(entry.file_name());
         if entry.path().is_dir() {
-            if !is_a_runs_output(&entry.path()) {
-                list(folder, &file, found)?;
+            if !is_output_of_a_run(&entry.path()) {
+                list_data_files(folder, &file, found)?;
             }
         } else if Format::of(&file) != Format::Unknown {
             found.push(file);
@@ -141,17 +153,20 @@ fn list(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> Result<(), 
     Ok(())
 }
 
-/// Its settings and metrics are JSON too, and a run that is written beside its data must find the same data again.
-fn is_a_runs_output(folder: &Path) -> bool {
+/// A run's settings and metrics are JSON too. They are passed over so that a run which is written inside its data's
+/// folder finds the same data again.
+fn is_output_of_a_run(folder: &Path) -> bool {
     let has = |name| folder.join(name).exists();
-    has(Record::FILE) || has(SavedRun::FILE) || has("train.toml") && has("metrics.jsonl")
+    has(Record::FILE) || has(SavedRun::FILE) || (has("train.toml") && has("metrics.jsonl"))
 }
 
-/// The files that are `named` for training if there are any, and otherwise the `others`.
-fn training_split<'a>(named: Vec<&'a Path>, others: Vec<&'a Path>) -> Result<Vec<&'a Path>, String> {
-    let Some(first) = named.first() else { return Ok(others) };
-    // Beside files of rows, plain text is someone's notes.
-    match others.iter().find(|other| is_plain_text(first) || !is_plain_text(other)) {
+/// The files that are `named` for training if there are any, and otherwise those that are named for no split. It
+/// refuses a folder that has both.
+fn training_split<'a>(named: Vec<&'a Path>, unnamed: Vec<&'a Path>) -> Result<Vec<&'a Path>, String> {
+    let Some(first) = named.first() else { return Ok(unnamed) };
+    // Beside files of rows, plain text is taken for someone's notes.
+    let is_notes = |file: &Path| is_plain_text(file) && !is_plain_text(first);
+    match unnamed.iter().find(|other| !is_notes(other)) {
         Some(other) => Err(format!("{} is named for training, but {} for no split", first.display(), other.display())),
         None => Ok(named),
     }
@@ -159,18 +174,24 @@ fn training_split<'a>(named: Vec<&'a Path>, others: Vec<&'a Path>) -> Result<Vec
 
 /// Refuses a split that is there twice: in two formats, or in each of a data set's configurations.
 fn require_no_copies(files: &[&Path]) -> Result<(), String> {
-    let mut named: Vec<(String, &Path)> = Vec::new();
-    for file in files {
-        let name = Path::new(file.file_name().unwrap_or_default());
-        let unpacked = name.to_string_lossy().trim_end_matches(".gz").to_owned();
-        let stem = Path::new(&unpacked).with_extension("");
-        // Files of one name in several folders are only copies if that name is a split's.
-        let key = if Split::of(name).is_some() { stem } else { file.with_file_name(stem) };
-        named.push((key.to_string_lossy().into(), file));
+    let mut by_identity: Vec<(String, &Path)> = files.iter().map(|&file| (identity(file), file)).collect();
+    by_identity.sort();
+    for pair in by_identity.windows(2) {
+        if let [(first_identity, first), (second_identity, second)] = pair
+            && first_identity == second_identity
+        {
+            return Err(format!("{} and {} may have the same rows", first.display(), second.display()));
+        }
     }
-    named.sort();
-    match named.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-        Some(pair) => Err(format!("{} and {} may have the same rows", pair[0].1.display(), pair[1].1.display())),
-        None => Ok(()),
-    }
+    Ok(())
+}
+
+/// What two files have in common if they are probably copies: their path without its extension. If the name is a
+/// split's, such as `train.csv`, the folder does not count.
+fn identity(file: &Path) -> String {
+    let name = Path::new(file.file_name().unwrap_or_default());
+    let unpacked = name.to_string_lossy().trim_end_matches(".gz").to_owned();
+    let stem = Path::new(&unpacked).with_extension("");
+    let identity = if Split::named_in(name).is_some() { stem } else { file.with_file_name(stem) };
+    identity.to_string_lossy().into()
 }

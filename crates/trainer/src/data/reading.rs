@@ -1,16 +1,12 @@
-//! From files to a data set, with an account of what was found.
+//! How to read data files, and the functions that read them.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::{Message, message};
-
-use super::builder::Builder;
-use super::files::{self, Columns, Request};
-use super::row::Row;
-use super::{Dataset, Fields};
-use crate::{Error, Place, Tokenizer};
+use super::builder::DatasetBuilder;
+use super::files::{Columns, ReadContext, for_each_row};
+use super::{DataReport, Dataset, Fields};
+use crate::{Error, Tokenizer};
 
 /// How to read a data file. Start from [`Reading::new`].
 #[derive(Clone, Debug)]
@@ -20,14 +16,17 @@ pub struct Reading {
     pub seq_len: usize,
     /// Cuts no row, so that `seq_len` is only the length of a window of plain text.
     pub keeps_rows_whole: bool,
-    /// The most tokens that the model takes. If rows are kept whole, a longer one is a bad row.
+    /// The most tokens that the model takes. If rows are kept whole, a longer row is a bad row.
     pub context: Option<usize>,
-    /// Only counts the rows beyond the `context`, for data that is looked at and not run.
+    /// Counts the rows that are longer than `context` instead of refusing them, for data that is only looked at.
     pub allows_overlong_rows: bool,
-    /// The text's encoding, such as `gbk`. Unset, it is UTF-8. A byte-order mark overrides it.
+    /// The encoding of the text files that are not UTF-8, such as `gbk`. It does not apply to a file that has a
+    /// byte-order mark, or that is valid UTF-8 from start to end.
     pub encoding: Option<String>,
-    /// The most memory that reading may take, apart from 4 MiB of tokens. What needs more is refused, with
-    /// [`Error::missing_bytes`].
+    /// Applies `encoding` even to a file that is valid UTF-8, for a run that began by reading its files that way.
+    pub forces_encoding: bool,
+    /// The most memory that reading may take, apart from 4 MiB of tokens. Data that needs more is refused, and
+    /// [`Error::missing_bytes`] says how much more.
     pub spare_bytes: Option<usize>,
     /// Reads only this many rows.
     pub max_rows: Option<usize>,
@@ -35,12 +34,12 @@ pub struct Reading {
     pub fields: Fields,
     /// Counts bad rows, and those that are too large, and goes on instead of failing at the first.
     pub skip_bad_rows: bool,
-    /// Where the tokens of a large file are kept, in a file with no name.
+    /// The folder for temporary files, such as the tokens of a large data set.
     pub folder: PathBuf,
 }
 
 impl Reading {
-    /// All rows, in the shape that is detected.
+    /// Reads all rows in the shape that is detected, and cuts them to `seq_len` tokens.
     pub fn new(seq_len: usize) -> Self {
         Self {
             seq_len,
@@ -48,6 +47,7 @@ impl Reading {
             context: None,
             allows_overlong_rows: false,
             encoding: None,
+            forces_encoding: false,
             spare_bytes: None,
             max_rows: None,
             fields: Fields::default(),
@@ -55,55 +55,21 @@ impl Reading {
             folder: std::env::temp_dir(),
         }
     }
-}
 
-/// A row that something is wrong with.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BadRow {
-    /// Its file.
-    pub path: PathBuf,
-    /// Where it is in that.
-    pub place: Place,
-    /// What is wrong.
-    pub problem: Message,
-}
-
-impl BadRow {
-    /// An error that ends with `advice`.
-    pub(super) fn into_error(self, advice: impl Into<Message>) -> Error {
-        Error::Row { path: self.path, place: self.place, problem: message!("{}. {}", self.problem, advice) }
+    /// The length that rows are cut to, if they are cut.
+    pub(crate) fn cut_length(&self) -> Option<usize> {
+        if self.keeps_rows_whole { None } else { Some(self.seq_len) }
     }
-}
 
-/// What reading found.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DataReport {
-    /// How the fields were understood, in words.
-    pub mapping: String,
-    /// What the user may not have meant, in words.
-    pub warnings: Vec<Message>,
-    /// Rows that were shortened to the length limit, and still have a target.
-    pub truncated_rows: usize,
-    /// Rows left out because no target fell within the limit.
-    pub dropped_rows: usize,
-    /// Bad rows that were skipped.
-    pub skipped_rows: usize,
-    /// The first of those.
-    pub first_skipped: Option<BadRow>,
-    /// Rows beyond the model's context, with [`Reading::allows_overlong_rows`].
-    pub overlong_rows: usize,
-    /// The lengths of those among them that were too large to tokenize at once. They are not in the data set.
-    pub measured_lengths: Vec<usize>,
-    /// How many rows had each length before they were shortened. If rows are cut, one of more than 64 KiB may count
-    /// with a part of its length.
-    pub lengths: BTreeMap<usize, usize>,
+    /// The length that rows must be within, if they are kept whole.
+    pub(super) fn whole_row_limit(&self) -> Option<usize> {
+        if self.keeps_rows_whole { self.context } else { None }
+    }
 }
 
 impl Dataset {
     /// Reads JSONL, JSON, CSV, TSV, Parquet, `.xlsx` or `.ods`. A `.txt` or `.md` file is cut into consecutive windows.
-    /// Text may be gzipped.
+    /// A text file may be gzipped.
     ///
     /// # Errors
     /// If the file cannot be read, has a bad row or no row at all, or needs more memory than is spare.
@@ -111,7 +77,7 @@ impl Dataset {
         Self::read_all(&[path.into()], tokenizer, reading)
     }
 
-    /// Reads several files as one. Their rows are numbered through, and each file may have a shape of its own.
+    /// Reads several files as one. Their rows are numbered consecutively, and each file may have a shape of its own.
     ///
     /// # Errors
     /// As for [`read`](Self::read), and if some files have conversations and others plain text.
@@ -119,18 +85,19 @@ impl Dataset {
         if reading.seq_len < 2 {
             return Err(Error::Setting { option: "seq_len", value: reading.seq_len.to_string(), needed: "at least 2" });
         }
-        let request = Request::new(reading, Columns::Needed)?;
-        let mut builder = Builder::new(first_of(paths)?, tokenizer, reading, &request);
+        let context = ReadContext::new(reading, Columns::Needed)?;
+        let mut builder = DatasetBuilder::new(first_path(paths)?, tokenizer, reading, &context);
         for path in paths {
             if builder.rows_wanted() > 0 {
-                builder.read(path)?;
+                builder.read_file(path)?;
             }
         }
         builder.finish()
     }
 }
 
-pub(super) fn first_of(paths: &[PathBuf]) -> Result<&Path, Error> {
+/// The first of `paths`. There is none if the user named a folder that has no training split.
+pub(super) fn first_path(paths: &[PathBuf]) -> Result<&Path, Error> {
     paths.first().map(PathBuf::as_path).ok_or_else(|| Error::Setting {
         option: "data",
         value: "without a training split".into(),
@@ -138,32 +105,30 @@ pub(super) fn first_of(paths: &[PathBuf]) -> Result<&Path, Error> {
     })
 }
 
-/// Gives `take` each row of the files, with all its fields, for as long as it returns `true`. Good or bad, each has
-/// the next number.
-pub(super) fn for_each_row(
+/// Gives `take` the rows of `paths` that have these numbers, each as a JSON object with all its fields.
+///
+/// `numbers` must be sorted. Rows are counted from 1 through all the files, and bad rows count too.
+pub(crate) fn for_each_numbered_row(
     paths: &[PathBuf],
     reading: &Reading,
-    mut take: impl FnMut(Place, Result<Row, Message>) -> Result<bool, Error>,
+    numbers: &[u32],
+    take: &mut dyn FnMut(&str) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let request = Request::new(reading, Columns::All)?;
+    let context = ReadContext::new(reading, Columns::All)?;
+    let mut remaining = numbers.iter().peekable();
+    let mut number = 0;
     for path in paths {
-        if !for_each_row_of(path, &request, &mut take)? {
+        let flow = for_each_row(path, &context, |_, row| {
+            number += 1;
+            let is_chosen = remaining.next_if_eq(&&number).is_some();
+            if is_chosen && let Ok(row) = row {
+                take(&row.to_json())?;
+            }
+            Ok(if remaining.peek().is_some() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        if flow.is_break() {
             break;
         }
     }
     Ok(())
-}
-
-/// The same for one file. Returns whether more rows are wanted.
-pub(super) fn for_each_row_of(
-    path: &Path,
-    request: &Request,
-    mut take: impl FnMut(Place, Result<Row, Message>) -> Result<bool, Error>,
-) -> Result<bool, Error> {
-    let mut wants_more = Ok(true);
-    files::read(path, request, &mut |place, row| {
-        wants_more = take(place, row);
-        if matches!(wants_more, Ok(true)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })?;
-    wants_more
 }

@@ -1,88 +1,94 @@
-//! What transformers 5 makes of `tokenizer.json`. Some of its classes take only the vocabulary from that file and split
-//! text in their own way, and all add the tokens that the settings name. An adapter has to be trained on the ids that
-//! it will be given there.
+//! Changes a tokenizer as transformers 5 does when it loads one.
+//!
+//! Some of its tokenizer classes take only the vocabulary from `tokenizer.json`, and split text in their own way. All
+//! of them add the tokens that `tokenizer_config.json` names. An adapter has to be trained on the ids that it will be
+//! given there.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 use tokenizers::normalizers::{NFC, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{
-    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Result, SplitDelimiterBehavior,
-    Tokenizer,
+    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, Result, SplitDelimiterBehavior, Tokenizer,
 };
 
+use super::Object;
 use super::files::ADDED_TOKENS_FIELD;
 
 const CLASS_FIELD: &str = "tokenizer_class";
 /// The class that uses the file as it is, by the name that transformers 4 and 5 both know.
-const GENERIC: &str = "PreTrainedTokenizerFast";
-const GPT2: &str = "GPT2Tokenizer";
-const LLAMA: &str = "LlamaTokenizer";
-const QWEN: &str = "Qwen2Tokenizer";
-const GEMMA: &str = "GemmaTokenizer";
+const GENERIC_CLASS: &str = "PreTrainedTokenizerFast";
+const GPT2_CLASS: &str = "GPT2Tokenizer";
+const LLAMA_CLASS: &str = "LlamaTokenizer";
+const QWEN_CLASS: &str = "Qwen2Tokenizer";
+const GEMMA_CLASS: &str = "GemmaTokenizer";
 
 /// How Qwen's tokenizers split text into words.
-pub(super) const QWEN_WORDS: &str =
+pub const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-type Object = Map<String, Value>;
-
 /// Changes the tokenizer as transformers would, and names in `config` the class that it would choose.
-pub(super) fn apply(tokenizer: &mut Tokenizer, config: &mut Object, model_config: &Object) -> Result<()> {
+pub fn apply(tokenizer: &mut Tokenizer, config: &mut Object, model_config: &Object) -> Result<()> {
     let is_byte_level = matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_)));
     let declared = config.get(CLASS_FIELD).or(model_config.get(CLASS_FIELD)).and_then(Value::as_str);
     let model_type = model_config.get("model_type").and_then(Value::as_str).unwrap_or_default();
-    let class = choose(declared, model_type, is_byte_level).to_owned();
+    let class = choose_class(declared, model_type, is_byte_level).to_owned();
     if matches!(tokenizer.get_model(), ModelWrapper::BPE(_)) {
-        split_as(class.trim_end_matches("Fast"), tokenizer, config)?;
+        split_like_class(class.trim_end_matches("Fast"), tokenizer, config)?;
     }
     config.insert(CLASS_FIELD.into(), class.into());
     add_tokens(tokenizer, config)
 }
 
 /// The class that `AutoTokenizer` takes for a model's folder.
-fn choose<'a>(declared: Option<&'a str>, model_type: &str, is_byte_level: bool) -> &'a str {
+fn choose_class<'a>(declared: Option<&'a str>, model_type: &str, is_byte_level: bool) -> &'a str {
     match (model_type, declared) {
-        ("qwen2", _) => QWEN,
-        ("mistral", _) => GENERIC,
-        (_, Some(class)) if class.starts_with(LLAMA) && is_byte_level => GENERIC,
+        ("qwen2", _) => QWEN_CLASS,
+        ("mistral", _) => GENERIC_CLASS,
+        (_, Some(class)) if class.starts_with(LLAMA_CLASS) && is_byte_level => GENERIC_CLASS,
         (_, Some(class)) => class,
-        ("gpt2", None) => GPT2,
-        ("qwen3", None) => QWEN,
-        ("gemma3" | "gemma3_text", None) => GEMMA,
-        (_, None) => GENERIC,
+        ("gpt2", None) => GPT2_CLASS,
+        ("qwen3", None) => QWEN_CLASS,
+        ("gemma3" | "gemma3_text", None) => GEMMA_CLASS,
+        (_, None) => GENERIC_CLASS,
     }
 }
 
-fn split_as(class: &str, tokenizer: &mut Tokenizer, config: &Object) -> Result<()> {
+/// Gives the tokenizer the normalizer and the pre-tokenizer of its class, if that class has its own.
+fn split_like_class(class: &str, tokenizer: &mut Tokenizer, config: &Object) -> Result<()> {
     let flag = |name| config.get(name).and_then(Value::as_bool);
-    let bytes = |splits_words| ByteLevel::new(flag("add_prefix_space") == Some(true), true, splits_words);
-    let (normalizer, splitter): (Option<NormalizerWrapper>, PreTokenizerWrapper) = match class {
-        GPT2 => (None, bytes(true).into()),
-        QWEN => {
-            let words = Split::new(SplitPattern::Regex(QWEN_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
-            (Some(NFC.into()), Sequence::new(vec![words.into(), bytes(false).into()]).into())
+    let byte_level = |splits_words| ByteLevel::new(flag("add_prefix_space") == Some(true), true, splits_words);
+    let mut normalizer: Option<NormalizerWrapper> = None;
+    match class {
+        GPT2_CLASS => {
+            tokenizer.with_pre_tokenizer(Some(byte_level(true)));
         }
-        LLAMA => {
+        QWEN_CLASS => {
+            normalizer = Some(NFC.into());
+            let words = Split::new(SplitPattern::Regex(QWEN_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
+            tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), byte_level(false).into()])));
+        }
+        LLAMA_CLASS => {
             let prepend = match (flag("add_prefix_space"), flag("legacy")) {
                 (Some(false), _) => PrependScheme::Never,
                 (_, Some(true)) => PrependScheme::Always,
                 _ => PrependScheme::First,
             };
-            (None, Metaspace::new('▁', prepend, false).into())
+            tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', prepend, false)));
         }
-        GEMMA => {
-            let words = Split::new(" ", SplitDelimiterBehavior::MergedWithPrevious, false)?;
-            (Some(Replace::new(" ", "▁")?.into()), words.into())
+        GEMMA_CLASS => {
+            normalizer = Some(Replace::new(" ", "▁")?.into());
+            tokenizer.with_pre_tokenizer(Some(Split::new(" ", SplitDelimiterBehavior::MergedWithPrevious, false)?));
         }
         _ => return Ok(()),
-    };
-    tokenizer.with_pre_tokenizer(Some(splitter)).with_normalizer(normalizer).map(drop)
+    }
+    tokenizer.with_normalizer(normalizer)?;
+    Ok(())
 }
 
-/// A token as the settings have it: its text, or an object with its text and its flags.
+/// Reads a token from the settings, which have its text, or an object with its text and its flags.
 fn added_token(value: &Value, is_special: bool) -> Option<AddedToken> {
     let flag = |name: &str| value.get(name).and_then(Value::as_bool);
     let special = is_special || flag("special") == Some(true);
@@ -110,9 +116,9 @@ fn named_tokens(config: &Object) -> Vec<AddedToken> {
     values.into_iter().filter_map(|value| added_token(value, true)).collect()
 }
 
+/// Adds the tokens that the settings list by their ids, and then any that they only name.
 fn add_tokens(tokenizer: &mut Tokenizer, config: &Object) -> Result<()> {
     let named = named_tokens(config);
-    let is_named = |token: &AddedToken| named.iter().any(|other| other.content == token.content);
     let mut listed = Vec::new();
     for (id, value) in config.get(ADDED_TOKENS_FIELD).and_then(Value::as_object).into_iter().flatten() {
         let id: u32 = id.parse().map_err(|_| format!("its settings give an added token the id {id:?}"))?;
@@ -121,13 +127,18 @@ fn add_tokens(tokenizer: &mut Tokenizer, config: &Object) -> Result<()> {
         if value.is_string() && tokenizer.get_added_vocabulary().get_vocab().contains_key(&token.content) {
             continue;
         }
-        listed.extend(added_token(value, is_named(&token)).map(|token| (id, token)));
+        // A token that has a role is special, whatever its own flag says.
+        let is_named = named.iter().any(|other| other.content == token.content);
+        if let Some(token) = added_token(value, is_named) {
+            listed.push((id, token));
+        }
     }
-    // New tokens get the next ids, in this order.
+    // New tokens get the next ids, in the order in which they are added.
     listed.sort_by_key(|(id, _)| *id);
     tokenizer.add_tokens(listed.into_iter().map(|(_, token)| token))?;
 
     let added = tokenizer.get_added_vocabulary().get_vocab();
     let missing: Vec<_> = named.into_iter().filter(|token| !added.contains_key(&token.content)).collect();
-    tokenizer.add_tokens(missing).map(drop)
+    tokenizer.add_tokens(missing)?;
+    Ok(())
 }

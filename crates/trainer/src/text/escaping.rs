@@ -4,59 +4,65 @@
 //! before rendering, a character is put inside each spelling. It comes out again once the tokenizer has picked out the
 //! special tokens, and the rest is tokenized as if it had never been there.
 
-use std::borrow::Cow;
 use std::cell::Cell;
 
 use aho_corasick::{AhoCorasick, BuildError};
 use serde_json::{Map, Value};
 use tokenizers::NormalizedString;
 
-use super::{ChatMessage, Conversation, THOUGHT_END, THOUGHT_START};
+use super::thoughts::is_thought_tag;
+use super::{ChatMessage, Conversation};
 
-/// Is dropped, and keeps the character after it, so a text's own are doubled. It is printable and has no other form, so
-/// templates and normalizers leave it alone.
-pub(super) const ESCAPE: char = '\u{2E0E}';
+/// The character that is put inside a spelling. Unescaping drops it and keeps the character after it, so where a text
+/// has it already, it is doubled. It is printable and has no other form, so templates and normalizers leave it alone.
+pub const ESCAPE: char = '\u{2E0E}';
 
-/// Finds the spellings of special tokens.
+/// Finds and escapes the spellings of special tokens. The default one knows no spelling.
 #[derive(Debug, Default)]
-pub(super) struct Escaper(Option<AhoCorasick>);
+pub struct Escaper(Option<AhoCorasick>);
 
 impl Escaper {
     pub fn new(tokens: Vec<String>) -> Result<Self, BuildError> {
         Ok(Self(Some(AhoCorasick::new(tokens)?)))
     }
 
+    /// The first spelling of a special token in `text`.
     pub fn first_in<'a>(&self, text: &'a str) -> Option<&'a str> {
-        Some(&text[self.0.as_ref()?.find(text)?.range()])
+        let found = self.0.as_ref()?.find(text)?;
+        Some(&text[found.range()])
     }
 
-    /// The conversation with every spelling escaped. It is borrowed if it has none.
-    pub fn escape<'a>(&self, conversation: &'a Conversation) -> Cow<'a, Conversation> {
+    /// A copy of the conversation with every spelling escaped, or `None` if it has no spelling.
+    pub fn escape(&self, conversation: &Conversation) -> Option<Conversation> {
         let spells = |text: &str| self.first_in(text).is_some();
-        let in_message = |message: &ChatMessage| spells(&message.content) || any_field(&message.more, &spells);
+        let in_message = |message: &ChatMessage| spells(&message.content) || any_field(&message.other_fields, &spells);
         let in_tools = conversation.tools.as_ref().is_some_and(|tools| any_text(tools, &spells));
         if !in_tools && !conversation.messages.iter().any(in_message) {
-            return Cow::Borrowed(conversation);
+            return None;
         }
         let escape = |message: &ChatMessage| ChatMessage {
-            content: self.escape_text(&message.content, message.role == "assistant"),
-            more: self.escape_fields(&message.more),
+            content: self.escape_text(&message.content, message.is_assistant()),
+            other_fields: self.escape_fields(&message.other_fields),
             ..*message
         };
-        Cow::Owned(Conversation {
+        Some(Conversation {
             messages: conversation.messages.iter().map(escape).collect(),
             tools: conversation.tools.as_ref().map(|tools| self.escape_value(tools)),
         })
     }
 
-    /// The tags around an answer's thoughts are the model's own, even where they are special tokens.
+    /// Puts an escape after the first character of each spelling. In an answer, the tags around thoughts are the model's
+    /// own, and stay as they are even if they are special tokens.
     fn escape_text(&self, text: &str, is_answer: bool) -> String {
-        let found = self.0.iter().flat_map(|tokens| tokens.find_overlapping_iter(text));
-        let mut starts: Vec<usize> = found
-            .filter(|found| !is_answer || ![THOUGHT_START, THOUGHT_END].contains(&&text[found.range()]))
-            .map(|found| found.start())
-            .collect();
+        let mut starts = Vec::new();
+        for found in self.0.iter().flat_map(|spellings| spellings.find_overlapping_iter(text)) {
+            let is_own_tag = is_answer && is_thought_tag(&text[found.range()]);
+            if !is_own_tag {
+                starts.push(found.start());
+            }
+        }
         starts.sort_unstable();
+
         let mut escaped = String::with_capacity(text.len());
         let mut follows_start = false;
         for (at, letter) in text.char_indices() {
@@ -83,10 +89,12 @@ impl Escaper {
     }
 }
 
+/// Whether `test` holds for the name of a field, or for any text within one.
 fn any_field(fields: &Map<String, Value>, test: &dyn Fn(&str) -> bool) -> bool {
     fields.iter().any(|(name, value)| test(name) || any_text(value, test))
 }
 
+/// Whether `test` holds for any text within a JSON value.
 fn any_text(value: &Value, test: &dyn Fn(&str) -> bool) -> bool {
     match value {
         Value::String(text) => test(text),
@@ -97,7 +105,7 @@ fn any_text(value: &Value, test: &dyn Fn(&str) -> bool) -> bool {
 }
 
 /// Takes the escapes out. Offsets still refer to the text that had them.
-pub(super) fn unescape(text: &mut NormalizedString) {
+pub fn unescape(text: &mut NormalizedString) {
     let follows_escape = Cell::new(false);
     text.filter(|letter| {
         let is_escape = letter == ESCAPE && !follows_escape.get();

@@ -1,4 +1,4 @@
-//! The user's say in how a conversation becomes a prompt.
+//! The options for how a conversation becomes a prompt.
 
 use std::time::SystemTime;
 
@@ -33,7 +33,7 @@ pub struct Prompting {
 }
 
 impl Prompting {
-    /// That of a run which the first release `started` then. It told templates the date in UTC.
+    /// How the first release made the prompts of a run that `started` at that time. It gave templates the date in UTC.
     #[doc(hidden)]
     pub fn of_first_release(started: Option<SystemTime>) -> Self {
         let started = started.and_then(|time| jiff::Timestamp::try_from(time).ok());
@@ -41,6 +41,7 @@ impl Prompting {
         Self { special_tokens: SpecialTokens::Control, template_options: Map::new(), date }
     }
 
+    /// The date and time that templates are told.
     pub(super) fn local_date(&self) -> Result<DateTime, Error> {
         let Some(date) = &self.date else { return Ok(jiff::ZonedDateTime::now().datetime()) };
         date.parse()

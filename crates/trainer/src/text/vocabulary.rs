@@ -1,52 +1,51 @@
-//! From tokens back to text, without the memory of a whole tokenizer.
+//! Turns tokens back into text, without the memory of a whole tokenizer.
 
 use tokenizers::{Decoder, DecoderWrapper};
 
-use super::{THOUGHT_END, THOUGHT_START, Tokenizer};
+use super::Tokenizer;
+use super::thoughts::is_thought_tag;
 
 /// Every token's text, and which tokens end an answer.
 #[derive(Clone, Debug)]
 pub struct Vocabulary {
-    /// The tokens end to end. Special ones are empty.
-    pieces: String,
+    /// The tokens' spellings end to end, in the order of their ids. Those of special tokens are empty.
+    spellings: String,
+    /// For each id, the byte at which its spelling ends.
     ends: Vec<u32>,
     decoder: Option<DecoderWrapper>,
     stops: Vec<u32>,
-    /// What the template writes before every answer's own text, and its length in tokens.
-    lead: String,
-    lead_tokens: usize,
+    /// What the chat template writes before every answer's own text.
+    answer_prefix: String,
+    answer_prefix_tokens: usize,
 }
 
 impl Tokenizer {
-    /// What generation needs to turn tokens into text.
+    /// What generation needs to turn tokens into text. The tokenizer can then be dropped.
     pub fn vocabulary(&self) -> Vocabulary {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        // Without their tags, thoughts could not be told from the answer.
-        let is_hidden = |id| {
-            added
-                .get(&id)
-                .is_some_and(|token| token.special && ![THOUGHT_START, THOUGHT_END].contains(&&*token.content))
-        };
-        let mut pieces = String::new();
-        let mut end_of = |id| {
-            if !is_hidden(id) {
-                pieces.extend(self.inner.id_to_token(id));
+        let mut spellings = String::new();
+        let mut ends = Vec::with_capacity(self.embeddings);
+        for id in 0..self.embeddings as u32 {
+            // The tags of thoughts stay visible, as thoughts could not be told from the answer without them.
+            let is_hidden = added.get(&id).is_some_and(|token| token.special && !is_thought_tag(&token.content));
+            if !is_hidden && let Some(spelling) = self.inner.id_to_token(id) {
+                spellings += &spelling;
             }
-            pieces.len() as u32
-        };
-        let ends = (0..self.vocabulary as u32).map(&mut end_of).collect();
-        pieces.shrink_to_fit();
+            ends.push(spellings.len() as u32);
+        }
+        spellings.shrink_to_fit();
 
-        let lead = Vec::from_iter(self.encode(&self.answer_lead()).into_iter().flatten().map(|(id, _)| id));
+        let prefix_tokens = self.encode(&self.answer_prefix()).unwrap_or_default();
+        let prefix_ids: Vec<u32> = prefix_tokens.iter().map(|token| token.id).collect();
         let mut vocabulary = Vocabulary {
-            pieces,
+            spellings,
             ends,
             decoder: self.inner.get_decoder().cloned(),
             stops: self.stops.clone(),
-            lead: String::new(),
-            lead_tokens: lead.len(),
+            answer_prefix: String::new(),
+            answer_prefix_tokens: prefix_ids.len(),
         };
-        vocabulary.lead = vocabulary.text_of(&lead);
+        vocabulary.answer_prefix = vocabulary.text_of(&prefix_ids);
         vocabulary
     }
 }
@@ -59,41 +58,55 @@ impl Vocabulary {
 
     /// The text of an answer's `tokens`, without special ones. A character that is not complete yet is U+FFFD.
     ///
-    /// What the chat template writes before every answer, such as Qwen3's empty thoughts, is no part of it. The text is
-    /// empty for as long as it could still become that, so more tokens only ever add to it.
+    /// It leaves out what the chat template writes before every answer, such as Qwen3's empty thoughts. The text is
+    /// empty for as long as the tokens could still become that, so more tokens only ever add to it.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let text = self.text_of(tokens);
-        if self.lead.starts_with(&text) {
+        if self.answer_prefix.starts_with(&text) {
             return String::new();
         }
-        text.strip_prefix(&self.lead).map(String::from).unwrap_or(text)
+        match text.strip_prefix(&self.answer_prefix) {
+            Some(answer) => answer.into(),
+            None => text,
+        }
     }
 
-    /// The tokens that the chat template writes before every answer.
-    pub(crate) fn lead_tokens(&self) -> usize {
-        self.lead_tokens
+    /// The text that `tokens` add after the token `before`. Decoding them alone could lose a space, as some decoders
+    /// drop the one that a text starts with.
+    pub fn decode_after(&self, before: u32, tokens: &[u32]) -> String {
+        let whole = self.text_of(&[&[before], tokens].concat());
+        match whole.strip_prefix(&self.text_of(&[before])) {
+            Some(added) => added.into(),
+            None => self.text_of(tokens),
+        }
+    }
+
+    /// The bytes that it holds on the heap.
+    pub fn bytes(&self) -> usize {
+        self.spellings.capacity() + size_of::<u32>() * self.ends.capacity()
+    }
+
+    /// How many tokens the chat template writes before every answer's own text.
+    pub(crate) fn answer_prefix_tokens(&self) -> usize {
+        self.answer_prefix_tokens
     }
 
     fn text_of(&self, tokens: &[u32]) -> String {
-        let piece = |&id: &u32| {
-            let start = id.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before as usize))?;
-            Some(self.pieces[*start as usize..*self.ends.get(id as usize)? as usize].to_owned())
-        };
-        let pieces: Vec<String> = tokens.iter().filter_map(piece).filter(|piece| !piece.is_empty()).collect();
-        self.decoder
-            .as_ref()
-            .and_then(|decoder| decoder.decode(pieces.clone()).ok())
-            .unwrap_or_else(|| pieces.join(" "))
+        let spellings = tokens.iter().map(|&id| self.spelling(id)).filter(|spelling| !spelling.is_empty());
+        let spellings: Vec<String> = spellings.map(String::from).collect();
+        if let Some(decoder) = &self.decoder
+            && let Ok(text) = decoder.decode(spellings.clone())
+        {
+            return text;
+        }
+        spellings.join(" ")
     }
 
-    /// The text that `tokens` add after the token `before`. Some decoders drop the space that a text starts with.
-    pub fn decode_after(&self, before: u32, tokens: &[u32]) -> String {
-        let whole = self.text_of(&[&[before], tokens].concat());
-        whole.strip_prefix(&self.text_of(&[before])).map_or_else(|| self.text_of(tokens), str::to_owned)
-    }
-
-    /// Heap bytes.
-    pub fn bytes(&self) -> usize {
-        self.pieces.capacity() + size_of::<u32>() * self.ends.capacity()
+    /// It is empty for a special token, and for an id that the model does not have.
+    fn spelling(&self, id: u32) -> &str {
+        let id = id as usize;
+        let Some(&end) = self.ends.get(id) else { return "" };
+        let start = if id == 0 { 0 } else { self.ends[id - 1] };
+        &self.spellings[start as usize..end as usize]
     }
 }

@@ -1,3 +1,5 @@
+//! The shapes of rows, and rows that are long. It also has the [`Folder`] that the other tests of data use.
+
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -14,6 +16,7 @@ impl Folder {
         folder
     }
 
+    /// The tiny model with another chat template.
     pub fn with_template(template: &str) -> Self {
         let folder = Self::new();
         std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
@@ -24,6 +27,7 @@ impl Folder {
         self.0.path()
     }
 
+    /// Writes `text` to the file `name`, and reads that as data.
     pub fn read(&self, name: &str, text: impl AsRef<[u8]>, seq_len: usize) -> Result<(Dataset, DataReport), Error> {
         self.read_with(name, text, &Reading::new(seq_len))
     }
@@ -38,10 +42,12 @@ impl Folder {
         Dataset::read(&self.path().join(name), &Tokenizer::load(self.path(), 300)?, reading)
     }
 
+    /// The data set of a JSONL text.
     pub fn rows(&self, text: impl ToString) -> Dataset {
         self.read("data.jsonl", text.to_string(), 512).unwrap().0
     }
 
+    /// The model's tokenizer as the tokenizers library alone reads it.
     pub fn reference(&self) -> tokenizers::Tokenizer {
         tokenizers::Tokenizer::from_file(self.path().join("tokenizer.json")).unwrap()
     }
@@ -52,16 +58,20 @@ impl Folder {
     }
 
     pub fn shown_with(&self, row: Value, reading: &Reading) -> String {
-        let (tokens, tokenizer) =
-            (self.read_with("data.jsonl", row.to_string(), reading).unwrap().0.row(0).unwrap(), self.reference());
-        let show = |run: &[(u32, bool)]| {
-            let text = tokenizer.decode(&run.iter().map(|(id, _)| *id).collect::<Vec<_>>(), false).unwrap();
-            if run[0].1 { format!("[{text}]") } else { text }
-        };
-        tokens.chunk_by(|a, b| a.1 == b.1).map(show).collect()
+        let (data, _) = self.read_with("data.jsonl", row.to_string(), reading).unwrap();
+        let tokenizer = self.reference();
+        let mut shown = String::new();
+        for run in data.row(0).unwrap().chunk_by(|a, b| a.1 == b.1) {
+            let ids: Vec<u32> = run.iter().map(|&(id, _)| id).collect();
+            let text = tokenizer.decode(&ids, false).unwrap();
+            let is_target = run[0].1;
+            shown += &if is_target { format!("[{text}]") } else { text };
+        }
+        shown
     }
 }
 
+/// Three conversations, as JSONL.
 pub fn chats() -> String {
     std::fs::read_to_string(fixture("chats.jsonl")).unwrap()
 }
@@ -86,10 +96,11 @@ fn every_shape_of_row_gives_the_same_conversation() {
 
 #[test]
 fn options_name_the_fields_that_detection_cannot() {
-    let (folder, mut reading, row) =
-        (Folder::new(), Reading::new(512), json!({"Subject": "Hi", "body": "", "answer": "x", "tag": "y"}));
-    (reading.fields.prompt_template, reading.fields.response_field) =
-        (Some(r"{{{subject}}}\n{ body }!".into()), Some("Tag".into()));
+    let folder = Folder::new();
+    let row = json!({"Subject": "Hi", "body": "", "answer": "x", "tag": "y"});
+    let mut reading = Reading::new(512);
+    reading.fields.prompt_template = Some(r"{{{subject}}}\n{ body }!".into());
+    reading.fields.response_field = Some("Tag".into());
     assert_eq!(
         folder.shown_with(row.clone(), &reading),
         "<|start|>user\n{Hi}\n!<|end|>\n<|start|>assistant\n[y<|end|>\n]"
@@ -98,22 +109,26 @@ fn options_name_the_fields_that_detection_cannot() {
         reading.fields.prompt_template = Some(template.into());
         assert_error(folder.read_with("data.jsonl", row.to_string(), &reading), &words);
     }
-    (reading.fields.prompt_template, reading.fields.response_field) = (None, Some("subject".into()));
+    reading.fields.prompt_template = None;
+    reading.fields.response_field = Some("subject".into());
     assert_eq!(folder.shown_with(row, &reading), "H[i<|end|>]");
 }
 
 #[test]
 fn a_long_text_is_shortened_and_its_label_is_not() {
-    let (folder, row) = (Folder::new(), |len| json!({"text": "xyz".repeat(len), "label": "good"}));
-    let (short, long) =
-        (folder.rows(row(2)), folder.read("data.jsonl", row(50).to_string(), folder.rows(row(2)).tokens()).unwrap());
-    assert_eq!((long.0.fingerprint(), long.1.truncated_rows), (short.fingerprint(), 1));
+    let folder = Folder::new();
+    let row = |len| json!({"text": "xyz".repeat(len), "label": "good"});
+    let short = folder.rows(row(2));
+    let (shortened, report) = folder.read("data.jsonl", row(50).to_string(), short.tokens()).unwrap();
+    assert_eq!(shortened.fingerprint(), short.fingerprint());
+    assert_eq!(report.truncated_rows, 1);
     assert_error(folder.read("data.jsonl", row(50).to_string(), short.tokens() - 7), &["`seq_len`"]);
 }
 
 #[test]
 fn a_malformed_row_is_named_by_file_line_and_cause() {
-    let (folder, good) = (Folder::new(), r#"{"question": "a", "answer": "b"}"#);
+    let folder = Folder::new();
+    let good = r#"{"question": "a", "answer": "b"}"#;
     let cases = [
         (r#"{"question": "a", "answer": "b"#, "not valid JSON"),
         (r#"{"question": "a"}"#, "`answer` is missing"),
@@ -145,11 +160,15 @@ fn a_malformed_row_is_named_by_file_line_and_cause() {
 #[test]
 fn rows_that_are_cut_or_lose_their_answer_are_counted() {
     let folder = Folder::new();
-    let answer_starts: Vec<_> =
-        (0..3).map(|row| folder.rows(chats()).row(row).unwrap().iter().position(|token| token.1).unwrap()).collect();
-    let (data, report) = folder.read("data.jsonl", chats(), answer_starts[2] + 1).unwrap();
-    assert_eq!((data.rows(), data.target_tokens(), report.truncated_rows, report.dropped_rows), (1, 1, 1, 2));
-    assert_error(folder.read("data.jsonl", chats(), answer_starts[2]), &["all 3 rows", "`seq_len`"]);
+    // The last of the three rows has the shortest prompt.
+    let last_row = folder.rows(chats()).row(2).unwrap();
+    let answer_start = last_row.iter().position(|&(_, is_target)| is_target).unwrap();
+    let (data, report) = folder.read("data.jsonl", chats(), answer_start + 1).unwrap();
+    assert_eq!(data.rows(), 1);
+    assert_eq!(data.target_tokens(), 1);
+    assert_eq!(report.truncated_rows, 1);
+    assert_eq!(report.dropped_rows, 2);
+    assert_error(folder.read("data.jsonl", chats(), answer_start), &["all 3 rows", "`seq_len`"]);
 }
 
 #[test]
@@ -161,8 +180,8 @@ fn a_long_text_file_is_tokenized_as_if_at_once() {
         edit_json(folder.path().join("tokenizer.json"), |file| {
             file["pre_tokenizer"]["add_prefix_space"] = json!(prefix_space)
         });
-        let (data, expected) =
-            (folder.read("data.txt", &text, 1000).unwrap().0, folder.reference().encode(&*text, false).unwrap());
+        let (data, _) = folder.read("data.txt", &text, 1000).unwrap();
+        let expected = folder.reference().encode(text.as_str(), false).unwrap();
         let rows: Vec<Vec<u32>> =
             (0..data.rows()).map(|row| data.row(row).unwrap().into_iter().map(|(id, _)| id).collect()).collect();
         assert!(rows.iter().eq(expected.get_ids().chunks(1000)));
@@ -179,6 +198,7 @@ fn chat(turns: &[(&str, &str)]) -> String {
     turns.iter().map(turn).collect()
 }
 
+/// Messages that are the user's and the assistant's by turns.
 fn turns(texts: &[&str]) -> Value {
     let roles = ["user", "assistant"].into_iter().cycle();
     roles.zip(texts).map(|(role, text)| json!({"role": role, "content": text})).collect()
@@ -251,6 +271,7 @@ fn a_turn_that_is_flagged_or_in_the_prompt_is_not_trained() {
     assert!(read(flagged(0, "train", json!(true))).unwrap().1.warnings[0].to_string().contains("not the assistant's"));
 }
 
+/// A chat template that writes tools and calls as JSON.
 pub const WITH_CALLS: &str = "{{ tools | tojson if tools }}{% for m in messages %}<{{ m.role }}>{{ m.content }}\
     {% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}\
     {% if add_generation_prompt %}<assistant>{% endif %}";
@@ -299,6 +320,62 @@ fn json_values_are_trained_as_they_were_written() {
 }
 
 #[test]
+fn a_json_answer_is_not_taken_for_turns_because_of_a_key() {
+    let folder = Folder::new();
+    let answers = [
+        r#"[{"name": "Ann", "role": "admin"}]"#,
+        r#"[{"name": "Bob", "role": "user"}, {"name": "Cy", "role": "assistant"}]"#,
+        r#"[{"from": "Oslo", "to": "Rome"}]"#,
+        r#"[{"from": "Ann", "value": 3}]"#,
+    ];
+    for answer in answers {
+        let expected = format!("<|start|>user\nWho?<|end|>\n<|start|>assistant\n[{answer}<|end|>\n]");
+        let list: Value = serde_json::from_str(answer).unwrap();
+        for value in [list, json!(answer)] {
+            assert_eq!(folder.shown(json!({"question": "Who?", "answer": value})), expected);
+            assert_eq!(folder.shown(json!({"prompt": turns(&["Who?"]), "completion": value})), expected);
+        }
+    }
+    assert_eq!(
+        folder.shown(json!({"question": "Who?", "answer": [{"role": "chef", "content": "Soup"}]})),
+        chat(&[("user", "Who?"), ("assistant", r#"[[{"role": "chef", "content": "Soup"}]]"#)])
+    );
+    let in_python = "[{'name': 'Ann', 'role': 'admin'}]";
+    assert_eq!(
+        folder.shown(json!({"prompt": turns(&["Who?"]), "completion": in_python})),
+        chat(&[("user", "Who?"), ("assistant", &format!("[{in_python}]"))])
+    );
+}
+
+#[test]
+fn a_prompt_that_spells_json_with_a_role_is_text() {
+    let folder = Folder::new();
+    for prompt in [r#"[{"name": "Ann", "role": "admin"}]"#, "[{'name': 'Ann', 'role': 'admin'}]"] {
+        let expected = format!("<|start|>user\n{prompt}<|end|>\n<|start|>assistant\n[Ann<|end|>\n]");
+        assert_eq!(folder.shown(json!({"question": prompt, "answer": "Ann"})), expected);
+    }
+}
+
+#[test]
+fn an_answer_that_is_turns_is_still_read_and_checked_as_turns() {
+    let folder = Folder::new();
+    for answer in [json!([{"role": "assistant", "content": "a"}]), json!([{"from": "GPT", "value": "a"}])] {
+        assert_eq!(
+            folder.shown(json!({"question": "q", "answer": answer})),
+            chat(&[("user", "q"), ("assistant", "[a]")])
+        );
+    }
+    let read = |row: Value| folder.read("a.jsonl", row.to_string(), 512);
+    assert_error(read(json!({"question": "q", "answer": turns(&["q", "a"])})), &["a whole conversation"]);
+    let misspelled = json!([{"role": "asistant", "content": "a"}]);
+    assert_error(read(json!({"prompt": turns(&["q"]), "completion": misspelled})), &["`role` is \"asistant\""]);
+    assert_error(read(json!({"prompt": misspelled, "completion": "a"})), &["`role` is \"asistant\""]);
+    let misspelled = json!([{"role": "assistant", "contnet": "a"}]);
+    assert_error(read(json!({"prompt": turns(&["q"]), "completion": misspelled})), &["`content` is missing"]);
+    assert_error(read(json!({"prompt": misspelled, "completion": "a"})), &["`content` is missing"]);
+}
+
+#[test]
 fn rows_that_are_no_examples_are_told_apart() {
     let cases = [
         (
@@ -325,7 +402,7 @@ fn a_label_in_two_spellings_is_a_warning() {
     assert!(warnings("bién").is_empty() && warnings("mal").is_empty());
 }
 
-fn whole() -> Reading {
+fn keeping_rows_whole() -> Reading {
     let mut reading = Reading::new(512);
     reading.keeps_rows_whole = true;
     reading
@@ -341,9 +418,11 @@ fn whole_rows_have_their_true_lengths_and_must_be_within_the_context() {
     let rows = long_answer(1) + &long_answer(1000) + &long_answer(14_000);
     let rendered = chat(&[("user", "q"), ("assistant", &vec!["pear"; 14_000].join(" "))]);
     let longest = folder.reference().encode(rendered, false).unwrap().len();
-    let mut reading = whole();
+    let mut reading = keeping_rows_whole();
     let (data, report) = folder.read_with("a.jsonl", &rows, &reading).unwrap();
-    assert_eq!((data.rows(), data.longest_row(), report.truncated_rows), (3, longest, 0));
+    assert_eq!(data.rows(), 3);
+    assert_eq!(data.longest_row(), longest);
+    assert_eq!(report.truncated_rows, 0);
     assert_eq!(report.lengths.keys().next_back(), Some(&longest));
 
     reading.context = Some(600);
@@ -351,10 +430,13 @@ fn whole_rows_have_their_true_lengths_and_must_be_within_the_context() {
     assert_error(folder.read_with("a.jsonl", &rows, &reading), &["line 2", "`seq_len=600` fits", "cut 2 of 3 rows"]);
     reading.allows_overlong_rows = true;
     let report = folder.read_with("a.jsonl", &rows, &reading).unwrap().1;
-    assert_eq!((report.overlong_rows, report.measured_lengths), (2, vec![longest]));
+    assert_eq!(report.overlong_rows, 2);
+    assert_eq!(report.measured_lengths, [longest]);
     reading.skip_bad_rows = true;
     let (data, report) = folder.read_with("a.jsonl", &rows, &reading).unwrap();
-    assert_eq!((data.rows(), report.skipped_rows, report.lengths.len()), (1, 2, 1));
+    assert_eq!(data.rows(), 1);
+    assert_eq!(report.skipped_rows, 2);
+    assert_eq!(report.lengths.len(), 1);
 }
 
 #[test]
@@ -371,7 +453,8 @@ fn a_large_row_is_cut_to_the_same_tokens_in_little_memory_or_refused() {
         let expected = folder.read_with("a.jsonl", &row, &reading).unwrap().0.fingerprint();
         reading.spare_bytes = Some(1 << 20);
         let (data, report) = folder.read_with("a.jsonl", &row, &reading).unwrap();
-        assert_eq!((data.fingerprint(), report.truncated_rows), (expected, 1));
+        assert_eq!(data.fingerprint(), expected);
+        assert_eq!(report.truncated_rows, 1);
         reading.keeps_rows_whole = true;
         let error = folder.read_with("a.jsonl", &row, &reading).unwrap_err();
         assert!(error.missing_bytes().is_some(), "{error}");

@@ -2,7 +2,10 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use parquet::data_type::{ByteArray, ByteArrayType};
+use parquet::file::writer::SerializedFileWriter;
 use proptest::prelude::*;
 use serde_json::json;
 use tightfit_testkit::{assert_error, fixture};
@@ -10,8 +13,10 @@ use tightfit_trainer::{DataFiles, DataReport, Dataset, Error, Place, Prompt, Rea
 
 use crate::data::{Folder, WITH_CALLS, chats};
 
+/// Two rows with all that makes a table hard to read: a comma, quotes, a newline, a semicolon and letters beyond ASCII.
 const CLEAN: &str = r#"{"text": "Café, \"fine\"", "label": "good"}
 {"text": "Two\nlines; 5 €", "label": "bad"}"#;
+/// The same rows as a table.
 const CSV: &str = "text,label\n\"Café, \"\"fine\"\"\",good\n\"Two\nlines; 5 €\",bad\n";
 
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -24,6 +29,7 @@ fn gzipped(text: &str) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+/// A file that another program wrote.
 fn table(name: &str) -> Vec<u8> {
     std::fs::read(fixture(&format!("tables/{name}"))).unwrap()
 }
@@ -37,6 +43,7 @@ fn prompts(name: &str, bytes: impl AsRef<[u8]>, reading: &Reading) -> Result<Vec
     Ok(prompts.into_iter().map(|prompt| prompt.row).collect())
 }
 
+/// Reads with only this much memory.
 fn within(spare_bytes: usize) -> Reading {
     let mut reading = Reading::new(512);
     reading.spare_bytes = Some(spare_bytes);
@@ -45,7 +52,8 @@ fn within(spare_bytes: usize) -> Reading {
 
 #[test]
 fn every_way_of_saving_rows_gives_the_same_tokens() {
-    let (folder, array) = (Folder::new(), format!("[{}]", CLEAN.replace("}\n", "},")));
+    let folder = Folder::new();
+    let array = format!("[{}]", CLEAN.replace("}\n", "},"));
     let pretty = format!("{:#}", serde_json::from_str::<serde_json::Value>(&array).unwrap());
     let files: [(&str, Vec<u8>); 20] = [
         ("a.jsonl", format!("\u{FEFF}\r\n{}\r\n \r\n", CLEAN.replace('\n', "\r\n")).into()),
@@ -70,8 +78,9 @@ fn every_way_of_saving_rows_gives_the_same_tokens() {
         ("a.csv", "text|label\nCafé, \"fine\"|good\n\"Two\nlines; 5 €\"|bad\n".into()),
     ];
     for (name, bytes) in files {
-        let (data, shown) = (folder.read(name, &bytes, 512), String::from_utf8_lossy(&bytes));
-        assert_eq!(data.expect(&shown).0.fingerprint(), folder.rows(CLEAN).fingerprint(), "{shown}");
+        let shown = String::from_utf8_lossy(&bytes);
+        let (data, _) = folder.read(name, &bytes, 512).expect(&shown);
+        assert_eq!(data.fingerprint(), folder.rows(CLEAN).fingerprint(), "{shown}");
     }
     let unquoted = folder.read("a.tsv", "text\tlabel\n\"Hi\", she said\tgood\n\"x\tbad\n", 512).unwrap().0;
     let expected = [json!({"text": "\"Hi\", she said", "label": "good"}), json!({"text": "\"x", "label": "bad"})];
@@ -80,8 +89,8 @@ fn every_way_of_saving_rows_gives_the_same_tokens() {
 
 #[test]
 fn parquet_from_pyarrow_reads_like_jsonl() {
-    let (folder, bytes) =
-        (Folder::new(), |name: &str| std::fs::read(fixture(&format!("tables/{name}.parquet"))).unwrap());
+    let folder = Folder::new();
+    let bytes = |name: &str| table(&format!("{name}.parquet"));
     let read = |name| folder.read("a.parquet", bytes(name), 512).unwrap().0.fingerprint();
     for name in ["chats-snappy", "chats-zstd", "chats-gzip"] {
         assert_eq!(read(name), folder.rows(chats()).fingerprint());
@@ -93,7 +102,8 @@ fn parquet_from_pyarrow_reads_like_jsonl() {
 
 #[test]
 fn a_bad_row_is_named_or_skipped_and_takes_no_other_with_it() {
-    let (folder, mut skipping) = (Folder::new(), Reading::new(512));
+    let folder = Folder::new();
+    let mut skipping = Reading::new(512);
     skipping.skip_bad_rows = true;
     let cases: [(&str, &[u8], usize, &str); 6] = [
         ("a.csv", b"label,text\ngood,a\nbad,\"open\ngood,\"b\"\n", 3, "closing quote"),
@@ -106,20 +116,24 @@ fn a_bad_row_is_named_or_skipped_and_takes_no_other_with_it() {
     for (name, bytes, line, cause) in cases {
         assert_error(folder.read(name, bytes, 512), &[&format!("{name}, line {line}"), cause, "`skip_bad_rows`"]);
         let (data, report) = folder.read_with(name, bytes, &skipping).unwrap();
-        assert_eq!((data.rows(), report.skipped_rows, report.first_skipped.unwrap().place), (2, 1, Place::Line(line)));
+        assert_eq!(data.rows(), 2);
+        assert_eq!(report.skipped_rows, 1);
+        assert_eq!(report.first_skipped.unwrap().place, Place::Line(line));
     }
     assert_error(
         folder.read_with("a.json", "[{\"text\": \"a\"},\n{", &skipping),
         &["a.json", "not valid JSON", "line 2"],
     );
     let (data, report) = folder.read_with("a.jsonl", format!("{{\"label\": \"bad\"}}\n{CLEAN}"), &skipping).unwrap();
-    assert_eq!((data.rows(), report.skipped_rows), (2, 1));
+    assert_eq!(data.rows(), 2);
+    assert_eq!(report.skipped_rows, 1);
     assert_error(folder.read("a.csv", "first,second\n1,2", 512), &["`first`, `second`", "`prompt_field`"]);
 }
 
 #[test]
 fn what_is_past_a_limit_is_refused() {
-    let (folder, long) = (Folder::new(), "a".repeat(17 << 20));
+    let folder = Folder::new();
+    let long = "a".repeat(17 << 20);
     assert_error(folder.read("a.jsonl", &long, 512), &["line 1", "16 MiB"]);
     assert_error(folder.read("a.json", format!("[\"{long}\"]"), 512), &["line 1", "16 MiB"]);
     let nested = format!(r#"{{"question": "q", "answer": "a", "tools": {}{}}}"#, "[".repeat(200), "]".repeat(200));
@@ -162,6 +176,88 @@ fn text_is_utf_8_unless_a_mark_or_the_option_says_otherwise() {
     assert_error(folder.read_with("a.csv", b"text\na\x81\n", &reading), &["line 2", "not Shift_JIS"]);
     reading.encoding = Some("klingon".into());
     assert_error(folder.read_with("a.csv", CSV, &reading), &["`encoding` is \"klingon\"", "gbk"]);
+}
+
+fn in_encoding(name: &str) -> Reading {
+    let mut reading = Reading::new(512);
+    reading.encoding = Some(name.into());
+    reading
+}
+
+#[test]
+fn a_utf_8_file_is_not_garbled_by_the_encoding_of_other_files() {
+    let folder = Folder::new();
+    // The first letter beyond ASCII comes after several buffers' worth of text.
+    let late = format!("text,label,notes\na,b,{}\nCafé,梨,\n", "x".repeat(100_000));
+    let files: [(&str, Vec<u8>); 5] = [
+        ("a.csv", CSV.into()),
+        ("a.csv", late.into()),
+        ("a.csv.gz", gzipped(CSV)),
+        ("a.jsonl", CLEAN.into()),
+        ("a.txt", "Une poire à 5 €\n".into()),
+    ];
+    for encoding in ["windows-1252", "windows-1251", "gbk", "shift_jis", "iso-2022-jp", "utf-16le", "utf-16be"] {
+        for (name, bytes) in &files {
+            let (expected, _) = folder.read(name, bytes, 512).unwrap();
+            let (data, report) = folder.read_with(name, bytes, &in_encoding(encoding)).unwrap();
+            assert_eq!(data.fingerprint(), expected.fingerprint(), "{name} with {encoding}");
+            assert!(report.warnings[0].to_string().contains(&format!("{name} is valid UTF-8, so it is read as that")));
+        }
+    }
+    let rows = prompts("a.csv", "text\nCafé", &in_encoding("windows-1252")).unwrap();
+    assert_eq!(rows, [r#"{"text":"Café"}"#]);
+    // UTF-16 would garble even ASCII.
+    assert_eq!(prompts("a.csv", "text\nPear\n", &in_encoding("utf-16le")).unwrap(), [r#"{"text":"Pear"}"#]);
+}
+
+#[test]
+fn an_encoding_applies_to_a_file_that_is_not_all_utf_8() {
+    let folder = Folder::new();
+    let cases: [(&str, Vec<u8>, &str); 5] = [
+        // The first of these two words happens to be valid UTF-8 too.
+        ("gbk", b"text\n\xD2\xBB\n\xC0\xE6\n".into(), "text\n一\n梨\n"),
+        ("windows-1252", b"text\nPear\n".into(), "text\nPear\n"),
+        ("utf-16le", utf16("text\nPear\n", u16::to_le_bytes), "text\nPear\n"),
+        ("utf-16be", utf16("text\nГруша", u16::to_be_bytes), "text\nГруша"),
+        ("windows-1252", utf16("\u{FEFF}text\nCafé\n", u16::to_le_bytes), "text\nCafé\n"),
+    ];
+    for (encoding, bytes, text) in cases {
+        let (expected, _) = folder.read("a.csv", text, 512).unwrap();
+        let (data, report) = folder.read_with("a.csv", bytes, &in_encoding(encoding)).unwrap();
+        assert_eq!(data.fingerprint(), expected.fingerprint(), "{text}");
+        assert_eq!(report.warnings, [], "{text}");
+    }
+
+    let mixed = b"text\nCaf\xC3\xA9\nTh\xC3\xA9\nMat\xE9\n";
+    let (_, report) = folder.read_with("a.csv", mixed, &in_encoding("windows-1252")).unwrap();
+    assert!(report.warnings[0].to_string().contains("a.csv is UTF-8, and `encoding=windows-1252` garbles that part"));
+}
+
+#[test]
+fn a_forced_encoding_applies_to_utf_8_too_and_says_so() {
+    let folder = Folder::new();
+    let mut reading = in_encoding("windows-1252");
+    reading.forces_encoding = true;
+    let (data, report) = folder.read_with("a.csv", "text\nCafé", &reading).unwrap();
+    assert_eq!(data.fingerprint(), folder.rows(json!({"text": "CafÃ©"})).fingerprint());
+    assert!(report.warnings[0].to_string().contains("which garbles it"));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_pipe_gets_the_encoding_that_a_file_would() {
+    use std::os::fd::AsRawFd;
+
+    let tokenizer = Tokenizer::load(&fixture("llama"), 300).unwrap();
+    let expected = Folder::new().rows(json!({"text": "Café"})).fingerprint();
+    for bytes in [&b"text\nCaf\xC3\xA9\n"[..], b"text\nCaf\xE9\n"] {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(bytes).unwrap();
+        drop(writer);
+        let path = PathBuf::from(format!("/dev/fd/{}", reader.as_raw_fd()));
+        let (data, _) = Dataset::read(&path, &tokenizer, &in_encoding("windows-1252")).unwrap();
+        assert_eq!(data.fingerprint(), expected);
+    }
 }
 
 #[test]
@@ -250,6 +346,34 @@ fn parquets_padding_is_no_part_of_a_tool_call() {
 }
 
 #[test]
+fn parquets_padding_is_no_part_of_a_json_answer_that_has_a_role() {
+    let schema = "message row {
+        required binary question (STRING);
+        required group answer (LIST) {
+            repeated group list {
+                required group element { required binary role (STRING); optional binary team (STRING); }
+            }
+        }
+    }";
+    let schema = Arc::new(parquet::schema::parser::parse_message_type(schema).unwrap());
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
+    let mut group = writer.next_row_group().unwrap();
+    // There is one row, whose list has one item. Definition level 1 says that the item is there, but its `team` is not.
+    for (value, definition) in [(Some("Who?"), 0), (Some("admin"), 1), (None, 1)] {
+        let values: Vec<ByteArray> = value.into_iter().map(ByteArray::from).collect();
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&values, Some(&[definition]), Some(&[0])).unwrap();
+        column.close().unwrap();
+    }
+    group.close().unwrap();
+
+    let folder = Folder::new();
+    let (data, _) = folder.read("a.parquet", writer.into_inner().unwrap(), 512).unwrap();
+    let expected = folder.rows(json!({"question": "Who?", "answer": r#"[{"role": "admin"}]"#}));
+    assert_eq!(data.fingerprint(), expected.fingerprint());
+}
+
+#[test]
 fn what_unpacks_beyond_the_spare_memory_is_refused_unless_it_is_unused() {
     let folder = Folder::new();
     let mut reading = within(8 << 20);
@@ -287,7 +411,8 @@ fn a_row_that_is_too_large_is_skipped_whole() {
         assert!(folder.read_with(name, &text, &reading).unwrap_err().missing_bytes().is_some());
         reading.skip_bad_rows = true;
         let (data, report) = folder.read_with(name, &text, &reading).unwrap();
-        assert_eq!((data.fingerprint(), report.skipped_rows), (expected, 1), "{text:.40}");
+        assert_eq!(data.fingerprint(), expected, "{text:.40}");
+        assert_eq!(report.skipped_rows, 1, "{text:.40}");
     }
     reading.spare_bytes = None;
     let (data, _) = folder.read_with("a.csv", format!("text\nx\n{}\ny", "a".repeat(17 << 20)), &reading).unwrap();
@@ -296,6 +421,7 @@ fn a_row_that_is_too_large_is_skipped_whole() {
 
 #[test]
 fn a_folders_files_go_to_the_splits_that_their_names_say() {
+    // It gives the names of the files to train on, to evaluate on in training, and to evaluate on alone.
     let find = |names: &str| {
         let folder = tempfile::tempdir().unwrap();
         for path in names.split_whitespace().map(|name| folder.path().join(name)) {
@@ -324,8 +450,12 @@ fn several_files_are_read_as_one_each_in_its_own_shape() {
     let folder = Folder::new();
     let tokenizer = Tokenizer::load(folder.path(), 300).unwrap();
     let read = |files: &[(&str, &str)]| {
-        files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
-        let paths: Vec<_> = files.iter().map(|(name, _)| folder.path().join(name)).collect();
+        let mut paths = Vec::new();
+        for (name, text) in files {
+            let path = folder.path().join(name);
+            std::fs::write(&path, text).unwrap();
+            paths.push(path);
+        }
         Dataset::read_all(&paths, &tokenizer, &Reading::new(512))
     };
     let first = ("a.csv", "question,answer\nq1,a1");
@@ -338,40 +468,81 @@ fn several_files_are_read_as_one_each_in_its_own_shape() {
 
 #[test]
 fn tokens_beyond_a_few_megabytes_leave_memory_and_read_back() {
-    let (mut data, row) =
-        (Dataset::default(), |number: u32| (0..3000 + number).map(move |at| (number + at, at % 3 == 1)));
-    (0..900).for_each(|number| assert!(data.push_row(row(number)).unwrap()));
-    assert!(4 * data.tokens() > 12_000_000 && data.bytes() < 7_000_000);
-    assert!((0..900).all(|number| data.row(number as usize).unwrap().into_iter().eq(row(number))));
+    let row = |number: u32| (0..3000 + number).map(move |at| (number + at, at % 3 == 1));
+    let mut data = Dataset::default();
+    for number in 0..900 {
+        assert!(data.push_row(row(number)).unwrap());
+    }
+    assert!(size_of::<u32>() * data.tokens() > 12_000_000);
+    assert!(data.bytes() < 7_000_000);
+    for number in 0..900 {
+        assert!(data.row(number as usize).unwrap().into_iter().eq(row(number)), "row {number}");
+    }
 }
 
-fn cell() -> impl Strategy<Value = String> {
-    prop::collection::vec(prop::sample::select(&["a", "é", ",", ";", "\t", "\"", "\n", " ", "|", "{"][..]), 0..6)
-        .prop_map(|parts| format!("{}x", parts.concat()))
+/// A cell that is not blank, and is full of what means something in a table.
+fn awkward_cell() -> impl Strategy<Value = String> {
+    let pieces = prop::sample::select(&["a", "é", ",", ";", "\t", "\"", "\n", " ", "|", "{"][..]);
+    prop::collection::vec(pieces, 0..6).prop_map(|pieces| format!("{}x", pieces.concat()))
+}
+
+fn in_quotes(cell: &str) -> String {
+    format!("\"{}\"", cell.replace('"', "\"\""))
+}
+
+/// The name and the text of a valid file, in each text format.
+fn valid_file() -> impl Strategy<Value = (&'static str, String)> {
+    let array = format!("[{}]", chats().trim().replace("}\n", "},\n"));
+    prop::sample::select(vec![("a.csv", CSV.to_owned()), ("a.jsonl", chats()), ("a.json", array)])
+}
+
+/// A byte that is syntax in one of the formats, or that is not ASCII.
+fn harmful_byte() -> impl Strategy<Value = u8> {
+    prop_oneof![prop::sample::select(&b"\"\n,{}[]\0\r\\"[..]), 128..=255_u8]
+}
+
+fn repeatable_cases() -> ProptestConfig {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    ProptestConfig { cases: 150, rng_seed, failure_persistence: None, ..Default::default() }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 150, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(repeatable_cases())]
 
     #[test]
-    fn quoted_cells_come_back_as_they_were(rows in prop::collection::vec([cell(), cell()], 1..5), delimiter in prop::sample::select(&[",", ";", "\t"][..])) {
-        let (folder, line) = (Folder::new(), |cells: &[String; 2]| cells.each_ref().map(|cell| format!("\"{}\"", cell.replace('"', "\"\""))).join(delimiter) + "\n");
-        let table = format!("prompt{delimiter}completion\n{}", rows.iter().map(line).collect::<String>());
-        let objects: String = rows.iter().map(|[prompt, completion]| format!("{}\n", json!({"prompt": prompt, "completion": completion}))).collect();
-        prop_assert_eq!(folder.read("a.csv", table, 512).unwrap().0.fingerprint(), folder.rows(objects).fingerprint());
+    fn quoted_cells_come_back_as_they_were(
+        rows in prop::collection::vec([awkward_cell(), awkward_cell()], 1..5),
+        delimiter in prop::sample::select(&[",", ";", "\t"][..]),
+    ) {
+        let mut table = format!("prompt{delimiter}completion\n");
+        let mut objects = String::new();
+        for [prompt, completion] in &rows {
+            table += &format!("{}{delimiter}{}\n", in_quotes(prompt), in_quotes(completion));
+            objects += &format!("{}\n", json!({"prompt": prompt, "completion": completion}));
+        }
+        let folder = Folder::new();
+        let (data, _) = folder.read("a.csv", table, 512).unwrap();
+        prop_assert_eq!(data.fingerprint(), folder.rows(objects).fingerprint());
     }
 
     #[test]
-    fn a_damaged_file_gives_rows_or_an_error_that_names_it(kind in 0..3usize, edits in prop::collection::vec((0.0..1.0f64, any::<u8>()), 1..6)) {
-        let (name, text) = [("a.csv", CSV.to_owned()), ("a.jsonl", chats()), ("a.json", format!("[{}]", chats().trim().replace("}\n", "},\n")))][kind].clone();
-        let (folder, mut bytes, mut reading) = (tempfile::tempdir().unwrap(), text.into_bytes(), Reading::new(512));
-        for (share, byte) in edits {
-            bytes.insert((share * bytes.len() as f64) as usize, if byte < 128 { b"\"\n,{}[]\0\r\\"[usize::from(byte) % 10] } else { byte });
+    fn a_damaged_file_gives_rows_or_an_error_that_names_it(
+        (name, text) in valid_file(),
+        insertions in prop::collection::vec((0.0..1.0_f64, harmful_byte()), 1..6),
+    ) {
+        let mut bytes = text.into_bytes();
+        for (share, byte) in insertions {
+            bytes.insert((share * bytes.len() as f64) as usize, byte);
         }
-        std::fs::write(folder.path().join(name), bytes).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(name);
+        std::fs::write(&path, bytes).unwrap();
+
+        let tokenizer = Tokenizer::load(&fixture("llama"), 300).unwrap();
+        let mut reading = Reading::new(512);
         reading.skip_bad_rows = true;
-        match Dataset::read(&folder.path().join(name), &Tokenizer::load(&fixture("llama"), 300).unwrap(), &reading) {
-            Ok((data, _)) => prop_assert!(data.target_tokens() >= data.rows() && data.rows() > 0),
+        match Dataset::read(&path, &tokenizer, &reading) {
+            Ok((data, _)) => prop_assert!(data.rows() > 0 && data.target_tokens() >= data.rows()),
             Err(error) => prop_assert!(error.to_string().contains(name)),
         }
     }

@@ -8,7 +8,9 @@ use tightfit_trainer::{Dataset, Error, Prompt, Prompting, Reading, SpecialTokens
 
 use crate::data::{Folder, chats};
 
+/// The size of the tiny model's vocabulary.
 const EMBEDDINGS: usize = 300;
+/// The ids of its two special tokens, `<|start|>` and `<|end|>`.
 const START: u32 = 0;
 const END: u32 = 1;
 
@@ -21,7 +23,7 @@ fn in_style(name: &str) -> Folder {
     folder
 }
 
-/// With the date of `templates.json`.
+/// The default options, with the date on which `templates.json` was rendered.
 fn prompting() -> Prompting {
     let mut prompting = Prompting::default();
     prompting.date = Some("2025-03-05T23:59:59".into());
@@ -32,17 +34,23 @@ fn load(folder: &Folder, prompting: &Prompting) -> Tokenizer {
     Tokenizer::load_with(folder.path(), None, EMBEDDINGS, prompting).unwrap()
 }
 
-fn trained(tokenizer: &Tokenizer, row: &Value) -> Result<Vec<(u32, bool)>, Error> {
+fn file_with(row: &Value) -> tempfile::NamedTempFile {
     let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
     std::fs::write(&file, row.to_string()).unwrap();
-    Dataset::read(file.path(), tokenizer, &Reading::new(1 << 20))?.0.row(0)
+    file
 }
 
-/// What `generate` feeds for the row.
+/// The row's tokens in training, each with whether it is a target.
+fn trained(tokenizer: &Tokenizer, row: &Value) -> Result<Vec<(u32, bool)>, Error> {
+    let (data, _) = Dataset::read(file_with(row).path(), tokenizer, &Reading::new(1 << 20))?;
+    data.row(0)
+}
+
+/// The tokens that `generate` gives the model for the row.
 fn generation_prompt(tokenizer: &Tokenizer, row: &Value) -> Vec<u32> {
-    let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
-    std::fs::write(&file, row.to_string()).unwrap();
-    Prompt::read_all(&[file.path().into()], tokenizer, true, &Reading::new(1 << 20)).unwrap().remove(0).tokens
+    let file = file_with(row);
+    let mut prompts = Prompt::read_all(&[file.path().into()], tokenizer, true, &Reading::new(1 << 20)).unwrap();
+    prompts.remove(0).tokens
 }
 
 fn ids(tokens: &[(u32, bool)]) -> Vec<u32> {
@@ -55,6 +63,7 @@ fn answers(tokenizer: &Tokenizer, row: &Value) -> Vec<String> {
     tokens.chunk_by(|a, b| a.1 == b.1).filter(|run| run[0].1).map(|run| tokenizer.decode(&ids(run))).collect()
 }
 
+/// A row whose messages are the user's and the assistant's by turns.
 fn chat(turns: &[impl AsRef<str>]) -> Value {
     let roles = ["user", "assistant"].into_iter().cycle();
     let messages = roles.zip(turns).map(|(role, text)| json!({"role": role, "content": text.as_ref()}));
@@ -62,7 +71,9 @@ fn chat(turns: &[impl AsRef<str>]) -> Value {
 }
 
 fn write_files(folder: &Path, files: Vec<(&str, String)>) {
-    files.into_iter().for_each(|(name, text)| std::fs::write(folder.join(name), text).unwrap());
+    for (name, text) in files {
+        std::fs::write(folder.join(name), text).unwrap();
+    }
 }
 
 #[test]
@@ -81,20 +92,16 @@ fn a_tokenizers_class_overrides_its_file_as_in_transformers() {
         let folder = Folder::new();
         edit_json(folder.path().join("tokenizer.json"), |file| *file = case["tokenizer"].clone());
         edit_json(folder.path().join("tokenizer_config.json"), |file| *file = case["config"].clone());
-        let data = folder.read("data.txt", case["text"].as_str().unwrap(), 512).unwrap().0;
-        assert_eq!(
-            Value::from_iter(data.row(0).unwrap().into_iter().map(|(id, _)| id)),
-            case["ids"],
-            "{}",
-            case["config"]
-        );
+        let (data, _) = folder.read("data.txt", case["text"].as_str().unwrap(), 512).unwrap();
+        assert_eq!(json!(ids(&data.row(0).unwrap())), case["ids"], "{}", case["config"]);
     }
 }
 
 #[test]
 fn a_tokenizers_other_files_count_as_in_transformers_and_survive_a_copy() {
     for case in read_json(fixture("tokenizer-settings.json")).as_array().unwrap() {
-        let [base, adapter] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let base = tempfile::tempdir().unwrap();
+        let adapter = tempfile::tempdir().unwrap();
         let files = case["files"].as_object().unwrap();
         write_files(base.path(), files.iter().map(|(name, json)| (name.as_str(), json.to_string())).collect());
         let tokenizer = Tokenizer::load(base.path(), EMBEDDINGS).unwrap();
@@ -109,7 +116,7 @@ fn a_tokenizers_other_files_count_as_in_transformers_and_survive_a_copy() {
 }
 
 #[test]
-fn in_each_familys_style_a_row_is_the_prompt_of_generation_and_of_transformers_and_then_its_answer() {
+fn in_each_familys_style_a_row_is_the_prompt_that_transformers_gives_and_then_its_answer() {
     for case in read_json(fixture("templates.json")).as_array().unwrap() {
         let tokenizer = load(&in_style(case["style"].as_str().unwrap()), &prompting());
         for expected in case["rows"].as_array().unwrap() {
@@ -130,6 +137,7 @@ fn in_each_familys_style_a_row_is_the_prompt_of_generation_and_of_transformers_a
 fn every_answer_of_a_long_conversation_is_marked() {
     // Each question is also its answer, so a search could take one for the other.
     let turns = Vec::from_iter((0..600).map(|turn| format!("{}", turn / 2 % 3)));
+    // Each style comes with what its template writes before an answer's own text, and after it.
     for (style, lead, tail) in [
         ("Qwen2.5", "", "<|end|>\n"),
         ("Qwen3", "", "<|end|>\n"),
@@ -139,7 +147,9 @@ fn every_answer_of_a_long_conversation_is_marked() {
     ] {
         let found = answers(&load(&in_style(style), &prompting()), &chat(&turns));
         let expected = Vec::from_iter(turns.iter().step_by(2).map(|text| format!("{lead}{text}{tail}")));
-        assert_eq!((found.len(), &found[..299]), (300, &expected[..299]), "{style}");
+        assert_eq!(found.len(), 300, "{style}");
+        // Some templates write the last answer in a way of their own.
+        assert_eq!(found[..299], expected[..299], "{style}");
     }
 }
 
@@ -175,12 +185,16 @@ fn a_message_that_spells_a_special_token_stays_text() {
     let folder = in_style("Qwen2.5");
     let mut control = prompting();
     control.special_tokens = SpecialTokens::Control;
-    let [as_text, as_control] = [prompting(), control].map(|prompting| load(&folder, &prompting));
+    let as_text = load(&folder, &prompting());
+    let as_control = load(&folder, &control);
     let special = |ids: &[u32]| ids.iter().filter(|id| [START, END].contains(id)).count();
     let usual = special(&ids(&trained(&as_text, &row("plain")).unwrap()));
 
-    let [kept, turned] = [&as_text, &as_control].map(|tokenizer| ids(&trained(tokenizer, &row(text)).unwrap()));
-    assert_eq!((special(&kept), special(&turned)), (usual, usual + 7 * 3));
+    let kept = ids(&trained(&as_text, &row(text)).unwrap());
+    let turned = ids(&trained(&as_control, &row(text)).unwrap());
+    assert_eq!(special(&kept), usual);
+    // The row has the text seven times, and the text spells three special tokens.
+    assert_eq!(special(&turned), usual + 7 * 3);
     assert_eq!(as_text.decode(&kept), as_text.decode(&turned));
     assert!(kept.starts_with(&generation_prompt(&as_text, &row(text))));
 
@@ -227,7 +241,8 @@ fn thoughts_that_only_the_template_wrote_are_no_part_of_an_answer() {
     let tokenizer = load(&in_style("Qwen3"), &prompting());
     let mut targets = trained(&tokenizer, &chat(&["Mood?", "good"])).unwrap();
     targets.retain(|token| token.1);
-    let (tokens, vocabulary) = (ids(&targets), tokenizer.vocabulary());
+    let tokens = ids(&targets);
+    let vocabulary = tokenizer.vocabulary();
     assert_eq!(tokenizer.decode(&tokens), "<think>\n\n</think>\n\ngood<|end|>\n");
     // `generate` prints the text as it grows.
     assert!((0..tokens.len()).all(|len| "good\n".starts_with(&vocabulary.decode(&tokens[..len]))));
@@ -281,9 +296,12 @@ fn a_template_named_for_tools_is_used_for_them() {
 fn an_outputs_files_alone_give_the_trained_prompt_and_stop() {
     let system = "Say \"hi\" \\n {% generation %} {{ strftime_now('%Y') }}\u{A0}\r\n🙂";
     for style in ["Llama 3.2", "Qwen3", "Mistral v0.3"] {
-        let (base, adapter) = (in_style(style), tempfile::tempdir().unwrap());
+        let base = in_style(style);
+        let adapter = tempfile::tempdir().unwrap();
         let mut prompting = prompting();
-        prompting.template_options.extend((style == "Qwen3").then(|| ("enable_thinking".into(), false.into())));
+        if style == "Qwen3" {
+            prompting.template_options.insert("enable_thinking".into(), false.into());
+        }
         let in_training = load(&base, &prompting);
         let files = in_training.amended_files(true, Some(system));
         write_files(adapter.path(), files.clone());

@@ -1,38 +1,17 @@
-//! From bytes to UTF-8. Nothing is guessed: the encoding is what a byte-order mark or the user says.
+//! Turns a file's bytes into UTF-8, in such a way that a malformed byte spoils only its own row.
 
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
+use encoding_rs::{Decoder, DecoderResult, Encoding};
 use tightfit_planner::{Message, Setting, message};
 
-use crate::Error;
-
 const BUFFER_BYTES: usize = 16 << 10;
-/// Stands for bytes that mean nothing in the encoding. UTF-8 never has it, so their row is found and refused.
-const MALFORMED: u8 = 0xFF;
+/// Stands for bytes that mean nothing in the encoding. UTF-8 never has this byte, so [`text_of`] refuses its row.
+pub const MALFORMED: u8 = 0xFF;
 
-pub(super) fn encoding_named(name: Option<&str>) -> Result<&'static Encoding, Error> {
-    let Some(name) = name else { return Ok(UTF_8) };
-    // Python's names for these are not the web's.
-    let label = match name.to_lowercase().replace('_', "-").as_str() {
-        "utf-8-sig" => "utf-8",
-        "latin-1" => "latin1",
-        "cp932" => "shift_jis",
-        "cp936" => "gbk",
-        "cp949" => "euc-kr",
-        "cp950" => "big5",
-        _ => name,
-    };
-    Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| Error::Setting {
-        option: "encoding",
-        value: format!("{name:?}"),
-        needed: "an encoding such as utf-8, windows-1252, windows-1251, gbk, big5, shift_jis, euc-kr or utf-16le",
-    })
-}
-
-/// A row of what [`Decoded`] gave, if it is text.
-pub(super) fn text_of(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String, Message> {
+/// Checks that a row's bytes from a [`Utf8Reader`] are text. `encoding` is named in the error.
+pub fn text_of(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<String, Message> {
     if bytes.contains(&0) {
         return Err(message!(
             "it has NUL bytes, so it is not text. If the file is UTF-16, add {}",
@@ -49,31 +28,34 @@ pub(super) fn text_of(bytes: Vec<u8>, encoding: &'static Encoding) -> Result<Str
     })
 }
 
-/// A file's text, without its byte-order mark. Its buffer always ends with a whole character.
-pub(super) struct Decoded<R> {
+/// Reads text as UTF-8, with [`MALFORMED`] for what cannot be decoded. Its buffer always ends with a whole character.
+pub struct Utf8Reader<R> {
     bytes: R,
     decoder: Decoder,
+    /// It has one byte more than the decoder is given, for a [`MALFORMED`].
     buffer: Vec<u8>,
     unread: Range<usize>,
-    is_over: bool,
+    is_at_end: bool,
 }
 
-impl<R: BufRead> Decoded<R> {
+impl<R: BufRead> Utf8Reader<R> {
+    /// A byte-order mark overrides `encoding`, and is not part of the text.
     pub fn new(bytes: R, encoding: &'static Encoding) -> Self {
-        Self { bytes, decoder: encoding.new_decoder(), buffer: vec![0; BUFFER_BYTES + 1], unread: 0..0, is_over: false }
+        let buffer = vec![0; BUFFER_BYTES + 1];
+        Self { bytes, decoder: encoding.new_decoder(), buffer, unread: 0..0, is_at_end: false }
     }
 }
 
-impl<R: BufRead> BufRead for Decoded<R> {
+impl<R: BufRead> BufRead for Utf8Reader<R> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        while self.unread.is_empty() && !self.is_over {
+        while self.unread.is_empty() && !self.is_at_end {
             let bytes = self.bytes.fill_buf()?;
             let is_last = bytes.is_empty();
             let (result, read, written) =
                 self.decoder.decode_to_utf8_without_replacement(bytes, &mut self.buffer[..BUFFER_BYTES], is_last);
             self.bytes.consume(read);
             self.unread = 0..written;
-            self.is_over = is_last && result == DecoderResult::InputEmpty;
+            self.is_at_end = is_last && result == DecoderResult::InputEmpty;
             if matches!(result, DecoderResult::Malformed(..)) {
                 self.buffer[written] = MALFORMED;
                 self.unread.end += 1;
@@ -87,7 +69,7 @@ impl<R: BufRead> BufRead for Decoded<R> {
     }
 }
 
-impl<R: BufRead> Read for Decoded<R> {
+impl<R: BufRead> Read for Utf8Reader<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let count = self.fill_buf()?.read(out)?;
         self.consume(count);

@@ -1,10 +1,16 @@
-//! The files that rows come in.
+//! The file formats that rows come in.
+//!
+//! Each format has a module with a `read` function, which gives every row to a [`Sink`]. A reader fails with an
+//! [`io::Error`] if the rest of the file cannot be read, and [`read_error`] adds the path to it. A fault in one row goes
+//! to the sink instead, which decides whether to go on.
 
 mod decoding;
 mod delimited;
+mod encoding;
+mod format;
 mod header;
 mod json;
-pub(super) mod lines;
+mod lines;
 mod parquet;
 mod sheets;
 
@@ -13,39 +19,45 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
 use tightfit_planner::{Message, Setting, message};
 use tightfit_store::Error as FileError;
 
-use super::allowance::Allowance;
+use super::memory_limit::MemoryLimit;
 use super::row::Row;
 use super::{Fields, Reading};
 use crate::{Error, Place};
-use decoding::Decoded;
+use decoding::Utf8Reader;
+use encoding::EncodingSetting;
+use format::is_gzipped;
+pub use format::{Format, is_plain_text};
+pub use lines::Lines;
 
-/// Is given each row, or what is wrong with it, until it breaks.
-pub(super) type Sink<'a> = dyn FnMut(Place, Result<Row, Message>) -> ControlFlow<()> + 'a;
+/// Takes each row, or what is wrong with it. It breaks to end the reading.
+type Sink<'a> = dyn FnMut(Place, Result<Row, Message>) -> ControlFlow<()> + 'a;
 
+/// Which of a row's fields the caller needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Columns {
+pub enum Columns {
+    /// All of them, as the rows are to be written out again.
     All,
-    /// A columnar file may give null for those that no example depends on.
+    /// Those that an example may depend on. A columnar file gives null for the others, and does not unpack them.
     Needed,
 }
 
-/// What a file's reader is asked for.
-pub(super) struct Request {
+/// What the readers of all of a command's files share.
+pub struct ReadContext {
     pub fields: Fields,
     pub columns: Columns,
-    pub encoding: &'static Encoding,
-    pub allowance: Allowance,
+    pub encoding: EncodingSetting,
+    pub memory: MemoryLimit,
 }
 
-impl Request {
+impl ReadContext {
+    /// Fails if `reading` has an invalid prompt template or an unknown encoding.
     pub fn new(reading: &Reading, columns: Columns) -> Result<Self, Error> {
         reading.fields.template()?;
-        // Rows that are wanted whole are to be answered or written out, and none of those is skipped.
+        // Rows that are needed whole are to be answered or written out, and none of those is skipped.
         let row_remedy = match columns {
             Columns::All => "Shorten the row".into(),
             Columns::Needed => {
@@ -55,72 +67,77 @@ impl Request {
         Ok(Self {
             fields: reading.fields.clone(),
             columns,
-            encoding: decoding::encoding_named(reading.encoding.as_deref())?,
-            allowance: Allowance::new(reading.spare_bytes, reading.skip_bad_rows, row_remedy),
+            encoding: EncodingSetting::new(reading)?,
+            memory: MemoryLimit::new(reading.spare_bytes, reading.skip_bad_rows, row_remedy),
         })
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Format {
-    PlainText,
-    Json,
-    /// With the delimiter that a header of one name is taken to have.
-    Delimited(char),
-    Parquet,
-    Xlsx,
-    Ods,
-    /// With what to do instead.
-    Unsupported(&'static str),
-    Unknown,
+/// Gives `take` each row of a file, or what is wrong with that row, until `take` breaks or fails. Returns whether it
+/// broke.
+pub fn for_each_row(
+    path: &Path,
+    context: &ReadContext,
+    mut take: impl FnMut(Place, Result<Row, Message>) -> Result<ControlFlow<()>, Error>,
+) -> Result<ControlFlow<()>, Error> {
+    let mut last_reply = Ok(ControlFlow::Continue(()));
+    let outcome = read_rows(path, context, &mut |place, row| {
+        last_reply = take(place, row);
+        match &last_reply {
+            Ok(flow) => *flow,
+            Err(_) => ControlFlow::Break(()),
+        }
+    });
+    context.memory.release_reader();
+    outcome.map_err(|cause| read_error(path, cause))?;
+    last_reply
 }
 
-fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
-}
-
-fn is_gzipped(path: &Path) -> bool {
-    extension(path) == "gz"
-}
-
-impl Format {
-    pub fn of(path: &Path) -> Self {
-        const COMPRESSED: Format =
-            Format::Unsupported("it is compressed, and only gzipped text is read. Unpack it first");
-        let extension = if is_gzipped(path) { extension(&path.with_extension("")) } else { extension(path) };
-        match extension.as_str() {
-            "txt" | "md" | "text" => Self::PlainText,
-            "json" | "jsonl" | "ndjson" => Self::Json,
-            "csv" => Self::Delimited(','),
-            "tsv" | "tab" => Self::Delimited('\t'),
-            "zip" | "zst" | "bz2" | "xz" | "7z" | "tar" | "tgz" => COMPRESSED,
-            "parquet" | "pq" | "xlsx" | "xlsm" | "ods" if is_gzipped(path) => COMPRESSED,
-            "parquet" | "pq" => Self::Parquet,
-            "xlsx" | "xlsm" => Self::Xlsx,
-            "ods" => Self::Ods,
-            "xls" | "xlsb" | "numbers" => Self::Unsupported("this kind of spreadsheet is not read. Save it as .xlsx"),
-            "arrow" | "feather" => Self::Unsupported("Arrow files are not read. Save it as Parquet or JSONL"),
-            _ => Self::Unknown,
+fn read_rows(path: &Path, context: &ReadContext, sink: &mut Sink<'_>) -> io::Result<()> {
+    match Format::of(path) {
+        Format::PlainText => Err(invalid_content("plain text has no rows. Use JSONL or CSV here")),
+        Format::Unsupported { problem } => Err(invalid_content(problem)),
+        Format::Json => json::read(open_text(path, context)?, context, sink),
+        Format::Delimited { delimiter } => delimited::read(open_text(path, context)?, delimiter, context, sink),
+        Format::Parquet => parquet::read(File::open(path)?, context, sink),
+        Format::Xlsx => sheets::read_xlsx(File::open(path)?, context, sink),
+        Format::Ods => sheets::read_ods(File::open(path)?, context, sink),
+        Format::Unknown => {
+            let mut text = open_text(path, context)?;
+            match text.fill_buf()?.trim_ascii_start().first() {
+                None | Some(b'{' | b'[') => json::read(text, context, sink),
+                Some(_) => delimited::read(text, ',', context, sink),
+            }
         }
     }
 }
 
-pub(super) fn is_plain_text(path: &Path) -> bool {
-    Format::of(path) == Format::PlainText
+/// Opens a text file, which is unpacked and turned into UTF-8 as it is read.
+pub fn open_text(path: &Path, context: &ReadContext) -> io::Result<impl BufRead + use<>> {
+    let mut file = File::open(path)?;
+    let encoding = context.encoding.for_file(path, &mut file)?;
+    Ok(Utf8Reader::new(unpacked(path, file), encoding))
 }
 
+/// The bytes of `file`, unpacked if its `path` says that it is gzipped.
+fn unpacked<'a>(path: &Path, file: impl Read + 'a) -> BufReader<Box<dyn Read + 'a>> {
+    let bytes: Box<dyn Read + 'a> = if is_gzipped(path) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    BufReader::new(bytes)
+}
+
+/// Carries a message through an [`io::Error`], so that the settings that it names stay apart from its text.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct InvalidContent(Message);
 
-/// A fault in a file's content.
-pub(super) fn invalid(problem: impl Into<Message>) -> io::Error {
+/// A reader's error for a fault in the file's content.
+pub fn invalid_content(problem: impl Into<Message>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, InvalidContent(problem.into()))
 }
 
-/// What a reader reports is about the file's content, unless it comes from the system or is about memory.
-pub(super) fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| match cause.kind() {
+/// A reader's error as this crate's. It tells faults in the content from those of the system and from lack of memory.
+pub fn read_error(path: &Path, cause: io::Error) -> Error {
+    match cause.kind() {
         io::ErrorKind::InvalidData => match cause.downcast() {
             Ok(InvalidContent(problem)) => Error::in_file(path, problem),
             Err(cause) => Error::content(path, cause),
@@ -129,38 +146,5 @@ pub(super) fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
             Error::content(path, format!("it is cut off, damaged or not gzipped: {cause}. Download or copy it again"))
         }
         _ => FileError::reading(path)(cause).into(),
-    }
-}
-
-/// A file's text as UTF-8, unpacked as it is read.
-pub(super) fn open_text(path: &Path, request: &Request) -> io::Result<impl BufRead + use<>> {
-    let file = File::open(path)?;
-    let bytes: Box<dyn Read> = if is_gzipped(path) { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    Ok(Decoded::new(BufReader::new(bytes), request.encoding))
-}
-
-/// Reads a file of rows.
-pub(super) fn read(path: &Path, request: &Request, sink: &mut Sink<'_>) -> Result<(), Error> {
-    let result = read_format(path, request, sink);
-    request.allowance.release_file();
-    result.map_err(failure(path))
-}
-
-fn read_format(path: &Path, request: &Request, sink: &mut Sink<'_>) -> io::Result<()> {
-    match Format::of(path) {
-        Format::PlainText => Err(invalid("plain text has no rows. Use JSONL or CSV here")),
-        Format::Unsupported(problem) => Err(invalid(problem)),
-        Format::Json => json::read(open_text(path, request)?, request, sink),
-        Format::Delimited(delimiter) => delimited::read(open_text(path, request)?, delimiter, request, sink),
-        Format::Parquet => parquet::read(File::open(path)?, request, sink),
-        Format::Xlsx => sheets::read_xlsx(File::open(path)?, request, sink),
-        Format::Ods => sheets::read_ods(File::open(path)?, request, sink),
-        Format::Unknown => {
-            let mut text = open_text(path, request)?;
-            match text.fill_buf()?.trim_ascii_start().first() {
-                None | Some(b'{' | b'[') => json::read(text, request, sink),
-                Some(_) => delimited::read(text, ',', request, sink),
-            }
-        }
     }
 }

@@ -1,70 +1,63 @@
-//! A Modelfile for Ollama, whose templates are Go's and not Jinja.
+//! Writes a Modelfile for Ollama, whose templates are Go's and not Jinja's.
 //!
-//! The model's template is rendered with marks for the messages (`probe`), and what lies between the marks becomes
-//! Go's (`go`).
+//! The Jinja is not translated. [`probe`] renders sample conversations with it and learns a [`format`](mod@format) from
+//! the results, and [`go`] writes that format as a Go template.
 
+mod format;
 mod go;
 mod probe;
-
-use std::fmt::Write;
+mod quoting;
 
 use crate::Tokenizer;
 use crate::text::Spacing;
-use probe::Format;
+use format::ToolSupport;
+use quoting::{can_be_quoted, can_be_triple_quoted};
 
 /// The second line, which tells the file from one that a person wrote.
 const SIGNATURE: &str = "# Written by tightfit export.";
+/// The template of a model that continues text.
+const PLAIN_TEMPLATE: &str = "{{ .Prompt }}";
 
 /// The text of a Modelfile, and what its user should know.
 #[derive(Clone, Debug)]
 pub struct Modelfile {
     pub text: String,
-    /// Why Ollama will turn down requests with tools, though the model's own template takes them.
+    /// Why Ollama will turn down requests with tools, if it will though the model's own template takes them.
     pub lacks_tools: Option<String>,
 }
 
-/// Ollama's parser drops what Go does not call printable, which is what Rust's debug format escapes after a letter.
-/// The two may disagree on new characters, so beyond the first plane only the old emoji are trusted.
-fn is_printable(letter: char) -> bool {
-    let is_old = matches!(letter, '\0'..='\u{FFFF}' | '\u{1F300}'..='\u{1F64F}');
-    letter.is_ascii_graphic() || is_old && format!("a{letter}").escape_debug().count() == 2
-}
-
-/// Whether `text` can stand in quotes on one line, which have no escapes.
-fn can_be_quoted(text: &str) -> bool {
-    text.chars().all(|letter| letter != '"' && is_printable(letter))
-}
-
 impl Modelfile {
-    /// All but the line that names the model's file.
+    /// A Modelfile without its first line, which names the model's file. Fails with the reason if Ollama could not be
+    /// given the trained prompt.
     pub(super) fn new(tokenizer: &Tokenizer, is_chat: bool, spacing: Spacing) -> Result<Self, String> {
-        let mut template = "{{ .Prompt }}".to_owned();
+        let mut template = PLAIN_TEMPLATE.to_owned();
         let mut lacks_tools = None;
         if is_chat {
-            let format = Format::probe(tokenizer)?;
+            let format = probe::chat_format(tokenizer)?;
             template = go::template(&format, spacing);
-            lacks_tools = format.tools.err().flatten();
+            if let ToolSupport::Unsupported { reason } = format.tools {
+                lacks_tools = Some(reason);
+            }
         }
+
         let mut text = format!("{SIGNATURE}\nTEMPLATE \"\"\"{template}\"\"\"\n");
-        // The template has this prompt as its default too, so one that the parser would change is still given whole.
-        if let Some(system) = tokenizer.default_system()
-            && is_chat
+        // A system prompt that cannot be quoted is not lost, as the template has it as its default too.
+        if is_chat
+            && let Some(system) = tokenizer.default_system()
             && !system.is_empty()
-            && !system.contains("\"\"")
-            && !system.starts_with('"')
-            && !system.ends_with('"')
-            && system.chars().all(|letter| letter == '\n' || is_printable(letter))
+            && can_be_triple_quoted(system)
         {
-            let _ = writeln!(text, "SYSTEM \"\"\"{system}\"\"\"");
+            text += &format!("SYSTEM \"\"\"{system}\"\"\"\n");
         }
         for stop in tokenizer.stop_texts().filter(|stop| can_be_quoted(stop)) {
-            let _ = writeln!(text, "PARAMETER stop \"{stop}\"");
+            text += &format!("PARAMETER stop \"{stop}\"\n");
         }
         // Ollama's own defaults would draw at random and penalise repeats, which spoils labels and other exact answers.
         text += "PARAMETER temperature 0\nPARAMETER repeat_penalty 1\n";
         Ok(Self { text, lacks_tools })
     }
 
+    /// Adds the first line, for the GGUF file of this `name` in the same folder.
     pub(super) fn for_file(self, name: &str) -> Result<Self, String> {
         if !can_be_quoted(name) {
             return Err(format!("a Modelfile cannot name the file {name:?}"));
@@ -73,7 +66,8 @@ impl Modelfile {
         Ok(Self { text: format!("FROM {from}\n{}", self.text), ..self })
     }
 
-    /// Whether `other` was written by an export to the same file.
+    /// Whether `other` is the text of a Modelfile that an earlier export wrote for the same GGUF file, so that this one
+    /// may replace it.
     pub fn succeeds(&self, other: &str) -> bool {
         self.text.lines().take(2).eq(other.lines().take(2))
     }

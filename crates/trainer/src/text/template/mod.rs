@@ -1,18 +1,21 @@
 //! Chat templates, rendered as transformers renders them.
 
+mod environment;
+mod json;
 mod standalone;
 
 use jiff::civil::DateTime;
-use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value};
 use regex_lite::Regex;
-use serde_json::{Map, Value as Json};
+use serde_json::Value as Json;
 
 use super::files::{CONFIG_FILE, Folders, token_text};
-use super::{ChatMessage, Prompting, json};
+use super::{ChatMessage, Object, Prompting};
 use crate::Error;
+use environment::{DATE_FUNCTION, python_environment};
+pub use json::JsonStyle;
 
-/// For a model with no template of its own.
+/// The template for a model that has none of its own.
 const PLAIN_FORMAT: &str = "\
     {% for message in messages %}\
     {{ message.role | capitalize }}:{{ '\\n' }}{{ message.content }}\
@@ -20,26 +23,28 @@ const PLAIN_FORMAT: &str = "\
     {% endfor %}\
     {% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}";
 
-const NAME: &str = "chat";
-/// The function that tells a template the date.
-const CLOCK: &str = "strftime_now";
+/// The name of the one template in an environment.
+const TEMPLATE_NAME: &str = "chat";
 /// The variables that hold a conversation, and so cannot be options.
-const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+const RESERVED_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 // A unit of minijinja's fuel pays for one instruction or for 64 bytes of new values, so it bounds time and memory
 // alike. A rendering gets fuel in proportion to its conversation.
 const FUEL_AT_START: usize = 100_000;
-/// For each message, and each value in tools and calls.
+/// The fuel for each message, and for each value in tools and calls.
 const FUEL_PER_VALUE: usize = 1_000;
+/// A text gets one more unit of fuel for this many of its bytes.
 const BYTES_PER_FUEL: usize = 2;
 
 #[derive(Debug)]
-pub(super) struct Template {
+pub struct Template {
     environment: Environment<'static>,
+    /// Whether it is [`PLAIN_FORMAT`], and not the model's own.
     pub is_plain: bool,
     source: String,
-    options: Map<String, Json>,
-    /// What the template takes for now.
+    /// The variables that the user has set.
+    options: Object,
+    /// What the template is told when it asks for the current date and time.
     date: DateTime,
     /// The system prompt for a conversation that has none.
     pub default_system: Option<String>,
@@ -51,12 +56,7 @@ pub(super) struct Template {
 
 impl Template {
     /// `adds_bos` is whether the tokenizer starts plain text with its start token.
-    pub fn load(
-        folders: Folders<'_>,
-        config: &Map<String, Json>,
-        adds_bos: bool,
-        prompting: &Prompting,
-    ) -> Result<Self, Error> {
+    pub fn load(folders: Folders<'_>, config: &Object, adds_bos: bool, prompting: &Prompting) -> Result<Self, Error> {
         let found = folders.template()?;
         let is_plain = found.is_none();
         let (source, path) = found.unwrap_or_else(|| {
@@ -68,21 +68,21 @@ impl Template {
         }
 
         let date = prompting.local_date()?;
-        let mut environment = environment(date);
+        let mut environment = python_environment(date);
         for name in config.keys().filter(|name| name.ends_with("_token")) {
             if let Some(text) = token_text(config, name) {
                 environment.add_global(name.clone(), text);
             }
         }
         for (name, value) in &prompting.template_options {
-            if RESERVED.contains(&name.as_str()) || !mentions(&source, name) {
+            if RESERVED_VARIABLES.contains(&name.as_str()) || !mentions(&source, name) {
                 let needed = "a setting that the model's chat template reads";
                 return Err(Error::Setting { option: "template_option", value: format!("{name}={value}"), needed });
             }
             environment.add_global(name.clone(), json::to_value(value));
         }
         let invalid = |error| Error::content(&path, format!("its chat template is not valid: {error}"));
-        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(invalid)?;
+        environment.add_template_owned(TEMPLATE_NAME, without_generation_tags(&source)).map_err(invalid)?;
         Ok(Self {
             environment,
             is_plain,
@@ -95,20 +95,25 @@ impl Template {
         })
     }
 
-    /// The date that it is told, if it asks.
+    /// The date that the template is told, if it ever asks for one.
     pub fn date(&self) -> Option<String> {
-        self.mentions(CLOCK).then(|| self.date.strftime("%Y-%m-%dT%H:%M:%S").to_string())
+        if !self.mentions(DATE_FUNCTION) {
+            return None;
+        }
+        Some(self.date.strftime("%Y-%m-%dT%H:%M:%S").to_string())
     }
 
+    /// Whether the template may read the variable or call the function `name`.
     pub fn mentions(&self, name: &str) -> bool {
         mentions(&self.source, name)
     }
 
+    /// The text for `messages`. With `add_prompt`, it ends by opening the assistant's turn.
     pub fn render(&self, messages: &[ChatMessage], tools: Option<&Json>, add_prompt: bool) -> Result<String, String> {
         self.render_with(messages, tools, add_prompt, None)
     }
 
-    /// The same with one more variable.
+    /// Like [`render`](Self::render), with one more variable, given by its name and its value.
     pub fn render_with(
         &self,
         messages: &[ChatMessage],
@@ -116,38 +121,51 @@ impl Template {
         add_prompt: bool,
         variable: Option<(&str, &Json)>,
     ) -> Result<String, String> {
-        let mut system = self.default_system.clone().map(|text| ChatMessage::new("system", text));
-        system.take_if(|_| messages.iter().any(|message| message.role == "system"));
-        let messages = || system.iter().chain(messages);
+        let has_system = messages.iter().any(|message| message.role == "system");
+        let default_system = match &self.default_system {
+            Some(text) if !has_system => Some(ChatMessage::new("system", text.clone())),
+            _ => None,
+        };
+        let messages: Vec<&ChatMessage> = default_system.iter().chain(messages).collect();
 
         let mut variables = vec![
-            ("messages", messages().map(message_value).collect()),
+            ("messages", messages.iter().copied().map(message_value).collect()),
             ("tools", tools.map_or(Value::from(()), json::to_value)),
             ("add_generation_prompt", add_prompt.into()),
         ];
-        variables.extend(variable.map(|(name, value)| (name, json::to_value(value))));
-        let values = messages().flat_map(|message| message.more.values()).chain(tools).chain(self.options.values());
-        let fuel = FUEL_AT_START
-            + messages().map(|message| fuel_for_text(&message.content)).sum::<usize>()
-            + values.map(fuel_for_value).sum::<usize>();
+        if let Some((name, value)) = variable {
+            variables.push((name, json::to_value(value)));
+        }
 
-        // A copy shares all but its fuel.
+        // A copy of the environment is cheap, as it shares all but its fuel.
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(fuel as u64));
-        let rendered =
-            environment.get_template(NAME).and_then(|template| template.render(Value::from_pairs(variables)));
-        rendered.map_err(|error| match error.kind() {
-            ErrorKind::OutOfFuel => "the model's chat template takes far more time or memory than a conversation of \
-                this size needs. Look for a runaway loop in the template"
-                .into(),
-            _ => format!("the model's chat template refuses it: {error}"),
-        })
+        environment.set_fuel(Some(self.fuel_for(&messages, tools) as u64));
+        let template = environment.get_template(TEMPLATE_NAME).map_err(rendering_problem)?;
+        template.render(Value::from_pairs(variables)).map_err(rendering_problem)
+    }
+
+    fn fuel_for(&self, messages: &[&ChatMessage], tools: Option<&Json>) -> usize {
+        let for_texts: usize = messages.iter().map(|message| fuel_for_text(&message.content)).sum();
+        let in_messages = messages.iter().flat_map(|message| message.other_fields.values());
+        let for_values: usize = in_messages.chain(tools).chain(self.options.values()).map(fuel_for_value).sum();
+        FUEL_AT_START + for_texts + for_values
     }
 }
 
-fn message_value(ChatMessage { role, content, more, .. }: &ChatMessage) -> Value {
-    let more = more.iter().map(|(name, value)| (name.as_str(), json::to_value(value)));
-    Value::from_pairs([("role", Value::from(*role)), ("content", content.as_str().into())].into_iter().chain(more))
+fn rendering_problem(error: minijinja::Error) -> String {
+    match error.kind() {
+        ErrorKind::OutOfFuel => "the model's chat template takes far more time or memory than a conversation of this \
+            size needs. Look for a runaway loop in the template"
+            .into(),
+        _ => format!("the model's chat template refuses it: {error}"),
+    }
+}
+
+/// A message as the object that a template reads.
+fn message_value(message: &ChatMessage) -> Value {
+    let fields = [("role", Value::from(message.role)), ("content", Value::from(message.content.as_str()))];
+    let other_fields = message.other_fields.iter().map(|(name, value)| (name.as_str(), json::to_value(value)));
+    Value::from_pairs(fields.into_iter().chain(other_fields))
 }
 
 fn fuel_for_text(text: &str) -> usize {
@@ -169,30 +187,10 @@ fn mentions(source: &str, name: &str) -> bool {
     name.starts_with(|first: char| !first.is_ascii_digit()) && words.any(|word| word == name)
 }
 
-/// These tags only mark text for transformers, and other engines do not know them.
+/// Replaces `{% generation %}` and its end with an `if` that always holds. These tags only mark text for transformers,
+/// and other engines do not know them.
 fn without_generation_tags(source: &str) -> String {
     let tag = |name| Regex::new(&format!(r"(\{{%[-+]?\s*){name}(\s*[-+]?%\}})")).expect("a fixed pattern");
     let source = tag("generation").replace_all(source, "${1}if true${2}");
     tag("endgeneration").replace_all(&source, "${1}endif${2}").into_owned()
-}
-
-fn environment(date: DateTime) -> Environment<'static> {
-    let failure = |detail: String| minijinja::Error::new(ErrorKind::InvalidOperation, detail);
-    let mut environment = Environment::new();
-    environment
-        .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("default delimiters"));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_formatter(|out, state, value| match json::python_float(value) {
-        Some(text) => minijinja::escape_formatter(out, state, &text.into()),
-        None => minijinja::escape_formatter(out, state, value),
-    });
-    environment.add_global("documents", ());
-    // Templates ask this of `tools`, and Python's `None` is not.
-    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_filter("tojson", json::tojson);
-    environment.add_function("raise_exception", move |message: String| Err::<(), _>(failure(message)));
-    environment.add_function(CLOCK, move |format: &str| {
-        jiff::fmt::strtime::format(format, date).map_err(|error| failure(error.to_string()))
-    });
-    environment
 }

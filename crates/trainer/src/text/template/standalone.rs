@@ -1,12 +1,14 @@
-//! A template for other programs, which are not told a run's system prompt, options or date. Those are written in.
+//! Writes a template out for other programs. They are not told a run's system prompt, options or date, so those are
+//! written into the template's source.
 
 use regex_lite::{Captures, Regex};
 use serde_json::Value;
 
-use super::{CLOCK, Template, without_generation_tags};
+use super::{DATE_FUNCTION, Template, without_generation_tags};
 
 impl Template {
-    /// The template, with `system` for conversations that have none. A caller's own system prompt and options still win.
+    /// The template's source, with the options as defaults and with `system` for conversations that have none. A
+    /// caller's own system prompt and options still win.
     pub fn standalone(&self, system: Option<&str>) -> String {
         // The newline after a tag is dropped, so these lines print nothing.
         let mut lines = Vec::new();
@@ -23,7 +25,8 @@ impl Template {
                 string_literal(system)
             ));
         }
-        // An output's template may be written out again, and has these lines already. The first one for a name counts.
+        // The source may be that of an earlier output, which has these very lines already. If it has others for the
+        // same names, the new ones win by coming first.
         let mut source = if self.keeps_date { self.with_fixed_date() } else { self.source.clone() };
         for line in &lines {
             source = source.replacen(line, "", 1);
@@ -31,7 +34,8 @@ impl Template {
         lines.concat() + &source
     }
 
-    /// The same for an engine that gives the variables `unset` values of its own.
+    /// Like [`standalone`](Self::standalone), for an engine that gives the variables in `unset` values of its own.
+    /// Setting one to a name that does not exist makes it undefined again.
     pub fn standalone_without(&self, unset: &[&str]) -> String {
         let lines = unset.iter().map(|name| format!("{{% set {name} = nothing_is_called_this %}}\n"));
         lines.collect::<String>() + &without_generation_tags(&self.standalone(None))
@@ -39,27 +43,33 @@ impl Template {
 
     /// Whether [`standalone`](Self::standalone) should keep the date, but would still read the clock.
     pub fn loses_date(&self) -> bool {
-        let call = Regex::new(&format!(r"\b{CLOCK}\s*\(")).expect("a fixed pattern");
+        let call = Regex::new(&format!(r"\b{DATE_FUNCTION}\s*\(")).expect("a fixed pattern");
         self.keeps_date && call.is_match(&self.with_fixed_date())
     }
 
+    /// The source, with each call for the date replaced by its result. A call whose format is computed stays.
     fn with_fixed_date(&self) -> String {
-        let call = Regex::new(&format!(r#"\b{CLOCK}\s*\(\s*('[^']*'|"[^"]*")\s*\)"#)).expect("a fixed pattern");
-        let result = |call: &Captures<'_>| {
-            let value = self.environment.compile_expression_owned(call[0].to_owned()).and_then(|call| call.eval(()));
-            value.map_or_else(|_| call[0].to_owned(), |text| string_literal(&text.to_string()))
+        let call = Regex::new(&format!(r#"\b{DATE_FUNCTION}\s*\(\s*('[^']*'|"[^"]*")\s*\)"#)).expect("a fixed pattern");
+        let evaluate = |found: &Captures<'_>| {
+            let expression = found[0].to_owned();
+            match self.environment.compile_expression_owned(expression.clone()).and_then(|call| call.eval(())) {
+                Ok(date) => string_literal(&date.to_string()),
+                Err(_) => expression,
+            }
         };
-        call.replace_all(&self.source, result).into_owned()
+        call.replace_all(&self.source, evaluate).into_owned()
     }
 }
 
-/// In the escapes that Python's Jinja, minijinja and llama.cpp share.
+/// `text` as an expression, in the escapes that Python's Jinja, minijinja and llama.cpp share.
 fn string_literal(text: &str) -> String {
     let escaped = text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n").replace('\r', r"\r");
-    // Whoever looks for tags or calls in a template's source must not find them in a string.
-    format!("\"{}\"", escaped.replace("{%", "{\" + \"%").replace(CLOCK, "strftime\" + \"_now"))
+    // Tags and calls are searched for in a template's source, so a string that spells one is split there.
+    let split = escaped.replace("{%", r#"{" + "%"#).replace(DATE_FUNCTION, r#"strftime" + "_now"#);
+    format!("\"{split}\"")
 }
 
+/// A JSON value as a Jinja expression.
 fn literal(value: &Value) -> String {
     match value {
         Value::Null => "none".into(),

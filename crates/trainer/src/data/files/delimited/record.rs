@@ -1,31 +1,45 @@
-//! From lines to cells. Quotes are strict, because a lenient reader lets one stray quote swallow the rows after it.
+//! Splits lines into cells. Quotes are strict, because a lenient reader lets one stray quote swallow the rows after it.
 
 use crate::data::row::MOST_FIELDS;
 
-/// A row's cells, as far as its lines have been taken.
-pub(super) struct Record {
+const TEXT_AFTER_QUOTE: &str = "a quoted cell goes on after its closing quote, or has none. Double the quotes in it";
+
+/// The cells of one row, as far as its lines have been added.
+pub struct Record {
     pub delimiter: char,
     pub cells: Vec<String>,
-    /// A quoted cell that goes on in the next line.
-    open: Option<String>,
+    /// The text so far of a quoted cell that goes on in the next line.
+    open_cell: Option<String>,
+    /// How many of the cells are in quotes.
     pub quoted_cells: usize,
+    /// Whether a quoted cell has `""` for a quote.
     pub has_doubled_quotes: bool,
-    /// Whether a space follows a delimiter, as it does a comma in a sentence.
-    pub is_spaced: bool,
+    /// Whether a space follows a delimiter, as one follows a comma in a sentence.
+    pub has_space_after_delimiter: bool,
 }
 
 impl Record {
     pub fn new(delimiter: char) -> Self {
-        Self { delimiter, cells: Vec::new(), open: None, quoted_cells: 0, has_doubled_quotes: false, is_spaced: false }
+        Self {
+            delimiter,
+            cells: Vec::new(),
+            open_cell: None,
+            quoted_cells: 0,
+            has_doubled_quotes: false,
+            has_space_after_delimiter: false,
+        }
     }
 
-    /// The record that `line` is, if it is a whole one.
+    /// The record of `line`, if that is a whole and valid row.
     pub fn of_line(line: &str, delimiter: char) -> Option<Self> {
         let mut record = Self::new(delimiter);
-        (record.take(line) == Ok(true)).then_some(record)
+        match record.add_line(line) {
+            Ok(true) => Some(record),
+            _ => None,
+        }
     }
 
-    /// A line in which quotes are only text.
+    /// The record of a line in which quotes are only text.
     pub fn unquoted(line: &str, delimiter: char) -> Self {
         let cells = line.split(delimiter).take(MOST_FIELDS).map(|cell| cell.trim().into()).collect();
         Self { cells, ..Self::new(delimiter) }
@@ -35,23 +49,12 @@ impl Record {
         self.cells.iter().all(String::is_empty)
     }
 
-    /// Adds to a quoted cell. Returns what follows its closing quote, if `rest` has that.
-    fn take_quoted<'a>(&mut self, cell: &mut String, mut rest: &'a str) -> Option<&'a str> {
-        while let Some((text, after)) = rest.split_once('"') {
-            cell.push_str(text);
-            let Some(after) = after.strip_prefix('"') else { return Some(after) };
-            cell.push('"');
-            self.has_doubled_quotes = true;
-            rest = after;
-        }
-        cell.push_str(rest);
-        None
-    }
-
-    /// Takes a line, and returns whether it ended the row.
-    pub fn take(&mut self, mut rest: &str) -> Result<bool, String> {
+    /// Adds the row's next line. Returns whether the row is complete, as it is unless a quoted cell is still open.
+    pub fn add_line(&mut self, line: &str) -> Result<bool, String> {
+        let mut rest = line;
         while self.cells.len() < MOST_FIELDS {
-            let mut quoted = self.open.take();
+            // First comes the cell's quoted part, if it has one.
+            let mut quoted = self.open_cell.take();
             if quoted.is_none()
                 && let Some(inside) = rest.trim_start_matches(' ').strip_prefix('"')
             {
@@ -60,24 +63,43 @@ impl Record {
                 rest = inside;
             }
             if let Some(cell) = &mut quoted {
-                let Some(after) = self.take_quoted(cell, rest) else {
-                    self.open = quoted;
+                let Some(after_quote) = self.read_quoted(cell, rest) else {
+                    self.open_cell = quoted;
                     return Ok(false);
                 };
-                rest = after;
+                rest = after_quote;
             }
-            let (bare, after) =
-                rest.split_once(self.delimiter).map_or((rest, None), |(bare, after)| (bare, Some(after)));
-            if quoted.is_some() && !bare.trim().is_empty() {
-                return Err(
-                    "a quoted cell goes on after its closing quote, or has none. Double the quotes in it".into()
-                );
+
+            // Then comes all up to the delimiter, which after a quoted part must be blank.
+            let (bare, next_cells) = match rest.split_once(self.delimiter) {
+                Some((bare, after)) => (bare, Some(after)),
+                None => (rest, None),
+            };
+            let has_bare_text = !bare.trim().is_empty();
+            if quoted.is_some() && has_bare_text {
+                return Err(TEXT_AFTER_QUOTE.into());
             }
-            self.is_spaced |= !self.cells.is_empty() && bare.starts_with(' ') && !bare.trim().is_empty();
+            if !self.cells.is_empty() && has_bare_text && bare.starts_with(' ') {
+                self.has_space_after_delimiter = true;
+            }
             self.cells.push(quoted.unwrap_or_else(|| bare.trim().into()));
-            let Some(after) = after else { return Ok(true) };
-            rest = after;
+
+            let Some(next_cells) = next_cells else { return Ok(true) };
+            rest = next_cells;
         }
         Err(format!("it has more than {MOST_FIELDS} cells"))
+    }
+
+    /// Appends to `cell` the text of `rest` up to the closing quote. Returns what follows that quote, if there is one.
+    fn read_quoted<'a>(&mut self, cell: &mut String, mut rest: &'a str) -> Option<&'a str> {
+        while let Some((text, after)) = rest.split_once('"') {
+            cell.push_str(text);
+            let Some(after_pair) = after.strip_prefix('"') else { return Some(after) };
+            cell.push('"');
+            self.has_doubled_quotes = true;
+            rest = after_pair;
+        }
+        cell.push_str(rest);
+        None
     }
 }

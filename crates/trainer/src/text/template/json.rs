@@ -1,4 +1,6 @@
-//! JSON to and from a template's values. `tojson` writes as Python's `json.dumps` does, which models were trained on.
+//! Converts between JSON and a template's values.
+//!
+//! The `tojson` filter writes exactly as Python's `json.dumps` does, since that is the text that models were trained on.
 
 use std::fmt::Write;
 
@@ -6,15 +8,17 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 use serde_json::{Number, Value as Json};
 
-use super::escaping::ESCAPE;
+use crate::text::escaping::ESCAPE;
 
-/// More than a data file may have. A template could otherwise nest lists until the stack overflows.
+/// The deepest nesting that is written. It is more than a data file may have, and keeps a template from nesting lists
+/// until the stack overflows.
 const MOST_LEVELS: usize = 256;
 const MOST_INDENT: usize = 64;
-/// What minijinja's unit of fuel pays for.
+/// How many bytes of output one unit of minijinja's fuel pays for.
 const BYTES_PER_FUEL: usize = 64;
 
-pub(super) fn to_value(json: &Json) -> Value {
+/// A JSON value as a template's value. An object keeps the order of its keys.
+pub fn to_value(json: &Json) -> Value {
     match json {
         Json::Null => ().into(),
         Json::Bool(flag) => (*flag).into(),
@@ -34,63 +38,79 @@ fn number_value(number: &Number) -> Value {
 }
 
 /// A float as Python prints it, if it has an exponent there. minijinja never writes one.
-pub(super) fn python_float(value: &Value) -> Option<String> {
+pub fn python_float(value: &Value) -> Option<String> {
     if value.kind() != ValueKind::Number || value.is_integer() {
         return None;
     }
     let scientific = format!("{:e}", f64::try_from(value.clone()).ok()?);
     let (digits, exponent) = scientific.split_once('e')?;
     let exponent: i32 = exponent.parse().ok()?;
-    (!(-4..16).contains(&exponent)).then(|| format!("{digits}e{exponent:+03}"))
+    if (-4..16).contains(&exponent) {
+        return None;
+    }
+    Some(format!("{digits}e{exponent:+03}"))
 }
 
 /// The arguments of `json.dumps`.
-pub(crate) struct Style {
+pub struct JsonStyle {
     indent: Option<usize>,
     sort_keys: bool,
     ensure_ascii: bool,
-    /// What follows an item, and what follows a key.
-    separators: [String; 2],
+    item_separator: String,
+    key_separator: String,
 }
 
-pub(super) fn tojson(state: &State<'_, '_>, value: &Value, options: Kwargs) -> Result<Value, Error> {
-    let mut style = Style::indented(options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MOST_INDENT)));
+/// The `tojson` filter.
+pub fn tojson(state: &State<'_, '_>, value: &Value, options: Kwargs) -> Result<Value, Error> {
+    let indent: Option<usize> = options.get("indent")?;
+    let mut style = JsonStyle::indented(indent.map(|indent| indent.min(MOST_INDENT)));
     style.sort_keys = options.get::<Option<bool>>("sort_keys")? == Some(true);
     style.ensure_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
-    if let Some(given) = options.get::<Option<Vec<String>>>("separators")?.and_then(|given| given.try_into().ok()) {
-        style.separators = given;
+    let separators: Option<Vec<String>> = options.get("separators")?;
+    if let Some([item_separator, key_separator]) = separators.as_deref() {
+        style.item_separator = item_separator.clone();
+        style.key_separator = key_separator.clone();
     }
     options.assert_all_used()?;
     // A list can hold one value many times over, so the text may be far larger than what the template has paid for.
-    let pay = |bytes: usize| state.consume_fuel(1 + (bytes / BYTES_PER_FUEL) as u64);
-    let mut writer = Writer { style: &style, pay: &pay, text: String::new(), paid: 0 };
-    writer.value(value, 0)?;
+    let charge = |bytes: usize| state.consume_fuel(1 + (bytes / BYTES_PER_FUEL) as u64);
+    let mut writer = JsonWriter { style: &style, charge: &charge, text: String::new(), charged_bytes: 0 };
+    writer.write_value(value, 0)?;
     Ok(Value::from_safe_string(writer.text))
 }
 
-impl Style {
+impl JsonStyle {
     /// Python's defaults. Without an indent, all is on one line.
     pub fn indented(indent: Option<usize>) -> Self {
-        let separators = [if indent.is_some() { "," } else { ", " }, ": "].map(String::from);
-        Self { indent, sort_keys: false, ensure_ascii: false, separators }
+        let item_separator = if indent.is_some() { "," } else { ", " };
+        Self {
+            indent,
+            sort_keys: false,
+            ensure_ascii: false,
+            item_separator: item_separator.into(),
+            key_separator: ": ".into(),
+        }
     }
 
+    /// The text that `tojson` gives for `json` in this style, unless it is nested too deeply.
     pub fn write(&self, json: &Json) -> Option<String> {
-        let mut writer = Writer { style: self, pay: &|_| Ok(()), text: String::new(), paid: 0 };
-        writer.value(&to_value(json), 0).ok().map(|()| writer.text)
+        let mut writer = JsonWriter { style: self, charge: &|_| Ok(()), text: String::new(), charged_bytes: 0 };
+        writer.write_value(&to_value(json), 0).ok()?;
+        Some(writer.text)
     }
 }
 
-struct Writer<'a> {
-    style: &'a Style,
-    /// Is told of new bytes, and fails if they are too many.
-    pay: &'a dyn Fn(usize) -> Result<(), Error>,
+struct JsonWriter<'a> {
+    style: &'a JsonStyle,
+    /// Takes fuel for a number of new bytes, and fails if there is none left.
+    charge: &'a dyn Fn(usize) -> Result<(), Error>,
     text: String,
-    paid: usize,
+    /// How much of `text` has been charged for.
+    charged_bytes: usize,
 }
 
-impl Writer<'_> {
-    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+impl JsonWriter<'_> {
+    fn write_value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MOST_LEVELS {
             return Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deeply for `tojson`"));
         }
@@ -99,27 +119,30 @@ impl Writer<'_> {
             ValueKind::Bool => self.text += if value.is_true() { "true" } else { "false" },
             ValueKind::Number => self.text += &python_float(value).unwrap_or_else(|| value.to_string()),
             ValueKind::Seq | ValueKind::Iterable => {
-                self.list(['[', ']'], value.try_iter()?, depth, |writer, item| writer.value(&item, depth + 1))?
+                self.write_items(['[', ']'], value.try_iter()?, depth, |writer, item| {
+                    writer.write_value(&item, depth + 1)
+                })?
             }
             ValueKind::Map => {
                 let mut keys: Vec<_> = value.try_iter()?.collect();
                 if self.style.sort_keys {
                     keys.sort();
                 }
-                self.list(['{', '}'], keys.into_iter(), depth, |writer, key| {
-                    writer.string(&key.to_string());
-                    writer.text += &writer.style.separators[1];
-                    writer.value(&value.get_item(&key)?, depth + 1)
+                self.write_items(['{', '}'], keys.into_iter(), depth, |writer, key| {
+                    writer.write_string(&key.to_string());
+                    writer.text += &writer.style.key_separator;
+                    writer.write_value(&value.get_item(&key)?, depth + 1)
                 })?
             }
-            _ => self.string(&value.to_string()),
+            _ => self.write_string(&value.to_string()),
         }
-        (self.pay)(self.text.len() - self.paid)?;
-        self.paid = self.text.len();
+        (self.charge)(self.text.len() - self.charged_bytes)?;
+        self.charged_bytes = self.text.len();
         Ok(())
     }
 
-    fn list(
+    /// Writes a list's or an object's items between its brackets.
+    fn write_items(
         &mut self,
         [open, close]: [char; 2],
         items: impl Iterator<Item = Value>,
@@ -130,7 +153,7 @@ impl Writer<'_> {
         let mut is_empty = true;
         for item in items {
             if !is_empty {
-                self.text += &self.style.separators[0];
+                self.text += &self.style.item_separator;
             }
             is_empty = false;
             self.new_line(depth + 1);
@@ -150,8 +173,9 @@ impl Writer<'_> {
         }
     }
 
-    fn string(&mut self, text: &str) {
+    fn write_string(&mut self, text: &str) {
         for letter in Json::from(text).to_string().chars() {
+            // The escape character has to stay as it is, so that it can be taken out again.
             if !self.style.ensure_ascii || letter.is_ascii() || letter == ESCAPE {
                 self.text.push(letter);
                 continue;

@@ -1,20 +1,22 @@
-//! The files with which other programs prompt and stop a trained model as it is prompted and stopped here.
+//! The tokenizer's files for a trained model's folder. With them, other programs prompt and stop the model as it was
+//! prompted and stopped in training.
 
 use std::collections::BTreeMap;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tightfit_planner::{Setting, message};
 
 use super::files::{ADDED_TOKENS_FIELD, CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILE};
-use super::prompts::STOPS_FIELD;
-use super::{Conversation, SpecialTokens, Tokenizer};
+use super::stops::STOPS_FIELD;
+use super::{Object, SpecialTokens, Tokenizer};
 use crate::Error;
 
 impl Tokenizer {
-    /// Makes `system` the template's default. Only a date that an earlier run recorded is kept.
+    /// Prepares the tokenizer for an export, in which `system` is the default system prompt. The exported template
+    /// shows a fixed date only if a training run recorded one.
     ///
     /// # Errors
-    /// If another program could not give the prompts that this does.
+    /// If another program could not make the same prompts from the exported files.
     #[doc(hidden)]
     pub fn for_export(mut self, system: Option<&str>) -> Result<Self, Error> {
         self.template.keeps_date = self.template.has_given_date;
@@ -35,8 +37,8 @@ impl Tokenizer {
                 Setting::with_value("special_tokens", "control")
             )));
         }
-        self.encode_turns(&Conversation::of(Some(system), &["a"]), true)
-            .map_err(|problem| Error::Prompt(problem.into()))?;
+        // This fails if the template refuses the system prompt, or leaves it out.
+        self.encode_prompt("a", true, Some(system))?;
         self.template.default_system = Some(system.into());
         Ok(self)
     }
@@ -46,50 +48,59 @@ impl Tokenizer {
         self.template.default_system.as_deref()
     }
 
-    /// The files that a copy of the model needs in place of its own, to be prompted and stopped as it is here. They
-    /// also serve in an adapter's folder, where transformers finds no model to tell it the tokenizer's class.
+    /// The names and texts of the files that a copy of the model needs in place of its own, to be prompted and stopped
+    /// as it is here. They also serve in an adapter's folder, where transformers finds no model's config to tell it the
+    /// tokenizer's class.
     #[doc(hidden)]
     pub fn amended_files(&self, is_chat: bool, system: Option<&str>) -> Vec<(&'static str, String)> {
-        let pretty = |fields: Map<String, Value>| format!("{:#}\n", Value::Object(fields));
+        let pretty = |fields: Object| format!("{:#}\n", Value::Object(fields));
         let mut files = vec![
-            (GENERATION_FILE, pretty(self.amended_settings())),
+            (GENERATION_FILE, pretty(self.amended_generation_settings())),
             (CONFIG_FILE, pretty(self.amended_config(is_chat))),
         ];
         if is_chat || !self.template.is_plain {
             files.push((TEMPLATE_FILE, self.template.standalone(system)));
         }
-        files.extend(self.own_file.clone().map(|text| (TOKENIZER_FILE, text)));
+        if let Some(text) = &self.adapter_tokenizer_file {
+            files.push((TOKENIZER_FILE, text.clone()));
+        }
         files
     }
 
-    fn amended_settings(&self) -> Map<String, Value> {
+    /// `generation_config.json`, with every stop token listed.
+    fn amended_generation_settings(&self) -> Object {
         let mut settings = self.generation_settings.clone();
-        let listed = self.listed_stops();
-        if self.stops.iter().any(|id| !listed.contains(id)) {
+        let configured = self.configured_stops();
+        if self.stops.iter().any(|id| !configured.contains(id)) {
             settings.insert(STOPS_FIELD.into(), self.stops.clone().into());
-            // With this mark, transformers would take the settings from the config again.
+            // With this flag, transformers would take the settings from the model's config again.
             settings.shift_remove("_from_model_config");
         }
         settings
     }
 
-    fn amended_config(&self, is_chat: bool) -> Map<String, Value> {
+    /// `tokenizer_config.json`, with the added tokens and the stop token that are used here.
+    fn amended_config(&self, is_chat: bool) -> Object {
         let mut config = self.config.clone();
-        // The template has its own file, and these may be paths on the machine that saved the base.
-        config.retain(|name, _| name != "chat_template" && !name.ends_with("name_or_path") && !name.ends_with("_file"));
+        // The template has a file of its own.
+        config.shift_remove("chat_template");
+        // These may be paths on the machine that saved the base.
+        config.retain(|name, _| !name.ends_with("name_or_path") && !name.ends_with("_file"));
         let added = BTreeMap::from_iter(self.inner.get_added_vocabulary().get_added_tokens_decoder());
         config.insert(ADDED_TOKENS_FIELD.into(), json!(added));
         if !is_chat {
             return config;
         }
-        // Many programs stop only at the tokenizer's `eos_token`. It has to stay if the template writes it.
+        // Many programs stop only at the tokenizer's `eos_token`, so that becomes the token which ends a turn. It cannot
+        // change if the template writes it.
         if !self.template.mentions("eos_token")
             && self.end_of_turn != self.eos
             && let Some(text) = self.end_of_turn.and_then(|id| self.token_text(id))
         {
             config.insert("eos_token".into(), text.into());
         }
-        // These make `apply_chat_template` keep a message's special tokens as text, and an answer's thought tags not.
+        // These two make `apply_chat_template` keep the spellings in a message as text, as they were in training. The
+        // list has the control tokens that are not marked as special.
         let is_text = self.prompting.special_tokens == SpecialTokens::Text;
         config.insert("sanitize_control_tokens".into(), is_text.into());
         let mut control_tokens = self.control_tokens();
