@@ -7,12 +7,12 @@ use std::path::Path;
 use xxhash_rust::xxh3::Xxh3Default;
 
 /// Hashes what is written through it.
-pub(crate) struct Summing<W> {
+pub(crate) struct ChecksumWriter<W> {
     out: W,
     hasher: Xxh3Default,
 }
 
-impl<W: Write> Summing<W> {
+impl<W: Write> ChecksumWriter<W> {
     pub fn new(out: W) -> Self {
         Self { out, hasher: Xxh3Default::new() }
     }
@@ -24,7 +24,7 @@ impl<W: Write> Summing<W> {
     }
 }
 
-impl<W: Write> Write for Summing<W> {
+impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.out.write(bytes)?;
         self.hasher.update(&bytes[..written]);
@@ -36,12 +36,12 @@ impl<W: Write> Write for Summing<W> {
     }
 }
 
-/// Whether the file ends in the hash that [`Summing`] would give it.
-pub(crate) fn holds(path: &Path) -> io::Result<bool> {
+/// Whether the file ends in the hash that [`ChecksumWriter`] would give it.
+pub(crate) fn is_intact(path: &Path) -> io::Result<bool> {
     let mut file = File::open(path)?;
     let mut stored = [0; size_of::<u64>()];
     let Some(content_bytes) = file.metadata()?.len().checked_sub(stored.len() as u64) else { return Ok(false) };
-    let mut writer = Summing::new(io::sink());
+    let mut writer = ChecksumWriter::new(io::sink());
     io::copy(&mut (&mut file).take(content_bytes), &mut writer)?;
     file.read_exact(&mut stored)?;
     Ok(u64::from_le_bytes(stored) == writer.hasher.digest())

@@ -103,8 +103,8 @@ impl HeldOutRows {
         reading.max_rows = None;
     }
 
-    /// Picks the held-out rows from `data`, which has all rows of the files. It is `None` if they are not what they were
-    /// in training.
+    /// Picks the held-out rows from `data`, which has all rows of the files. It is `None` if they are not what they
+    /// were in training.
     ///
     /// # Errors
     /// If a temporary file of tokens cannot be used.

@@ -14,7 +14,7 @@ use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_planner::{Difference, Effect, Job, Message, Setting, message};
 use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
 
-use crate::checksum::{self, Summing};
+use crate::checksum::{self, ChecksumWriter};
 use crate::engine::Engine;
 use crate::parameters::trained_bytes;
 use crate::{Curriculum, Dataset, Error, Peers, Prompting, Settings};
@@ -123,7 +123,7 @@ impl SavedRun {
         let version = header.metadata(VERSION_KEY);
         match version {
             Some("1") => {}
-            Some(VERSION) if checksum::holds(&path).map_err(FileError::reading(&path))? => {}
+            Some(VERSION) if checksum::is_intact(&path).map_err(FileError::reading(&path))? => {}
             Some(VERSION) => return Err(damaged(&path, "its bytes do not match its checksum")),
             Some(other) => {
                 return Err(Error::content(
@@ -202,7 +202,7 @@ impl SavedRun {
         }
 
         let failed = FileError::writing(&path);
-        let file = Summing::new(AtomicFile::create(&path)?);
+        let file = ChecksumWriter::new(AtomicFile::create(&path)?);
         let state = json!(state).to_string();
         let metadata = [(VERSION_KEY, VERSION), (STATE_KEY, &state)];
         let mut writer = TensorWriter::new(file, tensors, &metadata).map_err(failed)?;

@@ -51,8 +51,8 @@ impl Escaper {
         })
     }
 
-    /// Puts an escape after the first character of each spelling. In an answer, the tags around thoughts are the model's
-    /// own, and stay as they are even if they are special tokens.
+    /// Puts an escape after the first character of each spelling. In an answer, the tags around thoughts are the
+    /// model's own, and stay as they are even if they are special tokens.
     fn escape_text(&self, text: &str, is_answer: bool) -> String {
         let mut starts = Vec::new();
         for found in self.0.iter().flat_map(|spellings| spellings.find_overlapping_iter(text)) {

@@ -1,8 +1,8 @@
 //! The file formats that rows come in.
 //!
 //! Each format has a module with a `read` function, which gives every row to a [`Sink`]. A reader fails with an
-//! [`io::Error`] if the rest of the file cannot be read, and [`read_error`] adds the path to it. A fault in one row goes
-//! to the sink instead, which decides whether to go on.
+//! [`io::Error`] if the rest of the file cannot be read, and [`read_error`] adds the path to it. A fault in one row
+//! goes to the sink instead, which decides whether to go on.
 
 mod decoding;
 mod delimited;

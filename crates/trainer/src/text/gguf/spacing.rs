@@ -67,7 +67,8 @@ fn with_plain_spaces(text: &str) -> String {
 }
 
 impl Tokenizer {
-    /// The spacing with which llama.cpp sees the chat template's prompts as this tokenizer does. `usual` is tried first.
+    /// The spacing with which llama.cpp sees the chat template's prompts as this tokenizer does. It is `usual` if
+    /// that will do.
     pub(super) fn chat_spacing(&self, usual: Spacing, is_byte_level: bool) -> Result<Spacing, String> {
         let unusable = |error: tokenizers::Error| format!("it cannot read its own chat template: {error}");
         // Each sample is a prompt as it is written, and as it is tokenized here.

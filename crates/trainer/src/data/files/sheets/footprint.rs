@@ -77,7 +77,8 @@ fn archive_to_measure<'a>(file: &'a File, memory: &MemoryLimit) -> Option<ZipArc
     if memory.is_bounded() { ZipArchive::new(BufReader::new(file)).ok() } else { None }
 }
 
-/// Sets aside the memory for an `.xlsx` file. Its shared strings and styles are held whole, and a sheet a row at a time.
+/// Sets aside the memory for an `.xlsx` file. Its shared strings and styles are held whole, and a sheet a row
+/// at a time.
 pub fn reserve_for_xlsx(file: &File, memory: &MemoryLimit) -> io::Result<()> {
     let Some(mut archive) = archive_to_measure(file, memory) else { return Ok(()) };
     let most_bytes = most_worth_measuring(memory);
