@@ -1,4 +1,4 @@
-//! Plans each method for a model, given as a name, a size or the path of a `config.json`, in this machine's memory.
+//! Plans each method for a model in this machine's memory. The model is a name, a size or the path of a `config.json`.
 
 use std::error::Error;
 
@@ -6,21 +6,24 @@ use tightfit_planner::{Ceiling, Job, Method, Outline, Planner};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let name = std::env::args().nth(1).unwrap_or("Llama-3.1-8B".into());
-    let model = Outline::parse(&name)?.map_or_else(|| Outline::read(name.as_ref()), Ok)?;
+    let model = match Outline::parse(&name)? {
+        Some(model) => model,
+        None => Outline::read(name.as_ref())?,
+    };
     let ceiling = Ceiling::this_machine().unwrap_or(Ceiling::budget(8 << 30));
-    println!(
-        "{name} has {} parameters, and {} is {:.1} GB",
-        model.parameters(),
-        ceiling.source,
-        ceiling.bytes as f64 / 1e9
-    );
+    let gigabytes = |bytes: usize| bytes as f64 / 1e9;
+    let parameters = model.parameters();
+    println!("{name} has {parameters} parameters, and {} is {:.1} GB", ceiling.source, gigabytes(ceiling.bytes));
+
     let planner = Planner::new(&model, ceiling);
     for method in [Method::Full, Method::Lora, Method::Qlora] {
         let mut job = Job::default();
         job.method = method;
         let plan = planner.plan(&job)?;
-        println!("{method:<6}{:>8.2} GB of tensors: {}", plan.peak_bytes as f64 / 1e9, plan.verdict);
-        plan.smallest_set.iter().for_each(|remedy| println!("      It fits with {}", remedy.flags));
+        println!("{method:<6}{:>8.2} GB of tensors: {}", gigabytes(plan.peak_bytes), plan.verdict);
+        if let Some(remedy) = plan.smallest_set {
+            println!("      It fits with {}", remedy.flags);
+        }
     }
     Ok(())
 }

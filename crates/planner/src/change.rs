@@ -3,7 +3,10 @@
 use crate::{Format, Job, Method, Optimizer, Quant, Setting, Sharding, Streaming};
 
 /// A new value for one setting, as a remedy or another [`Alternative`](crate::Alternative) proposes it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::EnumDiscriminants)]
+// Each variant is named after the setting that it changes.
+#[strum_discriminants(name(ChangedSetting), vis(pub(self)), derive(strum::EnumString, strum::IntoStaticStr))]
+#[strum_discriminants(strum(serialize_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Change {
     /// Sets [`Job::micro_batch`].
@@ -59,42 +62,41 @@ impl Change {
 
     /// The setting that changes, with its new value. A switch that is turned on has no value.
     pub(crate) fn setting(&self) -> Setting {
+        let name = ChangedSetting::from(self).into();
         match self {
-            Self::MicroBatch(rows) => Setting::with_value("micro_batch", rows),
-            Self::BatchSize(rows) => Setting::with_value("batch_size", rows),
-            Self::Streaming(streaming) => Setting::with_value("streaming", streaming),
-            Self::Checkpointing => Setting::named("checkpointing"),
-            Self::Sharding(sharding) => Setting::with_value("sharding", sharding),
-            Self::Optimizer(optimizer) => Setting::with_value("optimizer", optimizer),
-            Self::NoUpcast => Setting::named("no_upcast"),
-            Self::Dtype(format) => Setting::with_value("dtype", format),
-            Self::Method(method) => Setting::with_value("method", method),
-            Self::Quant(quant) => Setting::with_value("quant", quant),
-            Self::Layers(layers) => Setting::with_value("layers", layers),
-            Self::Rank(rank) => Setting::with_value("rank", rank),
-            Self::SeqLen(tokens) => Setting::with_value("seq_len", tokens),
-            Self::Model(id) => Setting::with_value("model", id),
+            Self::Checkpointing | Self::NoUpcast => Setting::named(name),
+            Self::MicroBatch(count)
+            | Self::BatchSize(count)
+            | Self::Layers(count)
+            | Self::Rank(count)
+            | Self::SeqLen(count) => Setting::with_value(name, count),
+            Self::Streaming(streaming) => Setting::with_value(name, streaming),
+            Self::Sharding(sharding) => Setting::with_value(name, sharding),
+            Self::Optimizer(optimizer) => Setting::with_value(name, optimizer),
+            Self::Dtype(format) => Setting::with_value(name, format),
+            Self::Method(method) => Setting::with_value(name, method),
+            Self::Quant(quant) => Setting::with_value(name, quant),
+            Self::Model(id) => Setting::with_value(name, id),
         }
     }
 
     /// The reverse of [`Self::setting`]. The value of a switch is empty.
     fn from_setting(name: &str, value: &str) -> Option<Self> {
-        Some(match name {
-            "micro_batch" => Self::MicroBatch(value.parse().ok()?),
-            "batch_size" => Self::BatchSize(value.parse().ok()?),
-            "streaming" => Self::Streaming(value.parse().ok()?),
-            "checkpointing" => Self::Checkpointing,
-            "sharding" => Self::Sharding(value.parse().ok()?),
-            "optimizer" => Self::Optimizer(value.parse().ok()?),
-            "no_upcast" => Self::NoUpcast,
-            "dtype" => Self::Dtype(serde_json::from_value(value.into()).ok()?),
-            "method" => Self::Method(value.parse().ok()?),
-            "quant" => Self::Quant(value.parse().ok()?),
-            "layers" => Self::Layers(value.parse().ok()?),
-            "rank" => Self::Rank(value.parse().ok()?),
-            "seq_len" => Self::SeqLen(value.parse().ok()?),
-            "model" => Self::Model(value.into()),
-            _ => return None,
+        Some(match name.parse().ok()? {
+            ChangedSetting::MicroBatch => Self::MicroBatch(value.parse().ok()?),
+            ChangedSetting::BatchSize => Self::BatchSize(value.parse().ok()?),
+            ChangedSetting::Streaming => Self::Streaming(value.parse().ok()?),
+            ChangedSetting::Checkpointing => Self::Checkpointing,
+            ChangedSetting::Sharding => Self::Sharding(value.parse().ok()?),
+            ChangedSetting::Optimizer => Self::Optimizer(value.parse().ok()?),
+            ChangedSetting::NoUpcast => Self::NoUpcast,
+            ChangedSetting::Dtype => Self::Dtype(serde_json::from_value(value.into()).ok()?),
+            ChangedSetting::Method => Self::Method(value.parse().ok()?),
+            ChangedSetting::Quant => Self::Quant(value.parse().ok()?),
+            ChangedSetting::Layers => Self::Layers(value.parse().ok()?),
+            ChangedSetting::Rank => Self::Rank(value.parse().ok()?),
+            ChangedSetting::SeqLen => Self::SeqLen(value.parse().ok()?),
+            ChangedSetting::Model => Self::Model(value.into()),
         })
     }
 }

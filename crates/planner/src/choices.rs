@@ -1,146 +1,152 @@
-//! The options that take one of a few names.
-
-use std::fmt;
-use std::str::FromStr;
+//! The settings that take one of a few names.
+//!
+//! Each has one lower-case name, which it displays and is stored as. Parsing accepts that name in any letter case.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
+use tightfit_model::Outline;
 use tightfit_optim4bit::Precision;
 use tightfit_quant_core::Code;
 
-/// An enum whose variants have one name for flags, JSON and display.
-macro_rules! choices {
-    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$variant_doc])* #[serde(rename = $text)] $variant,)*
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $text,)* })
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = String;
-            fn from_str(text: &str) -> Result<Self, String> {
-                match text.to_ascii_lowercase().as_str() {
-                    $($text => Ok(Self::$variant),)*
-                    _ => Err(format!("choose one of {}", [$($text),*].join(", "))),
-                }
-            }
-        }
-    };
+/// The error for a name that is none of `T`'s.
+fn unknown_name<T: VariantNames>(_name: &str) -> String {
+    format!("choose one of {}", T::VARIANTS.join(", "))
 }
 
-choices! {
-    /// What is trained, on what base.
-    Method {
-        /// LoRA on the float base if it fits, else on an INT8 base, else on an NF4 base.
-        Auto = "auto",
-        /// Adapters on a float base.
-        Lora = "lora",
-        /// Adapters on a quantized base, by default NF4.
-        Qlora = "qlora",
-        /// Adapters that also learn each row's length, on a float base unless a code is asked for.
-        Dora = "dora",
-        /// Every weight; on tightfit, in f32 unless bf16 is asked for.
-        Full = "full",
-    }
+/// What is trained, and on what base.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Method {
+    /// LoRA on the float base if that fits, else on an INT8 base if that fits, and else on an NF4 base.
+    Auto,
+    /// Adapters on a float base.
+    Lora,
+    /// Adapters on a quantized base, which is NF4 by default.
+    Qlora,
+    /// Adapters that also learn the norm of each row. The base is in floats unless the job asks for a code.
+    Dora,
+    /// Every weight is trained. tightfit holds them in f32 unless the job asks for bf16.
+    Full,
 }
 
-choices! {
-    /// The code of a quantized base.
-    Quant {
-        /// Floats.
-        None = "none",
-        /// NormalFloat4, in blocks of 64.
-        Nf4 = "nf4",
-        /// bitsandbytes' 4-bit float, in blocks of 64.
-        Fp4 = "fp4",
-        /// 4-bit integers, affine, in blocks of 64.
-        Int4 = "int4",
-        /// 8-bit integers, symmetric, with a scale for each row.
-        Int8 = "int8",
-    }
+/// The code of a quantized base.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Quant {
+    /// The base stays in floats.
+    None,
+    /// NormalFloat4, in blocks of 64.
+    Nf4,
+    /// bitsandbytes' 4-bit float, in blocks of 64.
+    Fp4,
+    /// Affine 4-bit integers, in blocks of 64.
+    Int4,
+    /// Symmetric 8-bit integers, with a scale for each row.
+    Int8,
 }
 
-choices! {
-    /// AdamW, by the width of its moments.
-    Optimizer {
-        /// About 1.1 bytes a weight.
-        Adamw4 = "adamw4",
-        /// About 2.1 bytes a weight.
-        Adamw8 = "adamw8",
-        /// 8 bytes a weight.
-        Adamw32 = "adamw32",
-    }
+/// The optimizer, which is always AdamW. The variants differ in how many bits its moments have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Optimizer {
+    /// 4-bit moments, which take about 1.1 bytes for each trained weight.
+    Adamw4,
+    /// 8-bit moments, which take about 2.1 bytes for each trained weight.
+    Adamw8,
+    /// f32 moments, which take 8 bytes for each trained weight.
+    Adamw32,
 }
 
-choices! {
-    /// The software that runs the job.
-    Runtime {
-        /// This project's trainer, on the CPU.
-        Tightfit = "tightfit",
-        /// transformers, PEFT and bitsandbytes on a GPU.
-        Pytorch = "pytorch",
-        /// mlx-lm on a Mac. Nobody has checked these plans against a run.
-        Mlx = "mlx",
-    }
+/// The software that runs the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Runtime {
+    /// This project's trainer, on the CPU.
+    Tightfit,
+    /// transformers, PEFT and bitsandbytes, on a GPU.
+    Pytorch,
+    /// mlx-lm, on a Mac. These plans have not been checked against a run.
+    Mlx,
 }
 
-choices! {
-    /// What the job does.
-    Task {
-        /// Fine-tuning.
-        Train = "train",
-        /// The loss on held-out data.
-        Evaluate = "evaluate",
-        /// Generation, with a cache of keys and values.
-        Inference = "inference",
-        /// Writing a merged model, a tensor at a time.
-        Export = "export",
-    }
+/// What the job does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Task {
+    /// It fine-tunes the model.
+    Train,
+    /// It measures the loss on held-out data.
+    Evaluate,
+    /// It generates text, with a cache of keys and values.
+    Inference,
+    /// It writes a merged model, one tensor at a time.
+    Export,
 }
 
-choices! {
-    /// Whether frozen weights stay on disk until a pass needs them.
-    Streaming {
-        /// As many as the ceiling requires.
-        Auto = "auto",
-        /// All of them.
-        On = "on",
-        /// None.
-        Off = "off",
-    }
+/// Whether frozen weights stay on disk until a pass needs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Streaming {
+    /// Only as many weights are streamed as the ceiling requires.
+    Auto,
+    /// All frozen weights are streamed.
+    On,
+    /// All weights stay in memory.
+    Off,
 }
 
-choices! {
-    /// What several GPUs share out.
-    Sharding {
-        /// Nothing: each has a copy of everything.
-        Ddp = "ddp",
-        /// The moments.
-        Zero1 = "zero1",
-        /// The gradients too.
-        Zero2 = "zero2",
-        /// The weights too.
-        Zero3 = "zero3",
-        /// The same as `Zero3`.
-        Fsdp = "fsdp",
+/// What several GPUs divide among themselves, so that each holds only a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Sharding {
+    /// Nothing is divided: each GPU has a copy of everything.
+    Ddp,
+    /// The optimizer's moments are divided.
+    Zero1,
+    /// The moments and the gradients are divided.
+    Zero2,
+    /// The moments, the gradients and the weights are divided.
+    Zero3,
+    /// This is PyTorch's name for [`Zero3`](Self::Zero3).
+    Fsdp,
+}
+
+impl Quant {
+    /// The code in which a model is stored, if it is stored quantized.
+    pub(crate) fn stored_in(model: &Outline) -> Option<Self> {
+        model.quantization().map(|scheme| scheme.code().into())
     }
 }
 
 impl From<Code> for Quant {
     fn from(code: Code) -> Self {
-        code.to_string().parse().expect("every code is a choice")
+        code.to_string().parse().expect("every code has a variant of the same name")
     }
 }
 
 impl Optimizer {
-    /// The formats of its moments.
+    /// The formats of the optimizer's two moments.
     pub fn precision(self) -> Precision {
         match self {
             Self::Adamw4 => Precision::BITS_4,

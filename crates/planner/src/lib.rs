@@ -1,36 +1,43 @@
 #![doc = include_str!("../README.md")]
 
+mod account;
 mod advice;
 mod alternative;
+mod candidate;
 mod ceiling;
-mod census;
 mod change;
 mod choices;
+mod component;
 mod device;
 mod difference;
 mod error;
+mod external;
 mod job;
 mod ledger;
 mod message;
+mod model;
+mod native;
 mod plan;
 mod planner;
 mod quantization;
 mod recipe;
 mod remedy;
+mod scenario;
 mod tactics;
-mod targets;
 mod workload;
 
 pub use alternative::Alternative;
 pub use ceiling::{Ceiling, Verdict};
 pub use change::Change;
 pub use choices::{Method, Optimizer, Quant, Runtime, Sharding, Streaming, Task};
+pub use component::{Component, ComponentName, Components};
 pub use device::Device;
 pub use difference::{Difference, Effect};
 pub use error::Error;
 pub use job::Job;
+pub use ledger::MemoryKind;
 pub use message::{Message, Setting};
-pub use plan::{Components, Phase, PhasePlan, Plan};
+pub use plan::{Phase, PhasePlan, Plan};
 pub use planner::Planner;
 pub use quantization::Quantization;
 pub use tactics::Tactics;
@@ -38,5 +45,6 @@ pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry, half, ndarray};
 pub use workload::{Extent, Shape, Workload};
 
+// Shared with the other tightfit crates, and free to change with them.
 #[doc(hidden)]
 pub use {difference::Differences, message::MessageWriter, recipe::Recipe};

@@ -140,7 +140,7 @@ pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Remedies {
         let changed_plan = planner.plan_alone(&job.with_changes(changes)).ok()?;
         Some(Alternative::new(description, changes.to_vec(), &changed_plan))
     };
-    let techniques = techniques(job, plan, planner.census.outline);
+    let techniques = techniques(job, plan, planner.model.outline);
 
     let mut remedies = Vec::new();
     for technique in &techniques {
@@ -240,11 +240,14 @@ fn fewest_techniques<'t>(planner: &Planner<'_>, job: &Job, techniques: &'t [Tech
 
 fn smaller_model(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Option<Alternative> {
     // Another model has another tokenizer, which would give real data other lengths.
-    if planner.census.outline.dimensions().is_none() || planner.rows.are_real() {
+    if planner.model.outline.dimensions().is_none() || planner.data.is_real() {
         return None;
     }
     let plan_model = |id: &str| {
-        let outline = Outline::built_in(id).filter(|outline| outline.parameters() < plan.params)?;
+        let outline = Outline::built_in(id)?;
+        if outline.parameters() >= plan.params {
+            return None;
+        }
         let smaller_plan = planner.for_model(&outline).plan_alone(job).ok()?;
         Some(Alternative::new("a smaller model", vec![Change::Model(id.into())], &smaller_plan))
     };

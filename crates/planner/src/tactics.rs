@@ -1,4 +1,4 @@
-//! Saving memory without changing the results, and as little as will do.
+//! The ways to save memory that leave a run's results alone, and the search for the fastest way that fits.
 
 use std::fmt;
 
@@ -9,9 +9,10 @@ use crate::{Error, Job, Runtime, Streaming, Task};
 
 /// What a run does to save memory. Its results stay the same to the bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Tactics {
-    /// Which weights stay on disk.
+    /// Which weights stay on disk until a pass needs them.
     pub streamed: Streamed,
     /// How many layers keep only their input, and run again in the backward pass.
     pub recomputed_layers: usize,
@@ -32,82 +33,138 @@ impl fmt::Display for Tactics {
     }
 }
 
-/// Tactics and a micro-batch.
-pub(crate) type Rung = (Tactics, usize);
-
-/// The ways to run a job, from the fastest to the smallest: streaming is nearly free, recomputing a layer costs
-/// almost half of its time again, and a smaller micro-batch changes the rounding.
-pub(crate) struct Ladder {
-    streamed: &'static [Streamed],
-    recomputed: [usize; 2],
-    rows: [usize; 2],
+/// One way to run a job: its tactics, and the number of rows in a pass.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Strategy {
+    pub tactics: Tactics,
+    pub micro_batch: usize,
 }
 
-impl Ladder {
-    /// `depth` is that of the backward pass, and `None` for a model that is no transformer.
-    pub fn new(job: &Job, depth: Option<usize>, rows: usize) -> Self {
-        let is_ours = job.runtime == Runtime::Tightfit && depth.is_some();
-        let streamed: &[_] = match job.streaming {
-            _ if !is_ours || job.trains_weights() || job.task == Task::Export => &[Streamed::Nothing],
-            Streaming::Auto => &[Streamed::Nothing, Streamed::Tables, Streamed::Everything],
-            Streaming::On => &[Streamed::Everything],
-            Streaming::Off => &[Streamed::Nothing],
+impl Strategy {
+    fn new(streamed: Streamed, recomputed_layers: usize, micro_batch: usize) -> Self {
+        Self { tactics: Tactics { streamed, recomputed_layers }, micro_batch }
+    }
+}
+
+/// The strategies that a job leaves the planner to choose from.
+///
+/// Streaming is the first thing to be used, because it is nearly free. Recomputation is the second, because a
+/// recomputed layer takes almost half as long again. A smaller micro-batch is the last, because it changes the
+/// rounding.
+pub(crate) struct StrategySpace {
+    /// The choices of streaming, from the least to the most.
+    streamed: &'static [Streamed],
+    fewest_recomputed: usize,
+    most_recomputed: usize,
+    smallest_micro_batch: usize,
+    largest_micro_batch: usize,
+}
+
+impl StrategySpace {
+    /// `depth` is the number of layers in the backward pass, or `None` for a model that is not a transformer.
+    pub fn new(job: &Job, depth: Option<usize>, preferred_micro_batch: usize) -> Self {
+        // Other runtimes run the job as it is given, and so does tightfit if the model is not a transformer.
+        let may_choose = job.runtime == Runtime::Tightfit && depth.is_some();
+        let can_stream = may_choose && !job.trains_weights() && job.task != Task::Export;
+        let streamed: &[Streamed] = match job.streaming {
+            Streaming::Auto if can_stream => &[Streamed::Nothing, Streamed::Tables, Streamed::Everything],
+            Streaming::On if can_stream => &[Streamed::Everything],
+            _ => &[Streamed::Nothing],
         };
-        // tightfit still has the last layer's activations when the backward pass begins.
-        let most = depth.unwrap_or(0).saturating_sub(is_ours.into());
-        let least = if job.checkpointing { most } else { 0 };
-        let may_shrink = is_ours && job.task == Task::Train && job.micro_batch.is_none();
+
+        let depth = depth.unwrap_or(0);
+        // tightfit never recomputes the last layer, as its activations are still there when the backward pass begins.
+        let recomputable = if may_choose { depth.saturating_sub(1) } else { depth };
+        let fewest_recomputed = if job.checkpointing { recomputable } else { 0 };
+        let may_shrink = may_choose && job.task == Task::Train && job.micro_batch.is_none();
         Self {
             streamed,
-            recomputed: [least, if is_ours { most } else { least }],
-            rows: [rows, if may_shrink { 1 } else { rows }],
+            fewest_recomputed,
+            most_recomputed: if may_choose { recomputable } else { fewest_recomputed },
+            smallest_micro_batch: if may_shrink { 1 } else { preferred_micro_batch },
+            largest_micro_batch: preferred_micro_batch,
         }
     }
 
-    /// Leaves out streaming the layers, unless that is asked for.
+    /// Leaves out the strategies that stream the layers, unless there are no others.
     pub fn with_resident_layers(self) -> Self {
-        Self { streamed: &self.streamed[..self.streamed.len().min(2)], ..self }
-    }
-
-    pub fn fastest(&self) -> Rung {
-        (Tactics { streamed: self.streamed[0], recomputed_layers: self.recomputed[0] }, self.rows[0])
-    }
-
-    /// The rung with the lowest `peak`. Streaming holds two layers, which in a model of one is no saving.
-    pub fn smallest(&self, peak: impl Fn(Rung) -> Result<usize, Error>) -> Result<(Rung, usize), Error> {
-        let mut best = (self.fastest(), usize::MAX);
-        for &streamed in &self.streamed[self.streamed.len().saturating_sub(2)..] {
-            let rung = (Tactics { streamed, recomputed_layers: self.recomputed[1] }, self.rows[1]);
-            best = std::cmp::min_by_key(best, (rung, peak(rung)?), |(_, peak)| *peak);
+        match self.streamed {
+            [others @ .., Streamed::Everything] if !others.is_empty() => Self { streamed: others, ..self },
+            _ => self,
         }
-        Ok(best)
     }
 
-    /// The fastest rung whose `peak` is within `limit`, or else the smallest.
-    pub fn climb(&self, limit: usize, peak: impl Fn(Rung) -> Result<usize, Error>) -> Result<Rung, Error> {
-        let ((smallest, _), least) = self.smallest(&peak)?;
-        let fits = |streamed, recomputed_layers, rows| {
-            peak((Tactics { streamed, recomputed_layers }, rows)).is_ok_and(|peak| peak <= limit.max(least))
+    pub fn fastest(&self) -> Strategy {
+        Strategy::new(self.streamed[0], self.fewest_recomputed, self.largest_micro_batch)
+    }
+
+    /// The strategy that needs the least memory, and the bytes that it needs.
+    pub fn smallest(
+        &self,
+        needed_bytes: impl Fn(Strategy) -> Result<usize, Error>,
+    ) -> Result<(Strategy, usize), Error> {
+        let mut smallest = self.fastest();
+        let mut least_bytes = usize::MAX;
+        // Streaming the layers holds two of them, which saves nothing in a model of one. So the choice before is
+        // tried too.
+        let last_two = &self.streamed[self.streamed.len().saturating_sub(2)..];
+        for &streamed in last_two {
+            let strategy = Strategy::new(streamed, self.most_recomputed, self.smallest_micro_batch);
+            let bytes = needed_bytes(strategy)?;
+            if bytes < least_bytes {
+                smallest = strategy;
+                least_bytes = bytes;
+            }
+        }
+        Ok((smallest, least_bytes))
+    }
+
+    /// The fastest strategy that needs at most `limit` bytes or, if there is none, the fastest of those that need
+    /// least.
+    pub fn fastest_within(
+        &self,
+        limit: usize,
+        needed_bytes: impl Fn(Strategy) -> Result<usize, Error>,
+    ) -> Result<Strategy, Error> {
+        let (smallest, least_bytes) = self.smallest(&needed_bytes)?;
+        let limit = limit.max(least_bytes);
+        let fits = |streamed, recomputed, micro_batch| {
+            needed_bytes(Strategy::new(streamed, recomputed, micro_batch)).is_ok_and(|bytes| bytes <= limit)
         };
-        let (streamed, [fewest, most]) = (smallest.streamed, self.recomputed);
-        let rows = last_true(self.rows[1], self.rows[0], |rows| fits(streamed, most, rows)).unwrap_or(self.rows[1]);
-        let recomputed_layers =
-            most - last_true(0, most - fewest, |kept| fits(streamed, most - kept, rows)).unwrap_or(0);
-        let lightest = self.streamed.iter().copied().find(|&streamed| fits(streamed, recomputed_layers, rows));
-        Ok((Tactics { streamed: lightest.unwrap_or(streamed), recomputed_layers }, rows))
+
+        // Start from the smallest strategy, and undo as much of each saving as fits, the most costly first.
+        let most_streamed = smallest.tactics.streamed;
+        let fits_micro_batch = |rows| fits(most_streamed, self.most_recomputed, rows);
+        let micro_batch = largest_where(self.smallest_micro_batch, self.largest_micro_batch, fits_micro_batch)
+            .unwrap_or(self.smallest_micro_batch);
+
+        let fits_keeping = |layers| fits(most_streamed, self.most_recomputed - layers, micro_batch);
+        let kept_layers = largest_where(0, self.most_recomputed - self.fewest_recomputed, fits_keeping).unwrap_or(0);
+        let recomputed = self.most_recomputed - kept_layers;
+
+        let least_streamed = self.streamed.iter().copied().find(|&streamed| fits(streamed, recomputed, micro_batch));
+        Ok(Strategy::new(least_streamed.unwrap_or(most_streamed), recomputed, micro_batch))
     }
 }
 
-/// The largest number from `low` to `high` that `holds` for, given that it then holds for all below.
-pub(crate) fn last_true(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
+/// The largest number from `low` to `high` for which `holds` is true, found by bisection.
+///
+/// Wherever `holds` is true, it must be true for all smaller numbers too.
+pub(crate) fn largest_where(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
     if holds(high) {
         return Some(high);
-    } else if low >= high || !holds(low) {
+    }
+    if low >= high || !holds(low) {
         return None;
     }
+    // From here on, it holds at `low` and not at `high`.
     while high - low > 1 {
         let middle = low.midpoint(high);
-        *(if holds(middle) { &mut low } else { &mut high }) = middle;
+        if holds(middle) {
+            low = middle;
+        } else {
+            high = middle;
+        }
     }
     Some(low)
 }

@@ -1,7 +1,7 @@
-//! How large the data's batches are.
+//! How large the data's batches are, and the passes that follow from that.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::Outline;
@@ -9,10 +9,13 @@ use tightfit_transformer::Capacity;
 
 use crate::{Job, Runtime, Task};
 
-/// Tokens from which the products run at full speed. Larger passes only take more memory.
+/// The number of tokens in a pass from which the matrix products run at full speed. Larger passes only take more
+/// memory.
 const EFFICIENT_TOKENS: usize = 512;
+/// Generation reads a prompt in pieces of this many tokens.
+const PROMPT_PIECE_TOKENS: usize = EFFICIENT_TOKENS / 2;
 
-/// The largest pass of a phase.
+/// The size of the largest pass in a phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Shape {
@@ -25,7 +28,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Evaluation packs rows into passes of this shape, whatever the micro-batch.
+    /// The shape of the passes into which evaluation packs the rows of `extent`, whatever the micro-batch.
     #[doc(hidden)]
     pub fn for_evaluation(model: &Outline, extent: Extent, seq_len: usize) -> Self {
         let longest_row = extent.longest_row.min(seq_len);
@@ -33,141 +36,155 @@ impl Shape {
         Self { tokens, longest_row, cached: extent.prefix.min(longest_prefix(model, seq_len)) }
     }
 
-    /// Generation takes a prompt in pieces, each of which attends to the whole context.
+    /// The shape of generation, in which each piece of the prompt may attend to the whole context.
     pub(crate) fn for_generation(context: usize) -> Self {
-        Self { tokens: context.min(EFFICIENT_TOKENS / 2), longest_row: context, cached: context }
+        Self { tokens: context.min(PROMPT_PIECE_TOKENS), longest_row: context, cached: context }
     }
 
-    /// The room for forward passes of this shape.
+    /// The room that a decoder needs for forward passes of this shape.
     #[doc(hidden)]
     pub fn capacity(self, threads: usize) -> Capacity {
         Capacity::new(self.tokens, self.longest_row, threads).with_context(self.cached)
     }
 }
 
+/// The most tokens of a shared prefix that the decoder caches.
 fn longest_prefix(model: &Outline, seq_len: usize) -> usize {
-    model.dimensions().map_or(0, |sizes| Capacity::longest_prefix(sizes, seq_len))
+    model.dimensions().map_or(0, |dimensions| Capacity::longest_prefix(dimensions, seq_len))
 }
 
-/// The size of some rows.
+/// The size of a set of rows, in tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Extent {
-    /// The most tokens in a row.
+    /// The length of the longest row.
     pub longest_row: usize,
-    /// The tokens in all rows.
+    /// The length of all rows together.
     pub tokens: usize,
-    /// The tokens that every row starts with, before any has a loss.
+    /// The number of tokens that every row starts with, and that have no loss.
     pub prefix: usize,
 }
 
 impl Extent {
-    /// Rows of these sizes.
+    /// Describes rows by the three fields of the same names.
     pub fn new(longest_row: usize, tokens: usize, prefix: usize) -> Self {
         Self { longest_row, tokens, prefix }
     }
 }
 
-/// What a plan needs to know of the data.
+/// What a plan needs to know of real data. Give it to [`Planner::with_workload`](crate::Planner::with_workload).
 pub trait Workload: Sync {
     /// The most tokens in any micro-batch of up to `rows` rows.
     fn most_tokens(&self, rows: usize) -> usize;
 
-    /// The tokens that every training row starts with, before any has a loss. They are run once for an update.
+    /// The number of tokens that every training row starts with, and that have no loss. An update runs them only once.
     fn prefix(&self) -> usize {
         0
     }
 
-    /// The evaluation data, if there is any.
+    /// The size of the evaluation data, if there is any.
     fn evaluation(&self) -> Option<Extent> {
         None
     }
 
-    /// The longest prompt with its answer, if answers are generated to measure accuracy.
+    /// The length of the longest prompt with its answer, if answers are generated to measure accuracy.
     fn generation(&self) -> Option<usize> {
         None
     }
 }
 
-/// Real data or, as the upper bound, rows that are all as long as the job allows.
-pub(crate) struct Rows<'a> {
+/// The sizes of the data that is planned for: a real [`Workload`], or rows that are as long as each job allows.
+pub(crate) struct DataSizes<'a> {
     workload: Option<&'a dyn Workload>,
-    /// An answer takes a look at the whole run.
-    most_tokens: RefCell<BTreeMap<usize, usize>>,
+    /// The workload's answers for each number of rows. Each takes a look at all of the run's batches.
+    most_tokens: Mutex<BTreeMap<usize, usize>>,
     prefix: usize,
     evaluation: Option<Extent>,
     generation: Option<usize>,
 }
 
-impl Default for Rows<'_> {
-    fn default() -> Self {
-        let (any, most_tokens) = (usize::MAX, RefCell::default());
+impl<'a> DataSizes<'a> {
+    /// The upper bound for any data. Every size is unlimited, so the job's own limits decide.
+    pub fn full_rows() -> Self {
+        const UNLIMITED: usize = usize::MAX;
         Self {
             workload: None,
-            most_tokens,
-            prefix: any,
-            evaluation: Some(Extent::new(any, any, any)),
-            generation: Some(any),
+            most_tokens: Mutex::default(),
+            prefix: UNLIMITED,
+            evaluation: Some(Extent::new(UNLIMITED, UNLIMITED, UNLIMITED)),
+            generation: Some(UNLIMITED),
         }
     }
-}
 
-impl<'a> Rows<'a> {
     pub fn of(workload: &'a dyn Workload) -> Self {
-        let (prefix, evaluation, generation) = (workload.prefix(), workload.evaluation(), workload.generation());
-        Self { workload: Some(workload), most_tokens: RefCell::default(), prefix, evaluation, generation }
+        Self {
+            workload: Some(workload),
+            most_tokens: Mutex::default(),
+            prefix: workload.prefix(),
+            evaluation: workload.evaluation(),
+            generation: workload.generation(),
+        }
     }
 
-    pub fn are_real(&self) -> bool {
+    pub fn is_real(&self) -> bool {
         self.workload.is_some()
     }
 
-    fn most_tokens(&self, rows: usize) -> usize {
-        let ask =
-            |data: &dyn Workload| *self.most_tokens.borrow_mut().entry(rows).or_insert_with(|| data.most_tokens(rows));
-        self.workload.map_or(usize::MAX, ask)
+    /// The micro-batch that the job takes if there is memory for it.
+    pub fn preferred_micro_batch(&self, job: &Job) -> usize {
+        if job.task != Task::Train {
+            return job.batch_size();
+        }
+        match job.micro_batch {
+            Some(rows) => rows,
+            None if job.runtime == Runtime::Tightfit => {
+                let efficient_rows = EFFICIENT_TOKENS.min(job.seq_len) / self.longest_row(job);
+                efficient_rows.clamp(1, job.batch_size())
+            }
+            None => job.batch_size(),
+        }
     }
 
-    /// The micro-batch that the job takes unless nothing else fits.
-    pub fn micro_batch(&self, job: &Job) -> usize {
-        match (job.micro_batch, job.runtime, job.task) {
-            (Some(rows), _, Task::Train) => rows,
-            (None, Runtime::Tightfit, Task::Train) => {
-                (EFFICIENT_TOKENS.min(job.seq_len) / self.longest_row(job)).clamp(1, job.batch_size())
-            }
-            _ => job.batch_size(),
+    /// The largest pass of the job's own task, with `micro_batch` rows in a pass.
+    pub fn shape(&self, model: &Outline, job: &Job, micro_batch: usize) -> Shape {
+        let longest_row = self.longest_row(job);
+        let tokens = self.most_tokens(micro_batch).min(micro_batch * longest_row);
+        // With dropout, each row has its own masks on the prefix, so the rows cannot share it.
+        let shares_prefix =
+            job.runtime == Runtime::Tightfit && job.task == Task::Train && job.batch_size() > 1 && job.dropout == 0.0;
+        let cached = if shares_prefix { self.prefix.min(longest_prefix(model, job.seq_len)) } else { 0 };
+        Shape { tokens, longest_row, cached }
+    }
+
+    /// The largest pass of tightfit's evaluation, if the job has one.
+    pub fn evaluation_shape(&self, model: &Outline, job: &Job) -> Option<Shape> {
+        if job.runtime != Runtime::Tightfit || !matches!(job.task, Task::Train | Task::Evaluate) {
+            return None;
         }
+        Some(Shape::for_evaluation(model, self.evaluation?, job.seq_len))
+    }
+
+    /// The largest pass of tightfit's generation, if the job generates text.
+    pub fn generation_shape(&self, model: &Outline, job: &Job) -> Option<Shape> {
+        if job.runtime != Runtime::Tightfit || !model.has_head() {
+            return None;
+        }
+        let context = match job.task {
+            Task::Inference => job.seq_len,
+            Task::Train | Task::Evaluate => self.generation?.min(job.seq_len),
+            Task::Export => return None,
+        };
+        Some(Shape::for_generation(context))
     }
 
     fn longest_row(&self, job: &Job) -> usize {
         self.most_tokens(1).clamp(1, job.seq_len)
     }
 
-    pub fn shape(&self, model: &Outline, job: &Job, rows: usize) -> Shape {
-        // With dropout, each row has its own masks on the prefix.
-        let shares =
-            (job.runtime, job.task) == (Runtime::Tightfit, Task::Train) && job.batch_size() > 1 && job.dropout == 0.0;
-        let (longest_row, cached) = (self.longest_row(job), self.prefix.min(longest_prefix(model, job.seq_len)));
-        Shape {
-            tokens: self.most_tokens(rows).min(rows * longest_row),
-            longest_row,
-            cached: if shares { cached } else { 0 },
-        }
+    fn most_tokens(&self, rows: usize) -> usize {
+        let Some(workload) = self.workload else { return usize::MAX };
+        // A panic on another thread cannot leave a wrong entry in the cache.
+        let mut answers = self.most_tokens.lock().unwrap_or_else(PoisonError::into_inner);
+        *answers.entry(rows).or_insert_with(|| workload.most_tokens(rows))
     }
-
-    pub fn evaluation(&self, model: &Outline, job: &Job) -> Option<Shape> {
-        self.evaluation.filter(|_| evaluates(job)).map(|extent| Shape::for_evaluation(model, extent, job.seq_len))
-    }
-
-    pub fn generation(&self, model: &Outline, job: &Job) -> Option<Shape> {
-        let context = match job.task {
-            Task::Inference => job.seq_len,
-            _ => self.generation.filter(|_| evaluates(job))?.min(job.seq_len),
-        };
-        (job.runtime == Runtime::Tightfit && model.has_head()).then(|| Shape::for_generation(context))
-    }
-}
-
-fn evaluates(job: &Job) -> bool {
-    job.runtime == Runtime::Tightfit && matches!(job.task, Task::Train | Task::Evaluate)
 }

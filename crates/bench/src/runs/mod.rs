@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tightfit_planner::{Phase, Plan};
+use tightfit_planner::{Component, Phase, Plan};
 
 use crate::report::error;
 use crate::synthetic::{self, llama};
@@ -137,7 +137,10 @@ pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Resul
 /// The plan without what is not on the heap, or was there before the count began.
 fn heap_estimate(plan: &Plan) -> usize {
     let phases = plan.phases.iter().filter(|phase| phase.phase != Phase::Prepare);
-    phases.map(|phase| phase.bytes - phase.components.get("process") - phase.components.get("data")).max().unwrap_or(0)
+    phases
+        .map(|phase| phase.bytes - phase.components.get(Component::Process) - phase.components.get(Component::Data))
+        .max()
+        .unwrap_or(0)
 }
 
 /// `None` on a system that does not tell a process its peak.

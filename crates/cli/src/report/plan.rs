@@ -117,7 +117,7 @@ fn memory_lines(plan: &Plan) -> Vec<String> {
     let mut lines = vec![format!("\nMemory at its peak, in the {} phase{each}:", plan.peak_phase)];
     for (component, size) in plan.components.iter() {
         let bar = "#".repeat((BAR_WIDTH * size as f64 / plan.peak_bytes as f64).round() as usize);
-        lines.push(line(component, size, &bar));
+        lines.push(line(component.as_ref(), size, &bar));
     }
     lines.push(line("total", plan.peak_bytes, ""));
     if plan.reserve_bytes > 0 {

@@ -13,63 +13,83 @@ struct Gpu {
     major_capability: i32,
 }
 
-/// The places in `gpus` that a value of `CUDA_VISIBLE_DEVICES` lists, in its order.
+/// The indices in `gpus` that a value of `CUDA_VISIBLE_DEVICES` lists, in its order.
 ///
 /// CUDA stops at the first entry that names no single GPU, and sees none at all if one is named twice.
 fn listed(value: &str, gpus: &[Gpu]) -> Vec<usize> {
-    let mut places = Vec::new();
-    for place in value.split(',').map_while(|entry| find(entry.trim(), gpus)) {
-        if places.contains(&place) {
+    let mut indices = Vec::new();
+    for entry in value.split(',') {
+        let Some(index) = find(entry.trim(), gpus) else { break };
+        if indices.contains(&index) {
             return Vec::new();
         }
-        places.push(place);
+        indices.push(index);
     }
-    places
+    indices
 }
 
-/// An entry is the start of one UUID, or an index, after which anything may follow.
+/// The index of the GPU that `entry` names. An entry is the start of one UUID, or an index that any text may follow.
 fn find(entry: &str, gpus: &[Gpu]) -> Option<usize> {
     if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
-        let mut matches = (0..gpus.len()).filter(|&place| gpus[place].uuid.starts_with(entry));
-        let first = matches.next()?;
-        return matches.next().is_none().then_some(first);
+        let matches: Vec<usize> = (0..gpus.len()).filter(|&index| gpus[index].uuid.starts_with(entry)).collect();
+        return if let [only] = matches[..] { Some(only) } else { None };
     }
     let digits = entry.trim_start_matches('+').split(|letter: char| !letter.is_ascii_digit()).next()?;
-    digits.parse().ok().filter(|&index| index < gpus.len())
+    let index: usize = digits.parse().ok()?;
+    if index < gpus.len() { Some(index) } else { None }
 }
 
 /// The least free memory among the first `count` visible GPUs, which are those that PyTorch takes.
 fn least_free(gpus: &[Gpu], visible: Option<&str>, count: usize) -> Option<Ceiling> {
-    let mut used = visible.map_or_else(|| (0..gpus.len()).collect(), |value| listed(value, gpus));
+    let mut used = match visible {
+        Some(value) => listed(value, gpus),
+        None => (0..gpus.len()).collect(),
+    };
     used.truncate(count);
-    let place = used.iter().copied().min_by_key(|&place| gpus[place].free_bytes)?;
-    let source = format!("the free memory of GPU {place}, {}, by NVML", gpus[place].name);
-    let predates_ampere = used.iter().any(|&place| gpus[place].major_capability < AMPERE);
-    Some(Ceiling { predates_ampere, ..Ceiling::of_hardware(gpus[place].free_bytes, source) })
+    let fullest = used.iter().copied().min_by_key(|&index| gpus[index].free_bytes)?;
+    let source = format!("the free memory of GPU {fullest}, {}, by NVML", gpus[fullest].name);
+    let predates_ampere = used.iter().any(|&index| gpus[index].major_capability < AMPERE);
+    Some(Ceiling { predates_ampere, ..Ceiling::of_hardware(gpus[fullest].free_bytes, source) })
 }
 
+/// Asks NVIDIA's driver for the ceiling of a job on `count` GPUs.
 #[cfg(feature = "nvml")]
 pub(super) fn ceiling(count: usize) -> Option<Ceiling> {
     let nvml = nvml_wrapper::Nvml::init().ok()?;
     let visible = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|value| value.to_string_lossy().into_owned());
-    let cards = (0..nvml.device_count().ok()?).map(|index| nvml.device_by_index(index));
-    // Instances of a divided GPU have no index, and are found by their UUIDs alone.
-    let entries = visible.iter().flat_map(|value| value.split(',')).map(str::trim);
-    let instances = entries.filter(|entry| entry.starts_with("MIG-")).map(|uuid| nvml.device_by_uuid(uuid));
-    // A GPU that cannot be read keeps its place, so that the later ones keep their indices.
-    let describe = |device: Option<nvml_wrapper::Device<'_>>| {
-        let device = device.as_ref();
-        let free_bytes = device.and_then(|device| device.memory_info().ok()).map_or(0, |memory| memory.free);
-        let capability = device.and_then(|device| device.cuda_compute_capability().ok());
-        Gpu {
-            uuid: device.and_then(|device| device.uuid().ok()).unwrap_or_default(),
-            name: device.and_then(|device| device.name().ok()).unwrap_or_else(|| "which cannot be read".into()),
-            free_bytes: free_bytes.try_into().unwrap_or(usize::MAX),
-            major_capability: capability.map_or(AMPERE, |capability| capability.major),
+    let mut gpus = Vec::new();
+    for index in 0..nvml.device_count().ok()? {
+        gpus.push(describe(nvml.device_by_index(index).ok()));
+    }
+    // The instances of a divided GPU have no index, and are found by their UUIDs alone.
+    for entry in visible.as_deref().unwrap_or_default().split(',').map(str::trim) {
+        if entry.starts_with("MIG-") {
+            gpus.push(describe(nvml.device_by_uuid(entry).ok()));
         }
-    };
-    let gpus: Vec<_> = cards.chain(instances).map(|device| describe(device.ok())).collect();
+    }
     least_free(&gpus, visible.as_deref(), count)
+}
+
+/// Reads what it can of a GPU. One that cannot be read at all is still listed, so that the later ones keep their
+/// indices.
+#[cfg(feature = "nvml")]
+fn describe(device: Option<nvml_wrapper::Device<'_>>) -> Gpu {
+    let mut gpu =
+        Gpu { uuid: String::new(), name: "which cannot be read".into(), free_bytes: 0, major_capability: AMPERE };
+    let Some(device) = device else { return gpu };
+    if let Ok(uuid) = device.uuid() {
+        gpu.uuid = uuid;
+    }
+    if let Ok(name) = device.name() {
+        gpu.name = name;
+    }
+    if let Ok(memory) = device.memory_info() {
+        gpu.free_bytes = memory.free.try_into().unwrap_or(usize::MAX);
+    }
+    if let Ok(capability) = device.cuda_compute_capability() {
+        gpu.major_capability = capability.major;
+    }
+    gpu
 }
 
 #[cfg(test)]
@@ -103,8 +123,8 @@ mod tests {
             ("GPU-8a,2", &[]),
             ("0,1,0", &[]),
         ];
-        for (value, places) in cases {
-            assert_eq!(listed(value, &machine()), places, "{value:?}");
+        for (value, indices) in cases {
+            assert_eq!(listed(value, &machine()), indices, "{value:?}");
         }
     }
 

@@ -5,11 +5,15 @@ use std::path::Path;
 
 use super::Ceiling;
 
-/// Where a version of cgroups keeps its figures.
+/// The files in which one version of cgroups keeps a group's figures.
 struct Controller {
+    /// The folder that holds the groups.
     mount: &'static str,
+    /// The files that may each hold a limit.
     limits: &'static [&'static str],
+    /// The file with the bytes in use.
     usage: &'static str,
+    /// The keys in `memory.stat` that say how many of those bytes are page cache.
     cache: [&'static str; 2],
 }
 
@@ -27,33 +31,49 @@ const V2: Controller = Controller {
     cache: ["active_file", "inactive_file"],
 };
 
-fn entry(path: &Path, key: &str) -> Option<usize> {
+/// Reads the number after `key` from a file that has a key and a number on each line.
+fn read_entry(path: &Path, key: &str) -> Option<usize> {
     let text = read_to_string(path).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
+    for line in text.lines() {
+        let mut words = line.split_whitespace();
+        if words.next() == Some(key) {
+            return words.next()?.parse().ok();
+        }
+    }
+    None
 }
 
-/// What is left under one group's limit. The page cache counts as free, as the kernel gives it back.
+/// Reads a file that holds one number. A group without a limit has `max` there, which gives `None`.
+fn read_number(path: &Path) -> Option<usize> {
+    read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// What is left under one group's limit, if it has one. The page cache counts as free, as the kernel gives it back.
 fn headroom(folder: &Path, controller: &Controller) -> Option<usize> {
-    let number = |file: &str| read_to_string(folder.join(file)).ok()?.trim().parse::<usize>().ok();
-    let cache: usize = controller.cache.iter().filter_map(|key| entry(&folder.join("memory.stat"), key)).sum();
-    let limit = controller.limits.iter().filter_map(|file| number(file)).min()?;
-    Some(limit.saturating_sub(number(controller.usage).unwrap_or(0).saturating_sub(cache)))
+    let limit = controller.limits.iter().filter_map(|file| read_number(&folder.join(file))).min()?;
+    let usage = read_number(&folder.join(controller.usage)).unwrap_or(0);
+    let cache: usize = controller.cache.iter().filter_map(|key| read_entry(&folder.join("memory.stat"), key)).sum();
+    Some(limit.saturating_sub(usage.saturating_sub(cache)))
 }
 
-/// The least of the available RAM and the headroom of every group that the process is in.
+/// The least of the available RAM and the headroom of every group that the process is in. `root` is `/`, except in
+/// tests.
 pub(super) fn ceiling(root: &Path) -> Option<Ceiling> {
-    let available = entry(&root.join("proc/meminfo"), "MemAvailable:");
-    let mut ceilings = Vec::from_iter(available.map(|kib| Ceiling::of_hardware(kib << 10, "available RAM")));
+    let mut ceilings = Vec::new();
+    if let Some(kibibytes) = read_entry(&root.join("proc/meminfo"), "MemAvailable:") {
+        ceilings.push(Ceiling::of_hardware(kibibytes << 10, "available RAM"));
+    }
+    // Each line is `ID:CONTROLLERS:PATH`. Version 2 names no controller.
     for line in read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
-        let (controller, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => (&V2, group),
-            [_, names, group] if names.split(',').any(|name| name == "memory") => (&V1, group),
+        let (controller, own_group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => (&V2, path),
+            [_, controllers, path] if controllers.split(',').any(|name| name == "memory") => (&V1, path),
             _ => continue,
         };
-        for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let source = format!("the limit of cgroup /{}", group.display());
-            let headroom = headroom(&root.join(controller.mount).join(group), controller);
-            ceilings.extend(headroom.map(|bytes| Ceiling::of_hardware(bytes, source)));
+        for group in Path::new(own_group.trim_start_matches('/')).ancestors() {
+            if let Some(bytes) = headroom(&root.join(controller.mount).join(group), controller) {
+                ceilings.push(Ceiling::of_hardware(bytes, format!("the limit of cgroup /{}", group.display())));
+            }
         }
     }
     ceilings.into_iter().min_by_key(|ceiling| ceiling.bytes)
@@ -62,6 +82,7 @@ pub(super) fn ceiling(root: &Path) -> Option<Ceiling> {
 #[test]
 fn the_tightest_limit_up_the_chain_is_the_ceiling() {
     let root = tempfile::tempdir().unwrap();
+    // Writes one file, and returns the ceiling that all files then give.
     let write = |file: &str, text: &str| {
         std::fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
         std::fs::write(root.path().join(file), text).unwrap();

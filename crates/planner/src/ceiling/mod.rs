@@ -5,37 +5,27 @@ mod cuda;
 #[cfg(target_os = "linux")]
 mod linux;
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
-/// How a peak compares with the ceiling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// How the memory that a job needs compares with the ceiling. The verdicts are ordered from the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
-    /// Up to 75% of it.
+    /// The job needs at most 75% of the ceiling.
     Fits,
-    /// Up to all of it.
+    /// The job needs more than 75% of the ceiling, but not more than all of it.
     Tight,
-    /// More.
+    /// The job needs more than the ceiling.
+    #[strum(to_string = "will not fit")]
     WontFit,
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Fits => "fits",
-            Self::Tight => "tight",
-            Self::WontFit => "will not fit",
-        })
-    }
 }
 
 /// The memory that a run may use.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Ceiling {
-    /// Its size.
+    /// The limit.
     pub bytes: usize,
     /// Where the figure comes from, in words.
     pub source: String,
@@ -48,7 +38,7 @@ pub struct Ceiling {
 }
 
 impl Ceiling {
-    /// A limit that the user gave.
+    /// Makes a ceiling from a limit that the user gave.
     pub fn budget(bytes: usize) -> Self {
         Self { bytes, source: "the budget".into(), hardware_bytes: None, predates_ampere: false }
     }
@@ -57,18 +47,18 @@ impl Ceiling {
         Self { bytes, source: source.into(), hardware_bytes: Some(bytes), predates_ampere: false }
     }
 
-    /// The same hardware under a budget, which can lower the ceiling but not raise it.
+    /// Puts the same hardware under a budget, which can lower the ceiling but not raise it.
     pub fn with_budget(self, bytes: usize) -> Self {
         if bytes < self.bytes { Self { bytes, source: "the budget".into(), ..self } } else { self }
     }
 
-    /// What this machine can give now, if that can be found out.
+    /// The RAM that this machine can give a run now, if that can be found out.
     #[cfg(target_os = "linux")]
     pub fn this_machine() -> Option<Self> {
         linux::ceiling(std::path::Path::new("/"))
     }
 
-    /// What this machine can give now, if that can be found out.
+    /// The RAM that this machine can give a run now, if that can be found out.
     #[cfg(not(target_os = "linux"))]
     pub fn this_machine() -> Option<Self> {
         #[cfg(target_os = "macos")]
@@ -82,22 +72,26 @@ impl Ceiling {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
         let bytes = system.total_memory() as usize / 4 * 3;
-        (bytes > 0).then(|| Self::of_hardware(bytes, "three quarters of RAM"))
+        if bytes > 0 { Some(Self::of_hardware(bytes, "three quarters of RAM")) } else { None }
     }
 
-    /// The least free memory among the NVIDIA GPUs that a job on `gpus` of them takes: the first that
-    /// `CUDA_VISIBLE_DEVICES` leaves visible. `None` if there is no such GPU.
+    /// The free memory of this machine's NVIDIA GPUs, or `None` if there is none to run on.
+    ///
+    /// A job on `gpus` GPUs takes the first ones that `CUDA_VISIBLE_DEVICES` leaves visible. The ceiling is that of the
+    /// one among them with the least free memory.
     #[cfg(feature = "nvml")]
     pub fn this_machines_gpus(gpus: usize) -> Option<Self> {
         cuda::ceiling(gpus)
     }
 
-    /// How a peak of this many bytes compares with it.
+    /// Says how a peak of `peak` bytes compares with the ceiling.
     pub fn judge(&self, peak: usize) -> Verdict {
-        match peak {
-            _ if peak > self.bytes => Verdict::WontFit,
-            _ if 4 * peak as u128 > 3 * self.bytes as u128 => Verdict::Tight,
-            _ => Verdict::Fits,
+        if peak > self.bytes {
+            Verdict::WontFit
+        } else if 4 * peak as u128 > 3 * self.bytes as u128 {
+            Verdict::Tight
+        } else {
+            Verdict::Fits
         }
     }
 }

@@ -1,8 +1,10 @@
+//! How the settings of a job change its plan, and which jobs are refused.
+
 use serde_json::json;
-use tightfit_planner::{Ceiling, Job, Outline, Phase, Plan, Planner, Quant, Streamed, Verdict, Workload};
+use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Plan, Planner, Quant, Streamed, Verdict, Workload};
 use tightfit_testkit::assert_error;
 
-use crate::{peak, plan, plan_of, with};
+use crate::{MODEL, job_from, peak, plan, plan_of, with};
 
 #[test]
 fn targets_and_layers_choose_the_adapters() {
@@ -23,37 +25,8 @@ fn patterns_may_look_ahead_and_behind_as_pefts_do() {
     assert_eq!(trainable(json!({"targets": ["(?![kvo])._proj"]})), 16 * query);
     let all_but_the_first = json!({"targets": ["q_proj"], "rank_pattern": [[r"layers\.(?!0\.).*", 32]]});
     assert_eq!(trainable(all_but_the_first), query + 15 * 2 * query);
-    assert_error(plan(json!({"targets": ["q_proj)|(v_proj"]}), 0), &["--targets", "regular expression"]);
-    assert_error(plan(json!({"targets": [r"(.*)*(?=x)\1"]}), 0), &["--targets"]);
-}
-
-#[test]
-fn the_callers_memory_counts_in_whatever_phase_it_names() {
-    use Phase::{Backward, Evaluate, Generate, Load, Loss, Prepare, Save, Step, Update};
-    const MINE: usize = 100 << 30;
-    let model = Outline::built_in("Llama-3.2-1B").unwrap();
-    for runtime in ["tightfit", "pytorch", "mlx"] {
-        for task in ["train", "evaluate", "inference", "export"] {
-            let job: Job = serde_json::from_value(json!({"runtime": runtime, "task": task})).unwrap();
-            for phase in [Prepare, Load, Step, Loss, Backward, Update, Evaluate, Generate, Save] {
-                let planner = Planner::new(&model, Ceiling::budget(64 << 30)).with_component("mine", MINE, Some(phase));
-                let plan = planner.plan_alone(&job).unwrap();
-                let found = (plan.components.get("mine"), plan.verdict);
-                assert_eq!(found, (MINE, Verdict::WontFit), "{runtime}, {task}, {phase}");
-                assert!(plan.phases.is_sorted_by_key(|phase| phase.phase));
-            }
-        }
-    }
-    let with_mine = |runtime: &str, phase| {
-        let job = json!({"runtime": runtime, "method": "lora"});
-        let planner = Planner::new(&model, Ceiling::budget(usize::MAX)).with_component("mine", MINE, Some(phase));
-        (planner.plan(&serde_json::from_value(job.clone()).unwrap()).unwrap(), peak(job))
-    };
-    for (runtime, phase) in [("tightfit", Backward), ("pytorch", Step)] {
-        let (plan, alone) = with_mine(runtime, phase);
-        assert_eq!(plan.peak_bytes, alone + MINE);
-    }
-    assert!(with_mine("pytorch", Save).0.components.get("weights") > 1 << 30);
+    assert_error(plan(json!({"targets": ["q_proj)|(v_proj"]}), 0), &["`targets`", "regular expression"]);
+    assert_error(plan(json!({"targets": [r"(.*)*(?=x)\1"]}), 0), &["`targets`"]);
 }
 
 #[test]
@@ -62,14 +35,14 @@ fn a_row_may_be_a_single_input() {
         let activations = |seq_len| {
             let job = json!({"runtime": runtime, "method": "lora", "seq_len": seq_len, "micro_batch": 4});
             let phases = plan_of("256x784,10x256", &job, usize::MAX).unwrap().phases;
-            phases.iter().map(|phase| phase.components.get("activations")).max().unwrap()
+            phases.iter().map(|phase| phase.components.get(Component::Activations)).max().unwrap()
         };
         assert!(activations(1) > 0 && activations(2) == 2 * activations(1));
         assert_eq!(plan(json!({"runtime": runtime, "seq_len": 1}), 1).unwrap().shape.longest_row, 1);
         let remedies = plan(json!({"runtime": runtime, "seq_len": 3}), 1).unwrap().remedies;
         assert!(remedies.iter().all(|remedy| !remedy.flags.contains("--seq-len")), "{remedies:?}");
     }
-    assert_error(plan(json!({"seq_len": 0}), 1), &["--seq-len", "from 1"]);
+    assert_error(plan(json!({"seq_len": 0}), 1), &["`seq_len`", "from 1"]);
 }
 
 #[test]
@@ -87,24 +60,37 @@ fn auto_takes_the_most_accurate_base_that_fits_in_memory_and_says_why() {
         [(3000, Quant::None, "float base fits"), (1600, Quant::Int8, "a float base needs"), (900, Quant::Nf4, "INT8")];
     for (megabytes, quant, reason) in cases {
         let plan = plan(json!({}), megabytes * 1_000_000).unwrap();
-        assert_eq!((plan.job.quantization.quant, plan.peak_bytes <= megabytes * 1_000_000), (Some(quant), true));
+        assert_eq!(plan.job.quantization.quant, Some(quant));
+        assert!(plan.peak_bytes <= megabytes * 1_000_000);
         assert!(plan.choice.unwrap().contains(reason));
     }
 }
 
-#[test]
-fn a_falling_budget_streams_first_and_then_recomputes_a_layer_at_a_time() {
-    let (mut budget, mut rungs) = (usize::MAX, Vec::new());
-    while let Some(plan) = plan(json!({"method": "qlora"}), budget).ok().filter(|plan| plan.verdict != Verdict::WontFit)
-    {
-        rungs.push((plan.tactics.streamed, plan.tactics.recomputed_layers));
-        budget = plan.peak_bytes - 1;
+/// The plans under budgets that fall from no limit, each just below the peak of the plan before, for as long as
+/// they fit.
+fn plans_under_falling_budgets(plan_under: impl Fn(usize) -> Plan) -> Vec<Plan> {
+    let mut plans = Vec::new();
+    let mut plan = plan_under(usize::MAX);
+    while plan.verdict != Verdict::WontFit {
+        let next = plan_under(plan.peak_bytes - 1);
+        plans.push(plan);
+        plan = next;
     }
-    let streams = [(Streamed::Nothing, 0), (Streamed::Tables, 0)].into_iter();
-    assert_eq!(rungs, Vec::from_iter(streams.chain((0..16).map(|layers| (Streamed::Everything, layers)))));
-    assert_eq!(plan(json!({"method": "qlora"}), 1).unwrap().peak_bytes, budget + 1);
+    plans
 }
 
+#[test]
+fn a_falling_budget_streams_first_and_then_recomputes_a_layer_at_a_time() {
+    let plan_under = |budget| plan(json!({"method": "qlora"}), budget).unwrap();
+    let plans = plans_under_falling_budgets(plan_under);
+    let tactics: Vec<_> = plans.iter().map(|plan| (plan.tactics.streamed, plan.tactics.recomputed_layers)).collect();
+    let mut expected = vec![(Streamed::Nothing, 0), (Streamed::Tables, 0)];
+    expected.extend((0..16).map(|layers| (Streamed::Everything, layers)));
+    assert_eq!(tactics, expected);
+    assert_eq!(plan_under(1).peak_bytes, plans.last().unwrap().peak_bytes);
+}
+
+/// Data in which every row has this many tokens.
 struct EqualRows(usize);
 
 impl Workload for EqualRows {
@@ -115,21 +101,42 @@ impl Workload for EqualRows {
 
 #[test]
 fn real_rows_stay_under_the_plan_for_full_ones_and_the_micro_batch_shrinks_last() {
-    let (model, job) = (Outline::built_in("Llama-3.2-1B").unwrap(), json!({"method": "qlora"}));
-    let real = |budget| {
+    let model = Outline::built_in(MODEL).unwrap();
+    let job = json!({"method": "qlora"});
+    let plan_real_rows = |budget| {
         let planner = Planner::new(&model, Ceiling::budget(budget)).with_workload(&EqualRows(100));
-        planner.plan(&serde_json::from_value(job.clone()).unwrap()).unwrap()
+        planner.plan(&job_from(job.clone())).unwrap()
     };
     for budget in (300..2500).step_by(50).map(|megabytes| megabytes * 1_000_000) {
-        assert!(real(budget).peak_bytes <= plan(job.clone(), budget).unwrap().peak_bytes, "{budget}");
+        assert!(plan_real_rows(budget).peak_bytes <= plan(job.clone(), budget).unwrap().peak_bytes, "{budget}");
     }
-    let (mut budget, mut rows) = (usize::MAX, Vec::new());
-    while let Some(plan) = Some(real(budget)).filter(|plan| plan.verdict != Verdict::WontFit) {
-        rows.push((plan.job.micro_batch.unwrap(), plan.tactics.recomputed_layers));
-        budget = plan.peak_bytes - 1;
+    // Each micro-batch is given up only when all 15 layers that can be are recomputed.
+    let plans = plans_under_falling_budgets(plan_real_rows);
+    let mut last_with_each_micro_batch = Vec::new();
+    for same_micro_batch in plans.chunk_by(|a, b| a.job.micro_batch == b.job.micro_batch) {
+        let last = same_micro_batch.last().unwrap();
+        last_with_each_micro_batch.push((last.job.micro_batch.unwrap(), last.tactics.recomputed_layers));
     }
-    let last_of_each: Vec<_> = rows.chunk_by(|a, b| a.0 == b.0).map(|rungs| rungs[rungs.len() - 1]).collect();
-    assert_eq!(last_of_each, [(4, 15), (3, 15), (2, 15), (1, 15)]);
+    assert_eq!(last_with_each_micro_batch, [(4, 15), (3, 15), (2, 15), (1, 15)]);
+}
+
+#[test]
+fn a_planner_can_be_sent_to_another_thread() {
+    const fn assert_send_and_sync<T: Send + Sync>() {}
+    const _: () = assert_send_and_sync::<Planner<'static>>();
+
+    let model = Outline::built_in(MODEL).unwrap();
+    let planner = || Planner::new(&model, Ceiling::budget(1 << 30)).with_workload(&EqualRows(100));
+    let job = Job::default();
+    let moved = planner();
+    let on_another_thread = std::thread::scope(|scope| scope.spawn(move || moved.plan(&Job::default())).join());
+    assert_eq!(on_another_thread.unwrap().unwrap(), planner().plan(&job).unwrap());
+}
+
+#[test]
+fn loftq_takes_no_memory_in_a_job_that_does_not_train() {
+    let inference = json!({"task": "inference", "method": "qlora"});
+    assert_eq!(peak(with(inference.clone(), json!({"loftq": true}))), peak(inference));
 }
 
 #[test]
@@ -153,13 +160,18 @@ fn every_option_moves_the_peak() {
         json!({"checkpointing": true}),
         json!({"streaming": "on"}),
     ];
-    assert!(more.into_iter().all(|change| peak(with(base.clone(), change)) > peak(base.clone())));
-    assert!(less.into_iter().all(|change| peak(with(base.clone(), change)) < peak(base.clone())));
+    let base_peak = peak(base.clone());
+    for change in more {
+        assert!(peak(with(base.clone(), change.clone())) > base_peak, "{change}");
+    }
+    for change in less {
+        assert!(peak(with(base.clone(), change.clone())) < base_peak, "{change}");
+    }
 }
 
 #[test]
 fn the_type_named_in_the_config_does_not_skew_a_chosen_one() {
-    let job: Job = serde_json::from_value(json!({"dtype": "f16"})).unwrap();
+    let job = job_from(json!({"dtype": "f16"}));
     let peak = |dtype: &str| {
         let mut config = Outline::built_in_config("Llama-3.2-1B").unwrap().1;
         config.retain(|key, _| !key.ends_with("dtype"));
@@ -174,7 +186,7 @@ fn the_type_named_in_the_config_does_not_skew_a_chosen_one() {
 fn packing_counts_only_where_later_tensors_leave_it_no_room() {
     let packing = |model| {
         let plan = plan_of(model, &json!({"method": "qlora"}), usize::MAX).unwrap();
-        plan.phases.iter().find(|phase| phase.phase == Phase::Load).unwrap().components.get("scratch")
+        plan.phases.iter().find(|phase| phase.phase == Phase::Load).unwrap().components.get(Component::Scratch)
     };
     // An untied head comes last, and is far larger than a matrix's scales in f32. Otherwise only norms follow them.
     assert_eq!(packing("Llama-3.1-8B"), 0);
@@ -196,12 +208,10 @@ fn the_largest_sizes_give_a_plan_or_an_error() {
             for task in ["train", "inference"] {
                 match plan_of(model, &with(most.clone(), json!({"runtime": runtime, "task": task})), 1 << 40) {
                     Ok(plan) => assert!(plan.verdict == Verdict::WontFit && plan.peak_bytes > plan.params / 4096),
-                    Err(error) => assert!(
-                        ["large", "room", "more than", "the most is", "--rank"]
-                            .iter()
-                            .any(|word| error.to_string().contains(word)),
-                        "{error}"
-                    ),
+                    Err(error) => {
+                        let reasons = ["large", "room", "more than", "the most is", "`rank`"];
+                        assert!(reasons.iter().any(|reason| error.to_string().contains(reason)), "{error}");
+                    }
                 }
             }
         }
@@ -213,25 +223,33 @@ fn contradictions_and_absurd_sizes_are_refused_by_name() {
     let cases = [
         (json!({"targets": ["q_proj", "v_porj"]}), &["v_porj", "v_proj", "all-linear"][..]),
         (json!({"targets": ["proj"]}), &["\"proj\""]),
-        (json!({"targets": []}), &["--targets"]),
-        (json!({"method": "lora", "quantization": {"quant": "nf4"}}), &["--quant", "qlora"]),
-        (json!({"method": "qlora", "quantization": {"quant": "none"}}), &["--quant", "lora"]),
-        (json!({"quantization": {"block_size": {"block": 32}}}), &["--block-size", "--quant"]),
+        (json!({"targets": []}), &["`targets`"]),
+        (json!({"method": "lora", "quantization": {"quant": "nf4"}}), &["`quant`", "qlora"]),
+        (json!({"method": "qlora", "quantization": {"quant": "none"}}), &["`quant`", "lora"]),
+        (json!({"quantization": {"block_size": {"block": 32}}}), &["`block_size`", "`quant`"]),
         (json!({"method": "qlora", "quantization": {"block_size": {"block": 0}}}), &["block size of 0"]),
-        (json!({"micro_batch": 5, "batch_size": 4}), &["--micro-batch", "1 to 4"]),
-        (json!({"layers": 17}), &["--layers", "1 to 16"]),
-        (json!({"rank": usize::MAX}), &["--rank"]),
-        (json!({"gpus": 2}), &["--gpus", "pytorch"]),
-        (json!({"quantization": {"bits": 3}}), &["--bits", "mlx"]),
-        (json!({"method": "full", "streaming": "on"}), &["--streaming", "frozen"]),
-        (json!({"runtime": "pytorch", "streaming": "on"}), &["--streaming", "tightfit"]),
-        (json!({"runtime": "pytorch", "quantization": {"quant": "int4"}}), &["--quant", "bitsandbytes"]),
-        (json!({"runtime": "mlx", "quantization": {"quant": "nf4"}}), &["--quant", "MLX"]),
-        (json!({"runtime": "mlx", "optimizer": "adamw8"}), &["--optimizer", "MLX"]),
-        (json!({"alpha": -1}), &["--alpha"]),
+        (json!({"micro_batch": 5, "batch_size": 4}), &["`micro_batch`", "1 to 4"]),
+        (json!({"layers": 17}), &["`layers`", "1 to 16"]),
+        (json!({"rank": usize::MAX}), &["`rank`"]),
+        (json!({"gpus": 2}), &["`gpus`", "pytorch"]),
+        (json!({"quantization": {"bits": 3}}), &["`bits`", "mlx"]),
+        (json!({"method": "full", "streaming": "on"}), &["`streaming`", "frozen"]),
+        (json!({"runtime": "pytorch", "streaming": "on"}), &["`streaming`", "tightfit"]),
+        (json!({"runtime": "pytorch", "quantization": {"quant": "int4"}}), &["`quant`", "bitsandbytes"]),
+        (json!({"runtime": "mlx", "quantization": {"quant": "nf4"}}), &["`quant`", "MLX"]),
+        (json!({"runtime": "mlx", "optimizer": "adamw8"}), &["`optimizer`", "MLX"]),
+        (json!({"runtime": "mlx", "dropout": 0.1}), &["`dropout`", "`runtime=tightfit`"]),
+        (json!({"method": "lora", "loftq": true}), &["`loftq`", "`method=qlora`"]),
+        (json!({"method": "full", "rank_pattern": [["q_proj", 4]]}), &["`rank_pattern`", "`method=full`"]),
+        (json!({"alpha_pattern": [["v_porj", 4]]}), &["`alpha_pattern`", "v_porj"]),
+        (json!({"quantization": {"no_double_quant": true}}), &["`no_double_quant`", "`quant`"]),
+        (json!({"no_upcast": true}), &["`no_upcast`", "`runtime=pytorch`"]),
+        (json!({"alpha": -1}), &["`alpha`"]),
         (json!({"batch_size": 1 << 20, "micro_batch": 1 << 20, "seq_len": 1 << 24}), &["too large"]),
     ];
     for (job, words) in cases {
-        assert_error(plan(job, usize::MAX), words);
+        let error = plan(job, usize::MAX).unwrap_err();
+        assert!(!error.to_string().contains("--"), "a flag is spelled in: {error}");
+        assert_error::<(), _>(Err(error), words);
     }
 }

@@ -1,5 +1,7 @@
+//! The ways to describe a model, and what a plan makes of each.
+
 use serde_json::json;
-use tightfit_planner::{Ceiling, Job, Method, Outline, Planner};
+use tightfit_planner::{Ceiling, Component, Job, Method, Outline, Planner};
 use tightfit_testkit::{Tensors, assert_error, fixture, read_json};
 
 use crate::plan_of;
@@ -41,7 +43,7 @@ fn an_unknown_family_is_refused_with_a_pointer_to_a_size() {
 fn a_config_alone_knows_which_modules_were_left_in_floats() {
     let weights = |model: &Outline| {
         let plan = Planner::new(model, Ceiling::budget(usize::MAX)).plan(&Job::default()).unwrap();
-        plan.components.get("weights")
+        plan.components.get(Component::Weights)
     };
     let folder = fixture("llama-mixed");
     assert_eq!(
@@ -86,7 +88,8 @@ fn a_bare_size_is_met_and_marked_approximate() {
         assert!((plan.params as f64 / params - 1.0).abs() < 0.01 && plan.approximate, "{size}: {}", plan.params);
     }
     let inference = |model| plan_of(model, &json!({"task": "inference", "seq_len": 32768}), usize::MAX).unwrap();
-    let [typical, real] = ["70B", "Llama-3.1-70B"].map(|model| inference(model).components.get("kv_cache") as f64);
+    let [typical, real] =
+        ["70B", "Llama-3.1-70B"].map(|model| inference(model).components.get(Component::KvCache) as f64);
     assert!((typical / real - 1.0).abs() < 0.1, "{typical} against {real}");
     for absurd in ["0B", "1e30B", "params:1e30", "params:0", "99999999x8x8", "4x0", "4294967296x4294967296"] {
         assert!(Outline::parse(absurd).is_err(), "{absurd}");
@@ -96,19 +99,22 @@ fn a_bare_size_is_met_and_marked_approximate() {
 #[test]
 fn a_list_of_shapes_has_its_own_arithmetic() {
     let plan = plan_of("2x256x128,64x256", &json!({"method": "lora", "rank": 4}), usize::MAX).unwrap();
-    assert_eq!((plan.params, plan.trainable_params), (2 * 256 * 128 + 64 * 256, 4 * (2 * 384 + 320)));
-    assert_eq!(plan.components.get("weights"), 4 * plan.params);
+    assert_eq!(plan.params, 2 * 256 * 128 + 64 * 256);
+    assert_eq!(plan.trainable_params, 4 * (2 * 384 + 320));
+    assert_eq!(plan.components.get(Component::Weights), 4 * plan.params);
 }
 
 #[test]
 fn other_networks_are_planned_from_a_count_or_a_header_and_say_what_is_left_out() {
     let plan = plan_of("params:1.7M", &json!({"runtime": "pytorch"}), usize::MAX).unwrap();
-    assert_eq!((plan.job.method, plan.components.get("optimizer")), (Method::Full, 8 * 1_700_000));
+    assert_eq!(plan.job.method, Method::Full);
+    assert_eq!(plan.components.get(Component::Optimizer), 8 * 1_700_000);
     assert!(plan.notes[0].contains("activations"));
-    assert_error(plan_of("params:1.7M", &json!({"method": "lora"}), 0), &["--method", "shapes"]);
+    assert_error(plan_of("params:1.7M", &json!({"method": "lora"}), 0), &["`method`", "shapes"]);
 
     let path = fixture("llama/model.safetensors");
-    let (model, file) = (Outline::from_header(&path).unwrap(), Tensors::open(&path));
+    let model = Outline::from_header(&path).unwrap();
+    let file = Tensors::open(&path);
     let plan = Planner::new(&model, Ceiling::budget(1 << 30)).plan(&Job::default()).unwrap();
     assert_eq!(plan.params, file.names().iter().map(|name| file.floats(name).len()).sum::<usize>());
     assert!(plan.approximate && plan.notes[0].contains("left out"));
@@ -127,7 +133,8 @@ fn the_cache_follows_grouped_sliding_and_latent_attention() {
         for (runtime, bytes) in [("pytorch", 2), ("tightfit", 4)] {
             let job = json!({"runtime": runtime, "task": "inference", "seq_len": 8192, "batch_size": 3});
             let plan = plan_of(model, &job, usize::MAX).unwrap();
-            assert_eq!((plan.components.get("kv_cache"), plan.trainable_params), (3 * bytes * values, 0), "{model}");
+            assert_eq!(plan.components.get(Component::KvCache), 3 * bytes * values, "{model}");
+            assert_eq!(plan.trainable_params, 0);
         }
     }
 }

@@ -1,15 +1,17 @@
-//! `cargo test -p tightfit-planner runtimes -- --nocapture` prints each error.
+//! Plans for PyTorch and MLX.
+//!
+//! `cargo test -p tightfit-planner runtimes -- --nocapture` prints how far each plan is from its measured peak.
 
 use serde_json::{Value, json};
-use tightfit_planner::{Device, Error, Outline, Plan, Planner, Verdict};
+use tightfit_planner::{Component, Device, Error, Outline, Plan, Planner, Verdict};
 use tightfit_testkit::{assert_error, fixture, read_json};
 
-use crate::{plan, plan_of, with};
+use crate::{job_from, plan, plan_of, with};
 
 const A100: &str = "a100-80gb";
 
 fn plan_on(card: &str, model: &str, job: Value) -> Result<Plan, Error> {
-    let job = serde_json::from_value(with(job, json!({"runtime": "pytorch"}))).unwrap();
+    let job = job_from(with(job, json!({"runtime": "pytorch"})));
     Planner::new(&Outline::built_in(model).unwrap(), Device::find(card)?.ceiling()).plan(&job)
 }
 
@@ -126,9 +128,9 @@ fn cards_from_before_ampere_are_planned_without_bf16_or_flash_attention() {
         assert!(plan.peak_bytes > modern.peak_bytes);
     }
     let full = plan_on("t4", "Llama-3.2-1B", json!({"method": "full"})).unwrap();
-    assert_eq!(full.components.get("optimizer"), 8 * full.params);
+    assert_eq!(full.components.get(Component::Optimizer), 8 * full.params);
     assert!(plan_on("t4", "gemma-2-2b", qlora).unwrap().assumptions[0].contains("eager"));
-    assert_error(plan_on("t4", "Llama-3.2-1B", json!({"dtype": "bf16"})), &["--dtype", "Ampere"]);
+    assert_error(plan_on("t4", "Llama-3.2-1B", json!({"dtype": "bf16"})), &["`dtype`", "Ampere"]);
 }
 
 #[test]
@@ -136,7 +138,9 @@ fn a_budget_lowers_a_devices_ceiling_but_cannot_raise_it() {
     let card = Device::find("gtx1650").unwrap().ceiling();
     assert_eq!(card.clone().with_budget(8 << 30), card);
     let lowered = card.clone().with_budget(1 << 30);
-    assert_eq!((lowered.bytes, lowered.hardware_bytes, lowered.predates_ampere), (1 << 30, Some(card.bytes), true));
+    assert_eq!(lowered.bytes, 1 << 30);
+    assert_eq!(lowered.hardware_bytes, Some(card.bytes));
+    assert!(lowered.predates_ampere);
 }
 
 #[test]
@@ -147,7 +151,8 @@ fn each_stage_of_zero_shares_out_more() {
     };
     let peaks = ["ddp", "zero1", "zero2", "zero3"].map(|sharding| peak(8, sharding));
     assert!(peaks.is_sorted_by(|a, b| a > b) && peaks[0] > peak(1, "ddp"), "{peaks:?}");
-    assert_eq!((peak(8, "fsdp"), peak(1, "fsdp")), (peaks[3], peak(1, "ddp")));
+    assert_eq!(peak(8, "fsdp"), peak(8, "zero3"));
+    assert_eq!(peak(1, "fsdp"), peak(1, "ddp"));
 }
 
 #[test]
@@ -169,7 +174,7 @@ fn the_verdict_includes_the_reserve_and_the_settings_are_pythons() {
 fn mlx_has_any_bits_and_group_and_is_marked_unverified() {
     let job = json!({"runtime": "mlx", "task": "inference", "quantization": {"bits": 3, "block_size": {"block": 32}}});
     let plan = plan(job, usize::MAX).unwrap();
-    assert_eq!(plan.components.get("embeddings"), 128_256 * 2048 * (3 + 32 / 32) / 8);
+    assert_eq!(plan.components.get(Component::Embeddings), 128_256 * 2048 * (3 + 32 / 32) / 8);
     assert!(plan.notes[0].contains("unverified"));
 }
 
@@ -180,5 +185,5 @@ fn devices_are_found_by_their_usual_names() {
     assert_eq!(Device::find("m3-max-48gb").unwrap().usable_bytes, 36 << 30);
     assert!(Device::all().all(|device| Device::find(&device.name).unwrap() == device));
     assert_error(Device::find("rtx3060"), &["rtx3060-8gb", "rtx3060-12gb"]);
-    assert_error(Device::find("voodoo2"), &["voodoo2", "--list-devices"]);
+    assert_error(Device::find("voodoo2"), &["voodoo2", "`list_devices`"]);
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tightfit_planner::{Ceiling, Outline, Phase, Planner, message};
+use tightfit_planner::{Ceiling, Component, Outline, Phase, Planner, message};
 
 use super::fit::budget_for;
 use super::{peak_resident_bytes, resident_bytes, system, tokenizer};
@@ -88,7 +88,8 @@ impl ProcessMemory {
             Some(peak) => peak.saturating_sub(counted_bytes + overhead),
             None => tokenizer_bytes(None, model, self.threads),
         };
-        planner.with_component("tokenizer", tokenizer, Some(Phase::Prepare)).with_component("process", overhead, None)
+        let planner = planner.with_component(Component::Tokenizer, tokenizer, Some(Phase::Prepare));
+        planner.with_component(Component::Process, overhead, None)
     }
 
     /// What this process holds now, and what working on `model` will add beyond the heap's own count.
@@ -125,7 +126,8 @@ pub fn with_new_process<'a>(
     };
     let program = host_bytes + program_bytes();
     let process = move |planned: &Outline| program + vocabulary_bytes(planned) + overhead_to_come(planned, threads);
-    planner.with_component_of("tokenizer", tokenizer, Some(Phase::Prepare)).with_component_of("process", process, None)
+    let planner = planner.with_component_of(Component::Tokenizer, tokenizer, Some(Phase::Prepare));
+    planner.with_component_of(Component::Process, process, None)
 }
 
 fn resident_beyond(counted_bytes: usize) -> usize {

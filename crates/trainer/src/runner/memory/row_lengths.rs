@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tightfit_planner::{Job, Message, Planner, Setting, Verdict, message};
+use tightfit_planner::{Component, Job, Message, Planner, Setting, Verdict, message};
 
 use super::VARIATION_BYTES;
 use crate::DataReport;
@@ -31,7 +31,7 @@ impl RowLengths {
 
     /// For a job that does not fit, the length that would and how many rows it would cut.
     pub fn advice(&self, planner: Planner<'_>, job: &Job) -> Option<Message> {
-        let planner = planner.with_component("process", VARIATION_BYTES, None);
+        let planner = planner.with_component(Component::Process, VARIATION_BYTES, None);
         let fitting = self.longest_that_fits(&planner, job)?;
         let cut: usize = self.rows_by_length.range(fitting + 1..).map(|(_, rows)| rows).sum();
         Some(message!(

@@ -2,7 +2,7 @@
 
 use tightfit_lora::Adapter;
 use tightfit_model::{Architecture, Checkpoint};
-use tightfit_planner::{Job, Planner, Task, Workload};
+use tightfit_planner::{Component, Job, Planner, Task, Workload};
 use tightfit_transformer::Adapters;
 
 use super::ResolvedModel;
@@ -42,8 +42,8 @@ impl ResolvedModel {
             }
             let planner = planner
                 .with_room_for(&adapters)
-                .with_component("adapters", adapter_bytes + row_norm_bytes, None)
-                .with_component("data", data.bytes, None);
+                .with_component(Component::Adapters, adapter_bytes + row_norm_bytes, None)
+                .with_component(Component::Data, data.bytes, None);
             let planner = context.memory.add_to(planner, architecture.as_ref(), adapter_bytes + data.bytes);
             let plan = ModelPlan::new(&self.name, architecture.as_ref(), planner.plan(job)?);
             require_fit(plan, planner, job, data.whole_rows)

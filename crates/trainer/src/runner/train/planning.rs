@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tightfit_model::Architecture;
-use tightfit_planner::{Planner, Verdict};
+use tightfit_planner::{Component, Planner, Verdict};
 
 use super::setup::Setup;
 use crate::runner::memory::{ModelPlan, require_fit};
@@ -36,8 +36,8 @@ impl Setup<'_> {
         let loss_history_bytes = size_of::<f32>() * curriculum.steps();
         let planner = Planner::new(architecture, context.memory.ceiling.clone())
             .with_workload(curriculum)
-            .with_component("data", curriculum.bytes() + loss_history_bytes, None)
-            .with_component("process", context.group.network_bytes(), None);
+            .with_component(Component::Data, curriculum.bytes() + loss_history_bytes, None)
+            .with_component(Component::Process, context.group.network_bytes(), None);
         let planner = context.memory.add_to(planner, architecture.as_ref(), curriculum.bytes());
 
         // A run that goes on keeps its micro-batch, and so its rounding, if there is room.

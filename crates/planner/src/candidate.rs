@@ -1,0 +1,154 @@
+//! Planning a job on one base: choosing its tactics and its micro-batch, and filling in the plan.
+
+use std::sync::Arc;
+
+use tightfit_model::Outline;
+
+use crate::model::AdapterLayout;
+use crate::scenario::{Scenario, backward_layers};
+use crate::tactics::{Strategy, StrategySpace};
+use crate::workload::DataSizes;
+use crate::{Error, Job, Plan, Planner, Runtime};
+
+/// A valid job on one base, whose tactics and micro-batch are still to be chosen.
+#[derive(Clone)]
+pub(crate) struct Candidate<'a> {
+    pub planner: &'a Planner<'a>,
+    pub data: &'a DataSizes<'a>,
+    pub job: Job,
+    pub adapters: Arc<AdapterLayout>,
+}
+
+impl Candidate<'_> {
+    /// The least memory that the job can run in.
+    pub fn least_bytes(&self) -> Result<usize, Error> {
+        let (_, bytes) = self.strategies().smallest(|strategy| self.needed_bytes(strategy))?;
+        Ok(bytes)
+    }
+
+    /// The least memory that the job can run in without streaming its layers, unless the job asks for that.
+    pub fn least_bytes_with_resident_layers(&self) -> Result<usize, Error> {
+        let (_, bytes) = self.strategies().with_resident_layers().smallest(|strategy| self.needed_bytes(strategy))?;
+        Ok(bytes)
+    }
+
+    /// The plan for the fastest strategy that fits, or for the smallest if none does. It holds no advice yet.
+    pub fn plan(&self) -> Result<Plan, Error> {
+        let strategy = self.choose_strategy()?;
+        let job = self.job_with(strategy);
+        let scenario = self.scenario(&job, strategy);
+        let account = self.planner.account(&scenario, job.limited_memory())?;
+        let phases = account.phases()?;
+        // `max_by_key` takes the last of equal phases, and the peak is the first.
+        let peak = phases.iter().rev().max_by_key(|phase| phase.bytes).expect("a plan has phases").clone();
+
+        let precision = job.optimizer().precision();
+        let mut trainable_params = 0;
+        let mut params_with_packed_moments = 0;
+        for tensors in scenario.trained_tensors() {
+            trainable_params += tensors.len * tensors.count;
+            let [first_moment, _] = precision.formats(tensors.len);
+            if first_moment.bits() < 32 {
+                params_with_packed_moments += tensors.len * tensors.count;
+            }
+        }
+
+        let outline = self.planner.model.outline;
+        let obstacle = if job.runtime == Runtime::Tightfit { outline.obstacle() } else { None };
+        Ok(Plan {
+            params: outline.parameters(),
+            trainable_params,
+            packed_moments_share: params_with_packed_moments as f64 / trainable_params.max(1) as f64,
+            approximate: outline.is_approximate(),
+            job: job.clone(),
+            choice: None,
+            base_format: scenario.base_format()?,
+            tactics: scenario.tactics,
+            shape: scenario.shape,
+            evaluation_shape: scenario.evaluation_shape,
+            generation_shape: scenario.generation_shape,
+            peak_bytes: peak.bytes,
+            peak_phase: peak.phase,
+            components: peak.components,
+            phases,
+            reserve_bytes: account.reserve_bytes()?,
+            ceiling: self.planner.ceiling.clone(),
+            verdict: self.planner.ceiling.judge(account.needed_bytes()?),
+            cannot_run: obstacle.map(String::from),
+            assumptions: scenario.assumptions()?,
+            notes: notes(&job, outline),
+            methods: Vec::new(),
+            saving_against_full: None,
+            remedies: Vec::new(),
+            smallest_set: None,
+            largest_micro_batch: None,
+            largest_seq_len: None,
+        })
+    }
+
+    fn strategies(&self) -> StrategySpace {
+        let model = &self.planner.model;
+        let is_transformer = model.outline.dimensions().is_some();
+        let depth = if is_transformer { Some(backward_layers(&self.job, model, &self.adapters)) } else { None };
+        StrategySpace::new(&self.job, depth, self.data.preferred_micro_batch(&self.job))
+    }
+
+    fn choose_strategy(&self) -> Result<Strategy, Error> {
+        let mut limit = self.planner.ceiling.bytes;
+        // The plan for rows of full length is promised as an upper bound. If that plan has to save memory, a plan for
+        // shorter rows must not spend more than it does on speed.
+        if self.data.is_real() {
+            let full_rows = DataSizes::full_rows();
+            let bound = Candidate { data: &full_rows, ..self.clone() };
+            if let Ok(strategy) = bound.choose_strategy()
+                && strategy != bound.strategies().fastest()
+            {
+                limit = limit.min(bound.needed_bytes(strategy)?);
+            }
+        }
+        self.strategies().fastest_within(limit, |strategy| self.needed_bytes(strategy))
+    }
+
+    /// The peak and the reserve of the job under `strategy`, in the memory that the ceiling limits.
+    fn needed_bytes(&self, strategy: Strategy) -> Result<usize, Error> {
+        let job = self.job_with(strategy);
+        self.planner.account(&self.scenario(&job, strategy), job.limited_memory())?.needed_bytes()
+    }
+
+    fn job_with(&self, strategy: Strategy) -> Job {
+        Job { micro_batch: Some(strategy.micro_batch), ..self.job.clone() }
+    }
+
+    /// `job` is what [`job_with`](Self::job_with) returns for `strategy`.
+    fn scenario<'s>(&'s self, job: &'s Job, strategy: Strategy) -> Scenario<'s> {
+        let model = &self.planner.model;
+        Scenario {
+            model,
+            job,
+            adapters: &self.adapters,
+            loaded_adapters: self.planner.loaded_adapters,
+            tactics: strategy.tactics,
+            shape: self.data.shape(model.outline, job, strategy.micro_batch),
+            evaluation_shape: self.data.evaluation_shape(model.outline, job),
+            generation_shape: self.data.generation_shape(model.outline, job),
+            predates_ampere: self.planner.ceiling.predates_ampere,
+        }
+    }
+}
+
+/// What the plan guessed, left out or has never been checked against.
+fn notes(job: &Job, outline: &Outline) -> Vec<String> {
+    let mut notes = outline.notes().to_vec();
+    if job.runtime == Runtime::Tightfit && outline.obstacle().is_some() {
+        notes.push("tightfit can plan this model but not run it, so the plan is unmeasured.".into());
+    }
+    if job.runtime == Runtime::Mlx {
+        notes.push("MLX plans are unverified: none has been compared with a run.".into());
+    }
+    if let Some(max_positions) = outline.max_positions()
+        && job.seq_len > max_positions
+    {
+        notes.push(format!("The model was made for at most {max_positions} tokens."));
+    }
+    notes
+}

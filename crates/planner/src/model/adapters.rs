@@ -1,0 +1,97 @@
+//! Where a job's adapters are in a model, and how large they are.
+
+use std::collections::BTreeMap;
+
+use tightfit_model::TensorSpec;
+
+use super::{ModelSummary, Targets};
+use crate::{Error, Job};
+
+/// The adapters of a job. It is empty for a job without any.
+///
+/// It does not hold the job's `rank`, so jobs that differ only in that share one layout.
+#[derive(Default)]
+pub(crate) struct AdapterLayout {
+    pub groups: Vec<AdapterGroup>,
+    /// The adapters of each layer, from the first layer that has any to the model's last.
+    pub layers: Vec<LayerAdapters>,
+}
+
+/// Adapters of one size.
+pub(crate) struct AdapterGroup {
+    /// The index of the [group](ModelSummary::groups) of the weights that they adapt.
+    pub tensor_group: usize,
+    /// Their rank, if the job's `rank_pattern` gives them one.
+    pattern_rank: Option<usize>,
+    /// How many there are.
+    pub count: usize,
+}
+
+/// Sums over the adapters that a token passes through in one layer. Of a layer's experts, only the active ones count.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LayerAdapters {
+    /// The sum of their input widths.
+    pub inputs: usize,
+    /// The sum of their output widths.
+    pub outputs: usize,
+    /// How many of them have the job's rank.
+    with_job_rank: usize,
+    /// The sum of the ranks of the others.
+    pattern_ranks: usize,
+}
+
+impl AdapterLayout {
+    /// Fails if one of the job's targets or patterns matches no weight.
+    pub fn new(model: &ModelSummary<'_>, job: &Job) -> Result<Self, Error> {
+        let targets = Targets::new(job, model.outline)?;
+        let mut counts: BTreeMap<(usize, Option<usize>), usize> = BTreeMap::new();
+        let mut layers = vec![LayerAdapters::default(); model.outline.layers().len()];
+        for (spec, &tensor_group) in model.outline.tensors().iter().zip(&model.group_of_tensor) {
+            if !targets.contains(spec) {
+                continue;
+            }
+            let pattern_rank = targets.pattern_rank(spec);
+            *counts.entry((tensor_group, pattern_rank)).or_default() += 1;
+            if let Some(layer) = spec.layer() {
+                layers[layer].add(spec, pattern_rank);
+            }
+        }
+
+        let mut groups = Vec::new();
+        for ((tensor_group, pattern_rank), count) in counts {
+            groups.push(AdapterGroup { tensor_group, pattern_rank, count });
+        }
+        let layers = layers.into_iter().skip_while(LayerAdapters::is_empty).collect();
+        Ok(Self { groups, layers })
+    }
+}
+
+impl AdapterGroup {
+    /// The rank of these adapters in a job whose `rank` is `job_rank`.
+    pub fn rank(&self, job_rank: usize) -> usize {
+        self.pattern_rank.unwrap_or(job_rank)
+    }
+}
+
+impl LayerAdapters {
+    /// The sum of the adapters' ranks in a job whose `rank` is `job_rank`.
+    pub fn ranks(&self, job_rank: usize) -> usize {
+        self.with_job_rank * job_rank + self.pattern_ranks
+    }
+
+    fn is_empty(&self) -> bool {
+        self.with_job_rank == 0 && self.pattern_ranks == 0
+    }
+
+    fn add(&mut self, spec: &TensorSpec, pattern_rank: Option<usize>) {
+        // The weight is [experts × outputs, inputs], and an ordinary weight counts as one expert.
+        let (rows, inputs) = spec.matrix_shape();
+        let (experts, active) = spec.experts();
+        self.inputs += active * inputs;
+        self.outputs += active * (rows / experts);
+        match pattern_rank {
+            Some(rank) => self.pattern_ranks += active * rank,
+            None => self.with_job_rank += active,
+        }
+    }
+}

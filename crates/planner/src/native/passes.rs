@@ -1,0 +1,78 @@
+//! What a pass through the model takes in tightfit, beside the weights.
+
+use tightfit_model::Dimensions;
+use tightfit_transformer::{AdapterRoom, Batch, Capacity, Footprint, Generator};
+
+use crate::ledger::{Entry, F32_BYTES};
+use crate::scenario::Scenario;
+use crate::{Component, Error, Method, Shape, Task};
+
+/// The most activations in the MLPs of all layers for which a footprint is computed.
+const MOST_MLP_ACTIVATIONS: f64 = 1e17;
+
+/// The room that the decoder needs for forward passes of `shape`.
+pub(crate) fn forward_capacity(scenario: &Scenario<'_>, shape: Shape) -> Capacity {
+    shape.capacity(scenario.job.threads).with_adapters(adapter_room(scenario))
+}
+
+/// The room that the decoder needs for the forward and backward passes of a training step.
+pub(crate) fn training_capacity(scenario: &Scenario<'_>) -> Capacity {
+    let forward = forward_capacity(scenario, scenario.shape);
+    forward.with_backward(scenario.backward_layers(), scenario.tactics.recomputed_layers)
+}
+
+/// The room for the adapters of the layer that has the largest ones.
+fn adapter_room(scenario: &Scenario<'_>) -> AdapterRoom {
+    let job = scenario.job;
+    if job.task != Task::Train {
+        return scenario.loaded_adapters;
+    }
+    let layers = &scenario.adapters.layers;
+    let ranks = layers.iter().map(|layer| layer.ranks(job.rank)).max().unwrap_or(0);
+    let outputs = layers.iter().map(|layer| layer.outputs).max().unwrap_or(0);
+    let magnitudes = if job.method == Method::Dora { outputs } else { 0 };
+    AdapterRoom::new(ranks, magnitudes, job.dropout > 0.0)
+}
+
+/// What a decoder with this capacity holds. For a model that is not a transformer, only the activations are known.
+pub(super) fn decoder(scenario: &Scenario<'_>, capacity: Capacity) -> Result<Vec<Entry>, Error> {
+    let Some(dimensions) = scenario.model.outline.dimensions() else {
+        return Ok(vec![(Component::Activations, F32_BYTES * scenario.linear_activations())]);
+    };
+    check_size(capacity, dimensions)?;
+    let footprint = capacity.footprint(dimensions)?;
+    Ok(entries(&footprint, capacity, footprint.cache as f64))
+}
+
+/// What generating text holds once the context is full.
+pub(super) fn generator(scenario: &Scenario<'_>, shape: Shape, dimensions: &Dimensions) -> Result<Vec<Entry>, Error> {
+    let capacity = forward_capacity(scenario, shape);
+    check_size(capacity, dimensions)?;
+    let footprint = Generator::footprint(dimensions, capacity)?;
+    // Measuring accuracy generates one answer at a time.
+    let sequences = if scenario.job.task == Task::Inference { scenario.job.batch_size() } else { 1 };
+    let cache_bytes = match scenario.model.outline.obstacle() {
+        None => footprint.cache as f64 * sequences as f64,
+        // A family that tightfit does not run may have latent or recurrent layers, which cache less.
+        Some(_) => F32_BYTES * scenario.model.cached_values(sequences, shape.cached),
+    };
+    Ok(entries(&footprint, capacity, cache_bytes))
+}
+
+/// Refuses a pass whose footprint could overflow.
+///
+/// Experts make a layer wider than any single field of a config can, and so wider than the decoder's checks allow for.
+fn check_size(capacity: Capacity, dimensions: &Dimensions) -> Result<(), Error> {
+    let mlp_activations = capacity.tokens() as f64 * dimensions.intermediate as f64 * dimensions.layers as f64;
+    if mlp_activations > MOST_MLP_ACTIVATIONS { Err(Error::TooLarge) } else { Ok(()) }
+}
+
+fn entries(footprint: &Footprint, capacity: Capacity, cache_bytes: f64) -> Vec<Entry> {
+    let scratch = footprint.scratch + Batch::footprint(capacity.tokens());
+    vec![
+        (Component::Activations, footprint.activations as f64),
+        (Component::Logits, footprint.logits as f64),
+        (Component::KvCache, cache_bytes),
+        (Component::Scratch, scratch as f64),
+    ]
+}

@@ -1,0 +1,55 @@
+//! What a plan holds in each kind of memory.
+
+use serde_json::{Value, json};
+use tightfit_planner::{Ceiling, Component, MemoryKind, Outline, Phase, PhasePlan, Plan, Planner};
+
+use crate::{MODEL, job_from, plan};
+
+/// The values in the projections of the model's 16 layers: queries and output, keys and values, and the MLP's three.
+const PROJECTION_VALUES: usize = 16 * (2 * 2048 * 2048 + 2 * 512 * 2048 + 3 * 8192 * 2048);
+const EMBEDDING_VALUES: usize = 128_256 * 2048;
+
+fn plan_and_ledger(job: Value, memory: MemoryKind) -> (Plan, Vec<PhasePlan>) {
+    let model = Outline::built_in(MODEL).unwrap();
+    let planner = Planner::new(&model, Ceiling::budget(usize::MAX)).with_component(Component::Process, 1000, None);
+    let plan = planner.plan_alone(&job_from(job)).unwrap();
+    let ledger = planner.ledger(&plan, memory).unwrap();
+    (plan, ledger)
+}
+
+#[test]
+fn a_plans_phases_are_the_ledger_of_the_memory_that_its_runtime_works_in() {
+    use MemoryKind::{Device, Ram};
+    for (runtime, used, unused) in [("tightfit", Ram, Device), ("pytorch", Device, Ram), ("mlx", Device, Ram)] {
+        for task in ["train", "evaluate", "inference", "export"] {
+            let job = json!({"runtime": runtime, "task": task, "method": "qlora"});
+            let (plan, ledger) = plan_and_ledger(job.clone(), used);
+            assert_eq!(ledger, plan.phases, "{job}");
+            let (_, other_ledger) = plan_and_ledger(job.clone(), unused);
+            assert_eq!(other_ledger, [], "{job}");
+        }
+    }
+}
+
+#[test]
+fn the_disk_holds_the_streamed_weights_that_need_converting() {
+    let disk = |job| plan_and_ledger(job, MemoryKind::Disk).1;
+    assert_eq!(disk(json!({"method": "qlora", "streaming": "off"})), []);
+    assert_eq!(disk(json!({"method": "lora", "streaming": "on"})), []);
+
+    let converted = disk(json!({"method": "lora", "streaming": "on", "dtype": "f32"}));
+    let phases: Vec<_> = converted.iter().map(|phase| phase.phase).collect();
+    assert_eq!(phases, [Phase::Load, Phase::Step, Phase::Evaluate, Phase::Generate, Phase::Save]);
+    assert!(converted.iter().all(|phase| phase.bytes == 4 * (PROJECTION_VALUES + EMBEDDING_VALUES)));
+
+    // NF4 has half a byte for each value and an f32 scale for every 64. The embeddings stay in the model's own file.
+    let quantized = disk(json!({"method": "qlora", "streaming": "on", "quantization": {"no_double_quant": true}}));
+    assert_eq!(quantized[0].bytes, PROJECTION_VALUES / 2 + 4 * PROJECTION_VALUES / 64);
+}
+
+#[test]
+fn a_plan_that_does_not_suit_the_planners_model_is_refused() {
+    let plan = plan(json!({"targets": ["q_proj"]}), usize::MAX).unwrap();
+    let other_model = Outline::parse("64x32").unwrap().unwrap();
+    assert!(Planner::new(&other_model, Ceiling::budget(usize::MAX)).ledger(&plan, MemoryKind::Ram).is_err());
+}
