@@ -23,6 +23,7 @@ mod quantization;
 mod recipe;
 mod remedy;
 mod scenario;
+mod svg;
 mod tactics;
 mod workload;
 
@@ -47,4 +48,9 @@ pub use workload::{Extent, Shape, Workload};
 
 // Shared with the other tightfit crates, and free to change with them.
 #[doc(hidden)]
-pub use {difference::Differences, message::MessageWriter, recipe::Recipe};
+pub use {
+    difference::Differences,
+    message::MessageWriter,
+    recipe::Recipe,
+    svg::{Svg, SvgAttribute},
+};
