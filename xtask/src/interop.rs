@@ -1,9 +1,9 @@
-//! Our files and results against transformers, PEFT, llama.cpp and Ollama. The checks are in `tools/`.
+//! Checks our files and results against transformers, PEFT, llama.cpp and Ollama, with the scripts in `tools/`.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use tightfit_model::Checkpoint;
+use tightfit_model::{Checkpoint, Storage};
 use tightfit_trainer::{Record, load_adapters};
 use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Outputs};
 
@@ -25,22 +25,33 @@ pub fn run(options: &Options) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct LogitsOptions {
+    /// The model's folder
     model: PathBuf,
+    /// The folder of an adapter to apply
     #[arg(long)]
     adapter: Option<PathBuf>,
+    /// The token ids of one row
     #[arg(long, value_delimiter = ',')]
     tokens: Vec<u32>,
 }
 
 /// Prints each position's logits as JSON.
 pub fn print_logits(options: &LogitsOptions) -> Result<()> {
-    let (checkpoint, len) = (Checkpoint::open(&options.model)?, options.tokens.len());
-    let (architecture, mut batch) = (checkpoint.architecture(), Batch::default());
-    let (adapters, record) = match &options.adapter {
-        Some(folder) => (load_adapters(folder, architecture)?, Record::read(folder)?),
-        None => (Adapters::new(architecture), None),
-    };
-    let weights = checkpoint.load(&record.map(|record| record.storage()).unwrap_or_default())?;
+    let checkpoint = Checkpoint::open(&options.model)?;
+    let architecture = checkpoint.architecture();
+    let mut adapters = Adapters::new(architecture);
+    let mut storage = Storage::default();
+    if let Some(folder) = &options.adapter {
+        adapters = load_adapters(folder, architecture)?;
+        // The base is loaded in the formats that the adapter was trained on.
+        if let Some(record) = Record::read(folder)? {
+            storage = record.storage();
+        }
+    }
+    let weights = checkpoint.load(&storage)?;
+
+    let len = options.tokens.len();
+    let mut batch = Batch::default();
     batch.push_row(options.tokens.iter().map(|&token| (token, NO_TARGET)));
     let capacity = Capacity::new(len, len, 1).with_adapters(AdapterRoom::of(&adapters));
     let mut decoder = Decoder::new(architecture, Cpu::new(&weights, adapters));

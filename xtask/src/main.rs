@@ -3,6 +3,7 @@
 mod chart;
 mod interop;
 mod make_model;
+mod measure;
 mod memory;
 mod moments;
 mod peers;
@@ -36,10 +37,10 @@ enum Task {
     Interop(interop::Options),
     /// Build the Python wheel, and test it with and without PyTorch
     TestPython(python::Options),
-    /// A model's logits, for those checks
+    /// Print a model's logits, for the checks of `interop`
     #[command(hide = true)]
     Logits(interop::LogitsOptions),
-    /// The command itself, for the benchmarks that need a process of its own
+    /// Run the `tightfit` command, for the benchmarks that need it in a process of its own
     #[command(hide = true)]
     Tightfit {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
@@ -60,7 +61,8 @@ fn main() -> anyhow::Result<()> {
         Task::BenchTraining(options) => pool()?.install(|| training::run(&options)),
         Task::MakeModel(options) => make_model::run(&options),
         Task::Tightfit { arguments } => {
-            std::process::exit(tightfit::run(["tightfit".into()].into_iter().chain(arguments)).into())
+            let exit_code = tightfit::run(["tightfit".into()].into_iter().chain(arguments));
+            std::process::exit(exit_code.into())
         }
     }
 }

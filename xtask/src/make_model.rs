@@ -1,4 +1,4 @@
-//! Large models to measure with, without a download.
+//! Writes a large model with random weights, so that measuring one takes no download.
 
 use std::path::PathBuf;
 
@@ -13,6 +13,7 @@ pub struct Options {
     /// A new folder. It also gets `rows.jsonl`, whose first row has --tokens tokens
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// The length of the longest row
     #[arg(long, default_value_t = 512)]
     tokens: u16,
 }
@@ -20,6 +21,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let unknown = || format!("{} is not built in. See `tightfit plan --list-models`", options.model);
     let (id, config) = Outline::built_in_config(&options.model).with_context(unknown)?;
+    // A model that tightfit cannot run is refused before anything is written.
     tightfit_model::Architecture::from_config(&config, id.as_ref())?;
     ensure!(!options.out.exists(), "{} already exists. Choose another --out", options.out.display());
     synthetic::write_model(&options.out, &config.into(), 0)?;

@@ -1,4 +1,4 @@
-//! Estimates against real allocations.
+//! Checks the memory estimates against real allocations.
 
 use std::path::PathBuf;
 
@@ -30,13 +30,17 @@ pub struct Options {
 pub fn run(options: &Options, allocator: &'static CountingAllocator) -> Result<()> {
     let mut cases = tightfit_bench::Options::default();
     cases.quick = options.quick;
-    cases.suite = options.shapes.as_deref().map(|shapes| Suite::new(shapes, options.rank)).transpose()?;
+    if let Some(shapes) = &options.shapes {
+        cases.suite = Some(Suite::new(shapes, options.rank)?);
+    }
     cases.command = vec![std::env::current_exe()?.into(), "tightfit".into()];
     let report = measure_memory(allocator, &cases)?;
-    match (options.json, options.markdown) {
-        (true, _) => println!("{}", serde_json::to_string(&report)?),
-        (_, true) => println!("{}", report.to_markdown()),
-        _ => println!("{report}"),
+    if options.json {
+        println!("{}", serde_json::to_string(&report)?);
+    } else if options.markdown {
+        println!("{}", report.to_markdown());
+    } else {
+        println!("{report}");
     }
     if let Some(path) = &options.svg {
         std::fs::write(path, report.to_svg()).with_context(|| format!("cannot write {}", path.display()))?;

@@ -7,13 +7,17 @@ use anyhow::{Context, Result, ensure};
 
 use crate::peers::{self, output, repository};
 
+/// The tests that run in an environment without PyTorch, which shows that the package does not need it.
+const TESTS_WITHOUT_PYTORCH: [&str; 2] = ["test_package.py", "test_jobs.py"];
+
 #[derive(clap::Args)]
 pub struct Options {
-    /// For pytest, in the tests that need PyTorch
+    /// Arguments for pytest, in the tests that need PyTorch
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     arguments: Vec<String>,
 }
 
+/// Builds the wheel with the Python environment whose `bin` folder is `programs`, and returns its path.
 fn build_wheel(programs: &Path) -> Result<PathBuf> {
     let folder = repository().join("target/wheels");
     let _ = std::fs::remove_dir_all(&folder);
@@ -30,14 +34,16 @@ fn build_wheel(programs: &Path) -> Result<PathBuf> {
 }
 
 fn install(programs: &Path, wheel: &Path) -> Result<()> {
-    output(Command::new(programs.join("pip")).args(["install", "--force-reinstall", "--no-deps"]).arg(wheel)).map(drop)
+    output(Command::new(programs.join("pip")).args(["install", "--force-reinstall", "--no-deps"]).arg(wheel))?;
+    Ok(())
 }
 
 /// Builds the wheel and adds it to the Python stack.
 pub fn install_wheel() -> Result<PathBuf> {
     let programs = peers::python_stack()?;
     let wheel = build_wheel(&programs)?;
-    install(&programs, &wheel).map(|()| wheel)
+    install(&programs, &wheel)?;
+    Ok(wheel)
 }
 
 fn pytest(programs: &Path, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<()> {
@@ -48,11 +54,12 @@ fn pytest(programs: &Path, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Result<
 }
 
 pub fn test(options: &Options) -> Result<()> {
-    let (wheel, bare) = (install_wheel()?, peers::environment("python-bare", "numpy\npytest")?);
-    install(&bare, &wheel)?;
-    pytest(&bare, &["test_package.py", "test_jobs.py"])?;
-    pytest(
-        &peers::python_stack()?,
-        &[&["--ignore=test_package.py".into(), "--ignore=test_jobs.py".into()], &options.arguments[..]].concat(),
-    )
+    let wheel = install_wheel()?;
+    let without_pytorch = peers::environment("python-bare", "numpy\npytest")?;
+    install(&without_pytorch, &wheel)?;
+    pytest(&without_pytorch, &TESTS_WITHOUT_PYTORCH)?;
+
+    let mut arguments = Vec::from(TESTS_WITHOUT_PYTORCH.map(|file| format!("--ignore={file}")));
+    arguments.extend_from_slice(&options.arguments);
+    pytest(&peers::python_stack()?, &arguments)
 }

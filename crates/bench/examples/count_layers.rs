@@ -1,5 +1,5 @@
-//! Takes real steps with linear layers of the given shapes, such as `4x1024x1024,256x1024`, and sets the bytes that were
-//! allocated beside those that were estimated.
+//! Takes real steps with linear layers of the given shapes, such as `4x1024x1024,256x1024`, and compares the bytes that
+//! were allocated with those that were estimated.
 
 use tightfit_bench::{CountingAllocator, Options, Suite, measure_memory};
 

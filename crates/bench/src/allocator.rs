@@ -1,3 +1,5 @@
+//! An allocator that counts.
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -5,8 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The system allocator, counting the bytes that are asked of it on every thread.
 #[derive(Debug, Default)]
 pub struct CountingAllocator {
+    /// The bytes that are allocated now.
     live: AtomicUsize,
+    /// The most bytes that have been live since the innermost measurement began.
     peak: AtomicUsize,
+    /// The number of blocks that have been allocated or resized.
     allocations: AtomicUsize,
 }
 
@@ -14,37 +19,43 @@ pub struct CountingAllocator {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The most at any moment.
+    /// The most bytes that it held at any moment.
     pub peak_bytes: usize,
-    /// What was still live at its end.
+    /// The bytes that were still allocated at its end.
     pub retained_bytes: usize,
     /// How many blocks it asked for or resized.
     pub allocations: usize,
 }
 
 impl CountingAllocator {
-    /// An allocator that has counted nothing yet.
+    /// Makes an allocator that has counted nothing yet.
     pub const fn new() -> Self {
         Self { live: AtomicUsize::new(0), peak: AtomicUsize::new(0), allocations: AtomicUsize::new(0) }
     }
 
     /// Runs `work` and reports what the whole process allocated meanwhile. Calls may be nested.
     pub fn measure<T>(&self, work: impl FnOnce() -> T) -> (T, Usage) {
-        let (start, allocations) = (self.live.load(Relaxed), self.allocations.load(Relaxed));
-        let outer_peak = self.peak.swap(start, Relaxed);
+        let live_before = self.live.load(Relaxed);
+        let allocations_before = self.allocations.load(Relaxed);
+        let outer_peak = self.peak.swap(live_before, Relaxed);
         let result = work();
+        // An enclosing measurement goes on with the larger of its own peak and this one.
+        let peak = self.peak.fetch_max(outer_peak, Relaxed);
         let usage = Usage {
-            peak_bytes: self.peak.fetch_max(outer_peak, Relaxed).saturating_sub(start),
-            retained_bytes: self.live.load(Relaxed).saturating_sub(start),
-            allocations: self.allocations.load(Relaxed) - allocations,
+            peak_bytes: peak.saturating_sub(live_before),
+            retained_bytes: self.live.load(Relaxed).saturating_sub(live_before),
+            allocations: self.allocations.load(Relaxed) - allocations_before,
         };
         (result, usage)
     }
 
+    /// Records that `block` went from `old_size` to `new_size` bytes, unless the allocation failed. Returns `block`.
     fn count(&self, block: *mut u8, old_size: usize, new_size: usize) -> *mut u8 {
         if !block.is_null() {
+            // If the block shrinks, the change wraps around, and adding it subtracts.
             let change = new_size.wrapping_sub(old_size);
-            self.peak.fetch_max(self.live.fetch_add(change, Relaxed).wrapping_add(change), Relaxed);
+            let live = self.live.fetch_add(change, Relaxed).wrapping_add(change);
+            self.peak.fetch_max(live, Relaxed);
             self.allocations.fetch_add(1, Relaxed);
         }
         block

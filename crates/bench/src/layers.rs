@@ -9,13 +9,16 @@ use tightfit_quant_core::{Code, Format, Output, PackedTensor, Quantizer, Random,
 
 use crate::{CountingAllocator, POOL_BYTES, Row, Usage, fill_random};
 
+/// The number of tokens in a pass.
 const TOKENS: usize = 16;
+const ALPHA: f64 = 16.0;
 const NF4: Scheme = Scheme::new(Code::Nf4).with_double_quant(true);
 
-/// Linear layers, each with an adapter of one rank.
+/// A list of linear layers to measure. Each gets an adapter of the same rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Suite {
     name: String,
+    /// The shape of each weight, [outputs, inputs].
     shapes: Vec<[usize; 2]>,
     rank: usize,
 }
@@ -24,38 +27,56 @@ pub struct Suite {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// The suite.
+    /// The name of the suite.
     pub suite: String,
-    /// One layer's shape, or `total`.
+    /// The shape of one layer, or `total` for the whole suite.
     pub layer: String,
-    /// The f32 weights.
+    /// The bytes of the weights in f32.
     pub base_bytes: usize,
-    /// The same in NF4, with double quantization.
+    /// The bytes of the weights in NF4, with double quantization.
     pub quantized_bytes: usize,
-    /// The adapters.
+    /// The bytes of the adapters.
     pub adapter_bytes: usize,
-    /// The base over the quantized base.
+    /// How many times smaller the weights are in NF4.
     pub compression: f64,
-    /// The share of base and adapters that quantizing saves.
+    /// The share of the weights and adapters together that quantizing saves.
     pub saving: f64,
 }
 
+/// The sizes from which a [`Comparison`] is made.
+#[derive(Default)]
+struct Sizes {
+    base_bytes: usize,
+    quantized_bytes: usize,
+    adapter_bytes: usize,
+}
+
+/// A layer, with all that its two passes need.
 struct Layer {
     weight: PackedTensor<'static>,
     adapter: Adapter,
     gradients: Gradients,
+    /// What the forward pass saves for the backward pass.
     saved: Vec<f32>,
+    /// The input, [tokens, inputs].
     x: Array2<f32>,
+    /// The output, [tokens, outputs]. The backward pass takes it as the output's gradient.
     y: Array2<f32>,
+    /// The input's gradient, [tokens, inputs].
     dx: Array2<f32>,
 }
 
-fn weight(shape: [usize; 2], format: Format, random: Random) -> Result<PackedTensor<'static>> {
+fn random_matrix(shape: [usize; 2], format: Format, random: Random) -> Result<PackedTensor<'static>> {
     Quantizer::new(format).pack_with(&shape, |start, out| fill_random(random, start, out))
 }
 
 impl Suite {
-    /// Layers given as `OUTPUTSxINPUTS` or `COUNTxOUTPUTSxINPUTS`, separated by commas.
+    /// Reads a list of layers. Each is `OUTPUTSxINPUTS` or `COUNTxOUTPUTSxINPUTS`, and commas separate them.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the list cannot be read, the rank is not from 1 to 65536, or the layers would not fit in the machine's
+    /// free memory in f32.
     pub fn new(shapes: &str, rank: usize) -> Result<Self> {
         let outline = Outline::from_shapes(&Outline::parse_shapes(shapes)?)?;
         ensure!((1..=1 << 16).contains(&rank), "the rank is {rank}, but must be from 1 to 65536");
@@ -64,8 +85,8 @@ impl Suite {
             shapes: outline.tensors().iter().map(|spec| spec.matrix_shape().into()).collect(),
             rank,
         };
-        let (needed, free) =
-            (suite.estimate(Format::F32)?, Ceiling::this_machine().map_or(usize::MAX, |free| free.bytes));
+        let needed = suite.estimate(Format::F32)?;
+        let free = Ceiling::this_machine().map_or(usize::MAX, |ceiling| ceiling.bytes);
         ensure!(
             needed <= free,
             "the layers need {needed} bytes in f32, but {free} are free. Plan them with `tightfit plan`"
@@ -73,18 +94,49 @@ impl Suite {
         Ok(suite)
     }
 
+    /// The suites that are measured unless the options give one.
     pub(crate) fn standard(quick: bool) -> Vec<Self> {
-        let suite = |(layers, side, rank)| Self {
+        let square = |layers: usize, side: usize, rank: usize| Self {
             name: format!("{layers}x{side}x{side}, rank {rank}"),
-            shapes: vec![[side; 2]; layers],
+            shapes: vec![[side, side]; layers],
             rank,
         };
-        [(6, 256, 8), (12, 768, 16), (8, 4096, 64)].into_iter().take(if quick { 2 } else { 3 }).map(suite).collect()
+        let mut suites = vec![square(6, 256, 8), square(12, 768, 16)];
+        if !quick {
+            suites.push(square(8, 4096, 64));
+        }
+        suites
     }
 
-    /// A row for each run of equal layers, and their total.
+    /// Compares LoRA with QLoRA for each layer, and for all together. Equal layers that follow each other are
+    /// listed once.
     pub(crate) fn compare(&self, allocator: &CountingAllocator) -> Result<Vec<Comparison>> {
-        let row = |layer, [base_bytes, quantized_bytes, adapter_bytes]: [usize; 3]| Comparison {
+        let mut comparisons = Vec::new();
+        let mut total = Sizes::default();
+        let mut previous_shape = None;
+        for (seed, &shape) in (0..).zip(&self.shapes) {
+            let [outputs, inputs] = shape;
+            let random = Random::new(seed);
+            let sizes = Sizes {
+                base_bytes: bytes_of(allocator, || random_matrix(shape, Format::F32, random))?,
+                quantized_bytes: bytes_of(allocator, || random_matrix(shape, NF4.into(), random))?,
+                adapter_bytes: bytes_of(allocator, || Ok(Adapter::new(inputs, outputs, self.rank, ALPHA, random)?))?,
+            };
+            total.base_bytes += sizes.base_bytes;
+            total.quantized_bytes += sizes.quantized_bytes;
+            total.adapter_bytes += sizes.adapter_bytes;
+            if previous_shape != Some(shape) {
+                comparisons.push(self.comparison(format!("{outputs}x{inputs}"), sizes));
+            }
+            previous_shape = Some(shape);
+        }
+        comparisons.push(self.comparison("total".into(), total));
+        Ok(comparisons)
+    }
+
+    fn comparison(&self, layer: String, sizes: Sizes) -> Comparison {
+        let Sizes { base_bytes, quantized_bytes, adapter_bytes } = sizes;
+        Comparison {
             suite: self.name.clone(),
             layer,
             base_bytes,
@@ -92,55 +144,54 @@ impl Suite {
             adapter_bytes,
             compression: base_bytes as f64 / quantized_bytes as f64,
             saving: 1.0 - (quantized_bytes + adapter_bytes) as f64 / (base_bytes + adapter_bytes) as f64,
-        };
-        let (mut rows, mut total) = (Vec::new(), [0; 3]);
-        for (index, &shape) in self.shapes.iter().enumerate() {
-            let random = Random::new(index as u64);
-            let (base, float) = allocator.measure(|| weight(shape, Format::F32, random));
-            let (packed, quantized) = allocator.measure(|| weight(shape, NF4.into(), random));
-            let (adapter, trained) = allocator.measure(|| Adapter::new(shape[1], shape[0], self.rank, 16.0, random));
-            drop((base?, packed?, adapter?));
-            let bytes = [float, quantized, trained].map(|usage| usage.retained_bytes);
-            total.iter_mut().zip(bytes).for_each(|(sum, bytes)| *sum += bytes);
-            if self.shapes[..index].last() != Some(&shape) {
-                rows.push(row(format!("{}x{}", shape[0], shape[1]), bytes));
-            }
         }
-        rows.push(row("total".into(), total));
+    }
+
+    /// Measures a forward and a backward pass through the layers, on a base of each format.
+    pub(crate) fn measure(&self, allocator: &CountingAllocator) -> Result<Vec<Row>> {
+        let section = format!("Layers {}", self.name);
+        let mut rows = Vec::new();
+        for base in [Format::F32, Format::Bf16, Scheme::new(Code::Int8).into(), NF4.into()] {
+            let (step, whole) = allocator.measure(|| self.run(base, allocator));
+            let case = match base.scheme() {
+                Some(scheme) => format!("QLoRA on {}", scheme.code()),
+                None => format!("LoRA on {base}"),
+            };
+            rows.push(Row::new(&section, &case, self.estimate(base)?, whole, step?));
+        }
         Ok(rows)
     }
 
-    pub(crate) fn measure(&self, allocator: &CountingAllocator) -> Result<Vec<Row>> {
-        let row = |base: Format| {
-            let (step, whole) = allocator.measure(|| self.run(base, allocator));
-            let case = base.scheme().map_or(format!("LoRA on {base}"), |scheme| format!("QLoRA on {}", scheme.code()));
-            Ok(Row::new(&format!("Layers {}", self.name), &case, self.estimate(base)?, whole, step?))
-        };
-        [Format::F32, Format::Bf16, Scheme::new(Code::Int8).into(), NF4.into()].into_iter().map(row).collect()
-    }
-
+    /// The peak of [`run`](Self::run), from the shapes alone. The sums saturate, as the shapes may be absurdly large.
     fn estimate(&self, base: Format) -> Result<usize> {
-        let (mut held, mut passing) = (POOL_BYTES, Scratch::footprint(rayon::current_num_threads()));
+        let mut held = POOL_BYTES;
+        let mut temporary = Scratch::footprint(rayon::current_num_threads());
         for &[outputs, inputs] in &self.shapes {
+            let weight = base.footprint(&[outputs, inputs])?;
+            let adapter = Adapter::footprint(inputs, outputs, self.rank)?;
+            let gradients = adapter;
+            // These are `x`, `dx`, `y` and the adapter's saved values, which come with a stamp.
             let activations = Format::F32.footprint(&[TOKENS, 2 * inputs + outputs + self.rank])?;
             let stamp = STAMP_LEN * size_of::<f32>();
-            let trainable = Adapter::footprint(inputs, outputs, self.rank)?;
-            let parts =
-                [base.footprint(&[outputs, inputs])?, trainable, trainable, activations, stamp, size_of::<Layer>()];
-            held = parts.into_iter().fold(held, usize::saturating_add);
-            passing = passing.max(Quantizer::new(base).working_bytes(&[outputs, inputs])?);
+            for bytes in [weight, adapter, gradients, activations, stamp, size_of::<Layer>()] {
+                held = held.saturating_add(bytes);
+            }
+            temporary = temporary.max(Quantizer::new(base).working_bytes(&[outputs, inputs])?);
         }
-        Ok(held.saturating_add(passing))
+        Ok(held.saturating_add(temporary))
     }
 
     /// Builds the layers, and returns the usage of a forward and a backward pass through each.
     fn run(&self, base: Format, allocator: &CountingAllocator) -> Result<Usage> {
         let mut layers = Vec::with_capacity(self.shapes.len());
         for (seed, &[outputs, inputs]) in (0..).zip(&self.shapes) {
-            let weight = weight([outputs, inputs], base, Random::new(seed))?;
-            let adapter = Adapter::new(inputs, outputs, self.rank, 16.0, Random::new(seed))?;
-            let (gradients, saved) = (adapter.zero_gradients(), vec![0.0; adapter.saved_len(TOKENS)]);
-            let [x, y, dx] = [inputs, outputs, inputs].map(|width| Array2::ones((TOKENS, width)));
+            let weight = random_matrix([outputs, inputs], base, Random::new(seed))?;
+            let adapter = Adapter::new(inputs, outputs, self.rank, ALPHA, Random::new(seed))?;
+            let gradients = adapter.zero_gradients();
+            let saved = vec![0.0; adapter.saved_len(TOKENS)];
+            let x = Array2::ones((TOKENS, inputs));
+            let y = Array2::ones((TOKENS, outputs));
+            let dx = Array2::ones((TOKENS, inputs));
             layers.push(Layer { weight, adapter, gradients, saved, x, y, dx });
         }
         let scratch = &mut Scratch::default();
@@ -154,6 +205,14 @@ impl Suite {
             }
             Ok(())
         });
-        result.map(|()| usage)
+        result?;
+        Ok(usage)
     }
+}
+
+/// The bytes that the value which `make` returns holds on the heap.
+fn bytes_of<T>(allocator: &CountingAllocator, make: impl FnOnce() -> Result<T>) -> Result<usize> {
+    let (value, usage) = allocator.measure(make);
+    value?;
+    Ok(usage.retained_bytes)
 }

@@ -2,15 +2,17 @@
 
 #[allow(unsafe_code)]
 mod allocator;
+mod conversions;
 mod layers;
 mod optimizers;
-mod pipeline;
 mod report;
 #[cfg(feature = "trainer")]
 mod runs;
 #[cfg(feature = "trainer")]
 #[doc(hidden)]
 pub mod synthetic;
+
+use tightfit_quant_core::Random;
 
 pub use allocator::{CountingAllocator, Usage};
 pub use layers::{Comparison, Suite};
@@ -24,28 +26,39 @@ const POOL_BYTES: usize = 8192;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// Only the small cases, which take a few seconds.
+    /// Measures only the small cases.
     pub quick: bool,
-    /// Measures these layers alone.
+    /// Measures these layers, and nothing else.
     pub suite: Option<Suite>,
-    /// A program and its first arguments that run the `tightfit` command. Whole runs need it.
+    /// The program that is the `tightfit` command, and its first arguments. Without it, no whole run is measured.
     #[cfg(feature = "trainer")]
     pub command: Vec<std::ffi::OsString>,
 }
 
-/// Measures every case. `allocator` must be the program's global one, and nothing else may allocate meanwhile.
+/// Measures the cases that `options` select.
+///
+/// `allocator` must be the program's global allocator, and no other thread may allocate meanwhile.
+///
+/// # Errors
+///
+/// Fails if the threads cannot be started, a temporary file cannot be written, or a case cannot be run. An estimate
+/// that is wrong is not an error: see [`Report::misses`].
 pub fn measure_memory(allocator: &'static CountingAllocator, options: &Options) -> anyhow::Result<Report> {
     let pool = rayon::ThreadPoolBuilder::new().build()?;
-    // Each thread's first wait for work allocates.
+    // Each thread allocates when it first waits for work, which must not fall into a measurement.
     pool.broadcast(|_| rayon::yield_now());
     pool.install(|| {
         let mut report = Report::default();
-        for suite in options.suite.clone().map_or_else(|| Suite::standard(options.quick), |suite| vec![suite]) {
+        let suites = match &options.suite {
+            Some(suite) => vec![suite.clone()],
+            None => Suite::standard(options.quick),
+        };
+        for suite in suites {
             report.comparisons.extend(suite.compare(allocator)?);
             report.rows.extend(suite.measure(allocator)?);
         }
         if options.suite.is_none() {
-            report.rows.extend(pipeline::measure(allocator, options.quick)?);
+            report.rows.extend(conversions::measure(allocator, options.quick)?);
             report.rows.extend(optimizers::measure(allocator, options.quick)?);
             #[cfg(feature = "trainer")]
             report.rows.extend(runs::measure(allocator, options)?);
@@ -54,8 +67,15 @@ pub fn measure_memory(allocator: &'static CountingAllocator, options: &Options) 
     })
 }
 
-/// Values that are cheap to make and of the size of weights.
-fn fill_random(random: tightfit_quant_core::Random, start: usize, out: &mut [f32]) -> anyhow::Result<()> {
-    out.iter_mut().zip(start as u64..).for_each(|(value, at)| *value = (random.uniform(at) - 0.5) / 16.0);
+/// Fills `out` with a tensor's values from position `start` on. They are cheap to make, and as large as real weights.
+fn fill_random(random: Random, start: usize, out: &mut [f32]) -> anyhow::Result<()> {
+    for (value, position) in out.iter_mut().zip(start as u64..) {
+        *value = random_weight(random, position);
+    }
     Ok(())
+}
+
+/// The value at `position` of a random tensor, from -1/32 to 1/32.
+fn random_weight(random: Random, position: u64) -> f32 {
+    (random.uniform(position) - 0.5) / 16.0
 }

@@ -1,4 +1,4 @@
-//! Optimizer state at each width.
+//! The optimizer's state, with moments of 32, 8 and 4 bits.
 
 use anyhow::Result;
 use tightfit_optim4bit::{Adam, Settings};
@@ -11,6 +11,7 @@ pub(crate) fn measure(allocator: &CountingAllocator, quick: bool) -> Result<Vec<
     let side = if quick { 1023 } else { 4096 };
     let gradient: Vec<f32> = (0..side * side).map(|at| Random::new(0).uniform(at) - 0.5).collect();
     let mut weights = vec![0.0; gradient.len()];
+    let section = format!("Optimizer state for {side}x{side}");
     let mut rows = Vec::new();
     for optimizer in [Optimizer::Adamw32, Optimizer::Adamw8, Optimizer::Adamw4] {
         let (step, whole) = allocator.measure(|| {
@@ -20,13 +21,7 @@ pub(crate) fn measure(allocator: &CountingAllocator, quick: bool) -> Result<Vec<
             result.map(|()| step)
         });
         let estimate = optimizer.precision().footprint(weights.len())? + POOL_BYTES;
-        rows.push(Row::new(
-            &format!("Optimizer state for {side}x{side}"),
-            &optimizer.to_string(),
-            estimate,
-            whole,
-            step?,
-        ));
+        rows.push(Row::new(&section, &optimizer.to_string(), estimate, whole, step?));
     }
     Ok(rows)
 }

@@ -11,22 +11,65 @@ use tightfit_quant_core::Random;
 use tightfit_quant_core::half::bf16;
 use tightfit_store::{AtomicFile, Dtype, TensorInfo, TensorWriter, write_json};
 
-/// The tokens of the tokenizer that [`write_model`] writes: `w0`, `w1` and so on, and two special ones.
-pub const WORDS: usize = 256;
-/// The tokens that the plain format puts around a prompt and its answer.
-const FRAME: usize = 5;
-const PIECE: usize = 1 << 20;
+use crate::random_weight;
 
-/// The config of a Llama model with these sizes.
-pub fn llama([vocabulary, hidden, intermediate, layers, heads, kv_heads]: [usize; 6], tied: bool) -> Value {
-    json!({
-        "model_type": "llama", "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
-        "num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
-        "tie_word_embeddings": tied, "dtype": "bfloat16",
-    })
+/// The number of tokens in the tokenizer that [`write_model`] writes: `w0`, `w1` and so on, and two special ones.
+pub const WORDS: usize = 256;
+/// The number of those tokens that are not special.
+const ORDINARY_WORDS: usize = WORDS - 2;
+/// The number of tokens that the plain format puts around a prompt and its answer.
+const TEMPLATE_TOKENS: usize = 5;
+/// A tensor is made and written this many values at a time.
+const PIECE_LEN: usize = 1 << 20;
+
+/// The sizes of a Llama model.
+#[derive(Clone, Copy, Debug)]
+pub struct LlamaSizes {
+    /// The number of tokens.
+    pub vocabulary: usize,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// The width inside the MLP.
+    pub intermediate: usize,
+    /// The number of layers.
+    pub layers: usize,
+    /// The number of query heads.
+    pub heads: usize,
+    /// The number of heads for keys and values.
+    pub kv_heads: usize,
 }
 
-/// Writes a model's folder, with distinct random bf16 weights and a tokenizer.
+impl LlamaSizes {
+    /// The config of a model whose head is its embeddings.
+    pub fn tied_config(self) -> Value {
+        self.config(true)
+    }
+
+    /// The config of a model with a head of its own.
+    pub fn untied_config(self) -> Value {
+        self.config(false)
+    }
+
+    fn config(self, tied: bool) -> Value {
+        json!({
+            "model_type": "llama",
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "tie_word_embeddings": tied,
+            "dtype": "bfloat16",
+        })
+    }
+}
+
+/// Writes a model's folder, with a tokenizer and with random bf16 weights that differ from tensor to tensor.
+///
+/// # Errors
+///
+/// Fails if `config` is not that of a model that tightfit runs, or if a file cannot be written.
 pub fn write_model(folder: &Path, config: &Value, seed: u64) -> Result<()> {
     std::fs::create_dir_all(folder)?;
     write_json(&folder.join(CONFIG_FILE), config)?;
@@ -37,10 +80,13 @@ pub fn write_model(folder: &Path, config: &Value, seed: u64) -> Result<()> {
     let mut writer = TensorWriter::new(AtomicFile::create(&folder.join(WEIGHTS_FILE))?, tensors, &[("format", "pt")])?;
     let mut piece = Vec::new();
     for spec in architecture.tensors() {
-        let (random, centre) = (Random::new(seed).named(&spec.name), if spec.shape.len() == 1 { 1.0 } else { 0.0 });
-        for start in (0..spec.parameters()).step_by(PIECE) {
-            let value = |at| bf16::from_f32(centre + (random.uniform(at as u64) - 0.5) / 16.0).to_le_bytes();
-            (start..spec.parameters().min(start + PIECE)).into_par_iter().map(value).collect_into_vec(&mut piece);
+        let random = Random::new(seed).named(&spec.name);
+        // Most vectors are the weights of norms, which lie around 1.
+        let centre = if spec.shape.len() == 1 { 1.0 } else { 0.0 };
+        let value = |position: usize| bf16::from_f32(centre + random_weight(random, position as u64)).to_le_bytes();
+        for start in (0..spec.parameters()).step_by(PIECE_LEN) {
+            let end = spec.parameters().min(start + PIECE_LEN);
+            (start..end).into_par_iter().map(value).collect_into_vec(&mut piece);
             writer.write_all(piece.as_flattened())?;
         }
     }
@@ -48,7 +94,7 @@ pub fn write_model(folder: &Path, config: &Value, seed: u64) -> Result<()> {
 }
 
 fn write_tokenizer(folder: &Path) -> Result<()> {
-    let words = (0..WORDS - 2).map(|id| format!("w{id}")).chain(["<unk>".into(), "</s>".into()]);
+    let words = (0..ORDINARY_WORDS).map(|id| format!("w{id}")).chain(["<unk>".into(), "</s>".into()]);
     let vocabulary: Map<_, _> = words.zip((0..WORDS).map(Value::from)).collect();
     let stop = json!({
         "id": WORDS - 1, "content": "</s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false,
@@ -62,13 +108,24 @@ fn write_tokenizer(folder: &Path) -> Result<()> {
     Ok(write_json(&folder.join("tokenizer_config.json"), &json!({"eos_token": "</s>"}))?)
 }
 
-/// Writes JSONL for that tokenizer: rows of from all to half of `longest` tokens, whose second halves are answers.
+/// Writes `rows` prompts with their completions as JSONL, in the words of [`write_model`]'s tokenizer.
+///
+/// The first row has `longest` tokens, and the lengths fall from there towards half of that. The second half of each
+/// row is its completion.
+///
+/// # Errors
+///
+/// Fails if the file cannot be written.
 pub fn write_rows(path: &Path, rows: usize, longest: usize) -> Result<()> {
-    let line = |row: usize| {
-        let len = (longest - row * longest / (2 * rows)).saturating_sub(FRAME).max(2);
-        let word = |at: usize| format!("w{}", Random::new(row as u64).bits(at as u64) % (WORDS as u64 - 2));
-        let [prompt, completion] = [0..len / 2, len / 2..len].map(|span| span.map(word).collect::<Vec<_>>().join(" "));
-        format!("{}\n", json!({"prompt": prompt, "completion": completion}))
-    };
-    Ok(std::fs::write(path, (0..rows).map(line).collect::<String>())?)
+    let mut text = String::new();
+    for row in 0..rows {
+        let tokens = longest - row * longest / (2 * rows);
+        let word_count = tokens.saturating_sub(TEMPLATE_TOKENS).max(2);
+        let random = Random::new(row as u64);
+        let word = |position: usize| format!("w{}", random.bits(position as u64) % ORDINARY_WORDS as u64);
+        let words: Vec<String> = (0..word_count).map(word).collect();
+        let (prompt, completion) = words.split_at(word_count / 2);
+        text += &format!("{}\n", json!({"prompt": prompt.join(" "), "completion": completion.join(" ")}));
+    }
+    Ok(std::fs::write(path, text)?)
 }

@@ -5,15 +5,18 @@ use std::hint::black_box;
 use tightfit_quant_core::dispatch;
 use tightfit_quant_core::simd::{LANES, Line, Simd};
 
-use super::{median, seconds};
+use crate::measure::{median, timed};
 
-/// Enough independent sums to hide a multiply-add's latency, and few enough for any instruction set's registers.
+/// The number of independent sums. They are enough to hide a multiply-add's latency, and few enough for the
+/// registers of any instruction set.
 const CHAINS: usize = 6;
+/// The number of multiply-adds on each sum.
 const STEPS: usize = 2_000_000;
 
 #[inline(always)]
 fn multiply_add<S: Simd>(s: S) -> f32 {
-    let (factor, addend) = (s.splat(black_box(0.999)), s.splat(black_box(0.001)));
+    let factor = s.splat(black_box(0.999));
+    let addend = s.splat(black_box(0.001));
     let mut sums = [[addend; CHAINS]; 2];
     for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
         *sum = s.splat(black_box(index as f32));
@@ -32,10 +35,16 @@ fn multiply_add<S: Simd>(s: S) -> f32 {
     total
 }
 
-/// GFLOP/s of multiply-adds on registers, over about 10 ms.
-pub fn peak() -> f64 {
-    let time = seconds(|| rayon::broadcast(|_| dispatch!(multiply_add())));
-    (2 * LANES * CHAINS * STEPS * rayon::current_num_threads()) as f64 / 1e9 / time
+/// Measures the GFLOP/s of multiply-adds on registers, which takes about 10 ms.
+pub fn peak_gflops() -> f64 {
+    let (_, seconds) = timed(|| rayon::broadcast(|_| dispatch!(multiply_add())));
+    (2 * LANES * CHAINS * STEPS * rayon::current_num_threads()) as f64 / 1e9 / seconds
+}
+
+/// The median of `samples` measurements of [`peak_gflops`].
+pub fn median_peak_gflops(samples: usize) -> f64 {
+    let peaks: Vec<f64> = (0..samples).map(|_| peak_gflops()).collect();
+    median(&peaks)
 }
 
 #[inline(always)]
@@ -47,10 +56,14 @@ fn add_up<S: Simd>(s: S, lines: &[Line]) -> f32 {
     sum.sum()
 }
 
-/// GB/s of reading far more than the caches hold.
+/// Measures the GB/s of reading far more than the caches hold.
 pub fn bandwidth() -> f64 {
     let lines = vec![[1.0; LANES]; 1 << 24];
     let shares: Vec<_> = lines.chunks(lines.len().div_ceil(rayon::current_num_threads())).collect();
-    let read = || rayon::broadcast(|thread| dispatch!(add_up(shares[thread.index()])));
-    size_of_val(&lines[..]) as f64 / 1e9 / median((0..7).map(|_| seconds(read)))
+    let mut samples = [0.0; 7];
+    for sample in &mut samples {
+        let (_, seconds) = timed(|| rayon::broadcast(|thread| dispatch!(add_up(shares[thread.index()]))));
+        *sample = seconds;
+    }
+    size_of_val(&lines[..]) as f64 / 1e9 / median(&samples)
 }

@@ -1,18 +1,21 @@
 //! Our speed against the machine's limits and against peers, in one sitting. Each figure is a median.
 
-mod jobs;
+mod generation;
 mod kernels;
 mod machine;
 mod pytorch;
+mod rounds;
 mod streaming;
+mod training;
 
-use std::hint::black_box;
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::Result;
 use clap::{ValueEnum, value_parser};
 use tightfit_quant_core::Isa;
+
+/// The model that whole runs are timed on.
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,40 +48,27 @@ enum Part {
     Pytorch,
 }
 
-fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
-    let started = Instant::now();
-    black_box(work());
-    started.elapsed().as_secs_f64()
-}
-
-pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2].midpoint(values[(values.len() - 1) / 2])
-}
-
-fn ratio(value: f64) -> String {
-    format!("{value:.*}×", if value < 10.0 { 2 } else { 0 })
-}
-
 pub fn run(options: &Options) -> Result<()> {
-    let (peak, bandwidth) = (median((0..41).map(|_| machine::peak())), machine::bandwidth());
-    let (threads, isa) = (rayon::current_num_threads(), Isa::current().name());
+    let peak = machine::median_peak_gflops(41);
+    let bandwidth = machine::bandwidth();
+    let threads = rayon::current_num_threads();
+    let isa = Isa::current().name();
     println!("{threads} threads, {isa}: FMA peak {peak:.0} GFLOP/s, memory {bandwidth:.0} GB/s\n");
     if let Some(model) = &options.streaming {
         return streaming::run(model, options.rounds);
     }
-    let (folder, is_wanted) = (tempfile::tempdir()?, |part| options.only.is_none_or(|only| only == part));
+    let folder = tempfile::tempdir()?;
+    let is_wanted = |part| options.only.is_none_or(|only| only == part);
     if is_wanted(Part::Kernels) {
         kernels::run(options.peers)?;
     }
     if is_wanted(Part::Training) {
-        jobs::training(options, folder.path())?;
+        training::run(options, folder.path())?;
     }
     if is_wanted(Part::Generation) {
-        jobs::generation(options, folder.path())?;
+        generation::run(options, folder.path())?;
     }
-    if options.only == Some(Part::Pytorch) || options.peers && is_wanted(Part::Pytorch) {
+    if options.only == Some(Part::Pytorch) || (options.peers && is_wanted(Part::Pytorch)) {
         pytorch::run(options, folder.path())?;
     }
     Ok(())

@@ -4,40 +4,58 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::jobs::{THEIRS, compared, figures, in_python, in_rounds, training_data};
-use super::{Options, median};
+use super::Options;
+use super::rounds::{Results, run_in_rounds};
+use super::training::{PEFT_RUNS, python_run, training_data};
+use crate::measure::{compare_rates, median, print_headings};
 use crate::{peers, python};
 
+/// The name of each training run, and its method in `tools/finetune.py`. Ours is the first.
+const TRAINING_RUNS: [(&str, &str); 3] = [("tightfit's layers", "tightfit"), PEFT_RUNS[0], PEFT_RUNS[1]];
+/// The name of each optimizer, and the place of its rate in the output of `tools/rates.py`. Ours is the first.
 const OPTIMIZERS: [(&str, &str); 3] = [
-    ("tightfit's AdamW4bit", "adamw4_tightfit"),
-    ("torchao's AdamW4bit", "adamw4_torchao"),
-    ("Fused AdamW", "adamw32_fused"),
+    ("tightfit's AdamW4bit", "/adamw4_tightfit_melem_s"),
+    ("torchao's AdamW4bit", "/adamw4_torchao_melem_s"),
+    ("Fused AdamW", "/adamw32_fused_melem_s"),
 ];
 
 pub fn run(options: &Options, folder: &Path) -> Result<()> {
     python::install_wheel()?;
-    let (data, methods) = (training_data(options, folder)?, [("tightfit's layers", "tightfit"), THEIRS[0], THEIRS[1]]);
-    let mut commands =
-        methods.iter().map(|(_, method)| in_python(method, options, &data)).collect::<Result<Vec<_>>>()?;
-    let mut rates = peers::python("rates.py")?;
-    rates.arg("--with-tightfit");
-    commands.push(rates);
-    let results = in_rounds(options.rounds, &mut commands)?;
-
-    println!("\n| Training in transformers | Tokens/s | Peak RSS, MB | Ours against it |\n|---|---|---|---|");
-    let ours = figures(&results[0], "/tokens_per_second")?;
-    for ((name, _), results) in methods.iter().zip(&results) {
-        let (rates, peak) = (figures(results, "/tokens_per_second")?, median(figures(results, "/peak_rss_bytes")?));
-        println!("| {name} | {:.0} | {:.0} | {} |", median(rates.clone()), peak / 1e6, compared(&ours, &rates));
+    let data = training_data(options, folder)?;
+    let mut commands = Vec::new();
+    for (_, method) in TRAINING_RUNS {
+        commands.push(python_run(method, options, &data)?);
     }
-    println!("\n| Optimizer | Million weights a second | Ours against it |\n|---|---|---|");
-    let rates_of = |key| figures(&results[methods.len()], &format!("/{key}_melem_s"));
-    for (name, key) in OPTIMIZERS {
-        println!(
-            "| {name} | {:.0} | {} |",
-            median(rates_of(key)?),
-            compared(&rates_of(OPTIMIZERS[0].1)?, &rates_of(key)?)
-        );
+    let mut time_optimizers = peers::python("rates.py")?;
+    time_optimizers.arg("--with-tightfit");
+    commands.push(time_optimizers);
+
+    let results = run_in_rounds(options.rounds, &mut commands)?;
+    let (optimizers, training) = results.split_last().expect("there are commands");
+    print_training(training)?;
+    print_optimizers(optimizers)
+}
+
+fn print_training(results: &[Results]) -> Result<()> {
+    let ours = results[0].tokens_per_second()?;
+    println!();
+    print_headings(&["Training in transformers", "Tokens/s", "Peak RSS, MB", "Ours against it"]);
+    for ((name, _), results) in TRAINING_RUNS.iter().zip(results) {
+        let rates = results.tokens_per_second()?;
+        let peak = results.peak_megabytes()?;
+        println!("| {name} | {:.0} | {peak:.0} | {} |", median(&rates), compare_rates(&ours, &rates));
+    }
+    Ok(())
+}
+
+fn print_optimizers(results: &Results) -> Result<()> {
+    let (_, our_pointer) = OPTIMIZERS[0];
+    let ours = results.numbers(our_pointer)?;
+    println!();
+    print_headings(&["Optimizer", "Million weights a second", "Ours against it"]);
+    for (name, pointer) in OPTIMIZERS {
+        let rates = results.numbers(pointer)?;
+        println!("| {name} | {:.0} | {} |", median(&rates), compare_rates(&ours, &rates));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What was measured, and whether it is within bounds.
+//! What was measured, and whether the estimates are within their bounds.
 
 mod chart;
 mod tables;
@@ -8,97 +8,108 @@ use tightfit_planner::Phase;
 
 use crate::{Comparison, Usage};
 
-/// What a step may allocate: the thread pool's queues do so now and then.
-const STEP_BYTES: usize = 4096;
+/// The most that a step may allocate. Its own code allocates nothing, but the thread pool's queues do now and then.
+const MOST_STEP_BYTES: usize = 4096;
 
-/// One case.
+/// The estimate and the measurement of one case.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Row {
-    /// The table that it is in.
+    /// The title of the table that the case is in.
     pub section: String,
     /// What was built and run.
     pub case: String,
-    /// The heap's peak that was expected from shapes alone.
+    /// The peak of the heap that was estimated from the shapes alone.
     pub estimated_bytes: usize,
     /// The peak that the allocator counted.
     pub counted_bytes: usize,
-    /// How far the estimate is above the count, as a share of it.
+    /// How far the estimate is above the count, as a share of the count.
     pub error: f64,
-    /// The peak of one step, beyond what was there before it.
+    /// The peak of one step, beyond what was allocated before it.
     pub step_bytes: usize,
-    /// For a conversion, the bytes of its result.
+    /// The bytes of the result, if the case converts a tensor.
     pub stored_bytes: Option<usize>,
-    /// For a whole run, the same run as a process of its own.
+    /// The same work as a process of its own, if the case is a whole run.
     pub process: Option<Process>,
 }
 
-/// A run of the `tightfit` command.
+/// The planned and the measured memory of one run of the `tightfit` command.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Process {
-    /// The peak RSS that it planned.
+    /// The peak resident size (RSS) that the command planned.
     pub planned_bytes: usize,
     /// The peak RSS that it had.
     pub rss_bytes: usize,
-    /// How far the plan is above that, as a share of it.
+    /// How far the plan is above the measured peak, as a share of that peak.
     pub error: f64,
     /// The phase of the planned peak.
     pub phase: Phase,
-    /// Its speed, if it ran the model.
+    /// The command's speed, if it ran the model.
     pub tokens_per_second: Option<f64>,
 }
 
-pub(crate) fn error(estimate: usize, measurement: usize) -> f64 {
+/// How far `estimate` is above `measurement`, as a share of it.
+pub(crate) fn relative_error(estimate: usize, measurement: usize) -> f64 {
     estimate as f64 / measurement as f64 - 1.0
 }
 
 impl Row {
-    /// A case with the usage of all of it and of one step.
+    /// Makes the row of a case. `whole` is the usage of all of the case, and `step` that of one step within it.
     pub fn new(section: &str, case: &str, estimated_bytes: usize, whole: Usage, step: Usage) -> Self {
         Self {
             section: section.into(),
             case: case.into(),
             estimated_bytes,
             counted_bytes: whole.peak_bytes,
-            error: error(estimated_bytes, whole.peak_bytes),
+            error: relative_error(estimated_bytes, whole.peak_bytes),
             step_bytes: step.peak_bytes,
             stored_bytes: None,
             process: None,
         }
     }
 
-    /// What is wrong, if anything.
+    /// Says which bound the case misses, or returns `None` if it is within all of them.
     pub fn miss(&self) -> Option<&'static str> {
-        let (estimated, counted) = (self.estimated_bytes, self.counted_bytes);
-        let (planned, rss) = self.process.as_ref().map_or((0, 0), |process| (process.planned_bytes, process.rss_bytes));
-        let faults = [
-            (estimated < counted, "the estimate is under"),
-            (estimated > counted + counted / 100 + 1_000_000, "the estimate is over by more than 1% + 1 MB"),
-            (self.step_bytes > STEP_BYTES, "a step allocates"),
-            (planned < rss, "the planned RSS is under"),
-            (planned > rss + rss / 20 + 16_000_000, "the planned RSS is over by more than 5% + 16 MB"),
-        ];
-        faults.into_iter().find_map(|(holds, fault)| holds.then_some(fault))
+        let counted = self.counted_bytes;
+        if self.estimated_bytes < counted {
+            return Some("the estimate is under");
+        }
+        if self.estimated_bytes > counted + counted / 100 + 1_000_000 {
+            return Some("the estimate is over by more than 1% + 1 MB");
+        }
+        if self.step_bytes > MOST_STEP_BYTES {
+            return Some("a step allocates");
+        }
+        if let Some(Process { planned_bytes, rss_bytes, .. }) = self.process {
+            if planned_bytes < rss_bytes {
+                return Some("the planned RSS is under");
+            }
+            if planned_bytes > rss_bytes + rss_bytes / 20 + 16_000_000 {
+                return Some("the planned RSS is over by more than 5% + 16 MB");
+            }
+        }
+        None
     }
 }
 
-/// Every case. It displays as tables.
+/// The results of all cases. It displays as tables.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// LoRA against QLoRA.
+    /// The memory of LoRA against that of QLoRA, for each suite of layers.
     pub comparisons: Vec<Comparison>,
-    /// The cases, in the order run.
+    /// The cases, in the order in which they ran.
     pub rows: Vec<Row>,
 }
 
 impl Report {
-    /// The number of cases that miss.
+    /// The number of cases that [miss](Row::miss) a bound.
     pub fn misses(&self) -> usize {
         self.rows.iter().filter(|row| row.miss().is_some()).count()
     }
 
+    /// The rows of each table.
     fn sections(&self) -> impl Iterator<Item = &[Row]> {
         self.rows.chunk_by(|a, b| a.section == b.section)
     }

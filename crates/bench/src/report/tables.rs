@@ -5,23 +5,43 @@ use std::fmt;
 use super::{Report, Row};
 use crate::Comparison;
 
-/// Each cell, under its heading.
-type Line = Vec<(&'static str, String)>;
+/// The cells of one line of a table, each after the heading of its column.
+type Cells = Vec<(&'static str, String)>;
 
-fn percent(share: f64) -> String {
-    format!("{:+.2}%", 100.0 * share)
+struct Table<'a> {
+    title: &'a str,
+    /// The cells of each line. The first line holds the headings.
+    lines: Vec<Vec<String>>,
 }
 
-fn row_line(row: &Row) -> Line {
-    let mut line = vec![("case", row.case.clone())];
-    line.extend(row.stored_bytes.map(|bytes| ("stored", bytes.to_string())));
-    line.extend([
+impl<'a> Table<'a> {
+    /// Makes a table with the headings of its first row. There must be one.
+    fn new(title: &'a str, rows: Vec<Cells>) -> Self {
+        let headings = rows[0].iter().map(|(heading, _)| heading.to_string()).collect();
+        let mut lines = vec![headings];
+        for cells in rows {
+            lines.push(cells.into_iter().map(|(_, cell)| cell).collect());
+        }
+        Self { title, lines }
+    }
+
+    fn column_width(&self, column: usize) -> usize {
+        self.lines.iter().filter_map(|line| line.get(column)).map(String::len).max().unwrap_or(0)
+    }
+}
+
+fn row_cells(row: &Row) -> Cells {
+    let mut cells = vec![("case", row.case.clone())];
+    if let Some(bytes) = row.stored_bytes {
+        cells.push(("stored", bytes.to_string()));
+    }
+    cells.extend([
         ("estimated", row.estimated_bytes.to_string()),
         ("counted", row.counted_bytes.to_string()),
         ("error", percent(row.error)),
     ]);
     if let Some(process) = &row.process {
-        line.extend([
+        cells.extend([
             ("planned RSS", process.planned_bytes.to_string()),
             ("RSS", process.rss_bytes.to_string()),
             ("error", percent(process.error)),
@@ -29,53 +49,53 @@ fn row_line(row: &Row) -> Line {
             ("tokens/s", process.tokens_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default()),
         ]);
     }
-    line.push(("", row.miss().map_or("ok".into(), |miss| format!("MISS: {miss}"))));
-    line
+    let outcome = match row.miss() {
+        Some(miss) => format!("MISS: {miss}"),
+        None => "ok".into(),
+    };
+    cells.push(("", outcome));
+    cells
 }
 
-fn comparison_line(row: &Comparison) -> Line {
+fn comparison_cells(comparison: &Comparison) -> Cells {
     vec![
-        ("suite", row.suite.clone()),
-        ("layer", row.layer.clone()),
-        ("f32 base", row.base_bytes.to_string()),
-        ("NF4 base", row.quantized_bytes.to_string()),
-        ("adapters", row.adapter_bytes.to_string()),
-        ("compression", format!("{:.2}x", row.compression)),
-        ("QLoRA saves", format!("{:.1}%", 100.0 * row.saving)),
+        ("suite", comparison.suite.clone()),
+        ("layer", comparison.layer.clone()),
+        ("f32 base", comparison.base_bytes.to_string()),
+        ("NF4 base", comparison.quantized_bytes.to_string()),
+        ("adapters", comparison.adapter_bytes.to_string()),
+        ("compression", format!("{:.2}x", comparison.compression)),
+        ("QLoRA saves", format!("{:.1}%", 100.0 * comparison.saving)),
     ]
 }
 
-fn markdown_text(text: &str) -> String {
-    let escape =
-        |c: char| "\\`*_[]<>|#&~".contains(c).then_some('\\').into_iter().chain([if c.is_control() { ' ' } else { c }]);
-    text.chars().flat_map(escape).collect()
+fn percent(share: f64) -> String {
+    format!("{:+.2}%", 100.0 * share)
+}
+
+/// Keeps text from being read as Markdown, and from breaking a table's line.
+fn escape_markdown(text: &str) -> String {
+    let mut escaped = String::new();
+    for letter in text.chars() {
+        if "\\`*_[]<>|#&~".contains(letter) {
+            escaped.push('\\');
+        }
+        escaped.push(if letter.is_control() { ' ' } else { letter });
+    }
+    escaped
 }
 
 impl Report {
-    /// Each table's title and lines, with the headings first.
-    fn tables(&self) -> impl Iterator<Item = (&str, Vec<Vec<String>>)> {
-        let comparisons = ("LoRA against QLoRA", self.comparisons.iter().map(comparison_line).collect::<Vec<_>>());
-        let sections = self.sections().map(|rows| (rows[0].section.as_str(), rows.iter().map(row_line).collect()));
-        std::iter::once(comparisons).chain(sections).filter_map(|(title, lines)| {
-            let headings = lines.first()?.iter().map(|(heading, _)| heading.to_string()).collect();
-            let cells = lines.into_iter().map(|line| line.into_iter().map(|(_, cell)| cell).collect());
-            Some((title, std::iter::once(headings).chain(cells).collect()))
-        })
-    }
-
-    fn summary(&self) -> String {
-        format!("Sizes are in bytes. {} passed, {} failed", self.rows.len() - self.misses(), self.misses())
-    }
-
-    /// The tables in Markdown.
+    /// Writes the tables in Markdown.
     pub fn to_markdown(&self) -> String {
         let mut text = String::new();
-        for (title, lines) in self.tables() {
-            text += &format!("## {}\n\n", markdown_text(title));
-            for (number, line) in lines.iter().enumerate() {
-                let cells: Vec<_> = line.iter().map(|cell| markdown_text(cell)).collect();
+        for table in self.tables() {
+            text += &format!("## {}\n\n", escape_markdown(table.title));
+            for (index, line) in table.lines.iter().enumerate() {
+                let cells: Vec<_> = line.iter().map(|cell| escape_markdown(cell)).collect();
                 text += &format!("| {} |\n", cells.join(" | "));
-                if number == 0 {
+                if index == 0 {
+                    // The first column is aligned to the left, and the others to the right.
                     text += &format!("|---|{}\n", "--:|".repeat(cells.len() - 1));
                 }
             }
@@ -83,20 +103,34 @@ impl Report {
         }
         text + &self.summary()
     }
+
+    fn tables(&self) -> Vec<Table<'_>> {
+        let mut tables = Vec::new();
+        if !self.comparisons.is_empty() {
+            tables.push(Table::new("LoRA against QLoRA", self.comparisons.iter().map(comparison_cells).collect()));
+        }
+        for rows in self.sections() {
+            tables.push(Table::new(&rows[0].section, rows.iter().map(row_cells).collect()));
+        }
+        tables
+    }
+
+    fn summary(&self) -> String {
+        format!("Sizes are in bytes. {} passed, {} failed", self.rows.len() - self.misses(), self.misses())
+    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (title, lines) in self.tables() {
-            writeln!(f, "{title}")?;
-            let width =
-                |column: usize| lines.iter().filter_map(|line| line.get(column)).map(String::len).max().unwrap_or(0);
-            for line in &lines {
-                let cells = line.iter().enumerate().map(|(column, cell)| match column {
-                    0 => format!("  {cell:<0$}", width(column)),
-                    _ => format!("  {cell:>0$}", width(column)),
-                });
-                writeln!(f, "{}", cells.collect::<String>().trim_end())?;
+        for table in self.tables() {
+            writeln!(f, "{}", table.title)?;
+            for line in &table.lines {
+                let mut text = String::new();
+                for (column, cell) in line.iter().enumerate() {
+                    let width = table.column_width(column);
+                    text += &if column == 0 { format!("  {cell:<width$}") } else { format!("  {cell:>width$}") };
+                }
+                writeln!(f, "{}", text.trim_end())?;
             }
             writeln!(f)?;
         }

@@ -14,30 +14,30 @@ use tightfit_transformer::Sampling;
 
 use crate::{CountingAllocator, Usage, synthetic};
 
-/// A run of the command in `folder`.
+/// A run that the command has done.
 pub(super) struct Run<'a> {
+    /// The folder that it ran in.
     pub folder: &'a Path,
+    /// Its arguments, separated by spaces.
     pub arguments: &'a str,
     pub plan: &'a Plan,
+    /// The JSON that it printed.
     pub result: &'a Value,
 }
 
 impl Run<'_> {
-    /// The word after the last `flag`.
+    /// The argument that follows `flag`.
     fn value(&self, flag: &str) -> Option<&str> {
-        self.arguments
-            .split(' ')
-            .zip(self.arguments.split(' ').skip(1))
-            .filter(|(word, _)| *word == flag)
-            .last()
-            .map(|pair| pair.1)
+        self.arguments.split(' ').skip_while(|word| *word != flag).nth(1)
     }
 
+    /// The path that follows `flag`.
     fn path(&self, flag: &str) -> Result<PathBuf> {
-        self.value(flag).map(|name| self.folder.join(name)).context("every run names its files")
+        let name = self.value(flag).with_context(|| format!("the run has no {flag}"))?;
+        Ok(self.folder.join(name))
     }
 
-    /// Its usage, and that of one step or token.
+    /// Does the run again. Returns the usage of all of it, and that of one step or one generated token.
     pub fn count(&self, allocator: &CountingAllocator) -> Result<(Usage, Usage)> {
         if self.plan.job.task == Task::Train {
             return self.train(allocator);
@@ -47,23 +47,24 @@ impl Run<'_> {
     }
 
     fn train(&self, allocator: &CountingAllocator) -> Result<(Usage, Usage)> {
-        let (model, out, job) = (self.path("train")?, self.path("--out")?, &self.plan.job);
+        let job = &self.plan.job;
+        let model = self.path("train")?;
+        let out = self.path("--out")?;
         let tokenizer = Tokenizer::load(&model, synthetic::WORDS)?;
         let mut reading = Reading::new(job.seq_len);
-        let data = Dataset::read(&self.path("--data")?, &tokenizer, &reading)?.0;
+        let (data, _) = Dataset::read(&self.path("--data")?, &tokenizer, &reading)?;
         reading.max_rows = self.value("--eval-rows").map(str::parse).transpose()?;
-        let (held_out, vocabulary) =
-            (Dataset::read(&self.path("--eval-data")?, &tokenizer, &reading)?.0, tokenizer.vocabulary());
-        let (settings, accuracy_test) = (
-            serde_json::from_value(self.result["settings"].clone())?,
-            AccuracyTest::new(&held_out, Some(&data), &vocabulary)?,
-        );
+        let (held_out, _) = Dataset::read(&self.path("--eval-data")?, &tokenizer, &reading)?;
+        let vocabulary = tokenizer.vocabulary();
+        let accuracy_test = AccuracyTest::new(&held_out, Some(&data), &vocabulary)?;
+        let settings = serde_json::from_value(self.result["settings"].clone())?;
         let curriculum = Curriculum::new(&data, Some(&held_out), settings, job.batch_size())?
             .with_accuracy_test(accuracy_test.as_ref());
 
         let (step, whole) = allocator.measure(|| {
             let checkpoint = Checkpoint::open(&model)?;
             let mut trainer = Trainer::new(&checkpoint, self.plan, curriculum, &out)?;
+            // The first step allocates the memory for all of them.
             trainer.step()?;
             let (second, step) = allocator.measure(|| trainer.step());
             second?;
@@ -75,10 +76,11 @@ impl Run<'_> {
         Ok((whole, step?))
     }
 
+    /// Generates with the adapter or merges it into the model. Returns the usage of one generated token, if any.
     fn use_adapter(&self, allocator: &CountingAllocator) -> Result<Usage> {
-        let (checkpoint, job) = (Checkpoint::open(&self.folder.join("model"))?, &self.plan.job);
+        let checkpoint = Checkpoint::open(&self.folder.join("model"))?;
         let architecture = checkpoint.architecture();
-        let storage = job.storage(architecture)?;
+        let storage = self.plan.job.storage(architecture)?;
         let adapters = load_adapters(&self.path("--adapter")?, architecture)?;
         if self.plan.generation_shape.is_none() {
             FineTuned::new(&checkpoint, storage, &adapters).write_merged(
@@ -96,6 +98,7 @@ impl Run<'_> {
         // The first call allocates the memory for generation.
         first_token(&prompt[..1])?;
         let (done, step) = allocator.measure(|| first_token(&prompt));
-        Ok(done.map(|()| step)?)
+        done?;
+        Ok(step)
     }
 }

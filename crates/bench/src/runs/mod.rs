@@ -1,151 +1,127 @@
-//! Whole runs against their plans: once as the command, for the process's peak, and once here, for the heap's.
+//! Whole runs against their plans.
+//!
+//! Each run is done twice: as the `tightfit` command, to measure the peak of a process, and within this process, where
+//! the allocator counts its heap.
 
+mod cases;
 mod heap;
 mod quantizing;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tightfit_planner::{Component, Phase, Plan};
 
-use crate::report::error;
-use crate::synthetic::{self, llama};
-use crate::{CountingAllocator, Options, Process, Row};
+use crate::report::relative_error;
+use crate::{CountingAllocator, Options, Process, Row, synthetic};
+use cases::{Case, Model};
 
-type Case = (&'static str, &'static str);
+/// The data files that the cases read, each with the number of tokens in its longest row.
+const DATA_FILES: [(&str, usize); 3] = [("rows.jsonl", 128), ("long.jsonl", 512), ("tiny.jsonl", 12)];
+const ROWS_IN_A_FILE: usize = 4;
 
-/// Each adds to the one before it.
-const TECHNIQUES: &[Case] = &[
-    ("full, 32-bit moments", "--method full --optimizer adamw32 --micro-batch 4"),
-    ("+ 4-bit moments", "--method full --micro-batch 4"),
-    ("+ bf16 weights", "--method full --dtype bf16 --micro-batch 4"),
-    ("LoRA on f32, 32-bit moments", "--method lora --dtype f32 --optimizer adamw32 --micro-batch 4"),
-    ("+ bf16 base", "--method lora --optimizer adamw32 --micro-batch 4"),
-    ("+ INT8 base", "--quant int8 --optimizer adamw32 --micro-batch 4"),
-    ("+ NF4 base", "--quant nf4 --optimizer adamw32 --micro-batch 4"),
-    ("+ 4-bit moments", "--quant nf4 --micro-batch 4"),
-    ("+ streaming", "--quant nf4 --micro-batch 4 --streaming on"),
-    ("+ checkpointing", "--quant nf4 --micro-batch 4 --streaming on --checkpointing"),
-    ("+ micro-batch 1", "--quant nf4 --micro-batch 1 --streaming on --checkpointing"),
-];
-
-/// The other methods and formats, and jobs whose peak is not in a step.
-const VARIANTS: &[Case] = &[
-    ("DoRA on f16, 8-bit moments", "--method dora --dtype f16 --optimizer adamw8"),
-    ("DoRA on NF4, streamed", "--method dora --quant nf4 --streaming on"),
-    ("FP4, f32 scales, rank 64", "--quant fp4 --no-double-quant --rank 64"),
-    ("INT4, affine", "--quant int4"),
-    ("INT8, zero points, blocks", "--quant int8 --symmetry zero-point --block-size 32 --checkpointing"),
-    ("stored in NF4", "--method qlora"),
-    ("long evaluation rows", "--method lora --layers 1 --targets q_proj,v_proj --eval-data long.jsonl --eval-rows 1"),
-    (
-        "tiny rows, blocks of 4",
-        "--quant nf4 --block-size 4 --layers 1 --targets o_proj --rank 1 --data tiny.jsonl --eval-data tiny.jsonl --seq-len 12",
-    ),
-];
-
-/// Every kind of adapter, each followed by generation and an export, and a whole model.
-const KINDS: &[Case] = &[
-    ("rsLoRA, dropout, ranks by module", "--method lora --rslora --dropout 0.1 --rank-pattern mlp.*=40 --lora-plus 4"),
-    ("DoRA with LoftQ and dropout, streamed", "--method dora --loftq --dropout 0.1 --streaming on --checkpointing"),
-    ("full", "--method full"),
-];
-
-/// The other families, in the same sizes.
-fn families(sizes: [usize; 6]) -> Vec<(String, Value, &'static [Case])> {
-    let [_, hidden, _, layers, heads, _] = sizes;
-    let changes = [
-        json!({"model_type": "llama"}),
-        json!({"model_type": "mistral", "sliding_window": 48, "tie_word_embeddings": false}),
-        json!({"model_type": "qwen2"}),
-        json!({"model_type": "qwen3"}),
-        json!({"model_type": "gemma3_text", "sliding_window": 48, "sliding_window_pattern": 2}),
-        json!({"model_type": "gpt2", "n_embd": hidden, "n_layer": layers, "n_head": heads, "num_key_value_heads": null}),
-    ];
-    let described = |changes: Value| {
-        let mut config = llama(sizes, true);
-        changes.as_object().into_iter().flatten().for_each(|(field, value)| config[field] = value.clone());
-        (format!("a {} model of width {hidden}", config["model_type"].as_str().unwrap_or_default()), config, KINDS)
-    };
-    changes.map(described).into()
-}
-
+/// Measures every case on every model. There are none if the options name no command.
 pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Result<Vec<Row>> {
-    let both = [TECHNIQUES, VARIANTS].concat();
-    let mut biased = llama([32000, 64, 170, 1, 2, 2], false);
-    biased["attention_bias"] = true.into();
-    let mut models = vec![
-        ("a small model".into(), llama([4000, 256, 680, 6, 8, 2], true), &both[..]),
-        ("a model that is mostly embeddings".into(), biased, &both),
-    ];
-    models.extend(families(if options.quick { [2000, 128, 320, 2, 2, 1] } else { [32000, 768, 2048, 4, 6, 2] }));
-    if !options.quick {
-        models.extend([
-            ("a wide model".into(), llama([32000, 2048, 5632, 6, 32, 4], true), VARIANTS),
-            ("SmolLM2-135M's shapes, other jobs".into(), llama([49152, 576, 1536, 30, 9, 3], true), VARIANTS),
-            ("SmolLM2-135M's shapes".into(), llama([49152, 576, 1536, 30, 9, 3], true), TECHNIQUES),
-        ]);
+    let mut rows = Vec::new();
+    if options.command.is_empty() {
+        return Ok(rows);
     }
-    let (Some((program, first)), mut rows) = (options.command.split_first(), Vec::new()) else { return Ok(Vec::new()) };
-    for (model, config, cases) in &models {
-        let workspace = tempfile::tempdir()?;
-        let folder = workspace.path();
-        synthetic::write_model(&folder.join("model"), config, 0)?;
-        for (file, tokens) in [("rows.jsonl", 128), ("long.jsonl", 512), ("tiny.jsonl", 12)] {
-            synthetic::write_rows(&folder.join(file), 4, tokens)?;
-        }
-        let tightfit = |arguments: &str| -> Result<Value> {
-            let mut command = Command::new(program);
-            let output = command.args(first).args(arguments.split(' ')).arg("--json").current_dir(folder).output()?;
-            ensure!(output.status.success(), "tightfit {arguments}: {}", String::from_utf8_lossy(&output.stderr));
-            Ok(serde_json::from_slice(&output.stdout)?)
-        };
-        let mut measure = |case: &str, arguments: &str| -> Result<()> {
-            let result = tightfit(arguments)?;
-            let plan: Plan = serde_json::from_value(result["plan"].clone())?;
-            let (whole, step) = heap::Run { folder, arguments, plan: &plan, result: &result }.count(allocator)?;
-            let row = Row::new(&format!("Training {model}"), case, heap_estimate(&plan), whole, step);
-            rows.push(Row { process: process(&plan, &result), ..row });
-            Ok(())
-        };
-        tightfit("quantize model --out packed")?;
-        for (case, flags) in *cases {
-            let (base, out) = (
-                if case.starts_with("stored") { "packed" } else { "model" },
-                if flags.contains("full") { "whole" } else { "out" },
-            );
-            // A second data file would add to the first, instead of replacing it.
-            let data = if flags.contains("--data") { "" } else { " --data rows.jsonl" };
-            let held_out = if flags.contains("--eval-data") { "" } else { " --eval-data tiny.jsonl" };
-            measure(case, &format!("train {base}{data}{held_out} --steps 2 --out {out} --overwrite {flags}"))?;
-            if *cases == KINDS && out == "out" {
-                measure(
-                    "  generating with it",
-                    &format!("generate model --adapter out --max-tokens 4 --prompt {}", "w1,".repeat(200)),
-                )?;
-                measure("  merging it", "export model --adapter out --out merged --overwrite")?;
-            }
-        }
-        if *cases == KINDS {
-            rows.extend(quantizing::measure(allocator, folder, model, &tightfit)?);
-        }
+    for model in cases::models(options.quick) {
+        let folder = tempfile::tempdir()?;
+        let section = format!("Training {}", model.name);
+        let workspace = Workspace { allocator, command: &options.command, folder: folder.path(), section };
+        rows.extend(workspace.measure_model(&model)?);
     }
     Ok(rows)
 }
 
-/// The plan without what is not on the heap, or was there before the count began.
-fn heap_estimate(plan: &Plan) -> usize {
-    let phases = plan.phases.iter().filter(|phase| phase.phase != Phase::Prepare);
-    phases
-        .map(|phase| phase.bytes - phase.components.get(Component::Process) - phase.components.get(Component::Data))
-        .max()
-        .unwrap_or(0)
+/// A folder in which one model's cases run.
+struct Workspace<'a> {
+    allocator: &'a CountingAllocator,
+    /// The program that is the `tightfit` command, and its first arguments.
+    command: &'a [OsString],
+    folder: &'a Path,
+    /// The title of the table that the cases go into.
+    section: String,
 }
 
-/// `None` on a system that does not tell a process its peak.
-fn process(plan: &Plan, result: &Value) -> Option<Process> {
-    let (planned_bytes, rss_bytes) = (plan.peak_bytes, result["peak_rss_bytes"].as_u64()? as usize);
-    let (error, tokens_per_second) = (error(planned_bytes, rss_bytes), result["tokens_per_second"].as_f64());
-    Some(Process { planned_bytes, rss_bytes, error, phase: plan.peak_phase, tokens_per_second })
+impl Workspace<'_> {
+    fn measure_model(&self, model: &Model) -> Result<Vec<Row>> {
+        synthetic::write_model(&self.folder.join("model"), &model.config, 0)?;
+        for (file, tokens) in DATA_FILES {
+            synthetic::write_rows(&self.folder.join(file), ROWS_IN_A_FILE, tokens)?;
+        }
+        self.run_command("quantize model --out packed")?;
+
+        let mut rows = Vec::new();
+        for case in &model.cases {
+            rows.push(self.measure_run(case.name, &train_arguments(case))?);
+            if model.runs_other_commands && trains_adapters(case) {
+                let generate = format!("generate model --adapter out --max-tokens 4 --prompt {}", "w1,".repeat(200));
+                rows.push(self.measure_run("  generating with it", &generate)?);
+                rows.push(self.measure_run("  merging it", "export model --adapter out --out merged --overwrite")?);
+            }
+        }
+        if model.runs_other_commands {
+            rows.extend(quantizing::measure(self)?);
+        }
+        Ok(rows)
+    }
+
+    /// Measures the run with these arguments, first as a process and then on this process's heap.
+    fn measure_run(&self, case: &str, arguments: &str) -> Result<Row> {
+        let result = self.run_command(arguments)?;
+        let plan: Plan = serde_json::from_value(result["plan"].clone())?;
+        let run = heap::Run { folder: self.folder, arguments, plan: &plan, result: &result };
+        let (whole, step) = run.count(self.allocator)?;
+        let row = Row::new(&self.section, case, heap_estimate(&plan), whole, step);
+        Ok(Row { process: process(&result, plan.peak_bytes, plan.peak_phase), ..row })
+    }
+
+    /// Runs the command in the folder, and returns the JSON that it prints. `arguments` are separated by spaces.
+    fn run_command(&self, arguments: &str) -> Result<Value> {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).args(arguments.split(' ')).arg("--json").current_dir(self.folder);
+        let output = command.output()?;
+        ensure!(output.status.success(), "tightfit {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(serde_json::from_slice(&output.stdout)?)
+    }
+}
+
+fn trains_adapters(case: &Case) -> bool {
+    !case.flags.contains("--method full")
+}
+
+fn train_arguments(case: &Case) -> String {
+    let base = if case.base_is_quantized { "packed" } else { "model" };
+    let mut arguments = format!("train {base}");
+    // A second data file would add to the first, instead of replacing it.
+    if !case.flags.contains("--data") {
+        arguments += " --data rows.jsonl";
+    }
+    if !case.flags.contains("--eval-data") {
+        arguments += " --eval-data tiny.jsonl";
+    }
+    let out = if trains_adapters(case) { "out" } else { "whole" };
+    format!("{arguments} --steps 2 --out {out} --overwrite {}", case.flags)
+}
+
+/// The plan's peak without what the allocator does not count: the process itself, and the data, which is read before.
+fn heap_estimate(plan: &Plan) -> usize {
+    let mut peak = 0;
+    for phase in plan.phases.iter().filter(|phase| phase.phase != Phase::Prepare) {
+        let uncounted = phase.components.get(Component::Process) + phase.components.get(Component::Data);
+        peak = peak.max(phase.bytes - uncounted);
+    }
+    peak
+}
+
+/// Reads the process's figures from the command's `result`. Some systems do not tell a process its peak.
+fn process(result: &Value, planned_bytes: usize, phase: Phase) -> Option<Process> {
+    let rss_bytes = result["peak_rss_bytes"].as_u64()? as usize;
+    let error = relative_error(planned_bytes, rss_bytes);
+    Some(Process { planned_bytes, rss_bytes, error, phase, tokens_per_second: result["tokens_per_second"].as_f64() })
 }

@@ -1,0 +1,130 @@
+//! The models that whole runs are measured on, and the options that each is trained with.
+
+use serde_json::{Value, json};
+
+use crate::synthetic::LlamaSizes;
+
+/// One run of `tightfit train`.
+#[derive(Clone, Copy)]
+pub(super) struct Case {
+    pub name: &'static str,
+    pub flags: &'static str,
+    /// Whether it starts from a copy of the model that is stored in NF4.
+    pub base_is_quantized: bool,
+}
+
+const fn case(name: &'static str, flags: &'static str) -> Case {
+    Case { name, flags, base_is_quantized: false }
+}
+
+/// The ways to save memory. A case whose name starts with `+` adds one to the case before it.
+const TECHNIQUES: &[Case] = &[
+    case("full, 32-bit moments", "--method full --optimizer adamw32 --micro-batch 4"),
+    case("+ 4-bit moments", "--method full --micro-batch 4"),
+    case("+ bf16 weights", "--method full --dtype bf16 --micro-batch 4"),
+    case("LoRA on f32, 32-bit moments", "--method lora --dtype f32 --optimizer adamw32 --micro-batch 4"),
+    case("+ bf16 base", "--method lora --optimizer adamw32 --micro-batch 4"),
+    case("+ INT8 base", "--quant int8 --optimizer adamw32 --micro-batch 4"),
+    case("+ NF4 base", "--quant nf4 --optimizer adamw32 --micro-batch 4"),
+    case("+ 4-bit moments", "--quant nf4 --micro-batch 4"),
+    case("+ streaming", "--quant nf4 --micro-batch 4 --streaming on"),
+    case("+ checkpointing", "--quant nf4 --micro-batch 4 --streaming on --checkpointing"),
+    case("+ micro-batch 1", "--quant nf4 --micro-batch 1 --streaming on --checkpointing"),
+];
+
+/// The other methods and formats, and jobs whose peak is not in a step.
+const VARIANTS: &[Case] = &[
+    case("DoRA on f16, 8-bit moments", "--method dora --dtype f16 --optimizer adamw8"),
+    case("DoRA on NF4, streamed", "--method dora --quant nf4 --streaming on"),
+    case("FP4, f32 scales, rank 64", "--quant fp4 --no-double-quant --rank 64"),
+    case("INT4, affine", "--quant int4"),
+    case("INT8, zero points, blocks", "--quant int8 --symmetry zero-point --block-size 32 --checkpointing"),
+    Case { name: "stored in NF4", flags: "--method qlora", base_is_quantized: true },
+    case(
+        "long evaluation rows",
+        "--method lora --layers 1 --targets q_proj,v_proj --eval-data long.jsonl --eval-rows 1",
+    ),
+    case(
+        "tiny rows, blocks of 4",
+        "--quant nf4 --block-size 4 --layers 1 --targets o_proj --rank 1 \
+         --data tiny.jsonl --eval-data tiny.jsonl --seq-len 12",
+    ),
+];
+
+/// The cases that every family runs: each kind of adapter, and full fine-tuning.
+const FOR_EVERY_FAMILY: &[Case] = &[
+    case(
+        "rsLoRA, dropout, ranks by module",
+        "--method lora --rslora --dropout 0.1 --rank-pattern mlp.*=40 --lora-plus 4",
+    ),
+    case("DoRA with LoftQ and dropout, streamed", "--method dora --loftq --dropout 0.1 --streaming on --checkpointing"),
+    case("full", "--method full"),
+];
+
+/// A model with random weights, and the cases to run on it.
+pub(super) struct Model {
+    pub name: String,
+    pub config: Value,
+    pub cases: Vec<Case>,
+    /// Whether to also generate with each adapter, merge each into the model, and quantize the model.
+    pub runs_other_commands: bool,
+}
+
+impl Model {
+    fn new(name: &str, config: Value, cases: &[Case]) -> Self {
+        Self { name: name.into(), config, cases: cases.into(), runs_other_commands: false }
+    }
+}
+
+/// The models in the order in which they run. The report's chart is of the last.
+pub(super) fn models(quick: bool) -> Vec<Model> {
+    let all_cases = [TECHNIQUES, VARIANTS].concat();
+    let small = LlamaSizes { vocabulary: 4000, hidden: 256, intermediate: 680, layers: 6, heads: 8, kv_heads: 2 };
+    let narrow = LlamaSizes { vocabulary: 32000, hidden: 64, intermediate: 170, layers: 1, heads: 2, kv_heads: 2 };
+    let mut mostly_embeddings = narrow.untied_config();
+    mostly_embeddings["attention_bias"] = true.into();
+    let mut models = vec![
+        Model::new("a small model", small.tied_config(), &all_cases),
+        Model::new("a model that is mostly embeddings", mostly_embeddings, &all_cases),
+    ];
+    if quick {
+        let tiny = LlamaSizes { vocabulary: 2000, hidden: 128, intermediate: 320, layers: 2, heads: 2, kv_heads: 1 };
+        models.extend(families(tiny));
+        return models;
+    }
+
+    let medium = LlamaSizes { vocabulary: 32000, hidden: 768, intermediate: 2048, layers: 4, heads: 6, kv_heads: 2 };
+    let wide = LlamaSizes { vocabulary: 32000, hidden: 2048, intermediate: 5632, layers: 6, heads: 32, kv_heads: 4 };
+    let smollm2 = LlamaSizes { vocabulary: 49152, hidden: 576, intermediate: 1536, layers: 30, heads: 9, kv_heads: 3 };
+    models.extend(families(medium));
+    models.extend([
+        Model::new("a wide model", wide.tied_config(), VARIANTS),
+        Model::new("SmolLM2-135M's shapes, other jobs", smollm2.tied_config(), VARIANTS),
+        Model::new("SmolLM2-135M's shapes", smollm2.tied_config(), TECHNIQUES),
+    ]);
+    models
+}
+
+/// A model of each family, all in the same sizes.
+fn families(sizes: LlamaSizes) -> Vec<Model> {
+    let LlamaSizes { hidden, layers, heads, .. } = sizes;
+    let differences_from_llama = [
+        ("llama", json!({})),
+        ("mistral", json!({"sliding_window": 48, "tie_word_embeddings": false})),
+        ("qwen2", json!({})),
+        ("qwen3", json!({})),
+        ("gemma3_text", json!({"sliding_window": 48, "sliding_window_pattern": 2})),
+        ("gpt2", json!({"n_embd": hidden, "n_layer": layers, "n_head": heads, "num_key_value_heads": null})),
+    ];
+    let mut models = Vec::new();
+    for (family, fields) in differences_from_llama {
+        let mut config = sizes.tied_config();
+        config["model_type"] = family.into();
+        for (field, value) in fields.as_object().expect("the differences are an object") {
+            config[field] = value.clone();
+        }
+        let name = format!("a {family} model of width {hidden}");
+        models.push(Model { name, config, cases: FOR_EVERY_FAMILY.into(), runs_other_commands: true });
+    }
+    models
+}
