@@ -107,3 +107,26 @@ fn a_run_goes_on_with_rows_that_were_misread_but_not_with_another_file() {
     sandbox.fails(&format!("{job} --data history.jsonl --system Hi"), 1, &["data file"]);
     assert_eq!(sandbox.json(&format!("{job} --data history.jsonl"))["resumed_after_step"], 2);
 }
+
+#[test]
+fn runs_of_dora_and_of_full_fine_tuning_go_on_with_their_compressed_moments() {
+    // These are the losses that the first release gives when it resumes each run itself after step 2. The last depends
+    // on the stored moments.
+    let runs = [
+        (
+            "stored/run-v1-dora",
+            "--method dora --quant nf4 --rank 48 --targets down_proj --layers 1",
+            [6.254008, 5.985733, 5.52909, 4.894096],
+        ),
+        ("stored/run-v1-full", "--method full --dtype bf16", [6.273028, 3.609272, 2.072124, 1.010216]),
+    ];
+    for (stored, method, expected) in runs {
+        let sandbox = Sandbox::new();
+        copy_fixture(stored, &sandbox.path("out"));
+        let schedule = "--lr 0.01 --schedule constant --warmup-steps 0 --steps 4";
+        let run = sandbox.json(&format!("train model --data chats.jsonl {method} {schedule} --out out --resume"));
+        assert_eq!(run["resumed_after_step"], 2);
+        let losses: Vec<f32> = array(&run["losses"]).iter().map(|loss| number(loss) as f32).collect();
+        assert_close(stored, &losses, &expected, 1e-4);
+    }
+}
