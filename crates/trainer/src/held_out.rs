@@ -29,9 +29,6 @@ pub struct HeldOutRows {
     seq_len: Option<usize>,
     #[serde(default)]
     encoding: Option<String>,
-    /// Whether `encoding` was not applied to files that are valid UTF-8. It is written only if there is an encoding.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    recognises_utf8: bool,
     #[serde(default)]
     skip_bad_rows: bool,
 }
@@ -58,7 +55,6 @@ impl HeldOutRows {
             fingerprint: Some(fingerprint(held_out)),
             seq_len: reading.cut_length(),
             encoding: reading.encoding.clone(),
-            recognises_utf8: reading.encoding.is_some() && !reading.forces_encoding,
             skip_bad_rows: reading.skip_bad_rows,
         };
         let text = format!("{}\n", serde_json::json!(split));
@@ -98,7 +94,6 @@ impl HeldOutRows {
         if reading.encoding.is_none() {
             reading.encoding = self.encoding.clone();
         }
-        reading.forces_encoding = self.encoding.is_some() && !self.recognises_utf8;
         reading.skip_bad_rows |= self.skip_bad_rows;
         reading.max_rows = None;
     }

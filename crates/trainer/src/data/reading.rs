@@ -23,8 +23,6 @@ pub struct Reading {
     /// The encoding of the text files that are not UTF-8, such as `gbk`. It does not apply to a file that has a
     /// byte-order mark, or that is valid UTF-8 from start to end.
     pub encoding: Option<String>,
-    /// Applies `encoding` even to a file that is valid UTF-8, for a run that began by reading its files that way.
-    pub forces_encoding: bool,
     /// The most memory that reading may take, apart from 4 MiB of tokens. Data that needs more is refused, and
     /// [`Error::missing_bytes`] says how much more.
     pub spare_bytes: Option<usize>,
@@ -47,7 +45,6 @@ impl Reading {
             context: None,
             allows_overlong_rows: false,
             encoding: None,
-            forces_encoding: false,
             spare_bytes: None,
             max_rows: None,
             fields: Fields::default(),

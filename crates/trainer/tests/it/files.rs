@@ -233,16 +233,6 @@ fn an_encoding_applies_to_a_file_that_is_not_all_utf_8() {
     assert!(report.warnings[0].to_string().contains("a.csv is UTF-8, and `encoding=windows-1252` garbles that part"));
 }
 
-#[test]
-fn a_forced_encoding_applies_to_utf_8_too_and_says_so() {
-    let folder = Folder::new();
-    let mut reading = in_encoding("windows-1252");
-    reading.forces_encoding = true;
-    let (data, report) = folder.read_with("a.csv", "text\nCafé", &reading).unwrap();
-    assert_eq!(data.fingerprint(), folder.rows(json!({"text": "CafÃ©"})).fingerprint());
-    assert!(report.warnings[0].to_string().contains("which garbles it"));
-}
-
 #[cfg(unix)]
 #[test]
 fn a_pipe_gets_the_encoding_that_a_file_would() {

@@ -64,27 +64,16 @@ fn a_stored_split_needs_only_its_version_and_its_rows() {
 #[test]
 fn held_out_rows_are_found_again_in_the_encoding_that_training_read_them_in() {
     let folder = Folder::new();
-    let csv = "text,label\nCafé,x\nThé,x\nMaté,x\n";
-    let path = folder.path().join(HeldOutRows::FILE);
-    for forces_encoding in [false, true] {
-        let mut reading = Reading::new(512);
-        reading.encoding = Some("windows-1252".into());
-        reading.forces_encoding = forces_encoding;
-        let (data, _) = folder.read_with("a.csv", csv, &reading).unwrap();
-        let [_, held_out] = data.split(1.0, 0).unwrap();
-        HeldOutRows::write(folder.path(), &held_out, &[folder.path().join("a.csv")], &reading).unwrap();
-        // A file from before UTF-8 was recognised lacks the field, and its run applied the encoding to every file.
-        assert_eq!(read_json(&path).get("recognises_utf8").is_none(), forces_encoding);
+    let csv = b"text,label\nCaf\xE9,x\nTh\xE9,x\nMat\xE9,x\n";
+    let mut reading = Reading::new(512);
+    reading.encoding = Some("windows-1252".into());
+    let (data, _) = folder.read_with("a.csv", csv, &reading).unwrap();
+    let [_, held_out] = data.split(1.0, 0).unwrap();
+    HeldOutRows::write(folder.path(), &held_out, &[folder.path().join("a.csv")], &reading).unwrap();
 
-        let find_again = || {
-            let stored = HeldOutRows::read(folder.path()).unwrap().unwrap();
-            let mut reading = Reading::new(512);
-            stored.apply_to(&mut reading);
-            let (data, _) = folder.read_with("a.csv", csv, &reading).unwrap();
-            stored.pick(&data).unwrap().map(|rows| all_rows(&rows))
-        };
-        assert_eq!(find_again(), Some(all_rows(&held_out)));
-        edit_json(&path, |stored| stored["recognises_utf8"] = json!(forces_encoding));
-        assert_eq!(find_again(), None);
-    }
+    let stored = HeldOutRows::read(folder.path()).unwrap().unwrap();
+    let mut reading = Reading::new(512);
+    stored.apply_to(&mut reading);
+    let (data, _) = folder.read_with("a.csv", csv, &reading).unwrap();
+    assert_eq!(all_rows(&stored.pick(&data).unwrap().unwrap()), all_rows(&held_out));
 }

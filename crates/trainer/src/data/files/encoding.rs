@@ -23,7 +23,6 @@ const ENOUGH_MALFORMED: usize = 1000;
 /// The encoding that the user has named, and what has come of it.
 pub struct EncodingSetting {
     named: &'static Encoding,
-    is_forced: bool,
     /// Where a pipe is copied to, so that it can be read twice.
     temporary_folder: PathBuf,
     warnings: RefCell<Vec<Message>>,
@@ -43,7 +42,6 @@ impl EncodingSetting {
     pub fn new(reading: &Reading) -> Result<Self, Error> {
         Ok(Self {
             named: reading.encoding.as_deref().map_or(Ok(UTF_8), encoding_named)?,
-            is_forced: reading.forces_encoding,
             temporary_folder: reading.folder.clone(),
             warnings: RefCell::default(),
         })
@@ -76,16 +74,10 @@ impl EncodingSetting {
         let setting = Setting::with_value("encoding", self.named.name().to_lowercase());
         let mut warnings = self.warnings.borrow_mut();
         if counts.is_garbled_by(self.named) {
-            if !self.is_forced {
-                warnings.push(message!("{path} is valid UTF-8, so it is read as that in spite of {}", setting));
-                return Ok(UTF_8);
-            }
-            warnings.push(message!(
-                "{path} is valid UTF-8, but the run began by reading it with {}, which garbles it. Start afresh to \
-                 read it as UTF-8",
-                setting
-            ));
-        } else if counts.malformed > 0 && counts.non_ascii > counts.malformed {
+            warnings.push(message!("{path} is valid UTF-8, so it is read as that in spite of {}", setting));
+            return Ok(UTF_8);
+        }
+        if counts.malformed > 0 && counts.non_ascii > counts.malformed {
             warnings.push(message!(
                 "much of {path} is UTF-8, and {} garbles that part. Save the whole file in one encoding",
                 setting
