@@ -6,13 +6,15 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
-use tightfit_model::{Architecture, Checkpoint, Outline, Storage};
+use tightfit_model::internal::Storage;
+use tightfit_model::{Architecture, Checkpoint, Outline};
 use tightfit_optim4bit::Adam;
 use tightfit_planner::{Ceiling, Job, Planner};
 use tightfit_quant_core::PackedTensor;
-use tightfit_store::TensorFile;
+use tightfit_store::internal::TensorFile;
 use tightfit_testkit::fixture;
-use tightfit_trainer::{Dataset, GgufText, Reading, Record, SavedRun, Tokenizer, adopt_adapters, load_adapters};
+use tightfit_trainer::internal::{GgufText, load_adapters};
+use tightfit_trainer::{Dataset, Reading, Record, SavedRun, Tokenizer, adopt_adapters};
 
 const VOCABULARY: usize = 300;
 
@@ -124,5 +126,5 @@ pub fn packed_tensor(path: &Path) -> Result<()> {
 pub fn settings(path: &Path) -> Result<()> {
     let mut arguments = Vec::from(["tightfit", "train", "--out", "out", "--config"].map(OsString::from));
     arguments.push(path.into());
-    tightfit::check_arguments(arguments)
+    tightfit::internal::check_arguments(arguments)
 }

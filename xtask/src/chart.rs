@@ -1,6 +1,6 @@
 //! A line chart as SVG.
 
-use tightfit_planner::Svg;
+use tightfit_planner::internal::Svg;
 
 const WIDTH: f64 = 640.0;
 const HEIGHT: f64 = 340.0;

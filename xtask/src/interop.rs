@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use tightfit_model::{Checkpoint, Storage};
-use tightfit_trainer::{Record, load_adapters};
-use tightfit_transformer::{AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Outputs};
+use tightfit_model::Checkpoint;
+use tightfit_model::internal::Storage;
+use tightfit_trainer::Record;
+use tightfit_trainer::internal::load_adapters;
+use tightfit_transformer::internal::{AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Outputs};
 
 use crate::peers;
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use tightfit_bench::synthetic;
+use tightfit_bench::internal::{write_model, write_rows};
 use tightfit_model::Outline;
 
 #[derive(clap::Args)]
@@ -24,6 +24,6 @@ pub fn run(options: &Options) -> Result<()> {
     // A model that tightfit cannot run is refused before anything is written.
     tightfit_model::Architecture::from_config(&config, id.as_ref())?;
     ensure!(!options.out.exists(), "{} already exists. Choose another --out", options.out.display());
-    synthetic::write_model(&options.out, &config.into(), 0)?;
-    synthetic::write_rows(&options.out.join("rows.jsonl"), 4, options.tokens.into())
+    write_model(&options.out, &config.into(), 0)?;
+    write_rows(&options.out.join("rows.jsonl"), 4, options.tokens.into())
 }

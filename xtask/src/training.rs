@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use tightfit_bench::synthetic::{self, LlamaSizes};
+use tightfit_bench::internal::{LlamaSizes, write_model};
 use tightfit_model::Checkpoint;
 use tightfit_planner::{Ceiling, Job, Method, Optimizer, Planner};
 use tightfit_trainer::{Curriculum, Dataset, Length, Reading, Settings, Tokenizer, Trainer};
@@ -105,7 +105,7 @@ fn train(options: &Options, data: &Data, optimizer: Optimizer, seed: u64) -> Res
     let folder = tempfile::tempdir()?;
     let from_scratch = options.model.is_none();
     if from_scratch {
-        synthetic::write_model(folder.path(), &BYTE_MODEL.untied_config(), seed)?;
+        write_model(folder.path(), &BYTE_MODEL.untied_config(), seed)?;
     }
     let checkpoint = Checkpoint::open(options.model.as_deref().unwrap_or(folder.path()))?;
 

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use tightfit_lora::{Adapter, Gradients, LoraLinear, STAMP_LEN};
+use tightfit_lora::internal::STAMP_LEN;
+use tightfit_lora::{Adapter, Gradients, LoraLinear};
 use tightfit_planner::{Ceiling, Outline};
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Code, Format, Output, PackedTensor, Quantizer, Random, Scheme, Scratch};

@@ -9,8 +9,7 @@ mod report;
 #[cfg(feature = "trainer")]
 mod runs;
 #[cfg(feature = "trainer")]
-#[doc(hidden)]
-pub mod synthetic;
+mod synthetic;
 
 use tightfit_quant_core::Random;
 
@@ -18,6 +17,13 @@ pub use allocator::{CountingAllocator, Usage};
 pub use layers::{Comparison, Suite};
 pub use report::{Process, Report, Row};
 pub use tightfit_quant_core::{half, ndarray};
+
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
+#[cfg(feature = "trainer")]
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::synthetic::{LlamaSizes, write_model, write_rows};
+}
 
 /// What the thread pool may allocate for itself during a case.
 const POOL_BYTES: usize = 8192;

@@ -6,10 +6,11 @@ use std::path::Path;
 use anyhow::Result;
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
-use tightfit_model::{Architecture, CONFIG_FILE, WEIGHTS_FILE};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{CONFIG_FILE, WEIGHTS_FILE};
 use tightfit_quant_core::Random;
 use tightfit_quant_core::half::bf16;
-use tightfit_store::{AtomicFile, Dtype, TensorInfo, TensorWriter, write_json};
+use tightfit_store::internal::{AtomicFile, Dtype, TensorInfo, TensorWriter, write_json};
 
 use crate::random_weight;
 

@@ -8,7 +8,8 @@ use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, DType, InplaceOp2, Layout, Result, Tensor, TensorId, Var, bail};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 use tightfit_optim4bit::half::bf16;
-use tightfit_optim4bit::{Adam, Group, LARGEST_NORM, Settings, Update, clip_factor, squared_norm, step_with_norm};
+use tightfit_optim4bit::internal::{LARGEST_NORM, step_with_norm};
+use tightfit_optim4bit::{Adam, Group, Settings, Update, clip_factor, squared_norm};
 
 use crate::candle_error;
 use crate::cpu::{require_cpu, values, with_values};

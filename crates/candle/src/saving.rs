@@ -37,7 +37,7 @@ pub fn save_adapter<'a>(
     let adapters: Vec<_> = layers.iter().map(|layer| layer.to_adapter()).collect::<Result<_>>()?;
     let modules: Vec<_> = layers.iter().map(|layer| layer.path()).zip(&adapters).collect();
     save_peft(folder, base_model, &modules).map_err(candle_error)?;
-    tightfit_store::write_json(&folder.join(RECORD_FILE), &record).map_err(candle_error)
+    tightfit_store::internal::write_json(&folder.join(RECORD_FILE), &record).map_err(candle_error)
 }
 
 /// The format that all of the layers' frozen weights are in.

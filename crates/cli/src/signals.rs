@@ -36,7 +36,9 @@ pub fn leave_no_partial_files() -> io::Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up()))?;
     std::thread::Builder::new().spawn(move || {
         if let Some(signal) = signals.forever().next() {
-            tightfit_store::AtomicFile::abandon_all(|| _ = signal_hook::low_level::emulate_default_handler(signal));
+            tightfit_store::internal::AtomicFile::abandon_all(|| {
+                _ = signal_hook::low_level::emulate_default_handler(signal)
+            });
         }
     })?;
     Ok(())

@@ -1,7 +1,8 @@
 //! An adapter that owns its matrices, and their gradients.
 
+use tightfit_quant_core::internal::zero_matrix;
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
-use tightfit_quant_core::{Error as TensorError, Format, Matrix, Random, Scratch, zero_matrix};
+use tightfit_quant_core::{Error as TensorError, Format, Matrix, Random, Scratch};
 
 use crate::{AdapterView, Error, LoraLinear, dora};
 

@@ -2,9 +2,10 @@
 //!
 //! As in the paper and in PEFT, the row's present length counts as a constant in the backward pass.
 
+use tightfit_quant_core::internal::simd::{LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, Axis, Zip, aview1, s};
-use tightfit_quant_core::simd::{LANES, Simd};
-use tightfit_quant_core::{Output, Product, Scratch, dispatch, parallel};
+use tightfit_quant_core::{Output, Product, Scratch};
 
 use crate::LoraLinear;
 

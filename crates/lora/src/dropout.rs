@@ -1,8 +1,9 @@
 //! Dropout on an adapter's input, as PEFT applies it. The frozen weight sees all of `x`.
 
+use tightfit_quant_core::internal::simd::{LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, Axis};
-use tightfit_quant_core::simd::{LANES, Simd};
-use tightfit_quant_core::{Output, Product, Random, Scratch, dispatch, matmul, parallel};
+use tightfit_quant_core::{Output, Product, Random, Scratch, matmul};
 
 use crate::saved::{Saved, Stamp};
 use crate::{AdapterView, Error, GradientsMut, LoraLinear};

@@ -22,6 +22,8 @@ pub use peft::{PeftAdapter, PeftModule, save_peft};
 pub use tightfit_quant_core::{self as quant, half, ndarray};
 pub use view::{AdapterView, GradientsMut};
 
-// For the decoder, which sizes its memory before it has the adapters.
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use saved::STAMP_LEN;
+pub mod internal {
+    pub use crate::saved::STAMP_LEN;
+}

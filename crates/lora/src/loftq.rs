@@ -1,7 +1,8 @@
 //! LoftQ: an adapter that starts as the best correction of its rank to what quantizing did to the weight.
 
+use tightfit_quant_core::internal::zero_matrix;
 use tightfit_quant_core::ndarray::{Array2, Axis};
-use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul, zero_matrix};
+use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul};
 
 use crate::{Adapter, Error, LoraLinear};
 

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use tightfit_quant_core::internal::zero_matrix;
 use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, s};
-use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul, zero_matrix};
+use tightfit_quant_core::{Error as TensorError, Output, Product, Scratch, matmul};
 
 use crate::{Adapter, AdapterView, Error, LoraLinear, dora};
 

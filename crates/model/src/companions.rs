@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use tightfit_store::{AtomicFile, Error as FileError};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::AtomicFile;
 
 use crate::{Checkpoint, Error};
 

@@ -11,7 +11,7 @@ pub const CONFIG_FILE: &str = "config.json";
 
 /// Reads a config. Python writes a bare `Infinity` or `NaN`, which JSON lacks, and those become strings.
 pub(crate) fn read_config(path: &Path) -> Result<Map<String, Value>, Error> {
-    match tightfit_store::read_json(path) {
+    match tightfit_store::internal::read_json(path) {
         Ok(config) => Ok(config),
         Err(error) => read_python_json(path).ok_or(error.into()),
     }

@@ -5,7 +5,8 @@ use std::num::ParseIntError;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use tightfit_quant_core::{PackedTensor, Part, Random, parallel};
+use tightfit_quant_core::internal::parallel;
+use tightfit_quant_core::{PackedTensor, Part, Random};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::{Checkpoint, Error, Slot, Storage, Tensor, TensorSpec, WeightSource};

@@ -28,23 +28,27 @@ pub use error::Error;
 pub use fingerprint::Fingerprint;
 pub use outline::Outline;
 
-// Shared with the other tightfit crates, and free to change with them.
+pub(crate) use internal::*;
+
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use {
-    base::{Base, TABLE_ROWS, WeightSource},
-    companions::{COMPANION_FILES, Companions},
-    config::CONFIG_FILE,
-    gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter},
-    layer_spec::{
+pub mod internal {
+    pub use crate::base::{Base, TABLE_ROWS, WeightSource};
+    pub use crate::companions::{COMPANION_FILES, Companions};
+    pub use crate::config::CONFIG_FILE;
+    pub use crate::gguf::{GgufAdapter, GgufMetadata, GgufType, GgufWriter};
+    pub use crate::layer_spec::{
         AttentionSpec, FeedForward, HeadNorms, LayerSpec, LinearSpec, Mixer, MlpSpec, NormSpec, Norms, QkvSpec,
-    },
-    maths::{Activation, Maths, NormKind},
-    outline::LayerShape,
-    quantized::is_bitsandbytes_scheme,
-    rope::Rope,
-    slots::{Layer, LayerSlot, Projection, Slot, Slots},
-    source::{ByteLayout, INDEX_FILE, StoredTensor, TensorSource, Values, WEIGHTS_FILE, has_weights, shard_names},
-    spec::TensorSpec,
-    weights::{Storage, Tensor, Weights},
-    writer::CheckpointWriter,
-};
+    };
+    pub use crate::maths::{Activation, Maths, NormKind};
+    pub use crate::outline::LayerShape;
+    pub use crate::quantized::is_bitsandbytes_scheme;
+    pub use crate::rope::Rope;
+    pub use crate::slots::{Layer, LayerSlot, Projection, Slot, Slots};
+    pub use crate::source::{
+        ByteLayout, INDEX_FILE, StoredTensor, TensorSource, Values, WEIGHTS_FILE, has_weights, shard_names,
+    };
+    pub use crate::spec::TensorSpec;
+    pub use crate::weights::{Storage, Tensor, Weights};
+    pub use crate::writer::CheckpointWriter;
+}

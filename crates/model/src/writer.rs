@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use tightfit_quant_core::{Format, PackedTensor, Part};
-use tightfit_store::{AtomicFile, Dtype, Error as FileError, TensorFileWriter, TensorInfo};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::{AtomicFile, Dtype, TensorFileWriter, TensorInfo};
 
 use crate::config::read_config;
 use crate::fingerprint::ORIGINAL_KEY;

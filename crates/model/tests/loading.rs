@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tightfit_model::{Architecture, Checkpoint, Error, Slot, Storage};
+use tightfit_model::internal::{Slot, Storage};
+use tightfit_model::{Architecture, Checkpoint, Error};
 use tightfit_testkit::{Tensors, assert_close, assert_error, copy_fixture, edit_json, fixture, read_json};
 
 /// A fixture's architecture, with some fields of its config replaced.

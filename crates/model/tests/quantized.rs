@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Error, Storage};
+use tightfit_model::internal::{CheckpointWriter, Storage};
+use tightfit_model::{Architecture, Checkpoint, Error};
 use tightfit_quant_core::ndarray::ArrayD;
 use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
 use tightfit_testkit::{

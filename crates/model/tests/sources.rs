@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use tightfit_model::{
-    Architecture, Base, ByteLayout, Checkpoint, Error, Slot, Storage, StoredTensor, Streamed, TensorSource, TensorSpec,
-    WeightSource, Weights,
+use tightfit_model::internal::{
+    Base, ByteLayout, Slot, Storage, StoredTensor, TensorSource, TensorSpec, WeightSource, Weights,
 };
+use tightfit_model::{Architecture, Checkpoint, Error, Streamed};
 use tightfit_quant_core::{Code, Format, PackedTensor, Part, Scheme};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 

@@ -6,7 +6,8 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::{AtomicFile, Dtype, Header, TensorInfo, TensorWriter};
 
 use crate::identity::Owner;
 use crate::parameter::Parameter;

@@ -1,7 +1,7 @@
 //! How moments are stored, and how many bytes that takes.
 
 use serde::{Deserialize, Serialize};
-use tightfit_quant_core::simd::LANES;
+use tightfit_quant_core::internal::simd::LANES;
 
 use crate::Error;
 use crate::error::require;

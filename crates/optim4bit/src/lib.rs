@@ -23,6 +23,9 @@ pub use statistics::{Statistics, clip_factor, squared_norm};
 pub use tightfit_quant_core::{half, ndarray};
 pub use values::Element;
 
-// For the bridges, which check all gradients before they step any.
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use {adam::step_with_norm, parameter::LARGEST_NORM};
+pub mod internal {
+    pub use crate::adam::step_with_norm;
+    pub use crate::parameter::LARGEST_NORM;
+}

@@ -3,8 +3,8 @@
 //! A tensor's state is cut into spans of [`SPAN`] values, which start `stride` bytes apart. A span's bytes are its first
 //! moment and then its second.
 
-use tightfit_quant_core::dispatch;
-use tightfit_quant_core::simd::{LANES, Line};
+use tightfit_quant_core::internal::dispatch;
+use tightfit_quant_core::internal::simd::{LANES, Line};
 
 use crate::format::{Formats, Moment, SPAN};
 use crate::moment::{Codec, Encoding, decode, encode};

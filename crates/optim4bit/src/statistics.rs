@@ -3,8 +3,8 @@
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
-use tightfit_quant_core::simd::{Ints, LANES, Simd};
-use tightfit_quant_core::{dispatch, parallel};
+use tightfit_quant_core::internal::simd::{Ints, LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 
 use crate::Element;
 use crate::values::Values;

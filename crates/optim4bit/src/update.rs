@@ -1,7 +1,8 @@
 //! One step on one tensor: decode a span, update it, encode it.
 
-use tightfit_quant_core::simd::{Floats, LANES, Line, Simd};
-use tightfit_quant_core::{Random, dispatch, parallel};
+use tightfit_quant_core::Random;
+use tightfit_quant_core::internal::simd::{Floats, LANES, Line, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 
 use crate::Settings;
 use crate::format::{Formats, SPAN};

@@ -1,7 +1,7 @@
 //! Borrowed weights and gradients, of either element type.
 
 use tightfit_quant_core::half::bf16;
-use tightfit_quant_core::simd::{Floats, LANES, Simd, padded, put};
+use tightfit_quant_core::internal::simd::{Floats, LANES, Simd, padded, put};
 use tightfit_quant_core::{Float, Format, Random};
 
 /// The type of a weight or a gradient: `f32` or `bf16`. Weights in `bf16` are rounded stochastically, so that

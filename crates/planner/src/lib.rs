@@ -46,11 +46,12 @@ pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry, half, ndarray};
 pub use workload::{Extent, Shape, Workload};
 
-// Shared with the other tightfit crates, and free to change with them.
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use {
-    difference::Differences,
-    message::MessageWriter,
-    recipe::Recipe,
-    svg::{Svg, SvgAttribute},
-};
+pub mod internal {
+    pub use crate::difference::Differences;
+    pub use crate::message;
+    pub use crate::message::MessageWriter;
+    pub use crate::recipe::Recipe;
+    pub use crate::svg::{Svg, SvgAttribute};
+}

@@ -143,7 +143,7 @@ impl fmt::Write for &MessageWriter {
 #[macro_export]
 macro_rules! message {
     ($format:literal $(, $argument:expr)* $(,)?) => {{
-        let writer = $crate::MessageWriter::default();
+        let writer = $crate::internal::MessageWriter::default();
         writer.write(format_args!($format $(, writer.argument($argument))*))
     }};
 }

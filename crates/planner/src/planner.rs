@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tightfit_model::Outline;
-use tightfit_transformer::{AdapterRoom, Adapters};
+use tightfit_transformer::internal::{AdapterRoom, Adapters};
 
 use crate::account::{Account, CallerMemory};
 use crate::candidate::Candidate;

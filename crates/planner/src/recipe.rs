@@ -1,7 +1,8 @@
 //! What the trainer builds from a plan.
 
-use tightfit_model::{Architecture, Storage, TensorSpec};
-use tightfit_transformer::Capacity;
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Storage, TensorSpec};
+use tightfit_transformer::internal::Capacity;
 
 use crate::error::refuse;
 use crate::model::{AdapterLayout, ModelSummary, Targets};

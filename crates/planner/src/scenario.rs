@@ -1,7 +1,7 @@
 //! A job with every choice made, which is what a runtime's ledgers are computed from.
 
-use tightfit_model::Storage;
-use tightfit_transformer::AdapterRoom;
+use tightfit_model::internal::Storage;
+use tightfit_transformer::internal::AdapterRoom;
 
 use crate::ledger::Ledgers;
 use crate::model::{AdapterLayout, ModelSummary};

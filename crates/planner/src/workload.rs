@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::Outline;
-use tightfit_transformer::Capacity;
+use tightfit_transformer::internal::Capacity;
 
 use crate::{Job, Runtime, Task};
 

@@ -3,7 +3,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde_json::{Value, json};
-use tightfit::{HuggingFaceHub, Progress, StopOnSignal};
+use tightfit::HuggingFaceHub;
+use tightfit::internal::{Progress, StopOnSignal};
 use tightfit_planner::Message;
 use tightfit_trainer::{Error, ErrorKind, Event, Peers, Runner};
 
@@ -25,11 +26,11 @@ pub fn run_job(
 ) -> PyResult<String> {
     let keywords = Keywords::from_dict(keywords)?;
     if name != "train" {
-        tightfit::leave_no_partial_files()?;
+        tightfit::internal::leave_no_partial_files()?;
     }
     // Of several processes, only the first prints and has a result.
     let is_leader = group.as_ref().is_none_or(|group| group.rank() == 0);
-    tightfit::set_quiet(!is_leader);
+    tightfit::internal::set_quiet(!is_leader);
 
     let signals = StopOnSignal::default();
     let mut progress = Progress::new(Message::to_string);
@@ -51,7 +52,7 @@ pub fn run_job(
     let result = py.detach(|| {
         let mut runner = Runner::new()
             .with_hub(&HuggingFaceHub)
-            .with_host_bytes(tightfit_trainer::resident_bytes().unwrap_or(0))
+            .with_host_bytes(tightfit_trainer::internal::resident_bytes().unwrap_or(0))
             .with_stop(signals.stop_signal())
             .on_event(handler);
         if let Some(group) = &group {
@@ -70,8 +71,8 @@ pub fn run_job(
 fn run(runner: &Runner<'_>, name: &str, keywords: &Keywords) -> Result<Value, Error> {
     Ok(match name {
         "plan" => json!(runner.plan(&keywords.options()?)?),
-        "list_devices" => json!(tightfit::list_devices()),
-        "list_models" => json!(tightfit::list_models()),
+        "list_devices" => json!(tightfit::internal::list_devices()),
+        "list_models" => json!(tightfit::internal::list_models()),
         "train" => {
             let options = keywords.train_options()?;
             if options.dry_run { json!(runner.dry_run(&options)?) } else { json!(runner.train(&options)?) }

@@ -6,7 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rayon::prelude::*;
 use tightfit_optim4bit::half::bf16;
-use tightfit_optim4bit::{Adam, Error, Group, LARGEST_NORM, Precision, Settings, Update, squared_norm, step_with_norm};
+use tightfit_optim4bit::internal::{LARGEST_NORM, step_with_norm};
+use tightfit_optim4bit::{Adam, Error, Group, Precision, Settings, Update, squared_norm};
 
 use crate::invalid;
 use crate::threads::without_gil;

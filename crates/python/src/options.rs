@@ -2,10 +2,11 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyList};
+use tightfit_trainer::Error;
+use tightfit_trainer::internal::{ConfigFile, NamedOptions, SettingValue};
 use tightfit_trainer::options::{
     EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,
 };
-use tightfit_trainer::{ConfigFile, Error, NamedOptions, SettingValue};
 
 use crate::invalid;
 

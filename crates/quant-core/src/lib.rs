@@ -11,7 +11,9 @@ mod levels;
 mod matmul;
 mod observer;
 mod pages;
+mod parallel;
 mod random;
+mod simd;
 mod tensor;
 
 pub use convert::{Conversion, Float, convert};
@@ -24,10 +26,24 @@ pub use simd::Isa;
 pub use tensor::{Calibration, Deviation, PackedTensor, Quantizer};
 pub use {half, ndarray};
 
-// The rest is shared with the other tightfit crates, and is free to change with them.
+pub(crate) use internal::*;
+
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub mod parallel;
-#[doc(hidden)]
-pub mod simd;
-#[doc(hidden)]
-pub use {matmul::Worker, pages::zero_matrix, tensor::Factor};
+pub mod internal {
+    pub use crate::dispatch;
+    pub use crate::matmul::Worker;
+    pub use crate::pages::zero_matrix;
+    pub use crate::tensor::Factor;
+    pub use crate::with_simd;
+
+    /// Splitting work among threads.
+    pub mod parallel {
+        pub use crate::parallel::*;
+    }
+
+    /// Vectors, over every instruction set.
+    pub mod simd {
+        pub use crate::simd::*;
+    }
+}

@@ -10,13 +10,15 @@ mod stream_writer;
 
 pub use error::Error;
 
-// Shared with the other tightfit crates, and free to change with them.
+pub(crate) use internal::*;
+
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use {
-    atomic::AtomicFile,
-    file_writer::TensorFileWriter,
-    header::{Dtype, Header, TensorInfo},
-    json::{read_json, write_json},
-    reader::{TensorFile, read_exact_at},
-    stream_writer::TensorWriter,
-};
+pub mod internal {
+    pub use crate::atomic::AtomicFile;
+    pub use crate::file_writer::TensorFileWriter;
+    pub use crate::header::{Dtype, Header, TensorInfo};
+    pub use crate::json::{read_json, write_json};
+    pub use crate::reader::{TensorFile, read_exact_at};
+    pub use crate::stream_writer::TensorWriter;
+}

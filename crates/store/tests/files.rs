@@ -5,7 +5,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tightfit_store::{AtomicFile, Dtype, Header, TensorFile, TensorFileWriter, TensorInfo, TensorWriter};
+use tightfit_store::internal::{AtomicFile, Dtype, Header, TensorFile, TensorFileWriter, TensorInfo, TensorWriter};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
 
 /// A safetensors file that has this header and no data.

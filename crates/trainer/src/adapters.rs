@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use tightfit_lora::{Adapter, PeftAdapter};
-use tightfit_model::{Architecture, Checkpoint, Slot, TensorSpec, WeightSource};
-use tightfit_planner::{Job, Method, Quant, Recipe};
+use tightfit_model::internal::{Slot, TensorSpec, WeightSource};
+use tightfit_model::{Architecture, Checkpoint};
+use tightfit_planner::internal::Recipe;
+use tightfit_planner::{Job, Method, Quant};
 use tightfit_quant_core::{Error as TensorError, Matrix, Random, Scratch};
-use tightfit_transformer::Adapters;
+use tightfit_transformer::internal::Adapters;
 
 use crate::Error;
 

@@ -12,10 +12,11 @@ mod streams;
 use std::ops::Range;
 use std::path::Path;
 
-use tightfit_model::{Base, Checkpoint, Storage, Tensor, TensorSpec, WeightSource, Weights};
+use tightfit_model::Checkpoint;
+use tightfit_model::internal::{Base, Storage, Tensor, TensorSpec, WeightSource, Weights};
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
 use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
-use tightfit_transformer::{Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Ops, Outputs};
+use tightfit_transformer::internal::{Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Ops, Outputs};
 
 use crate::{Dataset, Error};
 pub(crate) use footprint::footprint;

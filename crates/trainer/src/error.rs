@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use crate::RefusedPlan;
 

@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use tightfit_planner::{Extent, Workload};
-use tightfit_transformer::{Batch, Capacity, Sampling};
+use tightfit_transformer::Sampling;
+use tightfit_transformer::internal::{Batch, Capacity};
 
 use crate::engine::Engine;
 use crate::{Accuracy, AccuracyTest, Dataset, Error};

@@ -5,10 +5,11 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tightfit_store::AtomicFile;
+use tightfit_store::internal::AtomicFile;
 
 use crate::data::for_each_numbered_row;
-use crate::{Dataset, Error, Reading, relative_path};
+use crate::paths::relative_path;
+use crate::{Dataset, Error, Reading};
 
 const VERSION: u64 = 1;
 
@@ -70,7 +71,7 @@ impl HeldOutRows {
         if !path.exists() {
             return Ok(None);
         }
-        let mut split: Self = tightfit_store::read_json(&path)?;
+        let mut split: Self = tightfit_store::internal::read_json(&path)?;
         if split.format_version != VERSION {
             let problem =
                 format!("its format version is {}, not {VERSION}. Use a newer tightfit", split.format_version);

@@ -52,22 +52,21 @@ pub use tightfit_transformer::Gradients;
 pub use trainer::{Step, Trainer};
 pub use {tightfit_model as model, tightfit_planner as planner};
 
-// Shared with the other tightfit crates, and free to change with them.
+pub(crate) use internal::*;
+
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use {
-    adapters::load_adapters,
-    data::Prompt,
-    engine::Inference,
-    export::{FineTuned, GgufText, write_gguf_adapter},
-    held_out::HeldOutRows,
-    options::config_file::ConfigFile,
-    options::named::{
+pub mod internal {
+    pub use crate::adapters::load_adapters;
+    pub use crate::data::Prompt;
+    pub use crate::engine::Inference;
+    pub use crate::export::{FineTuned, GgufText};
+    pub use crate::held_out::HeldOutRows;
+    pub use crate::options::config_file::ConfigFile;
+    pub use crate::options::named::{
         Choice, NamedOptions, SettingValue, our_name_for, parse_grouping, parse_pattern, parse_share_or_rows,
         parse_size, parse_template_option,
-    },
-    output::ADAPTER_CONFIG_FILE,
-    paths::relative_path,
-    runner::resident_bytes,
-    text::TEXT_FILES,
-    units::{bytes, count, counted},
-};
+    };
+    pub use crate::runner::resident_bytes;
+    pub use crate::units::{bytes, count, counted};
+}

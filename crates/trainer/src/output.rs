@@ -36,8 +36,8 @@ impl BaseModel {
     pub(crate) fn pin_revision(&self, folder: &Path) -> Result<(), Error> {
         let Some(revision) = &self.revision else { return Ok(()) };
         let path = folder.join(ADAPTER_CONFIG_FILE);
-        let mut config: Map<String, Value> = tightfit_store::read_json(&path)?;
+        let mut config: Map<String, Value> = tightfit_store::internal::read_json(&path)?;
         config.insert("revision".into(), revision.as_str().into());
-        Ok(tightfit_store::write_json(&path, &config)?)
+        Ok(tightfit_store::internal::write_json(&path, &config)?)
     }
 }

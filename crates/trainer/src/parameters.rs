@@ -4,11 +4,12 @@ use std::path::Path;
 
 use bytemuck::cast_slice_mut;
 use tightfit_lora::{Adapter, save_peft};
-use tightfit_model::{Checkpoint, CheckpointWriter, Tensor, Weights};
+use tightfit_model::Checkpoint;
+use tightfit_model::internal::{CheckpointWriter, Tensor, Weights};
 use tightfit_optim4bit::half::bf16;
-use tightfit_planner::Recipe;
-use tightfit_store::Dtype;
-use tightfit_transformer::{Adapters, HostParameters};
+use tightfit_planner::internal::Recipe;
+use tightfit_store::internal::Dtype;
+use tightfit_transformer::internal::{Adapters, HostParameters};
 
 use crate::{BaseModel, Error};
 

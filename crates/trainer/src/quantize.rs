@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use tightfit_model::{Architecture, Checkpoint, CheckpointWriter, Storage, TensorSpec};
+use tightfit_model::internal::{CheckpointWriter, Storage, TensorSpec};
+use tightfit_model::{Architecture, Checkpoint};
 use tightfit_quant_core::{Deviation, Format, PackedTensor, Part, Scheme};
 
 use crate::{Dataset, Error, calibration};

@@ -3,11 +3,14 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tightfit_model::{Checkpoint, Fingerprint, Storage};
-use tightfit_planner::{Job, Quant, Quantization, Recipe};
+use tightfit_model::internal::Storage;
+use tightfit_model::{Checkpoint, Fingerprint};
+use tightfit_planner::internal::Recipe;
+use tightfit_planner::{Job, Quant, Quantization};
 use tightfit_quant_core::{Format, Scheme};
 
-use crate::{BaseModel, Curriculum, Error, Fields, Prompting, Settings, relative_path};
+use crate::paths::relative_path;
+use crate::{BaseModel, Curriculum, Error, Fields, Prompting, Settings};
 
 /// The format that is written. Version 1, which is still read, has a base's folder as an absolute path, and has no
 /// fingerprints.
@@ -126,7 +129,7 @@ impl Record {
         if !path.exists() {
             return Ok(None);
         }
-        let value: serde_json::Value = tightfit_store::read_json(&path)?;
+        let value: serde_json::Value = tightfit_store::internal::read_json(&path)?;
         let version = &value["format_version"];
         if !matches!(version.as_u64(), Some(1..=VERSION)) {
             let problem = format!("its format version is {version}, not {VERSION}. Use a newer tightfit");
@@ -164,7 +167,7 @@ impl Record {
     pub fn write(&self, folder: &Path) -> Result<(), Error> {
         std::fs::create_dir_all(folder).map_err(tightfit_store::Error::writing(folder))?;
         let stored = Self { format_version: VERSION, base_model: self.base_model_seen_from(folder), ..self.clone() };
-        Ok(tightfit_store::write_json(&folder.join(Self::FILE), &stored)?)
+        Ok(tightfit_store::internal::write_json(&folder.join(Self::FILE), &stored)?)
     }
 
     /// The base as the file in `folder` names it: by its hub id, or by a relative path that starts with a dot.

@@ -11,8 +11,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tightfit_model::{Checkpoint, Fingerprint};
-use tightfit_planner::{Difference, Effect, Job, Message, Setting, message};
-use tightfit_store::{AtomicFile, Dtype, Error as FileError, Header, TensorInfo, TensorWriter};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Difference, Effect, Job, Message, Setting};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::{AtomicFile, Dtype, Header, TensorInfo, TensorWriter};
 
 use crate::checksum::{self, ChecksumWriter};
 use crate::engine::Engine;

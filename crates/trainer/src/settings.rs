@@ -4,7 +4,8 @@ use std::f64::consts::PI;
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::Architecture;
-use tightfit_planner::{Difference, Differences, Effect, Method};
+use tightfit_planner::internal::Differences;
+use tightfit_planner::{Difference, Effect, Method};
 
 use crate::Error;
 

@@ -3,11 +3,14 @@
 use std::path::Path;
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Base, Checkpoint, Fingerprint};
+use tightfit_model::internal::Base;
+use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::clip_factor;
-use tightfit_planner::{Plan, Recipe, Streaming};
+use tightfit_planner::internal::Recipe;
+use tightfit_planner::{Plan, Streaming};
 use tightfit_quant_core::Random;
-use tightfit_transformer::{Batch, Gradients, NextTokenLoss, Objective, OptimizerSettings, Update};
+use tightfit_transformer::Gradients;
+use tightfit_transformer::internal::{Batch, NextTokenLoss, Objective, OptimizerSettings, Update};
 
 use crate::adapters::starting_adapters;
 use crate::engine::{self, Engine};

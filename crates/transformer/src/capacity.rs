@@ -1,7 +1,9 @@
 //! How much a decoder has room for, and the bytes that this takes.
 
-use tightfit_lora::{Adapter, STAMP_LEN};
-use tightfit_model::{Dimensions, Projection};
+use tightfit_lora::Adapter;
+use tightfit_lora::internal::STAMP_LEN;
+use tightfit_model::Dimensions;
+use tightfit_model::internal::Projection;
 
 use crate::error::check_at_most;
 use crate::layout::LayerSizes;

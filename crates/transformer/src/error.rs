@@ -1,4 +1,4 @@
-use tightfit_model::Slot;
+use tightfit_model::internal::Slot;
 
 /// Why a pass or an update could not run.
 #[derive(Debug, thiserror::Error)]

@@ -1,7 +1,8 @@
 //! Adapters and gradients, as they lie in the host's memory.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Slot, Slots};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Slot, Slots};
 use tightfit_quant_core::ndarray::Array2;
 
 /// A model's adapters. Each sits in the slot of the weight that it adapts.

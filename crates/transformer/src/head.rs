@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use tightfit_model::{Architecture, TABLE_ROWS};
+use tightfit_model::Architecture;
+use tightfit_model::internal::TABLE_ROWS;
 use tightfit_quant_core::Error as TensorError;
 
 use crate::ops::STATISTICS;

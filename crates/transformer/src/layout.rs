@@ -1,6 +1,7 @@
 //! The one table of activation sizes. The same code counts the values for a plan and places them for a pass.
 
-use tightfit_model::{Dimensions, FeedForward, LayerSpec, Mixer, QkvSpec, TABLE_ROWS};
+use tightfit_model::Dimensions;
+use tightfit_model::internal::{FeedForward, LayerSpec, Mixer, QkvSpec, TABLE_ROWS};
 
 use crate::ops::STATISTICS;
 use crate::{Cache, Capacity, View};

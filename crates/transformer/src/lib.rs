@@ -20,20 +20,22 @@ pub use error::Error;
 pub use gradients::Gradients;
 pub use sampling::Sampling;
 
-// Shared with the other tightfit crates, and free to change with them.
+pub(crate) use internal::*;
+
+/// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
-pub use {
-    batch::{Batch, NO_TARGET, Row},
-    capacity::{AdapterRoom, Capacity, Footprint},
-    cpu::{Cpu, CpuBuffer, OptimizerSettings},
-    decoder::Decoder,
-    generator::Generator,
-    gradients::Adapters,
-    layer::Layer,
-    objective::{LogProbabilities, NextTokenLoss, Objective},
-    ops::{
+pub mod internal {
+    pub use crate::batch::{Batch, NO_TARGET, Row};
+    pub use crate::capacity::{AdapterRoom, Capacity, Footprint};
+    pub use crate::cpu::{Cpu, CpuBuffer, OptimizerSettings};
+    pub use crate::decoder::Decoder;
+    pub use crate::generator::Generator;
+    pub use crate::gradients::Adapters;
+    pub use crate::layer::Layer;
+    pub use crate::objective::{LogProbabilities, NextTokenLoss, Objective};
+    pub use crate::ops::{
         Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Rotation, StoreMoments,
         Targets, Train, Update, View,
-    },
-    pass::{Outputs, Pass},
-};
+    };
+    pub use crate::pass::{Outputs, Pass};
+}

@@ -1,6 +1,7 @@
 //! The memory that a decoder has allocated on its device.
 
-use tightfit_model::{Architecture, Mixer, Rope};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Mixer, Rope};
 
 use crate::layout::{LayerSizes, Layout};
 use crate::{Buffers, Capacity, Error, Ops, View};

@@ -1,6 +1,7 @@
 //! One batch's way through the model: the embedding, the loop over layers, and the head.
 
-use tightfit_model::{Architecture, Slot};
+use tightfit_model::Architecture;
+use tightfit_model::internal::Slot;
 
 use crate::error::check_at_most;
 use crate::layout::Work;

@@ -1,6 +1,7 @@
 //! Choosing a token from its logits.
 
-use tightfit_quant_core::{Random, dispatch};
+use tightfit_quant_core::Random;
+use tightfit_quant_core::internal::dispatch;
 
 use crate::Error;
 use crate::cpu::softmax::largest;

@@ -2,8 +2,8 @@
 
 use std::hint::black_box;
 
-use tightfit_quant_core::dispatch;
-use tightfit_quant_core::simd::{LANES, Line, Simd};
+use tightfit_quant_core::internal::dispatch;
+use tightfit_quant_core::internal::simd::{LANES, Line, Simd};
 
 use crate::measure::{median, timed};
 

@@ -1,6 +1,6 @@
 //! A report as a bar chart.
 
-use tightfit_planner::Svg;
+use tightfit_planner::internal::Svg;
 
 use super::{Report, Row};
 

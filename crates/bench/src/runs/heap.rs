@@ -7,9 +7,8 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tightfit_model::Checkpoint;
 use tightfit_planner::{Format, Plan, Task};
-use tightfit_trainer::{
-    AccuracyTest, Curriculum, Dataset, FineTuned, Inference, Reading, Tokenizer, Trainer, load_adapters,
-};
+use tightfit_trainer::internal::{FineTuned, Inference, load_adapters};
+use tightfit_trainer::{AccuracyTest, Curriculum, Dataset, Reading, Tokenizer, Trainer};
 use tightfit_transformer::Sampling;
 
 use crate::{CountingAllocator, Usage, synthetic};

@@ -2,8 +2,8 @@
 
 use clap::Args;
 use tightfit_planner::{Grouping, Quant, Symmetry};
+use tightfit_trainer::internal::parse_grouping;
 use tightfit_trainer::options::{BaseOptions, Dtype, QuantOptions};
-use tightfit_trainer::parse_grouping;
 
 use super::values::choice;
 

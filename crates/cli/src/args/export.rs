@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use tightfit_model::GgufType;
+use tightfit_model::internal::GgufType;
+use tightfit_trainer::internal::parse_size;
 use tightfit_trainer::options::{ExportFormat, ExportOptions};
-use tightfit_trainer::parse_size;
 
 use super::base::QuantArgs;
 use super::model::ModelArgs;

@@ -2,8 +2,8 @@
 
 use clap::{ArgAction, Args};
 use tightfit_planner::{Method, Optimizer};
+use tightfit_trainer::internal::parse_pattern;
 use tightfit_trainer::options::JobOptions;
-use tightfit_trainer::parse_pattern;
 
 use super::base::BaseArgs;
 use super::resources::ResourceArgs;

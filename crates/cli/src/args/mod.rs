@@ -22,7 +22,7 @@ use clap::builder::Resettable;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
-use tightfit_trainer::ConfigFile;
+use tightfit_trainer::internal::ConfigFile;
 use tightfit_trainer::options::{
     DataOptions, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,
 };
@@ -188,7 +188,7 @@ fn given_names(matches: &ArgMatches) -> Vec<&str> {
 mod tests {
     use std::collections::BTreeSet;
 
-    use tightfit_trainer::NamedOptions;
+    use tightfit_trainer::internal::NamedOptions;
 
     use super::*;
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use tightfit_trainer::internal::parse_size;
 use tightfit_trainer::options::QuantizeOptions;
-use tightfit_trainer::parse_size;
 
 use super::base::BaseArgs;
 use super::model::HubArgs;

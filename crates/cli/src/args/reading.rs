@@ -2,8 +2,9 @@
 
 use clap::Args;
 use serde_json::Value;
+use tightfit_trainer::SpecialTokens;
+use tightfit_trainer::internal::parse_template_option;
 use tightfit_trainer::options::{PromptingOptions, ReadingOptions};
-use tightfit_trainer::{SpecialTokens, parse_template_option};
 
 use super::values::choice;
 

@@ -2,8 +2,8 @@
 
 use clap::Args;
 use tightfit_planner::Streaming;
+use tightfit_trainer::internal::parse_size;
 use tightfit_trainer::options::Resources;
-use tightfit_trainer::parse_size;
 
 #[derive(Args)]
 pub struct ThreadArgs {

@@ -1,7 +1,7 @@
 //! Suggestions for options that are spelled as other tools spell them.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
-use tightfit_trainer::our_name_for;
+use tightfit_trainer::internal::our_name_for;
 
 /// The error with the right suggestion, if it is about another tool's option.
 pub fn with_our_name(mut error: clap::Error) -> clap::Error {

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use tightfit_trainer::Schedule;
+use tightfit_trainer::internal::parse_share_or_rows;
 use tightfit_trainer::options::{SavingOptions, SettingsOptions, TrainOptions};
-use tightfit_trainer::{Schedule, parse_share_or_rows};
 
 use super::job::JobArgs;
 use super::model::HubArgs;

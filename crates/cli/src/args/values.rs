@@ -3,7 +3,7 @@
 use std::num::{NonZeroUsize, ParseIntError};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tightfit_trainer::Choice;
+use tightfit_trainer::internal::Choice;
 
 /// Reads one of an enum's names, which `--help` then lists.
 pub fn choice<T: Choice + Send + Sync>() -> impl TypedValueParser<Value = T> {

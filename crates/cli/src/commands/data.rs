@@ -1,8 +1,9 @@
 //! `tightfit data`.
 
 use anyhow::Result;
+use tightfit_trainer::internal::{count, counted};
 use tightfit_trainer::options::DataOptions;
-use tightfit_trainer::{DataOutcome, Span, count, counted};
+use tightfit_trainer::{DataOutcome, Span};
 
 use super::Console;
 use crate::terminal::drives_terminal;

@@ -1,8 +1,9 @@
 //! `tightfit eval`.
 
 use anyhow::Result;
+use tightfit_trainer::EvalOutcome;
+use tightfit_trainer::internal::counted;
 use tightfit_trainer::options::EvalOptions;
-use tightfit_trainer::{EvalOutcome, counted};
 
 use super::Console;
 use crate::report;

@@ -4,8 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use serde_json::json;
+use tightfit_trainer::internal::counted;
 use tightfit_trainer::options::GenerateOptions;
-use tightfit_trainer::{Error, Event, FinishReason, GenerateOutcome, Generated, StopSignal, counted};
+use tightfit_trainer::{Error, Event, FinishReason, GenerateOutcome, Generated, StopSignal};
 
 use super::Console;
 use crate::flags;

@@ -15,10 +15,11 @@ use serde_json::json;
 use tightfit_trainer::{Error, RefusedPlan, Runner};
 
 use crate::args::{self, Command};
+use crate::entry::Host;
 use crate::progress::Progress;
 use crate::signals::{StopOnSignal, leave_no_partial_files};
 use crate::terminal::print;
-use crate::{Host, HuggingFaceHub, flags, report};
+use crate::{HuggingFaceHub, flags, report};
 
 /// Where a command runs, and how it prints.
 pub struct Console<'a> {

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use tightfit_planner::Device;
+use tightfit_trainer::Error;
+use tightfit_trainer::internal::{bytes, count};
 use tightfit_trainer::options::PlanOptions;
-use tightfit_trainer::{Error, bytes, count};
 
 use super::Console;
 use crate::{catalog, report};

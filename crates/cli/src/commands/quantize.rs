@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use tightfit_planner::Format;
+use tightfit_trainer::internal::{bytes, counted};
 use tightfit_trainer::options::QuantizeOptions;
-use tightfit_trainer::{QuantizeOutcome, QuantizedLayout, bytes, counted};
+use tightfit_trainer::{QuantizeOutcome, QuantizedLayout};
 
 use super::Console;
 

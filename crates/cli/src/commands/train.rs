@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use tightfit_planner::Method;
+use tightfit_trainer::internal::{bytes, count};
 use tightfit_trainer::options::TrainOptions;
-use tightfit_trainer::{DryRun, Event, TrainOutcome, bytes, count};
+use tightfit_trainer::{DryRun, Event, TrainOutcome};
 
 use super::Console;
 use crate::progress::Progress;

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tightfit_store::{AtomicFile, Error as FileError};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::AtomicFile;
 
 use super::environment;
 

@@ -11,7 +11,8 @@ mod url;
 
 use std::path::PathBuf;
 
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 use tightfit_trainer::{Error, Hub, Repository};
 
 use cache::Cache;

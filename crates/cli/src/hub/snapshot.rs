@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use tightfit_model::{CONFIG_FILE, has_weights};
+use tightfit_model::internal::{CONFIG_FILE, has_weights};
 use tightfit_trainer::{Error, Repository};
 
 use super::cache::{self, Cache};

@@ -1,6 +1,7 @@
 //! Exact match, and how labels fared.
 
-use tightfit_trainer::{Accuracy, LabelAccuracy, count, counted};
+use tightfit_trainer::internal::{count, counted};
+use tightfit_trainer::{Accuracy, LabelAccuracy};
 
 fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)

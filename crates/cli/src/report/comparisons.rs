@@ -1,7 +1,7 @@
 //! What `plan` shows beside the job itself: the other methods, the limits and the grid.
 
 use tightfit_planner::{Plan, Runtime, Tactics, Task};
-use tightfit_trainer::{bytes, counted};
+use tightfit_trainer::internal::{bytes, counted};
 
 use super::plan::reserve_remark;
 

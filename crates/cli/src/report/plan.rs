@@ -2,7 +2,8 @@
 
 use tightfit_planner::{Job, Method, Plan, Task};
 use tightfit_quant_core::Isa;
-use tightfit_trainer::{ModelPlan, TrainingPlan, bytes, count, counted};
+use tightfit_trainer::internal::{bytes, count, counted};
+use tightfit_trainer::{ModelPlan, TrainingPlan};
 
 /// The length of a bar for the whole peak, in characters.
 const BAR_WIDTH: f64 = 40.0;

@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::{Value, json};
 use tightfit_model::Architecture;
 use tightfit_quant_core::Random;
-use tightfit_store::{AtomicFile, Dtype, TensorInfo, TensorWriter};
+use tightfit_store::internal::{AtomicFile, Dtype, TensorInfo, TensorWriter};
 
 use crate::{Sandbox, array, number};
 

@@ -53,7 +53,7 @@ fn settings_and_cards_that_the_user_wrote_or_edited_are_left_alone() {
 #[test]
 fn only_a_dead_commands_partial_files_are_removed_and_only_by_an_accepted_command() {
     let sandbox = Sandbox::new();
-    let live = tightfit_store::AtomicFile::with_text(&sandbox.path("out/live.txt"), "live").unwrap();
+    let live = tightfit_store::internal::AtomicFile::with_text(&sandbox.path("out/live.txt"), "live").unwrap();
     sandbox.write("out/.partial-tightfit-dead00", "dead");
     sandbox.write("out/.partial-notes", "mine");
     let before = sandbox.files("out");

@@ -48,7 +48,7 @@ pub(super) struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let fields: Map<String, Value> = tightfit_store::read_json(path)?;
+        let fields: Map<String, Value> = tightfit_store::internal::read_json(path)?;
         let mut config = Self::with_peft_defaults(path);
         for field in REQUIRED {
             if fields.get(field).is_none_or(is_unset) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use tightfit_quant_core::ndarray::Array2;
-use tightfit_store::TensorFile;
+use tightfit_store::internal::TensorFile;
 
 use super::config::Config;
 use super::{A_SUFFIX, B_SUFFIX, CONFIG_FILE, MAGNITUDES_SUFFIX, PREFIX, TensorKeys, WEIGHTS_FILE};

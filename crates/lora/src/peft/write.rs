@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tightfit_store::{AtomicFile, Dtype, Error as FileError, TensorInfo, TensorWriter};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::{AtomicFile, Dtype, TensorInfo, TensorWriter};
 
 use super::{CONFIG_FILE, TensorKeys, WEIGHTS_FILE};
 use crate::{Adapter, Error};

@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use tightfit_quant_core::{Format, PackedTensor, Part};
-use tightfit_store::{AtomicFile, Error as FileError};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::AtomicFile;
 
 use super::metadata::MetadataValue;
 use super::types::encode_q8_block;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tightfit_quant_core::Format;
-use tightfit_store::TensorInfo;
+use tightfit_store::internal::TensorInfo;
 
 use super::{LayerShape, MAX_PARAMETERS, Outline};
 use crate::source::SafetensorsFiles;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tightfit_quant_core::{Code, Format, Grouping, PackedTensor, Part, Scheme};
-use tightfit_store::{Dtype, TensorFileWriter, TensorInfo};
+use tightfit_store::internal::{Dtype, TensorFileWriter, TensorInfo};
 
 use super::{BITSANDBYTES, Layout, PartSource, QuantizedWeight};
 use crate::source::SafetensorsFiles;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tightfit_quant_core::{Code, PackedTensor, Part, Scheme};
-use tightfit_store::{Dtype, TensorFileWriter, TensorInfo};
+use tightfit_store::internal::{Dtype, TensorFileWriter, TensorInfo};
 
 use super::{BITSANDBYTES, Layout, PartSource, QuantizedWeight};
 use crate::source::SafetensorsFiles;

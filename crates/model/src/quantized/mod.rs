@@ -8,7 +8,7 @@ mod weight;
 
 use serde_json::Value;
 use tightfit_quant_core::{Code, Format, Grouping, PackedTensor, Scheme, Symmetry};
-use tightfit_store::{TensorFileWriter, TensorInfo};
+use tightfit_store::internal::{TensorFileWriter, TensorInfo};
 
 use crate::config::Fields;
 use crate::source::SafetensorsFiles;

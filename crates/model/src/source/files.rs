@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use tightfit_quant_core::Format;
-use tightfit_store::{Dtype, TensorFile, TensorInfo};
+use tightfit_store::internal::{Dtype, TensorFile, TensorInfo};
 
 use super::missing_tensor;
 use crate::{CONFIG_FILE, Error};
@@ -27,7 +27,7 @@ pub fn shard_names(index: &Path) -> Result<Vec<String>, Error> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let Index { weight_map } = tightfit_store::read_json(index)?;
+    let Index { weight_map } = tightfit_store::internal::read_json(index)?;
     let names: BTreeSet<String> = weight_map.into_values().collect();
     for name in &names {
         if name.contains(['/', '\\', ':']) || !name.ends_with(".safetensors") {

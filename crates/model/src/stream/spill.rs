@@ -39,7 +39,7 @@ impl SpillFile {
     /// Fills `out` from `offset`. Several threads may do so at once.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
         let result = match &self.file {
-            Some(file) => tightfit_store::read_exact_at(file, out, offset),
+            Some(file) => tightfit_store::internal::read_exact_at(file, out, offset),
             None => Err(io::ErrorKind::UnexpectedEof.into()),
         };
         Ok(result.map_err(tightfit_store::Error::reading(&self.folder))?)

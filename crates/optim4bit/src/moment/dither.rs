@@ -1,7 +1,7 @@
 //! The thresholds of rounding.
 
 use tightfit_quant_core::Random;
-use tightfit_quant_core::simd::{Floats, Ints, LANES, Simd};
+use tightfit_quant_core::internal::simd::{Floats, Ints, LANES, Simd};
 
 use crate::Rounding;
 

@@ -2,7 +2,7 @@
 //!
 //! A first moment's grid has an exact zero. A second moment decodes to zero only where it was zero.
 
-use tightfit_quant_core::simd::{Floats, Ints, Line, Simd};
+use tightfit_quant_core::internal::simd::{Floats, Ints, Line, Simd};
 use tightfit_quant_core::{Code, Scheme};
 
 use super::Codec;

@@ -12,7 +12,7 @@ mod grid;
 mod scales;
 mod split;
 
-use tightfit_quant_core::simd::{Floats, Ints, LANES, Line, Simd, padded};
+use tightfit_quant_core::internal::simd::{Floats, Ints, LANES, Line, Simd, padded};
 
 use crate::format::{Formats, Moment, MomentFormat, SPAN, Width};
 pub(crate) use dither::Dither;

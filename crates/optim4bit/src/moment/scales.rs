@@ -1,7 +1,7 @@
 //! Measuring, storing and loading a span's scales. Each is stored as an f32 or, under double quantization, as a byte
 //! that places it below the largest.
 
-use tightfit_quant_core::simd::{Ints, LANES, Line, Simd, padded, put};
+use tightfit_quant_core::internal::simd::{Ints, LANES, Line, Simd, padded, put};
 
 use super::grid::{BitRange, Geometric, Grid, widest_range};
 use super::{Codec, Dither, for_blocks};

@@ -5,8 +5,8 @@
 //! large ones, and no level is spent on the gap between them. Their ends fit in the bytes of the block's two scales, so
 //! a split costs no memory.
 
-use tightfit_quant_core::dispatch;
-use tightfit_quant_core::simd::{Ints, LANES, Line, Simd};
+use tightfit_quant_core::internal::dispatch;
+use tightfit_quant_core::internal::simd::{Ints, LANES, Line, Simd};
 
 use super::grid::{BitRange, Geometric, Grid, widest_range};
 use super::scales::{BlockSet, Scales};

@@ -1,6 +1,6 @@
 //! The activations that another runtime's autograd saves, and those that it needs only while a layer runs.
 
-use tightfit_model::LayerShape;
+use tightfit_model::internal::LayerShape;
 
 use super::setup::Setup;
 use crate::Method;

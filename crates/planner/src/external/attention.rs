@@ -1,6 +1,6 @@
 //! What attention holds in another runtime, which depends on the kernel that the device can run.
 
-use tightfit_model::LayerShape;
+use tightfit_model::internal::LayerShape;
 
 use crate::ledger::F32_BYTES;
 use crate::scenario::Scenario;

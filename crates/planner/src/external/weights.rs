@@ -1,6 +1,6 @@
 //! What the model's weights take on one GPU in another runtime.
 
-use tightfit_model::TensorSpec;
+use tightfit_model::internal::TensorSpec;
 use tightfit_quant_core::Part;
 
 use super::setup::{Setup, ZeroStage};

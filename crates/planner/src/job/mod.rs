@@ -4,7 +4,8 @@ mod base;
 mod validate;
 
 use serde::{Deserialize, Serialize};
-use tightfit_model::{Outline, Storage};
+use tightfit_model::Outline;
+use tightfit_model::internal::Storage;
 
 use crate::{Error, Format, MemoryKind, Method, Optimizer, Quant, Quantization, Runtime, Sharding, Streaming, Task};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tightfit_model::TensorSpec;
+use tightfit_model::internal::TensorSpec;
 
 use super::{ModelSummary, Targets};
 use crate::{Error, Job};

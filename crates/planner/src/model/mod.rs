@@ -8,7 +8,8 @@ mod targets;
 
 use std::collections::BTreeSet;
 
-use tightfit_model::{Outline, Slot, TensorSpec};
+use tightfit_model::Outline;
+use tightfit_model::internal::{Slot, TensorSpec};
 
 use crate::Component;
 use crate::ledger::Entry;

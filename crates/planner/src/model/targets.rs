@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use fancy_regex::Regex;
-use tightfit_model::{Outline, TensorSpec};
+use tightfit_model::Outline;
+use tightfit_model::internal::TensorSpec;
 
 use crate::error::refuse;
 use crate::job::ALL_LINEAR;

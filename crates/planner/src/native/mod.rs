@@ -3,7 +3,7 @@
 mod passes;
 mod weights;
 
-use tightfit_model::{CheckpointWriter, Storage};
+use tightfit_model::internal::{CheckpointWriter, Storage};
 
 use crate::ledger::{Entry, F32_BYTES, Ledger, Ledgers, total};
 use crate::scenario::Scenario;

@@ -1,7 +1,7 @@
 //! What a pass through the model takes in tightfit, beside the weights.
 
 use tightfit_model::Dimensions;
-use tightfit_transformer::{AdapterRoom, Batch, Capacity, Footprint, Generator};
+use tightfit_transformer::internal::{AdapterRoom, Batch, Capacity, Footprint, Generator};
 
 use crate::ledger::{Entry, F32_BYTES};
 use crate::scenario::Scenario;

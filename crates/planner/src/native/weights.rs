@@ -1,7 +1,8 @@
 //! What the model's weights take in tightfit: once they are loaded, while they are loaded, and in an export.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Base, CheckpointWriter, LayerSlot, Slot, Slots, Storage, Streamed, Tensor, TensorSpec};
+use tightfit_model::Streamed;
+use tightfit_model::internal::{Base, CheckpointWriter, LayerSlot, Slot, Slots, Storage, Tensor, TensorSpec};
 use tightfit_quant_core::Scratch;
 use tightfit_quant_core::ndarray::Array2;
 

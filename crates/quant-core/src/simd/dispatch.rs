@@ -6,14 +6,14 @@
 #[macro_export]
 macro_rules! with_simd {
     ($isa:expr, |$simd:ident| $body:expr) => {
-        match $crate::simd::Backend::of($isa) {
+        match $crate::internal::simd::Backend::of($isa) {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Backend::Avx512($simd) => $body,
+            $crate::internal::simd::Backend::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Backend::Avx2($simd) => $body,
+            $crate::internal::simd::Backend::Avx2($simd) => $body,
             #[cfg(target_arch = "aarch64")]
-            $crate::simd::Backend::Neon($simd) => $body,
-            $crate::simd::Backend::Portable($simd) => $body,
+            $crate::internal::simd::Backend::Neon($simd) => $body,
+            $crate::internal::simd::Backend::Portable($simd) => $body,
         }
     };
 }
@@ -30,7 +30,7 @@ macro_rules! dispatch {
     };
     ($isa:expr => $function:ident($($argument:expr),* $(,)?)) => {
         $crate::with_simd!($isa, |simd| {
-            $crate::simd::Simd::enable(simd, #[inline(always)] || $function(simd, $($argument),*))
+            $crate::internal::simd::Simd::enable(simd, #[inline(always)] || $function(simd, $($argument),*))
         })
     };
 }

@@ -1,7 +1,8 @@
 //! Random numbers that are read by position.
 
-use tightfit_quant_core::simd::Simd;
-use tightfit_quant_core::{Random, dispatch};
+use tightfit_quant_core::Random;
+use tightfit_quant_core::internal::dispatch;
+use tightfit_quant_core::internal::simd::Simd;
 
 const COUNT: usize = 1 << 16;
 

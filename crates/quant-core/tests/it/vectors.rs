@@ -1,8 +1,9 @@
 //! Every instruction set that this CPU has, against the portable one.
 
 use proptest::prelude::*;
-use tightfit_quant_core::simd::{Floats, Ints, Levels, Line, Simd};
-use tightfit_quant_core::{Isa, Random, dispatch};
+use tightfit_quant_core::internal::dispatch;
+use tightfit_quant_core::internal::simd::{Floats, Ints, Levels, Line, Simd};
+use tightfit_quant_core::{Isa, Random};
 
 use crate::seeded;
 

@@ -1,8 +1,9 @@
 //! The memory that calibration takes. Each function here counts one step of the parent module.
 
-use tightfit_model::{Architecture, Slots, Storage, Streamed, Tensor, TensorSpec};
+use tightfit_model::internal::{Slots, Storage, Tensor, TensorSpec};
+use tightfit_model::{Architecture, Streamed};
 use tightfit_quant_core::{Format, Quantizer, Scheme, Scratch};
-use tightfit_transformer::Batch;
+use tightfit_transformer::internal::Batch;
 
 use super::{MicroBatch, Streams, Sublayer, capacity, is_vector_of, micro_batches};
 use crate::{Dataset, Error};

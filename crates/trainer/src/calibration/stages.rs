@@ -1,7 +1,9 @@
 //! The parts of a layer that are calibrated one after another, and how to run the data up to each.
 
-use tightfit_model::{Architecture, FeedForward, LayerSlot, Mixer, Projection, Slot, TensorSpec};
-use tightfit_transformer::{Batch, Decoder, Error, Ops, Outputs, Pass};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{FeedForward, LayerSlot, Mixer, Projection, Slot, TensorSpec};
+use tightfit_transformer::Error;
+use tightfit_transformer::internal::{Batch, Decoder, Ops, Outputs, Pass};
 
 /// One of the two parts of a layer that read the residual stream and add to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

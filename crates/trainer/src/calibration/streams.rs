@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use tightfit_store::{Error as FileError, read_exact_at};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::read_exact_at;
 
 use super::{BothModels, MicroBatch};
 use crate::Error;

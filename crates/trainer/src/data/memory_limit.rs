@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::io;
 
-use tightfit_planner::{Message, message};
+use tightfit_planner::Message;
+use tightfit_planner::internal::message;
 use tightfit_store::Error as FileError;
 
 use super::files::invalid_content;

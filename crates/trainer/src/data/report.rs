@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use tightfit_planner::{Message, message};
+use tightfit_planner::Message;
+use tightfit_planner::internal::message;
 
 use crate::{Error, Place};
 

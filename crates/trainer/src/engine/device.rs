@@ -5,9 +5,10 @@ use std::io::{self, Read, Write};
 use std::ops::ControlFlow;
 
 use tightfit_model::Architecture;
-use tightfit_transformer::{
-    Batch, Capacity, Decoder, Generator, Gradients, HostParameters, Objective, Sampling, StoreMoments, Train, Update,
+use tightfit_transformer::internal::{
+    Batch, Capacity, Decoder, Generator, HostParameters, Objective, StoreMoments, Train, Update,
 };
+use tightfit_transformer::{Gradients, Sampling};
 
 use super::Engine;
 use crate::Error;

@@ -3,9 +3,11 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use tightfit_model::{Architecture, Base, Checkpoint};
+use tightfit_model::internal::Base;
+use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::{Plan, Shape};
-use tightfit_transformer::{AdapterRoom, Adapters, Capacity, Sampling};
+use tightfit_transformer::Sampling;
+use tightfit_transformer::internal::{AdapterRoom, Adapters, Capacity};
 
 use super::Engine;
 use crate::{Accuracy, AccuracyTest, Dataset, Error, Evaluation, evaluation};

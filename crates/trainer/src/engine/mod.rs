@@ -8,10 +8,12 @@ use std::fmt::Debug;
 use std::io::{self, Read, Write};
 use std::ops::ControlFlow;
 
-use tightfit_model::{Architecture, Base};
-use tightfit_transformer::{
-    Adapters, Batch, Capacity, Cpu, Gradients, HostParameters, Objective, OptimizerSettings, Sampling, Update,
+use tightfit_model::Architecture;
+use tightfit_model::internal::Base;
+use tightfit_transformer::internal::{
+    Adapters, Batch, Capacity, Cpu, HostParameters, Objective, OptimizerSettings, Update,
 };
+use tightfit_transformer::{Gradients, Sampling};
 
 pub use inference::Inference;
 

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use tightfit_model::{Architecture, GgufAdapter, GgufMetadata, GgufType, GgufWriter};
-use tightfit_planner::{Setting, message};
-use tightfit_transformer::Adapters;
+use tightfit_model::Architecture;
+use tightfit_model::internal::{GgufAdapter, GgufMetadata, GgufType, GgufWriter};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
+use tightfit_transformer::internal::Adapters;
 
 use super::modelfile::Modelfile;
 use crate::{Error, Tokenizer};

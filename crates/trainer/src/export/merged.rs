@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use tightfit_lora::{Adapter, LoraLinear};
-use tightfit_model::{Checkpoint, CheckpointWriter, GgufType, GgufWriter, Storage, TensorSpec, Values};
+use tightfit_model::Checkpoint;
+use tightfit_model::internal::{CheckpointWriter, GgufType, GgufWriter, Storage, TensorSpec, Values};
 use tightfit_quant_core::{Format, PackedTensor, Scratch};
-use tightfit_transformer::Adapters;
+use tightfit_transformer::internal::Adapters;
 
 use super::GgufText;
 use crate::Error;

@@ -1,6 +1,7 @@
 //! The errors for options that are missing or out of range.
 
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use crate::Error;
 

@@ -5,7 +5,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::{Message, message};
+use tightfit_planner::Message;
+use tightfit_planner::internal::message;
 use toml::{Table, Value};
 
 use super::TrainOptions;

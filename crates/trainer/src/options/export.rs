@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use tightfit_model::GgufType;
-use tightfit_planner::{Setting, message};
+use tightfit_model::internal::GgufType;
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use super::checks::{check_model, check_threads, missing};
 use super::named::{Field, NamedOptions, Parsed, parse_size};

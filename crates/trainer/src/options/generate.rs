@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 use tightfit_transformer::Sampling;
 
 use super::checks::{check_model, check_not_zero, check_threads, missing};

@@ -1,6 +1,7 @@
 //! The options that say when a run evaluates and saves.
 
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use super::checks::check_not_zero;
 use super::named::{Field, NamedOptions};

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use tightfit_model::Architecture;
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::context::Context;
 use super::destination::spill_folder;

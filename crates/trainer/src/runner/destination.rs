@@ -3,8 +3,9 @@
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::{Setting, message};
-use tightfit_store::AtomicFile;
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
+use tightfit_store::internal::AtomicFile;
 
 use super::inputs::{Inputs, model_files};
 use crate::Error;

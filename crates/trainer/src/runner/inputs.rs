@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_model::{COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
-use tightfit_planner::{Setting, message};
+use tightfit_model::internal::{COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
-use crate::{ADAPTER_CONFIG_FILE, Error, Record, SavedRun};
+use crate::output::ADAPTER_CONFIG_FILE;
+use crate::{Error, Record, SavedRun};
 
 const ADAPTER_FILES: [&str; 2] = [ADAPTER_CONFIG_FILE, "adapter_model.safetensors"];
 

@@ -20,7 +20,8 @@ mod train;
 
 use std::sync::{Mutex, PoisonError};
 
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use crate::options::{
     DataOptions, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,

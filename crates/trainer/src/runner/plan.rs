@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use serde_json::json;
-use tightfit_model::{CONFIG_FILE, has_weights};
-use tightfit_planner::{
-    Ceiling, Device, Job, Message, Outline, Plan, Planner, Runtime, Setting, Task, Verdict, message,
-};
+use tightfit_model::internal::{CONFIG_FILE, has_weights};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Ceiling, Device, Job, Message, Outline, Plan, Planner, Runtime, Setting, Task, Verdict};
 
 use super::Hub;
 use super::memory::{self, ModelPlan};
@@ -102,7 +101,7 @@ fn read_outline(file: &Path) -> Result<Outline, Error> {
     if file.extension().is_some_and(|ending| ending == "safetensors") {
         return Ok(Outline::from_header(file)?);
     }
-    match tightfit_store::read_json::<Vec<[usize; 2]>>(file) {
+    match tightfit_store::internal::read_json::<Vec<[usize; 2]>>(file) {
         Ok(shapes) => Ok(Outline::from_shapes(&shapes)?),
         Err(_) => Ok(Outline::read(file)?),
     }

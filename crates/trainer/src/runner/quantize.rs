@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
-use tightfit_model::{Architecture, is_bitsandbytes_scheme};
-use tightfit_planner::{Ceiling, Quant, Setting, Verdict, message};
+use tightfit_model::Architecture;
+use tightfit_model::internal::is_bitsandbytes_scheme;
+use tightfit_planner::internal::message;
+use tightfit_planner::{Ceiling, Quant, Setting, Verdict};
 use tightfit_quant_core::Scheme;
 
 use super::Activity;

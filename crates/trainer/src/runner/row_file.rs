@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
 use serde_json::value::{RawValue, to_raw_value};
-use tightfit_planner::message;
-use tightfit_store::{AtomicFile, Error as FileError};
+use tightfit_planner::internal::message;
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::AtomicFile;
 
 use super::context::Context;
 use super::destination::spill_folder;

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use super::files::{ADDED_TOKENS_FIELD, CONFIG_FILE, GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_FILE};
 use super::stops::STOPS_FIELD;
@@ -17,8 +18,7 @@ impl Tokenizer {
     ///
     /// # Errors
     /// If another program could not make the same prompts from the exported files.
-    #[doc(hidden)]
-    pub fn for_export(mut self, system: Option<&str>) -> Result<Self, Error> {
+    pub(crate) fn for_export(mut self, system: Option<&str>) -> Result<Self, Error> {
         self.template.keeps_date = self.template.has_given_date;
         if self.template.loses_date() {
             return Err(Error::Export(

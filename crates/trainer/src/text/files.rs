@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use tightfit_store::read_json;
+use tightfit_store::internal::read_json;
 
 use super::Object;
 use crate::Error;
@@ -95,7 +95,7 @@ impl Folders<'_> {
 
     /// The model's `config.json`. A tokenizer can be loaded without it, so it is empty if it is missing or damaged.
     pub fn model_config(&self) -> Object {
-        read_object(&self.base.join(tightfit_model::CONFIG_FILE)).unwrap_or_default()
+        read_object(&self.base.join(tightfit_model::internal::CONFIG_FILE)).unwrap_or_default()
     }
 
     /// The settings for generation. Without their file, transformers takes the stop tokens from the model's config.

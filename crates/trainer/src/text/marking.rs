@@ -7,7 +7,8 @@ use std::cell::LazyCell;
 use std::ops::Range;
 
 use serde_json::Value;
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::answer_frame::AnswerFrame;
 use super::encoding::PlacedToken;

@@ -101,7 +101,7 @@ impl Tokenizer {
         let folders = Folders { base: folder, adapter };
         let path = folders.tokenizer_file()?;
         let adapter_tokenizer_file = folders.adapter_tokenizer_text()?;
-        let mut inner: tokenizers::Tokenizer = tightfit_store::read_json(&path)?;
+        let mut inner: tokenizers::Tokenizer = tightfit_store::internal::read_json(&path)?;
         let mut config = folders.tokenizer_config()?;
         let generation_settings = folders.generation_settings()?;
 

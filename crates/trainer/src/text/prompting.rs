@@ -34,8 +34,7 @@ pub struct Prompting {
 
 impl Prompting {
     /// How the first release made the prompts of a run that `started` at that time. It gave templates the date in UTC.
-    #[doc(hidden)]
-    pub fn of_first_release(started: Option<SystemTime>) -> Self {
+    pub(crate) fn of_first_release(started: Option<SystemTime>) -> Self {
         let started = started.and_then(|time| jiff::Timestamp::try_from(time).ok());
         let date = started.map(|time| jiff::tz::TimeZone::UTC.to_datetime(time).to_string());
         Self { special_tokens: SpecialTokens::Control, template_options: Map::new(), date }

@@ -101,8 +101,7 @@ impl Tokenizer {
     }
 
     /// Whether the generation prompt ends inside the answer's thoughts, as DeepSeek-R1's does.
-    #[doc(hidden)]
-    pub fn prompt_opens_thoughts(&self) -> bool {
+    pub(crate) fn prompt_opens_thoughts(&self) -> bool {
         self.render_turns(None, &["a"], true).is_ok_and(|prompt| opens_thoughts(&prompt))
     }
 }

@@ -1,7 +1,8 @@
 //! The reasoning that some models write before an answer, between `<think>` and `</think>`.
 
 use serde_json::Value;
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::ChatMessage;
 

@@ -9,7 +9,8 @@ use parquet::file::writer::SerializedFileWriter;
 use proptest::prelude::*;
 use serde_json::json;
 use tightfit_testkit::{assert_error, fixture};
-use tightfit_trainer::{DataFiles, DataReport, Dataset, Error, Place, Prompt, Reading, Tokenizer};
+use tightfit_trainer::internal::Prompt;
+use tightfit_trainer::{DataFiles, DataReport, Dataset, Error, Place, Reading, Tokenizer};
 
 use crate::data::{Folder, WITH_CALLS, chats};
 

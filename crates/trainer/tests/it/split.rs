@@ -1,8 +1,9 @@
 //! Rows that are held out, and the file that records them.
 
 use serde_json::json;
-use tightfit_testkit::{assert_error, edit_json, read_json};
-use tightfit_trainer::{Dataset, HeldOutRows, Reading};
+use tightfit_testkit::assert_error;
+use tightfit_trainer::internal::HeldOutRows;
+use tightfit_trainer::{Dataset, Reading};
 
 use crate::data::Folder;
 

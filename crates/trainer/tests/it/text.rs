@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tightfit_testkit::{assert_error, edit_json, fixture, read_json};
-use tightfit_trainer::{Dataset, Error, Prompt, Prompting, Reading, SpecialTokens, Tokenizer};
+use tightfit_trainer::internal::Prompt;
+use tightfit_trainer::{Dataset, Error, Prompting, Reading, SpecialTokens, Tokenizer};
 
 use crate::data::{Folder, chats};
 

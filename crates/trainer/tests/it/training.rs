@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use tightfit_model::Checkpoint;
 use tightfit_planner::{Ceiling, Job, Method, Planner, Streaming, Task};
 use tightfit_testkit::{Tensors, assert_close, assert_error, fixture};
+use tightfit_trainer::internal::{Inference, load_adapters};
 use tightfit_trainer::{
-    Curriculum, Dataset, Evaluation, Gradients, Inference, Length, Reading, Schedule, Settings, Step, Tokenizer,
-    Trainer, load_adapters,
+    Curriculum, Dataset, Evaluation, Gradients, Length, Reading, Schedule, Settings, Step, Tokenizer, Trainer,
 };
-use tightfit_transformer::Adapters;
+use tightfit_transformer::internal::Adapters;
 
 struct Run {
     checkpoint: Checkpoint,

@@ -1,9 +1,9 @@
 //! The MLP's activation function. All matrices are `[tokens, intermediate]`.
 
-use tightfit_model::Activation;
+use tightfit_model::internal::Activation;
+use tightfit_quant_core::internal::simd::{Floats, LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::ArrayRef2;
-use tightfit_quant_core::simd::{Floats, LANES, Simd};
-use tightfit_quant_core::{dispatch, parallel};
 
 use super::rows::{flat_tasks, flat_tasks_mut};
 

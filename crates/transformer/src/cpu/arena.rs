@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use tightfit_model::{Dimensions, TABLE_ROWS};
+use tightfit_model::Dimensions;
+use tightfit_model::internal::TABLE_ROWS;
 use tightfit_quant_core::Scratch;
+use tightfit_quant_core::internal::parallel::AlignedFloats;
+use tightfit_quant_core::internal::simd::LANES;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, ShapeBuilder};
-use tightfit_quant_core::parallel::AlignedFloats;
-use tightfit_quant_core::simd::LANES;
 
 use super::{View, attention};
 use crate::layout::{LayerSizes, Layout};

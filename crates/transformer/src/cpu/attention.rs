@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
+use tightfit_quant_core::internal::simd::{LANES, Simd};
+use tightfit_quant_core::internal::{Worker, dispatch, parallel};
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s};
-use tightfit_quant_core::simd::{LANES, Simd};
-use tightfit_quant_core::{Output, Product, Scratch, Worker, dispatch, parallel};
+use tightfit_quant_core::{Output, Product, Scratch};
 
 use super::arena::Workspace;
 use super::rows::{flat, rows, rows_mut};

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use tightfit_quant_core::internal::simd::Simd;
+use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
-use tightfit_quant_core::simd::Simd;
-use tightfit_quant_core::{Matrix, Output, Product, Scratch, dispatch, matmul, parallel};
+use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul};
 
 use super::rows::flat;
 use super::softmax::{self, exponentiate};

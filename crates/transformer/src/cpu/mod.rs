@@ -20,7 +20,8 @@ mod train;
 
 use std::ops::Range;
 
-use tightfit_model::{Activation, Architecture, LinearSpec, NormSpec, Slot, Tensor, WeightSource};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Activation, LinearSpec, NormSpec, Slot, Tensor, WeightSource};
 use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, aview1, s};
 use tightfit_quant_core::{Matrix, Output, Scratch};
 
@@ -120,7 +121,9 @@ fn find_linear<'a>(
 fn saved_view(adapters: &Adapters, linear: Linear<'_, CpuBuffer>, rows: usize) -> View {
     let Some(adapter) = adapters.get(linear.spec.weight()) else { return NO_MATRIX };
     let mut start = 0;
-    for &projection in tightfit_model::Projection::ALL.iter().take_while(|&&other| other != linear.spec.projection) {
+    for &projection in
+        tightfit_model::internal::Projection::ALL.iter().take_while(|&&other| other != linear.spec.projection)
+    {
         if let Some(earlier) = adapters.get(LinearSpec { projection, ..linear.spec }.weight()) {
             start += earlier.saved_len(linear.saved_tokens);
         }

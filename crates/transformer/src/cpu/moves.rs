@@ -1,7 +1,7 @@
 //! Copying, adding and rearranging rows.
 
+use tightfit_quant_core::internal::parallel;
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2};
-use tightfit_quant_core::parallel;
 
 use super::rows::{flat, tasks, tasks_mut};
 

@@ -1,9 +1,9 @@
 //! RMS normalisation and layer normalisation.
 
-use tightfit_model::NormKind;
+use tightfit_model::internal::NormKind;
+use tightfit_quant_core::internal::simd::{Floats, LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::ArrayRef2;
-use tightfit_quant_core::simd::{Floats, LANES, Simd};
-use tightfit_quant_core::{dispatch, parallel};
 
 use super::rows::{rows, rows_mut, tasks, tasks_mut};
 

@@ -1,7 +1,8 @@
 //! AdamW over a model's adapters and trained weights.
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Slots, Weights};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Slots, Weights};
 use tightfit_optim4bit::half::bf16;
 use tightfit_optim4bit::{Adam, Group, Handle, Precision, Settings};
 

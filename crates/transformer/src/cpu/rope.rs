@@ -1,8 +1,8 @@
 //! Rotary positions. A row of the table holds one position's cosines and then its sines, and is as wide as a head.
 
+use tightfit_quant_core::internal::simd::{LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::ArrayRef2;
-use tightfit_quant_core::simd::{LANES, Simd};
-use tightfit_quant_core::{dispatch, parallel};
 
 use super::rows::{rows_mut, rows_per_task, tasks_mut};
 

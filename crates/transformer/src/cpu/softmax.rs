@@ -1,6 +1,6 @@
 //! The pieces of a softmax over one row.
 
-use tightfit_quant_core::simd::{LANES, Simd};
+use tightfit_quant_core::internal::simd::{LANES, Simd};
 
 /// The exponential of anything lower is taken as zero. It is far below a rounding error, and later products would make
 /// it a subnormal number, which is slow.

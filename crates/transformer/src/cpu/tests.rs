@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tightfit_model::{Activation, Architecture, NormKind, Slot, TABLE_ROWS, Tensor, Weights};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Activation, NormKind, Slot, TABLE_ROWS, Tensor, Weights};
 use tightfit_quant_core::Scratch;
 use tightfit_quant_core::ndarray::{Array2, Axis, concatenate, s};
 use tightfit_testkit::{assert_close, fixture, matrix, values};

@@ -2,9 +2,10 @@
 
 use std::io::{self, Read, Write};
 
-use tightfit_model::{Architecture, Base, Slot};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Base, Slot};
 use tightfit_optim4bit::{Adam, Settings, squared_norm};
-use tightfit_quant_core::parallel;
+use tightfit_quant_core::internal::parallel;
 
 use super::optimizer::Optimizer;
 use crate::{Cpu, Error, Gradients, HostParameters, Ops, OptimizerSettings, StoreMoments, Train, Update};

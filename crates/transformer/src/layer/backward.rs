@@ -1,6 +1,6 @@
 //! A layer's backward pass, which takes the steps of the forward pass in reverse.
 
-use tightfit_model::{AttentionSpec, FeedForward, Mixer, MlpSpec, NormSpec, QkvSpec};
+use tightfit_model::internal::{AttentionSpec, FeedForward, Mixer, MlpSpec, NormSpec, QkvSpec};
 
 use super::{Layer, QkvColumns, TokenRows};
 use crate::Destination::{Add, Set};

@@ -1,6 +1,6 @@
 //! A layer's forward pass.
 
-use tightfit_model::{AttentionSpec, FeedForward, LinearSpec, Mixer, MlpSpec, NormSpec, QkvSpec};
+use tightfit_model::internal::{AttentionSpec, FeedForward, LinearSpec, Mixer, MlpSpec, NormSpec, QkvSpec};
 
 use super::{Layer, QkvColumns, TokenRows};
 use crate::Destination::{Add, Set};

@@ -3,7 +3,8 @@
 mod backward;
 mod forward;
 
-use tightfit_model::{Architecture, AttentionSpec, LayerSpec, LinearSpec};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{AttentionSpec, LayerSpec, LinearSpec};
 use tightfit_quant_core::Random;
 
 use crate::layout::{Tape, Work};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tightfit_model::{LinearSpec, Slot};
+use tightfit_model::internal::{LinearSpec, Slot};
 use tightfit_quant_core::Random;
 
 use crate::{Row, View};

@@ -7,7 +7,8 @@ mod view;
 use std::fmt::Debug;
 use std::ops::Range;
 
-use tightfit_model::{Activation, Architecture, NormSpec, Slot};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Activation, NormSpec, Slot};
 
 pub(crate) use arguments::STATISTICS;
 pub use arguments::{Attention, Cache, Dropout, Linear, Lookup, Rotation, Targets};

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use tightfit_model::Weights;
+use tightfit_model::internal::Weights;
 
 use crate::{Adapters, Error, Gradients, Ops};
 

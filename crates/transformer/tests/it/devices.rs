@@ -2,7 +2,7 @@
 
 use tightfit_lora::Adapter;
 use tightfit_testkit::{assert_close, assert_relative, max_difference};
-use tightfit_transformer::{Capacity, Generator, Train, Update};
+use tightfit_transformer::internal::{Capacity, Generator, Train, Update};
 
 use crate::model::{FAMILIES, Model, Outcome, continuation, forward_capacity, training_capacity};
 

@@ -3,14 +3,16 @@
 use std::ops::ControlFlow;
 
 use tightfit_lora::PeftAdapter;
-use tightfit_model::{Architecture, Base, Checkpoint, Slot, Storage, Streamed};
+use tightfit_model::internal::{Base, Slot, Storage};
+use tightfit_model::{Architecture, Checkpoint, Streamed};
 use tightfit_optim4bit::Precision;
 use tightfit_quant_core::{Code, Format, Random, Scheme};
 use tightfit_testkit::{assert_relative, fixture, read_json};
-use tightfit_transformer::{
-    AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, Generator, Gradients, NO_TARGET, NextTokenLoss, Objective,
-    Ops, OptimizerSettings, Outputs, Sampling, Train,
+use tightfit_transformer::internal::{
+    AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, Generator, NO_TARGET, NextTokenLoss, Objective, Ops,
+    OptimizerSettings, Outputs, Train,
 };
+use tightfit_transformer::{Gradients, Sampling};
 
 use crate::naive::Naive;
 

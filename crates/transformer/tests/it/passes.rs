@@ -1,8 +1,8 @@
 //! Ways to run the same rows that must give the same result, and batches that must be refused.
 
-use tightfit_model::Slot;
+use tightfit_model::internal::Slot;
 use tightfit_testkit::{assert_error, assert_relative};
-use tightfit_transformer::{
+use tightfit_transformer::internal::{
     AdapterRoom, Batch, Capacity, Decoder, Generator, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Ops,
     Outputs, Train,
 };

@@ -1,7 +1,7 @@
 //! Logits, loss and every gradient against transformers, PEFT and bitsandbytes.
 
 use tightfit_testkit::{Tensors, assert_close, assert_relative, fixture};
-use tightfit_transformer::{Decoder, Train};
+use tightfit_transformer::internal::{Decoder, Train};
 
 use crate::model::{FAMILIES, Model, Outcome, VOCABULARY, logits, rows, training_capacity};
 

@@ -10,7 +10,8 @@ mod rows;
 use std::path::Path;
 
 use indexmap::IndexSet;
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::files::{ReadContext, is_plain_text, read_error};
 use super::tokenizing::TokenizedRow;

@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use rayon::prelude::*;
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::DatasetBuilder;
 use crate::data::RowKind;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tightfit_planner::Extent;
 use tightfit_quant_core::Random;
-use tightfit_transformer::{Batch, NO_TARGET};
+use tightfit_transformer::internal::{Batch, NO_TARGET};
 
 use crate::Error;
 use crate::text::MarkedToken;

@@ -5,7 +5,8 @@ use std::io::{Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use tightfit_store::{Error as FileError, read_exact_at};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::read_exact_at;
 
 use crate::Error;
 

@@ -4,7 +4,8 @@ use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
 use encoding_rs::{Decoder, DecoderResult, Encoding};
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 const BUFFER_BYTES: usize = 16 << 10;
 /// Stands for bytes that mean nothing in the encoding. UTF-8 never has this byte, so [`text_of`] refuses its row.

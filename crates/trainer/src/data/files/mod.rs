@@ -20,7 +20,8 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 use tightfit_store::Error as FileError;
 
 use super::memory_limit::MemoryLimit;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::names::{self, ABOUT_TEXT, AFTER_PROMPT, ANSWERS, HISTORY, PROMPTS, SPEAKER, TURNS};
 use super::turns::{IgnoredInTurns, holds_turns};

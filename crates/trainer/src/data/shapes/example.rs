@@ -1,6 +1,7 @@
 //! Builds the conversation or the document that a row stands for.
 
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::names::{AFTER_PROMPT, HISTORY, SYSTEM, TOOLS};
 use super::turns::{answer_holds_turns, read_history, read_turns};

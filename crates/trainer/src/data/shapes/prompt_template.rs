@@ -1,6 +1,7 @@
 //! A prompt made of several fields, such as `{subject}: {body}`.
 
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use crate::data::row::{Row, key_of};
 

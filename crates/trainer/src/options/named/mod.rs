@@ -9,7 +9,8 @@ mod syntax;
 
 use std::ffi::OsString;
 
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 pub use hints::our_name_for;
 pub(super) use hints::{Hint, hint};

@@ -5,7 +5,8 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use serde_json::{Map, Value};
-use tightfit_planner::{Message, Streaming, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Streaming};
 
 use super::syntax::{TextValue, parse_pattern, parse_template_option, template_option_text, utf8};
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde_json::Value;
-use tightfit_model::GgufType;
+use tightfit_model::internal::GgufType;
 use tightfit_planner::{Grouping, Method, Optimizer, Quant, Runtime, Sharding, Streaming, Symmetry};
 
 use crate::options::{Dtype, ExportFormat};

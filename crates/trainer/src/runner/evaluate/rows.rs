@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use crate::options::EvalOptions;
 use crate::runner::context::Context;

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use tightfit_lora::{PeftAdapter, PeftModule};
-use tightfit_model::GgufType;
-use tightfit_planner::{Setting, message};
+use tightfit_model::internal::GgufType;
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use super::{AdapterBase, Export, ExportOutcome};
+use crate::Error;
+use crate::export::write_gguf_adapter;
 use crate::runner::memory::resident_bytes;
 use crate::units::bytes;
-use crate::{Error, write_gguf_adapter};
 
 /// Beside an adapter's own matrices: the code that first runs to write them, and what a reading of the memory misses.
 const WRITING_BYTES: usize = 4 << 20;

@@ -6,9 +6,10 @@ mod modelfile;
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
-use tightfit_model::{GgufType, GgufWriter};
-use tightfit_planner::{Format, Job, Quantization, Setting, Task, message};
-use tightfit_transformer::Adapters;
+use tightfit_model::internal::{GgufType, GgufWriter};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Format, Job, Quantization, Setting, Task};
+use tightfit_transformer::internal::Adapters;
 
 use super::Activity;
 use super::context::Context;

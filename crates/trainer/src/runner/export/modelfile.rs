@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::{Setting, message};
-use tightfit_store::AtomicFile;
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
+use tightfit_store::internal::AtomicFile;
 
 use super::Export;
 use crate::runner::destination::check_file;

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use tightfit_model::Architecture;
-use tightfit_planner::{Setting, Task, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Setting, Task};
 use tightfit_transformer::Sampling;
 
 use super::context::Context;

@@ -1,7 +1,8 @@
 //! Refusing a job that will not fit, with what would make it fit.
 
 use serde::Serialize;
-use tightfit_planner::{Ceiling, Job, Message, Outline, Plan, Planner, Runtime, Setting, Verdict, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Ceiling, Job, Message, Outline, Plan, Planner, Runtime, Setting, Verdict};
 
 use super::{RowLengths, VARIATION_BYTES};
 use crate::Error;

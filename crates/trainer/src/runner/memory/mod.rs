@@ -6,7 +6,8 @@ mod row_lengths;
 mod system;
 mod tokenizer;
 
-use tightfit_planner::{Ceiling, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Ceiling, Setting};
 
 use crate::Error;
 

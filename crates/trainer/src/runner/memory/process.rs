@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tightfit_planner::{Ceiling, Component, Outline, Phase, Planner, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Ceiling, Component, Outline, Phase, Planner};
 
 use super::fit::budget_for;
 use super::{peak_resident_bytes, resident_bytes, system, tokenizer};

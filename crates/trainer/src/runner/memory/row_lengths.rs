@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use tightfit_planner::{Component, Job, Message, Planner, Setting, Verdict, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Component, Job, Message, Planner, Setting, Verdict};
 
 use super::VARIATION_BYTES;
 use crate::DataReport;

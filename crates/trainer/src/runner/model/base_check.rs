@@ -1,7 +1,8 @@
 //! Whether an adapter belongs on a base. On other weights of the same shapes it would run, and answer wrongly.
 
 use tightfit_model::{Checkpoint, Fingerprint};
-use tightfit_planner::{Setting, message};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 
 use super::{ModelSource, RecordedBase, ResolvedModel};
 use crate::Error;

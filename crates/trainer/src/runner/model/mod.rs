@@ -7,14 +7,18 @@ mod source;
 
 use std::path::{Path, PathBuf};
 
-use tightfit_model::{Architecture, CONFIG_FILE};
-use tightfit_planner::{Job, Quantization, Setting, Task, message};
-use tightfit_transformer::Adapters;
+use tightfit_model::Architecture;
+use tightfit_model::internal::CONFIG_FILE;
+use tightfit_planner::internal::message;
+use tightfit_planner::{Job, Quantization, Setting, Task};
+use tightfit_transformer::internal::Adapters;
 
 use super::context::Context;
 use super::inputs::Inputs;
 use crate::options::{ModelOptions, RunOptions};
-use crate::{ADAPTER_CONFIG_FILE, Error, Prompting, Record, Tokenizer, load_adapters, relative_path};
+use crate::output::ADAPTER_CONFIG_FILE;
+use crate::paths::relative_path;
+use crate::{Error, Prompting, Record, Tokenizer, load_adapters};
 use recorded_base::RecordedBase;
 
 pub use planning::{PlannedData, PlannedModel};

@@ -3,7 +3,7 @@
 use tightfit_lora::Adapter;
 use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::{Component, Job, Planner, Task, Workload};
-use tightfit_transformer::Adapters;
+use tightfit_transformer::internal::Adapters;
 
 use super::ResolvedModel;
 use crate::Error;

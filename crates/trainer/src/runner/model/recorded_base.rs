@@ -5,7 +5,8 @@ use std::path::Path;
 use serde_json::Value;
 use tightfit_lora::PeftAdapter;
 
-use crate::{ADAPTER_CONFIG_FILE, Error, Record};
+use crate::output::ADAPTER_CONFIG_FILE;
+use crate::{Error, Record};
 
 pub struct RecordedBase {
     /// The hub id, or the folder.
@@ -20,7 +21,7 @@ impl RecordedBase {
     pub fn read(adapter: &Path, record: Option<&Record>) -> Result<Option<Self>, Error> {
         let name = PeftAdapter::open(adapter)?.base_model().map(String::from);
         let Some(record) = record else {
-            let config: Value = tightfit_store::read_json(&adapter.join(ADAPTER_CONFIG_FILE))?;
+            let config: Value = tightfit_store::internal::read_json(&adapter.join(ADAPTER_CONFIG_FILE))?;
             let revision = config["revision"].as_str().map(String::from);
             return Ok(name.clone().map(|location| Self { location, name, revision }));
         };

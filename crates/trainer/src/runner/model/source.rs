@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_model::{
-    Architecture, COMPANION_FILES, CONFIG_FILE, Checkpoint, INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names,
-};
-use tightfit_planner::message;
+use tightfit_model::internal::{COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names};
+use tightfit_model::{Architecture, Checkpoint};
+use tightfit_planner::internal::message;
 
+use crate::output::ADAPTER_CONFIG_FILE;
 use crate::runner::memory::ProcessMemory;
 use crate::runner::{Hub, Repository};
-use crate::{ADAPTER_CONFIG_FILE, BaseModel, Error, Prompting, TEXT_FILES, Tokenizer};
+use crate::text::TEXT_FILES;
+use crate::{BaseModel, Error, Prompting, Tokenizer};
 
 /// A hub's files are downloaded only when they are asked for.
 pub enum ModelSource {

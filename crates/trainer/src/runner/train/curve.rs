@@ -1,6 +1,6 @@
 //! The chart of a run's losses, `loss.svg`.
 
-use tightfit_planner::Svg;
+use tightfit_planner::internal::Svg;
 
 pub const FILE: &str = "loss.svg";
 

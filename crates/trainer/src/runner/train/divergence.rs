@@ -1,6 +1,7 @@
 //! Noticing weights that the updates have ruined, so that they replace nothing.
 
-use tightfit_planner::{Message, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
 
 use super::folder;
 use super::run::Run;

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use tightfit_model::CONFIG_FILE;
-use tightfit_planner::{Method, Setting, message};
+use tightfit_model::internal::CONFIG_FILE;
+use tightfit_planner::internal::message;
+use tightfit_planner::{Method, Setting};
 
 use super::{card, curve, metrics_log};
 use crate::options::{TrainOptions, saved};

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use tightfit_planner::{Job, Method, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Job, Method, Setting};
 
 use super::run::{RunState, evaluate};
 use super::setup::Setup;

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use serde_json::json;
-use tightfit_planner::{Job, Message, Setting, message};
-use tightfit_store::AtomicFile;
+use tightfit_planner::internal::message;
+use tightfit_planner::{Job, Message, Setting};
+use tightfit_store::internal::AtomicFile;
 
 use super::planning::TrainingPlan;
 use super::run::{Run, RunState};

@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
-use tightfit_model::{Checkpoint, CheckpointWriter};
-use tightfit_planner::{Job, Method, Setting, message};
+use tightfit_model::Checkpoint;
+use tightfit_model::internal::CheckpointWriter;
+use tightfit_planner::internal::message;
+use tightfit_planner::{Job, Method, Setting};
 
 use super::folder;
 use super::prepare::{Prepared, prepare};

@@ -1,7 +1,8 @@
 //! Refusing a run whose model could never learn to end an answer.
 
 use tightfit_model::Checkpoint;
-use tightfit_planner::{Method, Setting, message};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Method, Setting};
 
 use super::setup::Setup;
 use crate::stopping::{Stops, is_untrained};

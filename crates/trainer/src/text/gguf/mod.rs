@@ -10,7 +10,7 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use serde_json::json;
-use tightfit_model::GgufMetadata;
+use tightfit_model::internal::GgufMetadata;
 
 use super::{Conversation, Tokenizer};
 use pipeline::Pipeline;

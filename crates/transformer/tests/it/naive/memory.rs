@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use tightfit_quant_core::ndarray::ArrayRef2;
-use tightfit_transformer::Destination;
+use tightfit_transformer::internal::Destination;
 
 use super::Matrix;
 
-pub type View = tightfit_transformer::View<Handle>;
+pub type View = tightfit_transformer::internal::View<Handle>;
 
 /// The handle of a buffer.
 #[derive(Clone, Copy, Debug)]

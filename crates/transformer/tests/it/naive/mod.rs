@@ -7,9 +7,10 @@ mod memory;
 mod model;
 mod ops;
 
-use tightfit_model::{Architecture, Weights};
+use tightfit_model::Architecture;
+use tightfit_model::internal::Weights;
 use tightfit_quant_core::ndarray::{Array2, ArrayRef2};
-use tightfit_transformer::Adapters;
+use tightfit_transformer::internal::Adapters;
 
 use memory::Memory;
 use model::Model;

@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 
 use tightfit_lora::Adapter;
-use tightfit_model::{Architecture, Slot, Slots, Weights};
-use tightfit_transformer::{Adapters, Error, Gradients, HostParameters, Train, Update};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Slot, Slots, Weights};
+use tightfit_transformer::internal::{Adapters, HostParameters, Train, Update};
+use tightfit_transformer::{Error, Gradients};
 
 use super::{Matrix, Naive};
 

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use tightfit_model::{Activation, Architecture, NormKind, NormSpec, Slot};
+use tightfit_model::Architecture;
+use tightfit_model::internal::{Activation, NormKind, NormSpec, Slot};
+use tightfit_quant_core::Random;
+use tightfit_quant_core::internal::dispatch;
+use tightfit_quant_core::internal::simd::{LANES, Simd};
 use tightfit_quant_core::ndarray::{Array1, Axis, concatenate, s};
-use tightfit_quant_core::simd::{LANES, Simd};
-use tightfit_quant_core::{Random, dispatch};
-use tightfit_transformer::{
-    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Error, Linear, Lookup, Ops, Rotation, Targets,
+use tightfit_transformer::Error;
+use tightfit_transformer::internal::{
+    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Rotation, Targets,
 };
 
 use super::memory::{Handle, Memory, View};

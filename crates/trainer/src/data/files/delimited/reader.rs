@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, BufRead};
 
-use tightfit_planner::{Message, message};
+use tightfit_planner::Message;
+use tightfit_planner::internal::message;
 
 use super::record::Record;
 use crate::Place;

@@ -15,7 +15,7 @@ use parquet::errors::Result as ParquetResult;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::{ChunkReader, Length, RowGroupReader};
 use parquet::file::serialized_reader::SerializedPageReader;
-use tightfit_store::read_exact_at;
+use tightfit_store::internal::read_exact_at;
 
 use super::damaged;
 use crate::data::files::invalid_content;
