@@ -40,10 +40,10 @@ pub enum Error {
         /// The memory that the work needs.
         what: &'static str,
     },
-    /// A field of [`Sampling`](crate::Sampling) is out of its range.
+    /// A setting for sampling is out of its range.
     #[error("`{name}` is {value}, but must be {needed}")]
     Setting {
-        /// The field's name.
+        /// The setting's name.
         name: &'static str,
         /// The value that it has.
         value: f32,

@@ -1,7 +1,7 @@
 //! The CPU as a device. Its operations run in the caller's rayon pool.
 //!
-//! This file finds each operation's tensors and matrices. The arithmetic is in the modules, where each kernel stands
-//! beside its backward pass.
+//! This file hands each operation's tensors and matrices to a kernel. The arithmetic is in the modules, where each
+//! kernel stands beside its backward pass.
 
 mod activation;
 mod arena;
@@ -14,6 +14,7 @@ mod optimizer;
 mod rope;
 mod rows;
 pub(crate) mod softmax;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -21,9 +22,9 @@ mod train;
 use std::ops::Range;
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::{Activation, LinearSpec, NormSpec, Slot, Tensor, WeightSource};
-use tightfit_quant_core::ndarray::{Array2, ArrayViewMut2, aview1, s};
-use tightfit_quant_core::{Matrix, Output, Scratch};
+use tightfit_model::internal::{Activation, NormSpec, Slot, WeightSource};
+use tightfit_quant_core::ndarray::{ArrayViewMut2, aview1, s};
+use tightfit_quant_core::{Output, Scratch};
 
 pub use arena::CpuBuffer;
 pub(crate) use arena::footprint;
@@ -36,9 +37,8 @@ use crate::{
 use arena::{Arena, NO_MATRIX};
 use attention::CacheMatrices;
 use head::TargetMatrices;
-use linear::LinearLayer;
-use norm::Norm;
 use optimizer::Optimizer;
+use tensors::{find_linear, find_norm, saved_view, table_row, tensor, weight_gradient};
 
 type View = crate::View<CpuBuffer>;
 
@@ -70,84 +70,12 @@ impl<W: WeightSource> Cpu<W> {
     }
 }
 
-/// A norm, a projection or a bias. If it is in a layer, that layer has been fetched, so nothing is read.
-fn tensor(weights: &mut impl WeightSource, slot: Slot) -> Result<&Tensor, Error> {
-    let tensor = match slot {
-        Slot::Layer(layer, slot) => weights.layer(layer, None)?.get(slot),
-        _ => weights.resident().get(slot),
-    };
-    tensor.ok_or(Error::Missing { what: "weight", slot })
-}
-
-/// A weight and its bias, which lie in the same layer or both outside the layers.
-fn weight_and_bias(
-    weights: &mut impl WeightSource,
-    weight: Slot,
-    bias: Option<Slot>,
-) -> Result<(&Tensor, Option<&[f32]>), Error> {
-    let Some(bias) = bias else { return Ok((tensor(weights, weight)?, None)) };
-    let [weight_tensor, bias_tensor] = match (weight, bias) {
-        (Slot::Layer(layer, weight), Slot::Layer(_, bias)) => {
-            let layer = weights.layer(layer, None)?;
-            [layer.get(weight), layer.get(bias)]
-        }
-        _ => [weights.resident().get(weight), weights.resident().get(bias)],
-    };
-    let weight_tensor = weight_tensor.ok_or(Error::Missing { what: "weight", slot: weight })?;
-    let bias_values = bias_tensor.and_then(Tensor::floats).ok_or(Error::Missing { what: "bias", slot: bias })?;
-    Ok((weight_tensor, Some(bias_values)))
-}
-
-fn find_norm<'a>(weights: &'a mut impl WeightSource, spec: &NormSpec) -> Result<Norm<'a>, Error> {
-    let (weight, bias) = weight_and_bias(weights, spec.weight, spec.bias)?;
-    match weight.floats() {
-        Some(weight) if weight.len() == spec.width => Ok(Norm { kind: spec.kind, weight, bias, epsilon: spec.epsilon }),
-        _ => Err(Error::Missing { what: "norm weight", slot: spec.weight }),
-    }
-}
-
-fn find_linear<'a>(
-    weights: &'a mut impl WeightSource,
-    adapters: &'a Adapters,
-    linear: Linear<'a, CpuBuffer>,
-) -> Result<LinearLayer<'a>, Error> {
-    let (weight, bias) = weight_and_bias(weights, linear.spec.weight(), linear.spec.bias())?;
-    let adapter = adapters.get(linear.spec.weight());
-    Ok(LinearLayer { weight: weight.matrix(), bias, adapter, dropout: linear.dropout })
-}
-
-/// The part of a layer's saved values that belongs to one adapter, for an input of `rows`. The adapters lie there in
-/// the order of their projections.
-fn saved_view(adapters: &Adapters, linear: Linear<'_, CpuBuffer>, rows: usize) -> View {
-    let Some(adapter) = adapters.get(linear.spec.weight()) else { return NO_MATRIX };
-    let mut start = 0;
-    for &projection in
-        tightfit_model::internal::Projection::ALL.iter().take_while(|&&other| other != linear.spec.projection)
-    {
-        if let Some(earlier) = adapters.get(LinearSpec { projection, ..linear.spec }.weight()) {
-            start += earlier.saved_len(linear.saved_tokens);
-        }
-    }
-    linear.saved.slice_columns(start..start + adapter.saved_len(rows))
-}
-
-/// The gradient of the weight in `slot`, if it is trained.
-fn weight_gradient(gradients: &mut Option<Gradients>, slot: Option<Slot>) -> Option<&mut Array2<f32>> {
-    gradients.as_mut()?.weights.get_mut(slot?)
-}
-
 /// Has a product do to `matrix` what `destination` says.
 fn output(destination: Destination<CpuBuffer>, matrix: ArrayViewMut2<'_, f32>) -> Output<'_> {
     match destination {
         Destination::Set(_) => Output::Set(matrix),
         Destination::Add(_) => Output::Add(matrix),
     }
-}
-
-/// One row of the embedding, the positions or the head.
-fn table_row(weights: &mut impl WeightSource, table: Slot, index: u32) -> Result<Matrix<'_>, Error> {
-    let index = index as usize;
-    Ok(weights.rows(table, index..index + 1)?)
 }
 
 impl<W: WeightSource> Ops for Cpu<W> {

@@ -18,11 +18,13 @@ fn parameters(device: &mut impl Train) -> Vec<f32> {
     values
 }
 
-/// Makes two updates on both devices, each with the first layer recomputed, and compares every stage of them.
+/// Makes two updates on both devices, with the lower half of the layers recomputed, and compares every stage of them.
 fn compare_updates(model: &Model) {
     let name = model.name;
-    let mut cpu = model.on_cpu(training_capacity(2, 1));
-    let mut naive = model.on_naive(training_capacity(1, 1));
+    let layers = model.architecture().layers().len();
+    let capacity = forward_capacity(2).with_adapters(model.adapter_room()).with_backward(layers, layers / 2);
+    let mut cpu = model.on_cpu(capacity);
+    let mut naive = model.on_naive(capacity);
     for learning_rate in [0.01, 0.003] {
         let mut ours = Outcome::of_rows(&mut cpu, 2);
         let mut reference = Outcome::of_rows(&mut naive, 2);
@@ -67,6 +69,11 @@ fn dora_with_dropout_agrees() {
     for name in FAMILIES {
         compare_updates(&Model::new(name).with_dora().with_dropout(0.3));
     }
+}
+
+#[test]
+fn a_model_with_several_kept_and_several_recomputed_layers_agrees() {
+    compare_updates(&Model::new("deep").with_lora().with_dropout(0.3));
 }
 
 #[test]

@@ -3,13 +3,15 @@
 //! It is also as unlike the CPU as a GPU would be. Its buffers cannot be read as slices, its matrices have fixed places
 //! at multiples of 256 bytes, and its parameters and gradients reach the host only by copies.
 
+mod attention;
+mod maths;
 mod memory;
 mod model;
 mod ops;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::Weights;
-use tightfit_quant_core::ndarray::{Array2, ArrayRef2};
+use tightfit_quant_core::ndarray::Array2;
 use tightfit_transformer::internal::Adapters;
 
 use memory::Memory;
@@ -34,14 +36,4 @@ impl Naive {
         let model = Model::new(architecture, weights, adapters, trains_weights, weight_decay);
         Self { memory: Memory::default(), model }
     }
-}
-
-/// The matrix product.
-fn product(left: &ArrayRef2<f64>, right: &ArrayRef2<f64>) -> Matrix {
-    assert_eq!(left.ncols(), right.nrows());
-    let rows: Vec<_> = left.rows().into_iter().map(|row| row.to_vec()).collect();
-    let columns: Vec<_> = right.columns().into_iter().map(|column| column.to_vec()).collect();
-    Matrix::from_shape_fn((rows.len(), columns.len()), |(row, column)| {
-        rows[row].iter().zip(&columns[column]).map(|(a, b)| a * b).sum()
-    })
 }

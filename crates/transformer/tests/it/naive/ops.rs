@@ -4,18 +4,20 @@ use std::ops::Range;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormKind, NormSpec, Slot};
-use tightfit_quant_core::Random;
-use tightfit_quant_core::internal::dispatch;
-use tightfit_quant_core::internal::simd::{LANES, Simd};
-use tightfit_quant_core::ndarray::{Array1, Axis, concatenate, s};
+use tightfit_quant_core::ndarray::{Axis, concatenate, s};
 use tightfit_transformer::Error;
 use tightfit_transformer::internal::{
     AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Rotation, Targets,
 };
 
+use super::attention::AttentionInputs;
+use super::maths::{
+    activate, add_to_rows, dropout_mask, normalize, one_hot, product, reshape, row_lengths, row_means, row_sums,
+    select_rows, slopes, sum_of_rows,
+};
 use super::memory::{Handle, Memory, View};
 use super::model::Key;
-use super::{Matrix, Naive, product};
+use super::{Matrix, Naive};
 
 impl Ops for Naive {
     type Buffer = Handle;
@@ -350,51 +352,6 @@ struct Adapted {
     factors: Matrix,
 }
 
-/// One row's inputs to attention.
-struct AttentionInputs<'a> {
-    attention: Attention<'a>,
-    /// `[tokens, queries]`.
-    queries: Matrix,
-    /// `[past + tokens, 2 · keys]`.
-    keys_and_values: Matrix,
-}
-
-/// The columns that one query head uses.
-struct HeadColumns {
-    queries: Range<usize>,
-    keys: Range<usize>,
-    values: Range<usize>,
-}
-
-impl AttentionInputs<'_> {
-    fn heads(&self) -> Vec<HeadColumns> {
-        let Attention { head_size, group, .. } = self.attention;
-        let heads = self.queries.ncols() / head_size;
-        let columns = |head: usize| head * head_size..(head + 1) * head_size;
-        let head_columns = |head| HeadColumns {
-            queries: columns(head),
-            keys: columns(head / group),
-            values: columns(heads / group + head / group),
-        };
-        (0..heads).map(head_columns).collect()
-    }
-
-    /// The `[tokens, past + tokens]` weights of one head.
-    fn weights(&self, head: &HeadColumns) -> Matrix {
-        let queries = self.queries.slice(s![.., head.queries.clone()]);
-        let keys = self.keys_and_values.slice(s![.., head.keys.clone()]);
-        let past = keys.nrows() - queries.nrows();
-        let mut exponentials = (product(&queries, &keys.t()) * f64::from(self.attention.scale)).exp();
-        for ((token, key_position), exponential) in exponentials.indexed_iter_mut() {
-            let position = past + token;
-            if key_position > position || position - key_position >= self.attention.window {
-                *exponential = 0.0;
-            }
-        }
-        &exponentials / row_sums(&exponentials)
-    }
-}
-
 impl Naive {
     /// What a norm multiplies its normalised vectors by.
     fn gain(&self, norm: &NormSpec) -> Matrix {
@@ -470,81 +427,4 @@ impl Naive {
 fn ring_row(cache: View, position: usize) -> View {
     let row = position % cache.rows;
     cache.slice_rows(row..row + 1)
-}
-
-/// Each row of `vectors` normalised, and a column of what it was divided by.
-fn normalize(norm: &NormSpec, vectors: &Matrix) -> (Matrix, Matrix) {
-    let centred = if norm.kind == NormKind::Layer { vectors - row_means(vectors) } else { vectors.clone() };
-    let deviation = (row_means(&centred.pow2()) + f64::from(norm.epsilon)).sqrt();
-    (centred / &deviation, deviation)
-}
-
-fn activate(function: Activation, x: &Matrix) -> Matrix {
-    x.mapv(|x| match function {
-        Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::Gelu => x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
-        other => panic!("the naive device lacks {other:?}"),
-    })
-}
-
-/// The function's derivative, by central differences.
-fn slopes(function: Activation, x: &Matrix) -> Matrix {
-    const STEP: f64 = 1e-5;
-    (activate(function, &(x + STEP)) - activate(function, &(x - STEP))) / (2.0 * STEP)
-}
-
-/// What dropout multiplies each value of one row by.
-fn dropout_mask(random: Random, rate: f64, width: usize) -> Array1<f64> {
-    let mut draws = vec![0.0; width];
-    dispatch!(draw_fractions(random, &mut draws));
-    draws.into_iter().map(|draw| if draw > rate as f32 { 1.0 / (1.0 - rate) } else { 0.0 }).collect()
-}
-
-/// The random numbers that decide a row's mask, which every device must draw alike.
-#[inline(always)]
-fn draw_fractions<S: Simd>(s: S, random: Random, out: &mut [f32]) {
-    for (line, out) in out.chunks_mut(LANES).enumerate() {
-        (random.lanes(s, line * LANES) >> 16).fraction().write(out);
-    }
-}
-
-/// A `[labels, chunk]` matrix with a one for each label that is in `chunk`.
-fn one_hot(labels: &[u32], chunk: Range<usize>) -> Matrix {
-    let is_label = |target: usize, column: usize| labels[target] as usize == chunk.start + column;
-    Matrix::from_shape_fn((labels.len(), chunk.len()), |(target, column)| f64::from(is_label(target, column)))
-}
-
-fn select_rows(matrix: &Matrix, indices: &[u32]) -> Matrix {
-    Matrix::from_shape_fn((indices.len(), matrix.ncols()), |(row, column)| matrix[[indices[row] as usize, column]])
-}
-
-fn add_to_rows(matrix: &mut Matrix, indices: &[u32], rows: &Matrix) {
-    for (&index, row) in indices.iter().zip(rows.rows()) {
-        matrix.row_mut(index as usize).scaled_add(1.0, &row);
-    }
-}
-
-/// The same values in rows of `width`.
-fn reshape(matrix: &Matrix, width: usize) -> Matrix {
-    Matrix::from_shape_vec((matrix.len() / width, width), matrix.iter().copied().collect()).unwrap()
-}
-
-/// The sum of all rows, as one row.
-fn sum_of_rows(matrix: &Matrix) -> Matrix {
-    matrix.sum_axis(Axis(0)).insert_axis(Axis(0))
-}
-
-/// Each row's sum, as a column.
-fn row_sums(matrix: &Matrix) -> Matrix {
-    matrix.sum_axis(Axis(1)).insert_axis(Axis(1))
-}
-
-/// Each row's mean, as a column.
-fn row_means(matrix: &Matrix) -> Matrix {
-    row_sums(matrix) / matrix.ncols() as f64
-}
-
-/// Each row's length, as one row.
-fn row_lengths(matrix: &Matrix) -> Matrix {
-    row_sums(&matrix.pow2()).sqrt().reversed_axes()
 }

@@ -1,0 +1,81 @@
+//! Finds the weights, adapters and gradients that an operation names by their slots.
+
+use tightfit_model::internal::{LinearSpec, NormSpec, Projection, Slot, Tensor, WeightSource};
+use tightfit_quant_core::Matrix;
+use tightfit_quant_core::ndarray::Array2;
+
+use super::arena::NO_MATRIX;
+use super::linear::LinearLayer;
+use super::norm::Norm;
+use super::{CpuBuffer, View};
+use crate::{Adapters, Error, Gradients, Linear};
+
+/// A norm, a projection or a bias. If it is in a layer, that layer has been fetched, so nothing is read.
+pub(super) fn tensor(weights: &mut impl WeightSource, slot: Slot) -> Result<&Tensor, Error> {
+    let tensor = match slot {
+        Slot::Layer(layer, slot) => weights.layer(layer, None)?.get(slot),
+        _ => weights.resident().get(slot),
+    };
+    tensor.ok_or(Error::Missing { what: "weight", slot })
+}
+
+/// A weight and its bias, which lie in the same layer or both outside the layers.
+fn weight_and_bias(
+    weights: &mut impl WeightSource,
+    weight: Slot,
+    bias: Option<Slot>,
+) -> Result<(&Tensor, Option<&[f32]>), Error> {
+    let Some(bias) = bias else { return Ok((tensor(weights, weight)?, None)) };
+    let [weight_tensor, bias_tensor] = match (weight, bias) {
+        (Slot::Layer(layer, weight), Slot::Layer(_, bias)) => {
+            let layer = weights.layer(layer, None)?;
+            [layer.get(weight), layer.get(bias)]
+        }
+        _ => [weights.resident().get(weight), weights.resident().get(bias)],
+    };
+    let weight_tensor = weight_tensor.ok_or(Error::Missing { what: "weight", slot: weight })?;
+    let bias_values = bias_tensor.and_then(Tensor::floats).ok_or(Error::Missing { what: "bias", slot: bias })?;
+    Ok((weight_tensor, Some(bias_values)))
+}
+
+pub(super) fn find_norm<'a>(weights: &'a mut impl WeightSource, spec: &NormSpec) -> Result<Norm<'a>, Error> {
+    let (weight, bias) = weight_and_bias(weights, spec.weight, spec.bias)?;
+    match weight.floats() {
+        Some(weight) if weight.len() == spec.width => Ok(Norm { kind: spec.kind, weight, bias, epsilon: spec.epsilon }),
+        _ => Err(Error::Missing { what: "norm weight", slot: spec.weight }),
+    }
+}
+
+pub(super) fn find_linear<'a>(
+    weights: &'a mut impl WeightSource,
+    adapters: &'a Adapters,
+    linear: Linear<'a, CpuBuffer>,
+) -> Result<LinearLayer<'a>, Error> {
+    let (weight, bias) = weight_and_bias(weights, linear.spec.weight(), linear.spec.bias())?;
+    let adapter = adapters.get(linear.spec.weight());
+    Ok(LinearLayer { weight: weight.matrix(), bias, adapter, dropout: linear.dropout })
+}
+
+/// The part of a layer's saved values that belongs to one adapter, for an input of `rows`. The adapters lie there in
+/// the order of their projections.
+pub(super) fn saved_view(adapters: &Adapters, linear: Linear<'_, CpuBuffer>, rows: usize) -> View {
+    let Some(adapter) = adapters.get(linear.spec.weight()) else { return NO_MATRIX };
+    let mut start = 0;
+    for &projection in Projection::ALL.iter().take_while(|&&other| other != linear.spec.projection) {
+        if let Some(earlier) = adapters.get(LinearSpec { projection, ..linear.spec }.weight()) {
+            start += earlier.saved_len(linear.saved_tokens);
+        }
+    }
+    linear.saved.slice_columns(start..start + adapter.saved_len(rows))
+}
+
+/// The gradient of the weight in `slot`, if it is trained.
+pub(super) fn weight_gradient(gradients: &mut Option<Gradients>, slot: Option<Slot>) -> Option<&mut Array2<f32>> {
+    gradients.as_mut()?.weights.get_mut(slot?)
+}
+
+/// One row of the embedding, the positions or the head.
+pub(super) fn table_row(weights: &mut impl WeightSource, table: Slot, index: u32) -> Result<Matrix<'_>, Error> {
+    let index = index as usize;
+    Ok(weights.rows(table, index..index + 1)?)
+}
