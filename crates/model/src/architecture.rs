@@ -182,3 +182,18 @@ impl Architecture {
         self.outline.parameters()
     }
 }
+
+#[test]
+fn every_tensor_of_a_model_that_can_run_has_a_slot() {
+    let mut families = std::collections::BTreeSet::new();
+    for id in Outline::built_in_ids() {
+        let (_, config) = Outline::built_in_config(id).unwrap();
+        let Ok(architecture) = Architecture::from_config(&config, Path::new(id)) else { continue };
+        families.insert(architecture.family());
+        for spec in architecture.tensors() {
+            let has_no_slot = matches!(spec.slot, Slot::Other | Slot::Layer(_, crate::LayerSlot::Other));
+            assert!(!has_no_slot, "{id}: {}", spec.name);
+        }
+    }
+    assert!(families.len() >= 5, "{families:?}");
+}

@@ -3,6 +3,8 @@
 use crate::Architecture;
 
 /// A linear layer of a decoder layer.
+///
+/// Add a variant at the end, and to [`ALL`](Self::ALL): the order fixes that of a saved run's tensors, and the dropout masks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Projection {
@@ -58,7 +60,9 @@ pub enum LayerSlot {
     Other,
 }
 
-const LAYER_SLOTS: usize = 8 + 2 * Projection::ALL.len();
+/// The variants of [`LayerSlot`] that belong to norms.
+const NORM_SLOTS: usize = 8;
+const LAYER_SLOTS: usize = NORM_SLOTS + 2 * Projection::ALL.len();
 
 impl LayerSlot {
     /// Its place in a [`Layer`], which is past the end for `Other`. Checkpoints store trained tensors in this order.
@@ -73,8 +77,8 @@ impl LayerSlot {
             Self::MlpNorm => 5,
             Self::MlpNormBias => 6,
             Self::MlpOutputNorm => 7,
-            Self::Weight(projection) => 8 + 2 * projection as usize,
-            Self::Bias(projection) => 9 + 2 * projection as usize,
+            Self::Weight(projection) => NORM_SLOTS + 2 * projection as usize,
+            Self::Bias(projection) => NORM_SLOTS + 2 * projection as usize + 1,
         }
     }
 }

@@ -11,6 +11,9 @@ use crate::{AccuracyTest, Dataset, Error, Fields, Length, Peers, Prompting, Read
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
 
 /// A run's data and the order in which it is seen. The order of a step depends on the seed and the step alone.
+///
+/// It also carries the rest of what a [`Trainer`](crate::Trainer) needs beside its model and its plan: the settings, and
+/// any evaluation data, starting adapter, peers and stop signal.
 #[derive(Clone, Copy, Debug)]
 pub struct Curriculum<'a> {
     pub(crate) data: &'a Dataset,

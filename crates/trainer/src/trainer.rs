@@ -190,7 +190,7 @@ impl<'a> Trainer<'a> {
         }
         let mut objective = NextTokenLoss::new(targets);
         let dropout = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
-        let prefix = self.recipe.training.context();
+        let prefix_tokens = self.recipe.training.context();
 
         self.engine.clear_gradients();
         let micro_batches = self.curriculum.own(all_rows).chunks(micro_batch);
@@ -204,11 +204,11 @@ impl<'a> Trainer<'a> {
             let runs_prefix = number == 0 || number + 1 == count;
             batch.clear();
             if runs_prefix {
-                batch.cache_first(prefix);
+                batch.cache_first(prefix_tokens);
             }
             for (index, &row) in rows.iter().enumerate() {
-                let cached = if runs_prefix && index == 0 { 0 } else { prefix };
-                data.add_to(batch, row, cached)?;
+                let cached_tokens = if runs_prefix && index == 0 { 0 } else { prefix_tokens };
+                data.add_to(batch, row, cached_tokens)?;
                 batch.apply_dropout(dropout.fork(row as u64));
             }
             self.engine.accumulate(batch, &mut objective)?;

@@ -220,9 +220,11 @@ struct LayerPlaces {
 
 /// Where each matrix lies in the buffer of activations and in that of the caches.
 ///
-/// The activations are the [`Work`] matrices, then the inputs of the recomputed layers, and then the [`Tape`]s. Layers
-/// that keep no tape share that of the first layer that does, which runs after them in the forward pass and before them
-/// in the backward pass.
+/// The activations are the [`Work`] matrices, then the inputs of the recomputed layers, and then the [`Tape`]s.
+///
+/// The lowest layers are frozen or recomputed, and keep no tape. They borrow that of the first layer that keeps one.
+/// This is safe, as that layer fills its tape only after they have run forward, and is done with it before they run
+/// backward.
 #[derive(Debug)]
 pub(crate) struct Layout {
     dimensions: Dimensions,

@@ -147,7 +147,8 @@ pub(crate) struct Family {
     pub positions: Option<Positions>,
     /// The module that holds the list of layers.
     pub layers: &'static str,
-    /// The modules of a layer's norms on the residual stream, in the order of the forward pass.
+    /// The modules of a layer's norms on the residual stream, in the order of the forward pass. Two names are taken for
+    /// the norms before attention and before the MLP, and four add one after each.
     pub norms: &'static [&'static str],
     /// The module of the norm before the head.
     pub final_norm: Option<&'static str>,

@@ -30,9 +30,10 @@ impl<'a> Conversion<'a> {
     /// Refuses a model with an activation or a bias that llama.cpp's version of its family lacks.
     pub fn new(architecture: &'a Architecture) -> Result<Self, Error> {
         let family = match architecture.family() {
-            "mistral" => "llama",
+            "llama" | "mistral" => "llama",
             "gemma3_text" => "gemma3",
-            same => same,
+            same @ ("qwen2" | "qwen3" | "gpt2") => same,
+            other => return refuse(format!("the model_type \"{other}\", for which tightfit writes no GGUF")),
         };
         let activation = if matches!(family, "gemma3" | "gpt2") { Activation::Gelu } else { Activation::Silu };
         if architecture.maths().activation != activation {

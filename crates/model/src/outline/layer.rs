@@ -1,4 +1,6 @@
 //! The tensors and widths of one layer.
+//!
+//! This covers every family that can be planned. A tensor that the decoder cannot run gets the slot `Other`.
 
 use serde_json::Value;
 

@@ -18,7 +18,8 @@
 //! - **Another name for a field**, such as `query` for the prompt, is one more entry in `shapes/names.rs`.
 //! - **Another shape of row**, that is, another way in which fields make a conversation, is a variant of
 //!   `PromptSource` in `shapes/mod.rs`. `shapes/detect.rs` recognises it, `shapes/example.rs` builds its conversation
-//!   and `shapes/describe.rs` puts it in words. It then works in every file format.
+//!   and `shapes/describe.rs` puts it in words. If its answer is computed from several fields, `find_answer` and
+//!   `add_answer` change too. It then works in every file format.
 //! - **Another spelling of a turn**, such as a role or a flag, belongs in `shapes/turns.rs`.
 //! - **Another file format** is a variant of `Format` in `files/format.rs`, and a reader in `files/` that gives rows.
 //!   Every shape then works in it.

@@ -1,5 +1,5 @@
 //! What runs a model on a device. The rest of this crate sees only the [`Engine`] trait, and this file alone chooses
-//! the device behind it.
+//! the device behind it. Calibration is the exception, and always uses the CPU.
 
 mod device;
 mod inference;
