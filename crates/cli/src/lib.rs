@@ -24,7 +24,7 @@ pub mod internal {
     pub use crate::entry::{Host, check_arguments, run_in};
     pub use crate::progress::Progress;
     pub use crate::signals::{StopOnSignal, leave_no_partial_files};
-    pub use crate::terminal::set_quiet;
+    pub use crate::terminal::{inert, set_quiet};
 }
 
 /// Runs the command, whose name is the first argument, and returns its exit code: 0 done, 1 failed, 2 bad usage,

@@ -98,5 +98,7 @@ fn describe(error: &Error) -> Value {
         Error::WillNotFit { plan, .. } => plan.as_ref(),
         _ => None,
     };
-    json!({"exception": exception, "message": error.to_string(), "plan": plan})
+    // Python prints an uncaught exception as it is, and the text may quote a file.
+    let message = tightfit::internal::inert(&error.to_string());
+    json!({"exception": exception, "message": message, "plan": plan})
 }

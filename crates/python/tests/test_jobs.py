@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -189,3 +190,33 @@ def test_the_example_trains_stops_resumes_generates_and_exports(fixtures, tmp_pa
     printed = subprocess.check_output(arguments, text=True)
     assert "stopped after step 4" in printed and "resumed after step 4" in printed and "step 10: " in printed
     assert (tmp_path / "model.gguf").read_bytes().startswith(b"GGUF")
+
+
+def test_an_error_cannot_drive_the_terminal(fixtures):
+    with pytest.raises(tightfit.Error, match=r"\\u001b\[2Jmissing") as failure:
+        tightfit.evaluate(fixtures / "llama", "\x1b[2Jmissing.jsonl")
+    assert "\x1b" not in str(failure.value)
+
+
+@pytest.mark.parametrize("ending", ["stop.set()", "os.kill(os.getpid(), 9)"])
+def test_a_run_saves_although_its_caller_has_forked(fixtures, tmp_path, ending):
+    script = f"""
+import os, sys, threading, tightfit
+stop = threading.Event()
+def fork_and_end(event):
+    if event["event"] == "step":
+        if os.fork() == 0:
+            os.read(0, 1)
+            os._exit(0)
+        {ending}
+tightfit.train(*sys.argv[1:], steps=10**6, on_event=fork_and_end, stop=stop)
+"""
+    arguments = [sys.executable, "-c", script, fixtures / "llama", fixtures / "chats.jsonl", tmp_path]
+    # The forked process lives until this block closes its stdin.
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as caller:
+        caller.wait(timeout=120)
+        deadline = time.monotonic() + 120
+        while not (tmp_path / "tightfit.json").exists():
+            assert time.monotonic() < deadline, "the run has not saved"
+            time.sleep(0.05)
+    assert (tmp_path / "checkpoint.tightfit").exists()

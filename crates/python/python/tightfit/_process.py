@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ._errors import Error, Stopped, UsageError, exception_for
-from ._worker import RECORD_MARK
+from ._worker import GO_ON, RECORD_MARK, STOP
 
 Event = dict[str, Any]
 """Something that a job has done or found. Its `event` says what, such as "step" or "warning"."""
@@ -88,6 +88,7 @@ class _Worker:
         )
         self._result: dict[str, Any] = {}
         self._was_stopped = False
+        _running.add(self)
 
     def send(self, data: bytes) -> None:
         assert self._process.stdin
@@ -99,6 +100,7 @@ class _Worker:
     def stop(self) -> None:
         assert self._process.stdin
         self._was_stopped = True
+        self.send(STOP)
         self._process.stdin.close()
 
     def events(self) -> Iterator[Event]:
@@ -127,9 +129,17 @@ class _Worker:
             print(self._result["error"]["message"], file=sys.stderr)
 
     def close(self) -> None:
+        _running.discard(self)
         for pipe in (self._process.stdin, self._process.stdout):
             assert pipe
             pipe.close()
+
+    def let_go_after_fork(self) -> None:
+        """Closes a forked process's copies of the pipes, with which the worker would not notice its caller's death."""
+        for pipe in (self._process.stdin, self._process.stdout):
+            assert pipe
+            # Closing the raw file takes no lock, which a thread of the parent may have held as it forked.
+            getattr(pipe, "raw", pipe).close()
 
     def outcome(self, job: str) -> dict[str, Any]:
         if "outcome" in self._result:
@@ -140,6 +150,18 @@ class _Worker:
         if self._was_stopped:
             raise Stopped("stopped before the work was done")
         raise Error(f"the process that ran `{job}` ended with code {self._process.returncode}")
+
+
+_running: set[_Worker] = set()
+
+
+def _let_go_of_workers() -> None:
+    while _running:
+        _running.pop().let_go_after_fork()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_let_go_of_workers)
 
 
 def run(
@@ -156,7 +178,7 @@ def run(
                     on_event(event)
                 if stop and stop.is_set():
                     worker.stop()
-                worker.send(b".")
+                worker.send(GO_ON)
     except BaseException:
         # Neither Ctrl-C nor a callback that raises may lose a run's work.
         worker.stop_and_wait()

@@ -1,8 +1,8 @@
 """The process that runs one job for `_process.run`.
 
 The caller writes one line of JSON to stdin, which says what to run. The worker answers on stdout with a line for each
-event and one for the result, and after each event waits for a byte, so that a callback can stop the job at that very
-point. When the caller closes stdin or dies, the job saves and stops.
+event and one for the result, and after each event waits for the byte `GO_ON`, so that a callback can stop the job at
+that very point. When the caller sends any other byte or dies, the job saves and stops.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ from ._distributed import Group
 
 # Starts a line of JSON, among the lines of progress that share its pipe. No text that is drawn holds this character.
 RECORD_MARK = "\x1e"
+GO_ON = b"."
+STOP = b"!"
 
 
 def _send(record: str) -> None:
@@ -29,7 +31,7 @@ def _send(record: str) -> None:
 
 
 class _Caller:
-    """Passes events to the calling process, and turns the end of stdin into SIGTERM."""
+    """Passes events to the calling process, and turns its stop, or the end of stdin, into SIGTERM."""
 
     def __init__(self) -> None:
         self._answers = threading.Semaphore(0)
@@ -37,7 +39,7 @@ class _Caller:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        while os.read(sys.stdin.fileno(), 1):
+        while os.read(sys.stdin.fileno(), 1) == GO_ON:
             self._answers.release()
         signal.raise_signal(signal.SIGTERM)
         self._has_gone = True
@@ -52,7 +54,9 @@ class _Caller:
 def main() -> None:
     # Python's own handler would not run until the job had ended.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    request = json.loads(sys.stdin.buffer.readline())
+    # It is unbuffered, so that a stop which comes right after the request is left for `_Caller`.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+        request = json.loads(stdin.readline())
     group = Group.from_environment() if request["job"] == "train" else None
     if group and sys.platform == "win32":
         # There, loading these libraries would wait for the thread that reads stdin.
