@@ -1,6 +1,7 @@
 //! What an output folder says about its base model.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
@@ -18,8 +19,9 @@ pub struct BaseModel {
     pub folder: Option<PathBuf>,
     /// The commit of a hub id.
     pub revision: Option<String>,
-    /// The names and texts of the tokenizer's files that the output needs in place of the base's.
-    pub amended_files: Vec<(&'static str, String)>,
+    /// The names and texts of the tokenizer's files that the output needs in place of the base's. They can be large, and
+    /// a plan counts them once, so clones share them.
+    pub amended_files: Arc<[(&'static str, String)]>,
 }
 
 /// The name is taken for a folder if there is such a folder, and otherwise for a hub id.
@@ -27,7 +29,7 @@ impl<Name: AsRef<str> + ?Sized> From<&Name> for BaseModel {
     fn from(name: &Name) -> Self {
         let name = name.as_ref();
         let folder = if Path::new(name).is_dir() { Some(name.into()) } else { None };
-        Self { name: name.into(), folder, revision: None, amended_files: Vec::new() }
+        Self { name: name.into(), folder, revision: None, amended_files: Arc::default() }
     }
 }
 

@@ -169,3 +169,13 @@ fn calibrations_memory_does_not_grow_with_its_tokens() {
     // If the two residual streams were in memory, they would take 512 bytes for each token of this model.
     assert!(more_bytes < 128.0 * more_tokens, "{more_bytes} more bytes for {more_tokens} more tokens");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_adapters_own_large_tokenizer_is_held_only_once() {
+    let sandbox = Sandbox::new();
+    sandbox.json("train model --data chats.jsonl --steps 1 --out first");
+    sandbox.write("first/tokenizer.json", sandbox.text("model/tokenizer.json") + &" ".repeat(30 << 20));
+    let run = sandbox.json("train first --data chats.jsonl --steps 1 --threads 1 --out second");
+    assert!(number(&run["peak_rss_bytes"]) <= number(&run["planned_peak_bytes"]));
+}

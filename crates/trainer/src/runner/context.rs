@@ -28,9 +28,12 @@ impl Context<'_> {
         self.report(Event::Warning { message: message.into() });
     }
 
-    /// Fails if the caller has asked for a stop.
+    /// Fails if the caller of any process has asked for a stop. Processes that share a run call this together.
     pub fn check_stop(&self) -> Result<(), Error> {
-        if self.stop.is_stopped() { Err(Error::Stopped("stopped before the work was done".into())) } else { Ok(()) }
+        if self.group.any(self.stop.is_stopped())? {
+            return Err(Error::Stopped("stopped before the work was done".into()));
+        }
+        Ok(())
     }
 
     /// Reports that an activity begins. Returns a function that reports how many of its `total` items are done, and

@@ -71,8 +71,8 @@ impl<'a> Runner<'a> {
         Self { on_event: Some(Mutex::new(Box::new(handler))), ..self }
     }
 
-    /// Once `stop` is given, a job ends with [`Error::Stopped`]. Training first saves a checkpoint and its output, and
-    /// the other jobs leave no partial file. A signal stays given, so going on takes another.
+    /// Once `stop` is given, a job ends with [`Error::Stopped`]. A run that has begun its steps first saves a
+    /// checkpoint and its output, and the other jobs leave no partial file. A signal stays given, so going on takes another.
     pub fn with_stop(self, stop: StopSignal) -> Self {
         Self { stop, ..self }
     }
@@ -208,7 +208,10 @@ impl<'a> Runner<'a> {
         };
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
         let pool = pool.map_err(|cause| Error::Machine(message!("cannot start {threads} threads: {cause}")))?;
-        pool.install(|| work(&context))
+        pool.install(|| {
+            context.check_stop()?;
+            work(&context)
+        })
     }
 
     fn report(&self, event: Event) {

@@ -87,6 +87,14 @@ impl<'a> ProcessGroup<'a> {
         Ok(PeerMessage::from_repr(code[0] as u8).unwrap_or(PeerMessage::Stopped))
     }
 
+    /// Whether `is_so` holds for any of the processes, all of which call this together.
+    pub fn any(&self, is_so: bool) -> Result<bool, Error> {
+        let Some(peers) = self.peers else { return Ok(is_so) };
+        let mut count = [f32::from(u8::from(is_so))];
+        peers.sum(&mut [&mut count]).map_err(Error::Peers)?;
+        Ok(count[0] > 0.0)
+    }
+
     /// Every process gets the leader's `value` back.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T, Error> {
         match self.peers {

@@ -78,6 +78,33 @@ fn a_run_that_is_stopped_and_resumed_ends_as_an_unbroken_one() {
 }
 
 #[test]
+fn a_stop_before_the_first_step_keeps_an_earlier_result() {
+    let out = tempfile::tempdir().unwrap();
+    let mut options = six_steps(out.path());
+    Runner::new().train(&options).unwrap();
+    let read = |name: &str| std::fs::read(out.path().join(name)).unwrap();
+    let adapter = read("adapter_model.safetensors");
+    let checkpoint = read("checkpoint.tightfit");
+
+    options.overwrite = true;
+    let stop_at = |is_the_moment: fn(&Event) -> bool| {
+        let stop = StopSignal::new();
+        let runner = Runner::new().with_stop(stop.clone()).on_event(|event| {
+            if is_the_moment(&event) {
+                stop.stop();
+            }
+        });
+        assert_eq!(runner.train(&options).unwrap_err().kind(), ErrorKind::Stopped);
+        assert_eq!(read("adapter_model.safetensors"), adapter);
+    };
+    stop_at(|event| matches!(event, Event::Note { .. }));
+    stop_at(|event| matches!(event, Event::Planned(_)));
+    assert_eq!(read("checkpoint.tightfit"), checkpoint);
+    // By now the new run has a checkpoint of its own, but no result.
+    stop_at(|event| matches!(event, Event::TrainingStarted));
+}
+
+#[test]
 fn the_output_is_evaluated_exported_and_quantized() {
     let out = tempfile::tempdir().unwrap();
     let adapter = out.path().join("adapter");

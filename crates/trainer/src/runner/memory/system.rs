@@ -25,9 +25,9 @@ fn status_bytes(key: &str) -> Option<usize> {
     Some(kib << 10)
 }
 
-/// What the process holds now or, where that cannot be read, its peak.
+/// The memory that the process holds now.
 pub fn resident_bytes() -> Option<usize> {
-    status_bytes("VmRSS:").or_else(peak_resident_bytes)
+    memory_stats::memory_stats().map(|stats| stats.physical_mem)
 }
 
 /// The most memory that the process has held. On Linux `getrusage` would include the parent's, from before the exec.

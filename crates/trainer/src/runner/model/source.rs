@@ -128,7 +128,7 @@ impl ModelSource {
 
     /// The model as the base of a run, whose user called it `name`.
     pub fn as_base(&self, name: &str) -> BaseModel {
-        let mut base = BaseModel { name: name.into(), folder: None, revision: None, amended_files: Vec::new() };
+        let mut base = BaseModel { name: name.into(), folder: None, revision: None, amended_files: Default::default() };
         match self {
             Self::Folder(path) => base.folder = Some(path.clone()),
             Self::Hub(repository) => base.revision = Some(repository.commit().into()),

@@ -47,6 +47,7 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
     let accuracy = setup.accuracy_choice()?;
     let curriculum = setup.curriculum(&accuracy)?;
     setup.plan(&setup.model.architecture, &curriculum)?;
+    context.check_stop()?;
 
     // Plan again for the weights as they turn out to be stored, and check them.
     let checkpoint = setup.fetch_base(folder)?;
@@ -61,6 +62,8 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
 
     // Load the weights, and any state that was saved.
     let mut trainer = Trainer::new(&checkpoint, &plan.memory.plan, curriculum, folder)?;
+    // Up to here, a stop leaves an earlier run in the folder as it was.
+    context.check_stop()?;
     let state = match resumed {
         Some(resumed) => resumed.restore(&mut trainer, &setup, folder)?,
         None => {

@@ -1,6 +1,7 @@
 //! Turning a run's files into tokens.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::first_release::guess_encoding;
 use super::resuming::Inherited;
@@ -9,6 +10,7 @@ use super::stopping::StopTokens;
 use crate::options::TrainOptions;
 use crate::runner::context::Context;
 use crate::runner::data_files::{self, read_dataset};
+use crate::runner::evaluate::AccuracyChoice;
 use crate::runner::memory::RowLengths;
 use crate::units::counted;
 use crate::{DataReport, Dataset, Error, Prompting, Reading, Tokenizer, Vocabulary};
@@ -25,7 +27,7 @@ pub struct Prepared {
     /// How the rows end, if the run is to check that the model can learn to stop.
     pub stop_tokens: Option<StopTokens>,
     /// The tokenizer's files that the output needs in place of the base's.
-    pub amended_files: Vec<(&'static str, String)>,
+    pub amended_files: Arc<[(&'static str, String)]>,
 }
 
 impl Prepared {
@@ -42,8 +44,10 @@ pub struct EvaluationData {
     pub training_rows: usize,
     /// Whether all of its rows are training rows.
     pub is_training_data: bool,
-    /// It is kept only if answers may be scored.
+    /// It is kept only if answers will be scored.
     pub vocabulary: Option<Vocabulary>,
+    /// Why they will not be, unless the options declined that.
+    pub no_accuracy_reason: Option<String>,
 }
 
 /// The tokenizer is gone when this returns, so that its memory and the weights' do not add up.
@@ -98,14 +102,16 @@ pub fn prepare(
     if !options.allow_no_stop && !inherited.has_begun {
         stop_tokens = Some(StopTokens::find(&data, &tokenizer, &vocabulary)?);
     }
-    if let Some(evaluation) = &mut evaluation
-        && evaluation.data.is_chat()
-        && !options.no_accuracy
-    {
-        evaluation.vocabulary = Some(vocabulary);
+    if let Some(evaluation) = &mut evaluation {
+        let choice = AccuracyChoice::new(&evaluation.data, None, Some(&vocabulary), options.no_accuracy)?;
+        let is_scored = choice.test.is_some();
+        evaluation.no_accuracy_reason = choice.reason;
+        if is_scored {
+            evaluation.vocabulary = Some(vocabulary);
+        }
     }
     Ok(Prepared {
-        amended_files: tokenizer.amended_files(data.is_chat(), reading.fields.system.as_deref()),
+        amended_files: tokenizer.amended_files(data.is_chat(), reading.fields.system.as_deref()).into(),
         prompting: tokenizer.prompting().clone(),
         whole_rows: reading.keeps_rows_whole.then_some(lengths),
         data,
@@ -139,7 +145,7 @@ fn load_tokenizer(
 
 impl EvaluationData {
     fn new(data: Dataset) -> Self {
-        Self { data, training_rows: 0, is_training_data: false, vocabulary: None }
+        Self { data, training_rows: 0, is_training_data: false, vocabulary: None, no_accuracy_reason: None }
     }
 
     /// `rows`, without any that are in `training` too, as they would flatter the result.

@@ -212,7 +212,8 @@ impl<'a> Run<'a> {
 
     fn save_on_stop(&mut self) -> Result<(), Error> {
         self.save_checkpoint()?;
-        if self.state.best.is_some() {
+        // Neither the best output nor an earlier run's may give way to weights that have learned nothing.
+        if self.state.best.is_some() || self.trainer.steps_done() == 0 {
             return Ok(());
         }
         // The check takes time that a run which is told to stop may not have, so it only guards an earlier output.

@@ -141,8 +141,10 @@ impl<'a> Setup<'a> {
 
     pub fn accuracy_choice(&self) -> Result<AccuracyChoice<'_>, Error> {
         let Some(evaluation) = &self.prepared.evaluation else { return Ok(AccuracyChoice::default()) };
-        let vocabulary = evaluation.vocabulary.as_ref();
-        AccuracyChoice::new(&evaluation.data, Some(&self.prepared.data), vocabulary, self.options.no_accuracy)
+        let Some(vocabulary) = &evaluation.vocabulary else {
+            return Ok(AccuracyChoice { test: None, reason: evaluation.no_accuracy_reason.clone() });
+        };
+        AccuracyChoice::new(&evaluation.data, Some(&self.prepared.data), Some(vocabulary), self.options.no_accuracy)
     }
 
     pub fn curriculum<'s>(&'s self, accuracy: &'s AccuracyChoice<'s>) -> Result<Curriculum<'s>, Error> {
