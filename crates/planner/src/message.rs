@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt;
 
 /// A setting that a message names, perhaps with a value.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Setting {
     /// Its name in the options, such as `seq_len`.
@@ -34,7 +34,7 @@ impl fmt::Display for Setting {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Part {
     Text(String),
     Setting(Setting),
@@ -44,7 +44,7 @@ enum Part {
 ///
 /// It displays a setting by its name, as in "Raise `seq_len`". A program that has other names for them, such as flags,
 /// uses [`spelled`](Self::spelled). The rest may hold a user's text, and is never searched or changed.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Message {
     parts: Vec<Part>,
 }

@@ -402,6 +402,21 @@ fn a_label_in_two_spellings_is_a_warning() {
     assert!(warnings("bién").is_empty() && warnings("mal").is_empty());
 }
 
+#[test]
+fn naming_only_one_of_two_fields_asks_for_the_other() {
+    let folder = Folder::new();
+    let csv = "Comment,Mood\nCold soup,negative\n";
+    let mut only_prompt = Reading::new(512);
+    only_prompt.fields.prompt_field = Some("Comment".into());
+    assert_error(folder.read_with("a.csv", csv, &only_prompt), &["the prompt is named", "`response_field`"]);
+
+    let mut only_answer = Reading::new(512);
+    only_answer.fields.response_field = Some("Mood".into());
+    let warnings = |csv| folder.read_with("a.csv", csv, &only_answer).unwrap().1.warnings;
+    assert!(warnings(csv)[0].to_string().contains("name that field with `prompt_field`"));
+    assert!(warnings("id,Mood\n1,negative\n").is_empty());
+}
+
 fn keeping_rows_whole() -> Reading {
     let mut reading = Reading::new(512);
     reading.keeps_rows_whole = true;

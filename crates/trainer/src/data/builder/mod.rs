@@ -32,7 +32,7 @@ pub struct DatasetBuilder<'a> {
     kind: Option<RowKind>,
     /// Each way in which a file was read, in words.
     descriptions: IndexSet<String>,
-    warnings: IndexSet<String>,
+    warnings: IndexSet<Message>,
     labels: LabelSpellings,
     /// How many rows have been read, good or bad. It is also the number of the latest.
     rows_read: usize,
@@ -79,7 +79,7 @@ impl<'a> DatasetBuilder<'a> {
 
         self.report.mapping = Vec::from_iter(self.descriptions).join("; and in other files ");
         self.report.warnings = self.context.encoding.take_warnings();
-        self.report.warnings.extend(self.warnings.into_iter().map(Message::from));
+        self.report.warnings.extend(self.warnings);
         self.report.warnings.extend(self.labels.into_warning().map(Message::from));
         Ok((self.dataset, self.report))
     }

@@ -1,6 +1,9 @@
 //! Tells the user how a file's rows were understood.
 
-use super::names::{AFTER_PROMPT, HISTORY};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Setting};
+
+use super::names::{ABOUT_TEXT, AFTER_PROMPT, HISTORY};
 use super::{Mapping, PromptSource};
 use crate::data::row::quoted;
 
@@ -15,9 +18,26 @@ impl Mapping {
         format!("{used}; not used: {}", quoted(self.unused_keys.iter().map(String::as_str)))
     }
 
-    /// What the turns of the rows so far have asked for in vain.
-    pub fn warnings(&self) -> Vec<String> {
-        self.ignored_in_turns.warnings()
+    /// What the rows so far have had that the user may have meant to be used.
+    pub fn warnings(&self) -> Vec<Message> {
+        let mut warnings: Vec<_> = self.ignored_in_turns.warnings().into_iter().map(Message::from).collect();
+        warnings.extend(self.forgotten_prompt());
+        warnings
+    }
+
+    /// An answer that is named without its prompt is trained as plain text, which is seldom meant if the row has more.
+    fn forgotten_prompt(&self) -> Option<Message> {
+        let is_plain_text = matches!(self.prompt, PromptSource::None);
+        let has_other_fields = self.unused_keys.iter().any(|key| !ABOUT_TEXT.contains(&key.as_str()));
+        if !is_plain_text || !has_other_fields || self.answer.as_deref() == Some("text") {
+            return None;
+        }
+        let answer = quoted(self.answer.as_deref());
+        Some(message!(
+            "no field is the prompt, so the model learns only to write the text of {answer}. If that is the answer to \
+             another field, name that field with {}",
+            Setting::named("prompt_field")
+        ))
     }
 
     pub(super) fn describe_used_fields(&self) -> String {

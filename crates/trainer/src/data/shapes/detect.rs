@@ -44,7 +44,7 @@ impl Mapping {
             _ => !needs_answer || answer.is_some(),
         };
         if !is_known_shape {
-            return Err(unknown_shape(row, purpose));
+            return Err(unknown_shape(row, fields, purpose));
         }
 
         let has_named_turns = fields.prompt_field.is_some() && matches!(prompt, PromptSource::Turns(_));
@@ -183,9 +183,13 @@ fn refuse_single_turn(row: &Row) -> Result<(), Message> {
     Ok(())
 }
 
-fn unknown_shape(row: &Row, purpose: Purpose) -> Message {
+fn unknown_shape(row: &Row, fields: &Fields, purpose: Purpose) -> Message {
     let keys = quoted(row.keys());
     match purpose {
+        Purpose::Training if !fields.prompt_keys().is_empty() => message!(
+            "the prompt is named, but none of its fields ({keys}) has a usual name for an answer. Name the answer with {}",
+            Setting::named("response_field")
+        ),
         Purpose::Training => message!(
             "its fields ({keys}) are not a known shape, such as `messages`, `prompt` and `completion`, \
              `instruction` and `output`, `text` and `label`, or `text` alone. Name them with {} and {}",

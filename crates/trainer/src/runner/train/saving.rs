@@ -96,7 +96,7 @@ impl Run<'_> {
             return stopped.into();
         }
         let folder = self.folder.display();
-        message!("{stopped}, and saved in {folder}. Add {} to go on", Setting::named("resume"))
+        message!("{stopped}, and saved in {folder}. To go on, repeat the job with {}", Setting::named("resume"))
     }
 
     /// Writes the loss curve and the model card. `after` is the output's evaluation.
