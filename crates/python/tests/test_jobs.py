@@ -90,7 +90,12 @@ def test_a_quantized_model_trains_within_its_plan(fixtures, tmp_path, capsys):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_run_saves_when_its_caller_is_stopped(fixtures, tmp_path, stop):
-    script = "import sys, tightfit; tightfit.train(*sys.argv[1:], steps=10**6)"
+    script = """
+import signal, sys, tightfit
+# A shell makes its background jobs ignore SIGINT, and the tests may be one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+tightfit.train(*sys.argv[1:], steps=10**6)
+"""
     arguments = [sys.executable, "-c", script, fixtures / "llama", fixtures / "chats.jsonl", tmp_path]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as caller:
         next(line for line in caller.stderr if line.startswith("step "))
