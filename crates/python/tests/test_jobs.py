@@ -136,12 +136,13 @@ def test_an_option_that_is_given_twice_is_refused():
 
 def test_a_callback_gets_the_events_in_place_of_stderr(fixtures, tmp_path, capsys):
     events = []
-    data = fixtures / "chats.jsonl"
-    run = tightfit.train(fixtures / "llama", data, tmp_path, eval_data=data, steps=3, on_event=events.append)
+    data = tmp_path / "rows.csv"
+    data.write_text("text,label\nGood,yes\nFine,Yes\n")
+    run = tightfit.train(fixtures / "llama", data, tmp_path / "out", eval_data=data, steps=3, on_event=events.append)
     assert [event["loss"] for event in events if event["event"] == "step"] == pytest.approx(run["losses"])
     evaluations = [event["loss"] for event in events if event["event"] == "evaluated"]
     assert evaluations == [run["eval_loss_before"], run["eval_loss_after"]]
-    # Evaluating on the training rows earns a warning, which no callback can hide.
+    # A label in two spellings earns a warning, which no callback can hide.
     drawn = capsys.readouterr().err
     assert "warning: " in drawn and "step 3/3" not in drawn
 
@@ -173,7 +174,7 @@ def test_a_stopped_export_leaves_no_file(fixtures, tmp_path):
 
 def test_divergence_has_its_own_exception(fixtures, tmp_path):
     with pytest.raises(tightfit.Diverged, match="`lr"):
-        tightfit.train(fixtures / "llama", fixtures / "chats.jsonl", tmp_path, method="full", steps=30, lr=1e30)
+        tightfit.train(fixtures / "llama", fixtures / "chats.jsonl", tmp_path, method="full", steps=30, lr=1000)
 
 
 def test_evaluate_and_generate_agree_with_the_command(fixtures):

@@ -117,19 +117,20 @@ class QLoRALinear(nn.Module):
 
     def _product(self, x: Tensor) -> Tensor:
         """Computes the output without the bias, in float32."""
-        y: Tensor
         if self.lora_A is None or self.lora_B is None:
             transposed = True
-            y = PackedProduct.apply(x, self.packed_weight, transposed, self.out_features)
-            return y
+            frozen: Tensor = PackedProduct.apply(x, self.packed_weight, transposed, self.out_features)
+            return frozen
         settings = PassSettings(self.scale)
         if self.training and self.dropout:
             # Checkpointing rewinds PyTorch's generator, so a recomputed pass draws the same seed and masks.
             seed = int(torch.randint(1 << 62, (), device="cpu"))
             settings = PassSettings(self.scale, self.dropout, seed)
         magnitudes = None if self.lora_magnitude_vector is None else self.lora_magnitude_vector.float()
-        y = AdaptedProduct.apply(x, self.packed_weight, self.lora_A.float(), self.lora_B.float(), magnitudes, settings)
-        return y
+        adapted: Tensor = AdaptedProduct.apply(
+            x, self.packed_weight, self.lora_A.float(), self.lora_B.float(), magnitudes, settings
+        )
+        return adapted
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
