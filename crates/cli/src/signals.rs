@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{SigId, flag};
-use tightfit_trainer::StopSignal;
+use tightfit_trainer::{Event, StopSignal};
 
 /// SIGHUP, unless it is ignored, as under `nohup`.
 #[cfg(unix)]
@@ -51,7 +51,7 @@ pub fn leave_no_partial_files() -> io::Result<()> {
 }
 
 /// Takes a signal as a request to save and stop. A second Ctrl-C or SIGTERM ends the process at once, and so does any
-/// signal before [`watch`](Self::watch) or after the value is dropped.
+/// signal before training starts or after the value is dropped.
 #[derive(Default)]
 pub struct StopOnSignal {
     should_stop: Arc<AtomicBool>,
@@ -70,8 +70,12 @@ impl StopOnSignal {
         self.should_stop.clone().into()
     }
 
-    /// Begins to catch signals.
-    pub fn watch(&self) {
+    /// Takes each of a job's events, and begins to catch signals when training starts. Until then there is nothing to
+    /// save, so a signal simply ends the process.
+    pub fn observe(&self, event: &Event) {
+        if !matches!(event, Event::TrainingStarted) {
+            return;
+        }
         self.handlers.get_or_init(|| {
             self.register().unwrap_or_else(|cause| {
                 note!("warning: a signal will end the run without saving it: {cause}");

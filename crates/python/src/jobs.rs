@@ -35,10 +35,7 @@ pub fn run_job(
     let signals = StopOnSignal::default();
     let mut progress = Progress::new(Message::to_string);
     let handler = |event: Event| {
-        // Until now there was nothing to save, so a signal simply ended the process.
-        if matches!(event, Event::TrainingStarted) {
-            signals.watch();
-        }
+        signals.observe(&event);
         if draws_progress || matches!(event, Event::Warning { .. }) {
             progress.show(&event);
         }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tightfit_planner::Method;
 use tightfit_trainer::internal::{bytes, count};
 use tightfit_trainer::options::TrainOptions;
-use tightfit_trainer::{DryRun, Event, TrainOutcome};
+use tightfit_trainer::{DryRun, TrainOutcome};
 
 use super::Console;
 use crate::progress::Progress;
@@ -14,10 +14,7 @@ use crate::{flags, report};
 pub fn run(options: &TrainOptions, console: &Console<'_>) -> Result<()> {
     let mut progress = Progress::new(flags::spelled);
     let mut runner = console.runner().with_stop(console.signals.stop_signal()).on_event(move |event| {
-        // Until now there was nothing to save, so a signal simply ended the process.
-        if matches!(event, Event::TrainingStarted) {
-            console.signals.watch();
-        }
+        console.signals.observe(&event);
         progress.show(&event);
     });
     let host = console.host;
