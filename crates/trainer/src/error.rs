@@ -232,9 +232,9 @@ impl Error {
             | Self::PromptTooLong(problem)
             | Self::RunDiverged(problem)
             | Self::Stopped(problem) => problem.clone(),
+            Self::File(_) => self.shortage_message().unwrap_or_else(|| self.to_string().into()),
             // These name no setting, so they have their own text.
-            Self::File(_)
-            | Self::Model(_)
+            Self::Model(_)
             | Self::Tensor(_)
             | Self::Calibration { .. }
             | Self::Adapter(_)

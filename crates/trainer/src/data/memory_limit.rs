@@ -47,7 +47,7 @@ impl Error {
     }
 
     /// If data was refused for lack of memory, the error's text with the settings in its remedy kept apart.
-    pub fn shortage_message(&self) -> Option<Message> {
+    pub(crate) fn shortage_message(&self) -> Option<Message> {
         let Self::File(FileError::Read { path, cause }) = self else { return None };
         let Shortage { problem, remedy, .. } = cause.get_ref()?.downcast_ref()?;
         Some(message!("cannot read {}: {problem}. {}", path.display().to_string(), remedy.clone()))

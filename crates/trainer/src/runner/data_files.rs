@@ -53,7 +53,7 @@ pub fn read_within_ceiling<T>(
         let megabytes = (taken.max(ceiling.bytes) + missing + LEAST_SPARE_BYTES).div_ceil(1_000_000);
         let problem = message!(
             "{}. The command may use {} ({}), and going on needs {} or more",
-            error.shortage_message().unwrap_or_else(|| error.message()),
+            error.message(),
             bytes(ceiling.bytes),
             ceiling.source.as_str(),
             Setting::with_value("budget", format!("{megabytes}MB"))

@@ -473,7 +473,7 @@ fn a_large_row_is_cut_to_the_same_tokens_in_little_memory_or_refused() {
         reading.keeps_rows_whole = true;
         let error = folder.read_with("a.jsonl", &row, &reading).unwrap_err();
         assert!(error.missing_bytes().is_some(), "{error}");
-        let message = error.shortage_message().unwrap();
+        let message = error.message();
         assert_eq!(message.to_string(), error.to_string());
         assert!(message.settings().map(|setting| setting.name).eq(["seq_len", "skip_bad_rows"]), "{error}");
     }

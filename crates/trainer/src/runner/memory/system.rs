@@ -18,10 +18,11 @@ fn mapping(line: &str) -> Option<(Range<usize>, &str)> {
     Some((addresses, &line[line.find('/')?..]))
 }
 
-/// The figure after `key` in `/proc/self/status`.
-fn status_bytes(key: &str) -> Option<usize> {
+/// The peak as `/proc/self/status` gives it.
+fn peak_from_status() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib: usize = status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()?;
+    let kib: usize =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()?;
     Some(kib << 10)
 }
 
@@ -32,7 +33,7 @@ pub fn resident_bytes() -> Option<usize> {
 
 /// The most memory that the process has held. On Linux `getrusage` would include the parent's, from before the exec.
 pub fn peak_resident_bytes() -> Option<usize> {
-    status_bytes("VmHWM:").or_else(peak_from_system)
+    peak_from_status().or_else(peak_from_system)
 }
 
 #[cfg(unix)]
