@@ -66,8 +66,7 @@ impl DropoutLinear<'_> {
         if self.layer.adapter.magnitudes.is_some() {
             // DoRA has rescaled what the adapter sees. The rest of `x` passes through the weight unscaled.
             self.work.zip_mut_with(&x, |kept, x| *kept = x - *kept);
-            let rest = Product::new(self.work.view(), self.layer.base.t()); // [rows, inputs] · [inputs, outputs]
-            matmul(&[rest], Output::Add(y.view_mut()), scratch)?;
+            matmul(&[self.layer.through_base(self.work.view())], Output::Add(y.view_mut()), scratch)?;
         }
         self.layer.add_bias(y);
         Ok(())
@@ -98,6 +97,7 @@ impl DropoutLinear<'_> {
     ) -> Result<(), Error> {
         let gradients = gradients.into();
         self.layer.check_gradients(x, dy, dx.as_mut(), &gradients)?;
+        self.layer.check_precision(scratch)?;
         let mut saved = self.split_saved(x, saved)?;
         saved.consume(self.stamp(x))?;
         self.apply_masks(Some(x));
@@ -116,7 +116,8 @@ impl DropoutLinear<'_> {
         saved: &mut Saved<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
-        let LoraLinear { base, adapter, .. } = self.layer;
+        let layer = self.layer;
+        let adapter = layer.adapter;
 
         // One part of the gradient reaches `x` only through the masks.
         let through_a = Product::new(saved.hidden.view(), adapter.a); // [rows, rank] · [rank, inputs]
@@ -124,15 +125,15 @@ impl DropoutLinear<'_> {
         if adapter.magnitudes.is_some() {
             // That part includes the difference that DoRA's scaling makes to the frozen weight.
             saved.unscaled -= &dy;
-            let through_scaling = Product::new(saved.unscaled.view(), base); // [rows, outputs] · [outputs, inputs]
+            let through_scaling = layer.back_through_base(saved.unscaled.view());
             matmul(&[through_a, through_scaling], out, scratch)?;
         } else {
             matmul(&[through_a], out, scratch)?;
         }
         self.apply_masks(None);
 
-        // The other part goes through the frozen weight: [rows, outputs] · [outputs, inputs]
-        matmul(&[Product::new(dy, base)], dx.reborrow(), scratch)?;
+        // The other part goes through the frozen weight.
+        matmul(&[layer.back_through_base(dy.view())], dx.reborrow(), scratch)?;
         let mut dx = dx.view_mut();
         let masked = self.work.axis_chunks_iter(Axis(0), ROWS_PER_TASK);
         let tasks = dx.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK).zip(masked);

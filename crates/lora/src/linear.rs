@@ -1,7 +1,7 @@
 //! The layer's forward and backward passes.
 
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut1, aview1};
-use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
+use tightfit_quant_core::{Error as TensorError, Matrix, Output, Precision, Product, Scratch, matmul};
 
 use crate::dora::{self, Rescaling};
 use crate::saved::{Saved, Stamp};
@@ -16,6 +16,7 @@ pub struct LoraLinear<'a> {
     pub(crate) base: Matrix<'a>,
     pub(crate) adapter: AdapterView<'a>,
     pub(crate) bias: Option<&'a [f32]>,
+    pub(crate) precision: Precision,
 }
 
 impl<'a> LoraLinear<'a> {
@@ -24,7 +25,7 @@ impl<'a> LoraLinear<'a> {
     /// # Errors
     /// If their shapes differ.
     pub fn new(base: impl Into<Matrix<'a>>, adapter: impl Into<AdapterView<'a>>) -> Result<Self, Error> {
-        let layer = Self { base: base.into(), adapter: adapter.into(), bias: None };
+        let layer = Self { base: base.into(), adapter: adapter.into(), bias: None, precision: Precision::F32 };
         let update_shape = [layer.adapter.b.nrows(), layer.adapter.a.ncols()];
         TensorError::check_shape("the adapter's update", &update_shape, &[layer.outputs(), layer.inputs()])?;
         Ok(layer)
@@ -39,6 +40,13 @@ impl<'a> LoraLinear<'a> {
     pub fn with_bias(self, bias: &'a [f32]) -> Result<Self, Error> {
         TensorError::check_shape("the bias", &[bias.len()], &[self.outputs()])?;
         Ok(Self { bias: Some(bias), ..self })
+    }
+
+    /// Multiplies by the frozen weight in another arithmetic than f32, in both passes. The adapter stays in f32.
+    ///
+    /// A pass then returns an error if the CPU lacks that precision.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// The number of floats that a forward pass over `rows` rows saves for its backward pass.
@@ -109,6 +117,7 @@ impl<'a> LoraLinear<'a> {
     ) -> Result<(), Error> {
         let gradients = gradients.into();
         self.check_gradients(x, dy, dx.as_mut(), &gradients)?;
+        self.check_precision(scratch)?;
         let mut saved = self.split_saved(x, saved)?;
         if let Some(rate) = self.adapter.dropout
             && rate > 0.0
@@ -125,6 +134,21 @@ impl<'a> LoraLinear<'a> {
 
     pub(crate) fn outputs(&self) -> usize {
         self.base.dim().0
+    }
+
+    /// `x·Wᵀ`: `[rows, inputs] · [inputs, outputs]`.
+    pub(crate) fn through_base<'p>(&'p self, x: ArrayView2<'p, f32>) -> Product<'p> {
+        Product::new(x, self.base.t()).with_precision(self.precision)
+    }
+
+    /// `dy·W`: `[rows, outputs] · [outputs, inputs]`.
+    pub(crate) fn back_through_base<'p>(&'p self, dy: ArrayView2<'p, f32>) -> Product<'p> {
+        Product::new(dy, self.base).with_precision(self.precision)
+    }
+
+    /// Refuses a precision that the CPU lacks, before a pass changes anything.
+    pub(crate) fn check_precision(&self, scratch: &Scratch) -> Result<(), TensorError> {
+        scratch.isa().require(self.precision)
     }
 
     /// Checks that `x` and `saved` fit the layer, and divides `saved` into its parts.
@@ -166,6 +190,7 @@ impl<'a> LoraLinear<'a> {
         saved: &mut Saved<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), TensorError> {
+        self.check_precision(scratch)?;
         // hidden = (α/r)·x·Aᵀ: [rows, inputs] · [inputs, rank]
         let down = Product::new(x, self.adapter.a.reversed_axes()).scaled(self.adapter.scale);
         matmul(&[down], Output::Set(saved.hidden.view_mut()), scratch)?;
@@ -203,9 +228,8 @@ impl<'a> LoraLinear<'a> {
         y: Output<'_>,
         scratch: &mut Scratch,
     ) -> Result<(), TensorError> {
-        let through_base = Product::new(x, self.base.t()); // [rows, inputs] · [inputs, outputs]
         let through_b = Product::new(hidden, self.adapter.b.t()); // [rows, rank] · [rank, outputs]
-        matmul(&[through_base, through_b], y, scratch)
+        matmul(&[self.through_base(x.view()), through_b], y, scratch)
     }
 
     pub(crate) fn add_bias(&self, mut y: Output<'_>) {
@@ -252,9 +276,8 @@ impl<'a> LoraLinear<'a> {
         // dA += d_hiddenᵀ·x: [rank, rows] · [rows, inputs]
         matmul(&[Product::new(d_hidden.t(), x)], Output::Add(gradients.a), scratch)?;
         if let Some(dx) = dx {
-            let through_base = Product::new(dy, self.base); // [rows, outputs] · [outputs, inputs]
             let through_a = Product::new(d_hidden, a); // [rows, rank] · [rank, inputs]
-            matmul(&[through_base, through_a], dx, scratch)?;
+            matmul(&[self.back_through_base(dy.view()), through_a], dx, scratch)?;
         }
         Ok(())
     }

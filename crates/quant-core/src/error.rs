@@ -1,6 +1,6 @@
 //! The crate's error type.
 
-use crate::Part;
+use crate::{Isa, Part, Precision};
 
 /// Why a tensor could not be packed, read or multiplied.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -28,6 +28,9 @@ pub enum Error {
     /// The format and the other settings or inputs cannot be used together.
     #[error("{reason}")]
     Unsupported { reason: &'static str },
+    /// The instruction set has no arithmetic in this precision.
+    #[error("this CPU ({}) has no {precision} arithmetic; it has {}", .isa.name(), .isa.precision_names())]
+    Precision { precision: Precision, isa: Isa },
     /// A buffer's length does not fit the tensor's shape and format.
     #[error("the {part} take {actual} bytes, but shape {shape:?} needs {expected}")]
     PartLength { part: Part, shape: Vec<usize>, expected: usize, actual: usize },

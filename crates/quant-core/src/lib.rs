@@ -19,7 +19,7 @@ mod tensor;
 pub use convert::{Conversion, Float, convert};
 pub use error::Error;
 pub use format::{Code, Format, Grouping, Part, Scheme, Symmetry};
-pub use matmul::{Matrix, Output, Product, Scratch, matmul};
+pub use matmul::{Matrix, Output, Precision, Product, Scratch, matmul};
 pub use observer::Observer;
 pub use random::Random;
 pub use simd::Isa;
@@ -32,10 +32,10 @@ pub(crate) use internal::*;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::dispatch;
-    pub use crate::matmul::Worker;
+    pub use crate::matmul::{SumOrder, Worker};
     pub use crate::pages::zero_matrix;
     pub use crate::tensor::Factor;
-    pub use crate::with_simd;
+    pub use crate::{with_bf16_dot, with_byte_dot, with_simd};
 
     /// Splitting work among threads.
     pub mod parallel {

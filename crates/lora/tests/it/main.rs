@@ -4,6 +4,7 @@ mod layer;
 mod misuse;
 mod parameters;
 mod peft;
+mod precision;
 mod variants;
 
 use tightfit_lora::Adapter;

@@ -2,7 +2,7 @@
 
 use ndarray::{ArrayViewMut2, Axis};
 
-use super::kernel::Sizes;
+use super::kernel::TILE_ROWS;
 use crate::tensor::NibbleBlocks;
 
 /// The fewest rows for which another thread packs the same panel again.
@@ -15,25 +15,25 @@ pub(super) struct Block<'a> {
     pub out: ArrayViewMut2<'a, f32>,
 }
 
-/// Cuts `out` into blocks of about one size, for `threads` that run a kernel of these `sizes`.
+/// Cuts `out` into blocks of about one size, for `threads`, with at most `most_columns` in each.
 ///
 /// Rows are cut only if there are too few columns for every thread, since blocks in the same columns each pack the
 /// same panels.
 pub(super) fn blocks(
     out: ArrayViewMut2<'_, f32>,
     threads: usize,
-    sizes: Sizes,
+    most_columns: usize,
 ) -> impl Iterator<Item = Block<'_>> + Send {
     let (rows, columns) = out.dim();
     // 4-bit weights decode fastest from the start of a run.
-    let column_unit = sizes.tile_columns.next_multiple_of(NibbleBlocks::RUN);
+    let column_unit = NibbleBlocks::RUN;
     let most_across = columns.div_ceil(2 * column_unit);
-    let across = columns.div_ceil(sizes.panel_columns).next_multiple_of(threads).min(most_across);
+    let across = columns.div_ceil(most_columns).next_multiple_of(threads).min(most_across);
     let most_down = rows.div_ceil(ROWS_PER_THREAD);
     let down = threads.div_ceil(across.max(1)).min(most_down);
 
     split_evenly(out, Axis(1), across, column_unit).flat_map(move |(first_column, strip)| {
-        let pieces = split_evenly(strip, Axis(0), down, sizes.tile_rows);
+        let pieces = split_evenly(strip, Axis(0), down, TILE_ROWS);
         pieces.map(move |(first_row, out)| Block { first_row, first_column, out })
     })
 }

@@ -1,61 +1,78 @@
 //! The loops of the matrix product, from the threads inwards, for any [`Kernel`].
 
-use ndarray::{ArrayView2, ArrayViewMut2, Axis, Slice};
+use ndarray::{Axis, Slice};
 
 use super::blocks::{Block, blocks};
-use super::kernel::{Buffers, Epilogue, Kernel, Shape, Sizes};
-use super::precision::{Precision, with_kernel};
-use super::{Matrix, Output, Product, Worker};
+use super::kernel::{Buffers, Kept, Kernel, PANEL_DEPTH};
+use super::piece::Piece;
+use super::precision::with_kernel;
+use super::store::Epilogue;
+use super::{Output, Product, SumOrder, Worker, f32_kernel, few_rows};
+use crate::Error;
 use crate::parallel::for_each_task;
-use crate::{Error, Isa};
 
 /// The multiply-adds below which waking another thread costs more than it saves.
 const WORK_PER_THREAD: usize = 1 << 17;
 /// Decoding the right operand costs about as much as multiplying this many rows by it.
 const DECODING_IN_ROWS: usize = 3;
+/// Below this depth, as in an adapter's second product, adding up the lanes of each dot product costs more than a panel.
+const LEAST_DEPTH_FOR_DOTS: usize = 64;
 
 /// Writes or adds the sum of `products` to `out`, on at most one thread for each of `workers`.
 pub(super) fn multiply(products: &[Product<'_>], mut out: Output<'_>, workers: &mut [Worker]) -> Result<(), Error> {
     let add = matches!(out, Output::Add(_));
     let out = out.view_mut(); // [rows, columns]
     for product in products {
-        let Shape { rows, depth, columns } = product.shape();
+        let rows = product.lhs.nrows();
+        let (depth, columns) = product.rhs.dim();
         Error::check_shape("the left operand", product.lhs.shape(), &[rows, depth])?;
         Error::check_shape("the output", out.shape(), &[rows, columns])?;
+        workers[0].isa.require(product.precision)?;
     }
 
     let total_depth: usize = products.iter().map(|product| product.lhs.ncols()).sum();
     let work = ((out.nrows() + DECODING_IN_ROWS) * out.ncols()).saturating_mul(total_depth);
     let threads = (work / WORK_PER_THREAD).clamp(1, workers.len());
-    let sizes = costliest_kernel_sizes(products, workers[0].isa);
-    for_each_task(workers[..threads].iter_mut(), blocks(out, threads, sizes), |worker, block| {
+    let block_columns = block_columns(products, &workers[0]);
+    for_each_task(workers[..threads].iter_mut(), blocks(out, threads, block_columns), |worker, block| {
         sum_block(products, block, add, worker);
     });
     Ok(())
 }
 
-/// The sizes of the deepest product's kernel. All products share the blocks, so these are cut to suit that one.
-fn costliest_kernel_sizes(products: &[Product<'_>], isa: Isa) -> Sizes {
-    fn sizes_of<K: Kernel>(_: K) -> Sizes {
-        K::SIZES
+/// The most columns in a block. All products share the blocks, so these are cut to suit the deepest one.
+fn block_columns(products: &[Product<'_>], worker: &Worker) -> usize {
+    fn of_kernel<K: Kernel>(_: K) -> usize {
+        K::SIZES.block_columns
     }
-    let precision = match products.iter().max_by_key(|product| product.lhs.ncols()) {
-        Some(deepest) => deepest.precision,
-        None => Precision::F32,
-    };
-    with_kernel!(precision, isa, |kernel| sizes_of(kernel))
+    match products.iter().max_by_key(|product| product.lhs.ncols()) {
+        Some(deepest) => with_kernel!(deepest.precision, worker.isa, |kernel| of_kernel(kernel)),
+        None => f32_kernel::SIZES.block_columns,
+    }
 }
 
 /// Computes one block of the sum. Each product is added while the block is still in the cache.
 fn sum_block(products: &[Product<'_>], mut block: Block<'_>, mut add: bool, worker: &mut Worker) {
+    let rows = block.first_row..block.first_row + block.out.nrows();
+    let columns = block.first_column..block.first_column + block.out.ncols();
     for product in products {
-        if product.lhs.ncols() == 0 {
+        let depth = product.lhs.ncols();
+        if depth == 0 {
             continue;
         }
-        let epilogue = Epilogue { scale: product.scale, add };
-        with_kernel!(product.precision, worker.isa, |kernel| {
-            multiply_block(kernel, product, &mut block, epilogue, worker.bytes_mut())
-        });
+        let piece = Piece {
+            lhs: product.lhs.slice_axis(Axis(0), Slice::from(rows.clone())),
+            rhs: product.rhs.window(0..depth, columns.clone()),
+            out: block.out.view_mut(),
+            epilogue: Epilogue { scale: product.scale, add },
+        };
+        if takes_panels(product, worker.order) {
+            with_kernel!(product.precision, worker.isa, |kernel| {
+                multiply_by_panels(kernel, piece, Buffers::new(worker.lines_mut()))
+            });
+        } else {
+            few_rows::multiply(piece, product.precision, worker);
+        }
         add = true;
     }
     // A sum of no terms is zero.
@@ -64,75 +81,44 @@ fn sum_block(products: &[Product<'_>], mut block: Block<'_>, mut add: bool, work
     }
 }
 
-/// Computes one block of one product, as many columns at a time as a panel has.
-fn multiply_block<K: Kernel>(
-    kernel: K,
-    product: &Product<'_>,
-    block: &mut Block<'_>,
-    epilogue: Epilogue,
-    scratch: &mut [u8],
-) {
-    let shape = product.shape();
-    let mut buffers = Buffers::new(scratch, shape);
-    let block_rows = block.first_row..block.first_row + block.out.nrows();
-    let lhs = product.lhs.slice_axis(Axis(0), Slice::from(block_rows)); // [block rows, depth]
-
-    let panel_columns = K::SIZES.panel_columns;
-    for (index, out) in block.out.axis_chunks_iter_mut(Axis(1), panel_columns).enumerate() {
-        let first = block.first_column + index * panel_columns;
-        let rhs = product.rhs.window(0..shape.depth, first..first + out.ncols()); // [depth, panel columns]
-
-        // The two paths sum in different orders. So the whole product's rows decide, and not those of the block,
-        // which depend on the thread count.
-        if shape.rows <= K::SIZES.few_rows.limit {
-            multiply_without_panels(kernel, lhs, rhs, out, epilogue, &mut buffers);
-        } else {
-            multiply_by_panels(kernel, lhs, rhs, out, epilogue, &mut buffers);
-        }
+/// The two paths sum in different orders. So the whole product decides, and not a block, which depends on the thread
+/// count.
+fn takes_panels(product: &Product<'_>, order: SumOrder) -> bool {
+    let (rows, depth) = product.lhs.dim();
+    match order {
+        SumOrder::Fastest => rows > few_rows::MOST_ROWS,
+        SumOrder::AsManyRows => true,
+        SumOrder::AsOneRow => depth < LEAST_DEPTH_FOR_DOTS,
     }
 }
 
-/// Packs `rhs` one panel at a time, and runs every band of `lhs` over each.
-fn multiply_by_panels<K: Kernel>(
-    kernel: K,
-    lhs: ArrayView2<'_, f32>,        // [rows, depth]
-    rhs: Matrix<'_>,                 // [depth, columns]
-    mut out: ArrayViewMut2<'_, f32>, // [rows, columns]
-    mut epilogue: Epilogue,
-    buffers: &mut Buffers<'_, K>,
-) {
-    let Sizes { band_rows, panel_depth, .. } = K::SIZES;
-    for (index, lhs) in lhs.axis_chunks_iter(Axis(1), panel_depth).enumerate() {
-        let first = index * panel_depth;
-        kernel.pack_panel(rhs.window(first..first + lhs.ncols(), 0..out.ncols()), buffers);
-
-        let bands = lhs.axis_chunks_iter(Axis(0), band_rows);
-        for (band, out) in bands.zip(out.axis_chunks_iter_mut(Axis(0), band_rows)) {
-            let band = kernel.pack_band(band, buffers.band);
-            kernel.multiply_band(band, buffers.panel, out, epilogue);
-        }
-        epilogue.add = true;
-    }
-}
-
-/// Multiplies a few rows, as in generation, in pieces of `lhs` that stay in the first-level cache.
-fn multiply_without_panels<K: Kernel>(
-    kernel: K,
-    lhs: ArrayView2<'_, f32>,        // [rows, depth]
-    rhs: Matrix<'_>,                 // [depth, columns]
-    mut out: ArrayViewMut2<'_, f32>, // [rows, columns]
-    epilogue: Epilogue,
-    buffers: &mut Buffers<'_, K>,
-) {
-    let sizes = K::SIZES.few_rows;
-    let row_groups = lhs.axis_chunks_iter(Axis(0), sizes.rows);
-    for (lhs, mut out) in row_groups.zip(out.axis_chunks_iter_mut(Axis(0), sizes.rows)) {
-        let depth = if lhs.nrows() == 1 { sizes.single_row_depth } else { sizes.depth };
-        for (index, lhs) in lhs.axis_chunks_iter(Axis(1), depth).enumerate() {
-            let first = index * depth;
-            let rhs = rhs.window(first..first + lhs.ncols(), 0..out.ncols());
-            let epilogue = Epilogue { add: epilogue.add || index > 0, ..epilogue };
-            kernel.multiply_few_rows(lhs, rhs, out.view_mut(), epilogue, buffers);
+/// Multiplies every band by every panel. The kind of piece that the kernel keeps is in the outer loop.
+fn multiply_by_panels<K: Kernel>(kernel: K, mut piece: Piece<'_>, buffers: Buffers<'_, K>) {
+    let Buffers { spare, panel, band } = buffers;
+    let sizes = K::SIZES;
+    match sizes.kept {
+        Kept::Panel => piece.for_each_strip(sizes.panel_columns, |mut strip| {
+            strip.for_each_stretch(PANEL_DEPTH, |mut stretch| {
+                kernel.pack_panel(stretch.rhs, panel, spare);
+                stretch.for_each_band(sizes.band_rows, |piece| {
+                    let band = kernel.pack_band(piece.lhs.view(), band, spare);
+                    kernel.multiply_band(band, panel, piece.out, piece.epilogue);
+                });
+            });
+        }),
+        Kept::Band => {
+            // Each band packs every panel again, so the last is not left with only a few rows.
+            let rows = piece.lhs.nrows();
+            let band_rows = rows.div_ceil(rows.div_ceil(sizes.band_rows));
+            piece.for_each_band(band_rows, |mut rows| {
+                rows.for_each_stretch(PANEL_DEPTH, |mut stretch| {
+                    let band = kernel.pack_band(stretch.lhs.reborrow(), band, spare);
+                    stretch.for_each_strip(sizes.panel_columns, |piece| {
+                        kernel.pack_panel(piece.rhs, panel, spare);
+                        kernel.multiply_band(band, panel, piece.out, piece.epilogue);
+                    });
+                });
+            });
         }
     }
 }

@@ -37,6 +37,12 @@ impl Window<'_> {
         self.start + row * self.row_stride
     }
 
+    /// Up to `most` of the stored rows, from `first` on.
+    #[inline(always)]
+    pub fn rows_from(self, first: usize, most: usize) -> Self {
+        Self { start: self.row_start(first), rows: most.min(self.rows - first), ..self }
+    }
+
     /// Whether every stored row starts and ends at a multiple of `unit`.
     #[inline(always)]
     pub fn is_aligned_to(&self, unit: usize) -> bool {

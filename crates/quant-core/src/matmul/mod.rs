@@ -5,28 +5,32 @@
 //! - `blocks` cuts the output into tasks for the threads.
 //! - `driver` computes one block. It cuts each product of the sum into pieces of the sizes that its kernel asks for.
 //! - `kernel` has the `Kernel` trait: what a panel holds, how the operands are packed, and how they are multiplied.
-//! - `precision` chooses the kernel of each product, and `f32_kernel` is the kernel for f32.
+//! - `precision` chooses each product's kernel, which is `f32_kernel`, `bf16_kernel` or `int8_kernel`.
+//! - `few_rows` takes the products that have too few rows for any kernel's panels.
 //!
 //! Each output value is summed in one fixed order, so the result does not depend on how the work was cut. A product
-//! of a few rows takes a path of its own, with another order.
+//! of a few rows has another order, unless a [`SumOrder`] says otherwise.
 
+mod bf16_kernel;
 mod blocks;
 mod driver;
 mod f32_kernel;
+mod few_rows;
+mod int8_kernel;
 mod kernel;
 mod matrix;
+mod piece;
 mod precision;
 mod rows;
 mod scratch;
-#[cfg(test)]
-mod tests;
+mod staging;
+mod store;
 
 use ndarray::{ArrayBase, ArrayView2, ArrayViewMut2, Ix2, ViewRepr};
 
-use kernel::Shape;
 pub use matrix::Matrix;
-use precision::Precision;
-pub use scratch::{Scratch, Worker};
+pub use precision::Precision;
+pub use scratch::{Scratch, SumOrder, Worker};
 
 use crate::Error;
 
@@ -54,9 +58,13 @@ impl<'a> Product<'a> {
         Self { scale: self.scale * scale, ..self }
     }
 
-    fn shape(&self) -> Shape {
-        let (depth, columns) = self.rhs.dim();
-        Shape { rows: self.lhs.nrows(), depth, columns }
+    /// The same product in another arithmetic than f32. The products of one sum may differ in this.
+    ///
+    /// A product of up to eight rows stays in f32 where rounding its weights would take longer than it saves. That is
+    /// so unless it is in int8, and `rhs` is the transpose of a symmetric quantized tensor whose rows and blocks are
+    /// multiples of 64 long.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 }
 
@@ -88,7 +96,8 @@ impl Output<'_> {
 /// Writes or adds the sum of `products` to `out`, in one threaded pass and without allocating.
 ///
 /// # Errors
-/// [`Error::Shape`] if a product's operands do not fit each other or the output. Nothing is written then.
+/// [`Error::Shape`] if a product's operands do not fit each other or the output, and [`Error::Precision`] if the CPU
+/// lacks its precision. Nothing is written then.
 pub fn matmul(products: &[Product<'_>], out: Output<'_>, scratch: &mut Scratch) -> Result<(), Error> {
     driver::multiply(products, out, scratch.workers())
 }

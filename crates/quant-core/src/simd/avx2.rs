@@ -35,24 +35,26 @@ fn eight_bytes(bytes: &[u8; 16], h: usize) -> __m128i {
 
 impl Avx2 {
     intrinsics! {
+        /// Transposes the square of 4 × 4 floats in each half of the registers.
+        fn transpose_fours(self, r: [__m256; 4]) -> [__m256; 4] {
+            let [low0, high0] = [_mm256_unpacklo_ps(r[0], r[1]), _mm256_unpackhi_ps(r[0], r[1])];
+            let [low1, high1] = [_mm256_unpacklo_ps(r[2], r[3]), _mm256_unpackhi_ps(r[2], r[3])];
+            [
+                _mm256_shuffle_ps::<0x44>(low0, low1),
+                _mm256_shuffle_ps::<0xEE>(low0, low1),
+                _mm256_shuffle_ps::<0x44>(high0, high1),
+                _mm256_shuffle_ps::<0xEE>(high0, high1),
+            ]
+        }
+
         /// Transposes a square of 8 × 8 floats.
         fn transpose_eight(self, r: [__m256; 8]) -> [__m256; 8] {
-            let mut pairs = r;
-            for i in [0, 2, 4, 6] {
-                pairs[i] = _mm256_unpacklo_ps(r[i], r[i + 1]);
-                pairs[i + 1] = _mm256_unpackhi_ps(r[i], r[i + 1]);
-            }
-            let mut quads = r;
-            for i in [0, 4] {
-                for j in 0..2 {
-                    quads[i + 2 * j] = _mm256_shuffle_ps::<0x44>(pairs[i + j], pairs[i + j + 2]);
-                    quads[i + 2 * j + 1] = _mm256_shuffle_ps::<0xEE>(pairs[i + j], pairs[i + j + 2]);
-                }
-            }
+            let upper = self.transpose_fours([r[0], r[1], r[2], r[3]]);
+            let lower = self.transpose_fours([r[4], r[5], r[6], r[7]]);
             let mut columns = r;
             for i in 0..4 {
-                columns[i] = _mm256_permute2f128_ps::<0x20>(quads[i], quads[i + 4]);
-                columns[i + 4] = _mm256_permute2f128_ps::<0x31>(quads[i], quads[i + 4]);
+                columns[i] = _mm256_permute2f128_ps::<0x20>(upper[i], lower[i]);
+                columns[i + 4] = _mm256_permute2f128_ps::<0x31>(upper[i], lower[i]);
             }
             columns
         }
@@ -100,6 +102,20 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn raw_load_quads(self, quads: [&[u8; 16]; 4]) -> Raw {
+        let [a, b, c, d] = [quads[0].as_ptr(), quads[1].as_ptr(), quads[2].as_ptr(), quads[3].as_ptr()];
+        // SAFETY: AVX was detected, and each unaligned load covers exactly its 16 bytes.
+        unsafe { [_mm256_loadu2_m128(b.cast(), a.cast()), _mm256_loadu2_m128(d.cast(), c.cast())] }
+    }
+
+    #[inline(always)]
+    fn transpose_quarters(self, [a, b, c, d]: [Raw; 4]) -> [Raw; 4] {
+        let low = self.transpose_fours([a[0], b[0], c[0], d[0]]);
+        let high = self.transpose_fours([a[1], b[1], c[1], d[1]]);
+        [[low[0], high[0]], [low[1], high[1]], [low[2], high[2]], [low[3], high[3]]]
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: usize) {
         // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
@@ -137,6 +153,9 @@ impl Simd for Avx2 {
         xor(a: Raw, b: Raw) = _mm256_xor_ps(a[h], b[h]);
         shift_left(a: Raw, bits: u32) = _mm256_sllv_epi32(cast(a[h]), _mm256_set1_epi32(bits as i32));
         shift_right(a: Raw, bits: u32) = _mm256_srlv_epi32(cast(a[h]), _mm256_set1_epi32(bits as i32));
+        raw_spread(values: &[f32; 4]) = _mm256_set_m128(_mm_set1_ps(values[2 * h + 1]), _mm_set1_ps(values[2 * h]));
+        lookup_bytes(table: &[u8; 16], indices: Raw) =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), cast(indices[h]));
         lookup_low(table: Raw, index: Raw) = _mm256_permutevar8x32_ps(table[0], cast(index[h]));
         lookup(table: Raw, index: Raw) = _mm256_blendv_ps(
             _mm256_permutevar8x32_ps(table[0], cast(index[h])),

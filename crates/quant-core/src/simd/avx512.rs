@@ -96,6 +96,12 @@ impl Simd for Avx512 {
         shift_left(a: Raw, bits: u32) = _mm512_sllv_epi32(cast(a), _mm512_set1_epi32(bits as i32));
         shift_right(a: Raw, bits: u32) = _mm512_srlv_epi32(cast(a), _mm512_set1_epi32(bits as i32));
         lookup(table: Raw, index: Raw) = _mm512_permutexvar_ps(cast(index), table);
+        lookup_bytes(table: &[u8; 16], indices: Raw) =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(indices));
+        raw_spread(values: &[f32; 4]) = _mm512_permutexvar_ps(
+            _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3),
+            _mm512_castps128_ps512(cast(*values)),
+        );
     }
 
     #[inline(always)]
@@ -104,6 +110,22 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
+        fn raw_load_quads(self, quads: [&[u8; 16]; 4]) -> Raw {
+            let [low, high] = self.0.raw_load_quads(quads);
+            _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
+        }
+
+        fn transpose_quarters(self, r: [Raw; 4]) -> [Raw; 4] {
+            let [low0, high0] = [_mm512_unpacklo_ps(r[0], r[1]), _mm512_unpackhi_ps(r[0], r[1])];
+            let [low1, high1] = [_mm512_unpacklo_ps(r[2], r[3]), _mm512_unpackhi_ps(r[2], r[3])];
+            [
+                _mm512_shuffle_ps::<0x44>(low0, low1),
+                _mm512_shuffle_ps::<0xEE>(low0, low1),
+                _mm512_shuffle_ps::<0x44>(high0, high1),
+                _mm512_shuffle_ps::<0xEE>(high0, high1),
+            ]
+        }
+
         fn raw_to_u8(self, a: Raw) -> [u8; 16] {
             cast(_mm512_cvtepi32_epi8(cast(a)))
         }

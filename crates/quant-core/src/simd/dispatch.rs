@@ -18,6 +18,46 @@ macro_rules! with_simd {
     };
 }
 
+/// Like [`with_simd`], with `$dot` bound to the `ByteDot` value of an `Isa`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_byte_dot {
+    ($isa:expr, |$dot:ident| $body:expr) => {
+        match $crate::internal::simd::ByteBackend::of($isa) {
+            #[cfg(target_arch = "x86_64")]
+            $crate::internal::simd::ByteBackend::Avx512Vnni($dot) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::internal::simd::ByteBackend::Avx512($dot) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::internal::simd::ByteBackend::AvxVnni($dot) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::internal::simd::ByteBackend::Avx2($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::internal::simd::ByteBackend::NeonI8mm($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::internal::simd::ByteBackend::NeonDotProd($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::internal::simd::ByteBackend::Neon($dot) => $body,
+            $crate::internal::simd::ByteBackend::Portable($dot) => $body,
+        }
+    };
+}
+
+/// Like [`with_simd`], with `$dot` bound to the `Bf16Dot` value of an `Isa`. It panics if there is none.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_bf16_dot {
+    ($isa:expr, |$dot:ident| $body:expr) => {
+        match $crate::internal::simd::Bf16Backend::of($isa).expect("the instruction set has bf16") {
+            #[cfg(target_arch = "x86_64")]
+            $crate::internal::simd::Bf16Backend::Avx512($dot) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::internal::simd::Bf16Backend::Neon($dot) => $body,
+            $crate::internal::simd::Bf16Backend::Portable($dot) => $body,
+        }
+    };
+}
+
 /// Calls a function that is generic over `Simd`, with the instructions enabled.
 ///
 /// `dispatch!(function(a, b))` calls `function(simd, a, b)` on the current instruction set, and

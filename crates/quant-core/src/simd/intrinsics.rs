@@ -28,3 +28,30 @@ macro_rules! by_register {
     };
 }
 pub(super) use by_register;
+
+/// Defines the proof that the CPU has an extension of the instruction set `$base`.
+macro_rules! extension {
+    ($(#[$doc:meta])* $name:ident($base:ident) if $is_present:expr, enables $features:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct $name($base);
+
+        impl $name {
+            pub(in crate::simd) fn detect(base: $base) -> Option<Self> {
+                if $is_present { Some(Self(base)) } else { None }
+            }
+
+            #[inline(always)]
+            fn run_enabled<R>(self, kernel: impl FnOnce() -> R) -> R {
+                /// `kernel` is inlined into this function, and so is compiled with its features.
+                #[target_feature(enable = $features)]
+                fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+                    kernel()
+                }
+                // SAFETY: `self` exists only after the extension and its base were detected.
+                unsafe { enabled(kernel) }
+            }
+        }
+    };
+}
+pub(super) use extension;

@@ -16,6 +16,7 @@ mod avx2;
 #[allow(unsafe_code)]
 mod avx512;
 mod dispatch;
+mod dot;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod intrinsics;
 mod isa;
@@ -27,7 +28,8 @@ mod neon;
 mod portable;
 mod vector;
 
-pub use isa::{Backend, Isa};
+pub use dot::{Bf16Dot, ByteDot, Words};
+pub use isa::{Backend, Bf16Backend, ByteBackend, Isa};
 pub use levels::Levels;
 pub use vector::{Floats, Ints};
 
@@ -55,6 +57,10 @@ pub trait Simd: Copy + Send + Sync {
     fn raw_splat(self, bits: u32) -> Self::Raw;
     /// Loads the lanes from bytes, which need no alignment.
     fn raw_load(self, bytes: &[u8; 64]) -> Self::Raw;
+    /// Loads each quarter of the lanes from bytes of its own.
+    fn raw_load_quads(self, quads: [&[u8; 16]; 4]) -> Self::Raw;
+    /// Puts each of four floats in a quarter of the lanes.
+    fn raw_spread(self, values: &[f32; 4]) -> Self::Raw;
     /// Returns the bits of each lane.
     fn raw_store(self, a: Self::Raw) -> [u32; LANES];
     /// Widens sixteen unsigned bytes.
@@ -124,6 +130,12 @@ pub trait Simd: Copy + Send + Sync {
     fn lookup_low(self, table: Self::Raw, index: Self::Raw) -> Self::Raw {
         self.lookup(table, index)
     }
+
+    /// Looks up `table[index]` for each of the sixty-four bytes of `indices`, which are below 16.
+    fn lookup_bytes(self, table: &[u8; 16], indices: Self::Raw) -> Self::Raw;
+
+    /// Transposes the square of 4 × 4 lanes in each quarter of four vectors.
+    fn transpose_quarters(self, rows: [Self::Raw; 4]) -> [Self::Raw; 4];
 
     /// Transposes a square of 16 × 16 lanes.
     fn transpose(self, rows: [Self::Raw; LANES]) -> [Self::Raw; LANES];

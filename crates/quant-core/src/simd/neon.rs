@@ -83,6 +83,20 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn raw_load_quads(self, quads: [&[u8; 16]; 4]) -> Raw {
+        cast([*quads[0], *quads[1], *quads[2], *quads[3]])
+    }
+
+    #[inline(always)]
+    fn transpose_quarters(self, mut rows: [Raw; 4]) -> [Raw; 4] {
+        for q in 0..4 {
+            [rows[0][q], rows[1][q], rows[2][q], rows[3][q]] =
+                self.transpose_four([rows[0][q], rows[1][q], rows[2][q], rows[3][q]]);
+        }
+        rows
+    }
+
+    #[inline(always)]
     fn raw_store(self, a: Raw) -> [u32; LANES] {
         cast(a)
     }
@@ -121,6 +135,8 @@ impl Simd for Neon {
         xor(a: Raw, b: Raw) = veorq_u32(cast(a[q]), cast(b[q]));
         shift_left(a: Raw, bits: u32) = vshlq_u32(cast(a[q]), vdupq_n_s32(bits as i32));
         shift_right(a: Raw, bits: u32) = vshlq_u32(cast(a[q]), vdupq_n_s32(-(bits as i32)));
+        raw_spread(values: &[f32; 4]) = vdupq_n_f32(values[q]);
+        lookup_bytes(table: &[u8; 16], indices: Raw) = vqtbl1q_u8(cast(*table), cast(indices[q]));
         // Each index becomes the numbers of its entry's four bytes.
         lookup(table: Raw, index: Raw) = vqtbl4q_u8(
             uint8x16x4_t(cast(table[0]), cast(table[1]), cast(table[2]), cast(table[3])),

@@ -62,6 +62,16 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn raw_load_quads(self, quads: [&[u8; 16]; 4]) -> Raw {
+        bytemuck::must_cast(quads.map(|quad| *quad))
+    }
+
+    #[inline(always)]
+    fn transpose_quarters(self, rows: [Raw; 4]) -> [Raw; 4] {
+        from_fn(|column| from_fn(|lane| rows[lane % 4][lane / 4 * 4 + column]))
+    }
+
+    #[inline(always)]
     fn raw_store(self, a: Raw) -> Raw {
         a
     }
@@ -90,6 +100,9 @@ impl Simd for Portable {
         shift_left(a: Raw, bits: u32) = a[i] << bits;
         shift_right(a: Raw, bits: u32) = a[i] >> bits;
         lookup(table: Raw, index: Raw) = table[index[i] as usize % LANES];
+        lookup_bytes(table: &[u8; 16], indices: Raw) =
+            u32::from_le_bytes(indices[i].to_le_bytes().map(|index| table[usize::from(index) % 16]));
+        raw_spread(values: &[f32; 4]) = values[i / 4].to_bits();
     }
 
     #[inline(always)]

@@ -8,14 +8,14 @@ use super::{LANES, Levels, Line, Simd, put};
 #[derive(Clone, Copy)]
 pub struct Floats<S: Simd> {
     pub(super) s: S,
-    raw: S::Raw,
+    pub(super) raw: S::Raw,
 }
 
 /// Sixteen 32-bit integer lanes. Arithmetic wraps, and right shifts are logical.
 #[derive(Clone, Copy)]
 pub struct Ints<S: Simd> {
     s: S,
-    raw: S::Raw,
+    pub(super) raw: S::Raw,
 }
 
 /// Implements each operator for two vectors, and for a vector and a scalar.
@@ -70,6 +70,12 @@ impl<S: Simd> Floats<S> {
         Self::new(s, s.raw_load(bytes))
     }
 
+    /// Puts each of four values in a quarter of the lanes.
+    #[inline(always)]
+    pub fn spread(s: S, values: &[f32; 4]) -> Self {
+        Self::new(s, s.raw_spread(values))
+    }
+
     /// Loads sixteen f16 values from their bytes.
     #[inline(always)]
     pub fn from_f16(s: S, bytes: &[u8; 32]) -> Self {
@@ -122,18 +128,34 @@ impl<S: Simd> Floats<S> {
     /// Rounds each lane to the nearest bf16, with ties to even.
     #[inline(always)]
     pub fn to_bf16(self) -> [u8; 32] {
-        let is_odd = self.bits() >> 16 & 1;
-        self.to_bf16_adding(is_odd + 0x7FFF)
+        self.to_bf16_adding(self.carry_to_nearest_bf16())
+    }
+
+    /// Like [`to_bf16`](Self::to_bf16), but the results stay f32.
+    #[inline(always)]
+    pub fn nearest_bf16(self) -> Self {
+        (self.with_carry(self.carry_to_nearest_bf16()) & 0xFFFF_0000).as_floats()
     }
 
     /// Rounds to bf16 by adding `carry`, which is below 2¹⁶, to the bits and keeping their upper half. A random carry
     /// gives stochastic rounding. NaN stays NaN.
     #[inline(always)]
     pub fn to_bf16_adding(self, carry: Ints<S>) -> [u8; 32] {
+        self.s.raw_to_u16((self.with_carry(carry) >> 16).raw)
+    }
+
+    #[inline(always)]
+    fn carry_to_nearest_bf16(self) -> Ints<S> {
+        let is_odd = self.bits() >> 16 & 1;
+        is_odd + 0x7FFF
+    }
+
+    /// The bits plus `carry`, or those of a plain NaN, whose payload cannot overflow.
+    #[inline(always)]
+    fn with_carry(self, carry: Ints<S>) -> Ints<S> {
         let rounded = (self.bits() + carry).as_floats();
         // Only NaN fails this comparison.
-        let kept = self.abs().if_greater(self.s.splat(-1.0), rounded, self.s.splat(f32::NAN));
-        self.s.raw_to_u16((kept.bits() >> 16).raw)
+        self.abs().if_greater(self.s.splat(-1.0), rounded, self.s.splat(f32::NAN)).bits()
     }
 
     /// Stores as many lanes as fit at the start of `out`.
@@ -265,6 +287,44 @@ impl<S: Simd> Ints<S> {
     #[inline(always)]
     pub fn lane_numbers(s: S) -> Self {
         s.load_ints(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])
+    }
+
+    /// Loads each quarter of the lanes from bytes of its own.
+    #[inline(always)]
+    pub fn from_quads(s: S, quads: [&[u8; 16]; 4]) -> Self {
+        Self::new(s, s.raw_load_quads(quads))
+    }
+
+    /// Loads four words from each of sixteen places. Vector `k` of the result has word `k` of each, in its lane.
+    #[inline(always)]
+    pub fn from_columns(s: S, columns: [&[u8; 16]; LANES]) -> [Self; 4] {
+        let mut rows = [s.raw_splat(0); 4];
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = s.raw_load_quads([columns[index], columns[index + 4], columns[index + 8], columns[index + 12]]);
+        }
+        let [a, b, c, d] = s.transpose_quarters(rows);
+        [Self::new(s, a), Self::new(s, b), Self::new(s, c), Self::new(s, d)]
+    }
+
+    /// Rounds four vectors, each times `factor`, into the four signed bytes of each lane. They must fit.
+    #[inline(always)]
+    pub fn round_to_bytes(values: [Floats<S>; 4], factor: Floats<S>) -> Self {
+        // Floats of this size have no bits below the point, so adding it rounds a value into the lowest bits.
+        const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+        const FOUR_ROUNDERS: u32 = ROUNDER.to_bits().wrapping_mul(0x0101_0101);
+        let rounder = factor.s.splat(ROUNDER);
+        // A negative byte borrows from the one above it. Adding 128 to each repays that, and is then undone.
+        let mut word = values[0].mul_add(factor, rounder).bits() + 0x8080_8080_u32.wrapping_sub(FOUR_ROUNDERS);
+        for byte in 1..4 {
+            word = word + (values[byte as usize].mul_add(factor, rounder).bits() << (8 * byte));
+        }
+        word ^ 0x8080_8080
+    }
+
+    /// Replaces each of the sixty-four bytes, which are below 16, with its entry in `table`.
+    #[inline(always)]
+    pub fn lookup_bytes(self, table: &[u8; 16]) -> Self {
+        Self::new(self.s, self.s.lookup_bytes(table, self.raw))
     }
 
     /// Widens sixteen unsigned bytes.

@@ -1,5 +1,6 @@
 //! The packed tensor: its buffers, and what can be read from them.
 
+mod bytes;
 mod calibration;
 mod decode;
 mod dense;
@@ -19,6 +20,7 @@ use std::fmt;
 
 use ndarray::{ArrayD, AsArray, Dimension, IxDyn};
 
+pub(crate) use bytes::ByteBlocks;
 pub use calibration::{Calibration, Factor};
 pub(crate) use dense::check_finite;
 pub use measure::Deviation;

@@ -71,24 +71,30 @@ impl NibbleBlocks<'_> {
         self.block_shift > 0
     }
 
-    /// The dot product of `x` with the values from `start`, which is a multiple of two runs. Each element of `x` is two
-    /// runs long, and in the order of [`Simd::shuffled_from`].
+    /// The dot products of some rows with the values from `start`, which is a multiple of two runs. Each element of
+    /// `x` has two runs of each row, in the order of [`Simd::shuffled_from`].
     #[inline(always)]
-    pub fn dot<S: Simd>(&self, s: S, start: usize, x: &[[Line; 4]]) -> f32 {
+    pub fn dot<S: Simd, const ROWS: usize>(&self, s: S, start: usize, x: &[[[Line; 4]; ROWS]]) -> [f32; ROWS] {
         let first_run = start / Self::RUN;
         let codes = &self.runs[first_run..].as_flattened().as_chunks().0[..x.len()];
-        let mut total = s.splat(0.0);
+        let mut totals = [s.splat(0.0); ROWS];
         // This runs once for each output, so it indexes `codes`: the constructor of a `zip` is not always inlined.
         for (step, x) in x.iter().enumerate() {
             let levels = Floats::decode_shuffled(s, self.levels, &codes[step]);
-            let mut sum = levels[0] * s.load(&x[0]);
-            for line in 1..4 {
-                sum = levels[line].mul_add(s.load(&x[line]), sum);
+            let scale = s.splat(self.scales.get(self.block_of(first_run + 2 * step)));
+            for row in 0..ROWS {
+                let mut sum = levels[0] * s.load(&x[row][0]);
+                for line in 1..4 {
+                    sum = levels[line].mul_add(s.load(&x[row][line]), sum);
+                }
+                totals[row] = sum.mul_add(scale, totals[row]);
             }
-            let scale = self.scales.get(self.block_of(first_run + 2 * step));
-            total = sum.mul_add(s.splat(scale), total);
         }
-        total.sum()
+        let mut sums = [0.0; ROWS];
+        for row in 0..ROWS {
+            sums[row] = totals[row].sum();
+        }
+        sums
     }
 
     /// Decodes up to sixteen rows of `len` values, and transposes them: the row from each of `starts` takes one lane.

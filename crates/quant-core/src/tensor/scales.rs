@@ -40,6 +40,40 @@ impl Scales<'_> {
             }
         }
     }
+
+    /// Fills `out` with the scales of the groups from `first` on. This is faster than one [`get`](Self::get) for each.
+    #[inline(always)]
+    pub fn read(self, first: usize, out: &mut [f32]) {
+        match self {
+            Scales::Plain(scales) => {
+                for (&scale, out) in scales[first..].iter().zip(out) {
+                    *out = f32::from_le_bytes(scale);
+                }
+            }
+            Scales::DoubleQuantized { codes, levels, nested_scales, offset } => {
+                look_up(levels, &codes[first..], bytemuck::cast_slice_mut(out));
+                let mut index = first;
+                let mut remaining = out;
+                while !remaining.is_empty() {
+                    let len = remaining.len().min(NESTED_BLOCK - index % NESTED_BLOCK);
+                    let nested_scale = f32::from_le_bytes(nested_scales[index / NESTED_BLOCK]);
+                    for out in remaining.split_off_mut(..len).expect("it has that many") {
+                        *out = *out * nested_scale + offset;
+                    }
+                    index += len;
+                }
+            }
+        }
+    }
+}
+
+/// Copies the level of each code to `out`. This cannot be vectorised, and in a function of its own it keeps its few
+/// values in registers.
+#[inline(never)]
+fn look_up(levels: &[[u8; 4]; 256], codes: &[u8], out: &mut [[u8; 4]]) {
+    for (&code, out) in codes.iter().zip(out) {
+        *out = levels[usize::from(code)];
+    }
 }
 
 /// Writes the scales and offsets of some consecutive groups. Each thread's task has one.

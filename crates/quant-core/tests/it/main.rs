@@ -5,6 +5,7 @@ mod calibration;
 mod conversion;
 mod extremes;
 mod packing;
+mod precision;
 mod product;
 mod random;
 mod ranges;
@@ -13,13 +14,21 @@ mod vectors;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
+use tightfit_quant_core::internal::simd::Backend;
+use tightfit_quant_core::{Code, Format, Grouping, Isa, Scheme, Symmetry};
 
 const NF4: Scheme = Scheme::new(Code::Nf4);
 
 /// Makes a property test try the same `cases` on every run.
 fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
+}
+
+/// One instruction set for each kind of vector. The others differ from these only in their integer products.
+fn isas_for_floats() -> Vec<Isa> {
+    let mut isas: Vec<Isa> = Isa::available().collect();
+    isas.dedup_by_key(|isa| Backend::of(*isa));
+    isas
 }
 
 /// Every valid combination of code, symmetry and double quantization.

@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 use tightfit_quant_core::ndarray::{Array2, ArrayView2, ShapeBuilder, s};
-use tightfit_quant_core::{Isa, Matrix, Output, PackedTensor, Product, Scratch, matmul};
+use tightfit_quant_core::{Matrix, Output, PackedTensor, Product, Scratch, matmul};
 use tightfit_testkit::{assert_close, assert_error, matrix, naive_product};
 
-use crate::{NF4, any_format, seeded};
+use crate::{NF4, any_format, isas_for_floats, seeded};
 
 fn multiply(lhs: ArrayView2<'_, f32>, rhs: Matrix<'_>, scratch: &mut Scratch) -> Array2<f32> {
     let mut out = Array2::from_elem((lhs.nrows(), rhs.dim().1), f32::NAN);
@@ -15,22 +15,22 @@ fn multiply(lhs: ArrayView2<'_, f32>, rhs: Matrix<'_>, scratch: &mut Scratch) ->
 
 /// A length on either side of each size that the product treats specially: a few rows, a tile, a panel, and whole runs
 /// of 4-bit codes.
-fn side() -> impl Strategy<Value = usize> {
+pub fn side() -> impl Strategy<Value = usize> {
     prop_oneof![1 => 1..9usize, 3 => 1..70usize, 1 => 250..340usize, 2 => (1..12usize).prop_map(|runs| 32 * runs)]
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Strides {
+pub enum Strides {
     RowMajor,
     ColumnMajor,
     GappedAndReversed,
 }
 
-fn any_strides() -> impl Strategy<Value = Strides> {
+pub fn any_strides() -> impl Strategy<Value = Strides> {
     prop::sample::select(vec![Strides::RowMajor, Strides::ColumnMajor, Strides::GappedAndReversed])
 }
 
-fn with_strides(values: &Array2<f32>, strides: Strides) -> Array2<f32> {
+pub fn with_strides(values: &Array2<f32>, strides: Strides) -> Array2<f32> {
     let (rows, columns) = values.dim();
     let mut copy = match strides {
         Strides::RowMajor => Array2::zeros((rows, columns)),
@@ -57,7 +57,7 @@ proptest! {
         let dy = matrix(rows, outputs, 3);
         let y = naive_product(x.view(), dense.t());
         let dx = naive_product(dy.view(), dense.view());
-        for isa in Isa::available() {
+        for isa in isas_for_floats() {
             let scratch = &mut Scratch::with_isa(2, isa);
             assert_close(isa.name(), &multiply(x.view(), weight.matrix().t(), scratch), &y, 3e-5);
             assert_close(isa.name(), &multiply(dy.view(), weight.matrix(), scratch), &dx, 3e-5);
@@ -80,7 +80,7 @@ proptest! {
         let b = matrix(3, columns, 4);
         let before = matrix(rows, columns, 5);
         let expected = naive_product(lhs.view(), rhs.view()) + naive_product(a.view(), b.view()) * -0.5 + &before;
-        for isa in Isa::available() {
+        for isa in isas_for_floats() {
             let mut out = with_strides(&before, out_strides);
             let terms = [Product::new(lhs.view(), rhs.view()), Product::new(a.view(), b.view()).scaled(-0.5)];
             matmul(&terms, Output::Add(out.view_mut()), &mut Scratch::with_isa(3, isa)).unwrap();
@@ -109,7 +109,7 @@ fn a_few_long_rows_are_right_at_any_thread_count() {
     for rows in [1, 3, 5] {
         let x = matrix(rows, 4160, 1);
         let expected = naive_product(x.view(), dense.t());
-        for isa in Isa::available() {
+        for isa in isas_for_floats() {
             let alone = multiply(x.view(), weight.matrix().t(), &mut Scratch::with_isa(1, isa));
             assert_close(isa.name(), &alone, &expected, 1e-4);
             assert_eq!(multiply(x.view(), weight.matrix().t(), &mut Scratch::with_isa(3, isa)), alone);

@@ -125,7 +125,8 @@ fn exp_keeps_nan_and_sends_minus_infinity_to_zero() {
 #[test]
 fn instruction_sets_have_their_documented_names_and_come_fastest_first() {
     let names: Vec<&str> = Isa::available().map(Isa::name).collect();
-    let mut documented = vec!["avx512", "avx2", "neon", "portable"];
+    let mut documented =
+        vec!["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable"];
     documented.retain(|name| names.contains(name));
     assert_eq!(names, documented);
     assert_eq!(names.last(), Some(&"portable"));

@@ -2,7 +2,8 @@
 
 use ndarray::{ArrayView2, Axis, s};
 
-use super::{PANEL_DEPTH, panel_index};
+use super::panel_index;
+use crate::matmul::kernel::{PANEL_DEPTH, Spare};
 use crate::matmul::matrix::{Matrix, Source};
 use crate::matmul::rows::{NibbleRows, Rows, with_rows};
 use crate::simd::{Floats, LANES, Line, Simd};
@@ -11,9 +12,9 @@ use crate::tensor::NibbleBlocks;
 /// The vectors in a row of a packed band.
 const BAND_ROW_LINES: usize = PANEL_DEPTH / LANES;
 
-/// Fills `panel` with `rhs`, which is `[depth, columns]`. `spare` has room for sixteen rows of a band.
+/// Fills `panel` with `rhs`, which is `[depth, columns]`.
 #[inline(always)]
-pub(super) fn pack_panel<S: Simd>(s: S, rhs: Matrix<'_>, panel: &mut [Line], spare: &mut [Line]) {
+pub(super) fn pack_panel<S: Simd>(s: S, rhs: Matrix<'_>, panel: &mut [Line], spare: &mut Spare) {
     if let Source::Packed(window) = rhs.0
         && window.transposed
         && let Some(rows) = window.nibble_rows()
@@ -44,9 +45,8 @@ fn pack_straight<S: Simd>(s: S, source: impl Rows, panel: &mut [Line]) {
 /// Packs a `source` that is stored as `[columns, depth]`. Sixteen of its rows at a time are decoded into squares of
 /// 16 × 16 floats, and each square is transposed in the registers.
 #[inline(always)]
-fn pack_transposed<S: Simd>(s: S, source: impl Rows, panel: &mut [Line], spare: &mut [Line]) {
+fn pack_transposed<S: Simd>(s: S, source: impl Rows, panel: &mut [Line], squares: &mut Spare) {
     let (columns, depth) = source.dim();
-    let squares: &mut [[Line; LANES]] = &mut spare.as_chunks_mut().0[..BAND_ROW_LINES];
     for line in 0..columns.div_ceil(LANES) {
         let lanes = LANES.min(columns - line * LANES);
         if lanes < LANES {
