@@ -1,9 +1,12 @@
 //! Weights in memory, and the choice of their formats.
 
 use tightfit_quant_core::ndarray::Array2;
-use tightfit_quant_core::{Float, Format, Matrix, PackedTensor, Part, Quantizer, Scheme};
+use tightfit_quant_core::{Code, Float, Format, Grouping, Matrix, PackedTensor, Part, Quantizer, Scheme};
 
-use crate::{Error, Slots, TensorSpec};
+use crate::{Error, Slot, Slots, TensorSpec};
+
+/// The block of floats that are held as bytes. The integer product of a single row takes whole blocks of this size.
+const BYTE_BLOCK: usize = 64;
 
 /// The weights of a model that are in memory.
 pub type Weights = Slots<Tensor>;
@@ -69,12 +72,20 @@ pub struct Storage {
     pub quantization: Option<Scheme>,
     /// The format of the matrices that are not quantized. Norms and biases are always f32.
     pub floats: Option<Format>,
+    /// The slot of the head, if floats are held as bytes.
+    byte_head: Option<Slot>,
 }
 
 impl Storage {
     /// Quantizes the projections with `quantization`, and converts the other matrices to `floats`.
     pub fn new(quantization: Option<Scheme>, floats: Option<Format>) -> Self {
-        Self { quantization, floats }
+        Self { quantization, floats, byte_head: None }
+    }
+
+    /// Holds as bytes the `head`, which may be the embedding too, and any projections that would be floats. A matrix
+    /// whose rows are not whole blocks of 64 is left as it is.
+    pub fn with_floats_as_bytes(self, head: Slot) -> Self {
+        Self { byte_head: Some(head), ..self }
     }
 
     /// The format that a tensor takes in memory.
@@ -85,8 +96,12 @@ impl Storage {
         if spec.is_quantized() {
             return spec.stored;
         }
+        let is_multiplied = self.byte_head.is_some_and(|head| head == spec.slot || spec.is_projection());
         match self.quantization {
             Some(scheme) if spec.is_projection() => scheme.into(),
+            _ if is_multiplied && spec.matrix_shape().1.is_multiple_of(BYTE_BLOCK) => {
+                Scheme::new(Code::Int8).with_grouping(Grouping::Block(BYTE_BLOCK)).into()
+            }
             _ => self.floats.unwrap_or(spec.stored),
         }
     }

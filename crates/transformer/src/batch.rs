@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use tightfit_quant_core::Random;
+use tightfit_quant_core::internal::SumOrder;
 
 /// The label of a position that has no loss.
 pub const NO_TARGET: u32 = u32::MAX;
@@ -12,6 +13,7 @@ pub const NO_TARGET: u32 = u32::MAX;
 /// A row may continue tokens whose keys and values the decoder has cached, and a batch may add to that cache.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    pub(crate) purpose: Purpose,
     /// The id of each token.
     pub(crate) tokens: Vec<u32>,
     /// Each token's position in its row, counting the row's cached tokens.
@@ -29,18 +31,47 @@ pub struct Batch {
     pub(crate) target_dropout_keys: Vec<u64>,
 }
 
+/// What a [`Batch`] is for.
+///
+/// In generation, each row goes on from the cached tokens of one sequence, and all of its own are cached in turn. A
+/// token's results are then the same to the bit whatever else is in its batch, and however its row was cut.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    /// Training or evaluation.
+    #[default]
+    Loss,
+    /// Running prompts for generation. Sums take the order that suits many tokens.
+    Prompts,
+    /// Running the latest token of each answer. Sums take the order that suits one token.
+    Answers,
+}
+
+impl Purpose {
+    pub(crate) fn sum_order(self) -> SumOrder {
+        match self {
+            Self::Loss => SumOrder::Fastest,
+            Self::Prompts => SumOrder::AsManyRows,
+            Self::Answers => SumOrder::AsOneRow,
+        }
+    }
+}
+
 /// The size of one row of a [`Batch`].
 #[derive(Clone, Copy, Debug)]
 pub struct Row {
+    sequence: u32,
     past: u32,
     tokens: u32,
 }
 
 impl Row {
     pub(crate) fn new(past: usize, tokens: usize) -> Self {
-        // A size that saturates is far beyond any capacity, so the decoder refuses it.
-        let narrow = |size| u32::try_from(size).unwrap_or(u32::MAX);
-        Self { past: narrow(past), tokens: narrow(tokens) }
+        Self { sequence: 0, past: narrow(past), tokens: narrow(tokens) }
+    }
+
+    /// In generation, the number of the sequence that it belongs to.
+    pub fn sequence(self) -> usize {
+        self.sequence as usize
     }
 
     /// The number of cached tokens that come before it.
@@ -59,6 +90,11 @@ impl Row {
     }
 }
 
+/// A size that saturates is far beyond any capacity, so the decoder refuses it.
+fn narrow(size: usize) -> u32 {
+    u32::try_from(size).unwrap_or(u32::MAX)
+}
+
 impl Batch {
     /// The bytes that [`with_capacity`](Self::with_capacity) takes.
     pub fn footprint(tokens: usize) -> usize {
@@ -68,6 +104,7 @@ impl Batch {
     /// An empty batch that holds `tokens` without allocating again.
     pub fn with_capacity(tokens: usize) -> Self {
         Self {
+            purpose: Purpose::Loss,
             tokens: Vec::with_capacity(tokens),
             positions: Vec::with_capacity(tokens),
             rows: Vec::with_capacity(tokens),
@@ -96,6 +133,12 @@ impl Batch {
         self.target_dropout_keys.clear();
     }
 
+    /// Removes every row, and readies it for rows that have this `purpose`.
+    pub fn clear_for(&mut self, purpose: Purpose) {
+        self.clear();
+        self.purpose = purpose;
+    }
+
     /// Adds a row: each input token, with the token that should follow it or [`NO_TARGET`].
     pub fn push_row(&mut self, row: impl IntoIterator<Item = (u32, u32)>) {
         self.push_row_after(0, row);
@@ -113,6 +156,12 @@ impl Batch {
             self.positions.push(past.saturating_add(offset) as u32);
         }
         self.rows.push(Row::new(past, self.tokens.len() - start));
+    }
+
+    /// In generation, adds a row that continues the first `past` tokens of `sequence`.
+    pub fn push_row_in(&mut self, sequence: usize, past: usize, row: impl IntoIterator<Item = (u32, u32)>) {
+        self.push_row_after(past, row);
+        self.rows.last_mut().expect("it was just added").sequence = narrow(sequence);
     }
 
     /// Has the first row's first `tokens` go into the cache, where this batch's other rows can see them already.

@@ -4,10 +4,11 @@ use tightfit_lora::Adapter;
 use tightfit_lora::internal::STAMP_LEN;
 use tightfit_model::Dimensions;
 use tightfit_model::internal::Projection;
+use tightfit_quant_core::Precision;
 
 use crate::error::check_at_most;
 use crate::layout::LayerSizes;
-use crate::{Adapters, Error, cpu};
+use crate::{Adapters, Error, SequencePlaces, cpu};
 
 /// The most that a [`Decoder`](crate::Decoder) has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,13 +17,22 @@ pub struct Capacity {
     pub(crate) tokens: usize,
     /// The most tokens in a row, with its past.
     pub(crate) longest_row: usize,
-    /// The most tokens in the cache.
+    /// The most tokens in the cache or, in generation, in each sequence.
     pub(crate) context: usize,
-    /// Whether a layer with a sliding window caches only that many tokens. A batch must then be one row.
-    pub(crate) has_ring_caches: bool,
+    /// The sequences that the cache holds, if it is for generation.
+    pub(crate) sequences: Option<Sequences>,
+    pub(crate) precision: Precision,
     pub(crate) threads: usize,
     pub(crate) adapters: AdapterRoom,
     pub(crate) backward: Option<Backward>,
+}
+
+/// The texts that are generated side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sequences {
+    pub count: usize,
+    /// The number of tokens that they all start with, and that are cached only once.
+    pub shared: usize,
 }
 
 /// How far a backward pass can go.
@@ -87,13 +97,17 @@ pub struct Footprint {
 }
 
 impl Capacity {
+    /// The most tokens that all sequences can have together.
+    pub const MOST_CACHED_TOKENS: usize = 1 << 24;
+
     /// Room for forward passes over batches of up to `tokens`, in rows of up to `longest_row`, on up to `threads`.
     pub fn new(tokens: usize, longest_row: usize, threads: usize) -> Self {
         Self {
             tokens,
             longest_row: longest_row.min(tokens),
             context: 0,
-            has_ring_caches: false,
+            sequences: None,
+            precision: Precision::F32,
             threads: threads.max(1),
             adapters: AdapterRoom::default(),
             backward: None,
@@ -118,8 +132,16 @@ impl Capacity {
         Self { backward: Some(Backward { layers, recomputed }), ..self }
     }
 
-    pub(crate) fn with_ring_caches(self) -> Self {
-        Self { has_ring_caches: true, ..self }
+    /// Makes the cache one for generation, in which each of `count` sequences has the whole context. Their first
+    /// `shared` tokens are the same, and take room only once. A layer with a sliding window caches only that many more.
+    pub fn with_sequences(self, count: usize, shared: usize) -> Self {
+        Self { sequences: Some(Sequences { count: count.max(1), shared }), ..self }
+    }
+
+    /// Has the large products run in another arithmetic than f32. Those are the products with the weights and the
+    /// head, and in bf16 those of attention too, except in generation.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// The longest prefix that rows of up to `seq_len` tokens share in training: as many tokens as can be cached, with
@@ -153,7 +175,12 @@ impl Capacity {
     /// With the limits on a config, these keep every size within 64 bits.
     pub(crate) fn check_limits(&self, sizes: &Dimensions) -> Result<(), Error> {
         check_at_most("the number of tokens in a micro-batch", self.tokens, 1 << 24)?;
-        check_at_most("the context", self.context, 1 << 24)?;
+        check_at_most("the context", self.context, Self::MOST_CACHED_TOKENS)?;
+        if let Some(Sequences { count, shared }) = self.sequences {
+            check_at_most("the number of sequences", count, self.tokens)?;
+            check_at_most("the context of all sequences", count * self.context, Self::MOST_CACHED_TOKENS)?;
+            check_at_most("the shared prefix's length", shared + 1, self.context)?;
+        }
         check_at_most("the sum of a layer's ranks", self.adapters.ranks, 1 << 20)?;
         check_at_most("the number of a layer's magnitudes", self.adapters.magnitudes, 1 << 24)?;
         check_at_most("the number of threads", self.threads, 1 << 12)?;
@@ -166,9 +193,16 @@ impl Capacity {
 
     /// The number of tokens that a layer with this window caches.
     pub(crate) fn cached_tokens(&self, window: Option<usize>) -> usize {
-        match window {
-            Some(window) if self.has_ring_caches => window.min(self.context),
+        match (self.sequences, self.sequence_places(window)) {
+            (Some(sequences), Some(places)) => places.shared + sequences.count * places.ring,
             _ => self.context,
         }
+    }
+
+    /// In generation, where the sequences lie in the cache of a layer with this window.
+    pub(crate) fn sequence_places(&self, window: Option<usize>) -> Option<SequencePlaces> {
+        let shared = self.sequences?.shared;
+        let own = self.context - shared;
+        Some(SequencePlaces { shared, ring: own.min(window.unwrap_or(own)) })
     }
 }

@@ -1,10 +1,14 @@
 //! A model on a device, and the ways to run a batch through it.
 
+use std::ops::Range;
+
 use tightfit_model::Architecture;
 
 use crate::error::check_at_most;
 use crate::memory::Memory;
-use crate::{Batch, Capacity, Error, Objective, Ops, Outputs, Pass};
+use crate::{Batch, Capacity, Error, Objective, Ops, Outputs, Pass, Purpose};
+
+const NO_MEMORY: Error = Error::NotAllocated { what: "memory for passes" };
 
 /// Runs batches through the model that a device holds. Once it has [allocated](Self::allocate), a pass allocates
 /// nothing.
@@ -89,16 +93,28 @@ impl<'a, D: Ops> Decoder<'a, D> {
     /// # Errors
     /// If the batch or the adapters are beyond the capacity, or a token is not in the vocabulary.
     pub fn begin<'p>(&'p mut self, batch: &'p Batch, outputs: Outputs) -> Result<Pass<'p, D>, Error> {
-        let memory = self.memory.as_mut().ok_or(Error::NotAllocated { what: "memory for passes" })?;
+        let memory = self.memory.as_mut().ok_or(NO_MEMORY)?;
         let needed = self.device.adapter_room();
         let room = memory.capacity.adapters;
         check_at_most("the sum of a layer's ranks", needed.ranks, room.ranks)?;
         check_at_most("the number of a layer's magnitudes", needed.magnitudes, room.magnitudes)?;
         check_batch(batch, self.architecture, &memory.capacity)?;
+        self.device.set_sum_order(batch.purpose.sum_order());
         if !D::HAS_FIXED_PLACES {
             memory.layout.place_activations(batch.tokens());
         }
         Ok(Pass { architecture: self.architecture, device: &mut self.device, memory, batch, outputs })
+    }
+
+    /// Gives one of generation's sequences what another has cached at `positions`. These are past any shared ones, and
+    /// no ring of `from` has wrapped.
+    pub(crate) fn copy_cached(&mut self, from: usize, to: usize, positions: Range<usize>) -> Result<(), Error> {
+        let memory = self.memory.as_ref().ok_or(NO_MEMORY)?;
+        for layer in 0..self.architecture.layers().len() {
+            let rows = |sequence| memory.layout.cached_rows(memory.buffers.caches, layer, sequence, positions.clone());
+            self.device.copy(rows(from), rows(to));
+        }
+        Ok(())
     }
 }
 
@@ -108,6 +124,17 @@ fn check_batch(batch: &Batch, architecture: &Architecture, capacity: &Capacity) 
     for row in &batch.rows {
         check_at_most("a row's past", row.past(), capacity.context)?;
         check_at_most("a row's length", row.tokens_with_past(), longest_row)?;
+    }
+    match (batch.purpose, capacity.sequences) {
+        (Purpose::Loss, None) => {}
+        (Purpose::Loss, Some(_)) => return Err(Error::NotAllocated { what: "memory for a loss" }),
+        (_, None) => return Err(Error::NotAllocated { what: "memory for generation" }),
+        (_, Some(sequences)) => {
+            for row in &batch.rows {
+                check_at_most("a row's sequence", row.sequence(), sequences.count - 1)?;
+                check_at_most("a sequence's length", row.tokens_with_past(), capacity.context)?;
+            }
+        }
     }
     let cacheable = match batch.rows.first() {
         Some(row) => row.tokens().min(capacity.context - row.past()),

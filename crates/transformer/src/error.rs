@@ -53,6 +53,12 @@ pub enum Error {
     /// Generation was given nothing to continue.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
+    /// Generation was planned for prompts that all start alike, and this one does not.
+    #[error("the prompt does not go on from the {tokens} tokens that all prompts were to start with")]
+    OtherPrefix {
+        /// The length of that start.
+        tokens: usize,
+    },
     /// A logit is NaN or infinite, so no token can be chosen.
     #[error("the model's logits are not finite: its activations overflow on this text")]
     NotFinite,

@@ -1,5 +1,7 @@
 //! The one table of activation sizes. The same code counts the values for a plan and places them for a pass.
 
+use std::ops::Range;
+
 use tightfit_model::Dimensions;
 use tightfit_model::internal::{FeedForward, LayerSpec, Mixer, QkvSpec, TABLE_ROWS};
 
@@ -327,6 +329,14 @@ impl Layout {
         let tokens = self.capacity.cached_tokens(layer.sizes.window);
         let mut cursor = Cursor { room: tokens, ..self.cursor(caches, layer.cache, tokens) };
         layer.sizes.cache(&self.capacity, &mut cursor)
+    }
+
+    /// The rows of a layer's cache that hold a sequence's `positions`. These are past any shared ones, and no ring
+    /// has wrapped before their end.
+    pub fn cached_rows<B: Copy>(&self, caches: B, layer: usize, sequence: usize, positions: Range<usize>) -> View<B> {
+        let places = self.capacity.sequence_places(self.layers[layer].sizes.window).expect("it is for generation");
+        let first = places.row(sequence, positions.start);
+        self.cache(caches, layer).keys_and_values.slice_rows(first..first + positions.len())
     }
 
     fn cursor<B>(&self, buffer: B, offset: usize, rows: usize) -> Cursor<B> {

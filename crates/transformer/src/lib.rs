@@ -25,17 +25,17 @@ pub(crate) use internal::*;
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::batch::{Batch, NO_TARGET, Row};
+    pub use crate::batch::{Batch, NO_TARGET, Purpose, Row};
     pub use crate::capacity::{AdapterRoom, Capacity, Footprint};
     pub use crate::cpu::{Cpu, CpuBuffer, OptimizerSettings};
     pub use crate::decoder::Decoder;
-    pub use crate::generator::Generator;
+    pub use crate::generator::{Generator, NextToken, OnePrompt, Request, Requests};
     pub use crate::gradients::Adapters;
     pub use crate::layer::Layer;
     pub use crate::objective::{LogProbabilities, NextTokenLoss, Objective};
     pub use crate::ops::{
-        Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Rotation, StoreMoments,
-        Targets, Train, Update, View,
+        Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Rotation, SequencePlaces,
+        StoreMoments, Targets, Train, Update, View,
     };
     pub use crate::pass::{Outputs, Pass};
 }

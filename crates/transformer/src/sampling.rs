@@ -45,29 +45,25 @@ impl Sampling {
     }
 }
 
-/// Holds one position's logits on the host, and the memory to choose among them.
+/// The memory to choose among one position's logits, on the host.
 #[derive(Debug)]
 pub(crate) struct Sampler {
-    logits: Vec<f32>,
     candidates: Vec<u32>,
 }
 
 impl Sampler {
     pub fn footprint(vocabulary: usize) -> usize {
-        (size_of::<f32>() + size_of::<u32>()) * vocabulary
+        size_of::<u32>() * vocabulary
     }
 
     pub fn new(vocabulary: usize) -> Self {
-        Self { logits: vec![0.0; vocabulary], candidates: Vec::with_capacity(vocabulary) }
+        Self { candidates: Vec::with_capacity(vocabulary) }
     }
 
-    pub fn logits_mut(&mut self) -> &mut [f32] {
-        &mut self.logits
-    }
-
-    /// Chooses the answer's token number `step`. Of equal logits, that of the lowest id comes first.
-    pub fn pick(&mut self, sampling: &Sampling, step: usize) -> Result<u32, Error> {
-        let Self { logits, candidates } = self;
+    /// Chooses the answer's token number `step`, and may overwrite `logits`. Of equal logits, that of the lowest id
+    /// comes first.
+    pub fn pick(&mut self, logits: &mut [f32], sampling: &Sampling, step: usize) -> Result<u32, Error> {
+        let candidates = &mut self.candidates;
         // Unlike `all`, a loop with no early exit is vectorised.
         let mut are_finite = true;
         for logit in logits.iter() {
@@ -82,20 +78,26 @@ impl Sampler {
             return Ok(likeliest as u32);
         }
 
-        let exponent = |id: u32| (logits[id as usize] - best) / sampling.temperature;
+        let exponent = |logit: f32| (logit - best) / sampling.temperature;
         candidates.clear();
-        candidates.extend((0..logits.len() as u32).filter(|&id| exponent(id) > NEGLIGIBLE));
-        if sampling.top_k > 0 || sampling.top_p < 1.0 {
-            candidates.sort_unstable_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]).then(a.cmp(&b)));
-        }
-        if sampling.top_k > 0 {
+        candidates.extend((0..logits.len() as u32).filter(|&id| exponent(logits[id as usize]) > NEGLIGIBLE));
+        let likeliest_first = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
+        if (1..candidates.len()).contains(&sampling.top_k) {
+            candidates.select_nth_unstable_by(sampling.top_k, likeliest_first);
             candidates.truncate(sampling.top_k);
         }
+        if sampling.top_k > 0 || sampling.top_p < 1.0 {
+            candidates.sort_unstable_by(likeliest_first);
+        }
 
-        // These are the running sums of the candidates' probabilities, which are not normalised.
+        // The candidates' logits become their probabilities, which are not normalised.
+        let weights = logits;
+        for &id in candidates.iter() {
+            weights[id as usize] = exponent(weights[id as usize]).exp();
+        }
         let cumulative = || {
             candidates.iter().scan(0.0, |sum, &id| {
-                *sum += f64::from(exponent(id).exp());
+                *sum += f64::from(weights[id as usize]);
                 Some(*sum)
             })
         };
@@ -114,10 +116,9 @@ mod tests {
 
     fn shares(sampling: Sampling) -> [f32; 4] {
         let mut sampler = Sampler::new(4);
-        sampler.logits_mut().copy_from_slice(&[0.1, 0.4, 0.2, 0.3].map(f32::ln));
         let mut counts = [0.0; 4];
         for step in 0..20_000 {
-            counts[sampler.pick(&sampling, step).unwrap() as usize] += 1.0;
+            counts[sampler.pick(&mut [0.1, 0.4, 0.2, 0.3].map(f32::ln), &sampling, step).unwrap() as usize] += 1.0;
         }
         counts.map(|count| count / 20_000.0)
     }
@@ -136,8 +137,6 @@ mod tests {
 
     #[test]
     fn logits_that_are_not_finite_are_an_error() {
-        let mut sampler = Sampler::new(2);
-        sampler.logits_mut()[1] = f32::NAN;
-        assert_error(sampler.pick(&Sampling::default(), 0), &["not finite"]);
+        assert_error(Sampler::new(2).pick(&mut [0.0, f32::NAN], &Sampling::default(), 0), &["not finite"]);
     }
 }

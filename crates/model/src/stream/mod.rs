@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tightfit_quant_core::ndarray::Array2;
-use tightfit_quant_core::{Format, Matrix, PackedTensor, Quantizer};
+use tightfit_quant_core::{Format, Matrix, PackedTensor, Part, Quantizer};
 
 use crate::{ByteLayout, Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSource, TensorSpec};
 pub(crate) use read_ahead::ReadAhead;
@@ -19,6 +19,8 @@ use spill::SpillFile;
 
 /// The number of floats that are converted or checked at a time.
 const CHUNK: usize = 1 << 17;
+/// The parts that a streamed table can have, in order. Each has the same number of bytes for every row.
+const TABLE_PARTS: [Part; 2] = [Part::Codes, Part::Scales];
 
 /// Where a streamed tensor is read from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,9 +131,14 @@ impl StreamedTensors {
             let beyond = tightfit_quant_core::Error::OutOfRange { start: rows.start, end: rows.end, len: all_rows };
             return Err(beyond.into());
         }
-        let row_bytes = table.format.footprint(&[columns])?;
-        let bytes = buffer.parts_mut().next().expect("a tensor's first part holds its values");
-        self.read_bytes(table, rows.start * row_bytes, &mut bytes[..rows.len() * row_bytes])?;
+        let mut part_start = 0;
+        for (part, bytes) in TABLE_PARTS.into_iter().zip(buffer.parts_mut()) {
+            let row_bytes = table.format.part_bytes(&[columns], part)?;
+            if row_bytes > 0 {
+                self.read_bytes(table, part_start + rows.start * row_bytes, &mut bytes[..rows.len() * row_bytes])?;
+            }
+            part_start += all_rows * row_bytes;
+        }
         Ok(buffer.matrix().rows(0..rows.len())?)
     }
 
@@ -169,33 +176,33 @@ impl StreamedTensor {
     }
 }
 
-/// Gives `write` the bytes that a tensor has in `format`, in order. A quantized tensor is packed whole, and one of
-/// floats a chunk at a time.
+/// Gives `write` the bytes that a tensor has in `format`, in order. A quantized projection is packed whole, and any
+/// other tensor a chunk at a time.
 fn pack_in_pieces(
     checkpoint: &Checkpoint,
     spec: &TensorSpec,
     format: Format,
     mut write: impl FnMut(&[u8]) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let mut write_parts = |mut packed: PackedTensor<'static>| -> Result<(), Error> {
-        for part in packed.parts_mut() {
-            write(part)?;
-        }
-        Ok(())
-    };
-    if format.scheme().is_some() {
-        return write_parts(checkpoint.read_packed(spec, format)?);
+    if format.scheme().is_some() && spec.layer().is_some() {
+        return checkpoint.read_packed(spec, format)?.parts_mut().try_for_each(|part| write(part));
     }
     let values = checkpoint.values(spec)?;
-    for start in (0..spec.parameters()).step_by(CHUNK) {
-        let len = CHUNK.min(spec.parameters() - start);
-        match Quantizer::new(format).pack_with(&[len], |offset, out| values.read(start + offset, out)) {
-            Ok(chunk) => write_parts(chunk)?,
-            Err(Error::Format(cause)) => {
-                let problem = format!("cannot be loaded as {format}: from value {start} on, {cause}");
-                return Err(checkpoint.source.tensor_error(spec, problem));
+    // A table's scales follow all of its codes. Packing it a second time for them spares keeping them.
+    for part in TABLE_PARTS {
+        if format.part_bytes(&spec.shape, part)? == 0 {
+            continue;
+        }
+        for start in (0..spec.parameters()).step_by(CHUNK) {
+            let len = CHUNK.min(spec.parameters() - start);
+            match Quantizer::new(format).pack_with(&[len], |offset, out| values.read(start + offset, out)) {
+                Ok(chunk) => write(chunk.part(part))?,
+                Err(Error::Format(cause)) => {
+                    let problem = format!("cannot be loaded as {format}: from value {start} on, {cause}");
+                    return Err(checkpoint.source.tensor_error(spec, problem));
+                }
+                Err(other) => return Err(other),
             }
-            Err(other) => return Err(other),
         }
     }
     Ok(())

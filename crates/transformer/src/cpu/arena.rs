@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use tightfit_model::Dimensions;
 use tightfit_model::internal::TABLE_ROWS;
-use tightfit_quant_core::Scratch;
 use tightfit_quant_core::internal::parallel::AlignedFloats;
 use tightfit_quant_core::internal::simd::LANES;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, ShapeBuilder};
+use tightfit_quant_core::{Error as TensorError, Output, Precision, Product, Scratch, matmul};
 
 use super::{View, attention};
 use crate::layout::{LayerSizes, Layout};
@@ -33,6 +33,8 @@ pub enum CpuBuffer {
 
 /// What the kernels need besides their operands.
 pub(super) struct Workspace<'a> {
+    /// The arithmetic of the large products.
+    pub precision: Precision,
     /// The threads' panels for matrix products.
     pub scratch: &'a mut Scratch,
     /// Room for each thread's attention scores.
@@ -43,6 +45,13 @@ pub(super) struct Workspace<'a> {
     pub d_values: &'a mut [f32],
     /// Room for an adapter's input after dropout.
     pub dropped: &'a mut [f32],
+}
+
+impl Workspace<'_> {
+    /// Computes one of the large products, which are those with the weights.
+    pub fn multiply(&mut self, product: Product<'_>, out: Output<'_>) -> Result<(), TensorError> {
+        matmul(&[product.with_precision(self.precision)], out, self.scratch)
+    }
 }
 
 /// The number of values in each part of a [`Workspace`].
@@ -105,6 +114,7 @@ pub(super) struct Arena {
 
 #[derive(Debug)]
 struct Allocation {
+    precision: Precision,
     lengths: WorkspaceLengths,
     workspace_and_activations: AlignedFloats,
     caches: Vec<f32>,
@@ -118,6 +128,7 @@ impl Arena {
     pub fn allocate(&mut self, sizes: &Dimensions, capacity: &Capacity, buffers: Buffers<usize>) -> Buffers<CpuBuffer> {
         let lengths = WorkspaceLengths::new(sizes, capacity);
         self.allocation = Some(Allocation {
+            precision: capacity.precision,
             lengths,
             workspace_and_activations: AlignedFloats::new(lengths.before_activations() + buffers.activations),
             caches: vec![0.0; buffers.caches],
@@ -151,7 +162,14 @@ impl Arena {
         let (d_values, memory) = memory.split_at_mut(allocation.lengths.head_shares);
         let (dropped, activations) = memory.split_at_mut(allocation.lengths.dropped);
         let scores = allocation.scores.as_mut_slice();
-        let workspace = Workspace { scratch: &mut allocation.scratch, scores, d_keys, d_values, dropped };
+        let workspace = Workspace {
+            precision: allocation.precision,
+            scratch: &mut allocation.scratch,
+            scores,
+            d_keys,
+            d_values,
+            dropped,
+        };
 
         let mut in_activations = split(activations, CpuBuffer::Activations, &views);
         let mut in_caches = split(&mut allocation.caches, CpuBuffer::Caches, &views);

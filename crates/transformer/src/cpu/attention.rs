@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use tightfit_quant_core::internal::simd::{LANES, Simd};
+use tightfit_quant_core::internal::simd::{LANES, Line, Simd};
 use tightfit_quant_core::internal::{Worker, dispatch, parallel};
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s};
-use tightfit_quant_core::{Output, Product, Scratch};
+use tightfit_quant_core::{Output, Precision, Product, Scratch};
 
 use super::arena::Workspace;
 use super::rows::{flat, rows, rows_mut};
@@ -16,7 +16,7 @@ use super::softmax;
 use crate::{Attention, Row};
 
 /// The number of queries in a band.
-const BAND: usize = 48;
+pub(super) const BAND: usize = 48;
 
 /// The number of values in the scores of one band.
 pub(super) fn scores_len(longest_row: usize) -> usize {
@@ -38,14 +38,12 @@ pub(super) fn forward(
     workspace: Workspace<'_>,
 ) {
     let (queries, keys_and_values) = qkv.view().split_at(Axis(1), out.ncols());
-    // The other rows need the new tokens at once. But in a ring that wraps they would replace tokens that this row
-    // still needs, and such a batch has no other rows.
-    let wraps = attention.positions_to_cache().end > cached.nrows();
-    if !wraps {
-        add_to_cache(attention, &keys_and_values, cached);
-    }
+    // The other rows need the new tokens at once.
+    let new_tokens = keys_and_values.slice(s![..attention.tokens_to_cache, ..]);
+    cached.slice_mut(s![attention.positions_to_cache(), ..]).assign(&new_tokens);
     let tasks = split_by_head(attention, out, Row::tokens);
-    for_each_head(workspace.scratch, workspace.scores, tasks, |worker, scores, (head, mut out)| {
+    let precision = precision_of_attention(workspace.precision);
+    for_each_head(workspace.scratch, workspace.scores, precision, tasks, |worker, scores, (head, mut out)| {
         let queries = head.part_of(&queries); // [row's tokens, head_size]
         let [keys, values] = head.keys_and_values(cached, &keys_and_values);
         for Band { tokens, visible } in bands(attention, head.row) {
@@ -54,16 +52,6 @@ pub(super) fn forward(
             values.at(&visible).weighted_sums(worker, weights.view(), out.slice_mut(s![tokens, ..]));
         }
     });
-    if wraps {
-        add_to_cache(attention, &keys_and_values, cached);
-    }
-}
-
-fn add_to_cache(attention: Attention<'_>, keys_and_values: &ArrayRef2<f32>, cached: &mut ArrayRef2<f32>) {
-    let ring_len = cached.nrows();
-    for (position, token) in attention.positions_to_cache().zip(keys_and_values.outer_iter()) {
-        cached.row_mut(position % ring_len).assign(&token);
-    }
 }
 
 /// Replaces `qkv` with its gradient, and exchanges the gradients of cached tokens with `cache`.
@@ -85,7 +73,8 @@ pub(super) fn backward(
         .zip(split_by_head(attention, &mut d_keys, Row::tokens_with_past))
         .zip(split_by_head(attention, &mut d_values, Row::tokens_with_past));
 
-    for_each_head(workspace.scratch, workspace.scores, tasks, |worker, scores, task| {
+    let precision = precision_of_attention(workspace.precision);
+    for_each_head(workspace.scratch, workspace.scores, precision, tasks, |worker, scores, task| {
         let (((head, mut queries), (_, mut d_keys)), (_, mut d_values)) = task;
         let [keys, values] = head.keys_and_values(&cache.keys_and_values, &keys_and_values);
         let d_out = head.part_of(d_out); // [row's tokens, head_size]
@@ -98,7 +87,7 @@ pub(super) fn backward(
             let keys = keys.at(&visible);
             let weights = attention_weights(attention, worker, queries.view(), keys, scores); // [band, visible]
             let d_values = d_values.slice_mut(s![visible.clone(), ..]); // [visible, head_size]
-            multiply(worker, &[Product::new(weights.t(), d_out)], Output::Add(d_values));
+            worker.multiply([Product::new(weights.t(), d_out)], Output::Add(d_values));
 
             let mut padded_d_scores = padded_rows(d_scores, weights.dim());
             values.at(&visible).dot_products(worker, d_out, 1.0, padded_d_scores.slice_mut(s![.., ..visible.len()]));
@@ -106,7 +95,7 @@ pub(super) fn backward(
             let d_scores = padded_d_scores.slice(s![.., ..visible.len()]); // [band, visible]
 
             let d_keys = d_keys.slice_mut(s![visible, ..]); // [visible, head_size]
-            multiply(worker, &[Product::new(d_scores.t(), queries.view())], Output::Add(d_keys));
+            worker.multiply([Product::new(d_scores.t(), queries.view())], Output::Add(d_keys));
             // The band's queries are no longer needed, so their gradient replaces them.
             keys.weighted_sums(worker, d_scores, queries);
         }
@@ -132,42 +121,41 @@ pub(super) fn backward(
 }
 
 /// One query head of one row.
-struct Head {
-    row: Row,
+pub(super) struct Head {
+    pub row: Row,
     /// The row's tokens among those of the batch.
-    tokens: Range<usize>,
+    pub tokens: Range<usize>,
     /// The head's number, and that of its key head.
     query_head: usize,
-    key_head: usize,
+    pub key_head: usize,
     size: usize,
 }
 
 impl Head {
     /// Its part of a `[tokens, queries]` matrix.
-    fn part_of<'a>(&self, matrix: &'a ArrayRef2<f32>) -> ArrayView2<'a, f32> {
+    pub fn part_of<'a>(&self, matrix: &'a ArrayRef2<f32>) -> ArrayView2<'a, f32> {
         matrix.slice(s![self.tokens.clone(), head_columns(self.query_head, self.size)])
     }
 
     /// Its keys and its values, from the cache's and the batch's `[tokens, 2 · keys]` matrices.
-    fn keys_and_values<'a>(&self, cached: &'a ArrayRef2<f32>, own: &'a ArrayRef2<f32>) -> [Sequence<'a>; 2] {
+    fn keys_and_values<'a>(&self, cached: &'a ArrayRef2<f32>, own: &'a ArrayRef2<f32>) -> [Vectors<'a>; 2] {
         let key_heads = own.ncols() / self.size / 2;
         [self.key_head, key_heads + self.key_head].map(|head| {
             let columns = head_columns(head, self.size);
-            Sequence {
-                ring: cached.slice(s![.., columns.clone()]),
-                past: self.row.past(),
+            Vectors {
+                past: cached.slice(s![..self.row.past(), columns.clone()]),
                 own: own.slice(s![self.tokens.clone(), columns]),
             }
         })
     }
 }
 
-fn head_columns(head: usize, head_size: usize) -> Range<usize> {
+pub(super) fn head_columns(head: usize, head_size: usize) -> Range<usize> {
     head * head_size..(head + 1) * head_size
 }
 
 /// Each head of each row, with its part of `matrix`, in which a row of the batch takes `height` rows.
-fn split_by_head<'a>(
+pub(super) fn split_by_head<'a>(
     attention: Attention<'a>,
     matrix: &'a mut ArrayRef2<f32>,
     height: fn(Row) -> usize,
@@ -187,27 +175,52 @@ fn split_by_head<'a>(
     })
 }
 
+/// Attention has no frozen operand, so int8 leaves it in f32.
+fn precision_of_attention(precision: Precision) -> Precision {
+    if precision == Precision::Bf16 { Precision::Bf16 } else { Precision::F32 }
+}
+
+/// One thread's means of multiplying a head's matrices.
+pub(super) struct HeadWorker<'a> {
+    worker: &'a mut Worker,
+    precision: Precision,
+}
+
+impl HeadWorker<'_> {
+    /// The thread's scratch, which is free between products.
+    pub fn lines_mut(&mut self) -> &mut [Line] {
+        self.worker.lines_mut()
+    }
+
+    fn multiply<const N: usize>(&mut self, products: [Product<'_>; N], out: Output<'_>) {
+        let products = products.map(|product| product.with_precision(self.precision));
+        self.worker.matmul(&products, out).expect("the shapes come from one head, and the precision was checked");
+    }
+}
+
 /// Runs `work` on every task. Each thread has a worker and a part of `scores` of its own.
-fn for_each_head<T>(
+pub(super) fn for_each_head<T>(
     scratch: &mut Scratch,
     scores: &mut [f32],
+    precision: Precision,
     tasks: impl Iterator<Item = T> + Send,
-    work: impl Fn(&mut Worker, &mut [f32], T) + Sync,
+    work: impl Fn(&mut HeadWorker<'_>, &mut [f32], T) + Sync,
 ) {
     let workers = scratch.workers();
     let scores = scores.chunks_mut(scores.len() / workers.len());
-    parallel::for_each_task(workers.iter_mut().zip(scores), tasks, |(worker, scores), task| work(worker, scores, task));
+    let workers = workers.iter_mut().map(|worker| HeadWorker { worker, precision });
+    parallel::for_each_task(workers.zip(scores), tasks, |(worker, scores), task| work(worker, scores, task));
 }
 
 /// Consecutive queries of one row.
-struct Band {
+pub(super) struct Band {
     /// Their places among the row's own tokens.
-    tokens: Range<usize>,
+    pub tokens: Range<usize>,
     /// The positions that any of them can see.
-    visible: Range<usize>,
+    pub visible: Range<usize>,
 }
 
-fn bands(attention: Attention<'_>, row: Row) -> impl Iterator<Item = Band> + use<> {
+pub(super) fn bands(attention: Attention<'_>, row: Row) -> impl Iterator<Item = Band> + use<> {
     let window = attention.window;
     (0..row.tokens()).step_by(BAND).map(move |start| {
         let end = row.tokens().min(start + BAND);
@@ -216,72 +229,73 @@ fn bands(attention: Attention<'_>, row: Row) -> impl Iterator<Item = Band> + use
     })
 }
 
-/// One head's keys or values: the `past` ones in the cache's ring, and then the row's own.
+/// One head's keys or values: the `past` ones in the cache, and then the row's own.
 #[derive(Clone, Copy)]
-struct Sequence<'a> {
-    ring: ArrayView2<'a, f32>,
-    past: usize,
+struct Vectors<'a> {
+    past: ArrayView2<'a, f32>,
     own: ArrayView2<'a, f32>,
 }
 
-impl<'a> Sequence<'a> {
+impl<'a> Vectors<'a> {
     /// The vectors at `positions`, which end among the row's own.
-    fn at(self, positions: &Range<usize>) -> Pieces<'a> {
-        let Self { ring, past, own } = self;
-        let first_cached = positions.start.min(past);
-        let start = first_cached % ring.nrows().max(1);
-        let end = start + (past - first_cached);
-        let before_wrap = ring.slice_move(s![start..end.min(ring.nrows()), ..]);
-        let after_wrap = ring.slice_move(s![..end.saturating_sub(ring.nrows()), ..]);
-        let own = own.slice_move(s![positions.start.saturating_sub(past)..positions.end - past, ..]);
-        Pieces([before_wrap, after_wrap, own])
+    fn at(self, positions: &Range<usize>) -> Pieces<'a, 2> {
+        let past_len = self.past.nrows();
+        let past = self.past.slice_move(s![positions.start.min(past_len).., ..]);
+        let own = self.own.slice_move(s![positions.start.saturating_sub(past_len)..positions.end - past_len, ..]);
+        Pieces([past, own])
     }
 }
 
 /// A `[positions, head_size]` matrix of keys or values, in the pieces that it lies in.
 #[derive(Clone, Copy)]
-struct Pieces<'a>([ArrayView2<'a, f32>; 3]);
+pub(super) struct Pieces<'a, const N: usize>(pub [ArrayView2<'a, f32>; N]);
 
-impl Pieces<'_> {
+impl<const N: usize> Pieces<'_, N> {
     fn positions(self) -> usize {
         self.0.iter().map(|piece| piece.nrows()).sum()
     }
 
     /// Writes `scale · vectors · selfᵀ`, which is `[band, positions]`.
-    fn dot_products(self, worker: &mut Worker, vectors: ArrayView2<'_, f32>, scale: f32, out: ArrayViewMut2<'_, f32>) {
+    pub fn dot_products(
+        self,
+        worker: &mut HeadWorker<'_>,
+        vectors: ArrayView2<'_, f32>,
+        scale: f32,
+        out: ArrayViewMut2<'_, f32>,
+    ) {
         let mut remaining = out;
         for piece in self.0.into_iter().filter(|piece| !piece.is_empty()) {
             let (out, rest) = remaining.split_at(Axis(1), piece.nrows());
-            multiply(worker, &[Product::new(vectors, piece.t()).scaled(scale)], Output::Set(out));
+            worker.multiply([Product::new(vectors, piece.t()).scaled(scale)], Output::Set(out));
             remaining = rest;
         }
     }
 
     /// Writes `weights · self`, which is `[band, head_size]`.
-    fn weighted_sums(self, worker: &mut Worker, weights: ArrayView2<'_, f32>, out: ArrayViewMut2<'_, f32>) {
+    fn weighted_sums(self, worker: &mut HeadWorker<'_>, weights: ArrayView2<'_, f32>, out: ArrayViewMut2<'_, f32>) {
         let mut remaining = weights;
         let terms = self.0.map(|piece| {
             let (weights, rest) = remaining.split_at(Axis(1), piece.nrows());
             remaining = rest;
             Product::new(weights, piece)
         });
-        multiply(worker, &terms, Output::Set(out));
+        worker.multiply(terms, Output::Set(out));
     }
 }
 
 /// The `[band, positions]` attention weights of `queries`, the last of which is at the last of `keys`.
 fn attention_weights<'s>(
     attention: Attention<'_>,
-    worker: &mut Worker,
+    worker: &mut HeadWorker<'_>,
     queries: ArrayView2<'_, f32>,
-    keys: Pieces<'_>,
+    keys: Pieces<'_, 2>,
     scores: &'s mut [f32],
 ) -> ArrayViewMut2<'s, f32> {
     let positions = keys.positions();
     let mut scores = padded_rows(scores, (queries.nrows(), positions));
     keys.dot_products(worker, queries, attention.scale, scores.slice_mut(s![.., ..positions]));
     let first_end = positions - queries.nrows() + 1;
-    dispatch!(causal_softmax(&mut scores, first_end, attention.window));
+    dispatch!(causal_softmax(&mut scores, first_end.., attention.window));
     scores.slice_move(s![.., ..positions])
 }
 
@@ -312,20 +326,21 @@ fn sum_shares(attention: Attention<'_>, shares: [&ArrayRef2<f32>; 2], positions:
 }
 
 /// A matrix in `memory` whose rows are lengthened to a whole number of vectors.
-fn padded_rows(memory: &mut [f32], (rows, columns): (usize, usize)) -> ArrayViewMut2<'_, f32> {
+pub(super) fn padded_rows(memory: &mut [f32], (rows, columns): (usize, usize)) -> ArrayViewMut2<'_, f32> {
     ArrayViewMut2::from_shape((rows, columns.next_multiple_of(LANES)), memory).expect("it is sized for the longest row")
 }
 
-fn multiply(worker: &mut Worker, products: &[Product<'_>], out: Output<'_>) {
-    worker.matmul(products, out).expect("the shapes come from one head");
-}
-
-/// Replaces scores with their softmax. The first row sees the `window` keys before `first_end`, and each later row
-/// sees those one further on. All other keys get a weight of zero.
+/// Replaces scores with their softmax. Each row sees the `window` keys before its entry in `ends`. All other keys get a
+/// weight of zero.
 #[inline(always)]
-fn causal_softmax<S: Simd>(s: S, scores: &mut ArrayRef2<f32>, first_end: usize, window: usize) {
+pub(super) fn causal_softmax<S: Simd>(
+    s: S,
+    scores: &mut ArrayRef2<f32>,
+    ends: impl Iterator<Item = usize>,
+    window: usize,
+) {
     let width = scores.ncols();
-    for (row, end) in flat(scores).chunks_mut(width).zip(first_end..) {
+    for (row, end) in flat(scores).chunks_mut(width).zip(ends) {
         let (lines, rest) = row.split_at_mut(end.next_multiple_of(LANES));
         lines[..end.saturating_sub(window)].fill(f32::NEG_INFINITY);
         lines[end..].fill(f32::NEG_INFINITY);

@@ -5,8 +5,9 @@ use std::ops::Range;
 use tightfit_quant_core::internal::simd::Simd;
 use tightfit_quant_core::internal::{dispatch, parallel};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
-use tightfit_quant_core::{Matrix, Output, Product, Scratch, matmul};
+use tightfit_quant_core::{Matrix, Output, Product};
 
+use super::arena::Workspace;
 use super::rows::flat;
 use super::softmax::{self, exponentiate};
 use crate::Error;
@@ -19,9 +20,9 @@ pub(super) fn logits(
     hidden: ArrayView2<'_, f32>,
     head_rows: Matrix<'_>,
     out: ArrayViewMut2<'_, f32>,
-    scratch: &mut Scratch,
+    workspace: &mut Workspace<'_>,
 ) -> Result<(), Error> {
-    Ok(matmul(&[Product::new(hidden, head_rows.t())], Output::Set(out), scratch)?)
+    Ok(workspace.multiply(Product::new(hidden, head_rows.t()), Output::Set(out))?)
 }
 
 /// The matrices of [`Targets`](crate::Targets), with logits as wide as one chunk.
@@ -39,9 +40,9 @@ impl TargetMatrices<'_> {
         head_rows: Matrix<'_>,
         chunk: Range<usize>,
         mut weighted_sum: Option<ArrayViewMut2<'_, f32>>,
-        scratch: &mut Scratch,
+        mut workspace: Workspace<'_>,
     ) -> Result<(), Error> {
-        logits(self.hidden.view(), head_rows, self.logits.view_mut(), scratch)?; // [targets, chunk]
+        logits(self.hidden.view(), head_rows, self.logits.view_mut(), &mut workspace)?; // [targets, chunk]
         let (statistics, _) = flat(&mut self.statistics).as_chunks_mut::<STATISTICS>();
         for (target, column) in labels_in(self.labels, chunk.clone()) {
             let [_, _, label_logit] = &mut statistics[target];
@@ -59,7 +60,7 @@ impl TargetMatrices<'_> {
             dispatch!(absorb_chunk(logits, statistics, Some(weighted_sums)));
         });
         // The logits are exponentials by now: [targets, chunk] · [chunk, hidden]
-        Ok(matmul(&[Product::new(self.logits.view(), head_rows)], Output::Add(weighted_sum.view_mut()), scratch)?)
+        Ok(workspace.multiply(Product::new(self.logits.view(), head_rows), Output::Add(weighted_sum.view_mut()))?)
     }
 
     /// Adds the gradient of `scale` times the cross-entropy to `d_head_rows`, which is `[chunk, hidden]`.
@@ -69,11 +70,11 @@ impl TargetMatrices<'_> {
         chunk: Range<usize>,
         scale: f32,
         d_head_rows: ArrayViewMut2<'_, f32>,
-        scratch: &mut Scratch,
+        mut workspace: Workspace<'_>,
     ) -> Result<(), Error> {
         // A logit's gradient is its probability, less one for the label.
         let mut d_logits = self.logits;
-        logits(self.hidden.view(), head_rows, d_logits.view_mut(), scratch)?; // [targets, chunk]
+        logits(self.hidden.view(), head_rows, d_logits.view_mut(), &mut workspace)?; // [targets, chunk]
         let (statistics, _) = flat(&mut self.statistics).as_chunks::<STATISTICS>();
         let tasks = flat(&mut d_logits).chunks_mut(chunk.len()).zip(statistics);
         parallel::for_each(tasks, |(logits, &[largest, sum, _])| {
@@ -84,7 +85,7 @@ impl TargetMatrices<'_> {
         }
         // [chunk, targets] · [targets, hidden]
         let product = Product::new(d_logits.t(), self.hidden.view()).scaled(scale);
-        Ok(matmul(&[product], Output::Add(d_head_rows), scratch)?)
+        Ok(workspace.multiply(product, Output::Add(d_head_rows))?)
     }
 }
 

@@ -24,11 +24,11 @@ impl<'a> LinearLayer<'a> {
         x: ArrayView2<'_, f32>,
         mut y: Output<'_>,
         saved: &mut [f32],
-        workspace: Workspace<'_>,
+        mut workspace: Workspace<'_>,
     ) -> Result<(), Error> {
-        let Workspace { scratch, dropped, .. } = workspace;
         if let Some(adapter) = self.adapter {
-            let layer = LoraLinear::new(self.weight, adapter)?;
+            let Workspace { precision, scratch, dropped, .. } = workspace;
+            let layer = LoraLinear::new(self.weight, adapter)?.with_precision(precision);
             match self.applied_dropout() {
                 Some(Dropout { random, keys }) => {
                     layer.with_dropout(random, keys, dropped)?.forward(x, y.reborrow(), saved, scratch)?;
@@ -36,7 +36,7 @@ impl<'a> LinearLayer<'a> {
                 None => layer.forward(x, y.reborrow(), saved, scratch)?,
             }
         } else {
-            matmul(&[Product::new(x, self.weight.t())], y.reborrow(), scratch)?;
+            workspace.multiply(Product::new(x, self.weight.t()), y.reborrow())?;
         }
         if let Some(bias) = self.bias {
             let mut y = y.view_mut();
@@ -49,8 +49,8 @@ impl<'a> LinearLayer<'a> {
     /// Fills `saved` as [`forward`](Self::forward) does, without computing the output.
     pub fn save(&self, x: ArrayView2<'_, f32>, saved: &mut [f32], workspace: Workspace<'_>) -> Result<(), Error> {
         let Some(adapter) = self.adapter else { return Ok(()) };
-        let Workspace { scratch, dropped, .. } = workspace;
-        let layer = LoraLinear::new(self.weight, adapter)?;
+        let Workspace { precision, scratch, dropped, .. } = workspace;
+        let layer = LoraLinear::new(self.weight, adapter)?.with_precision(precision);
         match self.applied_dropout() {
             Some(Dropout { random, keys }) => layer.with_dropout(random, keys, dropped)?.save(x, saved, scratch)?,
             None => layer.save(x, saved, scratch)?,
@@ -63,9 +63,9 @@ impl<'a> LinearLayer<'a> {
         &self,
         d_y: ArrayView2<'_, f32>,
         d_x: Output<'_>,
-        scratch: &mut Scratch,
+        workspace: &mut Workspace<'_>,
     ) -> Result<(), Error> {
-        Ok(matmul(&[Product::new(d_y, self.weight)], d_x, scratch)?)
+        Ok(workspace.multiply(Product::new(d_y, self.weight), d_x)?)
     }
 
     /// Adds to the gradient of the layer's adapter, and computes that of `x` if `d_x` is given.
@@ -78,8 +78,9 @@ impl<'a> LinearLayer<'a> {
         d_adapter: &mut tightfit_lora::Gradients,
         workspace: &mut Workspace<'_>,
     ) -> Result<(), Error> {
-        let Workspace { scratch, dropped, .. } = workspace;
-        let layer = LoraLinear::new(self.weight, self.adapter.expect("the layer has an adapter"))?;
+        let Workspace { precision, scratch, dropped, .. } = workspace;
+        let adapter = self.adapter.expect("the layer has an adapter");
+        let layer = LoraLinear::new(self.weight, adapter)?.with_precision(*precision);
         match self.applied_dropout() {
             Some(Dropout { random, keys }) => {
                 layer.with_dropout(random, keys, dropped)?.backward(x, d_y, d_x, saved, d_adapter, scratch)?;
@@ -100,9 +101,9 @@ pub(super) fn add_weight_gradient(
     x: ArrayView2<'_, f32>,
     d_y: ArrayView2<'_, f32>,
     d_weight: &mut Array2<f32>,
-    scratch: &mut Scratch,
+    workspace: &mut Workspace<'_>,
 ) -> Result<(), TensorError> {
-    matmul(&[Product::new(d_y.t(), x)], Output::Add(d_weight.view_mut()), scratch)
+    workspace.multiply(Product::new(d_y.t(), x), Output::Add(d_weight.view_mut()))
 }
 
 /// Adds the sum of `rows` to a vector's gradient, which is one row.
@@ -113,5 +114,5 @@ pub(super) fn add_sum_of_rows(
 ) -> Result<(), TensorError> {
     let one = aview2(&[[1.0]]);
     let ones = one.broadcast((rows.nrows(), 1)).expect("one value broadcasts");
-    add_weight_gradient(rows.view(), ones, d_vector, scratch)
+    matmul(&[Product::new(ones.t(), rows.view())], Output::Add(d_vector.view_mut()), scratch)
 }

@@ -13,18 +13,21 @@ mod norm;
 mod optimizer;
 mod rope;
 mod rows;
+mod sequence_attention;
 pub(crate) mod softmax;
 mod tensors;
 #[cfg(test)]
 mod tests;
 mod train;
+mod weighted_sums;
 
 use std::ops::Range;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormSpec, Slot, WeightSource};
+use tightfit_quant_core::internal::SumOrder;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, aview1, s};
-use tightfit_quant_core::{Output, Scratch};
+use tightfit_quant_core::{Isa, Output, Scratch};
 
 pub use arena::CpuBuffer;
 pub(crate) use arena::footprint;
@@ -32,7 +35,7 @@ pub use optimizer::OptimizerSettings;
 
 use crate::{
     AdapterRoom, Adapters, Attention, Buffers, Cache, Capacity, Destination, Error, Gradients, Linear, Lookup, Ops,
-    Rotation, Targets,
+    Rotation, SequencePlaces, Targets,
 };
 use arena::{Arena, NO_MATRIX};
 use attention::CacheMatrices;
@@ -89,11 +92,17 @@ impl<W: WeightSource> Ops for Cpu<W> {
         capacity: &Capacity,
         lengths: Buffers<usize>,
     ) -> Result<Buffers<CpuBuffer>, Error> {
+        Isa::current().require(capacity.precision)?;
         Ok(self.arena.allocate(architecture.dimensions(), capacity, lengths))
     }
 
     fn release(&mut self) {
         self.arena = Arena::default();
+    }
+
+    fn set_sum_order(&mut self, order: SumOrder) {
+        let ([], workspace) = self.arena.matrices_and_workspace([]);
+        workspace.scratch.set_order(order);
     }
 
     fn upload(&mut self, values: &[f32], to: View) {
@@ -234,10 +243,10 @@ impl<W: WeightSource> Ops for Cpu<W> {
             let d_adapter = d_adapter.ok_or(Error::Missing { what: "adapter's gradient", slot })?;
             layer.adapter_backward(x.view(), d_y.view(), d_x, rows::flat(&mut saved), d_adapter, &mut workspace)?;
         } else if let Some(d_x) = d_x {
-            layer.input_backward(d_y.view(), d_x, workspace.scratch)?;
+            layer.input_backward(d_y.view(), d_x, &mut workspace)?;
         }
         if let Some(d_weight) = weight_gradient(&mut self.gradients, Some(slot)) {
-            linear::add_weight_gradient(x.view(), d_y.view(), d_weight, workspace.scratch)?; // [outputs, inputs]
+            linear::add_weight_gradient(x.view(), d_y.view(), d_weight, &mut workspace)?; // [outputs, inputs]
         }
         if let Some(d_bias) = weight_gradient(&mut self.gradients, linear.spec.bias()) {
             linear::add_sum_of_rows(&d_y, d_bias, workspace.scratch)?; // [outputs]
@@ -259,6 +268,18 @@ impl<W: WeightSource> Ops for Cpu<W> {
         let ([qkv, mut cached, mut out], workspace) =
             self.arena.matrices_and_workspace([qkv, cache.keys_and_values, out]);
         attention::forward(attention, &qkv, &mut cached, &mut out, workspace);
+    }
+
+    fn attention_in_sequences(
+        &mut self,
+        attention: Attention<'_>,
+        places: SequencePlaces,
+        qkv: View,
+        cached: View,
+        out: View,
+    ) {
+        let ([qkv, mut cached, mut out], workspace) = self.arena.matrices_and_workspace([qkv, cached, out]);
+        sequence_attention::forward(attention, places, &qkv, &mut cached, &mut out, workspace);
     }
 
     fn attention_backward(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<CpuBuffer>, d_out: View) {
@@ -293,10 +314,10 @@ impl<W: WeightSource> Ops for Cpu<W> {
         out: &mut [f32],
     ) -> Result<(), Error> {
         let head_rows = self.weights.rows(head, chunk.clone())?;
-        let ([hidden], workspace) = self.arena.matrices_and_workspace([hidden]);
+        let ([hidden], mut workspace) = self.arena.matrices_and_workspace([hidden]);
         let vocabulary = out.len() / hidden.nrows();
         let out = ArrayViewMut2::from_shape((hidden.nrows(), vocabulary), out).expect("it has these rows");
-        head::logits(hidden.view(), head_rows, out.slice_move(s![.., chunk]), workspace.scratch)
+        head::logits(hidden.view(), head_rows, out.slice_move(s![.., chunk]), &mut workspace)
     }
 
     fn softmax_chunk(
@@ -311,7 +332,7 @@ impl<W: WeightSource> Ops for Cpu<W> {
         let ([hidden, logits, statistics, sum_matrix], workspace) = self.arena.matrices_and_workspace(views);
         let weighted_sum = if weighted_sum.is_some() { Some(sum_matrix) } else { None };
         let targets = TargetMatrices { labels: targets.labels, hidden, logits, statistics };
-        targets.softmax_chunk(head_rows, chunk, weighted_sum, workspace.scratch)
+        targets.softmax_chunk(head_rows, chunk, weighted_sum, workspace)
     }
 
     fn head_weight_backward(
@@ -326,7 +347,7 @@ impl<W: WeightSource> Ops for Cpu<W> {
         let views = [targets.hidden, targets.logits.with_width(chunk.len()), targets.statistics];
         let ([hidden, logits, statistics], workspace) = self.arena.matrices_and_workspace(views);
         let targets = TargetMatrices { labels: targets.labels, hidden, logits, statistics };
-        targets.weight_backward(head_rows, chunk, scale, d_head_rows, workspace.scratch)
+        targets.weight_backward(head_rows, chunk, scale, d_head_rows, workspace)
     }
 
     fn head_input_backward(

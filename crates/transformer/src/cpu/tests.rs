@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormKind, Slot, TABLE_ROWS, Tensor, Weights};
-use tightfit_quant_core::Scratch;
 use tightfit_quant_core::ndarray::{Array2, Axis, concatenate, s};
+use tightfit_quant_core::{Precision, Scratch};
 use tightfit_testkit::{assert_close, fixture, matrix, values};
 
 use super::arena::Workspace;
@@ -164,10 +164,17 @@ fn check_attention(attention: Attention<'_>, key_heads: usize) {
     let mut d_cached = Array2::zeros(cached.dim());
     let mut out = &queries * f32::NAN;
 
-    let workspace =
-        Workspace { scratch: &mut scratch, scores: &mut scores, d_keys: &mut [], d_values: &mut [], dropped: &mut [] };
+    let workspace = Workspace {
+        precision: Precision::F32,
+        scratch: &mut scratch,
+        scores: &mut scores,
+        d_keys: &mut [],
+        d_values: &mut [],
+        dropped: &mut [],
+    };
     attention::forward(attention, &qkv, &mut cached, &mut out, workspace);
     let workspace = Workspace {
+        precision: Precision::F32,
         scratch: &mut scratch,
         scores: &mut scores,
         d_keys: &mut d_keys,

@@ -104,8 +104,14 @@ impl<D: Ops> Layer<'_, D> {
         if let Some(rotation) = self.rotation(attention) {
             self.device.rope(rotation, columns.queries_and_keys); // [tokens, queries + keys]
         }
-        self.device.attention(self.attention_shape(attention), tape.qkv, self.cache, tape.attended); // [tokens, queries]
-        Ok(tape.attended)
+        let shape = self.attention_shape(attention);
+        match self.memory.capacity.sequence_places(attention.window) {
+            Some(places) => {
+                self.device.attention_in_sequences(shape, places, tape.qkv, self.cache.keys_and_values, tape.attended);
+            }
+            None => self.device.attention(shape, tape.qkv, self.cache, tape.attended),
+        }
+        Ok(tape.attended) // [tokens, queries]
     }
 
     /// Normalises the residual stream for the feed-forward part, and returns the `[outputs, hidden]` result.

@@ -75,7 +75,40 @@ impl Attention<'_> {
     }
 }
 
-/// One layer's cache. Position `p` is in row `p % rows`, so the cache of a layer with a window can be a ring.
+/// Where generation's sequences lie among the rows of one layer's cache.
+///
+/// The tokens that all of them start with come first. Then each has a ring of its own for the rest, which in a layer
+/// with a sliding window is no longer than that.
+#[derive(Clone, Copy, Debug)]
+pub struct SequencePlaces {
+    /// The number of shared tokens.
+    pub shared: usize,
+    /// The number of rows in each ring.
+    pub ring: usize,
+}
+
+impl SequencePlaces {
+    /// The row that holds a sequence's token at `position`.
+    pub fn row(self, sequence: usize, position: usize) -> usize {
+        match position.checked_sub(self.shared) {
+            None => position,
+            Some(own) => self.shared + sequence * self.ring + own % self.ring,
+        }
+    }
+
+    /// The rows that hold `positions`, in order: shared ones, those up to the ring's end, and those from its start. The
+    /// ring must still have them all.
+    pub fn rows(self, sequence: usize, positions: Range<usize>) -> [Range<usize>; 3] {
+        let shared = positions.start.min(self.shared)..positions.end.min(self.shared);
+        let ring_start = self.row(sequence, self.shared);
+        let first = self.row(sequence, positions.start.max(self.shared));
+        let own = positions.len() - shared.len();
+        let before_wrap = own.min(ring_start + self.ring - first);
+        [shared, first..first + before_wrap, ring_start..ring_start + own - before_wrap]
+    }
+}
+
+/// One layer's cache. Position `p` is in row `p`, except in generation, where [`SequencePlaces`] says where it is.
 #[derive(Clone, Copy, Debug)]
 pub struct Cache<B> {
     /// `[cached tokens, 2 · keys]`: each token's keys, and then its values.

@@ -9,9 +9,10 @@ use std::ops::Range;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormSpec, Slot};
+use tightfit_quant_core::internal::SumOrder;
 
 pub(crate) use arguments::STATISTICS;
-pub use arguments::{Attention, Cache, Dropout, Linear, Lookup, Rotation, Targets};
+pub use arguments::{Attention, Cache, Dropout, Linear, Lookup, Rotation, SequencePlaces, Targets};
 pub use train::{HostParameters, StoreMoments, Train, Update};
 pub use view::{Buffers, Destination, View};
 
@@ -39,7 +40,7 @@ pub trait Ops {
     /// Allocates buffers of these `lengths`, and any scratch memory that operations on batches of `capacity` need.
     ///
     /// # Errors
-    /// If the device has too little memory.
+    /// If the device has too little memory, or lacks the capacity's precision.
     fn allocate(
         &mut self,
         architecture: &Architecture,
@@ -49,6 +50,10 @@ pub trait Ops {
 
     /// Frees all that [`allocate`](Self::allocate) took. The model stays.
     fn release(&mut self);
+
+    /// Says how the coming pass must sum. Unless that is the fastest way, a token's results must not depend on the
+    /// other tokens of its batch.
+    fn set_sum_order(&mut self, order: SumOrder);
 
     /// Copies row-major `values` from the host to the device.
     fn upload(&mut self, values: &[f32], to: View<Self::Buffer>);
@@ -161,6 +166,17 @@ pub trait Ops {
         attention: Attention<'_>,
         qkv: View<Self::Buffer>,
         cache: Cache<Self::Buffer>,
+        out: View<Self::Buffer>,
+    );
+
+    /// Computes causal attention in generation. Each row's past is that of its own sequence in `cached`, and its tokens
+    /// are then added there. A token's result must not depend on how many of those before it are in its row.
+    fn attention_in_sequences(
+        &mut self,
+        attention: Attention<'_>,
+        places: SequencePlaces,
+        qkv: View<Self::Buffer>,
+        cached: View<Self::Buffer>,
         out: View<Self::Buffer>,
     );
 

@@ -9,10 +9,10 @@ use tightfit_optim4bit::Precision;
 use tightfit_quant_core::{Code, Format, Random, Scheme};
 use tightfit_testkit::{assert_relative, fixture, read_json};
 use tightfit_transformer::internal::{
-    AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, Generator, NO_TARGET, NextTokenLoss, Objective, Ops,
-    OptimizerSettings, Outputs, Train,
+    AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, Generator, NO_TARGET, NextTokenLoss, Objective, OnePrompt,
+    Ops, OptimizerSettings, Outputs, Train,
 };
-use tightfit_transformer::{Gradients, Sampling};
+use tightfit_transformer::{Error, Gradients, Sampling};
 
 use crate::naive::Naive;
 
@@ -190,10 +190,10 @@ pub fn logits<D: Ops>(decoder: &mut Decoder<'_, D>, rows: &[Row]) -> Vec<f32> {
 /// `prompt` and the likeliest tokens after it, until the context is full.
 pub fn continuation<D: Ops>(generator: &mut Generator, decoder: &mut Decoder<'_, D>, prompt: &[u32]) -> Vec<u32> {
     let mut text = prompt.to_vec();
-    let mut keep = |token| {
+    let keep = |token| {
         text.push(token);
         ControlFlow::Continue(())
     };
-    generator.generate(decoder, prompt, &Sampling::default(), &mut keep).unwrap();
+    generator.generate::<D, Error>(decoder, &mut OnePrompt::new(prompt, Sampling::default(), keep)).unwrap();
     text
 }

@@ -1,28 +1,50 @@
 //! Ways to run the same rows that must give the same result, and batches that must be refused.
 
 use tightfit_model::internal::Slot;
+use tightfit_quant_core::ndarray::Array1;
+use tightfit_quant_core::{Isa, Precision};
 use tightfit_testkit::{assert_error, assert_relative};
 use tightfit_transformer::internal::{
-    AdapterRoom, Batch, Capacity, Decoder, Generator, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Ops,
-    Outputs, Train,
+    AdapterRoom, Batch, Capacity, Decoder, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Outputs, Train,
 };
 
-use crate::model::{
-    FAMILIES, Model, Outcome, Row, VOCABULARY, batch, continuation, count_targets, forward_capacity, logits, rows,
-    training_capacity,
-};
+use crate::model::{FAMILIES, Model, Outcome, Row, batch, count_targets, forward_capacity, rows, training_capacity};
 
 #[test]
 fn threads_and_recomputation_do_not_change_a_bit() {
     for (name, kind) in [("llama", "adapter"), ("llama", "dora"), ("gemma3", "adapter"), ("gpt2", "dora")] {
         let model = Model::new(name).in_nf4().with_adapters(kind, |_| true).with_dropout(0.5).with_trained_weights();
-        let run = |threads, recomputed| {
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            pool.install(|| Outcome::of_rows(&mut model.on_cpu(training_capacity(threads, recomputed)), 2))
-        };
-        let plain = run(1, 0);
-        assert!(run(3, 0) == plain, "{name} on three threads");
-        assert!(run(2, 2) == plain, "{name} recomputed");
+        for precision in Isa::current().precisions() {
+            let run = |threads, recomputed| {
+                let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+                let capacity = training_capacity(threads, recomputed).with_precision(precision);
+                pool.install(|| Outcome::of_rows(&mut model.on_cpu(capacity), 2))
+            };
+            let plain = run(1, 0);
+            assert!(run(3, 0) == plain, "{name} in {precision} on three threads");
+            assert!(run(2, 2) == plain, "{name} in {precision} recomputed");
+        }
+    }
+}
+
+#[test]
+fn a_lower_precision_gives_nearly_the_same_loss_and_gradients() {
+    for name in FAMILIES {
+        for precision in Isa::current().precisions().filter(|&precision| precision != Precision::F32) {
+            let model = Model::new(name).in_nf4().with_dora().with_dropout(0.3);
+            let model = if precision == Precision::Bf16 { model.with_trained_weights() } else { model };
+            let mut exact = Outcome::of_rows(&mut model.on_naive(training_capacity(1, 0)), 3);
+            let mut rounded = Outcome::of_rows(&mut model.on_cpu(training_capacity(2, 0).with_precision(precision)), 3);
+            let what = format!("{name} in {precision}");
+            assert_relative(&what, &[rounded.loss as f32], &[exact.loss as f32], 2e-3);
+
+            let exact = Array1::from(exact.flat_gradients());
+            let error = Array1::from(rounded.flat_gradients()) - &exact;
+            let share = (error.dot(&error) / exact.dot(&exact)).sqrt();
+            // A real model's gradient is off by 9% in int8, and these weights are larger than a real model's.
+            let limit = if precision == Precision::Int8 { 0.12 } else { 0.05 };
+            assert!((1e-4..limit).contains(&share), "{what}: the gradient is off by {share}");
+        }
     }
 }
 
@@ -79,28 +101,6 @@ fn a_shared_prefix_gives_the_same_loss_and_gradients() {
             check_shared_prefix(name, &mut model.on_cpu(training_capacity(2, 1)), micro_batch);
         }
         check_shared_prefix(name, &mut model.on_naive(training_capacity(1, 1)), 1);
-    }
-}
-
-#[test]
-fn generation_from_the_cache_picks_what_a_whole_pass_would() {
-    // The second prompt starts like the first, and the third is a part of the second.
-    let prompts = [Vec::from_iter(1..21), Vec::from_iter((1..12).chain(50..55)), vec![1]];
-    for name in FAMILIES {
-        let model = Model::new(name).with_dora();
-        let mut whole = model.on_cpu(forward_capacity(2));
-        let mut cached = model.on_cpu(forward_capacity(2));
-        cached.device_mut().cache_dora_lengths(model.architecture()).unwrap();
-        let capacity = Capacity::new(9, 9, 2).with_adapters(model.adapter_room()).with_context(40);
-        let mut generator = Generator::new(&mut cached, capacity).unwrap();
-        for prompt in &prompts {
-            let text = continuation(&mut generator, &mut cached, prompt);
-            assert_eq!(text.len(), 41);
-            let logits = logits(&mut whole, &[text.iter().map(|&id| (id, NO_TARGET)).collect()]);
-            for (logits, &next) in logits.chunks(VOCABULARY).zip(&text[1..]).skip(prompt.len() - 1) {
-                assert!(logits.iter().all(|&logit| logit <= logits[next as usize] + 1e-4), "{name}");
-            }
-        }
     }
 }
 

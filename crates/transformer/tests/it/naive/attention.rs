@@ -37,6 +37,16 @@ impl AttentionInputs<'_> {
         (0..heads).map(head_columns).collect()
     }
 
+    /// The `[tokens, queries]` result.
+    pub fn attend(&self) -> Matrix {
+        let mut result = Matrix::zeros(self.queries.dim());
+        for head in self.heads() {
+            let values = self.keys_and_values.slice(s![.., head.values.clone()]);
+            result.slice_mut(s![.., head.queries.clone()]).assign(&product(&self.weights(&head), &values));
+        }
+        result
+    }
+
     /// The `[tokens, past + tokens]` weights of one head.
     pub fn weights(&self, head: &HeadColumns) -> Matrix {
         let queries = self.queries.slice(s![.., head.queries.clone()]);

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormKind, NormSpec, Slot};
+use tightfit_quant_core::internal::SumOrder;
 use tightfit_quant_core::ndarray::{Axis, concatenate, s};
 use tightfit_transformer::Error;
 use tightfit_transformer::internal::{
-    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Rotation, Targets,
+    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Rotation, SequencePlaces,
+    Targets,
 };
 
 use super::attention::AttentionInputs;
@@ -36,6 +38,9 @@ impl Ops for Naive {
     fn release(&mut self) {
         self.memory = Memory::default();
     }
+
+    /// It sums in one order anyway.
+    fn set_sum_order(&mut self, _: SumOrder) {}
 
     fn upload(&mut self, values: &[f32], to: View) {
         let values = values.iter().map(|&value| value.into()).collect();
@@ -71,7 +76,6 @@ impl Ops for Naive {
     }
 
     fn copy(&mut self, from: View, to: View) {
-        assert!(from.offset.is_multiple_of(Self::ALIGNMENT) && to.offset.is_multiple_of(Self::ALIGNMENT));
         self.memory.write(to, &self.memory.read(from));
     }
 
@@ -195,22 +199,38 @@ impl Ops for Naive {
     }
 
     fn attention(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<Handle>, out: View) {
+        assert!(qkv.offset.is_multiple_of(Self::ALIGNMENT) && out.offset.is_multiple_of(Self::ALIGNMENT));
+        let cached = cache.keys_and_values;
+        let new_tokens = qkv.slice_rows(0..attention.tokens_to_cache).slice_columns(out.columns..qkv.columns);
+        self.copy(new_tokens, cached.slice_rows(attention.positions_to_cache()));
         let mut first_token = 0;
-        for (number, row) in attention.rows.iter().enumerate() {
+        for row in attention.rows {
             let tokens = first_token..first_token + row.tokens();
             first_token = tokens.end;
-            let inputs = self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cache, row.past());
-            let mut result = Matrix::zeros(inputs.queries.dim());
-            for head in inputs.heads() {
-                let values = inputs.keys_and_values.slice(s![.., head.values.clone()]);
-                result.slice_mut(s![.., head.queries.clone()]).assign(&product(&inputs.weights(&head), &values));
-            }
-            self.memory.write(out.slice_rows(tokens), &result);
-            if number == 0 {
-                for position in attention.positions_to_cache() {
-                    let token = inputs.keys_and_values.slice(s![position..=position, ..]);
-                    self.memory.write(ring_row(cache.keys_and_values, position), &token);
-                }
+            let inputs = self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cached, 0..row.past());
+            self.memory.write(out.slice_rows(tokens), &inputs.attend());
+        }
+    }
+
+    fn attention_in_sequences(
+        &mut self,
+        attention: Attention<'_>,
+        places: SequencePlaces,
+        qkv: View,
+        cached: View,
+        out: View,
+    ) {
+        let mut first_token = 0;
+        for row in attention.rows {
+            let tokens = first_token..first_token + row.tokens();
+            first_token = tokens.end;
+            let place = |position| places.row(row.sequence(), position);
+            let past = (0..row.past()).map(place);
+            let inputs = self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cached, past);
+            self.memory.write(out.slice_rows(tokens), &inputs.attend());
+            for position in row.past()..row.tokens_with_past() {
+                let token = inputs.keys_and_values.slice(s![position..=position, ..]);
+                self.memory.write(cached.slice_rows(place(position)..place(position) + 1), &token);
             }
         }
     }
@@ -220,7 +240,8 @@ impl Ops for Naive {
         for row in attention.rows {
             let tokens = first_token..first_token + row.tokens();
             first_token = tokens.end;
-            let inputs = self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cache, row.past());
+            let inputs =
+                self.attention_inputs(attention, qkv.slice_rows(tokens.clone()), cache.keys_and_values, 0..row.past());
             let d_out = self.memory.read(d_out.slice_rows(tokens.clone()));
             let mut d_queries = Matrix::zeros(inputs.queries.dim());
             let mut d_keys_and_values = Matrix::zeros(inputs.keys_and_values.dim());
@@ -394,18 +415,19 @@ impl Naive {
         self.memory.write(heads, &rotated);
     }
 
-    /// `qkv` holds one row's tokens. Positions that a ring no longer has are outside the window, and get no weight.
+    /// `qkv` holds one row's tokens, and `past` gives the row of `cached` for each position before them. Positions that a
+    /// ring no longer has are outside the window, and get no weight.
     fn attention_inputs<'a>(
         &self,
         attention: Attention<'a>,
         qkv: View,
-        cache: Cache<Handle>,
-        past: usize,
+        cached: View,
+        past: impl Iterator<Item = usize>,
     ) -> AttentionInputs<'a> {
-        let query_width = qkv.columns - cache.keys_and_values.columns;
-        let mut tokens: Vec<View> = (0..past).map(|position| ring_row(cache.keys_and_values, position)).collect();
+        let query_width = qkv.columns - cached.columns;
+        let mut tokens: Vec<View> = past.map(|row| cached.slice_rows(row..row + 1)).collect();
         tokens.push(qkv.slice_columns(query_width..qkv.columns));
-        let mut keys_and_values = Matrix::zeros((0, cache.keys_and_values.columns));
+        let mut keys_and_values = Matrix::zeros((0, cached.columns));
         for view in tokens {
             keys_and_values.append(Axis(0), self.memory.read(view).view()).unwrap();
         }
@@ -421,10 +443,4 @@ impl Naive {
     fn statistics(&self, targets: &Targets<'_, Handle>) -> [Matrix; 3] {
         [0, 1, 2].map(|column| self.memory.read(targets.statistics.slice_columns(column..column + 1)))
     }
-}
-
-/// The row of a cache that holds `position`.
-fn ring_row(cache: View, position: usize) -> View {
-    let row = position % cache.rows;
-    cache.slice_rows(row..row + 1)
 }
