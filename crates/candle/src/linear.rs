@@ -46,7 +46,8 @@ impl LoraConfig {
     }
 }
 
-/// A [`PackedLinear`] with a LoRA or DoRA adapter. It computes in f32, and returns the type of its input.
+/// A [`PackedLinear`] with a LoRA or DoRA adapter. The adapter computes in f32, and the layer returns the type of its
+/// input.
 #[derive(Clone, Debug)]
 pub struct QloraLinear {
     base: PackedLinear,

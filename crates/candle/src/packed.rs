@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{CpuStorage, CustomOp1, DType, Layout, Module, Result, Shape, Tensor, bail};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewD, ArrayViewMut2};
-use tightfit_quant_core::{Format, Output, PackedTensor, Product, Scratch, matmul};
+use tightfit_quant_core::{Format, Isa, Output, PackedTensor, Precision, Product, Scratch, matmul};
 
 use crate::candle_error;
 use crate::cpu::{require_cpu, values, with_values};
@@ -25,6 +25,7 @@ pub fn pack(tensor: &Tensor, format: impl Into<Format>) -> Result<PackedTensor<'
 pub struct PackedLinear {
     weight: Arc<PackedTensor<'static>>,
     bias: Option<Tensor>,
+    precision: Precision,
 }
 
 impl PackedLinear {
@@ -43,7 +44,7 @@ impl PackedLinear {
                 bail!("the bias has shape {:?}, but the weight has {outputs} outputs", bias.dims());
             }
         }
-        Ok(Self { weight, bias })
+        Ok(Self { weight, bias, precision: Precision::F32 })
     }
 
     /// Packs the weight of one of candle's layers, and keeps its bias.
@@ -52,6 +53,15 @@ impl PackedLinear {
     /// If [`pack`] refuses the weight, or [`new`](Self::new) refuses the layer.
     pub fn from_linear(linear: &candle_nn::Linear, format: impl Into<Format>) -> Result<Self> {
         Self::new(pack(linear.weight(), format)?, linear.bias().cloned())
+    }
+
+    /// Multiplies by the weight in another arithmetic than f32, in both passes. An adapter beside it stays in f32.
+    ///
+    /// # Errors
+    /// If the CPU lacks that precision.
+    pub fn with_precision(self, precision: Precision) -> Result<Self> {
+        Isa::current().require(precision).map_err(candle_error)?;
+        Ok(Self { precision, ..self })
     }
 
     /// The packed `[outputs, inputs]` weight.
@@ -79,7 +89,11 @@ impl PackedLinear {
 
     /// Computes `x·Wᵀ`, where `x` is `[rows, inputs]`.
     pub(crate) fn product(&self, x: &Tensor) -> Result<Tensor> {
-        x.contiguous()?.apply_op1(PackedProduct { weight: self.weight.clone(), is_transposed: true })
+        x.contiguous()?.apply_op1(PackedProduct {
+            weight: self.weight.clone(),
+            is_transposed: true,
+            precision: self.precision,
+        })
     }
 }
 
@@ -93,6 +107,7 @@ impl Module for PackedLinear {
 struct PackedProduct {
     weight: Arc<PackedTensor<'static>>,
     is_transposed: bool,
+    precision: Precision,
 }
 
 impl CustomOp1 for PackedProduct {
@@ -107,12 +122,14 @@ impl CustomOp1 for PackedProduct {
         let (_, columns) = weight.dim();
         let mut y = vec![0.0; rows * columns];
         let out = ArrayViewMut2::from_shape((rows, columns), &mut y).map_err(candle_error)?;
-        matmul(&[Product::new(x, weight)], Output::Set(out), &mut Scratch::default()).map_err(candle_error)?;
+        let product = Product::new(x, weight).with_precision(self.precision);
+        matmul(&[product], Output::Set(out), &mut Scratch::default()).map_err(candle_error)?;
         Ok((CpuStorage::F32(y), Shape::from((rows, columns))))
     }
 
     fn bwd(&self, _x: &Tensor, _y: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
-        let reverse = Self { weight: self.weight.clone(), is_transposed: !self.is_transposed };
+        let reverse =
+            Self { weight: self.weight.clone(), is_transposed: !self.is_transposed, precision: self.precision };
         let dx = dy.contiguous()?.apply_op1(reverse)?;
         Ok(Some(dx))
     }

@@ -75,6 +75,7 @@ fn with_method(job: &Job, method: Method, quant: Quant) -> Job {
         changed.quantization = Quantization::default();
     }
     changed.quantization.quant = Some(quant);
+    changed.keep_floats = quant == Quant::None;
     if method == Method::Full {
         let defaults = Job::default();
         changed.rank = defaults.rank;

@@ -6,9 +6,12 @@ use tightfit_model::Outline;
 
 use crate::model::AdapterLayout;
 use crate::scenario::{Scenario, backward_layers};
-use crate::tactics::{Strategy, StrategySpace};
+use crate::tactics::{Strategy, StrategySpace, largest_where};
 use crate::workload::DataSizes;
-use crate::{Error, Job, Plan, Planner, Runtime};
+use crate::{Error, Job, Plan, Planner, Runtime, Task};
+
+/// A job that does not train may grow to this many bytes, or to twice its size, to generate several answers at once.
+const BYTES_FOR_SEQUENCES: usize = 1 << 30;
 
 /// A valid job on one base, whose tactics and micro-batch are still to be chosen.
 #[derive(Clone)]
@@ -35,8 +38,13 @@ impl Candidate<'_> {
     /// The plan for the fastest strategy that fits, or for the smallest if none does. It holds no advice yet.
     pub fn plan(&self) -> Result<Plan, Error> {
         let strategy = self.choose_strategy()?;
-        let job = self.job_with(strategy);
-        let scenario = self.scenario(&job, strategy);
+        let sequences = self.choose_sequences(strategy)?;
+        let mut job = self.job_with(strategy);
+        if job.task == Task::Inference {
+            job.batch_size = Some(sequences);
+            job.micro_batch = Some(sequences);
+        }
+        let scenario = self.scenario(&job, strategy, sequences);
         let account = self.planner.account(&scenario, job.limited_memory())?;
         let phases = account.phases()?;
         // `max_by_key` takes the last of equal phases, and the peak is the first.
@@ -62,6 +70,7 @@ impl Candidate<'_> {
             approximate: outline.is_approximate(),
             job: job.clone(),
             choice: None,
+            precision_choice: None,
             base_format: scenario.base_format()?,
             tactics: scenario.tactics,
             shape: scenario.shape,
@@ -97,7 +106,7 @@ impl Candidate<'_> {
         let mut limit = self.planner.ceiling.bytes;
         // The plan for rows of full length is promised as an upper bound. If that plan has to save memory, a plan for
         // shorter rows must not spend more than it does on speed.
-        if self.data.is_real() {
+        if self.data.is_real() && self.job.task != Task::Inference {
             let full_rows = DataSizes::full_rows();
             let bound = Candidate { data: &full_rows, ..self.clone() };
             if let Ok(strategy) = bound.choose_strategy()
@@ -109,10 +118,28 @@ impl Candidate<'_> {
         self.strategies().fastest_within(limit, |strategy| self.needed_bytes(strategy))
     }
 
+    /// How many answers are generated at once. They take only the memory that `strategy` has left over.
+    fn choose_sequences(&self, strategy: Strategy) -> Result<usize, Error> {
+        let (fewest, most) = self.data.sequence_counts(&self.job).into_inner();
+        if fewest == most {
+            return Ok(fewest);
+        }
+        let needed = self.needed_bytes(strategy)?;
+        // Measuring accuracy never raises the peak of a training run.
+        let worthwhile = if self.job.task == Task::Train { needed } else { BYTES_FOR_SEQUENCES.max(2 * needed) };
+        let limit = worthwhile.min(self.planner.ceiling.bytes);
+        let fits = |count| self.needed_bytes_with(strategy, count).is_ok_and(|bytes| bytes <= limit);
+        Ok(largest_where(fewest, most, fits).unwrap_or(fewest))
+    }
+
     /// The peak and the reserve of the job under `strategy`, in the memory that the ceiling limits.
     fn needed_bytes(&self, strategy: Strategy) -> Result<usize, Error> {
+        self.needed_bytes_with(strategy, *self.data.sequence_counts(&self.job).start())
+    }
+
+    fn needed_bytes_with(&self, strategy: Strategy, sequences: usize) -> Result<usize, Error> {
         let job = self.job_with(strategy);
-        self.planner.account(&self.scenario(&job, strategy), job.limited_memory())?.needed_bytes()
+        self.planner.account(&self.scenario(&job, strategy, sequences), job.limited_memory())?.needed_bytes()
     }
 
     fn job_with(&self, strategy: Strategy) -> Job {
@@ -120,7 +147,7 @@ impl Candidate<'_> {
     }
 
     /// `job` is what [`job_with`](Self::job_with) returns for `strategy`.
-    fn scenario<'s>(&'s self, job: &'s Job, strategy: Strategy) -> Scenario<'s> {
+    fn scenario<'s>(&'s self, job: &'s Job, strategy: Strategy, sequences: usize) -> Scenario<'s> {
         let model = &self.planner.model;
         Scenario {
             model,
@@ -130,7 +157,7 @@ impl Candidate<'_> {
             tactics: strategy.tactics,
             shape: self.data.shape(model.outline, job, strategy.micro_batch),
             evaluation_shape: self.data.evaluation_shape(model.outline, job),
-            generation_shape: self.data.generation_shape(model.outline, job),
+            generation_shape: self.data.generation_shape(model.outline, job, sequences),
             predates_ampere: self.planner.ceiling.predates_ampere,
         }
     }

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 use tightfit_model::Outline;
-use tightfit_optim4bit::Precision;
+use tightfit_optim4bit::Precision as MomentPrecision;
 use tightfit_quant_core::Code;
 
 /// The error for a name that is none of `T`'s.
@@ -64,6 +64,25 @@ pub enum Optimizer {
     Adamw8,
     /// f32 moments, which take 8 bytes for each trained weight.
     Adamw32,
+}
+
+/// The arithmetic of the large products. How the weights are stored is another choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The fastest of the others that has been tried on this kind of CPU, and found to train as well as f32.
+    Auto,
+    /// All arithmetic is in f32.
+    F32,
+    /// The products with the weights and those of attention multiply in bf16, and sum in f32.
+    Bf16,
+    /// The products multiply in f16. No CPU has this.
+    F16,
+    /// The products with frozen weights multiply bytes.
+    Int8,
 }
 
 /// The software that runs the job.
@@ -147,11 +166,11 @@ impl From<Code> for Quant {
 
 impl Optimizer {
     /// The formats of the optimizer's two moments.
-    pub fn precision(self) -> Precision {
+    pub fn precision(self) -> MomentPrecision {
         match self {
-            Self::Adamw4 => Precision::BITS_4,
-            Self::Adamw8 => Precision::BITS_8,
-            Self::Adamw32 => Precision::BITS_32,
+            Self::Adamw4 => MomentPrecision::BITS_4,
+            Self::Adamw8 => MomentPrecision::BITS_8,
+            Self::Adamw32 => MomentPrecision::BITS_32,
         }
     }
 }

@@ -66,6 +66,8 @@ impl Job {
             method,
             quantization: Quantization { quant, block_size, symmetry, no_double_quant, bits },
             dtype,
+            precision,
+            eval_precision,
             rank,
             alpha,
             rank_pattern,
@@ -81,6 +83,7 @@ impl Job {
             seq_len,
             checkpointing,
             streaming,
+            keep_floats,
             no_upcast,
             gpus,
             sharding,
@@ -97,6 +100,8 @@ impl Job {
         differences.compare("no_double_quant", Effect::Result, no_double_quant, &now.quantization.no_double_quant);
         differences.compare("bits", Effect::Result, bits, &now.quantization.bits);
         differences.compare("dtype", Effect::Result, dtype, &now.dtype);
+        differences.compare("precision", Effect::Result, precision, &now.precision);
+        differences.compare("eval_precision", Effect::Result, eval_precision, &now.eval_precision);
         differences.compare("rank", Effect::Result, rank, &now.rank);
         differences.compare("alpha", Effect::Result, alpha, &now.alpha);
         differences.compare("rank_pattern", Effect::Result, rank_pattern, &now.rank_pattern);
@@ -112,6 +117,7 @@ impl Job {
         differences.compare("seq_len", Effect::Result, seq_len, &now.seq_len);
         differences.compare("checkpointing", Effect::Resources, checkpointing, &now.checkpointing);
         differences.compare("streaming", Effect::Resources, streaming, &now.streaming);
+        differences.compare("keep_floats", Effect::Resources, keep_floats, &now.keep_floats);
         differences.compare("no_upcast", Effect::Result, no_upcast, &now.no_upcast);
         differences.compare("gpus", Effect::Result, gpus, &now.gpus);
         differences.compare("sharding", Effect::Result, sharding, &now.sharding);

@@ -30,7 +30,7 @@ mod workload;
 pub use alternative::Alternative;
 pub use ceiling::{Ceiling, Verdict};
 pub use change::Change;
-pub use choices::{Method, Optimizer, Quant, Runtime, Sharding, Streaming, Task};
+pub use choices::{Method, Optimizer, Precision, Quant, Runtime, Sharding, Streaming, Task};
 pub use component::{Component, ComponentName, Components};
 pub use device::Device;
 pub use difference::{Difference, Effect};
@@ -44,7 +44,7 @@ pub use quantization::Quantization;
 pub use tactics::Tactics;
 pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry, half, ndarray};
-pub use workload::{Extent, Shape, Workload};
+pub use workload::{Extent, Sequences, Shape, Workload};
 
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
@@ -54,4 +54,5 @@ pub mod internal {
     pub use crate::message::MessageWriter;
     pub use crate::recipe::Recipe;
     pub use crate::svg::{Svg, SvgAttribute};
+    pub use crate::workload::PromptCounter;
 }

@@ -73,6 +73,9 @@ pub struct Plan {
     pub job: Job,
     /// Why [`Method::Auto`](crate::Method::Auto) chose this method, if there was a choice to make.
     pub choice: Option<String>,
+    /// Why [`Precision::Auto`](crate::Precision::Auto) chose the job's precision, if it was asked to.
+    #[serde(default)]
+    pub precision_choice: Option<String>,
     /// The format of the layers' matrices, in words.
     pub base_format: String,
     /// What the run does to save memory without changing its results.

@@ -11,7 +11,10 @@ use crate::candidate::Candidate;
 use crate::model::{AdapterLayout, ModelSummary};
 use crate::scenario::Scenario;
 use crate::workload::DataSizes;
-use crate::{Ceiling, ComponentName, Error, Job, MemoryKind, Method, Phase, PhasePlan, Plan, Quant, Task, Workload};
+use crate::{
+    Ceiling, ComponentName, Error, Job, MemoryKind, Method, Phase, PhasePlan, Plan, Precision, Quant, Runtime, Task,
+    Workload,
+};
 
 /// Plans jobs for one model under one ceiling. It can be sent to another thread, and shared among threads.
 pub struct Planner<'a> {
@@ -122,6 +125,9 @@ impl<'a> Planner<'a> {
         }
 
         let mut plan = chosen.plan()?;
+        if job.precision == Precision::Auto && job.runtime == Runtime::Tightfit {
+            plan.precision_choice = Some(plan.job.automatic_precision().1);
+        }
         if job.method == Method::Auto {
             plan.choice = if !too_large.is_empty() {
                 Some(format!("to keep its layers in memory {}, which is too much", too_large.join(" and ")))

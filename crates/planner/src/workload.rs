@@ -1,6 +1,7 @@
 //! How large the data's batches are, and the passes that follow from that.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,9 @@ const EFFICIENT_TOKENS: usize = 512;
 /// Generation reads a prompt in pieces of this many tokens.
 const PROMPT_PIECE_TOKENS: usize = EFFICIENT_TOKENS / 2;
 
+/// The number of answers at once from which reading the weights is a small part of a step.
+const EFFICIENT_SEQUENCES: usize = 24;
+
 /// The size of the largest pass in a phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -23,8 +27,51 @@ pub struct Shape {
     pub tokens: usize,
     /// The most tokens in a row.
     pub longest_row: usize,
-    /// The tokens whose keys and values are cached: a prefix that all rows share, or generation's context.
+    /// The tokens whose keys and values are cached: a prefix that all rows share, or the context of each of
+    /// generation's sequences.
     pub cached: usize,
+    /// How many answers are generated at once, if this is generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sequences: Option<Sequences>,
+}
+
+/// Answers that are generated side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sequences {
+    /// How many there are.
+    pub count: usize,
+    /// The number of tokens that every prompt starts with, not counting any prompt's last. They are cached only once.
+    pub shared: usize,
+}
+
+impl Sequences {
+    const ONE: Self = Self { count: 1, shared: 0 };
+}
+
+/// Finds the [`Sequences`] of some prompts, which it is shown one at a time.
+#[derive(Debug, Default)]
+pub struct PromptCounter {
+    count: usize,
+    shared: Vec<u32>,
+}
+
+impl PromptCounter {
+    /// Counts one more prompt.
+    pub fn add(&mut self, prompt: &[u32]) {
+        let before_last = &prompt[..prompt.len().saturating_sub(1)];
+        if self.count == 0 {
+            self.shared = before_last.into();
+        }
+        let common = self.shared.iter().zip(before_last).take_while(|(shared, own)| shared == own).count();
+        self.shared.truncate(common);
+        self.count += 1;
+    }
+
+    /// The prompts so far, if all were answered at once.
+    pub fn sequences(&self) -> Sequences {
+        Sequences { count: self.count.max(1), shared: self.shared.len() }
+    }
 }
 
 impl Shape {
@@ -33,18 +80,30 @@ impl Shape {
     pub fn for_evaluation(model: &Outline, extent: Extent, seq_len: usize) -> Self {
         let longest_row = extent.longest_row.min(seq_len);
         let tokens = EFFICIENT_TOKENS.min(seq_len).min(extent.tokens).max(longest_row);
-        Self { tokens, longest_row, cached: extent.prefix.min(longest_prefix(model, seq_len)) }
+        Self { tokens, longest_row, cached: extent.prefix.min(longest_prefix(model, seq_len)), sequences: None }
     }
 
-    /// The shape of generation, in which each piece of the prompt may attend to the whole context.
-    pub(crate) fn for_generation(context: usize) -> Self {
-        Self { tokens: context.min(PROMPT_PIECE_TOKENS), longest_row: context, cached: context }
+    /// The shape of generation, in which each piece of a prompt may attend to the whole context.
+    pub(crate) fn for_generation(context: usize, sequences: Sequences) -> Self {
+        let tokens = context.saturating_mul(sequences.count).min(PROMPT_PIECE_TOKENS).max(sequences.count);
+        // A single sequence gains nothing from a shared prefix, and its sliding windows could not drop one.
+        let shared = if sequences.count > 1 { sequences.shared.min(context - 1) } else { 0 };
+        Self { tokens, longest_row: context, cached: context, sequences: Some(Sequences { shared, ..sequences }) }
+    }
+
+    /// The same generation for `count` sequences.
+    pub(crate) fn with_sequence_count(self, count: usize) -> Self {
+        Self::for_generation(self.cached, Sequences { count, ..self.sequences.unwrap_or(Sequences::ONE) })
     }
 
     /// The room that a decoder needs for forward passes of this shape.
     #[doc(hidden)]
     pub fn capacity(self, threads: usize) -> Capacity {
-        Capacity::new(self.tokens, self.longest_row, threads).with_context(self.cached)
+        let capacity = Capacity::new(self.tokens, self.longest_row, threads).with_context(self.cached);
+        match self.sequences {
+            Some(Sequences { count, shared }) => capacity.with_sequences(count, shared),
+            None => capacity,
+        }
     }
 }
 
@@ -91,6 +150,12 @@ pub trait Workload: Sync {
     fn generation(&self) -> Option<usize> {
         None
     }
+
+    /// All the prompts that are answered. A plan has as many of them answered at once as is worth the memory.
+    #[doc(hidden)]
+    fn prompts(&self) -> Option<Sequences> {
+        None
+    }
 }
 
 /// The sizes of the data that is planned for: a real [`Workload`], or rows that are as long as each job allows.
@@ -101,6 +166,7 @@ pub(crate) struct DataSizes<'a> {
     prefix: usize,
     evaluation: Option<Extent>,
     generation: Option<usize>,
+    prompts: Sequences,
 }
 
 impl<'a> DataSizes<'a> {
@@ -113,6 +179,7 @@ impl<'a> DataSizes<'a> {
             prefix: UNLIMITED,
             evaluation: Some(Extent::new(UNLIMITED, UNLIMITED, UNLIMITED)),
             generation: Some(UNLIMITED),
+            prompts: Sequences::ONE,
         }
     }
 
@@ -123,6 +190,7 @@ impl<'a> DataSizes<'a> {
             prefix: workload.prefix(),
             evaluation: workload.evaluation(),
             generation: workload.generation(),
+            prompts: workload.prompts().unwrap_or(Sequences::ONE),
         }
     }
 
@@ -153,7 +221,7 @@ impl<'a> DataSizes<'a> {
         let shares_prefix =
             job.runtime == Runtime::Tightfit && job.task == Task::Train && job.batch_size() > 1 && job.dropout == 0.0;
         let cached = if shares_prefix { self.prefix.min(longest_prefix(model, job.seq_len)) } else { 0 };
-        Shape { tokens, longest_row, cached }
+        Shape { tokens, longest_row, cached, sequences: None }
     }
 
     /// The largest pass of tightfit's evaluation, if the job has one.
@@ -164,8 +232,17 @@ impl<'a> DataSizes<'a> {
         Some(Shape::for_evaluation(model, self.evaluation?, job.seq_len))
     }
 
-    /// The largest pass of tightfit's generation, if the job generates text.
-    pub fn generation_shape(&self, model: &Outline, job: &Job) -> Option<Shape> {
+    /// The least and the most answers that may be generated at once.
+    pub fn sequence_counts(&self, job: &Job) -> RangeInclusive<usize> {
+        if job.task == Task::Inference && (job.batch_size.is_some() || job.micro_batch.is_some()) {
+            let count = if self.is_real() { job.batch_size().min(self.prompts.count) } else { job.batch_size() };
+            return count..=count;
+        }
+        1..=self.prompts.count.min(EFFICIENT_SEQUENCES)
+    }
+
+    /// The largest pass of tightfit's generation of `count` answers at once, if the job generates text.
+    pub fn generation_shape(&self, model: &Outline, job: &Job, count: usize) -> Option<Shape> {
         if job.runtime != Runtime::Tightfit || !model.has_head() {
             return None;
         }
@@ -174,7 +251,7 @@ impl<'a> DataSizes<'a> {
             Task::Train | Task::Evaluate => self.generation?.min(job.seq_len),
             Task::Export => return None,
         };
-        Some(Shape::for_generation(context))
+        Some(Shape::for_generation(context, Sequences { count, ..self.prompts }))
     }
 
     fn longest_row(&self, job: &Job) -> usize {

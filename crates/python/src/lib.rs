@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::options::option_names;
     #[pymodule_export]
-    use crate::packed::{describe, multiply, pack, unpack};
+    use crate::packed::{check_precision, describe, multiply, pack, unpack};
     #[pymodule_export]
     use crate::record::{has_other_weights, read_record, write_record};
 

@@ -7,7 +7,7 @@ use tightfit_quant_core::ndarray::ArrayView2;
 use tightfit_quant_core::{Output, PackedTensor, Random};
 
 use crate::invalid;
-use crate::packed::borrow_packed;
+use crate::packed::{borrow_packed, parse_precision};
 use crate::threads::without_gil;
 
 /// The attributes of an `Operands` in `torch/_autograd.py`: a layer's tensors, and the settings of one pass.
@@ -20,6 +20,7 @@ pub struct Operands<'py> {
     scale: f32,
     dropout: f64,
     seed: u64,
+    precision: String,
     threads: usize,
 }
 
@@ -31,7 +32,7 @@ impl Operands<'_> {
             adapter = adapter.with_magnitudes(magnitudes.as_slice()?).map_err(invalid)?;
         }
         let adapter = adapter.with_dropout(self.dropout).map_err(invalid)?;
-        LoraLinear::new(weight, adapter).map_err(invalid)
+        Ok(LoraLinear::new(weight, adapter).map_err(invalid)?.with_precision(parse_precision(&self.precision)?))
     }
 
     /// The dropout of a pass over `x`, if the pass has any.

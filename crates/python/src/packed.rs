@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tightfit_planner::{Quant, Quantization};
 use tightfit_quant_core::half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use tightfit_quant_core::half::{bf16, f16};
-use tightfit_quant_core::{Error, Format, Output, PackedTensor, Part, Product, Quantizer, matmul};
+use tightfit_quant_core::{Error, Format, Isa, Output, PackedTensor, Part, Precision, Product, Quantizer, matmul};
 
 use crate::invalid;
 use crate::threads::without_gil;
@@ -150,18 +150,37 @@ pub fn unpack<'py>(data: PyReadonlyArray1<'py, u8>, threads: usize) -> PyResult<
 /// Computes `out = x·W` or, if `transposed`, `out = x·Wᵀ`, where `W` is the packed tensor in `data`.
 ///
 /// # Errors
-/// It raises `ValueError` if the bytes are damaged, or the shapes do not fit.
+/// It raises `ValueError` if the bytes are damaged, the shapes do not fit, or the CPU lacks the precision.
 #[pyfunction]
 pub fn multiply(
     x: PyReadonlyArray2<'_, f32>,
     data: PyReadonlyArray1<'_, u8>,
     transposed: bool,
     mut out: PyReadwriteArray2<'_, f32>,
+    precision: &str,
     threads: usize,
 ) -> PyResult<()> {
+    let precision = parse_precision(precision)?;
     let tensor = borrow_packed(&data)?;
     let weight = if transposed { tensor.matrix().t() } else { tensor.matrix() };
     let x = x.as_array();
     let out = Output::Set(out.as_array_mut());
-    without_gil(data.py(), threads, |scratch| matmul(&[Product::new(x.view(), weight)], out, scratch))
+    let product = Product::new(x.view(), weight).with_precision(precision);
+    without_gil(data.py(), threads, |scratch| matmul(&[product], out, scratch))
+}
+
+/// Reads the name of a precision that this CPU has.
+pub fn parse_precision(name: &str) -> PyResult<Precision> {
+    let precision = name.parse().map_err(invalid)?;
+    Isa::current().require(precision).map_err(invalid)?;
+    Ok(precision)
+}
+
+/// Checks that `name` is a precision that this CPU has.
+///
+/// # Errors
+/// It raises `ValueError`, which lists those that it has.
+#[pyfunction]
+pub fn check_precision(name: &str) -> PyResult<()> {
+    parse_precision(name).map(drop)
 }

@@ -51,6 +51,23 @@ def assert_same_gradients(layer, x, ours, theirs):
             assert_close(one, other, rtol=0, atol=2e-5 * other.abs().max().item())
 
 
+@pytest.mark.parametrize("options", [{"rank": 0}, {"rank": 5}, {"rank": 3, "dora": True}])
+def test_int8_rounds_the_frozen_product_in_both_passes(options):
+    layer = trained(70, 130, precision="int8", **options)
+    x = torch.randn(20, 130, requires_grad=True)
+    dy = torch.randn(20, 70)
+    rounded, exact = ((y, *torch.autograd.grad(y, x, dy)) for y in (layer(x), dense(layer, x)))
+    for one, other in zip(rounded, exact, strict=True):
+        assert 1e-4 < (one - other).norm() / other.norm() < 0.02
+
+
+def test_the_precision_is_checked_before_anything_changes():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    with pytest.raises(ValueError, match="f32, bf16 or int8"):
+        tightfit.torch.convert(model, precision="int4")
+    assert [layer.precision for layer in tightfit.torch.convert(model, targets="0", precision="int8")] == ["int8"] * 2
+
+
 @pytest.mark.parametrize("options", [{"rank": 0}, {"rank": 5, "rslora": True}, {"rank": 3, "dora": True}])
 @pytest.mark.parametrize("quant", ["nf4", "fp4", "int4", "int8"])
 @pytest.mark.parametrize("shape", [(37,), (3, 64), (2, 29, 300)])

@@ -1,9 +1,6 @@
 //! The loss and the accuracy on held-out data.
 
-use std::ops::ControlFlow;
-
 use tightfit_planner::{Extent, Workload};
-use tightfit_transformer::Sampling;
 use tightfit_transformer::internal::{Batch, Capacity};
 
 use crate::engine::Engine;
@@ -84,11 +81,7 @@ pub(crate) fn accuracy(
     test: &AccuracyTest<'_>,
     progress: &mut dyn FnMut(usize) -> Result<(), Error>,
 ) -> Result<Accuracy, Error> {
-    let greedy = Sampling::default();
-    let generate = |prompt: &[u32], on_token: &mut dyn FnMut(u32) -> ControlFlow<()>| {
-        engine.generate(capacity, prompt, &greedy, on_token)
-    };
-    let accuracy = test.score(generate, progress);
+    let accuracy = test.score(|requests| engine.generate(capacity, requests), progress);
     engine.release();
     accuracy
 }

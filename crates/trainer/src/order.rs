@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tightfit_planner::{Extent, Workload};
+use tightfit_planner::{Extent, Sequences, Workload};
 use tightfit_quant_core::Random;
 
 use crate::{AccuracyTest, Dataset, Error, Fields, Length, Peers, Prompting, Reading, Settings, StopSignal};
@@ -168,6 +168,10 @@ impl Workload for Curriculum<'_> {
 
     fn generation(&self) -> Option<usize> {
         self.accuracy_test?.generation()
+    }
+
+    fn prompts(&self) -> Option<Sequences> {
+        self.accuracy_test?.prompts()
     }
 }
 

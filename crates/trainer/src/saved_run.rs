@@ -180,8 +180,13 @@ impl SavedRun {
         let now = Fingerprints::of(base, curriculum.data)?;
         // If rows stay whole and the training rows are the same, the length only follows the evaluation data.
         let length_is_free = curriculum.keeps_rows_whole && now.data == self.state.fingerprints.data;
-        let may_differ = |difference: &Difference| {
-            difference.effect != Effect::Result || length_is_free && difference.setting == "seq_len"
+        let saved = &self.state.job;
+        let may_differ = |difference: &Difference| match difference.setting {
+            "seq_len" => length_is_free,
+            // A run could not otherwise go on at all on a CPU that lacks its precision.
+            "precision" => !saved.precision.is_available(),
+            "eval_precision" => !saved.eval_precision.is_available(),
+            _ => difference.effect != Effect::Result,
         };
         let Some(change) = self.state.first_change(job, &curriculum.settings, now, may_differ) else { return Ok(()) };
         let out = Setting::named("out");

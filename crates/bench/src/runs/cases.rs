@@ -1,6 +1,7 @@
 //! The models that whole runs are measured on, and the options that each is trained with.
 
 use serde_json::{Value, json};
+use tightfit_planner::Precision;
 
 use crate::synthetic::LlamaSizes;
 
@@ -37,6 +38,8 @@ const VARIANTS: &[Case] = &[
     case("DoRA on f16, 8-bit moments", "--method dora --dtype f16 --optimizer adamw8"),
     case("DoRA on NF4, streamed", "--method dora --quant nf4 --streaming on"),
     case("FP4, f32 scales, rank 64", "--quant fp4 --no-double-quant --rank 64"),
+    case("NF4 in f32", "--quant nf4 --precision f32"),
+    case("NF4 in int8, evaluation too", "--quant nf4 --precision int8 --eval-precision int8"),
     case("INT4, affine", "--quant int4"),
     case("INT8, zero points, blocks", "--quant int8 --symmetry zero-point --block-size 32 --checkpointing"),
     Case { name: "stored in NF4", flags: "--method qlora", base_is_quantized: true },
@@ -50,6 +53,10 @@ const VARIANTS: &[Case] = &[
          --data tiny.jsonl --eval-data tiny.jsonl --seq-len 12",
     ),
 ];
+
+/// The cases that run only on a CPU that has bf16.
+const IN_BF16: &[Case] =
+    &[case("NF4 in bf16", "--quant nf4 --precision bf16"), case("full in bf16", "--method full --precision bf16")];
 
 /// The cases that every family runs: each kind of adapter, and full fine-tuning.
 const FOR_EVERY_FAMILY: &[Case] = &[
@@ -78,7 +85,8 @@ impl Model {
 
 /// The models in the order in which they run. The report's chart is of the last.
 pub(super) fn models(quick: bool) -> Vec<Model> {
-    let all_cases = [TECHNIQUES, VARIANTS].concat();
+    let in_bf16 = if Precision::Bf16.is_available() { IN_BF16 } else { &[] };
+    let all_cases = [TECHNIQUES, VARIANTS, in_bf16].concat();
     let small = LlamaSizes { vocabulary: 4000, hidden: 256, intermediate: 680, layers: 6, heads: 8, kv_heads: 2 };
     let narrow = LlamaSizes { vocabulary: 32000, hidden: 64, intermediate: 170, layers: 1, heads: 2, kv_heads: 2 };
     let mut mostly_embeddings = narrow.untied_config();

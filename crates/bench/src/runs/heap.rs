@@ -10,6 +10,7 @@ use tightfit_planner::{Format, Plan, Task};
 use tightfit_trainer::internal::{FineTuned, Inference, load_adapters};
 use tightfit_trainer::{AccuracyTest, Curriculum, Dataset, Reading, Tokenizer, Trainer};
 use tightfit_transformer::Sampling;
+use tightfit_transformer::internal::OnePrompt;
 
 use crate::{CountingAllocator, Usage, synthetic};
 
@@ -91,11 +92,18 @@ impl Run<'_> {
             return Ok(Usage::default());
         }
         let mut inference = Inference::load(&checkpoint, self.plan, adapters, self.folder)?;
-        let prompt: Vec<u32> = serde_json::from_value(self.result["prompt_token_ids"].clone())?;
-        let mut first_token =
-            |prompt: &[u32]| inference.generate(prompt, &Sampling::default(), &mut |_| ControlFlow::Break(()));
+        let prompt: Vec<u32> = match self.result.get("prompt_token_ids") {
+            Some(tokens) => serde_json::from_value(tokens.clone())?,
+            // All memory for a file's rows is allocated for the first, whatever its tokens are.
+            None => vec![1; self.plan.job.seq_len],
+        };
+        let shared =
+            self.plan.generation_shape.and_then(|shape| shape.sequences).map_or(0, |sequences| sequences.shared);
+        let mut first_token = |prompt: &[u32]| {
+            inference.generate(&mut OnePrompt::new(prompt, Sampling::default(), |_| ControlFlow::Break(())))
+        };
         // The first call allocates the memory for generation.
-        first_token(&prompt[..1])?;
+        first_token(&prompt[..=shared])?;
         let (done, step) = allocator.measure(|| first_token(&prompt));
         done?;
         Ok(step)

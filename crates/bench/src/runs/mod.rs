@@ -22,6 +22,8 @@ use cases::{Case, Model};
 /// The data files that the cases read, each with the number of tokens in its longest row.
 const DATA_FILES: [(&str, usize); 3] = [("rows.jsonl", 128), ("long.jsonl", 512), ("tiny.jsonl", 12)];
 const ROWS_IN_A_FILE: usize = 4;
+const ANSWER_ROWS: &str =
+    "generate model --adapter out --max-tokens 4 --data rows.jsonl --out answers.jsonl --overwrite --precision int8";
 
 /// Measures every case on every model. There are none if the options name no command.
 pub(crate) fn measure(allocator: &CountingAllocator, options: &Options) -> Result<Vec<Row>> {
@@ -62,6 +64,7 @@ impl Workspace<'_> {
             if model.runs_other_commands && trains_adapters(case) {
                 let generate = format!("generate model --adapter out --max-tokens 4 --prompt {}", "w1,".repeat(200));
                 rows.push(self.measure_run("  generating with it", &generate)?);
+                rows.push(self.measure_run("  answering a file in int8", ANSWER_ROWS)?);
                 rows.push(self.measure_run("  merging it", "export model --adapter out --out merged --overwrite")?);
             }
         }

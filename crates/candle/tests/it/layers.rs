@@ -2,9 +2,9 @@
 
 use candle_core::{CudaDevice, DType, Device, Module, Result, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap};
-use tightfit_candle::quant::{Code, Format, Scheme};
+use tightfit_candle::quant::{Code, Format, Precision, Scheme};
 use tightfit_candle::{LoraConfig, PackedLinear, QloraLinear, pack};
-use tightfit_testkit::{assert_close, assert_error, assert_relative};
+use tightfit_testkit::{assert_close, assert_error, assert_relative, max_difference};
 
 use crate::{builder, flat, random, variable};
 
@@ -22,6 +22,23 @@ fn every_gradient_matches_dense_autograd_on_the_dequantized_weight() -> Result<(
                 check_gradients(format, is_dora, rows, inputs, outputs)?;
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn int8_rounds_the_frozen_product_in_both_passes() -> Result<()> {
+    let base = PackedLinear::new(pack(&random((70, 130), 1), NF4)?, None)?;
+    let x = Var::from_tensor(&random((20, 130), 2))?;
+    let dy = random((20, 70), 3);
+    let run = |base: PackedLinear| -> Result<[Vec<f32>; 2]> {
+        let y = QloraLinear::new(base, LoraConfig::new(4, 8.0), builder(&VarMap::new()))?.forward(&x)?;
+        let gradients = (&y * &dy)?.sum_all()?.backward()?;
+        Ok([flat(&y), flat(gradients.get(&x).unwrap())])
+    };
+    for (rounded, exact) in run(base.clone().with_precision(Precision::Int8)?)?.iter().zip(&run(base)?) {
+        assert_relative("int8", rounded, exact, 0.02);
+        assert!(max_difference(rounded, exact) > 1e-4);
     }
     Ok(())
 }

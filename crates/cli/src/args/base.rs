@@ -38,7 +38,7 @@ impl From<QuantArgs> for QuantOptions {
 pub struct BaseArgs {
     #[command(flatten)]
     quant: QuantArgs,
-    /// The type of the matrices that stay floats [default: stored; f32 for --method full]
+    /// The type of the matrices that stay floats [default: stored; f32 for --method full; 8 bits when generating in int8]
     #[arg(long, value_parser = choice::<Dtype>())]
     dtype: Option<Dtype>,
 }

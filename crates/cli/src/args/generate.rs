@@ -22,6 +22,9 @@ pub struct GenerateArgs {
     /// The JSONL, JSON, CSV or TSV file for those rows, each with its `prediction`
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// How many of those rows are answered at once. No answer depends on it [default: up to 24, as the memory allows]
+    #[arg(long, value_name = "N", conflicts_with = "prompt", value_parser = parse_non_zero)]
+    batch_size: Option<usize>,
     /// Replace --out if it exists
     #[arg(long)]
     overwrite: bool,
@@ -59,6 +62,7 @@ impl From<GenerateArgs> for GenerateOptions {
         options.prompt = args.prompt;
         options.data = args.data;
         options.out = args.out;
+        options.batch_size = args.batch_size;
         options.overwrite = args.overwrite;
         options.raw = args.raw;
         options.chat = args.chat;

@@ -1,7 +1,7 @@
 //! The arguments that say how much of the machine a command may use.
 
 use clap::Args;
-use tightfit_planner::Streaming;
+use tightfit_planner::{Precision, Streaming};
 use tightfit_trainer::internal::parse_size;
 use tightfit_trainer::options::Resources;
 
@@ -28,6 +28,10 @@ pub struct ResourceArgs {
     streaming: Streaming,
     #[command(flatten)]
     threads: ThreadArgs,
+    /// The arithmetic of the large products: auto (the fastest that is proven on this kind of CPU), f32, bf16 or int8
+    /// [default: auto; f32 in eval]
+    #[arg(long)]
+    precision: Option<Precision>,
 }
 
 impl From<ResourceArgs> for Resources {
@@ -35,6 +39,7 @@ impl From<ResourceArgs> for Resources {
         let mut options = Self::default();
         options.budget = args.budget;
         options.streaming = args.streaming;
+        options.precision = args.precision;
         options.threads = args.threads.count();
         options
     }

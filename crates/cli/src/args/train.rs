@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use tightfit_planner::Precision;
 use tightfit_trainer::Schedule;
 use tightfit_trainer::internal::parse_share_or_rows;
 use tightfit_trainer::options::{SavingOptions, SettingsOptions, TrainOptions};
@@ -50,6 +51,9 @@ pub struct TrainArgs {
     /// Instead, hold out this share of --data (0.1 or 10%), or this many rows
     #[arg(long, value_name = "AMOUNT", value_parser = parse_share_or_rows, conflicts_with_all = ["eval_data", "eval_rows"])]
     eval_split: Option<f64>,
+    /// The arithmetic of evaluation, which takes the same names as --precision [default: f32]
+    #[arg(long, value_name = "PRECISION")]
+    eval_precision: Option<Precision>,
     /// Do not generate answers to measure exact match
     #[arg(long)]
     no_accuracy: bool,
@@ -82,6 +86,7 @@ impl From<TrainArgs> for TrainOptions {
         options.eval_data = args.eval_data;
         options.eval_rows = args.eval_rows;
         options.eval_split = args.eval_split;
+        options.eval_precision = args.eval_precision;
         options.no_accuracy = args.no_accuracy;
         options.allow_no_stop = args.allow_no_stop;
         options.revision = args.hub.revision;

@@ -1,6 +1,6 @@
 //! A plan: the job, its memory, the verdict and any remedies.
 
-use tightfit_planner::{Job, Method, Plan, Task};
+use tightfit_planner::{Job, Method, Plan, Runtime, Task};
 use tightfit_quant_core::Isa;
 use tightfit_trainer::internal::{bytes, count, counted};
 use tightfit_trainer::{ModelPlan, TrainingPlan};
@@ -20,6 +20,9 @@ pub fn plan_text(model_plan: &ModelPlan) -> String {
         lines.push(job_line(plan));
     }
     lines.push(format!("Runtime    {}: {}", plan.job.runtime, plan.tactics));
+    if plan.job.runtime == Runtime::Tightfit {
+        lines.push(precision_line(plan));
+    }
     lines.extend(memory_lines(plan));
     lines.push(verdict_text(plan));
 
@@ -69,6 +72,18 @@ fn training_lines(plan: &Plan) -> [String; 4] {
             counted(job.seq_len, "token")
         ),
     ]
+}
+
+fn precision_line(plan: &Plan) -> String {
+    let job = &plan.job;
+    let mut line = format!("Precision  {}", job.precision);
+    if let Some(reason) = &plan.precision_choice {
+        line += &format!(" (auto: {reason})");
+    }
+    if job.task == Task::Train && plan.evaluation_shape.is_some() && job.eval_precision != job.precision {
+        line += &format!("; evaluation in {}", job.eval_precision);
+    }
+    line
 }
 
 fn adapters_text(job: &Job) -> String {

@@ -13,6 +13,7 @@ mod hub;
 mod messages;
 mod outputs;
 mod plan;
+mod precision;
 mod prompts;
 mod quantize;
 #[cfg(target_os = "linux")]

@@ -60,7 +60,12 @@ impl Job {
     pub(crate) fn resolved(&self, quant: Quant, outline: &Outline, ceiling: &Ceiling) -> Self {
         let mut job = self.clone();
         job.quantization.quant = Some(quant);
-        job.batch_size = Some(self.batch_size());
+        job.precision = self.chosen(self.precision);
+        job.eval_precision = self.chosen(self.eval_precision);
+        // How many answers are generated at once is chosen later too.
+        if self.task != Task::Inference {
+            job.batch_size = Some(self.batch_size());
+        }
         if !matches!(self.method, Method::Full | Method::Dora) {
             job.method = if quant == Quant::None { Method::Lora } else { Method::Qlora };
         }

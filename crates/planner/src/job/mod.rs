@@ -1,13 +1,16 @@
 //! A job as the user states it.
 
 mod base;
+mod precision;
 mod validate;
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::Outline;
 use tightfit_model::internal::Storage;
 
-use crate::{Error, Format, MemoryKind, Method, Optimizer, Quant, Quantization, Runtime, Sharding, Streaming, Task};
+use crate::{
+    Error, Format, MemoryKind, Method, Optimizer, Precision, Quant, Quantization, Runtime, Sharding, Streaming, Task,
+};
 
 /// The target that stands for every linear layer but the head.
 pub(crate) const ALL_LINEAR: &str = "all-linear";
@@ -36,6 +39,10 @@ pub struct Job {
     /// The format of the float matrices. If it is unset, tightfit keeps them as they are stored, and the other runtimes
     /// take bf16. A card without bf16 takes f16, or f32 for weights that are trained.
     pub dtype: Option<Format>,
+    /// The arithmetic of tightfit's large products. The default is f32.
+    pub precision: Precision,
+    /// The arithmetic in which a job that trains evaluates. The default is f32, so that its figures match PEFT's.
+    pub eval_precision: Precision,
     /// The adapters' rank.
     pub rank: usize,
     /// An adapter's output is scaled by alpha over its rank. If it is unset, alpha is twice the rank.
@@ -58,7 +65,8 @@ pub struct Job {
     pub layers: Option<usize>,
     /// The optimizer. See [`optimizer`](Self::optimizer()) for the default.
     pub optimizer: Option<Optimizer>,
-    /// The number of rows in an update, on each GPU. See [`batch_size`](Self::batch_size()) for the default.
+    /// The number of rows in an update, on each GPU, or of answers that are generated at once. See
+    /// [`batch_size`](Self::batch_size()) for the default.
     pub batch_size: Option<usize>,
     /// The number of rows in a pass. If it is unset, tightfit takes as many of the longest row as fit in 512 tokens or
     /// in `seq_len`, whichever is less, and the other runtimes take the whole batch.
@@ -70,6 +78,9 @@ pub struct Job {
     pub checkpointing: bool,
     /// Whether tightfit leaves frozen weights on disk.
     pub streaming: Streaming,
+    /// Keeps float weights as they are when generating in int8, as naming a `dtype` does. They are otherwise rounded to
+    /// bytes as they are loaded.
+    pub keep_floats: bool,
     /// Leaves out the f32 upcast of `prepare_model_for_kbit_training`. It applies to PyTorch on a quantized base.
     pub no_upcast: bool,
     /// How many GPUs train together in PyTorch. The plan is for one of them.
@@ -88,6 +99,8 @@ impl Default for Job {
             method: Method::Auto,
             quantization: Quantization::default(),
             dtype: None,
+            precision: Precision::F32,
+            eval_precision: Precision::F32,
             rank: DEFAULT_RANK,
             alpha: None,
             rank_pattern: Vec::new(),
@@ -103,6 +116,7 @@ impl Default for Job {
             seq_len: 512,
             checkpointing: false,
             streaming: Streaming::Auto,
+            keep_floats: false,
             no_upcast: false,
             gpus: 1,
             sharding: Sharding::Ddp,
@@ -148,7 +162,17 @@ impl Job {
     pub fn storage(&self, model: &impl AsRef<Outline>) -> Result<Storage, Error> {
         let quant = self.quantization.quant.unwrap_or(Quant::None);
         let scheme = self.quantization.scheme_for_loading(model.as_ref(), quant)?;
-        Ok(Storage::new(scheme, self.dtype))
+        let storage = Storage::new(scheme, self.dtype);
+        if self.holds_floats_as_bytes() {
+            return Ok(storage.with_floats_as_bytes(model.as_ref().head_slot()));
+        }
+        Ok(storage)
+    }
+
+    /// Whether weights that would be floats are rounded to bytes as they are loaded. Generation reads every weight for
+    /// each token, so that is faster than rounding them in each product, as the other tasks do.
+    fn holds_floats_as_bytes(&self) -> bool {
+        self.task == Task::Inference && self.precision == Precision::Int8 && self.dtype.is_none() && !self.keep_floats
     }
 
     /// Whether the job trains adapters.

@@ -34,6 +34,7 @@ impl Job {
     pub(crate) fn validate_options(&self, outline: &Outline, stored: Option<Quant>) -> Result<(), Error> {
         self.validate_ranges(outline)?;
         self.validate_runtime()?;
+        self.validate_precision()?;
         if self.trains_weights() {
             self.validate_full_fine_tuning()?;
         }

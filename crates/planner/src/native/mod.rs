@@ -24,7 +24,7 @@ pub(crate) fn assumptions(job: &Job) -> Vec<String> {
     if job.task != Task::Inference {
         return Vec::new();
     }
-    vec!["The cache is f32, like all of tightfit's arithmetic, and a prompt goes in 256 tokens at a time".into()]
+    vec!["The cache is f32, and prompts go in 256 tokens at a time".into()]
 }
 
 fn ram_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, Error> {

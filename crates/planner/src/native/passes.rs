@@ -12,12 +12,16 @@ const MOST_MLP_ACTIVATIONS: f64 = 1e17;
 
 /// The room that the decoder needs for forward passes of `shape`.
 pub(crate) fn forward_capacity(scenario: &Scenario<'_>, shape: Shape) -> Capacity {
-    shape.capacity(scenario.job.threads).with_adapters(adapter_room(scenario))
+    let job = scenario.job;
+    shape
+        .capacity(job.threads)
+        .with_adapters(adapter_room(scenario))
+        .with_precision(job.forward_precision().arithmetic())
 }
 
 /// The room that the decoder needs for the forward and backward passes of a training step.
 pub(crate) fn training_capacity(scenario: &Scenario<'_>) -> Capacity {
-    let forward = forward_capacity(scenario, scenario.shape);
+    let forward = forward_capacity(scenario, scenario.shape).with_precision(scenario.job.precision.arithmetic());
     forward.with_backward(scenario.backward_layers(), scenario.tactics.recomputed_layers)
 }
 
@@ -46,13 +50,15 @@ pub(super) fn decoder(scenario: &Scenario<'_>, capacity: Capacity) -> Result<Vec
 
 /// What generating text holds once the context is full.
 pub(super) fn generator(scenario: &Scenario<'_>, shape: Shape, dimensions: &Dimensions) -> Result<Vec<Entry>, Error> {
+    let sequences = shape.sequences.map_or(1, |sequences| sequences.count);
+    // No decoder holds this many tokens, but a plan can still say what they would take.
+    let is_beyond_limit = sequences.saturating_mul(shape.cached) > Capacity::MOST_CACHED_TOKENS;
+    let (shape, copies) = if is_beyond_limit { (shape.with_sequence_count(1), sequences) } else { (shape, 1) };
     let capacity = forward_capacity(scenario, shape);
     check_size(capacity, dimensions)?;
     let footprint = Generator::footprint(dimensions, capacity)?;
-    // Measuring accuracy generates one answer at a time.
-    let sequences = if scenario.job.task == Task::Inference { scenario.job.batch_size() } else { 1 };
     let cache_bytes = match scenario.model.outline.obstacle() {
-        None => footprint.cache as f64 * sequences as f64,
+        None => footprint.cache as f64 * copies as f64,
         // A family that tightfit does not run may have latent or recurrent layers, which cache less.
         Some(_) => F32_BYTES * scenario.model.cached_values(sequences, shape.cached),
     };

@@ -6,7 +6,9 @@ use std::str::FromStr;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tightfit_planner::{Job, Method, Optimizer, Phase, Quant, Runtime, Sharding, Streaming, Tactics, Task, Verdict};
+use tightfit_planner::{
+    Job, Method, Optimizer, Phase, Precision, Quant, Runtime, Sharding, Streaming, Tactics, Task, Verdict,
+};
 
 /// Checks that whichever field of `stored` is missing takes its default, and that all the others keep their values.
 ///
@@ -35,7 +37,8 @@ fn a_stored_job_takes_the_default_for_any_field_that_it_lacks() {
         "rank": 3, "alpha": 5.0, "rank_pattern": [["q_proj", 2]], "alpha_pattern": [["v_proj", 1.5]], "rslora": true,
         "dropout": 0.25, "loftq": true, "targets": ["q_proj", "v_proj"], "layers": 2, "optimizer": "adamw8",
         "batch_size": 6, "micro_batch": 3, "seq_len": 77, "checkpointing": true, "streaming": "off", "no_upcast": true,
-        "gpus": 2, "sharding": "zero2", "threads": Job::default().threads + 1,
+        "gpus": 2, "sharding": "zero2", "threads": Job::default().threads + 1, "precision": "int8",
+        "eval_precision": "bf16", "keep_floats": true,
     });
     assert_missing_fields_take_defaults::<Job>(&job, &["", "/quantization"]);
     assert_missing_fields_take_defaults::<Tactics>(&json!({"streamed": "tables", "recomputed_layers": 3}), &[""]);
@@ -65,6 +68,7 @@ fn each_choice_has_one_name_for_parsing_display_and_json() {
     assert_names::<Method>("auto, lora, qlora, dora, full");
     assert_names::<Quant>("none, nf4, fp4, int4, int8");
     assert_names::<Optimizer>("adamw4, adamw8, adamw32");
+    assert_names::<Precision>("auto, f32, bf16, f16, int8");
     assert_names::<Runtime>("tightfit, pytorch, mlx");
     assert_names::<Task>("train, evaluate, inference, export");
     assert_names::<Streaming>("auto, on, off");

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Literal, TypedDict
 
-from ._packed import Quant, Symmetry
+from ._packed import Precision, Quant, Symmetry
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
@@ -20,8 +20,9 @@ class _Machine(TypedDict, total=False):
     threads: int | None
 
 
-class _Streaming(TypedDict, total=False):
+class _Running(TypedDict, total=False):
     streaming: bool | Literal["auto", "on", "off"] | None
+    precision: Precision | Literal["auto"] | None
 
 
 class _Quantization(TypedDict, total=False):
@@ -59,7 +60,7 @@ class _Reading(_Prompting, total=False):
     encoding: str | None
 
 
-class _Job(_Base, _Machine, _Streaming, total=False):
+class _Job(_Base, _Machine, _Running, total=False):
     method: Literal["auto", "lora", "qlora", "dora", "full"] | None
     alpha: float | None
     targets: str | Iterable[str] | None
@@ -115,6 +116,7 @@ class TrainOptions(_Job, _Model, _Reading, total=False):
     eval_data: Paths | None
     eval_rows: int | None
     eval_split: float | str | None
+    eval_precision: Precision | Literal["auto"] | None
     eval_every: int | None
     keep_best: bool
     no_accuracy: bool
@@ -125,7 +127,7 @@ class TrainOptions(_Job, _Model, _Reading, total=False):
     checkpoints: bool
 
 
-class EvalOptions(_Model, _Base, _Machine, _Streaming, _Reading, total=False):
+class EvalOptions(_Model, _Base, _Machine, _Running, _Reading, total=False):
     """The options of `evaluate`."""
 
     held_out: bool
@@ -137,11 +139,12 @@ class EvalOptions(_Model, _Base, _Machine, _Streaming, _Reading, total=False):
     accuracy: bool
 
 
-class GenerateOptions(_Model, _Base, _Machine, _Streaming, _Reading, total=False):
+class GenerateOptions(_Model, _Base, _Machine, _Running, _Reading, total=False):
     """The options of `generate`."""
 
     data: Paths | None
     out: Path | None
+    batch_size: int | None
     overwrite: bool
     raw: bool
     chat: bool

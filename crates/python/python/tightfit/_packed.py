@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Quant: TypeAlias = Literal["nf4", "fp4", "int4", "int8"]
 BlockSize: TypeAlias = int | Literal["channel", "tensor"]
+Precision: TypeAlias = Literal["f32", "bf16", "int8"]
 Symmetry: TypeAlias = Literal["symmetric", "zero-point", "affine"]
 
 
@@ -66,8 +67,11 @@ class PackedTensor:
         """Decodes the values into a new array."""
         return _native.unpack(self.data, _arrays.threads())
 
-    def linear(self, x: NDArray[Any]) -> NDArray[np.float32]:
-        """Computes `x @ W.T` with no dense copy of this matrix. W is [outputs, inputs], and `x` is [..., inputs]."""
+    def linear(self, x: NDArray[Any], *, precision: Precision = "f32") -> NDArray[np.float32]:
+        """Computes `x @ W.T` with no dense copy of this matrix. W is [outputs, inputs], and `x` is [..., inputs].
+
+        `precision` is the arithmetic of the product.
+        """
         import numpy as np
 
         x = np.require(x, np.float32, "A")
@@ -77,7 +81,8 @@ class PackedTensor:
         leading_axes = x.shape[:-1]
         rows = math.prod(leading_axes)
         y = np.empty((rows, outputs), np.float32)
-        _native.multiply(x.reshape(rows, inputs), self.data, transposed=True, out=y, threads=_arrays.threads())
+        x = x.reshape(rows, inputs)
+        _native.multiply(x, self.data, transposed=True, out=y, precision=precision, threads=_arrays.threads())
         return y.reshape(*leading_axes, outputs)
 
     def __repr__(self) -> str:

@@ -2,13 +2,12 @@
 
 use std::fmt::Debug;
 use std::io::{self, Read, Write};
-use std::ops::ControlFlow;
 
 use tightfit_model::Architecture;
+use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{
-    Batch, Capacity, Decoder, Generator, HostParameters, Objective, StoreMoments, Train, Update,
+    Batch, Capacity, Decoder, Generator, HostParameters, Objective, Requests, StoreMoments, Train, Update,
 };
-use tightfit_transformer::{Gradients, Sampling};
 
 use super::Engine;
 use crate::Error;
@@ -91,19 +90,13 @@ impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
         Ok(self.device().cache_dora_lengths(architecture)?)
     }
 
-    fn generate(
-        &mut self,
-        capacity: Capacity,
-        prompt: &[u32],
-        sampling: &Sampling,
-        on_token: &mut dyn FnMut(u32) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
+    fn generate(&mut self, capacity: Capacity, requests: &mut dyn Requests<Error>) -> Result<(), Error> {
         self.upload_changes();
         let generator = match &mut self.generator {
             Some(generator) => generator,
             none => none.insert(Generator::new(&mut self.decoder, capacity)?),
         };
-        Ok(generator.generate(&mut self.decoder, prompt, sampling, on_token)?)
+        generator.generate(&mut self.decoder, requests)
     }
 
     fn gradients_mut(&mut self) -> Result<&mut Gradients, Error> {

@@ -1,13 +1,12 @@
 //! A loaded model that is evaluated or generates text.
 
-use std::ops::ControlFlow;
 use std::path::Path;
 
 use tightfit_model::internal::Base;
 use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::{Plan, Shape};
-use tightfit_transformer::Sampling;
-use tightfit_transformer::internal::{AdapterRoom, Adapters, Capacity};
+use tightfit_quant_core::Precision;
+use tightfit_transformer::internal::{AdapterRoom, Adapters, Capacity, Requests};
 
 use super::Engine;
 use crate::{Accuracy, AccuracyTest, Dataset, Error, Evaluation, evaluation};
@@ -18,6 +17,7 @@ pub struct Inference<'a> {
     architecture: &'a Architecture,
     engine: Box<dyn Engine + 'a>,
     adapter_room: AdapterRoom,
+    precision: Precision,
     seq_len: usize,
     generation_capacity: Option<Capacity>,
 }
@@ -39,9 +39,11 @@ impl<'a> Inference<'a> {
         let adapter_room = AdapterRoom::of(&adapters);
         let mut engine = super::for_inference(architecture, weights, adapters);
         engine.cache_dora_lengths()?;
-        let generation_capacity =
-            plan.generation_shape.map(|shape| shape.capacity(plan.job.threads).with_adapters(adapter_room));
-        Ok(Self { architecture, engine, adapter_room, seq_len: plan.job.seq_len, generation_capacity })
+        let precision = plan.job.precision.arithmetic();
+        let generation_capacity = plan
+            .generation_shape
+            .map(|shape| shape.capacity(plan.job.threads).with_adapters(adapter_room).with_precision(precision));
+        Ok(Self { architecture, engine, adapter_room, precision, seq_len: plan.job.seq_len, generation_capacity })
     }
 
     /// Evaluates every row of `data`. `progress` is told how many rows are done, and an error from it ends the work.
@@ -56,7 +58,7 @@ impl<'a> Inference<'a> {
         let extent = data.extent();
         let shape = Shape::for_evaluation(self.architecture.as_ref(), extent, self.seq_len.max(extent.longest_row));
         let capacity = shape.capacity(rayon::current_num_threads()).with_adapters(self.adapter_room);
-        evaluation::mean_loss(&mut *self.engine, capacity, data, progress)
+        evaluation::mean_loss(&mut *self.engine, capacity.with_precision(self.precision), data, progress)
     }
 
     /// Answers the test's questions, or returns `None` if the plan has no room for generation. `progress` is told how
@@ -73,21 +75,16 @@ impl<'a> Inference<'a> {
         evaluation::accuracy(&mut *self.engine, capacity, test, progress).map(Some)
     }
 
-    /// Hands `on_token` each token that follows `prompt`, until it breaks or the context is full. What the prompt has
-    /// in common with the text of the call before is not run again.
+    /// Answers every request, as many at once as the plan says. What a prompt has in common with one that is still
+    /// cached, from this call or an earlier one, is not run again.
     ///
     /// # Errors
-    /// If the plan has no room for generation, the prompt is empty or too long, streamed weights cannot be read, or
-    /// the logits are not finite.
-    pub fn generate(
-        &mut self,
-        prompt: &[u32],
-        sampling: &Sampling,
-        on_token: &mut dyn FnMut(u32) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
+    /// If the plan has no room for generation, a prompt is empty or too long, streamed weights cannot be read, or the
+    /// logits are not finite. An error from `requests` ends the work too.
+    pub fn generate(&mut self, requests: &mut dyn Requests<Error>) -> Result<(), Error> {
         let Some(capacity) = self.generation_capacity else {
             return Err(Error::Prompt("the plan has no room for generation".into()));
         };
-        self.engine.generate(capacity, prompt, sampling, on_token)
+        self.engine.generate(capacity, requests)
     }
 }

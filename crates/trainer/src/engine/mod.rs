@@ -6,14 +6,13 @@ mod inference;
 
 use std::fmt::Debug;
 use std::io::{self, Read, Write};
-use std::ops::ControlFlow;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::Base;
+use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{
-    Adapters, Batch, Capacity, Cpu, HostParameters, Objective, OptimizerSettings, Update,
+    Adapters, Batch, Capacity, Cpu, HostParameters, Objective, OptimizerSettings, Requests, Update,
 };
-use tightfit_transformer::{Gradients, Sampling};
 
 pub use inference::Inference;
 
@@ -48,17 +47,11 @@ pub(crate) trait Engine: Debug + Send {
     /// Works out once what DoRA would otherwise work out in every pass, until the adapters next change.
     fn cache_dora_lengths(&mut self) -> Result<(), Error>;
 
-    /// Hands `on_token` each token that follows `prompt`, until it breaks or the context is full.
+    /// Answers every request, as many at once as `capacity` has sequences.
     ///
     /// Unless it already has the memory for generation, it allocates room for `capacity`. The cache of keys and values
     /// then lasts from one call to the next.
-    fn generate(
-        &mut self,
-        capacity: Capacity,
-        prompt: &[u32],
-        sampling: &Sampling,
-        on_token: &mut dyn FnMut(u32) -> ControlFlow<()>,
-    ) -> Result<(), Error>;
+    fn generate(&mut self, capacity: Capacity, requests: &mut dyn Requests<Error>) -> Result<(), Error>;
 
     /// The gradients, in the host's memory. Changes reach the device before its next work.
     fn gradients_mut(&mut self) -> Result<&mut Gradients, Error>;

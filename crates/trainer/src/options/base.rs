@@ -58,6 +58,11 @@ impl BaseOptions {
         self.quant.quantization()
     }
 
+    /// Whether the options ask for floats in so many words.
+    pub(crate) fn keeps_floats(&self) -> bool {
+        self.dtype.is_some() || self.quant.quant == Some(Quant::None)
+    }
+
     /// The format of float matrices, where `None` means the stored one. If `dtype` is unset, it is `default`.
     pub(crate) fn floats(&self, default: Option<Format>) -> Option<Format> {
         match self.dtype {

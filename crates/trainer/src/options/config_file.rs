@@ -5,12 +5,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use tightfit_planner::Message;
 use tightfit_planner::internal::message;
+use tightfit_planner::{Message, Method, Precision};
 use toml::{Table, Value};
 
-use super::TrainOptions;
 use super::named::{Field, Hint, NamedOptions, SettingValue, find, hint, normalized};
+use super::{TrainOptions, saved};
 use crate::Error;
 use crate::paths::relative_path;
 
@@ -36,7 +36,8 @@ impl ConfigFile {
     /// [`Error::Usage`] if it cannot be read, is larger than 1 MiB or is not TOML.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let mut file = Self { path: path.into(), entries: Vec::new(), wants_json: false };
-        let table = read_table(path).map_err(|problem| file.error(problem.into()))?;
+        let text = read_text(path).map_err(|problem| file.error(problem.into()))?;
+        let table = parse(&text).map_err(|problem| file.error(problem.into()))?;
         for (key, value) in table {
             match value {
                 Value::Table(section) => {
@@ -46,6 +47,11 @@ impl ConfigFile {
                 }
                 _ => file.add(key, &value)?,
             }
+        }
+        // A run writes its precision, unless it is from a release that had only f32.
+        let has_precision = file.entries.iter().any(|entry| normalized(&entry.key) == "precision");
+        if saved::has_title(&text) && !has_precision {
+            file.add("precision".into(), &"f32".into())?;
         }
         Ok(file)
     }
@@ -92,6 +98,12 @@ impl ConfigFile {
             let value = self.with_paths_resolved(field, found.value);
             field.slot.set(&value).map_err(|problem| self.error(problem.of(message!("`{key}`"))))?;
         }
+        drop(fields);
+        // The file's int8 was for frozen weights, and the caller's method leaves none.
+        let precision = &mut options.job.resources.precision;
+        if given.contains(&"method") && options.job.method == Method::Full && !given.contains(&"precision") {
+            precision.take_if(|precision| *precision == Precision::Int8);
+        }
         Ok(())
     }
 
@@ -114,7 +126,7 @@ impl ConfigFile {
     }
 }
 
-fn read_table(path: &Path) -> Result<Table, String> {
+fn read_text(path: &Path) -> Result<String, String> {
     let file = File::open(path).map_err(|error| error.to_string())?;
     let mut decoder = encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
@@ -125,6 +137,10 @@ fn read_table(path: &Path) -> Result<Table, String> {
     if text.len() as u64 > MOST_BYTES {
         return Err("it is larger than 1 MiB".into());
     }
+    Ok(text)
+}
+
+fn parse(text: &str) -> Result<Table, String> {
     text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         let line = 1 + before.matches('\n').count();

@@ -23,6 +23,9 @@ pub struct GenerateOptions {
     pub data: Vec<PathBuf>,
     /// The JSONL, JSON, CSV or TSV file for those rows, each with its `prediction`.
     pub out: Option<PathBuf>,
+    /// How many of those rows are answered at once. The default is up to 24, as the memory allows. No answer depends
+    /// on it.
+    pub batch_size: Option<usize>,
     /// Replaces `out` if it exists.
     pub overwrite: bool,
     /// Continues the prompt as plain text. That is the default for a model that has no chat template and was not
@@ -54,6 +57,7 @@ impl Default for GenerateOptions {
             prompt: None,
             data: Vec::new(),
             out: None,
+            batch_size: None,
             overwrite: false,
             raw: false,
             chat: false,
@@ -86,6 +90,7 @@ impl GenerateOptions {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model.model)?;
         check_not_zero("max_tokens", Some(self.max_tokens))?;
+        check_not_zero("batch_size", self.batch_size)?;
         if self.prompt.is_none() && self.data.is_empty() {
             return Err(missing("prompt"));
         }
@@ -110,6 +115,7 @@ impl NamedOptions for GenerateOptions {
             Field::new("prompt", &mut self.prompt).conflicts_with(&["data", "out"]),
             Field::new("data", &mut self.data).needs("out"),
             Field::new("out", &mut self.out),
+            Field::new("batch_size", &mut self.batch_size).needs("data"),
             Field::new("overwrite", &mut self.overwrite),
             Field::new("raw", &mut self.raw).conflicts_with(&["chat", "system"]),
             Field::new("chat", &mut self.chat),

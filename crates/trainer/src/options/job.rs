@@ -1,6 +1,6 @@
 //! The options that decide a run's memory.
 
-use tightfit_planner::{Job, Method, Optimizer};
+use tightfit_planner::{Job, Method, Optimizer, Precision};
 
 use super::named::{Field, NamedOptions};
 use super::{BaseOptions, Resources};
@@ -116,6 +116,7 @@ impl JobOptions {
         job.method = self.method;
         job.quantization = self.base.quantization();
         job.dtype = self.base.floats(None);
+        job.keep_floats = self.base.keeps_floats();
         job.alpha = self.alpha;
         if !self.targets.is_empty() {
             job.targets = self.targets.iter().map(|target| target.trim().into()).collect();
@@ -130,6 +131,7 @@ impl JobOptions {
         job.batch_size = self.batch_size;
         job.checkpointing = self.checkpointing;
         job.streaming = self.resources.streaming;
+        job.precision = self.resources.precision.unwrap_or(Precision::Auto);
         job.threads = self.resources.thread_count();
         job
     }

@@ -1,10 +1,10 @@
 //! The options that say how much of the machine a command may use.
 
-use tightfit_planner::{Job, Streaming};
+use tightfit_planner::{Job, Precision, Streaming};
 
 use super::named::{Field, NamedOptions, OnOrOff, Parsed, parse_size};
 
-/// The memory and the cores that a run may use.
+/// The memory, the cores and the arithmetic that a run may use.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Resources {
@@ -14,11 +14,13 @@ pub struct Resources {
     pub streaming: Streaming,
     /// The number of worker threads. The default is one for each core.
     pub threads: Option<usize>,
+    /// The arithmetic of the large products. The default is `Auto`, except that evaluating takes f32.
+    pub precision: Option<Precision>,
 }
 
 impl Default for Resources {
     fn default() -> Self {
-        Self { budget: None, streaming: Streaming::Auto, threads: None }
+        Self { budget: None, streaming: Streaming::Auto, threads: None, precision: None }
     }
 }
 
@@ -39,6 +41,7 @@ impl NamedOptions for Resources {
             Field::new("budget", Parsed::new(&mut self.budget, parse_size)).not_saved(),
             Field::new("streaming", OnOrOff(&mut self.streaming)).not_saved(),
             Field::new("threads", &mut self.threads).not_saved(),
+            Field::new("precision", &mut self.precision),
         ]
     }
 }

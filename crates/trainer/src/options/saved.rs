@@ -57,6 +57,11 @@ fn number_or_text(word: &OsStr) -> Value {
     }
 }
 
+/// Whether a run wrote this `text`, which may have been edited since.
+pub(super) fn has_title(text: &str) -> bool {
+    text.starts_with(TITLE.trim_end())
+}
+
 /// Whether the file in `folder` is as a run wrote it, and so holds none of the user's work.
 pub(crate) fn is_ours(folder: &Path) -> bool {
     let text = std::fs::read_to_string(folder.join(FILE)).unwrap_or_default();

@@ -62,7 +62,9 @@ fn lists_give_a_job_for_each_combination() {
     let shown: Vec<_> =
         options.jobs().map(|job| format!("{}/{}/{}", job.rank, job.micro_batch.unwrap(), job.seq_len)).collect();
     assert_eq!(shown.join(" "), "4/1/64 4/1/128 4/2/64 4/2/128 8/1/64 8/1/128 8/2/64 8/2/128");
-    assert_eq!(JobOptions::default().jobs().collect::<Vec<_>>(), [tightfit_planner::Job::default()]);
+    let mut default = tightfit_planner::Job::default();
+    default.precision = tightfit_planner::Precision::Auto;
+    assert_eq!(JobOptions::default().jobs().collect::<Vec<_>>(), [default]);
 }
 
 #[test]
@@ -122,6 +124,7 @@ fn saved_options_are_read_back_and_an_edit_is_noticed() {
     options.job.base.quant.block_size = Some(Grouping::Channel);
     options.job.base.quant.symmetry = Some(Symmetry::ZeroPoint);
     options.job.resources.threads = Some(3);
+    options.job.resources.precision = Some(tightfit_planner::Precision::Int8);
     options.settings.schedule = Some(Schedule::Cosine);
     options.settings.seed = Some(u64::MAX);
     options.reading.system = Some("007".into());
@@ -149,6 +152,7 @@ fn the_first_releases_file_is_ours_and_is_saved_with_the_same_settings() {
     // The file's inputs are not beside it, and only a path that exists can be saved.
     options.data.clear();
     options.eval_data.clear();
+    assert_eq!(options.job.resources.precision.take(), Some(tightfit_planner::Precision::F32));
     let is_plain_setting = |line: &&str| !line.starts_with('#') && !line.contains("../");
     let saved_again = saved::text(&options, &folder).unwrap();
     assert!(saved_again.lines().filter(is_plain_setting).eq(stored.lines().filter(is_plain_setting)), "{saved_again}");

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use tightfit_planner::Precision;
+
 use super::checks::{check_model, check_not_zero, check_threads, missing};
 use super::config_file::ConfigFile;
 use super::named::{Field, NamedOptions, Parsed, check_combination, parse_share_or_rows};
@@ -37,6 +39,8 @@ pub struct TrainOptions {
     pub eval_rows: Option<usize>,
     /// Holds out a part of `data` instead: this share of it if below 1, and otherwise this many rows.
     pub eval_split: Option<f64>,
+    /// The arithmetic of evaluation. The default is f32 at any precision of training, so that the figures match PEFT's.
+    pub eval_precision: Option<Precision>,
     /// Does not generate answers to measure exact match.
     pub no_accuracy: bool,
     /// Trains even if the model cannot learn to stop, as when `seq_len` cuts the end off most rows.
@@ -109,6 +113,7 @@ impl NamedOptions for TrainOptions {
             Field::new("eval_rows", &mut self.eval_rows),
             Field::new("eval_split", Parsed::new(&mut self.eval_split, parse_share_or_rows))
                 .conflicts_with(&["eval_data", "eval_rows"]),
+            Field::new("eval_precision", &mut self.eval_precision),
             Field::new("no_accuracy", &mut self.no_accuracy),
             Field::new("allow_no_stop", &mut self.allow_no_stop),
         ];

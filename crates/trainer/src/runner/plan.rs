@@ -6,7 +6,9 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 use tightfit_model::internal::{CONFIG_FILE, has_weights};
 use tightfit_planner::internal::message;
-use tightfit_planner::{Ceiling, Device, Job, Message, Outline, Plan, Planner, Runtime, Setting, Task, Verdict};
+use tightfit_planner::{
+    Ceiling, Device, Job, Message, Outline, Plan, Planner, Precision, Runtime, Setting, Task, Verdict,
+};
 
 use super::Hub;
 use super::memory::{self, ModelPlan};
@@ -120,6 +122,12 @@ fn jobs(options: &PlanOptions, runtime: Runtime) -> Result<Vec<Job>, Error> {
         job.sharding = options.sharding;
         job.no_upcast = options.no_upcast;
         job.quantization.bits = options.bits;
+        if options.device.is_none() {
+            job.validate_cpu()?;
+        } else if job.precision == Precision::Auto {
+            // The other machine's choice is not known, and no precision needs more memory than this.
+            job.precision = Precision::F32;
+        }
     }
     Ok(jobs)
 }

@@ -13,12 +13,14 @@ from torch.autograd.function import once_differentiable
 
 from .. import _native
 from .._arrays import view
+from .._packed import Precision
 
 
 class PassSettings(NamedTuple):
     """What a pass needs beside tensors. `scale` multiplies B·A, and `seed` decides the dropout's masks."""
 
     scale: float
+    precision: Precision = "f32"
     dropout: float = 0.0
     seed: int = 0
 
@@ -33,6 +35,7 @@ class Operands(NamedTuple):
     scale: float
     dropout: float
     seed: int
+    precision: Precision
     threads: int
 
 
@@ -54,6 +57,7 @@ def _operands(weight: Tensor, a: Tensor, b: Tensor, magnitudes: Tensor | None, s
         scale=settings.scale,
         dropout=settings.dropout,
         seed=settings.seed,
+        precision=settings.precision,
         threads=torch.get_num_threads(),
     )
 
@@ -75,19 +79,21 @@ class PackedProduct(torch.autograd.Function):
     """Computes x·Wᵀ or x·W, which has `columns` values in its last axis. Each is the other's backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, columns: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, columns: int, precision: Precision) -> Tensor:
         y = x.new_empty(*x.shape[:-1], columns)
-        _native.multiply(_as_matrix(x), view(weight, "the layer"), transposed, _as_matrix(y), torch.get_num_threads())
+        data = view(weight, "the layer")
+        _native.multiply(_as_matrix(x), data, transposed, _as_matrix(y), precision, torch.get_num_threads())
         ctx.save_for_backward(weight)
         ctx.transposed = transposed
+        ctx.precision = precision
         ctx.x_columns = x.shape[-1]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (weight,) = ctx.saved_tensors
-        dx = PackedProduct.apply(dy, weight, not ctx.transposed, ctx.x_columns)
-        return dx, None, None, None
+        dx = PackedProduct.apply(dy, weight, not ctx.transposed, ctx.x_columns, ctx.precision)
+        return dx, None, None, None, None
 
 
 class AdaptedProduct(torch.autograd.Function):

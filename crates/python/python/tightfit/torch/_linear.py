@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _native
 from .._arrays import require_cpu, view
-from .._packed import PackedTensor
+from .._packed import PackedTensor, Precision
 from ._autograd import AdaptedProduct, PackedProduct, PassSettings, row_lengths
 from ._frozen import FrozenBytes
 
 
-def check_settings(rank: int, alpha: float | None, dropout: float) -> None:
+def check_settings(rank: int, alpha: float | None, dropout: float, precision: Precision) -> None:
     if not isinstance(rank, int) or rank < 0:
         raise ValueError(f"rank is {rank}, but must be a whole number from 0")
     if alpha is not None and not math.isfinite(alpha):
         raise ValueError(f"alpha is {alpha}, but must be finite")
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout}, but must be from 0 to below 1")
+    _native.check_precision(precision)
 
 
 def _forbid_fusing(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -33,9 +35,12 @@ def _forbid_fusing(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
 class QLoRALinear(nn.Module):
     """A frozen linear layer that stays packed in both passes, with a LoRA or DoRA adapter.
 
-    It computes in float32, and returns the type of its input. Its state is `packed_weight`, which is the `data` of a
-    `PackedTensor`, and `bias`, `lora_A`, `lora_B` and `lora_magnitude_vector`, any of which may be None.
+    It returns the type of its input. Its state is `packed_weight`, which is the `data` of a `PackedTensor`, and `bias`,
+    `lora_A`, `lora_B` and `lora_magnitude_vector`, any of which may be None.
     """
+
+    precision: Precision = "f32"
+    """The arithmetic of the products with the frozen weight, which may be changed between passes. All else is f32."""
 
     def __init__(
         self,
@@ -47,6 +52,7 @@ class QLoRALinear(nn.Module):
         dropout: float = 0.0,
         dora: bool = False,
         rslora: bool = False,
+        precision: Precision = "f32",
     ) -> None:
         """`weight` is [outputs, inputs], and becomes NF4 unless it is packed already. Rank 0 gives no adapter.
 
@@ -60,13 +66,14 @@ class QLoRALinear(nn.Module):
                 f"the weight and bias have shapes ({weight_shape}, {bias_shape}), "
                 "and not [outputs, inputs] and [outputs]"
             )
-        check_settings(rank, alpha, dropout)
+        check_settings(rank, alpha, dropout, precision)
         if alpha is None:
             alpha = 8.0 if rslora else 2.0 * rank
         self.rank = rank
         self.alpha = alpha
         self.dropout = dropout
         self.rslora = rslora
+        self.precision = precision
 
         packed = weight if isinstance(weight, PackedTensor) else PackedTensor.pack(weight)
         self.out_features, self.in_features = packed.shape
@@ -119,13 +126,13 @@ class QLoRALinear(nn.Module):
         """Computes the output without the bias, in float32."""
         if self.lora_A is None or self.lora_B is None:
             transposed = True
-            frozen: Tensor = PackedProduct.apply(x, self.packed_weight, transposed, self.out_features)
+            frozen: Tensor = PackedProduct.apply(x, self.packed_weight, transposed, self.out_features, self.precision)
             return frozen
-        settings = PassSettings(self.scale)
+        settings = PassSettings(self.scale, self.precision)
         if self.training and self.dropout:
             # Checkpointing rewinds PyTorch's generator, so a recomputed pass draws the same seed and masks.
             seed = int(torch.randint(1 << 62, (), device="cpu"))
-            settings = PassSettings(self.scale, self.dropout, seed)
+            settings = PassSettings(self.scale, self.precision, self.dropout, seed)
         magnitudes = None if self.lora_magnitude_vector is None else self.lora_magnitude_vector.float()
         adapted: Tensor = AdaptedProduct.apply(
             x, self.packed_weight, self.lora_A.float(), self.lora_B.float(), magnitudes, settings

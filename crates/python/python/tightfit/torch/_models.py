@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arrays import require_cpu
-from .._packed import BlockSize, PackedTensor, Quant, Symmetry
+from .._packed import BlockSize, PackedTensor, Precision, Quant, Symmetry
 from ._linear import QLoRALinear, check_settings
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -110,11 +110,13 @@ def convert(
     block_size: BlockSize | None = None,
     symmetry: Symmetry | None = None,
     no_double_quant: bool = False,
+    precision: Precision = "f32",
 ) -> Model:
     """Packs a model's linear layers, gives the `targets` adapters, and freezes everything else. Returns the model.
 
     It works in place and a layer at a time, so each dense weight is freed as it goes. Targets are names or regular
-    expressions for the ends of the layers' paths. Layers that `skip` names in that way stay dense.
+    expressions for the ends of the layers' paths. Layers that `skip` names in that way stay dense. `precision` is the
+    arithmetic of the products with the packed weights.
     """
     layers = dense_layers(model)
     if not layers:
@@ -125,7 +127,7 @@ def convert(
     if not adapted:
         raise ValueError("`targets` is empty, so nothing would be trained")
     # Nothing is changed until all is known to be good.
-    check_settings(rank, alpha, dropout)
+    check_settings(rank, alpha, dropout, precision)
     for name in layers:
         _check_weight(model, name)
 
@@ -139,6 +141,7 @@ def convert(
             layer = QLoRALinear(packed, bias, rank=rank, alpha=alpha, dropout=dropout, dora=dora, rslora=rslora)
         else:
             layer = QLoRALinear(packed, bias, rank=0)
+        layer.precision = precision
         layer.train(original.training)
         for path in paths:
             model.set_submodule(path, layer)

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde_json::Value;
 use tightfit_model::internal::GgufType;
-use tightfit_planner::{Grouping, Method, Optimizer, Quant, Runtime, Sharding, Streaming, Symmetry};
+use tightfit_planner::{Grouping, Method, Optimizer, Precision, Quant, Runtime, Sharding, Streaming, Symmetry};
 
 use crate::options::{Dtype, ExportFormat};
 use crate::{Schedule, SpecialTokens};
@@ -210,4 +210,4 @@ macro_rules! impl_word {
     )*};
 }
 
-impl_word!(String, usize, u64, f32, f64, Method, Optimizer, Quant, Runtime, Sharding, Streaming);
+impl_word!(String, usize, u64, f32, f64, Method, Optimizer, Precision, Quant, Runtime, Sharding, Streaming);

@@ -3,7 +3,7 @@
 mod rows;
 
 use serde::Serialize;
-use tightfit_planner::{Task, Workload};
+use tightfit_planner::{Precision, Task, Workload};
 
 use super::Activity;
 use super::context::Context;
@@ -41,6 +41,8 @@ pub struct EvalOutcome {
     pub dropped_rows: usize,
     /// Bad rows that were passed over.
     pub skipped_rows: usize,
+    /// The arithmetic that was used.
+    pub precision: Precision,
     /// The most memory that the plan allowed for.
     pub planned_peak_bytes: usize,
     /// The most memory that the process has held, where the system tells.
@@ -122,6 +124,7 @@ pub fn evaluate(options: &EvalOptions, context: &Context<'_>) -> Result<EvalOutc
         truncated_rows: report.truncated_rows,
         dropped_rows: report.dropped_rows,
         skipped_rows: report.skipped_rows,
+        precision: plan.plan.job.precision,
         planned_peak_bytes: plan.plan.peak_bytes,
         peak_rss_bytes: peak_resident_bytes(),
     })

@@ -1,15 +1,12 @@
-//! Turning a prompt's tokens into an answer's text.
+//! Turning generated tokens into an answer.
 
-use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use strum::IntoStaticStr;
-use tightfit_transformer::Sampling;
+use tightfit_transformer::internal::NextToken;
 
-use crate::engine::Inference;
-use crate::runner::context::Context;
-use crate::{Error, Vocabulary};
+use crate::Vocabulary;
 
 /// A model's answer to one prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -37,66 +34,43 @@ pub enum FinishReason {
     Length,
 }
 
-pub struct Answerer<'a> {
-    inference: Inference<'a>,
-    vocabulary: Vocabulary,
-    is_chat: bool,
-    max_tokens: usize,
-    /// The tokens after each answer's first, whose time is mostly the prompt's.
-    timed_tokens: usize,
-    time: Duration,
+/// What turns generated tokens into answers.
+pub struct Answerer {
+    pub vocabulary: Vocabulary,
+    pub is_chat: bool,
+    pub max_tokens: usize,
 }
 
-impl<'a> Answerer<'a> {
-    pub fn new(inference: Inference<'a>, vocabulary: Vocabulary, is_chat: bool, max_tokens: usize) -> Self {
-        Self { inference, vocabulary, is_chat, max_tokens, timed_tokens: 0, time: Duration::ZERO }
+impl Answerer {
+    /// Adds `token` to an answer's `tokens`, unless it is a stop token. Returns why the answer has ended, if it has.
+    pub fn extend(&self, tokens: &mut Vec<u32>, token: NextToken) -> Option<FinishReason> {
+        if self.vocabulary.is_stop(token.id) {
+            return Some(FinishReason::Stop);
+        }
+        tokens.push(token.id);
+        if tokens.len() == self.max_tokens || token.is_last { Some(FinishReason::Length) } else { None }
     }
 
-    /// `on_text` is given the answer as it comes, in whole characters.
-    pub fn answer(
-        &mut self,
-        prompt: &[u32],
-        sampling: &Sampling,
-        context: &Context<'_>,
-        mut on_text: impl FnMut(&str),
-    ) -> Result<Answer, Error> {
+    /// The text of the `tokens` that follow `prompt`.
+    pub fn text(&self, prompt: &[u32], tokens: &[u32]) -> String {
         // Plain text goes on from the prompt, so its first token keeps any space before it.
-        let decode = |tokens: &[u32]| match prompt.last() {
+        match prompt.last() {
             Some(&before) if !self.is_chat => self.vocabulary.decode_after(before, tokens),
             _ => self.vocabulary.decode(tokens),
-        };
-        let mut tokens = Vec::new();
-        let mut finish_reason = FinishReason::Length;
-        let mut shown_bytes = 0;
-        let mut last_token_at: Option<Instant> = None;
-
-        self.inference.generate(prompt, sampling, &mut |token| {
-            if let Some(before) = last_token_at.replace(Instant::now()) {
-                self.timed_tokens += 1;
-                self.time += before.elapsed();
-            }
-            if self.vocabulary.is_stop(token) {
-                finish_reason = FinishReason::Stop;
-                return ControlFlow::Break(());
-            }
-            tokens.push(token);
-            // A character whose bytes have not all come yet decodes as the replacement character.
-            let text = decode(&tokens);
-            let fresh = text.trim_end_matches(char::REPLACEMENT_CHARACTER).get(shown_bytes..).unwrap_or_default();
-            shown_bytes += fresh.len();
-            on_text(fresh);
-            let is_over = tokens.len() == self.max_tokens || context.stop.is_stopped();
-            if is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        })?;
-        context.check_stop()?;
-
-        let text = decode(&tokens);
-        on_text(text.get(shown_bytes..).unwrap_or_default());
-        Ok(Answer { text, finish_reason, token_ids: tokens, prompt_token_ids: prompt.into() })
+        }
     }
+}
 
-    /// `None` until an answer has had two tokens.
+/// Some tokens, and the time that they took.
+#[derive(Default)]
+pub struct Speed {
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+impl Speed {
+    /// `None` if there were no tokens.
     pub fn tokens_per_second(&self) -> Option<f64> {
-        if self.timed_tokens == 0 { None } else { Some(self.timed_tokens as f64 / self.time.as_secs_f64()) }
+        if self.tokens == 0 { None } else { Some(self.tokens as f64 / self.time.as_secs_f64()) }
     }
 }

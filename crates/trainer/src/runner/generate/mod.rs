@@ -1,27 +1,29 @@
 //! Answering a prompt, or every row of a file.
 
 mod answerer;
+mod one_prompt;
+mod rows;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::Serialize;
 use tightfit_model::Architecture;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Setting, Task};
-use tightfit_transformer::Sampling;
+use tightfit_planner::{Precision, Task};
+use tightfit_transformer::internal::Request;
 
 use super::context::Context;
 use super::data_files::{self, note_passed_over, read_within_ceiling};
 use super::destination::{check_file, lossy_path, spill_folder};
 use super::memory::{ModelPlan, peak_resident_bytes};
 use super::model::{PlannedData, PlannedModel, ResolvedModel};
-use super::row_file::{RowFile, RowFormat};
-use super::{Activity, Event};
+use super::row_file::RowFormat;
 use crate::engine::Inference;
 use crate::options::GenerateOptions;
-use crate::units::{count, counted};
+use crate::units::count;
 use crate::{DataFiles, Error, Prompt};
 use answerer::Answerer;
+use rows::Rows;
 
 pub use answerer::{Answer, FinishReason};
 
@@ -32,7 +34,10 @@ pub struct GenerateOutcome {
     /// The answer, or the file of answers.
     #[serde(flatten)]
     pub generated: Generated,
-    /// The speed after each answer's first token, if any had more than one.
+    /// The arithmetic that was used.
+    pub precision: Precision,
+    /// For one prompt, the speed after the answer's first token, if it had more. For a file, the tokens of all answers
+    /// over the time that they and their prompts took.
     pub tokens_per_second: Option<f64>,
     /// The most memory that the plan allowed for.
     pub planned_peak_bytes: usize,
@@ -73,14 +78,14 @@ pub enum Generated {
 /// What is to be answered.
 enum Prompts<'a> {
     One(Vec<u32>),
-    Rows { rows: Vec<Prompt>, out: &'a Path },
+    Rows(Rows<'a>),
 }
 
 impl Prompts<'_> {
     fn longest(&self) -> usize {
         match self {
             Self::One(tokens) => tokens.len(),
-            Self::Rows { rows, .. } => rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0),
+            Self::Rows(rows) => rows.prompts.iter().map(|row| row.tokens.len()).max().unwrap_or(0),
         }
     }
 }
@@ -102,10 +107,10 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
     let is_chat = !options.raw && (options.chat || system.is_some() || model.is_chat(&tokenizer));
     let prompts = match &options.out {
         Some(out) => {
-            let rows = read_within_ceiling(&reading, context, |reading| {
+            let prompts = read_within_ceiling(&reading, context, |reading| {
                 Prompt::read_all(files.to_evaluate(), &tokenizer, is_chat, reading)
             })?;
-            Prompts::Rows { rows, out }
+            Prompts::Rows(Rows { prompts, out })
         }
         None => {
             Prompts::One(tokenizer.encode_prompt(options.prompt.as_deref().unwrap_or_default(), is_chat, system)?)
@@ -117,17 +122,27 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
 
     let mut job = model.inference_job(Task::Inference, &options.run, context)?;
     job.seq_len = context_len(&model.architecture, prompts.longest(), options.max_tokens, context)?;
-    let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, PlannedData::default(), context)?;
-    let inference = Inference::load(&checkpoint, &plan.plan, adapters, &spill_folder())?;
-    let mut answerer = Answerer::new(inference, vocabulary, is_chat, options.max_tokens);
+    let mut data = PlannedData::default();
+    if let Prompts::Rows(rows) = &prompts {
+        job.batch_size = options.batch_size;
+        data.workload = Some(rows);
+    }
+    let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, data, context)?;
+    let mut inference = Inference::load(&checkpoint, &plan.plan, adapters, &spill_folder())?;
 
-    let generated = match prompts {
-        Prompts::One(prompt) => answer_one(&mut answerer, &prompt, options.sampling(), context)?,
-        Prompts::Rows { rows, out } => answer_rows(&mut answerer, &rows, options.sampling(), out, context)?,
+    let answerer = Answerer { vocabulary, is_chat, max_tokens: options.max_tokens };
+    let sampling = options.sampling();
+    let (generated, speed) = match &prompts {
+        Prompts::One(prompt) => {
+            let (answer, speed) = one_prompt::answer(&mut inference, &answerer, Request { prompt, sampling }, context)?;
+            (Generated::Answer(answer), speed)
+        }
+        Prompts::Rows(rows) => rows.answer(&mut inference, &answerer, sampling, context)?,
     };
     Ok(GenerateOutcome {
         generated,
-        tokens_per_second: answerer.tokens_per_second(),
+        precision: plan.plan.job.precision,
+        tokens_per_second: speed.tokens_per_second(),
         planned_peak_bytes: plan.plan.peak_bytes,
         peak_rss_bytes: peak_resident_bytes(),
         plan: plan.clone(),
@@ -154,46 +169,4 @@ fn context_len(
     }
     context.warn(problem);
     Ok(wanted)
-}
-
-fn answer_one(
-    answerer: &mut Answerer<'_>,
-    prompt: &[u32],
-    sampling: Sampling,
-    context: &Context<'_>,
-) -> Result<Generated, Error> {
-    let answer = answerer.answer(prompt, &sampling, context, |text| {
-        if !text.is_empty() {
-            context.report(Event::Text { text: text.into() });
-        }
-    })?;
-    Ok(Generated::Answer(answer))
-}
-
-fn answer_rows(
-    answerer: &mut Answerer<'_>,
-    rows: &[Prompt],
-    mut sampling: Sampling,
-    out: &Path,
-    context: &Context<'_>,
-) -> Result<Generated, Error> {
-    let mut file = RowFile::create(out, context)?;
-    let mut progress = context.begin(Activity::Answering, rows.len());
-    let mut cut_off_rows = 0;
-    for (index, prompt) in rows.iter().enumerate() {
-        let answer = answerer.answer(&prompt.tokens, &sampling, context, |_| {})?;
-        // Equal rows should not draw alike.
-        sampling.seed = sampling.seed.wrapping_add(1);
-        if answer.finish_reason == FinishReason::Length {
-            cut_off_rows += 1;
-        }
-        file.push(&prompt.row, &[("prediction", &answer.text), ("finish_reason", answer.finish_reason.into())])?;
-        progress(index + 1)?;
-    }
-    file.commit()?;
-    if cut_off_rows > 0 {
-        let answers = counted(cut_off_rows, "answer");
-        context.warn(message!("{} or the model's context cut off {answers}", Setting::named("max_tokens")));
-    }
-    Ok(Generated::File { out: out.into(), rows: rows.len(), cut_off_rows })
 }

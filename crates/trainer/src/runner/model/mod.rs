@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use tightfit_model::Architecture;
 use tightfit_model::internal::CONFIG_FILE;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Job, Quantization, Setting, Task};
+use tightfit_planner::{Job, Precision, Quantization, Setting, Task};
 use tightfit_transformer::internal::Adapters;
 
 use super::context::Context;
@@ -145,7 +145,12 @@ impl ResolvedModel {
     pub fn inference_job(&self, task: Task, options: &RunOptions, context: &Context<'_>) -> Result<Job, Error> {
         let mut job = self.job(task, options.base.quantization(), context)?;
         job.dtype = options.base.floats(job.dtype);
+        job.keep_floats = options.base.keeps_floats();
         job.streaming = options.resources.streaming;
+        // An evaluation's figures should match PEFT's.
+        let default_precision = if task == Task::Evaluate { Precision::F32 } else { Precision::Auto };
+        job.precision = options.resources.precision.unwrap_or(default_precision);
+        job.validate_cpu()?;
         Ok(job)
     }
 }

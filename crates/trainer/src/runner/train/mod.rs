@@ -89,7 +89,12 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
 
 pub fn dry_run(options: &TrainOptions, context: &Context<'_>) -> Result<DryRun, Error> {
     let sources = Sources::find(options, context)?;
-    let setup = Setup::new(options, sources, None, context)?;
+    // Sending a checkpoint to other processes would write files.
+    let resumed = match &options.out {
+        Some(folder) if context.group.count() == 1 => Resumed::open(options, folder, context.group)?,
+        _ => None,
+    };
+    let setup = Setup::new(options, sources, resumed.as_ref(), context)?;
     let accuracy = setup.accuracy_choice()?;
     let curriculum = setup.curriculum(&accuracy)?;
     let architecture = &setup.model.architecture;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
+use tightfit_planner::Precision;
 
 use super::planning::TrainingPlan;
 use super::run::Run;
@@ -44,6 +45,8 @@ pub struct TrainOutcome {
     pub train_tokens: usize,
     /// The speed of this call's steps. It is NaN if there were none.
     pub tokens_per_second: f64,
+    /// The arithmetic of the steps.
+    pub precision: Precision,
     /// The number of values that were trained.
     pub trainable_params: usize,
     /// Training rows that were cut to the length.
@@ -101,6 +104,7 @@ impl TrainOutcome {
             skipped_steps: 0,
             train_tokens: 0,
             tokens_per_second: f64::NAN,
+            precision: plan.memory.plan.job.precision,
             trainable_params: plan.memory.plan.trainable_params,
             truncated_rows: report.truncated_rows,
             dropped_rows: report.dropped_rows,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use tightfit_planner::internal::message;
-use tightfit_planner::{Job, Method, Setting};
+use tightfit_planner::{Job, Method, Precision, Setting};
 
 use super::run::{RunState, evaluate};
 use super::setup::Setup;
@@ -67,6 +67,17 @@ impl Resumed {
         let saved = self.saved.job();
         if job.method == Method::Auto && job.quantization.quant.is_none() && saved.method != Method::Full {
             job.quantization.quant = saved.quantization.quant;
+        }
+    }
+
+    /// Gives `job` the precisions of the saved run, unless the options name others.
+    pub fn keep_precisions(&self, job: &mut Job, options: &TrainOptions) {
+        let saved = self.saved.job();
+        if job.precision == Precision::Auto {
+            job.precision = saved.precision;
+        }
+        if matches!(options.eval_precision, None | Some(Precision::Auto)) {
+            job.eval_precision = saved.eval_precision;
         }
     }
 

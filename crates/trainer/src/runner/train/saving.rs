@@ -30,6 +30,8 @@ pub fn settings_text(
     options.job.method = job.method;
     options.job.base.quant.quant = job.quantization.quant;
     options.job.optimizer = Some(job.optimizer());
+    options.job.resources.precision = Some(job.precision);
+    options.eval_precision = Some(job.eval_precision).filter(|&precision| precision != Job::default().eval_precision);
     options.job.batch_size = Some(job.batch_size());
     options.job.micro_batch = job.micro_batch.into_iter().collect();
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use tightfit_model::Checkpoint;
 use tightfit_model::internal::CheckpointWriter;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Job, Method, Setting};
+use tightfit_planner::{Job, Method, Precision, Setting};
 
 use super::folder;
 use super::prepare::{Prepared, prepare};
@@ -32,6 +32,7 @@ impl Sources {
     pub fn find(options: &TrainOptions, context: &Context<'_>) -> Result<Self, Error> {
         let mut job = only_job(options)?;
         job.threads = context.memory.threads;
+        job.eval_precision = options.eval_precision.unwrap_or(job.eval_precision);
         let files = data_files(options, context)?;
         let model = ResolvedModel::resolve(&options.model_options(), context)?;
         let inputs = folder::model_inputs(options, &model)?.with_files(&files.training).with_files(&files.evaluation);
@@ -109,9 +110,12 @@ impl<'a> Setup<'a> {
         }
         if let Some(resumed) = resumed {
             resumed.keep_base(&mut job);
+            resumed.keep_precisions(&mut job, options);
         }
+        follow_leaders_precision(&mut job, context)?;
         let settings = options.settings.settings(&sources.model.architecture, job.method);
         job.validate(&sources.model.architecture)?;
+        job.validate_cpu()?;
         settings.validate()?;
         if job.method == Method::Full && settings.lora_plus != 1.0 {
             let full = Setting::with_value("method", Method::Full);
@@ -172,6 +176,18 @@ impl<'a> Setup<'a> {
         }
         Ok(checkpoint)
     }
+}
+
+/// The processes of one run may have different kinds of CPU. Where the choice is open, they take the leader's.
+fn follow_leaders_precision(job: &mut Job, context: &Context<'_>) -> Result<(), Error> {
+    let (own, _) = job.automatic_precision();
+    let leaders = context.group.broadcast(own)?;
+    for precision in [&mut job.precision, &mut job.eval_precision] {
+        if *precision == Precision::Auto && leaders != own {
+            *precision = leaders;
+        }
+    }
+    Ok(())
 }
 
 /// Gives `job` what an adapter that is trained further decides.

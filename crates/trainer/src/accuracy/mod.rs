@@ -1,14 +1,18 @@
 //! Measures how many greedy answers match the data's exactly. A loss can fall a long way with no answer right.
 
+mod scoring;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
 
 use serde::{Deserialize, Serialize};
-use tightfit_planner::{Extent, Workload};
+use tightfit_planner::internal::PromptCounter;
+use tightfit_planner::{Extent, Sequences, Workload};
+use tightfit_transformer::internal::Requests;
 
 use crate::data::RowKind;
 use crate::text::MarkedToken;
 use crate::{Dataset, Error, Vocabulary};
+use scoring::Scoring;
 
 /// Exact match is measured only if no answer has more tokens than this.
 const MOST_ANSWER_TOKENS: usize = 32;
@@ -30,6 +34,7 @@ pub struct AccuracyTest<'a> {
     most_new_tokens: usize,
     /// The tokens in the longest prompt.
     longest_prompt: usize,
+    prompts: Sequences,
 }
 
 /// Why exact match cannot be measured on a data set.
@@ -132,26 +137,6 @@ fn find_labels(data: &Dataset, training: Option<&Dataset>, vocabulary: &Vocabula
     Ok(labels.into_iter().collect())
 }
 
-/// How many questions were asked, and how many of them were answered right.
-#[derive(Default)]
-struct Tally {
-    asked: usize,
-    right: usize,
-}
-
-impl Tally {
-    fn add(&mut self, is_right: bool) {
-        self.asked += 1;
-        if is_right {
-            self.right += 1;
-        }
-    }
-
-    fn share_right(&self) -> f64 {
-        self.right as f64 / self.asked as f64
-    }
-}
-
 impl<'a> AccuracyTest<'a> {
     /// A test on `data`, or `None` unless that is conversations with short answers.
     ///
@@ -182,6 +167,7 @@ impl<'a> AccuracyTest<'a> {
         }
         let mut longest_prompt = 0;
         let mut longest_answer = 0;
+        let mut prompts = PromptCounter::default();
         for question in questions(data, vocabulary) {
             let question = question?;
             let tokens = question.own_answer_tokens(vocabulary);
@@ -190,85 +176,25 @@ impl<'a> AccuracyTest<'a> {
             }
             longest_prompt = longest_prompt.max(question.prompt.len());
             longest_answer = longest_answer.max(question.answer.len());
+            prompts.add(&question.prompt);
         }
         if longest_prompt == 0 {
             return Ok(Err(NoAccuracy::NoWholeAnswer));
         }
         let labels = find_labels(data, training, vocabulary)?;
-        Ok(Ok(Self { data, vocabulary, labels, most_new_tokens: longest_answer + SLACK_TOKENS, longest_prompt }))
+        let most_new_tokens = longest_answer + SLACK_TOKENS;
+        Ok(Ok(Self { data, vocabulary, labels, most_new_tokens, longest_prompt, prompts: prompts.sequences() }))
     }
 
-    /// Asks every question, and scores the answers.
-    ///
-    /// `generate` continues a prompt greedily, and hands each new token to its callback until that breaks or the
-    /// context is full. `progress` is told how many rows are done.
-    ///
-    /// # Errors
-    /// If the data's temporary file cannot be read. An error from `generate` or `progress` ends the test.
-    pub fn score(
+    /// Has `generate` answer every question, and scores the answers. `progress` is told how many rows are done.
+    pub(crate) fn score(
         &self,
-        mut generate: impl FnMut(&[u32], &mut dyn FnMut(u32) -> ControlFlow<()>) -> Result<(), Error>,
+        generate: impl FnOnce(&mut dyn Requests<Error>) -> Result<(), Error>,
         progress: &mut dyn FnMut(usize) -> Result<(), Error>,
     ) -> Result<Accuracy, Error> {
-        let has_labels = !self.labels.is_empty();
-        let mut overall = Tally::default();
-        let mut by_label: BTreeMap<String, Tally> = BTreeMap::new();
-        let mut invalid_answers = 0;
-        for question in questions(self.data, self.vocabulary) {
-            let question = question?;
-            let expected = answer_text(&question.answer, self.vocabulary);
-            let valid_answers = if has_labels { &self.labels } else { std::slice::from_ref(&expected) };
-            let given = self.ask(&mut generate, &question.prompt, valid_answers)?;
-
-            let is_right = given.as_ref() == Some(&expected);
-            overall.add(is_right);
-            if given.is_none() {
-                invalid_answers += 1;
-            }
-            if has_labels {
-                by_label.entry(expected).or_default().add(is_right);
-            }
-            progress(overall.asked)?;
-        }
-
-        let mut accuracy = Accuracy { rows: overall.asked, exact_match: overall.share_right(), labels: None };
-        if has_labels {
-            let rows_of_commonest = by_label.values().map(|tally| tally.asked).max().unwrap_or(0);
-            accuracy.labels = Some(LabelAccuracy {
-                majority_baseline: rows_of_commonest as f64 / overall.asked as f64,
-                recall: by_label.into_iter().map(|(label, tally)| (label, tally.share_right())).collect(),
-                invalid_answers,
-            });
-        }
-        Ok(accuracy)
-    }
-
-    /// The greedy answer, if it is one of `valid_answers`. Generation stops as soon as it cannot become one.
-    fn ask(
-        &self,
-        generate: &mut impl FnMut(&[u32], &mut dyn FnMut(u32) -> ControlFlow<()>) -> Result<(), Error>,
-        prompt: &[u32],
-        valid_answers: &[String],
-    ) -> Result<Option<String>, Error> {
-        let mut tokens = Vec::new();
-        let mut answer = None;
-        generate(prompt, &mut |token| {
-            if self.vocabulary.is_stop(token) {
-                answer = Some(answer_text(&tokens, self.vocabulary));
-                return ControlFlow::Break(());
-            }
-            tokens.push(token);
-            let text = self.vocabulary.decode(&tokens);
-            // The last character may not be complete yet.
-            let so_far = text.trim_end_matches(char::REPLACEMENT_CHARACTER).trim();
-            let may_become_valid = valid_answers.iter().any(|valid| valid.starts_with(so_far));
-            if may_become_valid && tokens.len() < self.most_new_tokens {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            }
-        })?;
-        Ok(answer.filter(|answer| valid_answers.contains(answer)))
+        let mut scoring = Scoring::new(self, questions(self.data, self.vocabulary), progress);
+        generate(&mut scoring)?;
+        Ok(scoring.accuracy())
     }
 }
 
@@ -284,5 +210,9 @@ impl Workload for AccuracyTest<'_> {
 
     fn generation(&self) -> Option<usize> {
         Some(self.longest_prompt + self.most_new_tokens)
+    }
+
+    fn prompts(&self) -> Option<Sequences> {
+        Some(self.prompts)
     }
 }
