@@ -151,7 +151,7 @@ def the_example_answers_in_llama_cpp_and_ollama(tools: Tools) -> None:
                 require_equal(f"{arguments}, {text}", (answer["text"], "stop"), llama_answer(server, text))
         print(f"   {' '.join(arguments)}: the same tokens, and {len(texts)} equal answers")
     with tools.llama_server("--model", "base.gguf") as server:
-        story = tools.tightfit(f"generate {SMOL} --max-tokens 48 --prompt", "Why is the sky blue?")
+        story = tools.tightfit(f"generate {SMOL} --precision f32 --max-tokens 48 --prompt", "Why is the sky blue?")
         require_equal("a long answer", story["text"], llama_answer(server, "Why is the sky blue?")[0])
 
     with tools.ollama_serving() as server:

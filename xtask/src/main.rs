@@ -7,6 +7,7 @@ mod measure;
 mod memory;
 mod moments;
 mod peers;
+mod perplexity;
 mod python;
 mod rates;
 mod speed;
@@ -27,6 +28,8 @@ enum Task {
     BenchSpeed(speed::Options),
     /// Time packing, decoding and multiplying in every format, and the optimizer's step, on 4096x4096 values
     BenchRates,
+    /// Compare the perplexity of generation in int8 with that in f32
+    BenchPerplexity(perplexity::Options),
     /// Compare the steps of each format of moments with those of 32-bit Adam
     BenchMoments,
     /// Train with 4-bit and with 32-bit moments, and plot the held-out loss
@@ -57,6 +60,7 @@ fn main() -> anyhow::Result<()> {
         Task::TestPython(options) => python::test(&options),
         Task::Logits(options) => interop::print_logits(&options),
         Task::BenchRates => pool()?.install(rates::run),
+        Task::BenchPerplexity(options) => pool()?.install(|| perplexity::run(&options)),
         Task::BenchMoments => pool()?.install(moments::run),
         Task::BenchTraining(options) => pool()?.install(|| training::run(&options)),
         Task::MakeModel(options) => make_model::run(&options),

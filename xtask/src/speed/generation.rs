@@ -12,13 +12,18 @@ use crate::peers::{self, tightfit};
 
 /// The number of tokens to generate.
 const TOKENS: usize = 128;
-/// The name of each base, and its value of `--quant`.
-const BASES: [(&str, &str); 3] = [("NF4", "nf4"), ("INT8", "int8"), ("bf16", "none")];
+/// The name and the flags of each run.
+pub const RUNS: [(&str, &str); 4] = [
+    ("NF4, in int8", "--quant nf4 --precision int8"),
+    ("bf16, in int8", "--precision int8"),
+    ("NF4, in f32", "--quant nf4 --precision f32"),
+    ("bf16, in f32", "--precision f32"),
+];
 
 pub fn run(options: &Options, folder: &Path) -> Result<()> {
     let mut commands = Vec::new();
-    for (_, quant) in BASES {
-        let arguments = format!("generate {MODEL} --quant {quant} --raw --prompt 1,2,3,4,5, --max-tokens {TOKENS}");
+    for (_, flags) in RUNS {
+        let arguments = format!("generate {MODEL} {flags} --raw --prompt 1,2,3,4,5, --max-tokens {TOKENS}");
         commands.push(tightfit(&arguments)?);
     }
     if options.peers {
@@ -26,11 +31,11 @@ pub fn run(options: &Options, folder: &Path) -> Result<()> {
     }
     // These runs are short, so they are repeated more often.
     let results = run_in_rounds(3 * options.rounds, &mut commands)?;
-    let llama_cpp = results.get(BASES.len()).map(llama_cpp_rates).transpose()?;
+    let llama_cpp = results.get(RUNS.len()).map(llama_cpp_rates).transpose()?;
 
     println!();
     print_headings(&[&format!("Generating {TOKENS} tokens"), "Tokens/s", "Against llama.cpp"]);
-    for ((name, _), results) in BASES.iter().zip(&results) {
+    for ((name, _), results) in RUNS.iter().zip(&results) {
         let ours = results.tokens_per_second()?;
         let against_llama_cpp = llama_cpp.as_ref().map(|theirs| compare_rates(&ours, theirs)).unwrap_or_default();
         println!("| {name} | {:.0} | {against_llama_cpp} |", median(&ours));

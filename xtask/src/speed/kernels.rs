@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use serde_json::Value;
-use tightfit_quant_core::{Code, Matrix, Output, PackedTensor, Product, Scheme, Scratch, matmul};
+use tightfit_quant_core::{Code, Isa, Matrix, Output, PackedTensor, Precision, Product, Scheme, Scratch, matmul};
 
 use super::machine;
 use crate::measure::{median, normal_matrix, print_headings, ratio, timed};
@@ -26,10 +26,11 @@ pub fn run(with_peers: bool) -> Result<()> {
     let weight = PackedTensor::pack(&normal_matrix(SIDE, SIDE, 0), Scheme::new(Code::Nf4).with_double_quant(true))?;
     let scratch = &mut Scratch::default();
 
-    print_headings(&["NF4 product", "Rows", "GFLOP/s", "Of the peak", "bitsandbytes", "PyTorch, f32", "gemm, f32"]);
+    let peers = ["bitsandbytes", "PyTorch, f32", "gemm, f32"];
+    print_headings(&[["NF4 product", "Rows", "Precision", "GOP/s", "Of its peak"].as_slice(), &peers].concat());
     for (direction, matrix) in [("forward", weight.matrix().t()), ("backward", weight.matrix())] {
-        for rows in [1, 16, 256] {
-            let ours = time_product(matrix, rows, scratch)?;
+        for (rows, precision) in [1, 16, 256].into_iter().flat_map(in_each_precision) {
+            let ours = time_product(matrix, rows, precision, scratch)?;
             let peer_cell = |gflops: &Value| match gflops.as_f64() {
                 Some(theirs) => format!("{theirs:.1}; {}", ratio(ours.gflops / theirs)),
                 None => String::new(),
@@ -42,25 +43,31 @@ pub fn run(with_peers: bool) -> Result<()> {
                 peer_cell(&gemm[format!("{direction}_{rows}")]),
             ];
             let percent = 100.0 * ours.share_of_peak;
-            println!("| {direction} | {rows} | {:.0} | {percent:.0}% | {} |", ours.gflops, peer_cells.join(" | "));
+            let peer_cells = peer_cells.join(" | ");
+            println!("| {direction} | {rows} | {precision} | {:.0} | {percent:.0}% | {peer_cells} |", ours.gflops);
         }
     }
     Ok(())
 }
 
+fn in_each_precision(rows: usize) -> impl Iterator<Item = (usize, Precision)> {
+    Isa::current().precisions().map(move |precision| (rows, precision))
+}
+
 /// Times y [rows, SIDE] = x [rows, SIDE] · `matrix` [SIDE, SIDE].
-fn time_product(matrix: Matrix<'_>, rows: usize, scratch: &mut Scratch) -> Result<Speed> {
+fn time_product(matrix: Matrix<'_>, rows: usize, precision: Precision, scratch: &mut Scratch) -> Result<Speed> {
     let x = normal_matrix(rows, SIDE, 1);
     let mut y = normal_matrix(rows, SIDE, 2);
+    let product = [Product::new(x.view(), matrix).with_precision(precision)];
     let mut rates = Vec::new();
     let mut shares = Vec::new();
     for _ in 0..SAMPLES {
-        let (result, seconds) = timed(|| matmul(&[Product::new(x.view(), matrix)], Output::Set(y.view_mut()), scratch));
+        let (result, seconds) = timed(|| matmul(&product, Output::Set(y.view_mut()), scratch));
         result?;
         let gflops = (2 * rows * SIDE * SIDE) as f64 / 1e9 / seconds;
         rates.push(gflops);
         // The peak is measured beside each sample, as a shared machine's speed drifts.
-        shares.push(gflops / machine::peak_gflops());
+        shares.push(gflops / machine::peak(precision));
     }
     Ok(Speed { gflops: median(&rates), share_of_peak: median(&shares) })
 }

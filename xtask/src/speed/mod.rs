@@ -1,5 +1,6 @@
 //! Our speed against the machine's limits and against peers, in one sitting. Each figure is a median.
 
+mod answers;
 mod generation;
 mod kernels;
 mod machine;
@@ -37,6 +38,9 @@ pub struct Options {
     /// Instead, time a step with streamed and with resident weights, on a folder from make-model
     #[arg(long, value_name = "DIR", conflicts_with_all = ["only", "peers"])]
     streaming: Option<PathBuf>,
+    /// Instead, time QLoRA in each precision, on a folder from make-model
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["only", "peers", "streaming"])]
+    precisions: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -44,20 +48,26 @@ enum Part {
     Kernels,
     Training,
     Generation,
+    /// Answering many rows, one at a time and side by side
+    Answers,
     /// Our layers and optimizer inside PyTorch. It always runs the peers
     Pytorch,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let peak = machine::median_peak_gflops(41);
-    let bandwidth = machine::bandwidth();
-    let threads = rayon::current_num_threads();
-    let isa = Isa::current().name();
-    println!("{threads} threads, {isa}: FMA peak {peak:.0} GFLOP/s, memory {bandwidth:.0} GB/s\n");
+    let isa = Isa::current();
+    println!("{} threads, {}: memory {:.0} GB/s", rayon::current_num_threads(), isa.name(), machine::bandwidth());
+    for precision in isa.precisions() {
+        println!("Peak in {precision}: {:.0} GOP/s", machine::median_peak(precision, 41));
+    }
+    println!();
     if let Some(model) = &options.streaming {
         return streaming::run(model, options.rounds);
     }
     let folder = tempfile::tempdir()?;
+    if let Some(model) = &options.precisions {
+        return training::compare_precisions(model, options, folder.path());
+    }
     let is_wanted = |part| options.only.is_none_or(|only| only == part);
     if is_wanted(Part::Kernels) {
         kernels::run(options.peers)?;
@@ -67,6 +77,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if is_wanted(Part::Generation) {
         generation::run(options, folder.path())?;
+    }
+    if is_wanted(Part::Answers) {
+        answers::run(options, folder.path())?;
     }
     if options.only == Some(Part::Pytorch) || (options.peers && is_wanted(Part::Pytorch)) {
         pytorch::run(options, folder.path())?;

@@ -5,17 +5,15 @@ use std::process::Command;
 
 use anyhow::Result;
 use serde_json::json;
+use tightfit_quant_core::{Isa, Precision};
 
 use super::rounds::{Results, run_in_rounds};
-use super::{MODEL, Options, machine};
+use super::{MODEL, Options};
 use crate::measure::{compare_rates, median, print_headings};
 use crate::peers::{self, tightfit};
 
-/// A token takes one multiply-add for each parameter in the forward pass, and one in the backward pass.
-const FLOP_PER_PARAMETER: f64 = 4.0;
-/// The name and the flags of each of our runs. The others are compared with the first.
-const OUR_RUNS: [(&str, &str); 6] = [
-    ("QLoRA", "--method qlora"),
+/// The name and the flags of each of our runs, after QLoRA in each precision.
+const OTHER_RUNS: [(&str, &str); 5] = [
     ("QLoRA, one thread", "--method qlora --threads 1"),
     ("QLoRA, `--budget 256MiB`", "--method qlora --budget 256MiB"),
     ("QLoRA, `--budget 200MB`", "--method qlora --budget 200MB"),
@@ -28,57 +26,74 @@ const COMMON_FLAGS: &str = "--lr 2e-4 --schedule constant --warmup-steps 0 --no-
 pub const PEFT_RUNS: [(&str, &str); 2] = [("PEFT, QLoRA", "qlora"), ("PEFT, LoRA on f32", "lora")];
 const ROWS_PER_STEP: usize = 4;
 
+/// QLoRA in each precision that this CPU has, with f32 first: the name and the flags of each.
+fn qlora_runs() -> Vec<(String, String)> {
+    let run = |precision| (format!("QLoRA in {precision}"), format!("--method qlora --precision {precision}"));
+    Isa::current().precisions().map(run).collect()
+}
+
 pub fn run(options: &Options, folder: &Path) -> Result<()> {
     let data = training_data(options, folder)?;
-    let mut commands = Vec::new();
-    for (_, flags) in OUR_RUNS {
-        let mut command = tightfit(&format!("train {MODEL} {flags} --steps {} {COMMON_FLAGS}", options.steps))?;
-        command.arg("--data").arg(&data).arg("--out").arg(folder.join("adapter"));
-        commands.push(command);
+    let mut runs = qlora_runs();
+    runs.extend(OTHER_RUNS.map(|(name, flags)| (name.into(), flags.into())));
+    let (mut names, mut commands) = (Vec::new(), Vec::new());
+    for (name, flags) in runs {
+        names.push(name);
+        commands.push(our_run(MODEL.as_ref(), &flags, options, &data, folder)?);
     }
+    let our_runs = commands.len();
     if options.peers {
-        for (_, method) in PEFT_RUNS {
+        for (name, method) in PEFT_RUNS {
+            names.push(name.into());
             commands.push(python_run(method, options, &data)?);
         }
+        if Isa::current().require(Precision::Bf16).is_ok() {
+            names.push("PEFT, QLoRA in bf16".into());
+            commands.push(python_run("qlora", options, &data)?);
+            commands.last_mut().expect("it was just added").args(["--dtype", "bf16"]);
+        }
     }
-    let peak_before = machine::median_peak_gflops(21);
     let results = run_in_rounds(options.rounds, &mut commands)?;
-    let peak_after = machine::median_peak_gflops(21);
-    print_table(&results)?;
 
-    let qlora = &results[0];
-    let parameters = qlora.numbers("/plan/params")?[0];
-    let gflops = median(&qlora.tokens_per_second()?) * FLOP_PER_PARAMETER * parameters / 1e9;
-    let percent_of_peak = 100.0 * gflops / peak_before.max(peak_after);
-    println!(
-        "\nAt {FLOP_PER_PARAMETER} FLOP a parameter and token, QLoRA comes to {gflops:.0} GFLOP/s: \
-         {percent_of_peak:.0}% of the peak."
-    );
-    println!("Its first step begins after {:.2} s.", median(&qlora.numbers("/seconds_before_first_step")?));
+    let mut peft_qlora = Vec::new();
+    for (name, results) in names.iter().zip(&results).skip(our_runs) {
+        if name.contains("QLoRA") {
+            peft_qlora.push(results.tokens_per_second()?);
+        }
+    }
+    let fastest_peft = peft_qlora.into_iter().max_by(|a, b| median(a).total_cmp(&median(b)));
+    print_table(&names, &results, fastest_peft.as_deref())?;
+    println!("\nThe first step begins after {:.2} s.", median(&results[0].numbers("/seconds_before_first_step")?));
     Ok(())
 }
 
-/// `results` are those of our runs, followed by those of PEFT's if they ran.
-fn print_table(results: &[Results]) -> Result<()> {
-    let our_qlora = results[0].tokens_per_second()?;
-    let peft_qlora = results.get(OUR_RUNS.len());
+/// Times QLoRA in each precision on `model`, which has rows of its own.
+pub fn compare_precisions(model: &Path, options: &Options, folder: &Path) -> Result<()> {
+    let (mut names, mut commands) = (Vec::new(), Vec::new());
+    for (name, flags) in qlora_runs() {
+        names.push(name);
+        commands.push(our_run(model, &format!("{flags} --batch-size 1"), options, &model.join("rows.jsonl"), folder)?);
+    }
+    print_table(&names, &run_in_rounds(options.rounds, &mut commands)?, None)
+}
+
+fn our_run(model: &Path, flags: &str, options: &Options, data: &Path, folder: &Path) -> Result<Command> {
+    let mut command = tightfit(&format!("train {flags} --steps {} {COMMON_FLAGS}", options.steps))?;
+    command.arg(model).arg("--data").arg(data).arg("--out").arg(folder.join("adapter"));
+    Ok(command)
+}
+
+/// The first of the `results` is that of QLoRA in f32.
+fn print_table(names: &[String], results: &[Results], peft: Option<&[f64]>) -> Result<()> {
+    let in_f32 = results[0].tokens_per_second()?;
     println!();
-    print_headings(&[
-        "Training",
-        "Tokens/s",
-        "Peak RSS, MB",
-        "QLoRA's rate against it",
-        "Its rate against PEFT's QLoRA",
-    ]);
-    for ((name, _), results) in OUR_RUNS.iter().chain(&PEFT_RUNS).zip(results) {
+    print_headings(&["Training", "Tokens/s", "Peak RSS, MB", "Against QLoRA in f32", "Against PEFT's fastest QLoRA"]);
+    for (name, results) in names.iter().zip(results) {
         let rates = results.tokens_per_second()?;
-        let against_peft = match peft_qlora {
-            Some(peft) => compare_rates(&rates, &peft.tokens_per_second()?),
-            None => String::new(),
-        };
-        let qlora_against_it = compare_rates(&our_qlora, &rates);
+        let against_f32 = compare_rates(&rates, &in_f32);
+        let against_peft = peft.map(|peft| compare_rates(&rates, peft)).unwrap_or_default();
         let peak = results.peak_megabytes()?;
-        println!("| {name} | {:.0} | {peak:.0} | {qlora_against_it} | {against_peft} |", median(&rates));
+        println!("| {name} | {:.0} | {peak:.0} | {against_f32} | {against_peft} |", median(&rates));
     }
     Ok(())
 }
@@ -102,7 +117,7 @@ pub fn training_data(options: &Options, folder: &Path) -> Result<PathBuf> {
 }
 
 /// Writes questions that ask for a sum, with answers that work it out. They are about as long as GSM8K's rows.
-fn write_sums(path: &Path, rows: usize) -> Result<()> {
+pub fn write_sums(path: &Path, rows: usize) -> Result<()> {
     let mut text = String::new();
     for row in 0..rows {
         let mut question = String::new();
