@@ -36,7 +36,7 @@ pub fn run(options: &Options) -> Result<()> {
     print_headings(&["Weights", "Perplexity in f32", "As an answer in int8", "As a prompt in int8"]);
     for (name, scheme) in [("as stored", None), ("NF4", Some(Scheme::new(Code::Nf4).with_double_quant(true)))] {
         let in_floats = Storage::new(scheme, None);
-        let in_bytes = in_floats.with_floats_as_bytes(checkpoint.architecture().as_ref().head_slot());
+        let in_bytes = in_floats.with_floats_as_bytes(checkpoint.architecture().as_ref());
         let exact = perplexity(&checkpoint, in_floats, Precision::F32, Purpose::Prompts, &windows)?;
         print!("| {name} | {exact:.3} |");
         for purpose in [Purpose::Answers, Purpose::Prompts] {
@@ -60,7 +60,7 @@ fn perplexity(
     let weights = checkpoint.load(&storage)?;
     let mut decoder = Decoder::new(architecture, Cpu::new(&weights, Adapters::new(architecture)));
     let capacity = Capacity::new(WINDOW, WINDOW, rayon::current_num_threads());
-    decoder.allocate(capacity.with_sequences(1, 0).with_precision(precision))?;
+    decoder.allocate(capacity.with_context(WINDOW).with_sequences(1, 0).with_precision(precision))?;
     let mut batch = Batch::default();
     let mut loss = 0.0;
     for window in windows {

@@ -3,7 +3,7 @@
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Code, Float, Format, Grouping, Matrix, PackedTensor, Part, Quantizer, Scheme};
 
-use crate::{Error, Slot, Slots, TensorSpec};
+use crate::{Error, Outline, Slot, Slots, TensorSpec};
 
 /// The block of floats that are held as bytes. The integer product of a single row takes whole blocks of this size.
 const BYTE_BLOCK: usize = 64;
@@ -72,20 +72,26 @@ pub struct Storage {
     pub quantization: Option<Scheme>,
     /// The format of the matrices that are not quantized. Norms and biases are always f32.
     pub floats: Option<Format>,
-    /// The slot of the head, if floats are held as bytes.
+    /// Whether projections that would be floats are held as bytes.
+    byte_projections: bool,
+    /// The slot of the head, if that is held as bytes.
     byte_head: Option<Slot>,
 }
 
 impl Storage {
     /// Quantizes the projections with `quantization`, and converts the other matrices to `floats`.
     pub fn new(quantization: Option<Scheme>, floats: Option<Format>) -> Self {
-        Self { quantization, floats, byte_head: None }
+        Self { quantization, floats, ..Self::default() }
     }
 
-    /// Holds as bytes the `head`, which may be the embedding too, and any projections that would be floats. A matrix
-    /// whose rows are not whole blocks of 64 is left as it is.
-    pub fn with_floats_as_bytes(self, head: Slot) -> Self {
-        Self { byte_head: Some(head), ..self }
+    /// Holds as bytes the projections of `model` that would be floats, and its head, which may be the embedding too. A
+    /// matrix whose rows are not whole blocks of 64 is left as it is.
+    ///
+    /// So is a head that follows a norm with a bias, as GPT-2's does. Some of its inputs are in the hundreds for every
+    /// token, and would magnify the rounding of its weights into 2% of perplexity.
+    pub fn with_floats_as_bytes(self, model: &Outline) -> Self {
+        let has_final_bias = model.tensors().iter().any(|spec| spec.slot == Slot::FinalNormBias);
+        Self { byte_projections: true, byte_head: (!has_final_bias).then(|| model.head_slot()), ..self }
     }
 
     /// The format that a tensor takes in memory.
@@ -96,10 +102,10 @@ impl Storage {
         if spec.is_quantized() {
             return spec.stored;
         }
-        let is_multiplied = self.byte_head.is_some_and(|head| head == spec.slot || spec.is_projection());
+        let wants_bytes = self.byte_head == Some(spec.slot) || self.byte_projections && spec.is_projection();
         match self.quantization {
             Some(scheme) if spec.is_projection() => scheme.into(),
-            _ if is_multiplied && spec.matrix_shape().1.is_multiple_of(BYTE_BLOCK) => {
+            _ if wants_bytes && spec.matrix_shape().1.is_multiple_of(BYTE_BLOCK) => {
                 Scheme::new(Code::Int8).with_grouping(Grouping::Block(BYTE_BLOCK)).into()
             }
             _ => self.floats.unwrap_or(spec.stored),

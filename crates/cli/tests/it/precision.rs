@@ -141,6 +141,11 @@ fn int8_generation_holds_floats_as_bytes_unless_their_format_is_named() {
     assert_eq!(bytes("--dtype f32 --precision f32").1 - in_bytes.1, 300 * (4 * 64 - 68));
     assert_eq!(bytes("--quant nf4 --precision int8"), (bytes("--quant nf4 --precision f32").0, in_bytes.1));
     assert_eq!(bytes("--dtype bf16 --precision int8"), bytes("--dtype bf16 --precision f32"));
+    let tables_of_gpt2 = |precision| {
+        let plan = sandbox.json(&format!("plan gpt2 --inference --precision {precision}"));
+        array(&plan["phases"]).last().unwrap()["components"]["embeddings"].as_u64().unwrap()
+    };
+    assert_eq!(tables_of_gpt2("int8"), tables_of_gpt2("f32"));
     for (flags, format) in [("", "int8 (block 64)"), ("--dtype stored", "bf16"), ("--quant none", "bf16")] {
         let answer = sandbox.json(&format!("generate model --prompt a --max-tokens 1 --precision int8 {flags}"));
         assert_eq!(answer["plan"]["base_format"], format);

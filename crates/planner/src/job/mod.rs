@@ -164,7 +164,7 @@ impl Job {
         let scheme = self.quantization.scheme_for_loading(model.as_ref(), quant)?;
         let storage = Storage::new(scheme, self.dtype);
         if self.holds_floats_as_bytes() {
-            return Ok(storage.with_floats_as_bytes(model.as_ref().head_slot()));
+            return Ok(storage.with_floats_as_bytes(model.as_ref()));
         }
         Ok(storage)
     }

@@ -23,8 +23,10 @@ pub enum Precision {
     /// Both operands are rounded to bytes, in groups of 64 values along the summed axis. Each group is summed exactly
     /// in integers, and the groups in f32. The left operand's largest value in each group is not rounded.
     ///
-    /// A product of up to eight rows has groups of 16 instead, and rounds all of the left operand to 7 bits. Magnitudes
-    /// must lie between about 1e-30 and 1e30: a group of smaller ones may count as zeros, and larger ones may overflow.
+    /// A product of up to eight rows has groups of 16 instead. It rounds the left operand to 7 bits, or to twice as many
+    /// in a group that is far larger than the rest.
+    ///
+    /// Magnitudes must lie between about 1e-30 and 1e30. Smaller ones may count as zeros, and larger ones may overflow.
     Int8,
 }
 

@@ -88,10 +88,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn transpose_quarters(self, mut rows: [Raw; 4]) -> [Raw; 4] {
+    fn transpose_quarters(self, [a, b, c, d]: [Raw; 4]) -> [Raw; 4] {
+        let mut rows = [a; 4];
         for q in 0..4 {
-            [rows[0][q], rows[1][q], rows[2][q], rows[3][q]] =
-                self.transpose_four([rows[0][q], rows[1][q], rows[2][q], rows[3][q]]);
+            for (row, quarter) in rows.iter_mut().zip(self.transpose_four([a[q], b[q], c[q], d[q]])) {
+                row[q] = quarter;
+            }
         }
         rows
     }

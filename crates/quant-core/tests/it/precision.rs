@@ -157,6 +157,23 @@ fn one_huge_channel_in_a_group_costs_the_others_no_accuracy() {
 }
 
 #[test]
+fn a_huge_channel_of_a_few_rows_is_rounded_twice() {
+    // These weights are bytes already, so all of the error is the rows'.
+    let mut weight = integers(40, 576, 127.0, 2);
+    weight.slice_mut(s![.., ..;64]).fill(127.0);
+    let packed = PackedTensor::pack(&weight, INT8_BLOCKS).unwrap();
+    for (rows, channel) in [(1, 5), (1, 570), (3, 300)] {
+        let mut x = matrix(rows, 576, 1);
+        x.column_mut(channel).fill(2000.0);
+        let expected = naive_product(x.view(), weight.t());
+        for isa in Isa::available() {
+            // Rounded once, the channel's fifteen neighbours would vanish, and with them sums of about 200.
+            assert_close(isa.name(), &in_int8(&x, packed.matrix().t(), isa), &expected, 40.0);
+        }
+    }
+}
+
+#[test]
 fn a_value_that_is_not_finite_spoils_its_own_row_or_column_only() {
     let weight = PackedTensor::pack(&matrix(20, 128, 1), NF4).unwrap();
     for isa in Isa::available() {
@@ -200,8 +217,10 @@ fn in_a_fixed_order_a_row_has_the_same_bits_alone_as_among_others() {
     let affine = Scheme::new(Code::Int4).with_symmetry(Symmetry::Affine);
     let formats = [NF4.with_double_quant(true).into(), INT8_BLOCKS.into(), affine.into(), Format::Bf16];
     // The second has more rows than a piece, and the last is deeper than one.
-    for (rows, inputs, outputs) in [(5, 16, 40), (38, 192, 21), (7, 100, 70), (5, 4160, 5)] {
-        let x = matrix(rows, inputs, 1);
+    for (rows, inputs, outputs) in [(5, 16, 40), (38, 576, 21), (7, 100, 70), (24, 4160, 5)] {
+        // Each row has large values of its own.
+        let mut x = matrix(rows, inputs, 1);
+        x.iter_mut().step_by(331).for_each(|value| *value *= 20.0);
         for format in formats {
             let weight = PackedTensor::pack(&matrix(outputs, inputs, 2), format).unwrap();
             let expected = naive_product(x.view(), decoded(&weight).t());

@@ -1,19 +1,18 @@
 //! The kernel for several rows.
 
-use super::rows::RowRun;
+use super::rows::{Rounded, RowRun};
 use super::weights::{Strip, Weights};
 use super::{BLOCKS_PER_RUN, GROUPS_PER_BLOCK, RowSums};
 use crate::simd::{ByteDot, Floats, Ints, LANES, Line, Simd};
 
-/// Adds to the partial `sums` of each row the block `first`, and those at the same place in the later runs. `runs` is
-/// `[runs, rows]`.
+/// Adds to the partial `sums` of each row the block `first`, and those at the same place in the later runs.
 #[inline(always)]
 pub(super) fn add_blocks<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
     dot: D,
     weights: W,
     strip: Strip<'_, QUADS>,
     first: usize,
-    runs: &[RowRun],
+    rounded: &Rounded<'_>,
     sums: &mut [RowSums],
 ) {
     let s = dot.simd();
@@ -37,33 +36,47 @@ pub(super) fn add_blocks<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
             }
         }
 
-        let runs = &runs[block / BLOCKS_PER_RUN * rows..][..rows];
+        let run = block / BLOCKS_PER_RUN;
+        let runs = &rounded.runs[run * rows..][..rows];
+        let scales = s.load(&stored_scales);
         for (group, words) in groups.iter().enumerate() {
             let lane = (block * GROUPS_PER_BLOCK + group) % LANES;
-            add_group(dot, weights.decode(dot, *words), &stored_scales, lane, runs, sums);
+            let bytes = weights.decode(dot, *words);
+            // The inner loop.
+            for row in 0..rows {
+                add_group(dot, bytes, scales, &runs[row], lane, &mut sums[row].partial[group]);
+            }
+            let mut rows_left = rounded.rows_with_remainder[run][lane];
+            while rows_left != 0 {
+                let row = rows_left.trailing_zeros() as usize;
+                add_group(
+                    dot,
+                    bytes,
+                    scales,
+                    &rounded.remainders[run * rows + row],
+                    lane,
+                    &mut sums[row].partial[group],
+                );
+                rows_left &= rows_left - 1;
+            }
         }
     }
 }
 
-/// The inner loop. It multiplies one group of weights by the group in that `lane` of each row's run.
+/// Multiplies one group of weights by the group in that `lane` of a row's run.
 #[inline(always)]
 fn add_group<D: ByteDot>(
     dot: D,
     bytes: [Ints<D::Simd>; 4],
-    scales: &Line,
+    scales: Floats<D::Simd>,
+    run: &RowRun,
     lane: usize,
-    runs: &[RowRun],
-    sums: &mut [RowSums],
+    sum: &mut Line,
 ) {
     let s = dot.simd();
-    let scales: Floats<D::Simd> = s.load(scales);
-    for row in 0..sums.len() {
-        let run = &runs[row];
-        let mut products = s.splat_int(run.corrections[lane]);
-        for (bytes, words) in bytes.iter().zip(&run.words) {
-            products = dot.add_products(products, *bytes, s.splat_int(words[lane]));
-        }
-        let sum = &mut sums[row].partial[lane % GROUPS_PER_BLOCK];
-        *sum = dot.widen(products).to_floats().mul_add(scales * run.scales[lane], s.load(sum)).to_array();
+    let mut products = s.splat_int(run.corrections[lane]);
+    for (bytes, words) in bytes.iter().zip(&run.words) {
+        products = dot.add_products(products, *bytes, s.splat_int(words[lane]));
     }
+    *sum = dot.widen(products).to_floats().mul_add(scales * run.scales[lane], s.load(sum)).to_array();
 }

@@ -24,7 +24,7 @@ use crate::matmul::piece::Piece;
 use crate::matmul::store::store_tile;
 use crate::simd::{ByteDot, Floats, LANES, Line, Simd};
 use crate::tensor::ByteBlocks;
-use rows::{RowRun, round_run};
+use rows::Rounded;
 use weights::{Bytes, Nibbles, Strip, Weights};
 
 const BLOCK: usize = ByteBlocks::BLOCK;
@@ -35,7 +35,7 @@ const RUN: usize = BLOCKS_PER_RUN * BLOCK;
 /// The depth of a piece.
 const DEPTH: usize = 4096;
 /// The rows of a piece.
-const BAND_ROWS: usize = 32;
+const BAND_ROWS: usize = 24;
 
 /// A line of sixteen columns for each group of a block.
 type PartialSums = [Line; GROUPS_PER_BLOCK];
@@ -93,17 +93,14 @@ fn multiply_by<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
     let (rows, depth) = lhs.dim();
     let (scales, scratch) = scratch.split_at_mut(DEPTH / BLOCK);
     let (sums, scratch) = carve::<RowSums>(scratch, rows);
-    let (runs, _) = carve::<RowRun>(scratch, depth.div_ceil(RUN) * rows);
+    let (rows_with_remainder, scratch) = carve(scratch, depth.div_ceil(RUN));
+    let (runs, scratch) = carve(scratch, depth.div_ceil(RUN) * rows);
+    let (remainders, _) = carve(scratch, runs.len());
+    let mut rounded = Rounded { runs, remainders, rows_with_remainder, runs_with_remainder: 0 };
 
     dot.enable(
         #[inline(always)]
-        || {
-            for (values, runs) in lhs.axis_chunks_iter(Axis(1), RUN).zip(runs.chunks_exact_mut(rows)) {
-                for (row, run) in runs.iter_mut().enumerate() {
-                    round_run::<D, W, QUADS>(dot, values, row, tensor.unit, run);
-                }
-            }
-        },
+        || rounded.fill::<D, W, QUADS>(dot, lhs, tensor.unit),
     );
     dot.enable(
         #[inline(always)]
@@ -112,11 +109,11 @@ fn multiply_by<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
             for first_column in (0..window.rows).step_by(LANES) {
                 let strip = Strip::new(&tensor, window.rows_from(first_column, LANES), scales.as_flattened_mut());
                 if rows == 1 {
-                    let total = sum_one_row(dot, weights, strip, runs, by_column);
+                    let total = sum_one_row(dot, weights, strip, &rounded, by_column);
                     store_tile(s, [[total]], &mut out, first_column, epilogue);
                     continue;
                 }
-                sum_many_rows(dot, weights, strip, runs, sums);
+                sum_many_rows(dot, weights, strip, &rounded, sums);
                 for (sums, mut out) in sums.iter().zip(out.axis_chunks_iter_mut(Axis(0), 1)) {
                     store_tile(s, [[s.load(&sums.total)]], &mut out, first_column, epilogue);
                 }
@@ -136,34 +133,34 @@ fn sum_one_row<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
     dot: D,
     weights: W,
     strip: Strip<'_, QUADS>,
-    runs: &[RowRun],
+    rounded: &Rounded<'_>,
     by_column: &mut [Line; LANES],
 ) -> Floats<D::Simd> {
     let s = dot.simd();
-    one_row::sum_whole_runs(dot, weights, strip, runs, by_column);
+    one_row::sum_whole_runs(dot, weights, strip, rounded, by_column);
     let blocks_done = strip.depth_in_blocks / BLOCKS_PER_RUN * BLOCKS_PER_RUN;
     let mut total = s.splat(0.0);
     for place in 0..BLOCKS_PER_RUN {
         let mut sums = [RowSums { partial: one_row::sums_at(s, by_column, place), total: [0.0; LANES] }];
-        many_rows::add_blocks(dot, weights, strip, blocks_done + place, runs, &mut sums);
+        many_rows::add_blocks(dot, weights, strip, blocks_done + place, rounded, &mut sums);
         total = total + join(s, &sums[0].partial);
     }
     total
 }
 
-/// Sets each row's total. `runs` is `[runs, rows]`.
+/// Sets each row's total.
 #[inline(always)]
 fn sum_many_rows<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
     dot: D,
     weights: W,
     strip: Strip<'_, QUADS>,
-    runs: &[RowRun],
+    rounded: &Rounded<'_>,
     sums: &mut [RowSums],
 ) {
     let s = dot.simd();
     sums.fill(RowSums::zeroed());
     for place in 0..BLOCKS_PER_RUN {
-        many_rows::add_blocks(dot, weights, strip, place, runs, sums);
+        many_rows::add_blocks(dot, weights, strip, place, rounded, sums);
         for RowSums { partial, total } in sums.iter_mut() {
             *total = (s.load(total) + join(s, partial)).to_array();
             *partial = PartialSums::zeroed();

@@ -1,6 +1,6 @@
 //! The kernel for one row.
 
-use super::rows::RowRun;
+use super::rows::{Rounded, RowRun};
 use super::weights::{Block, Strip, Weights};
 use super::{BLOCKS_PER_RUN, PartialSums};
 use crate::simd::{ByteDot, Floats, Ints, LANES, Line, Simd};
@@ -11,12 +11,13 @@ pub(super) fn sum_whole_runs<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
     dot: D,
     weights: W,
     strip: Strip<'_, QUADS>,
-    runs: &[RowRun],
+    rounded: &Rounded<'_>,
     by_column: &mut [Line; LANES],
 ) {
     let s = dot.simd();
     // Slicing everything to one length first removes the bounds checks from the loop.
-    let runs = &runs[..strip.depth_in_blocks / BLOCKS_PER_RUN];
+    let runs = &rounded.runs[..strip.depth_in_blocks / BLOCKS_PER_RUN];
+    let remainders = &rounded.remainders[..runs.len()];
     for (column, out) in by_column[..strip.columns].iter_mut().enumerate() {
         let (blocks, scales) = strip.runs(column, runs.len());
         let mut total = s.splat(0.0);
@@ -24,7 +25,13 @@ pub(super) fn sum_whole_runs<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
             for offset in (0..size_of_val(&blocks[index])).step_by(size_of::<Line>()) {
                 s.prefetch(blocks[index].as_ptr().addr() + strip.distance_to_next() + offset);
             }
-            total = add_run(dot, weights, &blocks[index], &scales[index], &runs[index], total);
+            let bytes = decode(dot, weights, &blocks[index]);
+            let scales = Floats::spread(s, &scales[index]);
+            total = add_run(dot, bytes, scales, &runs[index], total);
+            // The groups that have no remainder add zero.
+            if rounded.runs_with_remainder >> index & 1 == 1 {
+                total = add_run(dot, bytes, scales, &remainders[index], total);
+            }
         }
         *out = total.to_array();
     }
@@ -42,22 +49,31 @@ pub(super) fn sums_at<S: Simd>(s: S, by_column: &[Line; LANES], place: usize) ->
 }
 
 #[inline(always)]
-fn add_run<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
+fn decode<D: ByteDot, W: Weights<QUADS>, const QUADS: usize>(
     dot: D,
     weights: W,
     [a, b, c, d]: &[Block<QUADS>; BLOCKS_PER_RUN],
-    scales: &[f32; BLOCKS_PER_RUN],
-    row: &RowRun,
-    total: Floats<D::Simd>,
-) -> Floats<D::Simd> {
+) -> [Ints<D::Simd>; 4] {
     let s = dot.simd();
     let mut words = [s.splat_int(0); QUADS];
     for quad in 0..QUADS {
         words[quad] = Ints::from_quads(s, [&a[quad], &b[quad], &c[quad], &d[quad]]);
     }
+    weights.decode(dot, words)
+}
+
+#[inline(always)]
+fn add_run<D: ByteDot>(
+    dot: D,
+    bytes: [Ints<D::Simd>; 4],
+    scales: Floats<D::Simd>,
+    row: &RowRun,
+    total: Floats<D::Simd>,
+) -> Floats<D::Simd> {
+    let s = dot.simd();
     let mut products = s.load_ints(&row.corrections);
-    for (bytes, words) in weights.decode(dot, words).iter().zip(&row.words) {
+    for (bytes, words) in bytes.iter().zip(&row.words) {
         products = dot.add_products(products, *bytes, s.load_ints(words));
     }
-    dot.widen(products).to_floats().mul_add(Floats::spread(s, scales) * s.load(&row.scales), total)
+    dot.widen(products).to_floats().mul_add(scales * s.load(&row.scales), total)
 }
