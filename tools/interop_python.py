@@ -36,7 +36,8 @@ def real_models_give_the_same_loss_and_text(tools: Tools) -> None:
         tokenizer = AutoTokenizer.from_pretrained(name)
         ids = torch.tensor(tokenizer(text).input_ids[: 3 * 128]).view(3, 128)
         require_close(f"{name}, loss", ours, model(ids, labels=ids).loss.item(), 1e-3)
-        answer = tools.tightfit(f"generate {name} --precision f32 --raw --max-tokens 20 --prompt", "The tallest mountain is")
+        flags = "--precision f32 --raw --max-tokens 20"
+        answer = tools.tightfit(f"generate {name} {flags} --prompt", "The tallest mountain is")
         prompt = tokenizer("The tallest mountain is", return_tensors="pt")
         theirs = model.generate(**prompt, max_new_tokens=20, do_sample=False)[0, prompt.input_ids.shape[1] :]
         require_equal(f"{name}, text", answer["text"], tokenizer.decode(theirs, skip_special_tokens=True))

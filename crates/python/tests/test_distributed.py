@@ -58,7 +58,8 @@ def finish(ranks):
 
 
 def test_two_torchrun_ranks_give_one_processs_losses(job, tmp_path):
-    job |= {"optimizer": "adamw32", "steps": 12, "eval_data": job["data"], "eval_every": 5}
+    # Coarser rounding, of the moments or of the products, would magnify the differences in the order of the sums.
+    job |= {"optimizer": "adamw32", "precision": "f32", "steps": 12, "eval_data": job["data"], "eval_every": 5}
     jobs = [job, job | {"method": "full", "dropout": None, "lr": 1e-3}]
     script = f"""
 import json, tightfit
