@@ -35,7 +35,7 @@ fn evict(process: u32) -> Result<()> {
 
 /// Trains for one step, and returns the JSON that the command prints.
 fn train_one_step(model: &Path, folder: &Path, case: &Case) -> Result<Value> {
-    let flags = "--method qlora --checkpointing --batch-size 1 --steps 1 --no-shuffle --overwrite";
+    let flags = "--method qlora --precision f32 --checkpointing --batch-size 1 --steps 1 --no-shuffle --overwrite";
     let mut command = tightfit(&format!("train {flags} --streaming {}", case.streaming))?;
     command.arg(model).arg("--data").arg(model.join("rows.jsonl")).arg("--out").arg(folder.join("adapter"));
     // Its one line of results fits in the pipe, so it can end before that is read.
