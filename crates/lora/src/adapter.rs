@@ -4,7 +4,8 @@ use tightfit_quant_core::internal::zero_matrix;
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
 use tightfit_quant_core::{Error as TensorError, Format, Matrix, Random, Scratch};
 
-use crate::{AdapterView, Error, LoraLinear, dora};
+use crate::shape::AdapterShape;
+use crate::{AdapterView, Error, LoraLinear};
 
 /// The trainable part of a layer: `A` is `[rank, inputs]` and `B` is `[outputs, rank]`. DoRA adds a magnitude for
 /// each output.
@@ -112,6 +113,13 @@ impl Adapter {
         Ok(Self { matrices, alpha, is_rank_stabilized: false, dropout: None, inverse_lengths: None })
     }
 
+    pub(crate) fn zeros(shape: &AdapterShape) -> Self {
+        let AdapterShape { inputs, outputs, rank, alpha, is_rank_stabilized, dropout, is_dora } = *shape;
+        let magnitudes = is_dora.then(|| vec![0.0; outputs]);
+        let matrices = Matrices { a: Array2::zeros((rank, inputs)), b: Array2::zeros((outputs, rank)), magnitudes };
+        Self { matrices, alpha, is_rank_stabilized, dropout: Some(dropout), inverse_lengths: None }
+    }
+
     /// Turns rsLoRA on or off. With it, alpha is divided by the square root of the rank, not by the rank.
     pub fn with_rank_stabilized(self, is_rank_stabilized: bool) -> Self {
         Self { is_rank_stabilized, inverse_lengths: None, ..self }
@@ -134,11 +142,7 @@ impl Adapter {
     /// If `base` has another shape than the adapter.
     pub fn cache_lengths<'a>(&mut self, base: impl Into<Matrix<'a>>, scratch: &mut Scratch) -> Result<(), Error> {
         let layer = LoraLinear::new(base.into(), &*self)?;
-        if let Some(magnitudes) = self.magnitudes() {
-            let mut inverses = vec![0.0; magnitudes.len()];
-            dora::inverse_lengths(&layer, &mut inverses, scratch);
-            self.inverse_lengths = Some(inverses);
-        }
+        self.inverse_lengths = layer.inverse_lengths(scratch);
         Ok(())
     }
 
@@ -199,12 +203,7 @@ impl Adapter {
 
     /// The update is `B·A` times this: alpha over the rank or, for rsLoRA, over its square root.
     pub fn scale(&self) -> f32 {
-        (self.plain_alpha() / self.rank() as f64) as f32
-    }
-
-    /// The alpha that gives the same scale without rsLoRA.
-    pub(crate) fn plain_alpha(&self) -> f64 {
-        if self.is_rank_stabilized { self.alpha * (self.rank() as f64).sqrt() } else { self.alpha }
+        AdapterShape::from(self).scale()
     }
 
     /// Lends the matrices out to be changed, and so forgets any cached lengths.

@@ -64,6 +64,14 @@ impl<'a> LoraLinear<'a> {
         Ok(())
     }
 
+    /// For DoRA, the reciprocals of the [`row_lengths`](Self::row_lengths), which a caller may keep for later passes.
+    #[doc(hidden)]
+    pub fn inverse_lengths(&self, scratch: &mut Scratch) -> Option<Vec<f32>> {
+        let mut inverses = vec![0.0; self.adapter.magnitudes?.len()];
+        dora::inverse_lengths(self, &mut inverses, scratch);
+        Some(inverses)
+    }
+
     /// Computes `y = x·Wᵀ + (α/r)·x·Aᵀ·Bᵀ`, where `x` is `[rows, inputs]` and `y` is `[rows, outputs]`. DoRA then
     /// multiplies each output by its magnitude over its row's length, and any bias is added last.
     ///

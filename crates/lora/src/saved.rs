@@ -13,6 +13,12 @@ const USED: f32 = -1.0;
 /// How many values of a matrix go into a stamp. Reading all of `x` again would cost as much as the adapter does.
 const SAMPLES: usize = 16;
 
+/// The total length of the parts of a [`Saved`] for `rows` rows.
+pub(crate) fn saved_len(rank: usize, magnitudes: usize, rows: usize) -> usize {
+    // DoRA also saves the outputs before they are scaled, and the lengths of the weight's rows.
+    rows.saturating_mul(rank + magnitudes).saturating_add(magnitudes + STAMP_LEN)
+}
+
 /// The parts of a caller's `saved`. The backward pass replaces them with gradients.
 pub(crate) struct Saved<'a> {
     /// The `[rows, rank]` activations between `A` and `B`.

@@ -4,7 +4,7 @@ use tightfit_quant_core::Error as TensorError;
 use tightfit_quant_core::ndarray::{ArrayBase, ArrayView2, ArrayViewMut2, Ix2, ViewRepr};
 
 use crate::adapter::{check_dropout, check_rank_and_alpha};
-use crate::saved::STAMP_LEN;
+use crate::saved::saved_len;
 use crate::{Adapter, Error, Gradients};
 
 /// A view of a matrix. ndarray's own aliases leave the element type to its default, which would make a struct that holds
@@ -53,6 +53,12 @@ impl<'a> AdapterView<'a> {
         Ok(Self { dropout: Some(rate), ..self })
     }
 
+    /// The share of its inputs that is dropped in training.
+    #[doc(hidden)]
+    pub fn dropout(&self) -> f64 {
+        self.dropout.unwrap_or(0.0)
+    }
+
     /// The number of outputs for DoRA, and otherwise zero.
     pub(crate) fn magnitudes_len(&self) -> usize {
         self.magnitudes.unwrap_or_default().len()
@@ -60,10 +66,7 @@ impl<'a> AdapterView<'a> {
 
     /// The total length of the parts of a [`Saved`](crate::saved::Saved) for `rows` rows.
     pub(crate) fn saved_len(&self, rows: usize) -> usize {
-        // DoRA also saves the outputs before they are scaled, and the lengths of the weight's rows.
-        let per_row = self.a.nrows() + self.magnitudes_len();
-        let fixed = self.magnitudes_len() + STAMP_LEN;
-        rows.saturating_mul(per_row).saturating_add(fixed)
+        saved_len(self.a.nrows(), self.magnitudes_len(), rows)
     }
 }
 

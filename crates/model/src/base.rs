@@ -100,6 +100,8 @@ pub struct Base {
     embedding_rows: Option<PackedTensor<'static>>,
     /// A buffer for rows of the head, if that is streamed and not tied to the embedding.
     head_rows: Option<PackedTensor<'static>>,
+    /// The rows that were read last. All slices of tokens ask for one chunk of the head in turn.
+    rows_held: Option<(Slot, Range<usize>)>,
     /// The buffers for layers, if those are streamed.
     read_ahead: Option<ReadAhead>,
 }
@@ -141,7 +143,7 @@ impl Base {
         let embedding_rows = tensors.table_buffer(Slot::Embedding, Streamed::table_rows(Slot::Embedding, head))?;
         let head_rows = tensors.table_buffer(Slot::Head, Streamed::table_rows(Slot::Head, head))?;
         let read_ahead = if streamed == Streamed::Everything { Some(ReadAhead::new(tensors.clone())?) } else { None };
-        Ok(Self { resident, streamed: tensors, embedding_rows, head_rows, read_ahead })
+        Ok(Self { resident, streamed: tensors, embedding_rows, head_rows, rows_held: None, read_ahead })
     }
 
     /// The weights that are in memory, for training them.
@@ -170,9 +172,12 @@ impl WeightSource for Base {
             Slot::Head => self.head_rows.as_mut(),
             _ => None,
         };
-        match buffer {
-            Some(buffer) => self.streamed.read_rows(slot, rows, buffer),
-            None => self.resident.require_rows(slot, rows),
+        let Some(buffer) = buffer else { return self.resident.require_rows(slot, rows) };
+        let wanted = Some((slot, rows.clone()));
+        if self.rows_held.take() != wanted {
+            self.streamed.read_rows(slot, rows.clone(), buffer)?;
         }
+        self.rows_held = wanted;
+        Ok(buffer.matrix().rows(0..rows.len())?)
     }
 }

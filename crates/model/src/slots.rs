@@ -200,6 +200,20 @@ impl<T> Slots<T> {
         &self.layers
     }
 
+    /// The values that are there in one layer.
+    ///
+    /// # Panics
+    /// If the decoder has no such layer.
+    pub fn in_layer_mut(&mut self, layer: usize) -> impl Iterator<Item = &mut T> {
+        self.layers[layer].0.iter_mut().flatten()
+    }
+
+    /// Empties every slot.
+    pub fn clear(&mut self) {
+        self.outer = Default::default();
+        self.layers.fill_with(Layer::default);
+    }
+
     /// The values that are there, in a fixed order of slots.
     pub fn values(&self) -> impl Iterator<Item = &T> {
         self.outer.iter().flatten().chain(self.layers.iter().flat_map(Layer::values))

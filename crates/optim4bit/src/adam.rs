@@ -141,7 +141,7 @@ impl Adam {
     }
 
     /// A parameter's index in `parameters`.
-    fn index(&self, key: Key<'_>) -> Result<usize, Error> {
+    pub(crate) fn index(&self, key: Key<'_>) -> Result<usize, Error> {
         match key.0 {
             HandleOrName::Handle(handle) if self.owns(handle) => Ok(handle.index),
             HandleOrName::Handle(_) => Err(Error::Foreign { what: "handle" }),

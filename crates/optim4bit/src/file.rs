@@ -19,6 +19,8 @@ const FIRST_VERSION: &str = "1";
 const VERSION_KEY: &str = "tightfit.optim4bit.format_version";
 const CONTENTS_KEY: &str = "tightfit.optim4bit";
 const CHECKSUM_KEY: &str = "tightfit.optim4bit.crc32";
+/// What errors call a state that is read from anything but a file of its own.
+pub(crate) const UNNAMED: &str = "the optimizer's state";
 const TENSOR_SUFFIX: &str = ".moments";
 
 /// The JSON in the metadata, which holds everything but the moments.
@@ -33,14 +35,36 @@ fn tensor_name(parameter: &Parameter) -> String {
     format!("{}{TENSOR_SUFFIX}", parameter.name)
 }
 
+/// Where an optimizer's moments are kept, by each parameter's index.
+pub(crate) trait MomentStore {
+    /// The moments of `parameter`.
+    fn get<'a>(&'a mut self, index: usize, parameter: &'a Parameter) -> Result<&'a [u8], Error>;
+
+    /// Takes care of the moments that have just been read into `parameter`.
+    fn put(&mut self, index: usize, parameter: &mut Parameter) -> Result<(), Error>;
+}
+
+/// Each parameter holds its own moments.
+struct InMemory;
+
+impl MomentStore for InMemory {
+    fn get<'a>(&'a mut self, _: usize, parameter: &'a Parameter) -> Result<&'a [u8], Error> {
+        Ok(&parameter.state)
+    }
+
+    fn put(&mut self, _: usize, _: &mut Parameter) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
 /// The CRC-32 of the JSON and then of each parameter's moments, in eight hexadecimal digits.
-fn checksum(contents: &str, parameters: &[Parameter]) -> String {
+fn checksum(contents: &str, parameters: &[Parameter], moments: &mut dyn MomentStore) -> Result<String, Error> {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(contents.as_bytes());
-    for parameter in parameters {
-        hasher.update(&parameter.state);
+    for (index, parameter) in parameters.iter().enumerate() {
+        hasher.update(moments.get(index, parameter)?);
     }
-    format!("{:08x}", hasher.finalize())
+    Ok(format!("{:08x}", hasher.finalize()))
 }
 
 impl Adam {
@@ -59,17 +83,22 @@ impl Adam {
     /// # Errors
     /// If the writer fails.
     pub fn write_to(&self, out: impl Write) -> io::Result<()> {
+        self.write(out, &mut InMemory)
+    }
+
+    pub(crate) fn write(&self, out: impl Write, moments: &mut dyn MomentStore) -> io::Result<()> {
         let contents = Contents { groups: Cow::Borrowed(&self.groups), parameters: Cow::Borrowed(&self.parameters) };
         let contents = serde_json::to_string(&contents)?;
-        let tensors = self
-            .parameters
-            .iter()
-            .map(|parameter| TensorInfo::new(tensor_name(parameter), Dtype::U8, &[parameter.state.len()]));
-        let checksum = checksum(&contents, &self.parameters);
+        let mut tensors = Vec::new();
+        for parameter in &self.parameters {
+            let bytes = self.groups[parameter.group].precision.footprint(parameter.len).map_err(io::Error::other)?;
+            tensors.push(TensorInfo::new(tensor_name(parameter), Dtype::U8, &[bytes]));
+        }
+        let checksum = checksum(&contents, &self.parameters, moments).map_err(io::Error::other)?;
         let metadata = [(VERSION_KEY, VERSION), (CONTENTS_KEY, &contents), (CHECKSUM_KEY, &checksum)];
         let mut writer = TensorWriter::new(out, tensors, &metadata)?;
-        for parameter in &self.parameters {
-            writer.write_all(&parameter.state)?;
+        for (index, parameter) in self.parameters.iter().enumerate() {
+            writer.write_all(moments.get(index, parameter).map_err(io::Error::other)?)?;
         }
         writer.finish()?;
         Ok(())
@@ -82,7 +111,7 @@ impl Adam {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let file = File::open(path).map_err(FileError::reading(path))?;
-        Self::read(BufReader::new(file), path)
+        Self::read(BufReader::new(file), path, &mut InMemory)
     }
 
     /// Does what [`load`](Self::load) does with any reader, which is left just after the state.
@@ -90,10 +119,10 @@ impl Adam {
     /// # Errors
     /// If the reader fails, or the state is of a newer version or has changed since it was written.
     pub fn read_from(reader: impl Read) -> Result<Self, Error> {
-        Self::read(reader, Path::new("the optimizer's state"))
+        Self::read(reader, Path::new(UNNAMED), &mut InMemory)
     }
 
-    fn read(mut reader: impl Read, path: &Path) -> Result<Self, Error> {
+    pub(crate) fn read(mut reader: impl Read, path: &Path, moments: &mut dyn MomentStore) -> Result<Self, Error> {
         let header = Header::read(&mut reader, path)?;
         let is_first_version = match header.metadata(VERSION_KEY) {
             Some(VERSION) => false,
@@ -124,10 +153,11 @@ impl Adam {
                     format!("the moments of `{name}` are not finite, or the second is negative"),
                 ));
             }
+            moments.put(index, parameter)?;
         }
         match header.metadata(CHECKSUM_KEY) {
             None if is_first_version => Ok(adam),
-            Some(stored) if stored == checksum(json, &adam.parameters) => Ok(adam),
+            Some(stored) if stored == checksum(json, &adam.parameters, moments)? => Ok(adam),
             _ => Err(malformed(path, "it is damaged, as its bytes do not match its checksum. Use another copy")),
         }
     }
@@ -158,7 +188,7 @@ impl Adam {
     }
 }
 
-fn malformed(path: &Path, reason: impl ToString) -> Error {
+pub(crate) fn malformed(path: &Path, reason: impl ToString) -> Error {
     FileError::Malformed { path: path.into(), format: "tightfit's optimizer", reason: reason.to_string() }.into()
 }
 

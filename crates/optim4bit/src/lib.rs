@@ -11,6 +11,7 @@ mod parameter;
 mod settings;
 mod span;
 mod statistics;
+mod streamed;
 mod update;
 mod values;
 
@@ -28,4 +29,5 @@ pub use values::Element;
 pub mod internal {
     pub use crate::adam::step_with_norm;
     pub use crate::parameter::LARGEST_NORM;
+    pub use crate::streamed::StreamedAdam;
 }

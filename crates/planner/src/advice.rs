@@ -1,7 +1,7 @@
 //! What else could be run: the other methods, and the largest micro-batch and length.
 
 use crate::job::{MOST_ROWS, MOST_TOKENS};
-use crate::tactics::largest_where;
+use crate::strategy::largest_where;
 use crate::{Alternative, Change, Job, Method, Plan, Planner, Quant, Quantization, Task, Verdict, remedy};
 
 impl Planner<'_> {

@@ -6,7 +6,7 @@ use tightfit_model::Outline;
 
 use crate::model::AdapterLayout;
 use crate::scenario::{Scenario, backward_layers};
-use crate::tactics::{Strategy, StrategySpace, largest_where};
+use crate::strategy::{Strategy, StrategySpace, largest_where};
 use crate::workload::DataSizes;
 use crate::{Error, Job, Plan, Planner, Runtime, Task};
 
@@ -20,23 +20,57 @@ pub(crate) struct Candidate<'a> {
     pub data: &'a DataSizes<'a>,
     pub job: Job,
     pub adapters: Arc<AdapterLayout>,
+    /// The most tokens that a prompt and its answer may have when training measures accuracy. With 0, it measures none.
+    pub longest_answered: usize,
 }
 
 impl Candidate<'_> {
     /// The least memory that the job can run in.
     pub fn least_bytes(&self) -> Result<usize, Error> {
-        let (_, bytes) = self.strategies().smallest(|strategy| self.needed_bytes(strategy))?;
-        Ok(bytes)
+        self.without_accuracy().least_bytes_in(self.strategies())
     }
 
     /// The least memory that the job can run in without streaming its layers, unless the job asks for that.
     pub fn least_bytes_with_resident_layers(&self) -> Result<usize, Error> {
-        let (_, bytes) = self.strategies().with_resident_layers().smallest(|strategy| self.needed_bytes(strategy))?;
-        Ok(bytes)
+        self.with_affordable_accuracy()?.least_bytes_in(self.strategies().with_resident_layers())
+    }
+
+    fn least_bytes_in(&self, strategies: StrategySpace) -> Result<usize, Error> {
+        strategies.least_bytes(|strategy| self.needed_bytes(strategy))
+    }
+
+    fn without_accuracy(&self) -> Self {
+        Self { longest_answered: 0, ..self.clone() }
+    }
+
+    /// The candidate with no more generation than there is memory for. A run that could train is not refused because it
+    /// could not also measure accuracy, which takes a cache of keys and values for every layer.
+    fn with_affordable_accuracy(&self) -> Result<Self, Error> {
+        if self.job.task != Task::Train {
+            return Ok(self.clone());
+        }
+        let least_bytes = self.least_bytes_in(self.strategies())?;
+        if least_bytes <= self.planner.ceiling.bytes || least_bytes == self.least_bytes()? {
+            return Ok(self.clone());
+        }
+        let without = self.without_accuracy();
+        if self.data.is_real() {
+            return Ok(without);
+        }
+        // No rows are known, so the plan covers those that can be answered in the memory that training takes anyway.
+        let strategy = without.choose_strategy()?;
+        let limit = without.needed_bytes(strategy)?;
+        let up_to = |longest_answered| Self { longest_answered, ..self.clone() };
+        let fits = |tokens| up_to(tokens).needed_bytes(strategy).is_ok_and(|bytes| bytes <= limit);
+        Ok(up_to(largest_where(0, self.job.seq_len, fits).unwrap_or(0)))
     }
 
     /// The plan for the fastest strategy that fits, or for the smallest if none does. It holds no advice yet.
     pub fn plan(&self) -> Result<Plan, Error> {
+        self.with_affordable_accuracy()?.plan_as_it_is()
+    }
+
+    fn plan_as_it_is(&self) -> Result<Plan, Error> {
         let strategy = self.choose_strategy()?;
         let sequences = self.choose_sequences(strategy)?;
         let mut job = self.job_with(strategy);
@@ -85,7 +119,7 @@ impl Candidate<'_> {
             verdict: self.planner.ceiling.judge(account.needed_bytes()?),
             cannot_run: obstacle.map(String::from),
             assumptions: scenario.assumptions()?,
-            notes: notes(&job, outline),
+            notes: notes(&job, outline).into_iter().chain(self.note_on_accuracy()).collect(),
             methods: Vec::new(),
             saving_against_full: None,
             remedies: Vec::new(),
@@ -95,11 +129,26 @@ impl Candidate<'_> {
         })
     }
 
+    fn note_on_accuracy(&self) -> Option<String> {
+        let tokens = self.longest_answered;
+        (tokens < self.job.seq_len && !self.data.is_real()).then(|| {
+            format!(
+                "Measuring accuracy on rows of more than {tokens} tokens needs more memory than this. A run leaves it \
+                 out if there is no room."
+            )
+        })
+    }
+
     fn strategies(&self) -> StrategySpace {
         let model = &self.planner.model;
         let is_transformer = model.outline.dimensions().is_some();
         let depth = if is_transformer { Some(backward_layers(&self.job, model, &self.adapters)) } else { None };
-        StrategySpace::new(&self.job, depth, self.data.preferred_micro_batch(&self.job))
+        StrategySpace::new(
+            &self.job,
+            depth,
+            self.data.preferred_micro_batch(&self.job),
+            self.data.update_rows(&self.job),
+        )
     }
 
     fn choose_strategy(&self) -> Result<Strategy, Error> {
@@ -108,8 +157,9 @@ impl Candidate<'_> {
         // shorter rows must not spend more than it does on speed.
         if self.data.is_real() && self.job.task != Task::Inference {
             let full_rows = DataSizes::full_rows();
-            let bound = Candidate { data: &full_rows, ..self.clone() };
-            if let Ok(strategy) = bound.choose_strategy()
+            let bound = Candidate { data: &full_rows, longest_answered: usize::MAX, ..self.clone() };
+            if let Ok(bound) = bound.with_affordable_accuracy()
+                && let Ok(strategy) = bound.choose_strategy()
                 && strategy != bound.strategies().fastest()
             {
                 limit = limit.min(bound.needed_bytes(strategy)?);
@@ -155,9 +205,9 @@ impl Candidate<'_> {
             adapters: &self.adapters,
             loaded_adapters: self.planner.loaded_adapters,
             tactics: strategy.tactics,
-            shape: self.data.shape(model.outline, job, strategy.micro_batch),
-            evaluation_shape: self.data.evaluation_shape(model.outline, job),
-            generation_shape: self.data.generation_shape(model.outline, job, sequences),
+            shape: self.data.shape(model.outline, job, strategy),
+            evaluation_shape: self.data.evaluation_shape(model.outline, job, strategy.tactics),
+            generation_shape: self.data.generation_shape(model.outline, job, sequences, self.longest_answered),
             predates_ampere: self.planner.ceiling.predates_ampere,
         }
     }

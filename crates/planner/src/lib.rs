@@ -23,6 +23,7 @@ mod quantization;
 mod recipe;
 mod remedy;
 mod scenario;
+mod strategy;
 mod svg;
 mod tactics;
 mod workload;
@@ -44,7 +45,7 @@ pub use quantization::Quantization;
 pub use tactics::Tactics;
 pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry, half, ndarray};
-pub use workload::{Extent, Sequences, Shape, Workload};
+pub use workload::{Extent, Sequences, Shape, Sweep, Workload};
 
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]

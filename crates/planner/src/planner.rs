@@ -147,8 +147,8 @@ impl<'a> Planner<'a> {
     /// What the job of `plan` holds in one kind of memory, phase by phase. `plan` must be one of this planner's.
     ///
     /// For the memory that the ceiling limits, [`Job::limited_memory`], the result equals [`Plan::phases`]. It is empty
-    /// if nothing is planned there: tightfit holds nothing on a device, and uses the disk only to stream weights that
-    /// it has to convert first. Plans for other runtimes cover only the device.
+    /// if nothing is planned there: tightfit holds nothing on a device, and uses the disk only for what its
+    /// [`Tactics`](crate::Tactics) put there. Plans for other runtimes cover only the device.
     ///
     /// # Errors
     ///
@@ -191,7 +191,8 @@ impl<'a> Planner<'a> {
         let mut candidates = Vec::new();
         for quant in job.bases(self.stored_quant)? {
             let job = job.resolved(quant, self.model.outline, &self.ceiling);
-            candidates.push(Candidate { planner: self, data: &self.data, job, adapters: adapters.clone() });
+            let adapters = adapters.clone();
+            candidates.push(Candidate { planner: self, data: &self.data, job, adapters, longest_answered: usize::MAX });
         }
         Ok(candidates)
     }

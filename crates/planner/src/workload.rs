@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use tightfit_model::Outline;
 use tightfit_transformer::internal::Capacity;
 
-use crate::{Job, Runtime, Task};
+use crate::strategy::Strategy;
+use crate::{Job, Runtime, Tactics, Task};
 
 /// The number of tokens in a pass from which the matrix products run at full speed. Larger passes only take more
 /// memory.
@@ -33,6 +34,20 @@ pub struct Shape {
     /// How many answers are generated at once, if this is generation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sequences: Option<Sequences>,
+    /// The passes that go through the model [together](Tactics::layer_by_layer), if more than one does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<Sweep>,
+}
+
+/// Micro-batches that all go through a layer before any goes through the next. They are those of an update, unless they
+/// could have more than 2²⁴ tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// How many there are at most.
+    pub micro_batches: usize,
+    /// The most tokens in all of them.
+    pub tokens: usize,
 }
 
 /// Answers that are generated side by side.
@@ -80,7 +95,8 @@ impl Shape {
     pub fn for_evaluation(model: &Outline, extent: Extent, seq_len: usize) -> Self {
         let longest_row = extent.longest_row.min(seq_len);
         let tokens = EFFICIENT_TOKENS.min(seq_len).min(extent.tokens).max(longest_row);
-        Self { tokens, longest_row, cached: extent.prefix.min(longest_prefix(model, seq_len)), sequences: None }
+        let cached = extent.prefix.min(longest_prefix(model, seq_len));
+        Self { tokens, longest_row, cached, sequences: None, sweep: None }
     }
 
     /// The shape of generation, in which each piece of a prompt may attend to the whole context.
@@ -88,7 +104,8 @@ impl Shape {
         let tokens = context.saturating_mul(sequences.count).min(PROMPT_PIECE_TOKENS).max(sequences.count);
         // A single sequence gains nothing from a shared prefix, and its sliding windows could not drop one.
         let shared = if sequences.count > 1 { sequences.shared.min(context - 1) } else { 0 };
-        Self { tokens, longest_row: context, cached: context, sequences: Some(Sequences { shared, ..sequences }) }
+        let sequences = Some(Sequences { shared, ..sequences });
+        Self { tokens, longest_row: context, cached: context, sequences, sweep: None }
     }
 
     /// The same generation for `count` sequences.
@@ -135,6 +152,12 @@ impl Extent {
 pub trait Workload: Sync {
     /// The most tokens in any micro-batch of up to `rows` rows.
     fn most_tokens(&self, rows: usize) -> usize;
+
+    /// The most rows that this process has in an update, if that may be fewer than the batch size.
+    #[doc(hidden)]
+    fn most_rows(&self) -> usize {
+        usize::MAX
+    }
 
     /// The number of tokens that every training row starts with, and that have no loss. An update runs them only once.
     fn prefix(&self) -> usize {
@@ -213,23 +236,40 @@ impl<'a> DataSizes<'a> {
         }
     }
 
-    /// The largest pass of the job's own task, with `micro_batch` rows in a pass.
-    pub fn shape(&self, model: &Outline, job: &Job, micro_batch: usize) -> Shape {
+    /// The most rows in an update.
+    pub fn update_rows(&self, job: &Job) -> usize {
+        job.batch_size().min(self.workload.map_or(usize::MAX, Workload::most_rows))
+    }
+
+    /// The largest pass of the job's own task.
+    pub fn shape(&self, model: &Outline, job: &Job, Strategy { tactics, micro_batch }: Strategy) -> Shape {
         let longest_row = self.longest_row(job);
-        let tokens = self.most_tokens(micro_batch).min(micro_batch * longest_row);
+        let tokens_of = |rows: usize| self.most_tokens(rows).min(rows * longest_row);
+        let tokens = tokens_of(micro_batch);
         // With dropout, each row has its own masks on the prefix, so the rows cannot share it.
         let shares_prefix =
             job.runtime == Runtime::Tightfit && job.task == Task::Train && job.batch_size() > 1 && job.dropout == 0.0;
-        let cached = if shares_prefix { self.prefix.min(longest_prefix(model, job.seq_len)) } else { 0 };
-        Shape { tokens, longest_row, cached, sequences: None }
+        let prefix = if shares_prefix { self.prefix(tactics) } else { 0 };
+
+        let sweep = tactics.layer_by_layer.then(|| {
+            let rows = self.update_rows(job);
+            let micro_batches = rows.div_ceil(micro_batch).min(Capacity::MOST_TOKENS / tokens.max(1)).max(1);
+            Sweep { micro_batches, tokens: tokens_of(rows).min(micro_batches * tokens) }
+        });
+        Shape { tokens, longest_row, cached: prefix.min(longest_prefix(model, job.seq_len)), sequences: None, sweep }
+    }
+
+    fn prefix(&self, tactics: Tactics) -> usize {
+        if tactics.repeats_prefix { 0 } else { self.prefix }
     }
 
     /// The largest pass of tightfit's evaluation, if the job has one.
-    pub fn evaluation_shape(&self, model: &Outline, job: &Job) -> Option<Shape> {
+    pub fn evaluation_shape(&self, model: &Outline, job: &Job, tactics: Tactics) -> Option<Shape> {
         if job.runtime != Runtime::Tightfit || !matches!(job.task, Task::Train | Task::Evaluate) {
             return None;
         }
-        Some(Shape::for_evaluation(model, self.evaluation?, job.seq_len))
+        let shape = Shape::for_evaluation(model, self.evaluation?, job.seq_len);
+        Some(if tactics.repeats_prefix { Shape { cached: 0, ..shape } } else { shape })
     }
 
     /// The least and the most answers that may be generated at once.
@@ -241,14 +281,17 @@ impl<'a> DataSizes<'a> {
         1..=self.prompts.count.min(EFFICIENT_SEQUENCES)
     }
 
-    /// The largest pass of tightfit's generation of `count` answers at once, if the job generates text.
-    pub fn generation_shape(&self, model: &Outline, job: &Job, count: usize) -> Option<Shape> {
+    /// The largest pass of tightfit's generation of `count` answers at once, if the job generates text. Training
+    /// answers rows of up to `longest_answered` tokens.
+    pub fn generation_shape(&self, model: &Outline, job: &Job, count: usize, longest_answered: usize) -> Option<Shape> {
         if job.runtime != Runtime::Tightfit || !model.has_head() {
             return None;
         }
         let context = match job.task {
             Task::Inference => job.seq_len,
-            Task::Train | Task::Evaluate => self.generation?.min(job.seq_len),
+            Task::Train if longest_answered == 0 => return None,
+            Task::Train => self.generation?.min(job.seq_len).min(longest_answered),
+            Task::Evaluate => self.generation?.min(job.seq_len),
             Task::Export => return None,
         };
         Some(Shape::for_generation(context, Sequences { count, ..self.prompts }))

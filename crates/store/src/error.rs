@@ -14,6 +14,9 @@ pub enum Error {
     /// The operating system could not write a file.
     #[error("cannot write {}: {cause}", path.display())]
     Write { path: PathBuf, cause: io::Error },
+    /// The operating system could not make, lengthen or write a temporary file.
+    #[error("cannot write a temporary file in {}: {cause}. Make room there, or allow more memory", folder.display())]
+    Temporary { folder: PathBuf, cause: io::Error },
     /// A file is shorter than its header says.
     #[error(
         "{} is cut off inside {inside}: it has {actual} of {expected} bytes. Download or copy it again",

@@ -7,6 +7,7 @@ mod header;
 mod json;
 mod reader;
 mod stream_writer;
+mod temporary;
 
 pub use error::Error;
 
@@ -21,4 +22,5 @@ pub mod internal {
     pub use crate::json::{read_json, write_json};
     pub use crate::reader::{TensorFile, read_exact_at};
     pub use crate::stream_writer::TensorWriter;
+    pub use crate::temporary::TemporaryFile;
 }

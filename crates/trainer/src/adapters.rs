@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use tightfit_lora::internal::AdapterShape;
 use tightfit_lora::{Adapter, PeftAdapter};
-use tightfit_model::internal::{Slot, TensorSpec, WeightSource};
+use tightfit_model::internal::{Slot, Slots, TensorSpec, WeightSource};
 use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::internal::Recipe;
 use tightfit_planner::{Job, Method, Quant};
 use tightfit_quant_core::{Error as TensorError, Matrix, Random, Scratch};
-use tightfit_transformer::internal::Adapters;
+use tightfit_transformer::internal::{AdapterStore, Adapters};
 
 use crate::Error;
 
@@ -18,6 +19,11 @@ use crate::Error;
 /// If the folder cannot be read, or does not have matrices for exactly the layers that its settings name, in this
 /// model's shapes.
 pub fn load_adapters(folder: &Path, architecture: &Architecture) -> Result<Adapters, Error> {
+    read_each(folder, architecture, |adapter| adapter)
+}
+
+/// Reads one adapter after another, and holds only what `keep` makes of each.
+fn read_each<T>(folder: &Path, architecture: &Architecture, keep: fn(Adapter) -> T) -> Result<Slots<T>, Error> {
     let peft = PeftAdapter::open(folder)?;
     let mismatch = |problem: String| {
         let advice = match peft.base_model() {
@@ -26,7 +32,7 @@ pub fn load_adapters(folder: &Path, architecture: &Architecture) -> Result<Adapt
         };
         Error::content(folder, format!("{problem}. {advice}"))
     };
-    let mut adapters = Adapters::new(architecture);
+    let mut adapters = Slots::new(architecture);
     for module in peft.modules() {
         let name = &module.name;
         let Some(spec) = projections(architecture).find(|spec| spec.module() == name) else {
@@ -40,7 +46,7 @@ pub fn load_adapters(folder: &Path, architecture: &Architecture) -> Result<Adapt
             let problem = format!("the adapter's `{name}` is for a weight of {shape:?}, but this model's is {ours:?}");
             return Err(mismatch(problem));
         }
-        adapters.insert(spec.slot, peft.read(name)?);
+        adapters.insert(spec.slot, keep(peft.read(name)?));
     }
     for spec in projections(architecture) {
         if peft.targets(spec.module()) && adapters.get(spec.slot).is_none() {
@@ -60,7 +66,7 @@ fn projections(architecture: &Architecture) -> impl Iterator<Item = &TensorSpec>
 /// # Errors
 /// If the adapters cannot be read, do not fit the model, or are of another kind than the job's method.
 pub fn adopt_adapters(job: &mut Job, folder: &Path, architecture: &Architecture) -> Result<(), Error> {
-    let adapters = load_adapters(folder, architecture)?;
+    let adapters = read_each(folder, architecture, |adapter| AdapterShape::from(&adapter))?;
     let mut adapted = Vec::new();
     let mut unadapted = Vec::new();
     for spec in projections(architecture) {
@@ -73,15 +79,15 @@ pub fn adopt_adapters(job: &mut Job, folder: &Path, architecture: &Architecture)
         return Err(Error::content(folder, "the adapter has no matrices"));
     };
     adopt_method(job, first)?;
-    job.rank = first.rank();
-    job.alpha = Some(first.alpha());
-    job.rslora = first.is_rank_stabilized();
-    job.dropout = first.dropout();
+    job.rank = first.rank;
+    job.alpha = Some(first.alpha);
+    job.rslora = first.is_rank_stabilized;
+    job.dropout = first.dropout;
 
-    let with_other_rank = adapted.iter().filter(|(_, adapter)| adapter.rank() != first.rank());
-    job.rank_pattern = with_other_rank.map(|&(module, adapter)| (module.into(), adapter.rank())).collect();
-    let with_other_alpha = adapted.iter().filter(|(_, adapter)| adapter.alpha() != first.alpha());
-    job.alpha_pattern = with_other_alpha.map(|&(module, adapter)| (module.into(), adapter.alpha())).collect();
+    let with_other_rank = adapted.iter().filter(|(_, adapter)| adapter.rank != first.rank);
+    job.rank_pattern = with_other_rank.map(|&(module, adapter)| (module.into(), adapter.rank)).collect();
+    let with_other_alpha = adapted.iter().filter(|(_, adapter)| adapter.alpha != first.alpha);
+    job.alpha_pattern = with_other_alpha.map(|&(module, adapter)| (module.into(), adapter.alpha)).collect();
 
     job.targets.clear();
     for &(module, _) in &adapted {
@@ -96,8 +102,8 @@ pub fn adopt_adapters(job: &mut Job, folder: &Path, architecture: &Architecture)
 }
 
 /// Makes the job's method that of `adapter`. A DoRA adapter stays on the quantized base that QLoRA asks for.
-fn adopt_method(job: &mut Job, adapter: &Adapter) -> Result<(), Error> {
-    let is_dora = adapter.magnitudes().is_some();
+fn adopt_method(job: &mut Job, adapter: &AdapterShape) -> Result<(), Error> {
+    let is_dora = adapter.is_dora;
     if job.method == Method::Full || (job.method == Method::Dora && !is_dora) {
         let value = job.method.to_string();
         return Err(Error::Setting { option: "method", value, needed: "the kind that the starting adapter is" });
@@ -116,39 +122,47 @@ fn short_name(module: &str) -> &str {
     module.rsplit_once('.').map_or(module, |(_, name)| name)
 }
 
-/// The adapters that a run starts with: those in the folder `start` if there is one, and otherwise new ones.
+/// The adapters that a run starts with: those in the folder `start` if there is one, and otherwise new ones. If the
+/// recipe streams them, they go into nameless files in `folder` one by one.
 pub(crate) fn starting_adapters(
     checkpoint: &Checkpoint,
     recipe: &Recipe<'_>,
     seed: u64,
     weights: &mut dyn WeightSource,
     start: Option<&Path>,
-) -> Result<Adapters, Error> {
+    folder: &Path,
+) -> Result<AdapterStore, Error> {
+    let architecture = checkpoint.architecture();
+    let mut adapters = if recipe.tactics.streamed_adapters {
+        AdapterStore::streamed(architecture, folder)
+    } else {
+        Adapters::new(architecture).into()
+    };
     match start {
-        Some(folder) => stored_adapters(checkpoint.architecture(), recipe, folder),
-        None => new_adapters(checkpoint, recipe, seed, weights),
-    }
-}
-
-fn stored_adapters(architecture: &Architecture, recipe: &Recipe<'_>, folder: &Path) -> Result<Adapters, Error> {
-    let peft = PeftAdapter::open(folder)?;
-    let mut adapters = Adapters::new(architecture);
-    for &(spec, rank, _) in &recipe.adapted {
-        let adapter = peft.read(spec.module())?;
-        TensorError::check_shape("the rank of a starting adapter", &[adapter.rank()], &[rank])?;
-        adapters.insert(spec.slot, adapter.with_dropout(recipe.job.dropout)?);
+        Some(start) => add_stored_adapters(&mut adapters, recipe, start)?,
+        None => add_new_adapters(&mut adapters, checkpoint, recipe, seed, weights)?,
     }
     Ok(adapters)
 }
 
-fn new_adapters(
+fn add_stored_adapters(adapters: &mut AdapterStore, recipe: &Recipe<'_>, folder: &Path) -> Result<(), Error> {
+    let peft = PeftAdapter::open(folder)?;
+    for &(spec, rank, _) in &recipe.adapted {
+        let adapter = peft.read(spec.module())?;
+        TensorError::check_shape("the rank of a starting adapter", &[adapter.rank()], &[rank])?;
+        adapters.push(spec.slot, adapter.with_dropout(recipe.job.dropout)?)?;
+    }
+    Ok(())
+}
+
+fn add_new_adapters(
+    adapters: &mut AdapterStore,
     checkpoint: &Checkpoint,
     recipe: &Recipe<'_>,
     seed: u64,
     weights: &mut dyn WeightSource,
-) -> Result<Adapters, Error> {
+) -> Result<(), Error> {
     let job = &recipe.job;
-    let mut adapters = Adapters::new(checkpoint.architecture());
     // Only LoftQ and DoRA start from the weights, and need memory to multiply them.
     let needs_weights = job.loftq || job.method == Method::Dora;
     let mut scratch = if needs_weights { Some(Scratch::new(job.threads)) } else { None };
@@ -166,9 +180,9 @@ fn new_adapters(
                 adapter = adapter.into_dora(base, scratch)?;
             }
         }
-        adapters.insert(spec.slot, adapter.with_dropout(job.dropout)?);
+        adapters.push(spec.slot, adapter.with_dropout(job.dropout)?)?;
     }
-    Ok(adapters)
+    Ok(())
 }
 
 /// A projection's weight, which is read first if its layer is streamed.

@@ -80,7 +80,7 @@ pub(crate) fn run(
         capacity,
         quantizer: Quantizer::new(scheme),
         scratch: Scratch::default(),
-        streams: Streams::new(folder, capacity.tokens(), sizes.hidden)?,
+        streams: Streams::new(folder, data.tokens(), capacity.tokens(), sizes.hidden)?,
     };
     calibrator.embed()?;
     for layer in 0..sizes.layers {
@@ -112,7 +112,8 @@ fn micro_batches(data: &Dataset) -> Vec<MicroBatch> {
 /// The room that the largest micro-batch needs.
 fn capacity(micro_batches: &[MicroBatch], threads: usize) -> Result<Capacity, Error> {
     let tokens = micro_batches.iter().map(|micro_batch| micro_batch.tokens.len()).max().ok_or(Error::NoTargets)?;
-    Ok(Capacity::new(tokens, tokens, threads))
+    // A stage's input is taken for all of the tokens at once.
+    Ok(Capacity::new(tokens, tokens, threads).with_slice(tokens))
 }
 
 impl MicroBatch {

@@ -158,6 +158,10 @@ impl Workload for Curriculum<'_> {
         self.search_largest_pass(rows.max(1))
     }
 
+    fn most_rows(&self) -> usize {
+        self.batch_size.min(self.data.rows()).div_ceil(self.peers.map_or(1, Peers::count))
+    }
+
     fn prefix(&self) -> usize {
         self.data.extent().prefix
     }

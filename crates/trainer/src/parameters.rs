@@ -3,22 +3,31 @@
 use std::path::Path;
 
 use bytemuck::cast_slice_mut;
-use tightfit_lora::{Adapter, save_peft};
+use tightfit_lora::internal::{AdapterShape, PeftWriter};
 use tightfit_model::Checkpoint;
 use tightfit_model::internal::{CheckpointWriter, Tensor, Weights};
 use tightfit_optim4bit::half::bf16;
 use tightfit_planner::internal::Recipe;
 use tightfit_store::internal::Dtype;
-use tightfit_transformer::internal::{Adapters, HostParameters};
+use tightfit_transformer::internal::AdapterPart;
 
+use crate::engine::{Access, Engine};
 use crate::{BaseModel, Error};
 
-/// Every trained tensor's type and bytes, in the order in which a checkpoint has them.
-pub(crate) fn trained_bytes<'a>(parameters: &'a mut HostParameters<'_>) -> impl Iterator<Item = (Dtype, &'a mut [u8])> {
-    let adapters = parameters.adapters.values_mut().flat_map(Adapter::tensors_mut);
-    let adapters = adapters.map(|values| (Dtype::F32, cast_slice_mut(values)));
-    let weights = parameters.trained_weights.as_deref_mut().into_iter().flat_map(Weights::values_mut);
-    adapters.chain(weights.filter_map(weight_bytes))
+/// Shows `visit` every trained tensor's type and bytes, in the order in which a checkpoint has them.
+pub(crate) fn visit_trained_bytes(
+    engine: &mut dyn Engine,
+    access: Access,
+    mut visit: impl FnMut(Dtype, &mut [u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    if !engine.trains_weights() {
+        return engine.visit_adapters(AdapterPart::Values, access, &mut |tensors| {
+            tensors.iter_mut().try_for_each(|tensor| visit(Dtype::F32, cast_slice_mut(tensor)))
+        });
+    }
+    let parameters = if access == Access::Write { engine.parameters_mut()? } else { engine.parameters()? };
+    let weights = parameters.trained_weights.into_iter().flat_map(Weights::values_mut);
+    weights.filter_map(weight_bytes).try_for_each(|(dtype, bytes)| visit(dtype, bytes))
 }
 
 /// A weight's type and bytes, if it is in one of the two types that can be trained.
@@ -30,21 +39,21 @@ fn weight_bytes(weight: &mut Tensor) -> Option<(Dtype, &mut [u8])> {
     }
 }
 
-/// Writes a PEFT adapter into `folder`, with the base's tokenizer beside it.
+/// Writes the engine's adapters, which have these paths and shapes, into `folder` as PEFT does, with the base's tokenizer
+/// beside them.
 pub(crate) fn save_adapters(
-    adapters: &Adapters,
+    engine: &mut dyn Engine,
+    modules: &[(&str, AdapterShape)],
     checkpoint: &Checkpoint,
     folder: &Path,
     base: &BaseModel,
 ) -> Result<(), Error> {
-    let mut modules = Vec::new();
-    for spec in checkpoint.architecture().tensors() {
-        if let Some(adapter) = adapters.get(spec.slot) {
-            modules.push((spec.module(), adapter));
-        }
-    }
     let companions = checkpoint.companions(folder, &base.amended_files)?.keeping_other_formats();
-    save_peft(folder, &base.name, &modules)?;
+    let mut writer = PeftWriter::create(folder, &base.name, modules)?;
+    engine.visit_adapters(AdapterPart::Values, Access::Read, &mut |tensors| {
+        Ok(tensors.iter().try_for_each(|tensor| writer.write(tensor))?)
+    })?;
+    writer.commit()?;
     base.pin_revision(folder)?;
     Ok(companions.commit()?)
 }

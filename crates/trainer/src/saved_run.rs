@@ -11,14 +11,16 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tightfit_model::{Checkpoint, Fingerprint};
+use tightfit_optim4bit::Error as OptimizerError;
 use tightfit_planner::internal::message;
 use tightfit_planner::{Difference, Effect, Job, Message, Setting};
 use tightfit_store::Error as FileError;
 use tightfit_store::internal::{AtomicFile, Dtype, Header, TensorInfo, TensorWriter};
+use tightfit_transformer::Error as DecoderError;
 
 use crate::checksum::{self, ChecksumWriter};
-use crate::engine::Engine;
-use crate::parameters::trained_bytes;
+use crate::engine::{Access, Engine};
+use crate::parameters::visit_trained_bytes;
 use crate::{Curriculum, Dataset, Error, Peers, Prompting, Settings};
 
 const VERSION: &str = "2";
@@ -197,25 +199,23 @@ impl SavedRun {
     /// Writes the engine's trained tensors and its optimizer, with `state`.
     pub(crate) fn write(folder: &Path, state: &State, engine: &mut dyn Engine) -> Result<(), Error> {
         let path = folder.join(Self::FILE);
-        let mut parameters = engine.parameters()?;
         let mut tensors = Vec::new();
-        for (number, (dtype, bytes)) in trained_bytes(&mut parameters).enumerate() {
+        visit_trained_bytes(engine, Access::Read, |dtype, bytes| {
             if !is_finite(dtype, bytes) {
                 let lr = Setting::named("lr");
                 let problem = message!("a weight is NaN or infinite, so it was not replaced. Try a lower {}", lr);
                 return Err(Error::in_file(&path, problem));
             }
-            tensors.push(TensorInfo::new(number.to_string(), dtype, &[bytes.len() / dtype.size()]));
-        }
+            tensors.push(TensorInfo::new(tensors.len().to_string(), dtype, &[bytes.len() / dtype.size()]));
+            Ok(())
+        })?;
 
         let failed = FileError::writing(&path);
         let file = ChecksumWriter::new(AtomicFile::create(&path)?);
         let state = json!(state).to_string();
         let metadata = [(VERSION_KEY, VERSION), (STATE_KEY, &state)];
         let mut writer = TensorWriter::new(file, tensors, &metadata).map_err(failed)?;
-        for (_, bytes) in trained_bytes(&mut parameters) {
-            writer.write_all(bytes).map_err(failed)?;
-        }
+        visit_trained_bytes(engine, Access::Read, |_, bytes| Ok(writer.write_all(bytes).map_err(failed)?))?;
         let mut file = writer.finish().map_err(failed)?;
         engine.write_moments(&mut file).map_err(failed)?;
         Ok(file.finish().map_err(failed)?.commit()?)
@@ -226,19 +226,23 @@ impl SavedRun {
         let path = &self.path;
         let mut file = BufReader::new(File::open(path).map_err(FileError::reading(path))?);
         let header = Header::read(&mut file, path)?;
-        let mut parameters = engine.parameters_mut()?;
-        let stored = header.tensors().iter().map(|tensor| (tensor.dtype(), tensor.bytes()));
-        let expected = trained_bytes(&mut parameters).map(|(dtype, bytes)| (dtype, bytes.len()));
-        if !stored.eq(expected) {
+        let mut expected = Vec::new();
+        visit_trained_bytes(engine, Access::Read, |dtype, bytes| {
+            expected.push((dtype, bytes.len()));
+            Ok(())
+        })?;
+        if !header.tensors().iter().map(|tensor| (tensor.dtype(), tensor.bytes())).eq(expected) {
             return Err(damaged(path, "its tensors are not this job's"));
         }
-        for (dtype, bytes) in trained_bytes(&mut parameters) {
+        visit_trained_bytes(engine, Access::Write, |dtype, bytes| {
             file.read_exact(bytes).map_err(|error| damaged(path, error))?;
-            if !is_finite(dtype, bytes) {
-                return Err(damaged(path, "a weight is NaN or infinite"));
-            }
-        }
-        engine.read_moments(&mut file).map_err(|error| damaged(path, error))?;
+            if is_finite(dtype, bytes) { Ok(()) } else { Err(damaged(path, "a weight is NaN or infinite")) }
+        })?;
+        engine.read_moments(&mut file).map_err(|error| match error {
+            // Streamed moments go into a temporary file, whose failure is not the checkpoint's.
+            Error::Decoder(DecoderError::Optimizer(OptimizerError::File(FileError::Temporary { .. }))) => error,
+            _ => damaged(path, error),
+        })?;
         // A damaged digit must not pass for the version that has no checksum.
         if self.is_version_1 && !file.fill_buf().map_err(FileError::reading(path))?.is_empty() {
             return Err(damaged(path, "bytes follow its end"));

@@ -1,19 +1,21 @@
 //! The training loop.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use tightfit_lora::Adapter;
-use tightfit_model::internal::Base;
+use tightfit_lora::internal::AdapterShape;
+use tightfit_model::internal::{Base, TensorSpec};
 use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::clip_factor;
 use tightfit_planner::internal::Recipe;
 use tightfit_planner::{Plan, Streaming};
 use tightfit_quant_core::Random;
 use tightfit_transformer::Gradients;
-use tightfit_transformer::internal::{Batch, NextTokenLoss, Objective, OptimizerSettings, Update};
+use tightfit_transformer::internal::{AdapterPart, Batch, NextTokenLoss, Objective, OptimizerSettings, Update};
 
 use crate::adapters::starting_adapters;
-use crate::engine::{self, Engine};
+use crate::engine::{self, Access, Engine};
 use crate::order::Order;
 use crate::parameters::{save_adapters, save_weights};
 use crate::saved_run::{Fingerprints, State};
@@ -59,9 +61,11 @@ pub struct Trainer<'a> {
     curriculum: Curriculum<'a>,
     order: Order<'a>,
     engine: Box<dyn Engine + 'a>,
-    /// The memory of a micro-batch. It is there only while the engine has the memory for training, which is freed for
-    /// evaluating and saving.
-    batch: Option<Batch>,
+    /// Each adapter's path in the model, and its shape.
+    adapted_modules: Vec<(&'a str, AdapterShape)>,
+    /// The memory of the micro-batches that go through the model together. It is empty unless the engine has the memory
+    /// for training, which is freed for evaluating and saving.
+    batches: Vec<Batch>,
     steps_done: usize,
     /// The number of steps in a row that have been skipped.
     skips: usize,
@@ -69,7 +73,7 @@ pub struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     /// Loads the weights and starts any adapters. `plan` is a plan for this checkpoint and curriculum.
-    /// If it streams weights that have to be packed first, they go into a nameless file in `folder`.
+    /// Whatever the plan keeps on disk goes into nameless files in `folder`.
     ///
     /// # Errors
     /// If the plan is not one for training, a file cannot be read or written, or the curriculum's peers cannot be
@@ -87,7 +91,9 @@ impl<'a> Trainer<'a> {
         let fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
         let mut weights = Base::load(checkpoint, &recipe.storage, recipe.tactics.streamed, folder)?;
         let adapters =
-            starting_adapters(checkpoint, &recipe, settings.seed, &mut weights, curriculum.starting_adapter)?;
+            starting_adapters(checkpoint, &recipe, settings.seed, &mut weights, curriculum.starting_adapter, folder)?;
+        let with_shape = |spec: &'a TensorSpec| Some((spec.module(), adapters.shape(spec.slot)?));
+        let adapted_modules = architecture.tensors().iter().filter_map(with_shape).collect();
 
         let mut base_fingerprints =
             vec![checkpoint.weights_fingerprint()?, checkpoint.quantized_fingerprint(&recipe.storage, &mut weights)?];
@@ -107,8 +113,9 @@ impl<'a> Trainer<'a> {
             recipe,
             curriculum,
             order: curriculum.order(),
-            engine: engine::for_training(architecture, weights, adapters, trains_weights, optimizer)?,
-            batch: None,
+            engine: engine::for_training(architecture, weights, adapters, trains_weights, optimizer, folder)?,
+            adapted_modules,
+            batches: Vec::new(),
             steps_done: 0,
             skips: 0,
         };
@@ -121,20 +128,20 @@ impl<'a> Trainer<'a> {
     /// Checks that this is the run of rank 0, and takes that rank's adapters, which LoftQ may have rounded differently.
     fn join(&mut self, peers: &dyn Peers) -> Result<(), Error> {
         self.state(serde_json::Value::Null).agree(peers)?;
-        let adapters = self.engine.parameters_mut()?.adapters;
-        let mut tensors: Vec<_> = adapters.values_mut().flat_map(Adapter::tensors_mut).collect();
-        if peers.rank() > 0 {
-            for tensor in &mut tensors {
-                tensor.fill(0.0);
+        self.engine.visit_adapters(AdapterPart::Values, Access::Write, &mut |tensors| {
+            if peers.rank() > 0 {
+                tensors.iter_mut().for_each(|tensor| tensor.fill(0.0));
             }
-        }
-        peers.sum(&mut tensors).map_err(Error::Peers)
+            peers.sum(tensors).map_err(Error::Peers)
+        })
     }
 
     /// The adapters' tensors, in the model's order, each adapter's as [`Adapter::tensors`] has them.
     ///
+    /// If the plan streams the adapters, this holds them all in memory until the trainer's next work, beyond that plan.
+    ///
     /// # Panics
-    /// If the device that holds them has failed. The CPU does not.
+    /// If the device or the temporary file that holds them has failed.
     pub fn adapter_tensors_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
         let parameters = self.engine.parameters_mut().expect("the device works");
         parameters.adapters.values_mut().flat_map(Adapter::tensors_mut)
@@ -146,27 +153,35 @@ impl<'a> Trainer<'a> {
     /// If the data or streamed weights cannot be read, the peers cannot be reached, or three steps in a row had a loss
     /// or a gradient that was not finite.
     pub fn step(&mut self) -> Result<Option<Step>, Error> {
-        let Some(accumulated) = self.compute_gradients()? else { return Ok(None) };
+        self.step_reporting(&mut |_, _| {})
+    }
+
+    /// Like [`step`](Self::step). `progress` is told how many runs of a micro-batch through a layer are done, and how many
+    /// the step has.
+    pub(crate) fn step_reporting(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<Option<Step>, Error> {
+        let Some(accumulated) = self.compute_gradients(progress)? else { return Ok(None) };
         self.apply_gradients(accumulated).map(Some)
     }
 
     /// Like [`step`](Self::step), with `hook` run on the gradients between the backward pass and clipping.
     ///
+    /// If the plan streams the adapters, all their gradients are in memory while `hook` runs, beyond that plan.
+    ///
     /// # Errors
     /// As [`step`](Self::step).
     pub fn step_with(&mut self, hook: impl FnOnce(&mut Gradients)) -> Result<Option<Step>, Error> {
-        let Some(accumulated) = self.compute_gradients()? else { return Ok(None) };
+        let Some(accumulated) = self.compute_gradients(&mut |_, _| {})? else { return Ok(None) };
         hook(self.engine.gradients_mut()?);
         self.apply_gradients(accumulated).map(Some)
     }
 
     /// Sets the gradients to those of the next update's mean loss, over all processes. Returns `None` if the run is
     /// over, or any process has been told to stop.
-    fn compute_gradients(&mut self) -> Result<Option<Accumulated>, Error> {
+    fn compute_gradients(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<Option<Accumulated>, Error> {
         if self.steps_done >= self.curriculum.steps() {
             return Ok(None);
         }
-        let accumulated = self.accumulate().and_then(|own| self.sum_over_peers(own));
+        let accumulated = self.accumulate(progress).and_then(|own| self.sum_over_peers(own));
         if !matches!(accumulated, Ok(Some(_))) {
             // An unfinished update leaves gradients waiting in the cache, which the next must not find.
             self.release();
@@ -176,9 +191,9 @@ impl<'a> Trainer<'a> {
 
     /// Runs this process's rows of the next update, a micro-batch at a time. The loss is this process's part, and the
     /// tokens are those of the whole update. Returns `None` if it is told to stop.
-    fn accumulate(&mut self) -> Result<Option<Accumulated>, Error> {
+    fn accumulate(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<Option<Accumulated>, Error> {
         let micro_batch = self.micro_batch();
-        let batch = training_batch(&mut self.batch, &mut *self.engine, &self.recipe)?;
+        self.allocate()?;
         let data = self.curriculum.data;
         let all_rows = self.order.rows(self.steps_done);
         let mut tokens = 0;
@@ -192,26 +207,38 @@ impl<'a> Trainer<'a> {
         let dropout = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
         let prefix_tokens = self.recipe.training.context();
 
-        self.engine.clear_gradients();
-        let micro_batches = self.curriculum.own(all_rows).chunks(micro_batch);
+        self.engine.clear_gradients()?;
+        let is_stopped = || self.curriculum.stop.is_some_and(StopSignal::is_stopped);
+        let mut micro_batches = self.curriculum.own(all_rows).chunks(micro_batch).enumerate();
         let count = micro_batches.len();
-        for (number, rows) in micro_batches.enumerate() {
-            if self.curriculum.stop.is_some_and(StopSignal::is_stopped) {
+        for first in (0..count).step_by(self.batches.len()) {
+            if is_stopped() {
                 return Ok(None);
             }
-            // The first micro-batch caches the prefix that all rows share, and the last carries the other rows'
-            // gradients back through it. In those two, the first row is run whole.
-            let runs_prefix = number == 0 || number + 1 == count;
-            batch.clear();
-            if runs_prefix {
-                batch.cache_first(prefix_tokens);
+            let sweep_len = self.batches.len().min(count - first);
+            let sweep = &mut self.batches[..sweep_len];
+            for (batch, (number, rows)) in sweep.iter_mut().zip(&mut micro_batches) {
+                // The first micro-batch caches the prefix that all rows share, and the last carries the other rows'
+                // gradients back through it. In those two, the first row is run whole.
+                let runs_prefix = number == 0 || number + 1 == count;
+                batch.clear();
+                if runs_prefix {
+                    batch.cache_first(prefix_tokens);
+                }
+                for (index, &row) in rows.iter().enumerate() {
+                    let cached_tokens = if runs_prefix && index == 0 { 0 } else { prefix_tokens };
+                    data.add_to(batch, row, cached_tokens)?;
+                    batch.apply_dropout(dropout.fork(row as u64));
+                }
             }
-            for (index, &row) in rows.iter().enumerate() {
-                let cached_tokens = if runs_prefix && index == 0 { 0 } else { prefix_tokens };
-                data.add_to(batch, row, cached_tokens)?;
-                batch.apply_dropout(dropout.fork(row as u64));
+            let mut after_layer = |done, total| {
+                let runs_of_a_batch = total / sweep_len;
+                progress(first * runs_of_a_batch + done, count * runs_of_a_batch);
+                if is_stopped() && done < total { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            };
+            if !self.engine.accumulate(sweep, &mut objective, &mut after_layer)? {
+                return Ok(None);
             }
-            self.engine.accumulate(batch, &mut objective)?;
         }
         Ok(Some(Accumulated { loss: objective.loss(), tokens }))
     }
@@ -219,14 +246,19 @@ impl<'a> Trainer<'a> {
     /// Adds the other processes' parts of the loss and the gradients. If any has stopped, all return `None`.
     fn sum_over_peers(&mut self, own: Option<Accumulated>) -> Result<Option<Accumulated>, Error> {
         let Some(peers) = self.curriculum.peers else { return Ok(own) };
-        // The loss and the number of processes that have stopped travel with the gradients.
+        // Every process goes a layer at a time, as any of them may stream its adapters.
+        let mut sum = |tensors: &mut [&mut [f32]]| peers.sum(tensors).map_err(Error::Peers);
+        if self.engine.trains_weights() {
+            sum(&mut Vec::from_iter(self.engine.gradients_mut()?.tensors_mut()))?;
+        } else {
+            self.engine.visit_adapters(AdapterPart::Gradients, Access::Write, &mut sum)?;
+        }
+        // The loss and the number of processes that have stopped follow the gradients.
         let mut figures = match own {
             Some(own) => [own.loss as f32, 0.0],
             None => [0.0, 1.0],
         };
-        let mut tensors: Vec<_> = self.engine.gradients_mut()?.tensors_mut().collect();
-        tensors.push(&mut figures);
-        peers.sum(&mut tensors).map_err(Error::Peers)?;
+        sum(&mut [&mut figures])?;
         let [loss, stopped_processes] = figures;
         match own {
             Some(own) if stopped_processes == 0.0 => Ok(Some(Accumulated { loss: loss.into(), ..own })),
@@ -268,7 +300,8 @@ impl<'a> Trainer<'a> {
     /// If streamed weights cannot be read, or the peers cannot be reached.
     pub fn loss_on_step(&mut self, number: usize) -> Result<f64, Error> {
         let micro_batch = self.micro_batch();
-        let batch = training_batch(&mut self.batch, &mut *self.engine, &self.recipe)?;
+        self.allocate()?;
+        let batch = &mut self.batches[0];
         let data = self.curriculum.data;
         let all_rows = self.order.rows(number.clamp(1, self.curriculum.steps()) - 1);
         let targets: usize = all_rows.iter().map(|&row| data.counts(row).1).sum();
@@ -364,10 +397,11 @@ impl<'a> Trainer<'a> {
     pub fn save(&mut self, folder: &Path, base_model: impl Into<BaseModel>) -> Result<(), Error> {
         let base = base_model.into();
         self.release();
-        let parameters = self.engine.parameters()?;
-        match parameters.trained_weights {
-            Some(weights) => save_weights(weights, self.checkpoint, &self.recipe, folder, &base)?,
-            None => save_adapters(parameters.adapters, self.checkpoint, folder, &base)?,
+        if self.engine.trains_weights() {
+            let weights = self.engine.parameters()?.trained_weights.expect("the engine trains them");
+            save_weights(weights, self.checkpoint, &self.recipe, folder, &base)?;
+        } else {
+            save_adapters(&mut *self.engine, &self.adapted_modules, self.checkpoint, folder, &base)?;
         }
         Record::new(&base, &self.base_fingerprints, &self.recipe, self.curriculum).write(folder)
     }
@@ -377,23 +411,21 @@ impl<'a> Trainer<'a> {
         self.recipe.job.micro_batch.unwrap_or(1)
     }
 
+    /// Allocates the memory for training, unless that is there.
+    fn allocate(&mut self) -> Result<(), Error> {
+        if self.batches.is_empty() {
+            let capacity = self.recipe.training;
+            self.engine.allocate(capacity)?;
+            self.batches = (0..capacity.batches()).map(|_| Batch::with_capacity(capacity.tokens())).collect();
+        }
+        Ok(())
+    }
+
     /// Frees the memory for training, until the next step.
     fn release(&mut self) {
-        self.batch = None;
+        self.batches = Vec::new();
         self.engine.release();
     }
-}
-
-/// The memory of a micro-batch. If it has been freed, it and the engine's memory for training are allocated again.
-fn training_batch<'b>(
-    batch: &'b mut Option<Batch>,
-    engine: &mut dyn Engine,
-    recipe: &Recipe<'_>,
-) -> Result<&'b mut Batch, Error> {
-    if batch.is_none() {
-        engine.allocate(recipe.training)?;
-    }
-    Ok(batch.get_or_insert_with(|| Batch::with_capacity(recipe.training.tokens())))
 }
 
 /// Passes progress on to a callback that has no way to end the work.

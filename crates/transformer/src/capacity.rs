@@ -1,20 +1,24 @@
 //! How much a decoder has room for, and the bytes that this takes.
 
-use tightfit_lora::Adapter;
-use tightfit_lora::internal::STAMP_LEN;
+use tightfit_lora::internal::{AdapterShape, STAMP_LEN};
 use tightfit_model::Dimensions;
 use tightfit_model::internal::Projection;
 use tightfit_quant_core::Precision;
 
 use crate::error::check_at_most;
 use crate::layout::LayerSizes;
-use crate::{Adapters, Error, SequencePlaces, cpu};
+use crate::{Adapters, Error, SequencePlaces, StashFormat, cpu};
+
+/// The number of tokens in a slice. The products run at full speed on this many, so more would only take memory.
+const SLICE_TOKENS: usize = 512;
 
 /// The most that a [`Decoder`](crate::Decoder) has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     /// The most tokens in a batch.
     pub(crate) tokens: usize,
+    /// The number of tokens that everything but attention works on at a time.
+    pub(crate) slice: usize,
     /// The most tokens in a row, with its past.
     pub(crate) longest_row: usize,
     /// The most tokens in the cache or, in generation, in each sequence.
@@ -25,6 +29,15 @@ pub struct Capacity {
     pub(crate) threads: usize,
     pub(crate) adapters: AdapterRoom,
     pub(crate) backward: Option<Backward>,
+    pub(crate) sweep: SweepSize,
+}
+
+/// The most that goes through a layer before anything goes through the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SweepSize {
+    pub batches: usize,
+    /// The tokens of all those batches.
+    pub tokens: usize,
 }
 
 /// The texts that are generated side by side.
@@ -42,6 +55,8 @@ pub(crate) struct Backward {
     pub layers: usize,
     /// The lowest this many of them keep only their input, and run forward again during the backward pass.
     pub recomputed: usize,
+    /// Whether those inputs wait on disk, with whatever else waits between two layers.
+    pub inputs_on_disk: bool,
 }
 
 /// The room that the adapters of any one layer need.
@@ -64,21 +79,29 @@ impl AdapterRoom {
 
     /// The room that these adapters need.
     pub fn of(adapters: &Adapters) -> Self {
+        Self::of_layers(adapters.layers().iter().map(|layer| layer.values().map(AdapterShape::from)))
+    }
+
+    pub(crate) fn of_layers(layers: impl Iterator<Item = impl Iterator<Item = AdapterShape>>) -> Self {
         let mut room = Self::default();
-        for layer in adapters.layers() {
-            let ranks = layer.values().map(Adapter::rank).sum();
-            let magnitudes = layer.values().filter_map(Adapter::magnitudes).map(<[f32]>::len).sum();
+        for layer in layers {
+            let mut ranks = 0;
+            let mut magnitudes = 0;
+            for adapter in layer {
+                ranks += adapter.rank;
+                magnitudes += adapter.magnitudes();
+                room.has_dropout |= adapter.dropout > 0.0;
+            }
             room.ranks = room.ranks.max(ranks);
             room.magnitudes = room.magnitudes.max(magnitudes);
-            room.has_dropout |= layer.values().any(|adapter| adapter.dropout() > 0.0);
         }
         room
     }
 
-    /// A bound on the sum of a layer's [`Adapter::saved_len`]s.
-    pub(crate) fn saved_len(self, tokens: usize) -> usize {
+    /// A bound on the values that a layer's adapters save for `tokens`, which are cut into this many `slices`.
+    pub(crate) fn saved_len(self, tokens: usize, slices: usize) -> usize {
         let most_adapters = self.ranks.min(Projection::ALL.len());
-        tokens * self.ranks + (tokens + 1) * self.magnitudes + most_adapters * STAMP_LEN
+        tokens * (self.ranks + self.magnitudes) + slices * (self.magnitudes + most_adapters * STAMP_LEN)
     }
 }
 
@@ -94,16 +117,22 @@ pub struct Footprint {
     pub cache: usize,
     /// The threads' panels and attention scores, the rotary tables, and the targets' log-probabilities.
     pub scratch: usize,
+    /// The activations that wait in a temporary file, and so take no memory.
+    pub disk: usize,
 }
 
 impl Capacity {
     /// The most tokens that all sequences can have together.
     pub const MOST_CACHED_TOKENS: usize = 1 << 24;
 
+    /// The most tokens in a batch, and in all the batches of a sweep.
+    pub const MOST_TOKENS: usize = 1 << 24;
+
     /// Room for forward passes over batches of up to `tokens`, in rows of up to `longest_row`, on up to `threads`.
     pub fn new(tokens: usize, longest_row: usize, threads: usize) -> Self {
         Self {
             tokens,
+            slice: SLICE_TOKENS,
             longest_row: longest_row.min(tokens),
             context: 0,
             sequences: None,
@@ -111,6 +140,7 @@ impl Capacity {
             threads: threads.max(1),
             adapters: AdapterRoom::default(),
             backward: None,
+            sweep: SweepSize { batches: 1, tokens },
         }
     }
 
@@ -126,10 +156,24 @@ impl Capacity {
     }
 
     /// Adds room for a backward pass through the last `layers`, of which `recomputed` keep only their input.
-    /// The last layer is never recomputed, as its activations are still there.
     pub fn with_backward(self, layers: usize, recomputed: usize) -> Self {
-        let recomputed = recomputed.min(layers.saturating_sub(1));
-        Self { backward: Some(Backward { layers, recomputed }), ..self }
+        Self { backward: Some(Backward { layers, recomputed: recomputed.min(layers), inputs_on_disk: false }), ..self }
+    }
+
+    /// Has the inputs of the layers that [are recomputed](Self::with_backward) wait in a temporary file.
+    pub fn with_inputs_on_disk(self) -> Self {
+        Self { backward: self.backward.map(|backward| Backward { inputs_on_disk: true, ..backward }), ..self }
+    }
+
+    /// Adds room for this many `batches`, with `tokens` in all, to go through each layer before any goes through the
+    /// next.
+    pub fn with_sweep(self, batches: usize, tokens: usize) -> Self {
+        Self { sweep: SweepSize { batches: batches.max(1), tokens: tokens.max(self.tokens) }, ..self }
+    }
+
+    /// Changes the number of tokens that everything but attention works on at a time.
+    pub fn with_slice(self, tokens: usize) -> Self {
+        Self { slice: tokens.max(1), ..self }
     }
 
     /// Makes the cache one for generation, in which each of `count` sequences has the whole context. Their first
@@ -139,7 +183,8 @@ impl Capacity {
     }
 
     /// Has the large products run in another arithmetic than f32. Those are the products with the weights and the
-    /// head, and in bf16 those of attention too, except in generation.
+    /// head, and in bf16 those of attention too, except in generation. What training keeps for the backward pass is
+    /// then rounded to bf16.
     pub fn with_precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
     }
@@ -158,6 +203,16 @@ impl Capacity {
         self.tokens
     }
 
+    /// The most batches in a sweep.
+    pub fn batches(&self) -> usize {
+        self.sweep.batches
+    }
+
+    /// The most tokens in all the batches of a sweep.
+    pub fn sweep_tokens(&self) -> usize {
+        self.sweep.tokens
+    }
+
     /// The most tokens in the cache.
     pub fn context(&self) -> usize {
         self.context
@@ -174,7 +229,9 @@ impl Capacity {
 
     /// With the limits on a config, these keep every size within 64 bits.
     pub(crate) fn check_limits(&self, sizes: &Dimensions) -> Result<(), Error> {
-        check_at_most("the number of tokens in a micro-batch", self.tokens, 1 << 24)?;
+        check_at_most("the number of tokens in a micro-batch", self.tokens, Self::MOST_TOKENS)?;
+        check_at_most("the number of tokens in a sweep", self.sweep.tokens, Self::MOST_TOKENS)?;
+        check_at_most("the number of batches in a sweep", self.sweep.batches, Self::MOST_TOKENS)?;
         check_at_most("the context", self.context, Self::MOST_CACHED_TOKENS)?;
         if let Some(Sequences { count, shared }) = self.sequences {
             check_at_most("the number of sequences", count, self.tokens)?;
@@ -189,6 +246,16 @@ impl Capacity {
 
     pub(crate) fn is_for_training(&self) -> bool {
         self.backward.is_some()
+    }
+
+    /// The most tokens in a slice.
+    pub(crate) fn slice_tokens(&self) -> usize {
+        self.slice.min(self.tokens)
+    }
+
+    /// How activations are kept for the backward pass.
+    pub(crate) fn kept_format(&self) -> StashFormat {
+        if self.precision == Precision::F32 { StashFormat::F32 } else { StashFormat::Bf16 }
     }
 
     /// The number of tokens that a layer with this window caches.

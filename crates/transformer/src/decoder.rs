@@ -1,12 +1,15 @@
 //! A model on a device, and the ways to run a batch through it.
 
 use std::ops::Range;
+use std::slice;
 
 use tightfit_model::Architecture;
 
 use crate::error::check_at_most;
+use crate::layout::Position;
 use crate::memory::Memory;
-use crate::{Batch, Capacity, Error, Objective, Ops, Outputs, Pass, Purpose};
+use crate::sweep::Sweep;
+use crate::{Batch, Capacity, Error, Objective, OnProgress, Ops, Outputs, Pass, Purpose};
 
 const NO_MEMORY: Error = Error::NotAllocated { what: "memory for passes" };
 
@@ -17,12 +20,14 @@ pub struct Decoder<'a, D: Ops> {
     architecture: &'a Architecture,
     device: D,
     memory: Option<Memory<D::Buffer>>,
+    /// Room for the log-probability of each target of a batch, in the host's memory.
+    log_probabilities: Vec<f64>,
 }
 
 impl<'a, D: Ops> Decoder<'a, D> {
     /// A decoder that has no memory for passes yet. `device` holds a model of this architecture.
     pub fn new(architecture: &'a Architecture, device: D) -> Self {
-        Self { architecture, device, memory: None }
+        Self { architecture, device, memory: None, log_probabilities: Vec::new() }
     }
 
     /// The model's architecture.
@@ -47,12 +52,14 @@ impl<'a, D: Ops> Decoder<'a, D> {
     pub fn allocate(&mut self, capacity: Capacity) -> Result<(), Error> {
         self.release();
         self.memory = Some(Memory::allocate(&mut self.device, self.architecture, capacity)?);
+        self.log_probabilities.reserve_exact(capacity.tokens);
         Ok(())
     }
 
     /// Frees the memory for passes. The model stays on the device.
     pub fn release(&mut self) {
         self.memory = None;
+        self.log_probabilities = Vec::new();
         self.device.release();
     }
 
@@ -61,9 +68,8 @@ impl<'a, D: Ops> Decoder<'a, D> {
     /// # Errors
     /// As [`begin`](Self::begin), and if `out` has another size or streamed weights cannot be read.
     pub fn logits(&mut self, batch: &Batch, outputs: Outputs, out: &mut [f32]) -> Result<(), Error> {
-        let mut pass = self.begin(batch, outputs)?;
-        pass.forward()?;
-        pass.logits(out)
+        let (mut sweep, _) = self.sweep(slice::from_ref(batch), outputs)?;
+        sweep.logits(out)
     }
 
     /// The cross-entropy, summed over the batch's targets.
@@ -71,21 +77,30 @@ impl<'a, D: Ops> Decoder<'a, D> {
     /// # Errors
     /// As [`begin`](Self::begin), and if streamed weights cannot be read.
     pub fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error> {
-        let mut pass = self.begin(batch, Outputs::Targets)?;
-        pass.forward()?;
-        Ok(pass.log_probabilities()?.cross_entropy())
+        let (mut sweep, log_probabilities) = self.sweep(slice::from_ref(batch), Outputs::Targets)?;
+        sweep.cross_entropy(log_probabilities)
     }
 
-    /// Shows the batch to `objective`, and adds the gradient of its loss to the device's gradients.
+    /// Shows each batch to `objective`, and adds the gradient of its loss to the device's gradients. All of the batches
+    /// go through a layer before any goes through the next.
     ///
     /// # Errors
-    /// As [`begin`](Self::begin), and if there is no room for the backward pass or streamed weights cannot be read.
-    pub fn accumulate(&mut self, batch: &Batch, objective: &mut dyn Objective) -> Result<(), Error> {
-        let mut pass = self.begin(batch, Outputs::Targets)?;
-        pass.check_room_for_backward()?;
-        pass.forward()?;
-        objective.observe(pass.log_probabilities_for_backward()?);
-        pass.backward(objective)
+    /// As [`begin`](Self::begin), and if there is no room for the backward pass or a file cannot be read or written. It is
+    /// [`Error::Stopped`] if `progress` ended the work.
+    pub fn accumulate(
+        &mut self,
+        batches: &[Batch],
+        objective: &mut dyn Objective,
+        progress: &mut OnProgress<'_>,
+    ) -> Result<(), Error> {
+        let (mut sweep, log_probabilities) = self.sweep(batches, Outputs::Targets)?;
+        let capacity = &sweep.memory.capacity;
+        let depth = sweep.trained_layers().len();
+        check_at_most("the depth of the backward pass", depth, capacity.backward.unwrap_or_default().layers)?;
+        for batch in batches {
+            check_at_most("the batch's length with each row's past", batch.tokens_with_past(), capacity.tokens)?;
+        }
+        sweep.accumulate(objective, log_probabilities, progress)
     }
 
     /// Starts a pass, for a caller that runs it a layer at a time.
@@ -93,17 +108,33 @@ impl<'a, D: Ops> Decoder<'a, D> {
     /// # Errors
     /// If the batch or the adapters are beyond the capacity, or a token is not in the vocabulary.
     pub fn begin<'p>(&'p mut self, batch: &'p Batch, outputs: Outputs) -> Result<Pass<'p, D>, Error> {
+        let (Sweep { architecture, device, memory, .. }, _) = self.sweep(slice::from_ref(batch), outputs)?;
+        Ok(Pass { architecture, device, memory, batch, outputs, position: Position::default(), takes_turns: false })
+    }
+
+    /// Checks the batches and readies the device for them. It also lends the room for log-probabilities.
+    fn sweep<'s>(
+        &'s mut self,
+        batches: &'s [Batch],
+        outputs: Outputs,
+    ) -> Result<(Sweep<'s, D>, &'s mut Vec<f64>), Error> {
         let memory = self.memory.as_mut().ok_or(NO_MEMORY)?;
         let needed = self.device.adapter_room();
         let room = memory.capacity.adapters;
         check_at_most("the sum of a layer's ranks", needed.ranks, room.ranks)?;
         check_at_most("the number of a layer's magnitudes", needed.magnitudes, room.magnitudes)?;
-        check_batch(batch, self.architecture, &memory.capacity)?;
-        self.device.set_sum_order(batch.purpose.sum_order());
-        if !D::HAS_FIXED_PLACES {
-            memory.layout.place_activations(batch.tokens());
+        for batch in batches {
+            check_batch(batch, self.architecture, &memory.capacity)?;
+            self.device.set_sum_order(batch.purpose.sum_order());
         }
-        Ok(Pass { architecture: self.architecture, device: &mut self.device, memory, batch, outputs })
+        let tokens = batches.iter().map(Batch::tokens);
+        check_at_most("the number of batches in a sweep", batches.len(), memory.capacity.sweep.batches)?;
+        check_at_most("the number of tokens in a sweep", tokens.clone().sum(), memory.capacity.sweep.tokens)?;
+        if !D::HAS_FIXED_PLACES {
+            memory.layout.place_activations(tokens.max().unwrap_or(0));
+        }
+        let sweep = Sweep { architecture: self.architecture, device: &mut self.device, memory, batches, outputs };
+        Ok((sweep, &mut self.log_probabilities))
     }
 
     /// Gives one of generation's sequences what another has cached at `positions`. These are past any shared ones, and

@@ -16,6 +16,15 @@ pub enum Error {
     /// The optimizer refused a setting or a gradient, or its state could not be read.
     #[error(transparent)]
     Optimizer(#[from] tightfit_optim4bit::Error),
+    /// A temporary file could not be read or written.
+    #[error(transparent)]
+    File(#[from] tightfit_store::Error),
+    /// An update of streamed adapters failed part of the way through, so they belong to no step.
+    #[error("an earlier update was left unfinished, so the adapters are of no further use")]
+    UnfinishedUpdate,
+    /// The caller's progress callback ended the work.
+    #[error("the work was stopped")]
+    Stopped,
     /// Something is larger than the decoder has room for.
     #[error("{what} is {actual}, but the most is {most}")]
     TooLarge {

@@ -16,9 +16,19 @@ use crate::{Error, Ops, Targets, View};
 /// The statistics of this many targets are downloaded at a time, onto the stack.
 const TARGETS_PER_DOWNLOAD: usize = 1024;
 
+/// The numbers below `len`, in pieces of up to `piece`.
+fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(piece.max(1)).map(move |first| first..len.min(first + piece))
+}
+
 /// The vocabulary, in the pieces that the head is read in.
 fn chunks(vocabulary: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..vocabulary).step_by(TABLE_ROWS).map(move |first| first..vocabulary.min(first + TABLE_ROWS))
+    pieces(vocabulary, TABLE_ROWS)
+}
+
+/// The targets, in the pieces whose logits there is room for.
+fn slices<B>(targets: &Targets<'_, B>) -> impl Iterator<Item = Range<usize>> + use<B> {
+    pieces(targets.labels.len(), targets.logits.rows)
 }
 
 /// Writes the logits of each row of `hidden` to `out`, which is a row-major `[rows, vocabulary]`. Each chunk may pass
@@ -32,42 +42,51 @@ pub(crate) fn logits<D: Ops>(
 ) -> Result<(), Error> {
     let vocabulary = architecture.dimensions().vocabulary;
     TensorError::check_shape("the output", &[out.len()], &[hidden.rows * vocabulary])?;
-    if hidden.is_empty() {
-        return Ok(());
-    }
     for chunk in chunks(vocabulary) {
-        let room = room.with_width(chunk.len()); // [rows, chunk]
-        device.download_logits(architecture.head_slot(), chunk, hidden, room, out)?;
+        for rows in pieces(hidden.rows, room.rows) {
+            let room = room.slice_rows(0..rows.len()).with_width(chunk.len()); // [slice, chunk]
+            let out = &mut out[rows.start * vocabulary..rows.end * vocabulary];
+            device.download_logits(architecture.head_slot(), chunk.clone(), hidden.slice_rows(rows), room, out)?;
+        }
     }
     Ok(())
 }
 
-/// Replaces `out` with the log-probability of each target's label. For a backward pass, `weighted_sum` is filled too.
+/// Fills the statistics of several batches' targets, in one sweep over the head. For a backward pass, each comes with a
+/// weighted sum, which is filled too.
+pub(crate) fn softmax<'a, D: Ops>(
+    device: &mut D,
+    batches: impl Iterator<Item = (Targets<'a, D::Buffer>, Option<View<D::Buffer>>)> + Clone,
+    vocabulary: usize,
+) -> Result<(), Error> {
+    for (targets, weighted_sum) in batches.clone() {
+        device.fill(0.0, targets.statistics); // [targets, 3]
+        let largest_logits = targets.statistics.slice_columns(0..1);
+        device.fill(f32::NEG_INFINITY, largest_logits);
+        if let Some(weighted_sum) = weighted_sum {
+            device.fill(0.0, weighted_sum); // [targets, hidden]
+        }
+    }
+    for chunk in chunks(vocabulary) {
+        for (targets, weighted_sum) in batches.clone() {
+            for rows in slices(&targets) {
+                let weighted_sum = weighted_sum.map(|sum| sum.slice_rows(rows.clone()));
+                device.softmax_chunk(&targets.slice(rows), chunk.clone(), weighted_sum)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// After [`softmax`], replaces `out` with the log-probability of each target's label.
 pub(crate) fn log_probabilities<D: Ops>(
     device: &mut D,
     targets: &Targets<'_, D::Buffer>,
-    vocabulary: usize,
-    weighted_sum: Option<View<D::Buffer>>,
     out: &mut Vec<f64>,
 ) -> Result<(), Error> {
     out.clear();
-    let count = targets.labels.len();
-    if count == 0 {
-        return Ok(());
-    }
-    device.fill(0.0, targets.statistics); // [targets, 3]
-    let largest_logits = targets.statistics.slice_columns(0..1);
-    device.fill(f32::NEG_INFINITY, largest_logits);
-    if let Some(weighted_sum) = weighted_sum {
-        device.fill(0.0, weighted_sum); // [targets, hidden]
-    }
-    for chunk in chunks(vocabulary) {
-        device.softmax_chunk(targets, chunk, weighted_sum)?;
-    }
-
     let mut downloaded = [[0.0; STATISTICS]; TARGETS_PER_DOWNLOAD];
-    for first in (0..count).step_by(TARGETS_PER_DOWNLOAD) {
-        let rows = first..count.min(first + TARGETS_PER_DOWNLOAD);
+    for rows in pieces(targets.labels.len(), TARGETS_PER_DOWNLOAD) {
         let statistics = &mut downloaded[..rows.len()];
         device.download(targets.statistics.slice_rows(rows), statistics.as_flattened_mut())?;
         for &mut [largest, sum, label_logit] in statistics {
@@ -93,7 +112,9 @@ pub(crate) fn backward<D: Ops>(
     if device.is_trained(targets.head) {
         // This needs the final statistics, and so computes the logits a second time.
         for chunk in chunks(vocabulary) {
-            device.head_weight_backward(targets, chunk, weight)?; // [chunk, hidden]
+            for rows in slices(targets) {
+                device.head_weight_backward(&targets.slice(rows), chunk.clone(), weight)?; // [chunk, hidden]
+            }
         }
     }
     device.head_input_backward(targets, weight, weighted_sum) // [targets, hidden]

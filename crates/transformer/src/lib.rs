@@ -15,6 +15,7 @@ mod objective;
 mod ops;
 mod pass;
 mod sampling;
+mod sweep;
 
 pub use error::Error;
 pub use gradients::Gradients;
@@ -27,15 +28,16 @@ pub(crate) use internal::*;
 pub mod internal {
     pub use crate::batch::{Batch, NO_TARGET, Purpose, Row};
     pub use crate::capacity::{AdapterRoom, Capacity, Footprint};
-    pub use crate::cpu::{Cpu, CpuBuffer, OptimizerSettings};
+    pub use crate::cpu::{AdapterStore, Cpu, CpuBuffer, OptimizerSettings};
     pub use crate::decoder::Decoder;
     pub use crate::generator::{Generator, NextToken, OnePrompt, Request, Requests};
     pub use crate::gradients::Adapters;
     pub use crate::layer::Layer;
     pub use crate::objective::{LogProbabilities, NextTokenLoss, Objective};
     pub use crate::ops::{
-        Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Rotation, SequencePlaces,
-        StoreMoments, Targets, Train, Update, View,
+        AdapterPart, Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Place,
+        Rotation, SequencePlaces, StashBytes, StashFormat, Store, StoreMoments, Targets, Train, Update, View,
     };
     pub use crate::pass::{Outputs, Pass};
+    pub use crate::sweep::OnProgress;
 }

@@ -13,8 +13,6 @@ pub(crate) struct Memory<B> {
     pub buffers: Buffers<B>,
     pub layout: Layout,
     rotary_tables: Vec<RotaryTable>,
-    /// The log-probability of each target of the latest batch, in the host's memory.
-    pub log_probabilities: Vec<f64>,
 }
 
 /// The place of one set of rotary frequencies. Layers with the same frequencies share it.
@@ -52,8 +50,8 @@ impl<B: Copy> Memory<B> {
         let lengths =
             Buffers { activations: layout.activations_len(), caches: layout.caches_len(), rotary_tables: rotary_len };
         let buffers = device.allocate(architecture, &capacity, lengths)?;
-        let log_probabilities = Vec::with_capacity(capacity.tokens);
-        let memory = Self { capacity, buffers, layout, rotary_tables, log_probabilities };
+        device.allocate_stash(layout.stash_bytes())?;
+        let memory = Self { capacity, buffers, layout, rotary_tables };
         for table in &memory.rotary_tables {
             upload_angles(device, &table.rope, memory.rotary_table(&table.rope));
         }

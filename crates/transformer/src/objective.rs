@@ -4,8 +4,8 @@ use crate::Batch;
 
 /// Turns the log-probabilities of a batch's rows into a loss and its gradient.
 ///
-/// For each batch, the decoder runs the forward pass, calls [`observe`](Self::observe), asks for each
-/// [`row_weight`](Self::row_weight), and runs the backward pass with those weights.
+/// After the forward pass, the decoder calls [`observe`](Self::observe) for each batch in turn, and then asks for each
+/// [`row_weight`](Self::row_weight) of that batch. The backward pass runs with those weights.
 pub trait Objective {
     /// Takes in the result of a batch's forward pass.
     fn observe(&mut self, log_probabilities: LogProbabilities<'_>);

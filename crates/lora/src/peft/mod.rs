@@ -6,7 +6,7 @@ mod read;
 mod write;
 
 pub use read::{PeftAdapter, PeftModule};
-pub use write::save_peft;
+pub use write::{PeftWriter, save_peft};
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";

@@ -4,18 +4,17 @@
 //! file.
 
 mod read_ahead;
-mod spill;
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use tightfit_quant_core::ndarray::Array2;
-use tightfit_quant_core::{Format, Matrix, PackedTensor, Part, Quantizer};
+use tightfit_quant_core::{Format, PackedTensor, Part, Quantizer};
+use tightfit_store::internal::TemporaryFile;
 
 use crate::{ByteLayout, Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSource, TensorSpec};
 pub(crate) use read_ahead::ReadAhead;
-use spill::SpillFile;
 
 /// The number of floats that are converted or checked at a time.
 const CHUNK: usize = 1 << 17;
@@ -41,7 +40,7 @@ struct StreamedTensor {
 #[derive(Debug)]
 pub(crate) struct StreamedTensors {
     source: Arc<dyn TensorSource>,
-    spill: SpillFile,
+    spill: TemporaryFile,
     /// In the architecture's order, so the embedding is the first and any head is the last.
     tensors: Vec<StreamedTensor>,
 }
@@ -59,15 +58,20 @@ impl StreamedTensors {
         folder: &Path,
     ) -> Result<Self, Error> {
         let source = checkpoint.source.clone();
-        let mut spill = SpillFile::new(folder);
+        let mut spill = TemporaryFile::new(folder);
         let mut tensors = Vec::new();
         for spec in checkpoint.architecture().tensors().iter().filter(|spec| streamed.covers(spec)) {
             let format = storage.format_of(spec);
             let is_ready = format == spec.stored && source.byte_layout(spec) == ByteLayout::Packed;
             // A vector is small enough to convert each time that it is read.
             let is_spilled = !is_ready && !spec.is_vector();
-            let location = if is_spilled { Location::Spill { offset: spill.end() } } else { Location::Source };
-            pack_in_pieces(checkpoint, spec, format, |bytes| if is_spilled { spill.append(bytes) } else { Ok(()) })?;
+            let location = if is_spilled { Location::Spill { offset: spill.reserved() } } else { Location::Source };
+            pack_in_pieces(
+                checkpoint,
+                spec,
+                format,
+                |bytes| if is_spilled { Ok(spill.append(bytes)?) } else { Ok(()) },
+            )?;
             tensors.push(StreamedTensor { spec: spec.clone(), format, location });
         }
         Ok(Self { source, spill, tensors })
@@ -119,12 +123,7 @@ impl StreamedTensors {
     }
 
     /// Reads rows of a table into the `buffer` that [`table_buffer`](Self::table_buffer) gave for it.
-    pub fn read_rows<'b>(
-        &self,
-        slot: Slot,
-        rows: Range<usize>,
-        buffer: &'b mut PackedTensor<'static>,
-    ) -> Result<Matrix<'b>, Error> {
+    pub fn read_rows(&self, slot: Slot, rows: Range<usize>, buffer: &mut PackedTensor<'static>) -> Result<(), Error> {
         let table = self.table(slot).expect("only a streamed table has a buffer");
         let (all_rows, columns) = table.spec.matrix_shape();
         if rows.end > all_rows || rows.len() > buffer.shape()[0] {
@@ -139,7 +138,7 @@ impl StreamedTensors {
             }
             part_start += all_rows * row_bytes;
         }
-        Ok(buffer.matrix().rows(0..rows.len())?)
+        Ok(())
     }
 
     fn table(&self, slot: Slot) -> Option<&StreamedTensor> {
@@ -150,7 +149,7 @@ impl StreamedTensors {
     fn read_bytes(&self, tensor: &StreamedTensor, start: usize, out: &mut [u8]) -> Result<(), Error> {
         match tensor.location {
             Location::Source => self.source.read_bytes(&tensor.spec, start, out),
-            Location::Spill { offset } => self.spill.read(offset + start as u64, out),
+            Location::Spill { offset } => Ok(self.spill.read(offset + start as u64, out)?),
         }
     }
 }

@@ -38,6 +38,10 @@ pub(crate) struct LayerAdapters {
     with_job_rank: usize,
     /// The sum of the ranks of the others.
     pattern_ranks: usize,
+    /// The values in the matrices of those with the job's rank, for each unit of that rank. All experts count.
+    values_per_rank: f64,
+    /// The values in the matrices of the others.
+    pattern_values: f64,
 }
 
 impl AdapterLayout {
@@ -79,6 +83,12 @@ impl LayerAdapters {
         self.with_job_rank * job_rank + self.pattern_ranks
     }
 
+    /// The number of trained values in a job whose `rank` is `job_rank`.
+    pub fn values(&self, job_rank: usize, is_dora: bool) -> f64 {
+        let magnitudes = if is_dora { self.outputs } else { 0 };
+        self.values_per_rank * job_rank as f64 + self.pattern_values + magnitudes as f64
+    }
+
     fn is_empty(&self) -> bool {
         self.with_job_rank == 0 && self.pattern_ranks == 0
     }
@@ -89,9 +99,16 @@ impl LayerAdapters {
         let (experts, active) = spec.experts();
         self.inputs += active * inputs;
         self.outputs += active * (rows / experts);
+        let sides: f64 = spec.adapter_sides.into_iter().flatten().map(|side| side as f64).sum();
         match pattern_rank {
-            Some(rank) => self.pattern_ranks += active * rank,
-            None => self.with_job_rank += active,
+            Some(rank) => {
+                self.pattern_ranks += active * rank;
+                self.pattern_values += sides * rank as f64;
+            }
+            None => {
+                self.with_job_rank += active;
+                self.values_per_rank += sides;
+            }
         }
     }
 }

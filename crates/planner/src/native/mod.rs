@@ -1,13 +1,14 @@
 //! Plans for tightfit's own trainer. They sum the same footprints that the trainer's parts allocate from.
 
 mod passes;
+mod state;
 mod weights;
 
 use tightfit_model::internal::{CheckpointWriter, Storage};
 
-use crate::ledger::{Entry, F32_BYTES, Ledger, Ledgers, total};
+use crate::ledger::{Entry, Ledger, Ledgers, total};
 use crate::scenario::Scenario;
-use crate::{Component, Error, Job, Method, Phase, Task};
+use crate::{Component, Error, Job, Phase, Task};
 
 pub(crate) use passes::{forward_capacity, training_capacity};
 
@@ -39,7 +40,7 @@ fn ram_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, Erro
     let mut loading = vec![(Component::Scratch, weights::loading_bytes(scenario, storage)?)];
     if job.task == Task::Train && job.loftq {
         // LoftQ runs once the base is loaded and before there are gradients, so the larger of the two is the peak.
-        let adapters = (Component::Adapters, adapter_bytes(scenario));
+        let adapters = (Component::Adapters, state::adapter_bytes(scenario));
         let loftq = vec![adapters, (Component::Scratch, weights::loftq_bytes(scenario)?)];
         if total(&loftq) >= total(&loading) {
             loading = loftq;
@@ -48,7 +49,7 @@ fn ram_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, Erro
     let mut phases = vec![(Phase::Prepare, Vec::new()), (Phase::Load, [&held[..], &loading].concat())];
 
     if job.task == Task::Train {
-        held.extend(training_state(scenario)?);
+        held.extend(state::in_memory(scenario)?);
     }
     let mut add_phase = |phase, entries: Vec<Entry>| phases.push((phase, [&held[..], &entries].concat()));
     if job.task == Task::Train {
@@ -79,46 +80,22 @@ fn export_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, E
     Ok(Ledger { phases, between_passes: vec![bookkeeping], reserve_bytes: 0.0 })
 }
 
-/// The temporary file of streamed weights is written while the model is loaded, and stays in all later phases of `ram`.
+/// A temporary file is made while the model is loaded, or for the first step, and stays in all later phases of `ram`.
 fn disk_ledger(scenario: &Scenario<'_>, storage: &Storage, ram: &Ledger) -> Result<Ledger, Error> {
-    let file = Vec::from(weights::in_temporary_file(scenario, storage)?);
-    if total(&file) == 0.0 {
+    let mut loaded = Vec::from(weights::in_temporary_file(scenario, storage)?);
+    if scenario.tactics.streamed_adapters {
+        loaded.extend(state::of_all_layers(scenario)?);
+    }
+    let mut files = loaded.clone();
+    files.push((Component::Activations, passes::activations_on_disk(scenario)?));
+    if total(&files) == 0.0 {
         return Ok(Ledger::default());
     }
     let mut phases = Vec::new();
-    for &(phase, _) in &ram.phases {
-        if phase >= Phase::Load {
-            phases.push((phase, file.clone()));
-        }
+    for &(phase, _) in ram.phases.iter().filter(|(phase, _)| *phase >= Phase::Load) {
+        phases.push((phase, if phase == Phase::Load { loaded.clone() } else { files.clone() }));
     }
-    Ok(Ledger { phases, between_passes: file, reserve_bytes: 0.0 })
-}
-
-/// What training keeps from one step to the next.
-fn training_state(scenario: &Scenario<'_>) -> Result<[Entry; 3], Error> {
-    let precision = scenario.job.optimizer().precision();
-    let mut moment_bytes = 0.0;
-    for tensors in scenario.trained_tensors() {
-        moment_bytes += precision.footprint(tensors.len)? as f64 * tensors.count as f64;
-    }
-    Ok([
-        (Component::Adapters, adapter_bytes(scenario)),
-        (Component::Gradients, F32_BYTES * scenario.trained_values()),
-        (Component::Optimizer, moment_bytes),
-    ])
-}
-
-fn adapter_bytes(scenario: &Scenario<'_>) -> f64 {
-    if !scenario.job.has_adapters() {
-        return 0.0;
-    }
-    let mut bytes = F32_BYTES * scenario.trained_values();
-    if scenario.job.method == Method::Dora {
-        // DoRA caches the norm of each row of each adapted weight.
-        let rows: usize = scenario.adapters.layers.iter().map(|layer| layer.outputs).sum();
-        bytes += F32_BYTES * rows as f64;
-    }
-    bytes
+    Ok(Ledger { phases, between_passes: files, reserve_bytes: 0.0 })
 }
 
 /// Adapters are written from where they are. A whole model goes through a writer's buffer.

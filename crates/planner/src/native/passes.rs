@@ -22,7 +22,24 @@ pub(crate) fn forward_capacity(scenario: &Scenario<'_>, shape: Shape) -> Capacit
 /// The room that the decoder needs for the forward and backward passes of a training step.
 pub(crate) fn training_capacity(scenario: &Scenario<'_>) -> Capacity {
     let forward = forward_capacity(scenario, scenario.shape).with_precision(scenario.job.precision.arithmetic());
-    forward.with_backward(scenario.backward_layers(), scenario.tactics.recomputed_layers)
+    let mut capacity = forward.with_backward(scenario.backward_layers(), scenario.tactics.recomputed_layers);
+    if scenario.tactics.inputs_on_disk {
+        capacity = capacity.with_inputs_on_disk();
+    }
+    match scenario.shape.sweep {
+        Some(sweep) => capacity.with_sweep(sweep.micro_batches, sweep.tokens),
+        None => capacity,
+    }
+}
+
+/// The bytes of a training step's activations that wait in a temporary file.
+pub(super) fn activations_on_disk(scenario: &Scenario<'_>) -> Result<f64, Error> {
+    let Some(dimensions) = scenario.model.outline.dimensions().filter(|_| scenario.tactics.inputs_on_disk) else {
+        return Ok(0.0);
+    };
+    let capacity = training_capacity(scenario);
+    check_size(capacity, dimensions)?;
+    Ok(capacity.footprint(dimensions)?.disk as f64)
 }
 
 /// The room for the adapters of the layer that has the largest ones.
@@ -69,12 +86,12 @@ pub(super) fn generator(scenario: &Scenario<'_>, shape: Shape, dimensions: &Dime
 ///
 /// Experts make a layer wider than any single field of a config can, and so wider than the decoder's checks allow for.
 fn check_size(capacity: Capacity, dimensions: &Dimensions) -> Result<(), Error> {
-    let mlp_activations = capacity.tokens() as f64 * dimensions.intermediate as f64 * dimensions.layers as f64;
+    let mlp_activations = capacity.sweep_tokens() as f64 * dimensions.intermediate as f64 * dimensions.layers as f64;
     if mlp_activations > MOST_MLP_ACTIVATIONS { Err(Error::TooLarge) } else { Ok(()) }
 }
 
 fn entries(footprint: &Footprint, capacity: Capacity, cache_bytes: f64) -> Vec<Entry> {
-    let scratch = footprint.scratch + Batch::footprint(capacity.tokens());
+    let scratch = footprint.scratch + capacity.batches() * (size_of::<Batch>() + Batch::footprint(capacity.tokens()));
     vec![
         (Component::Activations, footprint.activations as f64),
         (Component::Logits, footprint.logits as f64),

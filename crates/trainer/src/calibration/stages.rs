@@ -1,7 +1,7 @@
 //! The parts of a layer that are calibrated one after another, and how to run the data up to each.
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::{FeedForward, LayerSlot, Mixer, Projection, Slot, TensorSpec};
+use tightfit_model::internal::{LayerSlot, Projection, Slot, TensorSpec};
 use tightfit_transformer::Error;
 use tightfit_transformer::internal::{Batch, Decoder, Ops, Outputs, Pass};
 
@@ -41,14 +41,11 @@ impl Sublayer {
         stream: &[f32],
         out: &mut [f32],
     ) -> Result<(), Error> {
-        let spec = &decoder.architecture().layers()[index];
-        let Mixer::Attention(attention) = &spec.mixer;
-        let FeedForward::Dense(mlp) = &spec.feed_forward;
         let mut pass = begin_from(decoder, batch, stream)?;
         let mut layer = pass.layer(index, None)?;
         match self {
-            Self::Attention => layer.attention(attention)?,
-            Self::Mlp => layer.feed_forward(mlp)?,
+            Self::Attention => layer.mixer()?,
+            Self::Mlp => layer.feed_forward()?,
         }
         let result = pass.stream();
         pass.device_mut().download(result, out)
@@ -95,23 +92,8 @@ impl Stage {
         stream: &[f32],
         out: &mut [f32],
     ) -> Result<(), Error> {
-        let spec = &decoder.architecture().layers()[index];
-        let Mixer::Attention(attention) = &spec.mixer;
-        let FeedForward::Dense(mlp) = &spec.feed_forward;
         let mut pass = begin_from(decoder, batch, stream)?;
-        let mut layer = pass.layer(index, None)?;
-        let input = match self {
-            Self::QueryKeyValue => layer.mixer_norm()?,
-            Self::AttentionOutput => {
-                let normed = layer.mixer_norm()?;
-                layer.attend(attention, normed)?
-            }
-            Self::GateAndUp => layer.feed_forward_norm()?,
-            Self::Down => {
-                let normed = layer.feed_forward_norm()?;
-                layer.activate(mlp, normed)?
-            }
-        };
+        let input = pass.layer(index, None)?.input_of(self.projections()[0])?;
         pass.device_mut().download(input, out)
     }
 }

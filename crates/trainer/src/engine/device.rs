@@ -4,12 +4,14 @@ use std::fmt::Debug;
 use std::io::{self, Read, Write};
 
 use tightfit_model::Architecture;
+use tightfit_model::internal::Slot;
 use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{
-    Batch, Capacity, Decoder, Generator, HostParameters, Objective, Requests, StoreMoments, Train, Update,
+    AdapterPart, Batch, Capacity, Decoder, Generator, HostParameters, Objective, OnProgress, Requests, StoreMoments,
+    Train, Update,
 };
 
-use super::Engine;
+use super::{Access, Engine, VisitLayer};
 use crate::Error;
 
 #[derive(Debug)]
@@ -34,21 +36,22 @@ impl<'a, D: Train> DeviceEngine<'a, D> {
     }
 
     /// Brings the device up to date with whatever the host has changed.
-    fn upload_changes(&mut self) {
+    fn upload_changes(&mut self) -> Result<(), Error> {
         if self.must_upload_gradients {
-            self.decoder.device_mut().upload_gradients();
+            self.decoder.device_mut().upload_gradients()?;
             self.must_upload_gradients = false;
         }
         if self.must_upload_parameters {
-            self.decoder.device_mut().upload_parameters();
+            self.decoder.device_mut().upload_parameters()?;
             self.must_upload_parameters = false;
         }
+        Ok(())
     }
 
     /// The device, once it is up to date.
-    fn device(&mut self) -> &mut D {
-        self.upload_changes();
-        self.decoder.device_mut()
+    fn device(&mut self) -> Result<&mut D, Error> {
+        self.upload_changes()?;
+        Ok(self.decoder.device_mut())
     }
 }
 
@@ -64,34 +67,49 @@ impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
     }
 
     fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error> {
-        self.upload_changes();
+        self.upload_changes()?;
         Ok(self.decoder.cross_entropy(batch)?)
     }
 
-    fn clear_gradients(&mut self) {
-        self.device().clear_gradients();
+    fn trains_weights(&mut self) -> bool {
+        // Either every weight is trained or none is, and the final norm takes no adapter.
+        self.decoder.device_mut().is_trained(Slot::FinalNorm)
     }
 
-    fn accumulate(&mut self, batch: &Batch, objective: &mut dyn Objective) -> Result<(), Error> {
-        self.upload_changes();
-        Ok(self.decoder.accumulate(batch, objective)?)
+    fn clear_gradients(&mut self) -> Result<(), Error> {
+        self.device()?.clear_gradients();
+        Ok(())
+    }
+
+    fn accumulate(
+        &mut self,
+        batches: &[Batch],
+        objective: &mut dyn Objective,
+        progress: &mut OnProgress<'_>,
+    ) -> Result<bool, Error> {
+        self.upload_changes()?;
+        match self.decoder.accumulate(batches, objective, progress) {
+            Ok(()) => Ok(true),
+            Err(tightfit_transformer::Error::Stopped) => Ok(false),
+            Err(other) => Err(other.into()),
+        }
     }
 
     fn gradient_norm(&mut self) -> Result<f64, Error> {
-        Ok(self.device().gradient_norm()?)
+        Ok(self.device()?.gradient_norm()?)
     }
 
     fn update(&mut self, update: Update) -> Result<(), Error> {
-        Ok(self.device().update(update)?)
+        Ok(self.device()?.update(update)?)
     }
 
     fn cache_dora_lengths(&mut self) -> Result<(), Error> {
         let architecture = self.decoder.architecture();
-        Ok(self.device().cache_dora_lengths(architecture)?)
+        Ok(self.device()?.cache_dora_lengths(architecture)?)
     }
 
     fn generate(&mut self, capacity: Capacity, requests: &mut dyn Requests<Error>) -> Result<(), Error> {
-        self.upload_changes();
+        self.upload_changes()?;
         let generator = match &mut self.generator {
             Some(generator) => generator,
             none => none.insert(Generator::new(&mut self.decoder, capacity)?),
@@ -99,29 +117,45 @@ impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
         generator.generate(&mut self.decoder, requests)
     }
 
+    fn visit_adapters(&mut self, part: AdapterPart, access: Access, visit: &mut VisitLayer<'_>) -> Result<(), Error> {
+        let layers = self.decoder.architecture().layers().len();
+        let device = self.device()?;
+        for layer in 0..layers {
+            let mut tensors = device.download_adapters(layer, part)?;
+            if tensors.is_empty() {
+                continue;
+            }
+            visit(&mut tensors)?;
+            if access == Access::Write {
+                device.upload_adapters(layer, part);
+            }
+        }
+        Ok(())
+    }
+
     fn gradients_mut(&mut self) -> Result<&mut Gradients, Error> {
-        self.upload_changes();
+        self.upload_changes()?;
         let gradients = self.decoder.device_mut().download_gradients()?;
         self.must_upload_gradients = true;
         Ok(gradients)
     }
 
     fn parameters(&mut self) -> Result<HostParameters<'_>, Error> {
-        Ok(self.device().download_parameters()?)
+        Ok(self.device()?.download_parameters()?)
     }
 
     fn parameters_mut(&mut self) -> Result<HostParameters<'_>, Error> {
-        self.upload_changes();
+        self.upload_changes()?;
         let parameters = self.decoder.device_mut().download_parameters()?;
         self.must_upload_parameters = true;
         Ok(parameters)
     }
 
     fn write_moments(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        self.device().write_moments(out)
+        self.device().map_err(io::Error::other)?.write_moments(out)
     }
 
     fn read_moments(&mut self, reader: &mut dyn Read) -> Result<(), Error> {
-        Ok(self.device().read_moments(reader)?)
+        Ok(self.device()?.read_moments(reader)?)
     }
 }

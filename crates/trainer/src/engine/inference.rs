@@ -19,6 +19,8 @@ pub struct Inference<'a> {
     adapter_room: AdapterRoom,
     precision: Precision,
     seq_len: usize,
+    /// Whether the plan has no room to cache the tokens that all rows start with.
+    repeats_prefix: bool,
     generation_capacity: Option<Capacity>,
 }
 
@@ -43,7 +45,15 @@ impl<'a> Inference<'a> {
         let generation_capacity = plan
             .generation_shape
             .map(|shape| shape.capacity(plan.job.threads).with_adapters(adapter_room).with_precision(precision));
-        Ok(Self { architecture, engine, adapter_room, precision, seq_len: plan.job.seq_len, generation_capacity })
+        Ok(Self {
+            architecture,
+            engine,
+            adapter_room,
+            precision,
+            seq_len: plan.job.seq_len,
+            repeats_prefix: plan.tactics.repeats_prefix,
+            generation_capacity,
+        })
     }
 
     /// Evaluates every row of `data`. `progress` is told how many rows are done, and an error from it ends the work.
@@ -55,7 +65,10 @@ impl<'a> Inference<'a> {
         data: &Dataset,
         progress: &mut dyn FnMut(usize) -> Result<(), Error>,
     ) -> Result<Evaluation, Error> {
-        let extent = data.extent();
+        let mut extent = data.extent();
+        if self.repeats_prefix {
+            extent.prefix = 0;
+        }
         let shape = Shape::for_evaluation(self.architecture.as_ref(), extent, self.seq_len.max(extent.longest_row));
         let capacity = shape.capacity(rayon::current_num_threads()).with_adapters(self.adapter_room);
         evaluation::mean_loss(&mut *self.engine, capacity.with_precision(self.precision), data, progress)

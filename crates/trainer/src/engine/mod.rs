@@ -6,18 +6,30 @@ mod inference;
 
 use std::fmt::Debug;
 use std::io::{self, Read, Write};
+use std::path::Path;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::Base;
 use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{
-    Adapters, Batch, Capacity, Cpu, HostParameters, Objective, OptimizerSettings, Requests, Update,
+    AdapterPart, AdapterStore, Adapters, Batch, Capacity, Cpu, HostParameters, Objective, OnProgress,
+    OptimizerSettings, Requests, Update,
 };
 
 pub use inference::Inference;
 
 use crate::Error;
 use device::DeviceEngine;
+
+/// Whether something is lent to be changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    Write,
+}
+
+/// Takes the tensors of one layer's adapters.
+pub(crate) type VisitLayer<'a> = dyn FnMut(&mut [&mut [f32]]) -> Result<(), Error> + 'a;
 
 /// A model on some device, with its gradients and its optimizer if it is trained.
 ///
@@ -32,11 +44,20 @@ pub(crate) trait Engine: Debug + Send {
     /// The cross-entropy, summed over the batch's targets.
     fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error>;
 
-    /// Sets every gradient to zero.
-    fn clear_gradients(&mut self);
+    /// Whether it trains the weights themselves, and not adapters.
+    fn trains_weights(&mut self) -> bool;
 
-    /// Runs the batch forward, shows the result to `objective`, and adds the gradient of its loss.
-    fn accumulate(&mut self, batch: &Batch, objective: &mut dyn Objective) -> Result<(), Error>;
+    /// Sets every gradient to zero.
+    fn clear_gradients(&mut self) -> Result<(), Error>;
+
+    /// Runs the batches forward, shows the results to `objective`, and adds the gradient of its loss. Returns false if
+    /// `progress` ended the work before that.
+    fn accumulate(
+        &mut self,
+        batches: &[Batch],
+        objective: &mut dyn Objective,
+        progress: &mut OnProgress<'_>,
+    ) -> Result<bool, Error>;
 
     /// The norm of all gradients together.
     fn gradient_norm(&mut self) -> Result<f64, Error>;
@@ -52,6 +73,10 @@ pub(crate) trait Engine: Debug + Send {
     /// Unless it already has the memory for generation, it allocates room for `capacity`. The cache of keys and values
     /// then lasts from one call to the next.
     fn generate(&mut self, capacity: Capacity, requests: &mut dyn Requests<Error>) -> Result<(), Error>;
+
+    /// Shows `visit` the tensors of one layer's adapters after another, or their gradients. This is the way to reach them
+    /// that takes no more memory when they are streamed.
+    fn visit_adapters(&mut self, part: AdapterPart, access: Access, visit: &mut VisitLayer<'_>) -> Result<(), Error>;
 
     /// The gradients, in the host's memory. Changes reach the device before its next work.
     fn gradients_mut(&mut self) -> Result<&mut Gradients, Error>;
@@ -74,15 +99,16 @@ pub(crate) fn for_inference(architecture: &Architecture, weights: Base, adapters
     Box::new(DeviceEngine::new(architecture, Cpu::new(weights, adapters)))
 }
 
-/// An engine that also trains the adapters and, if `trains_weights`, the weights.
-pub(crate) fn for_training(
-    architecture: &Architecture,
+/// An engine that also trains the adapters and, if `trains_weights`, the weights. Its temporary files go into `folder`.
+pub(crate) fn for_training<'a>(
+    architecture: &'a Architecture,
     weights: Base,
-    adapters: Adapters,
+    adapters: AdapterStore,
     trains_weights: bool,
     optimizer: OptimizerSettings,
-) -> Result<Box<dyn Engine + '_>, Error> {
-    let cpu = Cpu::new(weights, adapters).with_gradients(architecture, trains_weights);
-    let cpu = cpu.with_optimizer(architecture, optimizer)?;
+    folder: &Path,
+) -> Result<Box<dyn Engine + 'a>, Error> {
+    let cpu = Cpu::new(weights, adapters).with_folder(folder).with_gradients(architecture, trains_weights);
+    let cpu = cpu.with_optimizer(architecture, optimizer, folder)?;
     Ok(Box::new(DeviceEngine::new(architecture, cpu)))
 }

@@ -69,6 +69,8 @@ fn as_text<S: Serializer>(message: &Message, serializer: S) -> Result<S::Ok, S::
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Activity {
+    /// Taking a training step that lasts more than a few seconds. An item is one micro-batch's run through one layer.
+    Stepping,
     /// Measuring the loss of rows.
     Evaluating,
     /// Generating answers to rows.

@@ -9,6 +9,7 @@ use tightfit_quant_core::internal::simd::LANES;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, ShapeBuilder};
 use tightfit_quant_core::{Error as TensorError, Output, Precision, Product, Scratch, matmul};
 
+use super::stash::Stash;
 use super::{View, attention};
 use crate::layout::{LayerSizes, Layout};
 use crate::{Buffers, Capacity, Footprint};
@@ -75,7 +76,7 @@ impl WorkspaceLengths {
             // The backward pass holds the scores' gradient beside them.
             scores: 2 * scores,
             head_shares: matrix_len(capacity, queries),
-            dropped: if capacity.adapters.has_dropout { matrix_len(capacity, widest_input) } else { 0 },
+            dropped: if capacity.adapters.has_dropout { slice_len(capacity, widest_input) } else { 0 },
         }
     }
 
@@ -90,19 +91,27 @@ fn matrix_len(capacity: &Capacity, width: usize) -> usize {
     (capacity.tokens * width).next_multiple_of(ALIGNMENT)
 }
 
+/// The number of values that a matrix with a row for each token of a slice takes.
+fn slice_len(capacity: &Capacity, width: usize) -> usize {
+    (capacity.slice_tokens() * width).next_multiple_of(ALIGNMENT)
+}
+
 /// The bytes that a decoder of this capacity allocates on the CPU.
 pub(crate) fn footprint(sizes: &Dimensions, capacity: &Capacity) -> Footprint {
     let layout = Layout::new(sizes, LayerSizes::for_plan(sizes), capacity, ALIGNMENT);
     let workspace = WorkspaceLengths::new(sizes, capacity);
-    let logits = F32 * matrix_len(capacity, TABLE_ROWS.min(sizes.vocabulary));
+    let logits = F32 * slice_len(capacity, TABLE_ROWS.min(sizes.vocabulary));
     let rotary_tables = F32 * capacity.longest_row * sizes.head_size * sizes.rotations;
     let log_probabilities = size_of::<f64>() * capacity.tokens;
+    let places = Layout::footprint(sizes.layers);
     let threads = Scratch::footprint(capacity.threads) + AlignedFloats::footprint(workspace.scores);
+    let work = AlignedFloats::footprint(workspace.before_activations() + layout.activations_len());
     Footprint {
-        activations: AlignedFloats::footprint(workspace.before_activations() + layout.activations_len()) - logits,
+        activations: work - logits + Stash::footprint(layout.stash_bytes()),
+        disk: layout.stash_bytes().disk,
         logits,
         cache: F32 * layout.caches_len(),
-        scratch: threads + rotary_tables + log_probabilities,
+        scratch: threads + rotary_tables + log_probabilities + places,
     }
 }
 

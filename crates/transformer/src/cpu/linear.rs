@@ -2,7 +2,7 @@
 //!
 //! Its input `x` is `[tokens, inputs]`, its weight is `[outputs, inputs]` and its output `y` is `[tokens, outputs]`.
 
-use tightfit_lora::{Adapter, LoraLinear};
+use tightfit_lora::{AdapterView, GradientsMut, LoraLinear};
 use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayView2, aview1, aview2};
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
 
@@ -12,7 +12,7 @@ use crate::{Dropout, Error};
 pub(super) struct LinearLayer<'a> {
     pub weight: Matrix<'a>,
     pub bias: Option<&'a [f32]>,
-    pub adapter: Option<&'a Adapter>,
+    pub adapter: Option<AdapterView<'a>>,
     /// What decides the masks, if the batch has dropout.
     pub dropout: Option<Dropout<'a>>,
 }
@@ -75,7 +75,7 @@ impl<'a> LinearLayer<'a> {
         d_y: ArrayView2<'_, f32>,
         d_x: Option<Output<'_>>,
         saved: &mut [f32],
-        d_adapter: &mut tightfit_lora::Gradients,
+        d_adapter: GradientsMut<'_>,
         workspace: &mut Workspace<'_>,
     ) -> Result<(), Error> {
         let Workspace { precision, scratch, dropped, .. } = workspace;

@@ -4,6 +4,7 @@
 //! kernel stands beside its backward pass.
 
 mod activation;
+mod adapters;
 mod arena;
 mod attention;
 mod head;
@@ -15,6 +16,7 @@ mod rope;
 mod rows;
 mod sequence_attention;
 pub(crate) mod softmax;
+mod stash;
 mod tensors;
 #[cfg(test)]
 mod tests;
@@ -22,6 +24,7 @@ mod train;
 mod weighted_sums;
 
 use std::ops::Range;
+use std::path::Path;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormSpec, Slot, WeightSource};
@@ -29,19 +32,21 @@ use tightfit_quant_core::internal::SumOrder;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, aview1, s};
 use tightfit_quant_core::{Isa, Output, Scratch};
 
+pub use adapters::AdapterStore;
 pub use arena::CpuBuffer;
 pub(crate) use arena::footprint;
 pub use optimizer::OptimizerSettings;
 
 use crate::{
-    AdapterRoom, Adapters, Attention, Buffers, Cache, Capacity, Destination, Error, Gradients, Linear, Lookup, Ops,
-    Rotation, SequencePlaces, Targets,
+    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Error, Gradients, Linear, Lookup, Ops, Place,
+    Rotation, SequencePlaces, StashBytes, Targets,
 };
 use arena::{Arena, NO_MATRIX};
 use attention::CacheMatrices;
 use head::TargetMatrices;
 use optimizer::Optimizer;
-use tensors::{find_linear, find_norm, saved_view, table_row, tensor, weight_gradient};
+use stash::Stash;
+use tensors::{find_linear, find_norm, table_row, tensor, weight_gradient};
 
 type View = crate::View<CpuBuffer>;
 
@@ -49,21 +54,28 @@ type View = crate::View<CpuBuffer>;
 #[derive(Debug)]
 pub struct Cpu<W> {
     weights: W,
-    adapters: Adapters,
+    adapters: AdapterStore,
     gradients: Option<Gradients>,
     optimizer: Option<Optimizer>,
     arena: Arena,
+    stash: Stash,
 }
 
 impl<W: WeightSource> Cpu<W> {
     /// A device that runs this model forward.
-    pub fn new(weights: W, adapters: Adapters) -> Self {
-        Self { weights, adapters, gradients: None, optimizer: None, arena: Arena::default() }
+    pub fn new(weights: W, adapters: impl Into<AdapterStore>) -> Self {
+        let adapters = adapters.into();
+        Self { weights, adapters, gradients: None, optimizer: None, arena: Arena::default(), stash: Stash::default() }
+    }
+
+    /// Lets the stash have a nameless file in `folder`.
+    pub fn with_folder(self, folder: &Path) -> Self {
+        Self { stash: Stash::with_folder(folder), ..self }
     }
 
     /// Adds gradients for every adapter and, if `trains_weights`, for every weight.
     pub fn with_gradients(self, architecture: &Architecture, trains_weights: bool) -> Self {
-        let gradients = Gradients::zeros(architecture, &self.adapters, trains_weights);
+        let gradients = Gradients::zeros(architecture, &self.adapters.in_memory, trains_weights);
         Self { gradients: Some(gradients), ..self }
     }
 
@@ -96,8 +108,13 @@ impl<W: WeightSource> Ops for Cpu<W> {
         Ok(self.arena.allocate(architecture.dimensions(), capacity, lengths))
     }
 
+    fn allocate_stash(&mut self, bytes: StashBytes) -> Result<(), Error> {
+        self.stash.allocate(bytes)
+    }
+
     fn release(&mut self) {
         self.arena = Arena::default();
+        self.stash.release();
     }
 
     fn set_sum_order(&mut self, order: SumOrder) {
@@ -116,28 +133,52 @@ impl<W: WeightSource> Ops for Cpu<W> {
         Ok(())
     }
 
+    fn stash(&mut self, from: View, to: Place) -> Result<(), Error> {
+        let [mut from] = self.arena.matrices([from]);
+        self.stash.write(rows::flat(&mut from), to)
+    }
+
+    fn unstash(&mut self, from: Place, to: View) -> Result<(), Error> {
+        let [mut to] = self.arena.matrices([to]);
+        self.stash.read(from, rows::flat(&mut to))
+    }
+
+    fn read_ahead(&mut self, from: Place, values: usize) {
+        self.stash.read_ahead(from, values);
+    }
+
+    fn round_to_bf16(&mut self, matrix: View) {
+        let [mut matrix] = self.arena.matrices([matrix]);
+        stash::round(rows::flat(&mut matrix));
+    }
+
     fn fetch_layer(&mut self, index: usize, next: Option<usize>) -> Result<(), Error> {
         self.weights.layer(index, next)?;
-        Ok(())
+        self.adapters.fetch(index, next)
     }
 
     fn is_trained(&self, slot: Slot) -> bool {
         let Some(gradients) = &self.gradients else { return false };
-        gradients.of_weight(slot).is_some() || gradients.of_adapter(slot).is_some()
+        gradients.of_weight(slot).is_some() || self.adapters.shape(slot).is_some()
     }
 
     fn adapter_room(&self) -> AdapterRoom {
-        AdapterRoom::of(&self.adapters)
+        self.adapters.room()
+    }
+
+    fn saved_len(&self, weight: Slot, tokens: usize) -> usize {
+        self.adapters.shape(weight).map_or(0, |adapter| adapter.saved_len(tokens))
     }
 
     fn cache_dora_lengths(&mut self, architecture: &Architecture) -> Result<(), Error> {
         let mut scratch = None;
         for spec in architecture.tensors() {
-            if let Some(adapter) = self.adapters.get_mut(spec.slot)
-                && adapter.magnitudes().is_some()
+            if let Some(layer) = spec.layer()
+                && self.adapters.shape(spec.slot).is_some_and(|adapter| adapter.is_dora)
             {
-                let weight = tensor(&mut self.weights, spec.slot)?;
-                adapter.cache_lengths(weight.matrix(), scratch.get_or_insert_with(Scratch::default))?;
+                self.fetch_layer(layer, None)?;
+                let weight = tensor(&mut self.weights, spec.slot)?.matrix();
+                self.adapters.cache_lengths(spec.slot, weight, scratch.get_or_insert_with(Scratch::default))?;
             }
         }
         Ok(())
@@ -211,16 +252,14 @@ impl<W: WeightSource> Ops for Cpu<W> {
     }
 
     fn linear(&mut self, linear: Linear<'_, CpuBuffer>, x: View, y: Destination<CpuBuffer>) -> Result<(), Error> {
-        let layer = find_linear(&mut self.weights, &self.adapters, linear)?;
-        let saved = saved_view(&self.adapters, linear, x.rows);
-        let ([x, y_matrix, mut saved], workspace) = self.arena.matrices_and_workspace([x, y.view(), saved]);
+        let layer = find_linear(&mut self.weights, self.adapters.view(linear.spec.weight()), linear)?;
+        let ([x, y_matrix, mut saved], workspace) = self.arena.matrices_and_workspace([x, y.view(), linear.saved]);
         layer.forward(x.view(), output(y, y_matrix), rows::flat(&mut saved), workspace)
     }
 
     fn linear_save(&mut self, linear: Linear<'_, CpuBuffer>, x: View) -> Result<(), Error> {
-        let layer = find_linear(&mut self.weights, &self.adapters, linear)?;
-        let saved = saved_view(&self.adapters, linear, x.rows);
-        let ([x, mut saved], workspace) = self.arena.matrices_and_workspace([x, saved]);
+        let layer = find_linear(&mut self.weights, self.adapters.view(linear.spec.weight()), linear)?;
+        let ([x, mut saved], workspace) = self.arena.matrices_and_workspace([x, linear.saved]);
         layer.save(x.view(), rows::flat(&mut saved), workspace)
     }
 
@@ -232,15 +271,13 @@ impl<W: WeightSource> Ops for Cpu<W> {
         d_x: Option<Destination<CpuBuffer>>,
     ) -> Result<(), Error> {
         let slot = linear.spec.weight();
-        let layer = find_linear(&mut self.weights, &self.adapters, linear)?;
-        let saved = saved_view(&self.adapters, linear, x.rows);
-        let views = [x, d_y, d_x.map_or(NO_MATRIX, Destination::view), saved];
+        let (adapter, d_adapter) = self.adapters.view_and_gradients(slot, self.gradients.as_mut())?.unzip();
+        let layer = find_linear(&mut self.weights, adapter, linear)?;
+        let views = [x, d_y, d_x.map_or(NO_MATRIX, Destination::view), linear.saved];
         let ([x, d_y, d_x_matrix, mut saved], mut workspace) = self.arena.matrices_and_workspace(views);
         let d_x = d_x.map(|destination| output(destination, d_x_matrix));
 
-        if layer.adapter.is_some() {
-            let d_adapter = self.gradients.as_mut().and_then(|gradients| gradients.adapters.get_mut(slot));
-            let d_adapter = d_adapter.ok_or(Error::Missing { what: "adapter's gradient", slot })?;
+        if let Some(d_adapter) = d_adapter {
             layer.adapter_backward(x.view(), d_y.view(), d_x, rows::flat(&mut saved), d_adapter, &mut workspace)?;
         } else if let Some(d_x) = d_x {
             layer.input_backward(d_y.view(), d_x, &mut workspace)?;

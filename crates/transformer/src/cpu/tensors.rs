@@ -1,14 +1,14 @@
 //! Finds the weights, adapters and gradients that an operation names by their slots.
 
-use tightfit_model::internal::{LinearSpec, NormSpec, Projection, Slot, Tensor, WeightSource};
+use tightfit_lora::AdapterView;
+use tightfit_model::internal::{NormSpec, Slot, Tensor, WeightSource};
 use tightfit_quant_core::Matrix;
 use tightfit_quant_core::ndarray::Array2;
 
-use super::arena::NO_MATRIX;
+use super::CpuBuffer;
 use super::linear::LinearLayer;
 use super::norm::Norm;
-use super::{CpuBuffer, View};
-use crate::{Adapters, Error, Gradients, Linear};
+use crate::{Error, Gradients, Linear};
 
 /// A norm, a projection or a bias. If it is in a layer, that layer has been fetched, so nothing is read.
 pub(super) fn tensor(weights: &mut impl WeightSource, slot: Slot) -> Result<&Tensor, Error> {
@@ -48,25 +48,11 @@ pub(super) fn find_norm<'a>(weights: &'a mut impl WeightSource, spec: &NormSpec)
 
 pub(super) fn find_linear<'a>(
     weights: &'a mut impl WeightSource,
-    adapters: &'a Adapters,
+    adapter: Option<AdapterView<'a>>,
     linear: Linear<'a, CpuBuffer>,
 ) -> Result<LinearLayer<'a>, Error> {
     let (weight, bias) = weight_and_bias(weights, linear.spec.weight(), linear.spec.bias())?;
-    let adapter = adapters.get(linear.spec.weight());
     Ok(LinearLayer { weight: weight.matrix(), bias, adapter, dropout: linear.dropout })
-}
-
-/// The part of a layer's saved values that belongs to one adapter, for an input of `rows`. The adapters lie there in
-/// the order of their projections.
-pub(super) fn saved_view(adapters: &Adapters, linear: Linear<'_, CpuBuffer>, rows: usize) -> View {
-    let Some(adapter) = adapters.get(linear.spec.weight()) else { return NO_MATRIX };
-    let mut start = 0;
-    for &projection in Projection::ALL.iter().take_while(|&&other| other != linear.spec.projection) {
-        if let Some(earlier) = adapters.get(LinearSpec { projection, ..linear.spec }.weight()) {
-            start += earlier.saved_len(linear.saved_tokens);
-        }
-    }
-    linear.saved.slice_columns(start..start + adapter.saved_len(rows))
 }
 
 /// The gradient of the weight in `slot`, if it is trained.

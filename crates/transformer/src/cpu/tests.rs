@@ -221,7 +221,8 @@ fn check_cross_entropy(labels: &[u32], vocabulary: usize, width: usize) {
 
     let targets = Targets { head: Slot::Head, labels, hidden: hidden_view, logits, statistics };
     let mut log_probabilities = Vec::new();
-    head::log_probabilities(&mut cpu, &targets, vocabulary, Some(weighted_sum), &mut log_probabilities).unwrap();
+    head::softmax(&mut cpu, [(targets, Some(weighted_sum))].into_iter(), vocabulary).unwrap();
+    head::log_probabilities(&mut cpu, &targets, &mut log_probabilities).unwrap();
     head::backward(&mut cpu, &targets, vocabulary, SCALE, weighted_sum).unwrap();
     let mut d_hidden = Array2::zeros(hidden.dim());
     cpu.download(weighted_sum, d_hidden.as_slice_mut().unwrap()).unwrap();

@@ -1,32 +1,44 @@
-//! Training on the CPU. Its gradients and parameters are in the host's memory already, so nothing is copied.
+//! Training on the CPU. Its gradients and parameters are in the host's memory already, so nothing is copied unless the
+//! adapters are streamed.
 
 use std::io::{self, Read, Write};
+use std::path::Path;
 
+use tightfit_lora::Adapter;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Base, Slot};
-use tightfit_optim4bit::{Adam, Settings, squared_norm};
+use tightfit_optim4bit::squared_norm;
 use tightfit_quant_core::internal::parallel;
 
 use super::optimizer::Optimizer;
-use crate::{Cpu, Error, Gradients, HostParameters, Ops, OptimizerSettings, StoreMoments, Train, Update};
+use crate::{AdapterPart, Cpu, Error, Gradients, HostParameters, Ops, OptimizerSettings, StoreMoments, Train, Update};
 
 const NO_GRADIENTS: Error = Error::NotAllocated { what: "gradients" };
 const NO_OPTIMIZER: Error = Error::NotAllocated { what: "an optimizer" };
 
 impl Cpu<Base> {
-    /// Adds an optimizer for everything that [has a gradient](Self::with_gradients).
+    /// Adds an optimizer for everything that [has a gradient](Self::with_gradients). If the adapters are streamed, its
+    /// moments go into a nameless file in `folder`.
     ///
     /// # Errors
-    /// If the device has no gradients, or a setting is out of range.
-    pub fn with_optimizer(self, architecture: &Architecture, settings: OptimizerSettings) -> Result<Self, Error> {
+    /// If the device has no gradients, a setting is out of range, or the disk has no room.
+    pub fn with_optimizer(
+        self,
+        architecture: &Architecture,
+        settings: OptimizerSettings,
+        folder: &Path,
+    ) -> Result<Self, Error> {
         let gradients = self.gradients.as_ref().ok_or(NO_GRADIENTS)?;
-        let optimizer = Optimizer::new(architecture, gradients, settings)?;
+        let optimizer = Optimizer::new(architecture, &self.adapters, gradients, settings, folder)?;
         Ok(Self { optimizer: Some(optimizer), ..self })
     }
 }
 
 impl Train for Cpu<Base> {
     fn clear_gradients(&mut self) {
+        if let Some(streamed) = &mut self.adapters.streamed {
+            streamed.clear_gradients();
+        }
         if let Some(gradients) = &mut self.gradients {
             parallel::for_each(gradients.tensors_mut(), |gradient| gradient.fill(0.0));
         }
@@ -34,7 +46,17 @@ impl Train for Cpu<Base> {
 
     fn gradient_norm(&mut self) -> Result<f64, Error> {
         let gradients = self.gradients.as_mut().ok_or(NO_GRADIENTS)?;
-        let sum_of_squares: f64 = gradients.tensors_mut().map(|gradient| squared_norm(gradient)).sum();
+        let mut sum_of_squares = 0.0;
+        if let Some(streamed) = &mut self.adapters.streamed {
+            for layer in 0..streamed.layers() {
+                for gradient in streamed.tensors(layer, AdapterPart::Gradients)? {
+                    sum_of_squares += squared_norm(gradient);
+                }
+            }
+        }
+        for gradient in gradients.tensors_mut() {
+            sum_of_squares += squared_norm(gradient);
+        }
         Ok(sum_of_squares.sqrt())
     }
 
@@ -45,32 +67,73 @@ impl Train for Cpu<Base> {
     }
 
     fn download_gradients(&mut self) -> Result<&mut Gradients, Error> {
-        self.gradients.as_mut().ok_or(NO_GRADIENTS)
+        let gradients = self.gradients.as_mut().ok_or(NO_GRADIENTS)?;
+        if let Some(streamed) = &mut self.adapters.streamed {
+            for (slot, shape) in streamed.shapes() {
+                gradients.adapters.insert(slot, shape.zeros().zero_gradients());
+            }
+            streamed.copy_to(AdapterPart::Gradients, gradients.tensors_mut())?;
+        }
+        Ok(gradients)
     }
 
-    fn upload_gradients(&mut self) {}
+    fn upload_gradients(&mut self) -> Result<(), Error> {
+        if let (Some(streamed), Some(gradients)) = (&mut self.adapters.streamed, &mut self.gradients) {
+            streamed.copy_from(AdapterPart::Gradients, gradients.tensors_mut())?;
+            gradients.adapters.clear();
+        }
+        Ok(())
+    }
 
     fn download_parameters(&mut self) -> Result<HostParameters<'_>, Error> {
         // Either every weight is trained or none is, and the final norm takes no adapter.
         let trains_weights = self.is_trained(Slot::FinalNorm);
         let trained_weights = if trains_weights { Some(self.weights.resident_mut()) } else { None };
-        Ok(HostParameters { adapters: &mut self.adapters, trained_weights })
+        let adapters = &mut self.adapters.in_memory;
+        if let Some(streamed) = &mut self.adapters.streamed {
+            for (slot, shape) in streamed.shapes() {
+                adapters.insert(slot, shape.zeros());
+            }
+            streamed.copy_to(AdapterPart::Values, adapters.values_mut().flat_map(Adapter::tensors_mut))?;
+        }
+        Ok(HostParameters { adapters, trained_weights })
     }
 
-    fn upload_parameters(&mut self) {}
+    fn upload_parameters(&mut self) -> Result<(), Error> {
+        if let Some(streamed) = &mut self.adapters.streamed {
+            let adapters = &mut self.adapters.in_memory;
+            streamed.copy_from(AdapterPart::Values, adapters.values_mut().flat_map(Adapter::tensors_mut))?;
+            adapters.clear();
+        }
+        Ok(())
+    }
+
+    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
+        if let Some(streamed) = &mut self.adapters.streamed {
+            return Ok(streamed.tensors(layer, part)?.collect());
+        }
+        Ok(match part {
+            AdapterPart::Values => self.adapters.in_memory.in_layer_mut(layer).flat_map(Adapter::tensors_mut).collect(),
+            AdapterPart::Gradients => {
+                let gradients = self.gradients.as_mut().ok_or(NO_GRADIENTS)?;
+                gradients.adapters.in_layer_mut(layer).flat_map(tightfit_lora::Gradients::tensors_mut).collect()
+            }
+        })
+    }
+
+    fn upload_adapters(&mut self, _layer: usize, part: AdapterPart) {
+        if let Some(streamed) = &mut self.adapters.streamed {
+            streamed.mark_changed(part);
+        }
+    }
 }
 
 impl StoreMoments for Cpu<Base> {
     fn write_moments(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        let optimizer = self.optimizer.as_ref().ok_or_else(|| io::Error::other(NO_OPTIMIZER))?;
-        optimizer.adam.write_to(out)
+        self.optimizer.as_mut().ok_or_else(|| io::Error::other(NO_OPTIMIZER))?.write_moments(out)
     }
 
     fn read_moments(&mut self, reader: &mut dyn Read) -> Result<(), Error> {
-        let optimizer = self.optimizer.as_mut().ok_or(NO_OPTIMIZER)?;
-        // The present moments are freed first, so that two sets are never held.
-        optimizer.adam = Adam::new(Settings::default())?;
-        optimizer.adam = Adam::read_from(reader)?;
-        Ok(())
+        self.optimizer.as_mut().ok_or(NO_OPTIMIZER)?.read_moments(reader)
     }
 }

@@ -1,165 +1,176 @@
 //! A layer's forward pass.
 
-use tightfit_model::internal::{AttentionSpec, FeedForward, LinearSpec, Mixer, MlpSpec, NormSpec, QkvSpec};
+use tightfit_model::internal::{AttentionSpec, FeedForward, LinearSpec, Mixer, MlpSpec, NormSpec, Projection, QkvSpec};
 
 use super::{Layer, QkvColumns, TokenRows};
 use crate::Destination::{Add, Set};
+use crate::error::check_at_most;
+use crate::layout::Kept;
 use crate::{Error, Ops, Outputs, View};
 
-impl<D: Ops> Layer<'_, D> {
+impl<'a, D: Ops> Layer<'a, D> {
     /// Adds the outputs of the mixer and of the feed-forward part to the residual stream.
     ///
     /// # Errors
     /// If a weight is not loaded.
     pub fn forward(&mut self) -> Result<(), Error> {
+        self.mixer()?;
+        self.feed_forward()
+    }
+
+    /// Adds the mixer's output to the residual stream.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn mixer(&mut self) -> Result<(), Error> {
+        let Mixer::Attention(attention) = &self.spec.mixer;
+        self.attend(attention)?;
+        for slice in self.output_tokens.slices(&self.memory.capacity) {
+            self.add_attended(attention, &slice)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the feed-forward part's output to the residual stream.
+    ///
+    /// # Errors
+    /// If a weight is not loaded.
+    pub fn feed_forward(&mut self) -> Result<(), Error> {
+        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
+        for slice in self.output_tokens.slices(&self.memory.capacity) {
+            self.activate(mlp, &slice)?;
+            let norm = self.spec.feed_forward_norms.after;
+            self.add_to_stream(&slice, mlp.down, slice.work.activated, norm, Kept::MlpOutput)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the part of the layer that `projection` is in, up to that projection, and returns its `[tokens, inputs]`
+    /// input.
+    ///
+    /// # Errors
+    /// If a weight is not loaded, or the batch is longer than one slice.
+    pub fn input_of(&mut self, projection: Projection) -> Result<View<D::Buffer>, Error> {
+        check_at_most("the batch's length", self.batch.tokens(), self.memory.capacity.slice)?;
         let Mixer::Attention(attention) = &self.spec.mixer;
         let FeedForward::Dense(mlp) = &self.spec.feed_forward;
-        self.attention(attention)?;
-        self.feed_forward(mlp)
-    }
-
-    /// Fills the tape again, from the layer's input in the residual stream. The layer's output is not computed.
-    ///
-    /// # Errors
-    /// If a weight is not loaded.
-    pub fn recompute(&mut self) -> Result<(), Error> {
-        let Mixer::Attention(attention) = &self.spec.mixer;
-        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
-        self.attention(attention)?;
-        let normed = self.feed_forward_norm()?;
-        let activated = self.activate(mlp, normed)?;
-        // The last product is needed only by a norm after it.
-        let down = self.output_tokens.linear(mlp.down);
-        match self.spec.feed_forward_norms.after {
-            Some(_) => self.device.linear(down, activated, Set(self.output_tokens.tape.mlp_output)),
-            None => self.device.linear_save(down, activated),
-        }
-    }
-
-    /// Adds attention's output to the residual stream.
-    ///
-    /// # Errors
-    /// If a weight is not loaded.
-    pub fn attention(&mut self, attention: &AttentionSpec) -> Result<(), Error> {
-        let normed = self.mixer_norm()?; // [tokens, hidden]
-        let attended = self.attend(attention, normed)?; // [tokens, queries]
-        if self.outputs == Outputs::Targets {
-            self.device.gather_rows(&self.batch.targets, self.all_tokens.work.stream); // [targets, hidden]
-            self.device.gather_rows(&self.batch.targets, attended); // [targets, queries]
-        }
-        let tape = self.output_tokens.tape;
-        let norm = self.spec.mixer_norms.after;
-        self.add_to_stream(attention.output, tape.attended, norm, tape.attention_output) // [outputs, hidden]
-    }
-
-    /// Adds the MLP's output to the residual stream.
-    ///
-    /// # Errors
-    /// If a weight is not loaded.
-    pub fn feed_forward(&mut self, mlp: &MlpSpec) -> Result<(), Error> {
-        let normed = self.feed_forward_norm()?; // [outputs, hidden]
-        let activated = self.activate(mlp, normed)?; // [outputs, intermediate]
-        let norm = self.spec.feed_forward_norms.after;
-        self.add_to_stream(mlp.down, activated, norm, self.output_tokens.tape.mlp_output) // [outputs, hidden]
-    }
-
-    /// Normalises the residual stream for the mixer, and returns the `[tokens, hidden]` result.
-    ///
-    /// # Errors
-    /// If the norm's weight is not loaded.
-    pub fn mixer_norm(&mut self) -> Result<View<D::Buffer>, Error> {
-        let TokenRows { tape, work, .. } = self.all_tokens;
-        if self.memory.capacity.is_for_training() {
-            self.device.copy(work.stream, tape.input);
-        }
-        self.device.norm(&self.spec.mixer_norms.before, work.stream, work.normed)?;
+        let tokens = self.output_tokens;
+        let work = tokens.work;
+        let norm = match projection {
+            Projection::Output => return self.attend(attention).map(|()| work.attended),
+            Projection::Down => return self.activate(mlp, &tokens).map(|()| work.activated),
+            Projection::Gate | Projection::Up => &self.spec.feed_forward_norms.before,
+            _ => &self.spec.mixer_norms.before,
+        };
+        self.device.norm(norm, work.stream, work.normed)?;
         Ok(work.normed)
     }
 
-    /// Runs attention up to its output projection, and returns that projection's `[tokens, queries]` input.
-    ///
-    /// # Errors
-    /// If a weight is not loaded.
-    pub fn attend(&mut self, attention: &AttentionSpec, normed: View<D::Buffer>) -> Result<View<D::Buffer>, Error> {
+    /// Runs attention up to its output projection, whose input it leaves in `attended`.
+    pub(super) fn attend(&mut self, attention: &AttentionSpec) -> Result<(), Error> {
         let tokens = self.all_tokens;
-        let tape = tokens.tape;
-        let columns = QkvColumns::new(attention, tape.qkv);
-        match attention.qkv {
-            QkvSpec::Fused(fused) => {
-                self.device.linear(tokens.linear(fused), normed, Set(tape.qkv))?; // [tokens, queries + 2 · keys]
-            }
-            QkvSpec::Separate { query, key, value, head_norms: None } => {
-                self.device.linear(tokens.linear(query), normed, Set(columns.queries))?; // [tokens, queries]
-                self.device.linear(tokens.linear(key), normed, Set(columns.keys))?; // [tokens, keys]
-                self.device.linear(tokens.linear(value), normed, Set(columns.values))?; // [tokens, keys]
-            }
-            QkvSpec::Separate { query, key, value, head_norms: Some(norms) } => {
-                self.device.linear(tokens.linear(query), normed, Set(tape.raw_queries))?; // [tokens, queries]
-                self.device.linear(tokens.linear(key), normed, Set(tape.raw_keys))?; // [tokens, keys]
-                self.device.linear(tokens.linear(value), normed, Set(columns.values))?; // [tokens, keys]
-                self.device.norm(&norms.query, tape.raw_queries, columns.queries)?; // [tokens, queries]
-                self.device.norm(&norms.key, tape.raw_keys, columns.keys)?; // [tokens, keys]
-            }
+        let work = tokens.work;
+        for slice in tokens.slices(&self.memory.capacity) {
+            self.project_qkv(attention, &slice)?;
         }
         if let Some(rotation) = self.rotation(attention) {
-            self.device.rope(rotation, columns.queries_and_keys); // [tokens, queries + keys]
+            self.device.rope(rotation, QkvColumns::new(attention, work.qkv).queries_and_keys); // [tokens, queries + keys]
         }
+        self.keep(&tokens, Kept::Qkv)?;
+
         let shape = self.attention_shape(attention);
         match self.memory.capacity.sequence_places(attention.window) {
             Some(places) => {
-                self.device.attention_in_sequences(shape, places, tape.qkv, self.cache.keys_and_values, tape.attended);
+                self.device.attention_in_sequences(shape, places, work.qkv, self.cache.keys_and_values, work.attended);
             }
-            None => self.device.attention(shape, tape.qkv, self.cache, tape.attended),
+            None => self.device.attention(shape, work.qkv, self.cache, work.attended),
         }
-        Ok(tape.attended) // [tokens, queries]
+        if self.outputs == Outputs::Targets {
+            self.device.gather_rows(&self.batch.targets, work.stream); // [targets, hidden]
+            self.device.gather_rows(&self.batch.targets, work.attended); // [targets, queries]
+        }
+        let outputs = self.output_tokens;
+        self.keep(&outputs, Kept::Attended)
     }
 
-    /// Normalises the residual stream for the feed-forward part, and returns the `[outputs, hidden]` result.
-    ///
-    /// # Errors
-    /// If the norm's weight is not loaded.
-    pub fn feed_forward_norm(&mut self) -> Result<View<D::Buffer>, Error> {
-        let TokenRows { tape, work, .. } = self.output_tokens;
-        if self.memory.capacity.is_for_training() {
-            self.device.copy(work.stream, tape.mlp_input);
+    /// Computes a slice's queries, keys and values from the residual stream.
+    fn project_qkv(&mut self, attention: &AttentionSpec, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
+        let work = slice.work;
+        let columns = QkvColumns::new(attention, work.qkv);
+        self.device.norm(&self.spec.mixer_norms.before, work.stream, work.normed)?; // [slice, hidden]
+        match attention.qkv {
+            QkvSpec::Fused(fused) => self.linear(slice, fused, work.normed, Set(work.qkv)),
+            QkvSpec::Separate { query, key, value, head_norms: None } => {
+                self.linear(slice, query, work.normed, Set(columns.queries))?; // [slice, queries]
+                self.linear(slice, key, work.normed, Set(columns.keys))?; // [slice, keys]
+                self.linear(slice, value, work.normed, Set(columns.values)) // [slice, keys]
+            }
+            QkvSpec::Separate { query, key, value, head_norms: Some(norms) } => {
+                self.project_raw(slice, query, key)?;
+                self.device.norm(&norms.query, work.raw_queries, columns.queries)?; // [slice, queries]
+                self.device.norm(&norms.key, work.raw_keys, columns.keys)?; // [slice, keys]
+                self.linear(slice, value, work.normed, Set(columns.values)) // [slice, keys]
+            }
         }
-        self.device.norm(&self.spec.feed_forward_norms.before, work.stream, work.normed)?;
-        Ok(work.normed)
     }
 
-    /// Runs the MLP up to its down projection, and returns that projection's `[outputs, intermediate]` input.
-    ///
-    /// # Errors
-    /// If a weight is not loaded.
-    pub fn activate(&mut self, mlp: &MlpSpec, normed: View<D::Buffer>) -> Result<View<D::Buffer>, Error> {
-        let tokens = self.output_tokens;
-        let tape = tokens.tape;
+    /// Computes a slice's queries and keys from `normed`, up to their norms.
+    pub(super) fn project_raw(
+        &mut self,
+        slice: &TokenRows<'a, D::Buffer>,
+        query: LinearSpec,
+        key: LinearSpec,
+    ) -> Result<(), Error> {
+        let work = slice.work;
+        self.linear(slice, query, work.normed, Set(work.raw_queries))?; // [slice, queries]
+        self.keep(slice, Kept::RawQueries)?;
+        self.linear(slice, key, work.normed, Set(work.raw_keys))?; // [slice, keys]
+        self.keep(slice, Kept::RawKeys)
+    }
+
+    /// Adds the output projection of a slice of `attended` to the residual stream.
+    pub(super) fn add_attended(
+        &mut self,
+        attention: &AttentionSpec,
+        slice: &TokenRows<'a, D::Buffer>,
+    ) -> Result<(), Error> {
+        let norm = self.spec.mixer_norms.after;
+        self.add_to_stream(slice, attention.output, slice.work.attended, norm, Kept::AttentionOutput)
+    }
+
+    /// Runs a slice through the MLP up to its down projection, whose input it leaves in `activated`.
+    pub(super) fn activate(&mut self, mlp: &MlpSpec, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
+        let work = slice.work;
+        self.keep(slice, Kept::MlpInput)?;
+        self.device.norm(&self.spec.feed_forward_norms.before, work.stream, work.normed)?; // [slice, hidden]
         if let Some(gate) = mlp.gate {
-            self.device.linear(tokens.linear(gate), normed, Set(tape.gate))?; // [outputs, intermediate]
+            self.linear(slice, gate, work.normed, Set(work.gate))?; // [slice, intermediate]
+            self.keep(slice, Kept::Gate)?;
         }
-        self.device.linear(tokens.linear(mlp.up), normed, Set(tape.up))?; // [outputs, intermediate]
-        let gate = mlp.gate.map(|_| tape.gate);
-        let activated = tokens.work.activated.with_width(mlp.width);
-        self.device.activation(mlp.activation, gate, tape.up, activated); // [outputs, intermediate]
-        Ok(activated)
+        self.linear(slice, mlp.up, work.normed, Set(work.up))?; // [slice, intermediate]
+        self.keep(slice, Kept::Up)?;
+        self.device.activation(mlp.activation, mlp.gate.map(|_| work.gate), work.up, work.activated);
+        Ok(())
     }
 
     /// Adds a projection of `input` to the residual stream. If a `norm` stands between the two, the projection's result
-    /// stays in `before_norm` for the backward pass.
+    /// is the matrix `before_norm`.
     fn add_to_stream(
         &mut self,
+        slice: &TokenRows<'a, D::Buffer>,
         projection: LinearSpec,
         input: View<D::Buffer>,
         norm: Option<NormSpec>,
-        before_norm: View<D::Buffer>,
+        before_norm: Kept,
     ) -> Result<(), Error> {
-        let linear = self.output_tokens.linear(projection);
-        let work = self.output_tokens.work;
+        let work = slice.work;
         let Some(norm) = norm else {
-            return self.device.linear(linear, input, Add(work.stream)); // [outputs, hidden]
+            return self.linear(slice, projection, input, Add(work.stream)); // [slice, hidden]
         };
-        self.device.linear(linear, input, Set(before_norm))?; // [outputs, hidden]
-        self.device.norm(&norm, before_norm, work.normed)?;
+        let output = slice.matrix(before_norm);
+        self.linear(slice, projection, input, Set(output))?; // [slice, hidden]
+        self.keep(slice, before_norm)?;
+        self.device.norm(&norm, output, work.normed)?;
         self.device.add(work.normed, work.stream);
         Ok(())
     }

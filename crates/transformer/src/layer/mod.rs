@@ -1,17 +1,18 @@
 //! One decoder layer, run as its [`LayerSpec`] says.
+//!
+//! Attention works on all of a batch's tokens at once. Everything else works on one slice of them after another.
 
 mod backward;
 mod forward;
+mod tape;
 
-use tightfit_model::Architecture;
-use tightfit_model::internal::{AttentionSpec, LayerSpec, LinearSpec};
-use tightfit_quant_core::Random;
+use tightfit_model::internal::{AttentionSpec, LayerSpec};
 
-use crate::layout::{Tape, Work};
+use crate::layout::{LayerStash, Position, Work};
 use crate::memory::Memory;
-use crate::{Attention, Batch, Cache, Dropout, Linear, Ops, Outputs, Rotation, View};
+use crate::{Attention, Batch, Cache, Capacity, Ops, Outputs, Pass, Rotation, View};
 
-/// One layer of a [`Pass`](crate::Pass), with its weights fetched.
+/// One layer of a [`Pass`], with its weights fetched.
 #[derive(Debug)]
 pub struct Layer<'a, D: Ops> {
     device: &'a mut D,
@@ -19,6 +20,8 @@ pub struct Layer<'a, D: Ops> {
     spec: &'a LayerSpec,
     batch: &'a Batch,
     cache: Cache<D::Buffer>,
+    /// What it has in the stash, if a backward pass will go through it.
+    stash: Option<&'a LayerStash>,
     outputs: Outputs,
     /// The rows of every token, which attention works on.
     all_tokens: TokenRows<'a, D::Buffer>,
@@ -29,38 +32,40 @@ pub struct Layer<'a, D: Ops> {
 /// The rows that some tokens have in the layer's matrices.
 #[derive(Clone, Copy, Debug)]
 struct TokenRows<'a, B> {
-    tape: Tape<B>,
     work: Work<B>,
+    /// Where they start in the stash's matrices.
+    position: Position,
     /// The tokens' dropout keys, if the batch has dropout.
     dropout_keys: Option<&'a [u64]>,
-    /// The number of tokens that the tape has room for.
+    /// The number of tokens that the adapters have room for. For the targets it is that of all tokens at the same
+    /// position, so that every adapter of a layer divides the room alike.
     room: usize,
 }
 
 impl<'a, B: Copy> TokenRows<'a, B> {
-    fn new(memory: &Memory<B>, layer: usize, batch: &'a Batch, which: Outputs) -> Self {
-        let tokens = match which {
-            Outputs::AllTokens => batch.tokens(),
-            Outputs::Targets => batch.targets.len(),
-        };
+    fn new<D: Ops<Buffer = B>>(pass: &Pass<'a, D>, layer: usize, which: Outputs) -> Self {
+        let batch = pass.batch;
         let dropout_keys = match which {
             _ if batch.dropout_keys.is_empty() => None,
             Outputs::AllTokens => Some(batch.dropout_keys.as_slice()),
             Outputs::Targets => Some(batch.target_dropout_keys.as_slice()),
         };
-        Self {
-            tape: memory.layout.tape(memory.buffers.activations, layer, tokens),
-            work: memory.layout.work(memory.buffers.activations, tokens),
-            dropout_keys,
-            room: memory.layout.room(),
-        }
+        let work = pass.memory.layout.work(pass.memory.buffers.activations, layer, which.count(batch));
+        Self { work, position: pass.position, dropout_keys, room: batch.tokens() }
     }
 
-    /// A linear layer over these tokens.
-    fn linear(&self, spec: LinearSpec) -> Linear<'a, B> {
-        let random = Random::new(spec.layer as u64).fork(spec.projection as u64);
-        let dropout = self.dropout_keys.map(|keys| Dropout { random, keys });
-        Linear { spec, saved: self.tape.adapters, saved_tokens: self.room, dropout }
+    /// One slice of the tokens after another.
+    fn slices(self, capacity: &'a Capacity) -> impl Iterator<Item = Self> {
+        let tokens = self.work.stream.rows;
+        (0..tokens).step_by(capacity.slice).map(move |first| {
+            let slice = first..tokens.min(first + capacity.slice);
+            Self {
+                work: self.work.of_tokens(slice.clone()),
+                position: self.position.after(first, capacity),
+                dropout_keys: self.dropout_keys.map(|keys| &keys[slice]),
+                room: (self.room - first).min(capacity.slice),
+            }
+        })
     }
 }
 
@@ -70,6 +75,7 @@ struct QkvColumns<B> {
     keys: View<B>,
     values: View<B>,
     queries_and_keys: View<B>,
+    keys_and_values: View<B>,
 }
 
 impl<B: Copy> QkvColumns<B> {
@@ -81,28 +87,24 @@ impl<B: Copy> QkvColumns<B> {
             keys: qkv.slice_columns(keys_start..values_start),
             values: qkv.slice_columns(values_start..qkv.columns),
             queries_and_keys: qkv.slice_columns(0..values_start),
+            keys_and_values: qkv.slice_columns(keys_start..qkv.columns),
         }
     }
 }
 
 impl<'a, D: Ops> Layer<'a, D> {
-    pub(crate) fn new(
-        device: &'a mut D,
-        memory: &'a Memory<D::Buffer>,
-        architecture: &'a Architecture,
-        index: usize,
-        batch: &'a Batch,
-        outputs: Outputs,
-    ) -> Self {
+    pub(crate) fn new(pass: &'a mut Pass<'_, D>, index: usize, outputs: Outputs) -> Self {
+        let memory = pass.memory;
         Self {
-            device,
+            all_tokens: TokenRows::new(pass, index, Outputs::AllTokens),
+            output_tokens: TokenRows::new(pass, index, outputs),
+            device: pass.device,
             memory,
-            spec: &architecture.layers()[index],
-            batch,
+            spec: &pass.architecture.layers()[index],
+            batch: pass.batch,
             cache: memory.layout.cache(memory.buffers.caches, index),
+            stash: memory.layout.stash(index),
             outputs,
-            all_tokens: TokenRows::new(memory, index, batch, Outputs::AllTokens),
-            output_tokens: TokenRows::new(memory, index, batch, outputs),
         }
     }
 

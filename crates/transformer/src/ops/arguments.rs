@@ -23,11 +23,9 @@ pub struct Lookup<'a> {
 pub struct Linear<'a, B> {
     /// Which linear layer it is.
     pub spec: LinearSpec,
-    /// One row, in which all the adapters of the decoder layer keep what they need for the backward pass. The device
-    /// divides it among them.
+    /// One row of [`saved_len`](crate::Ops::saved_len) values, in which the adapter keeps what it needs for the backward
+    /// pass.
     pub saved: View<B>,
-    /// The number of tokens that `saved` has room for.
-    pub saved_tokens: usize,
     /// What decides the adapter's dropout masks. Without it, nothing is dropped.
     pub dropout: Option<Dropout<'a>>,
 }
@@ -127,7 +125,8 @@ pub struct Targets<'a, B> {
     pub labels: &'a [u32],
     /// `[targets, hidden]`: the output of the final norm.
     pub hidden: View<B>,
-    /// `[targets, largest chunk]`: room for the logits of one chunk of the vocabulary.
+    /// `[targets, largest chunk]`: room for the logits of one chunk of the vocabulary. An operation that computes logits
+    /// is given no more targets than this has rows.
     pub logits: View<B>,
     /// `[targets, 3]`: the largest logit so far, the sum of `exp(logit − largest)` so far, and the label's logit.
     pub statistics: View<B>,
@@ -143,7 +142,7 @@ impl<B: Copy> Targets<'_, B> {
             head: self.head,
             labels: &self.labels[targets.clone()],
             hidden: self.hidden.slice_rows(targets.clone()),
-            logits: self.logits.slice_rows(targets.clone()),
+            logits: self.logits.slice_rows(0..targets.len().min(self.logits.rows)),
             statistics: self.statistics.slice_rows(targets),
         }
     }

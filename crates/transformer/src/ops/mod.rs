@@ -1,6 +1,7 @@
 //! What a device must do to run a decoder. The layer loop is written once, over these traits.
 
 mod arguments;
+mod stash;
 mod train;
 mod view;
 
@@ -13,7 +14,8 @@ use tightfit_quant_core::internal::SumOrder;
 
 pub(crate) use arguments::STATISTICS;
 pub use arguments::{Attention, Cache, Dropout, Linear, Lookup, Rotation, SequencePlaces, Targets};
-pub use train::{HostParameters, StoreMoments, Train, Update};
+pub use stash::{Place, StashBytes, StashFormat, Store};
+pub use train::{AdapterPart, HostParameters, StoreMoments, Train, Update};
 pub use view::{Buffers, Destination, View};
 
 use crate::{AdapterRoom, Capacity, Error};
@@ -23,6 +25,9 @@ use crate::{AdapterRoom, Capacity, Error};
 /// The device owns the weights, the adapters and their gradients, and operations name those by their slots. It also
 /// owns the buffers, and operations name parts of those by [`View`]s. The views that one call is given never overlap.
 /// A name such as `d_x` stands for the gradient of the loss with respect to `x`.
+///
+/// Matrices that are needed again much later wait in the *stash*, where no operation works on them. Its parts are named by
+/// [`Place`]s.
 ///
 /// A backward operation adds to the gradient of each of its weights and adapters that is trained. A device may queue
 /// its work, and report a failure from the next operation that copies something to the host.
@@ -48,7 +53,13 @@ pub trait Ops {
         lengths: Buffers<usize>,
     ) -> Result<Buffers<Self::Buffer>, Error>;
 
-    /// Frees all that [`allocate`](Self::allocate) took. The model stays.
+    /// Allocates a stash of this size.
+    ///
+    /// # Errors
+    /// If the device has too little memory, or the disk has no room.
+    fn allocate_stash(&mut self, bytes: StashBytes) -> Result<(), Error>;
+
+    /// Frees the memory of the buffers and of the stash. The model stays.
     fn release(&mut self);
 
     /// Says how the coming pass must sum. Unless that is the fastest way, a token's results must not depend on the
@@ -64,7 +75,26 @@ pub trait Ops {
     /// If the device failed in this or an earlier operation.
     fn download(&mut self, from: View<Self::Buffer>, out: &mut [f32]) -> Result<(), Error>;
 
-    /// Makes the weights of layer `index` ready, until another layer is fetched. `next` is the layer that will be
+    /// Copies a matrix that has no gaps to the stash. If that rounds its values, `from` is rounded too, so that the pass
+    /// goes on with what it will later get back.
+    ///
+    /// # Errors
+    /// If the disk fails.
+    fn stash(&mut self, from: View<Self::Buffer>, to: Place) -> Result<(), Error>;
+
+    /// Copies stashed values to a matrix that has no gaps.
+    ///
+    /// # Errors
+    /// If the disk fails.
+    fn unstash(&mut self, from: Place, to: View<Self::Buffer>) -> Result<(), Error>;
+
+    /// Says that this many stashed values will soon be needed. A device that can fetch them meanwhile should.
+    fn read_ahead(&mut self, _from: Place, _values: usize) {}
+
+    /// Rounds a matrix that has no gaps as stashing it in [`StashFormat::Bf16`] would.
+    fn round_to_bf16(&mut self, matrix: View<Self::Buffer>);
+
+    /// Makes the weights and adapters of layer `index` ready, until another layer is fetched. `next` is the layer that will be
     /// fetched after it, if that is known.
     ///
     /// # Errors
@@ -76,6 +106,9 @@ pub trait Ops {
 
     /// The room that the model's adapters need in a pass.
     fn adapter_room(&self) -> AdapterRoom;
+
+    /// The number of values that the adapter on `weight` saves for the backward pass of this many tokens.
+    fn saved_len(&self, weight: Slot, tokens: usize) -> usize;
 
     /// Works out the lengths of the rows of DoRA's merged weights now, and not in every pass, where for a few tokens
     /// they are most of the cost. They are kept until the adapters next change.

@@ -26,9 +26,19 @@ pub struct HostParameters<'a> {
     pub trained_weights: Option<&'a mut Weights>,
 }
 
+/// One of the two things that there are for each of the adapters' tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AdapterPart {
+    /// The tensor itself.
+    Values,
+    /// Its gradient.
+    Gradients,
+}
+
 /// A device that can clip its gradients and update its model with AdamW.
 ///
-/// Gradients and parameters reach the host by explicit copies. The CPU lends its own memory, and copies nothing.
+/// Gradients and parameters reach the host by explicit copies. The CPU lends its own memory, unless its adapters
+/// are streamed. A plan then has room for one layer's at a time, and not for a copy of them all.
 pub trait Train: Ops {
     /// Sets every gradient to zero.
     fn clear_gradients(&mut self);
@@ -52,7 +62,10 @@ pub trait Train: Ops {
     fn download_gradients(&mut self) -> Result<&mut Gradients, Error>;
 
     /// Copies the downloaded gradients back to the device.
-    fn upload_gradients(&mut self);
+    ///
+    /// # Errors
+    /// If streamed adapters cannot be written.
+    fn upload_gradients(&mut self) -> Result<(), Error>;
 
     /// Copies the trained parameters to the host. Changes to the copy count once it has been uploaded.
     ///
@@ -61,7 +74,20 @@ pub trait Train: Ops {
     fn download_parameters(&mut self) -> Result<HostParameters<'_>, Error>;
 
     /// Copies the downloaded parameters back to the device.
-    fn upload_parameters(&mut self);
+    ///
+    /// # Errors
+    /// If streamed adapters cannot be written.
+    fn upload_parameters(&mut self) -> Result<(), Error>;
+
+    /// Copies the tensors of one layer's adapters to the host, or their gradients. Changes to the copy count once it has
+    /// been uploaded, which must be before the device does anything else.
+    ///
+    /// # Errors
+    /// If the device failed, or has no gradients.
+    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error>;
+
+    /// Copies what [`download_adapters`](Self::download_adapters) gave back to the device.
+    fn upload_adapters(&mut self, layer: usize, part: AdapterPart);
 }
 
 /// A device whose optimizer can be saved and resumed, in the file format of [`tightfit_optim4bit::Adam`].

@@ -38,7 +38,7 @@ fn compare_updates(model: &Model) {
         // Adam divides by the gradient's size, and would blow up the rounding errors of a gradient near zero. So both
         // optimizers are given the same one.
         *naive.device_mut().download_gradients().unwrap() = ours.gradients;
-        naive.device_mut().upload_gradients();
+        naive.device_mut().upload_gradients().unwrap();
         let before = parameters(cpu.device_mut());
         let update =
             Update { learning_rate, lora_b_learning_rate: 4.0 * learning_rate, gradient_scale: 0.5 / norm as f32 };
@@ -87,7 +87,7 @@ fn parameters_that_the_host_changes_count_once_they_are_uploaded() {
     }
     assert_eq!(Outcome::of_rows(&mut naive, 3).loss, with_adapters);
 
-    naive.device_mut().upload_parameters();
+    naive.device_mut().upload_parameters().unwrap();
     let bare = Outcome::of_rows(&mut Model::new("llama").on_cpu(training_capacity(1, 0)), 3).loss;
     assert_close("loss", &[Outcome::of_rows(&mut naive, 3).loss as f32], &[bare as f32], 1e-5);
     assert!((bare - with_adapters).abs() > 1e-3);

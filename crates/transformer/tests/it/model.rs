@@ -9,8 +9,8 @@ use tightfit_optim4bit::Precision;
 use tightfit_quant_core::{Code, Format, Random, Scheme};
 use tightfit_testkit::{assert_relative, fixture, read_json};
 use tightfit_transformer::internal::{
-    AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, Generator, NO_TARGET, NextTokenLoss, Objective, OnePrompt,
-    Ops, OptimizerSettings, Outputs, Train,
+    AdapterRoom, AdapterStore, Adapters, Batch, Capacity, Cpu, Decoder, Generator, NO_TARGET, NextTokenLoss, Objective,
+    OnePrompt, Ops, OptimizerSettings, Outputs, Train,
 };
 use tightfit_transformer::{Error, Gradients, Sampling};
 
@@ -66,6 +66,7 @@ pub struct Model {
     storage: Storage,
     adapters: Adapters,
     trains_weights: bool,
+    streams_adapters: bool,
 }
 
 impl Model {
@@ -73,7 +74,7 @@ impl Model {
     pub fn new(name: &'static str) -> Self {
         let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
         let adapters = Adapters::new(checkpoint.architecture());
-        Self { name, checkpoint, storage: Storage::default(), adapters, trains_weights: false }
+        Self { name, checkpoint, storage: Storage::default(), adapters, trains_weights: false, streams_adapters: false }
     }
 
     pub fn with_lora(self) -> Self {
@@ -106,6 +107,11 @@ impl Model {
         Self { trains_weights: true, ..self }
     }
 
+    /// On the CPU, the adapters, their gradients and their moments are in temporary files.
+    pub fn with_streamed_adapters(self) -> Self {
+        Self { streams_adapters: true, ..self }
+    }
+
     pub fn in_nf4(self) -> Self {
         Self { storage: Storage::new(Some(Scheme::new(Code::Nf4)), None), ..self }
     }
@@ -123,10 +129,21 @@ impl Model {
     }
 
     pub fn on_cpu(&self, capacity: Capacity) -> Decoder<'_, Cpu<Base>> {
-        let weights = Base::load(&self.checkpoint, &self.storage, Streamed::Nothing, &std::env::temp_dir()).unwrap();
+        let architecture = self.architecture();
+        let folder = std::env::temp_dir();
+        let mut adapters = AdapterStore::from(self.adapters.clone());
+        if self.streams_adapters {
+            adapters = AdapterStore::streamed(architecture, &folder);
+            for spec in architecture.tensors() {
+                if let Some(adapter) = self.adapters.get(spec.slot) {
+                    adapters.push(spec.slot, adapter.clone()).unwrap();
+                }
+            }
+        }
+        let weights = Base::load(&self.checkpoint, &self.storage, Streamed::Nothing, &folder).unwrap();
         let optimizer = OptimizerSettings { precision: Precision::BITS_32, weight_decay: WEIGHT_DECAY, seed: 0 };
-        let cpu = Cpu::new(weights, self.adapters.clone()).with_gradients(self.architecture(), self.trains_weights);
-        self.decoder(cpu.with_optimizer(self.architecture(), optimizer).unwrap(), capacity)
+        let cpu = Cpu::new(weights, adapters).with_folder(&folder).with_gradients(architecture, self.trains_weights);
+        self.decoder(cpu.with_optimizer(architecture, optimizer, &folder).unwrap(), capacity)
     }
 
     pub fn on_naive(&self, capacity: Capacity) -> Decoder<'_, Naive> {
@@ -150,13 +167,15 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// What `objective` makes of these batches.
+    /// What `objective` makes of these batches, in sweeps of as many as the decoder has room for.
     pub fn of<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], objective: &mut dyn Objective) -> Self {
         decoder.device_mut().clear_gradients();
-        for batch in batches {
-            decoder.accumulate(batch, objective).unwrap();
+        for sweep in batches.chunks(decoder.capacity().unwrap().batches()) {
+            decoder.accumulate(sweep, objective, &mut |_, _| ControlFlow::Continue(())).unwrap();
         }
-        Self { loss: objective.loss(), gradients: decoder.device_mut().download_gradients().unwrap().clone() }
+        let gradients = decoder.device_mut().download_gradients().unwrap().clone();
+        decoder.device_mut().upload_gradients().unwrap();
+        Self { loss: objective.loss(), gradients }
     }
 
     /// The mean next-token loss of [`rows`], which are run `micro_batch` at a time.

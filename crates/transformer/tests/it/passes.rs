@@ -1,5 +1,7 @@
 //! Ways to run the same rows that must give the same result, and batches that must be refused.
 
+use std::ops::ControlFlow::Continue;
+
 use tightfit_model::internal::Slot;
 use tightfit_quant_core::ndarray::Array1;
 use tightfit_quant_core::{Isa, Precision};
@@ -8,7 +10,7 @@ use tightfit_transformer::internal::{
     AdapterRoom, Batch, Capacity, Decoder, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Outputs, Train,
 };
 
-use crate::model::{FAMILIES, Model, Outcome, Row, batch, count_targets, forward_capacity, rows, training_capacity};
+use crate::model::{FAMILIES, Model, Outcome, Row, batch, forward_capacity, rows, training_capacity};
 
 #[test]
 fn threads_and_recomputation_do_not_change_a_bit() {
@@ -58,16 +60,16 @@ fn dropout_follows_the_rows_however_they_are_split() {
     assert!((run(0.5, 1).loss - run(0.0, 1).loss).abs() > 1e-3);
 }
 
-const PREFIX: usize = 11;
+pub const PREFIX: usize = 11;
 
 /// [`rows`], each after the same prefix.
-fn rows_with_prefix() -> Vec<Row> {
+pub fn rows_with_prefix() -> Vec<Row> {
     let prefix = (0..PREFIX as u32).map(|position| (3 * position + 5, NO_TARGET));
     rows().into_iter().map(|row| prefix.clone().chain(row).collect()).collect()
 }
 
 /// Batches in which only the first row of the first and of the last runs the prefix.
-fn batches_sharing_prefix(rows: &[Row], micro_batch: usize) -> Vec<Batch> {
+pub fn batches_sharing_prefix(rows: &[Row], micro_batch: usize) -> Vec<Batch> {
     let count = rows.len().div_ceil(micro_batch);
     let mut batches = Vec::new();
     for (number, rows) in rows.chunks(micro_batch).enumerate() {
@@ -164,64 +166,6 @@ fn an_objective_weighs_each_row_by_what_it_has_observed() {
     }
 }
 
-/// Takes every batch through a layer before any goes through the next. Between layers, each batch's residual stream and
-/// its gradient wait on the host.
-fn run_layer_by_layer<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], targets: usize) -> Outcome {
-    let layers = decoder.architecture().layers().len();
-    let hidden = decoder.architecture().dimensions().hidden;
-    let on_host = || Vec::from_iter(batches.iter().map(|batch| vec![0.0; batch.tokens() * hidden]));
-    let mut inputs = vec![on_host(); layers];
-    let mut d_streams = on_host();
-    let mut objective = NextTokenLoss::new(targets);
-    decoder.device_mut().clear_gradients();
-
-    for layer in 0..layers {
-        for (number, batch) in batches.iter().enumerate() {
-            let mut pass = decoder.begin(batch, Outputs::Targets).unwrap();
-            let stream = pass.stream();
-            if layer == 0 {
-                pass.embed().unwrap();
-            } else {
-                pass.device_mut().upload(&inputs[layer - 1][number], stream);
-                pass.layer(layer - 1, None).unwrap().forward().unwrap();
-            }
-            pass.device_mut().download(stream, &mut inputs[layer][number]).unwrap();
-        }
-    }
-    for layer in (0..layers).rev() {
-        for (number, batch) in batches.iter().enumerate() {
-            let mut pass = decoder.begin(batch, Outputs::Targets).unwrap();
-            let stream = pass.stream();
-            let d_stream = pass.stream_gradient();
-            pass.device_mut().upload(&inputs[layer][number], stream);
-            if layer + 1 == layers {
-                pass.layer(layer, None).unwrap().forward().unwrap();
-                pass.final_norm().unwrap();
-                objective.observe(pass.log_probabilities_for_backward().unwrap());
-                pass.head_backward(&objective).unwrap();
-            } else {
-                pass.layer(layer, None).unwrap().recompute().unwrap();
-                pass.device_mut().upload(&d_streams[number], d_stream);
-            }
-            pass.layer(layer, None).unwrap().backward(layer > 0).unwrap();
-            pass.device_mut().download(d_stream, &mut d_streams[number]).unwrap();
-        }
-    }
-    Outcome { loss: objective.loss(), gradients: decoder.device_mut().download_gradients().unwrap().clone() }
-}
-
-#[test]
-fn micro_batches_can_go_through_the_model_a_layer_at_a_time() {
-    let rows = rows();
-    let batches: Vec<_> = rows.chunks(1).map(batch).collect();
-    for name in FAMILIES {
-        let model = Model::new(name).with_dora().with_dropout(0.3);
-        let mut decoder = model.on_cpu(training_capacity(2, 1));
-        let expected = Outcome::of_rows(&mut decoder, 1);
-        assert!(run_layer_by_layer(&mut decoder, &batches, count_targets(&rows)) == expected, "{name}");
-    }
-}
-
 #[test]
 fn what_does_not_fit_is_refused() {
     let model = Model::new("llama").with_lora();
@@ -233,7 +177,11 @@ fn what_does_not_fit_is_refused() {
     assert_eq!(loss(vec![(1, NO_TARGET)]).unwrap(), 0.0);
 
     let one_token = batch(&[vec![(1, 1)]]);
-    assert_error(decoder.accumulate(&one_token, &mut NextTokenLoss::new(1)), &["backward"]);
+    let mut accumulate = |count| {
+        decoder.accumulate(&vec![one_token.clone(); count], &mut NextTokenLoss::new(1), &mut |_, _| Continue(()))
+    };
+    assert_error(accumulate(1), &["backward"]);
+    assert_error(accumulate(2), &["batches in a sweep is 2"]);
     assert_error(decoder.logits(&one_token, Outputs::AllTokens, &mut [0.0; 7]), &["the output"]);
     decoder.allocate(forward_capacity(1).with_adapters(AdapterRoom::new(20, 0, false))).unwrap();
     assert_error(decoder.cross_entropy(&one_token), &["ranks is 21"]);

@@ -21,6 +21,8 @@ mod stopping;
 
 use std::time::Instant;
 
+use tightfit_planner::Workload;
+
 use super::Event;
 use super::context::Context;
 use super::process_group::PeerMessage;
@@ -32,6 +34,8 @@ use setup::{Setup, Sources};
 
 pub use outcome::{DryRun, TrainOutcome};
 pub use planning::TrainingPlan;
+
+const NO_ROOM_FOR_ANSWERS: &str = "answering the longest evaluation row needs more memory than the run may use";
 
 pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutcome, Error> {
     let started = Instant::now();
@@ -59,6 +63,11 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
         resumed.saved.check(&plan.memory.plan.job, &checkpoint, &curriculum)?;
     }
     context.report(Event::Planned(plan.clone().into()));
+    let mut no_accuracy_reason = accuracy.reason.clone();
+    if curriculum.generation().is_some() && plan.memory.plan.generation_shape.is_none() {
+        context.warn(format!("accuracy is not measured, as {NO_ROOM_FOR_ANSWERS}"));
+        no_accuracy_reason = Some(NO_ROOM_FOR_ANSWERS.into());
+    }
 
     // Load the weights, and any state that was saved.
     let mut trainer = Trainer::new(&checkpoint, &plan.memory.plan, curriculum, folder)?;
@@ -84,7 +93,7 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
     run.write_reports(&plan, after.as_ref())?;
     // The output is whole, whatever has become of the other processes.
     let _ = context.group.exchange(PeerMessage::Done);
-    Ok(TrainOutcome::of_leader(run, plan, after, accuracy.reason.clone(), started))
+    Ok(TrainOutcome::of_leader(run, plan, after, no_accuracy_reason, started))
 }
 
 pub fn dry_run(options: &TrainOptions, context: &Context<'_>) -> Result<DryRun, Error> {

@@ -11,9 +11,13 @@ use super::metrics_log::MetricsLog;
 use super::planning::TrainingPlan;
 use super::saving::settings_text;
 use super::setup::Setup;
+use crate::runner::context::Context;
 use crate::runner::process_group::PeerMessage;
 use crate::runner::{Activity, Event, Metrics, StepProgress};
 use crate::{BaseModel, Dataset, Error, HeldOutRows, Record, Step, Trainer};
+
+/// A step reports its own progress from this time on.
+const LONG_STEP: Duration = Duration::from_secs(5);
 
 /// What a checkpoint keeps of a run, beside the trainer's own state. The fields' names are part of its format.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -157,7 +161,10 @@ impl<'a> Run<'a> {
     fn step(&mut self) -> Result<Option<Step>, Error> {
         let started = Instant::now();
         self.throughput.first_step_at.get_or_insert(started);
-        let outcome = self.setup.context.group.exchange(PeerMessage::Step).and_then(|_| self.trainer.step());
+        let context = self.setup.context;
+        let mut progress = progress_within_step(context, started);
+        let outcome =
+            context.group.exchange(PeerMessage::Step).and_then(|_| self.trainer.step_reporting(&mut progress));
         let step = match outcome {
             Ok(Some(step)) => step,
             Ok(None) => return Ok(None),
@@ -239,6 +246,20 @@ impl<'a> Run<'a> {
         }
         folder::forget_previous_checkpoint(self.folder);
         Ok(self.state.best.clone().or(last))
+    }
+}
+
+/// Reports how far a step has got, once it has lasted long enough for a user to wonder.
+fn progress_within_step(context: &Context<'_>, started: Instant) -> impl FnMut(usize, usize) {
+    let mut has_begun = false;
+    move |done, total| {
+        if started.elapsed() < LONG_STEP {
+            return;
+        }
+        if !std::mem::replace(&mut has_begun, true) {
+            context.report(Event::Progress { activity: Activity::Stepping, done: 0, total });
+        }
+        context.report(Event::Progress { activity: Activity::Stepping, done, total });
     }
 }
 

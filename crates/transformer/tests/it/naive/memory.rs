@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tightfit_quant_core::ndarray::ArrayRef2;
-use tightfit_transformer::internal::Destination;
+use tightfit_transformer::internal::{Destination, Place, StashBytes, Store};
 
 use super::Matrix;
 
@@ -23,6 +23,29 @@ struct Buffer {
 #[derive(Default)]
 pub struct Memory {
     buffers: Vec<Buffer>,
+    pub stash: Stash,
+}
+
+#[derive(Default)]
+pub struct Stash {
+    pub bytes: StashBytes,
+    /// The values by their first byte, in memory and on disk.
+    values: [HashMap<usize, f64>; 2],
+}
+
+impl Stash {
+    pub fn write(&mut self, place: Place, values: impl Iterator<Item = f64>) {
+        let size = if place.store == Store::Disk { self.bytes.disk } else { self.bytes.memory };
+        for (index, value) in values.enumerate() {
+            assert!(place.after(index + 1).offset <= size, "{place:?} lies outside the stash");
+            self.values[place.store as usize].insert(place.after(index).offset, value);
+        }
+    }
+
+    /// It panics if a value was never written.
+    pub fn read(&self, place: Place, len: usize) -> Vec<f64> {
+        (0..len).map(|index| self.values[place.store as usize][&place.after(index).offset]).collect()
+    }
 }
 
 impl Memory {

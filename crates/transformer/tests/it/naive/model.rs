@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use tightfit_lora::Adapter;
 use tightfit_model::Architecture;
-use tightfit_model::internal::{Slot, Slots, Weights};
-use tightfit_transformer::internal::{Adapters, HostParameters, Train, Update};
+use tightfit_model::internal::{Layer, Slot, Slots, Weights};
+use tightfit_transformer::internal::{AdapterPart, Adapters, HostParameters, Train, Update};
 use tightfit_transformer::{Error, Gradients};
 
 use super::{Matrix, Naive};
@@ -189,10 +189,11 @@ impl Train for Naive {
         Ok(&mut self.model.host_gradients)
     }
 
-    fn upload_gradients(&mut self) {
+    fn upload_gradients(&mut self) -> Result<(), Error> {
         for (trained, copy) in self.model.trained.iter_mut().zip(self.model.host_gradients.tensors_mut()) {
             trained.gradient = to_device(copy, trained.gradient.dim());
         }
+        Ok(())
     }
 
     fn download_parameters(&mut self) -> Result<HostParameters<'_>, Error> {
@@ -202,7 +203,25 @@ impl Train for Naive {
         Ok(HostParameters { adapters: &mut model.host_adapters, trained_weights })
     }
 
-    fn upload_parameters(&mut self) {
+    fn upload_parameters(&mut self) -> Result<(), Error> {
         self.model.for_each_host_copy(|values, copy| *values = to_device(copy, values.dim()));
+        Ok(())
+    }
+
+    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
+        let count = |layer: &Layer<Adapter>| layer.values().flat_map(Adapter::tensors).count();
+        let layers = self.model.host_adapters.layers();
+        let (before, own) = (layers[..layer].iter().map(count).sum(), count(&layers[layer]));
+        Ok(match part {
+            AdapterPart::Values => {
+                self.download_parameters()?.adapters.in_layer_mut(layer).flat_map(Adapter::tensors_mut).collect()
+            }
+            AdapterPart::Gradients => self.download_gradients()?.tensors_mut().skip(before).take(own).collect(),
+        })
+    }
+
+    fn upload_adapters(&mut self, _: usize, part: AdapterPart) {
+        let uploaded = if part == AdapterPart::Values { self.upload_parameters() } else { self.upload_gradients() };
+        uploaded.unwrap();
     }
 }

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormKind, NormSpec, Slot};
+use tightfit_quant_core::half::bf16;
 use tightfit_quant_core::internal::SumOrder;
 use tightfit_quant_core::ndarray::{Axis, concatenate, s};
 use tightfit_transformer::Error;
 use tightfit_transformer::internal::{
-    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Rotation, SequencePlaces,
-    Targets,
+    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Place, Rotation,
+    SequencePlaces, StashBytes, StashFormat, Targets,
 };
 
 use super::attention::AttentionInputs;
@@ -35,6 +36,11 @@ impl Ops for Naive {
         })
     }
 
+    fn allocate_stash(&mut self, bytes: StashBytes) -> Result<(), Error> {
+        self.memory.stash.bytes = bytes;
+        Ok(())
+    }
+
     fn release(&mut self) {
         self.memory = Memory::default();
     }
@@ -51,6 +57,30 @@ impl Ops for Naive {
         let values: Vec<f32> = self.memory.read(from).iter().map(|&value| value as f32).collect();
         out.copy_from_slice(&values);
         Ok(())
+    }
+
+    fn stash(&mut self, from: View, to: Place) -> Result<(), Error> {
+        if to.format == StashFormat::Bf16 {
+            self.round_to_bf16(from);
+        }
+        let matrix = self.memory.read(from);
+        self.memory.stash.write(to, matrix.into_iter());
+        Ok(())
+    }
+
+    fn unstash(&mut self, from: Place, to: View) -> Result<(), Error> {
+        let values = self.memory.stash.read(from, to.rows * to.columns);
+        self.memory.write(to, &Matrix::from_shape_vec((to.rows, to.columns), values).unwrap());
+        Ok(())
+    }
+
+    fn round_to_bf16(&mut self, matrix: View) {
+        self.memory.write(matrix, &self.memory.read(matrix).mapv(|value| bf16::from_f64(value).to_f64()));
+    }
+
+    /// This device's backward pass needs nothing but the input.
+    fn saved_len(&self, _: Slot, _: usize) -> usize {
+        0
     }
 
     fn fetch_layer(&mut self, index: usize, _next: Option<usize>) -> Result<(), Error> {
@@ -150,7 +180,6 @@ impl Ops for Naive {
         Ok(())
     }
 
-    /// This device's backward pass needs nothing but the input.
     fn linear_save(&mut self, _: Linear<'_, Handle>, _: View) -> Result<(), Error> {
         Ok(())
     }

@@ -1,0 +1,176 @@
+//! The one table of activation sizes. The same code counts the values for a plan and places them for a pass.
+
+mod sizes;
+mod stash;
+mod work;
+
+use std::ops::Range;
+
+use tightfit_model::Dimensions;
+
+pub(crate) use sizes::{Kept, LayerSizes};
+pub(crate) use stash::{LayerStash, Position, Stashed};
+pub(crate) use work::{HeadWork, Work};
+
+use crate::ops::STATISTICS;
+use crate::{Cache, Capacity, StashBytes, View};
+use stash::StashCursor;
+use work::{Cursor, HeadSizes, in_training};
+
+/// The places of one layer's memory.
+#[derive(Clone, Copy, Debug)]
+struct LayerPlaces {
+    sizes: LayerSizes,
+    /// A layer that the backward pass does not reach has nothing in the stash.
+    stash: Option<LayerStash>,
+    cache: usize,
+}
+
+/// Where each matrix lies in the buffer of activations, in that of the caches, and in the stash.
+///
+/// All layers and the head work in the same activations, one after another. So only the stash and the caches grow with
+/// the number of layers.
+#[derive(Debug)]
+pub(crate) struct Layout {
+    capacity: Capacity,
+    alignment: usize,
+    layers: Vec<LayerPlaces>,
+    head: HeadSizes,
+    waiting_stream: Stashed,
+    /// The number of tokens that the activations now have room for.
+    room: usize,
+    activations_len: usize,
+    caches_len: usize,
+    stash_bytes: StashBytes,
+}
+
+impl Layout {
+    /// The heap bytes of the layout itself, for a model of this many layers.
+    pub fn footprint(layers: usize) -> usize {
+        layers * size_of::<LayerPlaces>()
+    }
+
+    /// Places everything for the largest batch, with each matrix at a multiple of `alignment` values.
+    pub fn new(
+        dimensions: &Dimensions,
+        layers: impl Iterator<Item = LayerSizes>,
+        capacity: &Capacity,
+        alignment: usize,
+    ) -> Self {
+        let backward = capacity.backward.unwrap_or_default();
+        let first_trained = dimensions.layers - backward.layers;
+        let first_with_tape = first_trained + backward.recomputed;
+        let counting = || Cursor { buffer: (), offset: 0, alignment };
+
+        let mut places = Vec::with_capacity(dimensions.layers);
+        let mut stash_cursor = StashCursor::new(capacity);
+        let mut caches = counting();
+        let mut layers_len = 0;
+        for (index, sizes) in layers.enumerate() {
+            let stash = match index {
+                _ if index < first_trained => None,
+                _ if index < first_with_tape => Some(stash_cursor.recomputed_layer(&sizes)),
+                _ => Some(stash_cursor.kept_layer(&sizes)),
+            };
+            places.push(LayerPlaces { sizes, stash, cache: caches.offset });
+            cache(&sizes, capacity, &mut caches);
+            let mut work = counting();
+            Work::new(&sizes, capacity, capacity.tokens, &mut work);
+            layers_len = layers_len.max(work.offset);
+        }
+
+        let mut head = HeadSizes { hidden: dimensions.hidden, vocabulary: dimensions.vocabulary, targets: 0 };
+        let head_len = |head| {
+            let mut work = counting();
+            HeadWork::new(head, capacity, capacity.tokens, &mut work);
+            work.offset
+        };
+        // A streamed head is read once for all the targets that it has room for. Where memory is so short that the
+        // inputs are on disk, those are only as many as fit in what the layers work in.
+        head.targets = capacity.sweep.tokens;
+        if backward.inputs_on_disk {
+            let free_targets = layers_len.saturating_sub(head_len(HeadSizes { targets: 0, ..head }))
+                / (2 * dimensions.hidden + STATISTICS);
+            head.targets = free_targets.clamp(capacity.tokens, capacity.sweep.tokens);
+        }
+
+        Self {
+            capacity: *capacity,
+            alignment,
+            layers: places,
+            head,
+            waiting_stream: stash_cursor.waiting_stream(dimensions.hidden),
+            room: capacity.tokens,
+            activations_len: layers_len.max(head_len(head)),
+            caches_len: caches.offset,
+            stash_bytes: stash_cursor.bytes,
+        }
+    }
+
+    /// Places the activations anew, with room for batches of `tokens`.
+    pub fn place_activations(&mut self, tokens: usize) {
+        self.room = tokens;
+    }
+
+    /// The number of values in the buffer of activations.
+    pub fn activations_len(&self) -> usize {
+        self.activations_len
+    }
+
+    /// The number of values in the buffer of the caches.
+    pub fn caches_len(&self) -> usize {
+        self.caches_len
+    }
+
+    pub fn stash_bytes(&self) -> StashBytes {
+        self.stash_bytes
+    }
+
+    /// The matrices that a layer works in, for a batch's first `tokens`.
+    pub fn work<B: Copy>(&self, activations: B, layer: usize, tokens: usize) -> Work<B> {
+        let mut cursor = self.cursor(activations, 0);
+        Work::new(&self.layers[layer].sizes, &self.capacity, self.room, &mut cursor).of_tokens(0..tokens)
+    }
+
+    /// The matrices that the head works in.
+    pub fn head_work<B: Copy>(&self, activations: B) -> HeadWork<B> {
+        let targets = self.head.targets.min(self.room * self.capacity.sweep.batches);
+        HeadWork::new(HeadSizes { targets, ..self.head }, &self.capacity, self.room, &mut self.cursor(activations, 0))
+    }
+
+    /// What a layer has in the stash, if there is such a layer and the backward pass reaches it.
+    pub fn stash(&self, layer: usize) -> Option<&LayerStash> {
+        self.layers.get(layer)?.stash.as_ref()
+    }
+
+    /// Where a batch's residual stream, or its gradient, waits while the other batches of a sweep run.
+    pub fn waiting_stream(&self) -> Stashed {
+        self.waiting_stream
+    }
+
+    /// A layer's cache, which has the same place in every batch.
+    pub fn cache<B: Copy>(&self, caches: B, layer: usize) -> Cache<B> {
+        let layer = &self.layers[layer];
+        cache(&layer.sizes, &self.capacity, &mut self.cursor(caches, layer.cache))
+    }
+
+    /// The rows of a layer's cache that hold a sequence's `positions`. These are past any shared ones, and no ring
+    /// has wrapped before their end.
+    pub fn cached_rows<B: Copy>(&self, caches: B, layer: usize, sequence: usize, positions: Range<usize>) -> View<B> {
+        let places = self.capacity.sequence_places(self.layers[layer].sizes.window).expect("it is for generation");
+        let first = places.row(sequence, positions.start);
+        self.cache(caches, layer).keys_and_values.slice_rows(first..first + positions.len())
+    }
+
+    fn cursor<B>(&self, buffer: B, offset: usize) -> Cursor<B> {
+        Cursor { buffer, offset, alignment: self.alignment }
+    }
+}
+
+fn cache<B: Copy>(layer: &LayerSizes, capacity: &Capacity, cursor: &mut Cursor<B>) -> Cache<B> {
+    let tokens = capacity.cached_tokens(layer.window);
+    Cache {
+        keys_and_values: cursor.take(tokens, 2 * layer.keys),
+        gradient: cursor.take(tokens, in_training(capacity, 2 * layer.keys)),
+    }
+}

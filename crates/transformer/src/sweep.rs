@@ -1,0 +1,304 @@
+//! The order of work. In a *sweep*, some batches all go through one layer before any goes through the next.
+//!
+//! Streamed weights are then read once in each direction, however many batches there are. Each gradient still takes the
+//! batches' terms in their order, so the results are those of running one batch after another.
+
+use std::ops::{ControlFlow, Range};
+
+use tightfit_model::Architecture;
+use tightfit_model::internal::Slot;
+
+use crate::layout::{HeadWork, Position};
+use crate::memory::Memory;
+use crate::{Batch, Error, LogProbabilities, Objective, Ops, Outputs, Pass, Targets, View, head};
+
+/// Is told how many of a sweep's runs through a layer are done, and how many there are. It may end the sweep.
+pub type OnProgress<'a> = dyn FnMut(usize, usize) -> ControlFlow<()> + 'a;
+
+/// Some batches on their way through a decoder.
+pub(crate) struct Sweep<'a, D: Ops> {
+    pub architecture: &'a Architecture,
+    pub device: &'a mut D,
+    pub memory: &'a Memory<D::Buffer>,
+    pub batches: &'a [Batch],
+    pub outputs: Outputs,
+}
+
+/// One batch of a sweep.
+#[derive(Clone, Copy)]
+struct Member<'a> {
+    batch: &'a Batch,
+    position: Position,
+}
+
+/// Counts a sweep's runs through a layer.
+struct Progress<'a, 'b> {
+    done: usize,
+    total: usize,
+    report: &'a mut OnProgress<'b>,
+}
+
+impl Progress<'_, '_> {
+    fn advance(&mut self) -> Result<(), Error> {
+        self.done += 1;
+        if (self.report)(self.done, self.total).is_break() { Err(Error::Stopped) } else { Ok(()) }
+    }
+}
+
+impl<'a, D: Ops> Sweep<'a, D> {
+    /// Writes the logits of the only batch to `out`.
+    pub fn logits(&mut self, out: &mut [f32]) -> Result<(), Error> {
+        self.forward(&mut || Ok(()))?;
+        let member = self.members().next().expect("a sweep has a batch");
+        let work = self.head_work();
+        let hidden = work.hidden.slice_rows(0..self.outputs.count(member.batch));
+        self.final_norm(member, hidden)?;
+        head::logits(self.device, self.architecture, hidden, work.logits, out)
+    }
+
+    /// The cross-entropy, summed over the targets of the only batch. `log_probabilities` is room for theirs.
+    pub fn cross_entropy(&mut self, log_probabilities: &mut Vec<f64>) -> Result<f64, Error> {
+        self.forward(&mut || Ok(()))?;
+        let member = self.members().next().expect("a sweep has a batch");
+        let targets = targets_at(self.architecture, &self.head_work(), member.batch, 0).0;
+        self.final_norm(member, targets.hidden)?;
+        head::softmax(self.device, [(targets, None)].into_iter(), self.architecture.dimensions().vocabulary)?;
+        head::log_probabilities(self.device, &targets, log_probabilities)?;
+        Ok(LogProbabilities { batch: member.batch, of_targets: log_probabilities }.cross_entropy())
+    }
+
+    /// Shows each batch to `objective`, and adds the gradient of its loss to the device's gradients.
+    pub fn accumulate(
+        &mut self,
+        objective: &mut dyn Objective,
+        log_probabilities: &mut Vec<f64>,
+        report: &mut OnProgress<'_>,
+    ) -> Result<(), Error> {
+        let runs_of_a_batch = self.layers() + self.trained_layers().len();
+        let mut progress = Progress { done: 0, total: self.with_tokens().count() * runs_of_a_batch, report };
+        self.forward(&mut || progress.advance())?;
+
+        let mut remaining = self.members().peekable();
+        while remaining.peek().is_some() {
+            // The head is read once for as many batches as it has room for.
+            let group = remaining.clone();
+            let mut free_rows = self.head_work().hidden.rows;
+            let mut count = 0;
+            while let Some(member) = remaining.next_if(|member| member.batch.targets.len() <= free_rows) {
+                free_rows -= member.batch.targets.len();
+                count += 1;
+            }
+            self.through_head(group.take(count), objective, log_probabilities)?;
+        }
+        self.backward(&mut progress)
+    }
+
+    /// Runs the embedding and every layer.
+    fn forward(&mut self, after_layer: &mut dyn FnMut() -> Result<(), Error>) -> Result<(), Error> {
+        for member in self.with_tokens() {
+            let mut pass = self.pass(member);
+            pass.embed()?;
+            pass.leave_stream_before(0)?;
+        }
+        for index in 0..self.layers() {
+            let next = self.next_after_forward(index);
+            for member in self.with_tokens() {
+                let mut pass = self.pass(member);
+                pass.take_stream_before(index)?;
+                pass.layer(index, next)?.forward()?;
+                pass.leave_stream_before(index + 1)?;
+                after_layer()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a group of batches from the last layer's output, through the loss, to the gradient of that output.
+    fn through_head(
+        &mut self,
+        group: impl Iterator<Item = Member<'a>> + Clone,
+        objective: &mut dyn Objective,
+        log_probabilities: &mut Vec<f64>,
+    ) -> Result<(), Error> {
+        let architecture = self.architecture;
+        let vocabulary = architecture.dimensions().vocabulary;
+        let work = self.head_work();
+        let placed = group.scan(0, move |first_row, member| {
+            let (targets, weighted_sum) = targets_at(architecture, &work, member.batch, *first_row);
+            *first_row += targets.labels.len();
+            Some((member, targets, weighted_sum))
+        });
+        for (member, targets, _) in placed.clone() {
+            self.final_norm(member, targets.hidden)?;
+        }
+        head::softmax(self.device, placed.clone().map(|(_, targets, sum)| (targets, Some(sum))), vocabulary)?;
+
+        let layers = self.layers();
+        for (member, targets, weighted_sum) in placed {
+            head::log_probabilities(self.device, &targets, log_probabilities)?;
+            objective.observe(LogProbabilities { batch: member.batch, of_targets: log_probabilities });
+            for (rows, weight) in weighted_targets(member.batch, objective) {
+                head::backward(
+                    self.device,
+                    &targets.slice(rows.clone()),
+                    vocabulary,
+                    weight,
+                    weighted_sum.slice_rows(rows),
+                )?;
+            }
+            let mut pass = self.pass(member);
+            let last = pass.work_before(layers);
+            pass.take_stream_before(layers)?;
+            pass.device.copy(weighted_sum, last.d_stream);
+            pass.device.norm_backward(architecture.final_norm(), last.stream, last.d_stream)?; // [targets, hidden]
+            pass.leave_gradient_before(layers)?;
+        }
+        Ok(())
+    }
+
+    /// Normalises a batch's output of the last layer into `hidden`.
+    fn final_norm(&mut self, member: Member<'a>, hidden: View<D::Buffer>) -> Result<(), Error> {
+        let layers = self.layers();
+        let mut pass = self.pass(member);
+        pass.take_stream_before(layers)?;
+        let stream = pass.work_before(layers).stream;
+        self.device.norm(self.architecture.final_norm(), stream, hidden) // [outputs, hidden]
+    }
+
+    /// Goes back through the layers, down to the lowest that is trained.
+    fn backward(&mut self, progress: &mut Progress<'_, '_>) -> Result<(), Error> {
+        let trains_tables = self.trains_tables();
+        let trained = self.trained_layers();
+        let lowest = trained.start;
+        for index in trained.rev() {
+            let next = self.next_after_backward(index, lowest);
+            if index > lowest {
+                self.read_input_ahead(index - 1);
+            }
+            for member in self.with_tokens() {
+                let mut pass = self.pass(member);
+                pass.take_gradient_before(index + 1)?;
+                pass.layer(index, next)?.backward(index > lowest || trains_tables)?;
+                if index > lowest {
+                    pass.leave_gradient_before(index)?;
+                } else {
+                    pass.embed_backward();
+                }
+                progress.advance()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_input_ahead(&mut self, layer: usize) {
+        let Some(stash) = self.memory.layout.stash(layer) else { return };
+        let tokens: usize = self.batches.iter().map(Batch::tokens).sum();
+        self.device.read_ahead(stash.input.at(Position::default()), tokens * self.architecture.dimensions().hidden);
+    }
+
+    /// The layers that the backward pass goes through.
+    pub fn trained_layers(&self) -> Range<usize> {
+        if self.trains_tables() {
+            return 0..self.layers();
+        }
+        let trained = self.architecture.tensors().iter().filter(|spec| self.device.is_trained(spec.slot));
+        trained.filter_map(|spec| spec.layer()).min().unwrap_or(self.layers() - 1)..self.layers()
+    }
+
+    /// Whether anything before the first layer is trained.
+    fn trains_tables(&self) -> bool {
+        self.device.is_trained(Slot::Embedding) || self.device.is_trained(Slot::Positions)
+    }
+
+    /// The layer to read ahead while layer `index` runs forward.
+    fn next_after_forward(&self, index: usize) -> Option<usize> {
+        if index + 1 < self.layers() {
+            Some(index + 1)
+        } else if self.memory.capacity.is_for_training() {
+            // The backward pass starts with the last layer, which is there already.
+            index.checked_sub(1)
+        } else {
+            Some(0)
+        }
+    }
+
+    /// The layer to read ahead while layer `index` runs backward.
+    fn next_after_backward(&self, index: usize, lowest: usize) -> Option<usize> {
+        if index > lowest {
+            Some(index - 1)
+        } else if index > 0 {
+            Some(0)
+        } else if self.layers() > 1 {
+            // The next sweep starts with the first layer, which is there already.
+            Some(1)
+        } else {
+            None
+        }
+    }
+
+    fn layers(&self) -> usize {
+        self.architecture.layers().len()
+    }
+
+    fn head_work(&self) -> HeadWork<D::Buffer> {
+        self.memory.layout.head_work(self.memory.buffers.activations)
+    }
+
+    fn members(&self) -> impl Iterator<Item = Member<'a>> + Clone + use<'a, D> {
+        let capacity = &self.memory.capacity;
+        self.batches.iter().scan(Position::default(), move |next, batch| {
+            let position = std::mem::replace(next, next.after(batch.tokens(), capacity));
+            Some(Member { batch, position })
+        })
+    }
+
+    /// The batches that have anything for the layers to run.
+    fn with_tokens(&self) -> impl Iterator<Item = Member<'a>> + use<'a, D> {
+        self.members().filter(|member| member.batch.tokens() > 0)
+    }
+
+    fn pass(&mut self, Member { batch, position }: Member<'a>) -> Pass<'_, D> {
+        let Self { architecture, memory, outputs, .. } = *self;
+        Pass {
+            architecture,
+            device: self.device,
+            memory,
+            batch,
+            outputs,
+            position,
+            takes_turns: self.batches.len() > 1,
+        }
+    }
+}
+
+/// A batch's targets and their weighted sums, which start at `first_row` of the head's matrices.
+fn targets_at<'a, B: Copy>(
+    architecture: &Architecture,
+    work: &HeadWork<B>,
+    batch: &'a Batch,
+    first_row: usize,
+) -> (Targets<'a, B>, View<B>) {
+    let rows = first_row..first_row + batch.labels.len();
+    let targets = Targets {
+        head: architecture.head_slot(),
+        labels: &batch.labels,
+        hidden: work.hidden.slice_rows(rows.clone()),
+        logits: work.logits,
+        statistics: work.statistics.slice_rows(rows.clone()),
+    };
+    (targets, work.weighted_sums.slice_rows(rows))
+}
+
+/// The targets of each row of `batch`, with the row's weight. Neighbouring rows of the same weight go together, so that
+/// next-token loss takes one product.
+fn weighted_targets(batch: &Batch, objective: &dyn Objective) -> impl Iterator<Item = (Range<usize>, f32)> {
+    let mut rows = batch.target_ranges().enumerate().peekable();
+    std::iter::from_fn(move || {
+        let (row, mut targets) = rows.next()?;
+        let weight = objective.row_weight(row);
+        while let Some((_, more)) = rows.next_if(|(next, _)| objective.row_weight(*next) == weight) {
+            targets.end = more.end;
+        }
+        Some((targets, weight))
+    })
+}
