@@ -37,10 +37,11 @@ fn the_smallest_set_fits_and_needs_every_member() {
 
 #[test]
 fn the_largest_batch_and_length_fit_and_one_more_does_not() {
-    for runtime in ["tightfit", "pytorch"] {
+    // With more memory than this, tightfit would have room for the longest rows that the model was made for.
+    for (runtime, budget) in [("tightfit", 2 * GB), ("pytorch", 10 * GB)] {
         let job = json!({"runtime": runtime, "method": "qlora", "batch_size": 1});
-        let found = plan(job.clone(), 10 * GB).unwrap();
-        let fits = |changes| plan(with(job.clone(), changes), 10 * GB).unwrap().verdict != Verdict::WontFit;
+        let found = plan(job.clone(), budget).unwrap();
+        let fits = |changes| plan(with(job.clone(), changes), budget).unwrap().verdict != Verdict::WontFit;
         let rows = found.largest_micro_batch.unwrap();
         let tokens = found.largest_seq_len.unwrap();
         assert_eq!([rows, rows + 1].map(|rows| fits(json!({"micro_batch": rows, "batch_size": rows}))), [true, false]);

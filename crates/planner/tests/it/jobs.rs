@@ -1,9 +1,10 @@
 //! How the settings of a job change its plan, and which jobs are refused.
 
 use serde_json::json;
-use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Plan, Planner, Quant, Streamed, Verdict, Workload};
+use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Planner, Quant, Verdict};
 use tightfit_testkit::assert_error;
 
+use crate::ladder::EqualRows;
 use crate::{MODEL, job_from, peak, plan, plan_of, with};
 
 #[test]
@@ -48,7 +49,7 @@ fn a_row_may_be_a_single_input() {
 #[test]
 fn the_verdict_turns_at_three_quarters_and_at_the_ceiling() {
     let job = json!({"method": "lora", "streaming": "off", "checkpointing": true});
-    let bytes = peak(job.clone());
+    let bytes = plan(job.clone(), 1).unwrap().peak_bytes;
     let roomy = (4 * bytes).div_ceil(3);
     let verdicts = [roomy, roomy - 1, bytes, bytes - 1].map(|budget| plan(job.clone(), budget).unwrap().verdict);
     assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::Tight, Verdict::WontFit]);
@@ -64,60 +65,6 @@ fn auto_takes_the_most_accurate_base_that_fits_in_memory_and_says_why() {
         assert!(plan.peak_bytes <= megabytes * 1_000_000);
         assert!(plan.choice.unwrap().contains(reason));
     }
-}
-
-/// The plans under budgets that fall from no limit, each just below the peak of the plan before, for as long as
-/// they fit.
-fn plans_under_falling_budgets(plan_under: impl Fn(usize) -> Plan) -> Vec<Plan> {
-    let mut plans = Vec::new();
-    let mut plan = plan_under(usize::MAX);
-    while plan.verdict != Verdict::WontFit {
-        let next = plan_under(plan.peak_bytes - 1);
-        plans.push(plan);
-        plan = next;
-    }
-    plans
-}
-
-#[test]
-fn a_falling_budget_streams_first_and_then_recomputes_a_layer_at_a_time() {
-    let plan_under = |budget| plan(json!({"method": "qlora"}), budget).unwrap();
-    let plans = plans_under_falling_budgets(plan_under);
-    let tactics: Vec<_> = plans.iter().map(|plan| (plan.tactics.streamed, plan.tactics.recomputed_layers)).collect();
-    let mut expected = vec![(Streamed::Nothing, 0), (Streamed::Tables, 0)];
-    expected.extend((0..16).map(|layers| (Streamed::Everything, layers)));
-    assert_eq!(tactics, expected);
-    assert_eq!(plan_under(1).peak_bytes, plans.last().unwrap().peak_bytes);
-}
-
-/// Data in which every row has this many tokens.
-struct EqualRows(usize);
-
-impl Workload for EqualRows {
-    fn most_tokens(&self, rows: usize) -> usize {
-        rows * self.0
-    }
-}
-
-#[test]
-fn real_rows_stay_under_the_plan_for_full_ones_and_the_micro_batch_shrinks_last() {
-    let model = Outline::built_in(MODEL).unwrap();
-    let job = json!({"method": "qlora"});
-    let plan_real_rows = |budget| {
-        let planner = Planner::new(&model, Ceiling::budget(budget)).with_workload(&EqualRows(100));
-        planner.plan(&job_from(job.clone())).unwrap()
-    };
-    for budget in (300..2500).step_by(50).map(|megabytes| megabytes * 1_000_000) {
-        assert!(plan_real_rows(budget).peak_bytes <= plan(job.clone(), budget).unwrap().peak_bytes, "{budget}");
-    }
-    // Each micro-batch is given up only when all 15 layers that can be are recomputed.
-    let plans = plans_under_falling_budgets(plan_real_rows);
-    let mut last_with_each_micro_batch = Vec::new();
-    for same_micro_batch in plans.chunk_by(|a, b| a.job.micro_batch == b.job.micro_batch) {
-        let last = same_micro_batch.last().unwrap();
-        last_with_each_micro_batch.push((last.job.micro_batch.unwrap(), last.tactics.recomputed_layers));
-    }
-    assert_eq!(last_with_each_micro_batch, [(4, 15), (3, 15), (2, 15), (1, 15)]);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod advice;
 mod components;
 mod jobs;
+mod ladder;
 mod ledgers;
 mod models;
 mod runtimes;

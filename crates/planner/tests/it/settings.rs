@@ -41,7 +41,11 @@ fn a_stored_job_takes_the_default_for_any_field_that_it_lacks() {
         "eval_precision": "bf16", "keep_floats": true,
     });
     assert_missing_fields_take_defaults::<Job>(&job, &["", "/quantization"]);
-    assert_missing_fields_take_defaults::<Tactics>(&json!({"streamed": "tables", "recomputed_layers": 3}), &[""]);
+    let tactics = json!({
+        "streamed": "tables", "layer_by_layer": true, "recomputed_layers": 3, "inputs_on_disk": true,
+        "streamed_adapters": true, "repeats_prefix": true,
+    });
+    assert_missing_fields_take_defaults::<Tactics>(&tactics, &[""]);
 }
 
 #[test]
