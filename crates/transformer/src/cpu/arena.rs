@@ -9,7 +9,8 @@ use tightfit_quant_core::internal::simd::LANES;
 use tightfit_quant_core::ndarray::{ArrayViewMut2, ShapeBuilder};
 use tightfit_quant_core::{Error as TensorError, Output, Precision, Product, Scratch, matmul};
 
-use super::{View, attention};
+use super::View;
+use super::attention::AttentionRoom;
 use crate::layout::{LayerSizes, Layout};
 use crate::{Buffers, Capacity, Footprint};
 
@@ -37,12 +38,10 @@ pub(super) struct Workspace<'a> {
     pub precision: Precision,
     /// The threads' panels for matrix products.
     pub scratch: &'a mut Scratch,
-    /// Room for each thread's attention scores.
+    /// Room for the attention scores of the bands that are being worked on.
     pub scores: &'a mut [f32],
-    /// Room for each query head's share of the gradient of the keys.
-    pub d_keys: &'a mut [f32],
-    /// Room for each query head's share of the gradient of the values.
-    pub d_values: &'a mut [f32],
+    /// Room for the gradients of the keys and values of a group of heads.
+    pub key_sums: &'a mut [f32],
     /// Room for an adapter's input after dropout.
     pub dropped: &'a mut [f32],
 }
@@ -58,30 +57,28 @@ impl Workspace<'_> {
 #[derive(Clone, Copy, Debug)]
 struct WorkspaceLengths {
     scores: usize,
-    /// The length of `d_keys`, and of `d_values`.
-    head_shares: usize,
+    key_sums: usize,
     dropped: usize,
 }
 
 impl WorkspaceLengths {
     fn new(sizes: &Dimensions, capacity: &Capacity) -> Self {
-        let scores = capacity.threads * attention::scores_len(capacity.longest_row);
+        let AttentionRoom { scores, key_sums } = AttentionRoom::new(sizes, capacity);
         if !capacity.is_for_training() {
-            return Self { scores, head_shares: 0, dropped: 0 };
+            return Self { scores, key_sums, dropped: 0 };
         }
         let queries = sizes.heads * sizes.head_size;
         let widest_input = queries.max(sizes.hidden).max(sizes.intermediate);
         Self {
-            // The backward pass holds the scores' gradient beside them.
-            scores: 2 * scores,
-            head_shares: matrix_len(capacity, queries),
+            scores,
+            key_sums,
             dropped: if capacity.adapters.has_dropout { matrix_len(capacity, widest_input) } else { 0 },
         }
     }
 
     /// The length of the parts that lie before the activations, in the same allocation.
     fn before_activations(self) -> usize {
-        2 * self.head_shares + self.dropped
+        self.key_sums + self.dropped
     }
 }
 
@@ -158,18 +155,11 @@ impl Arena {
     ) -> ([ArrayViewMut2<'_, f32>; N], Workspace<'_>) {
         let allocation = self.allocation.as_mut().expect("views exist only while their buffers do");
         let memory = allocation.workspace_and_activations.as_mut_slice();
-        let (d_keys, memory) = memory.split_at_mut(allocation.lengths.head_shares);
-        let (d_values, memory) = memory.split_at_mut(allocation.lengths.head_shares);
+        let (key_sums, memory) = memory.split_at_mut(allocation.lengths.key_sums);
         let (dropped, activations) = memory.split_at_mut(allocation.lengths.dropped);
         let scores = allocation.scores.as_mut_slice();
-        let workspace = Workspace {
-            precision: allocation.precision,
-            scratch: &mut allocation.scratch,
-            scores,
-            d_keys,
-            d_values,
-            dropped,
-        };
+        let workspace =
+            Workspace { precision: allocation.precision, scratch: &mut allocation.scratch, scores, key_sums, dropped };
 
         let mut in_activations = split(activations, CpuBuffer::Activations, &views);
         let mut in_caches = split(&mut allocation.caches, CpuBuffer::Caches, &views);

@@ -17,6 +17,10 @@ pub(super) fn to_slice(from: &ArrayRef2<f32>, out: &mut [f32]) {
     out.assign(from);
 }
 
+pub(super) fn fill(value: f32, out: &mut ArrayRef2<f32>) {
+    parallel::for_each(tasks_mut(out), |mut out| out.fill(value));
+}
+
 pub(super) fn copy(from: &ArrayRef2<f32>, to: &mut ArrayRef2<f32>) {
     parallel::for_each(tasks(from).zip(tasks_mut(to)), |(from, mut to)| to.assign(&from));
 }

@@ -13,8 +13,8 @@ use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s
 
 use super::arena::Workspace;
 use super::attention::{
-    BAND, Band, Head, HeadWorker, Pieces, bands, causal_softmax, for_each_head, head_columns, padded_rows,
-    split_by_head,
+    BAND, HeadWorker, Pieces, causal_softmax, for_each_with_scores, head_columns, padded_rows, split_by_row,
+    visible_positions,
 };
 use super::rows::flat;
 use super::weighted_sums::weighted_sums;
@@ -35,8 +35,8 @@ pub(super) fn forward(
     if attention.rows.iter().all(|row| row.tokens() == 1) {
         // The query heads that share a key head go together, so that its keys and values are read only once.
         let by_key_head = Attention { head_size: attention.group * attention.head_size, group: 1, ..attention };
-        let tasks = split_by_head(by_key_head, out, Row::tokens);
-        for_each_head(scratch, scores, Precision::F32, tasks, |worker, scores, (head, mut out)| {
+        let tasks = split_by_head(by_key_head, out);
+        for_each_with_scores(scratch, scores, Precision::F32, tasks, |worker, scores, (head, mut out)| {
             let shape = (attention.group, attention.head_size);
             let queries = head.part_of(&queries).to_slice().expect("it is a part of one row");
             let queries = ArrayView2::from_shape(shape, queries).expect("it has these heads");
@@ -50,10 +50,12 @@ pub(super) fn forward(
             }
         });
     } else {
-        let tasks = split_by_head(attention, out, Row::tokens);
-        for_each_head(scratch, scores, Precision::F32, tasks, |worker, scores, (head, mut out)| {
+        let tasks = split_by_head(attention, out);
+        for_each_with_scores(scratch, scores, Precision::F32, tasks, |worker, scores, (head, mut out)| {
             let queries = head.part_of(&queries); // [row's tokens, head_size]
-            for Band { tokens, visible } in bands(attention, head.row) {
+            for start in (0..head.row.tokens()).step_by(BAND) {
+                let tokens = start..head.row.tokens().min(start + BAND);
+                let visible = visible_positions(head.row, &tokens, attention.window);
                 let ends = head.row.past() + tokens.start + 1..;
                 let band = Queries { vectors: queries.slice(s![tokens.clone(), ..]), visible, ends };
                 context.attend(worker, scores, &head, band, out.slice_mut(s![tokens, ..]));
@@ -68,6 +70,37 @@ pub(super) fn forward(
             cached.row_mut(places.row(row.sequence(), position)).assign(&token);
         }
     }
+}
+
+/// One query head of one row.
+struct Head {
+    row: Row,
+    /// The row's tokens among those of the batch.
+    tokens: Range<usize>,
+    /// The head's columns among the queries.
+    columns: Range<usize>,
+    key_head: usize,
+}
+
+impl Head {
+    /// Its part of a `[tokens, queries]` matrix.
+    fn part_of<'a>(&self, matrix: &'a ArrayRef2<f32>) -> ArrayView2<'a, f32> {
+        matrix.slice(s![self.tokens.clone(), self.columns.clone()])
+    }
+}
+
+/// Each head of each row, with its part of a `[tokens, queries]` matrix.
+fn split_by_head<'a>(
+    attention: Attention<'a>,
+    matrix: &'a mut ArrayRef2<f32>,
+) -> impl Iterator<Item = (Head, ArrayViewMut2<'a, f32>)> + Send {
+    let Attention { rows, head_size, group, .. } = attention;
+    split_by_row(rows, matrix.view_mut()).flat_map(move |(place, of_row)| {
+        of_row.into_axis_chunks_iter_mut(Axis(1), head_size).enumerate().map(move |(head, part)| {
+            let tokens = place.first_token..place.first_token + place.row.tokens();
+            (Head { row: place.row, tokens, columns: head_columns(head, head_size), key_head: head / group }, part)
+        })
+    })
 }
 
 /// Some queries of one row that have the same key head.

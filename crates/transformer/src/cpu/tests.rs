@@ -2,14 +2,14 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormKind, Slot, TABLE_ROWS, Tensor, Weights};
+use tightfit_model::{Architecture, Outline};
 use tightfit_quant_core::ndarray::{Array2, Axis, concatenate, s};
 use tightfit_quant_core::{Precision, Scratch};
 use tightfit_testkit::{assert_close, fixture, matrix, values};
 
 use super::arena::Workspace;
-use super::attention::{self, CacheMatrices};
+use super::attention::{self, AttentionRoom, CacheMatrices};
 use super::norm::Norm;
 use super::{Cpu, View, activation, rope};
 use crate::memory::write_angles;
@@ -145,6 +145,49 @@ fn attention_by_definition([queries, keys, values]: &[Exact; 3], attention: Atte
     out
 }
 
+/// Runs both passes on `threads`, in the room that a decoder would have. Returns the output and the gradient of `qkv`.
+fn run_attention(
+    attention: Attention<'_>,
+    qkv: &Array2<f32>,
+    d_out: &Array2<f32>,
+    threads: usize,
+) -> (Array2<f32>, Array2<f32>) {
+    let mut sizes = *Architecture::read(&fixture("llama/config.json")).unwrap().dimensions();
+    sizes.head_size = attention.head_size;
+    sizes.heads = d_out.ncols() / attention.head_size;
+    sizes.kv_heads = sizes.heads / attention.group;
+    let lengths = attention.rows.iter().map(|row| row.tokens_with_past());
+    let capacity = Capacity::new(lengths.clone().sum(), lengths.max().unwrap(), threads).with_backward(1, 0);
+    let room = AttentionRoom::new(&sizes, &capacity);
+
+    // Whatever is read before it is written spoils the result.
+    let mut scratch = Scratch::new(threads);
+    let mut scores = vec![f32::NAN; room.scores];
+    let mut key_sums = vec![f32::NAN; room.key_sums];
+    let mut cached = Array2::from_elem((attention.tokens_to_cache, qkv.ncols() - d_out.ncols()), f32::NAN);
+    let mut d_cached = Array2::zeros(cached.dim());
+    let mut out = d_out * f32::NAN;
+    let mut d_qkv = qkv.clone();
+
+    let mut with_workspace = |pass: &mut dyn FnMut(Workspace<'_>)| {
+        let precision = Precision::F32;
+        pass(Workspace {
+            precision,
+            scratch: &mut scratch,
+            scores: &mut scores,
+            key_sums: &mut key_sums,
+            dropped: &mut [],
+        });
+    };
+    with_workspace(&mut |workspace| attention::forward(attention, qkv, &mut cached, &mut out, workspace));
+    with_workspace(&mut |workspace| {
+        let cache = CacheMatrices { keys_and_values: cached.view(), gradient: d_cached.view_mut() };
+        attention::backward(attention, &mut d_qkv, cache, d_out, workspace);
+    });
+    assert!(d_cached.iter().all(|&value| value == 0.0), "the cache's gradient is used up");
+    (out, d_qkv)
+}
+
 fn check_attention(attention: Attention<'_>, key_heads: usize) {
     let tokens = attention.rows.iter().map(|row| row.tokens()).sum();
     let key_width = key_heads * attention.head_size;
@@ -153,43 +196,46 @@ fn check_attention(attention: Attention<'_>, key_heads: usize) {
     let keys = matrix(tokens, key_width, 3);
     let values = matrix(tokens, key_width, 4);
     let d_out = matrix(tokens, query_width, 2);
-    let mut qkv = concatenate![Axis(1), queries, keys, values].as_standard_layout().into_owned();
+    let qkv = concatenate![Axis(1), queries, keys, values].as_standard_layout().into_owned();
 
-    // Whatever is read before it is written spoils the result.
-    let mut scratch = Scratch::new(2);
-    let mut scores = vec![f32::NAN; 4 * attention::scores_len(tokens)];
-    let mut d_keys = vec![f32::NAN; 3 * queries.len()];
-    let mut d_values = d_keys.clone();
-    let mut cached = Array2::from_elem((attention.tokens_to_cache, 2 * key_width), f32::NAN);
-    let mut d_cached = Array2::zeros(cached.dim());
-    let mut out = &queries * f32::NAN;
-
-    let workspace = Workspace {
-        precision: Precision::F32,
-        scratch: &mut scratch,
-        scores: &mut scores,
-        d_keys: &mut [],
-        d_values: &mut [],
-        dropped: &mut [],
-    };
-    attention::forward(attention, &qkv, &mut cached, &mut out, workspace);
-    let workspace = Workspace {
-        precision: Precision::F32,
-        scratch: &mut scratch,
-        scores: &mut scores,
-        d_keys: &mut d_keys,
-        d_values: &mut d_values,
-        dropped: &mut [],
-    };
-    let cache = CacheMatrices { keys_and_values: cached.view(), gradient: d_cached.view_mut() };
-    attention::backward(attention, &mut qkv, cache, &d_out, workspace);
+    // The threads decide the groups of heads, the waves and the blocks.
+    let (out, d_qkv) = run_attention(attention, &qkv, &d_out, 1);
+    for threads in [2, 3, 64] {
+        let (other_out, other_d_qkv) = run_attention(attention, &qkv, &d_out, threads);
+        assert!(other_out == out && other_d_qkv == d_qkv, "{threads} threads give other values than one");
+    }
 
     let values_start = query_width + key_width;
     let columns = [0..query_width, query_width..values_start, values_start..qkv.ncols()];
-    let d_inputs = columns.map(|columns| qkv.slice(s![.., columns]).to_owned());
+    let d_inputs = columns.map(|columns| d_qkv.slice(s![.., columns]).to_owned());
     Observed { inputs: [&queries, &keys, &values], out: &out, d_out: &d_out, d_inputs: d_inputs.each_ref() }
         .check(|inputs| attention_by_definition(inputs, attention));
-    assert!(d_cached.iter().all(|&value| value == 0.0), "the cache's gradient is used up");
+}
+
+#[test]
+fn attention_takes_a_key_head_with_more_query_heads_than_a_band_has_vectors() {
+    let rows = [Row::new(0, 21), Row::new(5, 9)];
+    let group = attention::BAND + 5;
+    check_attention(Attention { rows: &rows, tokens_to_cache: 5, head_size: 4, group, scale: 0.2, window: 12 }, 1);
+}
+
+#[test]
+fn attention_takes_its_key_heads_in_uneven_groups() {
+    let rows = [Row::new(0, 130), Row::new(40, 60)];
+    let window = usize::MAX;
+    check_attention(Attention { rows: &rows, tokens_to_cache: 40, head_size: 10, group: 1, scale: 0.2, window }, 5);
+}
+
+#[test]
+fn attention_over_32768_tokens_of_8b_has_a_bounded_workspace() {
+    let (id, config) = Outline::built_in_config("Llama-3.1-8B").unwrap();
+    let architecture = Architecture::from_config(&config, id.as_ref()).unwrap();
+    for (threads, most_bytes) in [(2, 100_000_000), (64, 700_000_000)] {
+        let capacity = Capacity::new(32_768, 32_768, threads).with_backward(32, 31);
+        let room = AttentionRoom::new(architecture.dimensions(), &capacity);
+        let bytes = size_of::<f32>() * (room.scores + room.key_sums) + Scratch::footprint(threads);
+        assert!(bytes <= most_bytes, "{bytes} bytes on {threads} threads");
+    }
 }
 
 fn check_cross_entropy(labels: &[u32], vocabulary: usize, width: usize) {
