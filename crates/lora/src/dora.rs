@@ -3,7 +3,7 @@
 //! As in the paper and in PEFT, the row's present length counts as a constant in the backward pass.
 
 use tightfit_quant_core::internal::simd::{LANES, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, Axis, Zip, aview1, s};
 use tightfit_quant_core::{Output, Product, Scratch};
 
@@ -12,10 +12,11 @@ use crate::LoraLinear;
 /// The merged weight exists only one tile at a time, on a thread's stack. This is the tile's height.
 const TILE_ROWS: usize = 24;
 const TILE_COLUMNS: usize = 320;
-const COLUMNS_PER_TASK: usize = 256;
+const PHASE: &str = "DoRA";
 
 /// Writes the length of each row of the merged weight. The shapes must have been checked.
 pub(crate) fn row_lengths(layer: &LoraLinear<'_>, lengths: &mut [f32], scratch: &mut Scratch) {
+    let _phase = recorder::phase(PHASE);
     let LoraLinear { base, adapter, .. } = layer;
     let bands = lengths.chunks_mut(TILE_ROWS).enumerate();
     parallel::for_each_task(scratch.workers().iter_mut(), bands, |worker, (band, lengths)| {
@@ -82,24 +83,31 @@ pub(crate) struct Rescaling<'a> {
 impl Rescaling<'_> {
     /// Multiplies each column of `unscaled` by its factor, and writes or adds that to `y`. Both are `[rows, outputs]`.
     pub fn forward(self, unscaled: ArrayView2<'_, f32>, mut y: Output<'_>) {
+        let _phase = recorder::phase(PHASE);
         let adds = matches!(y, Output::Add(_));
         let mut y = y.view_mut();
-        parallel::for_each(y.outer_iter_mut().zip(unscaled.outer_iter()), |(y, unscaled)| {
-            let columns = Zip::from(y).and(unscaled).and(aview1(self.magnitudes)).and(aview1(self.inverse_lengths));
-            columns.for_each(|y, unscaled, magnitude, inverse_length| {
-                let before = if adds { *y } else { 0.0 };
-                *y = unscaled * magnitude * inverse_length + before;
-            });
+        let rows = parallel::rows_per_task(y.dim());
+        let tasks = y.axis_chunks_iter_mut(Axis(0), rows).zip(unscaled.axis_chunks_iter(Axis(0), rows));
+        parallel::for_each(tasks, |(mut y, unscaled)| {
+            for (y, unscaled) in y.outer_iter_mut().zip(unscaled.outer_iter()) {
+                let columns = Zip::from(y).and(unscaled).and(aview1(self.magnitudes)).and(aview1(self.inverse_lengths));
+                columns.for_each(|y, unscaled, magnitude, inverse_length| {
+                    let before = if adds { *y } else { 0.0 };
+                    *y = unscaled * magnitude * inverse_length + before;
+                });
+            }
         });
     }
 
     /// Adds the magnitudes' gradient to `d_magnitudes`, and replaces `unscaled` with its own gradient.
     pub fn backward(self, mut unscaled: ArrayViewMut2<'_, f32>, dy: ArrayView2<'_, f32>, d_magnitudes: &mut [f32]) {
+        let _phase = recorder::phase(PHASE);
         // A task has whole columns, so that each sum over the rows has one order at any thread count.
-        let tasks = unscaled.axis_chunks_iter_mut(Axis(1), COLUMNS_PER_TASK);
-        let tasks = tasks.zip(d_magnitudes.chunks_mut(COLUMNS_PER_TASK));
+        let width = parallel::columns_per_task(dy.dim());
+        let tasks = unscaled.axis_chunks_iter_mut(Axis(1), width);
+        let tasks = tasks.zip(d_magnitudes.chunks_mut(width));
         parallel::for_each(tasks.enumerate(), |(task, (mut unscaled, d_magnitudes))| {
-            let first_column = task * COLUMNS_PER_TASK;
+            let first_column = task * width;
             let columns = first_column..first_column + d_magnitudes.len();
             let dy = dy.slice(s![.., columns.clone()]);
             let magnitudes = &self.magnitudes[columns.clone()];

@@ -1,14 +1,12 @@
 //! Dropout on an adapter's input, as PEFT applies it. The frozen weight sees all of `x`.
 
 use tightfit_quant_core::internal::simd::{LANES, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2, Axis};
 use tightfit_quant_core::{Output, Product, Random, Scratch, matmul};
 
 use crate::saved::{Saved, Stamp};
 use crate::{AdapterView, Error, GradientsMut, LoraLinear};
-
-const ROWS_PER_TASK: usize = 16;
 
 /// A [`LoraLinear`] in training, with its adapter's dropout. The same stream and keys give the same masks, so the
 /// backward pass and any recomputation draw them again rather than keep them.
@@ -65,7 +63,7 @@ impl DropoutLinear<'_> {
         self.layer.compute_output(x, &saved, y.reborrow(), scratch)?;
         if self.layer.adapter.magnitudes.is_some() {
             // DoRA has rescaled what the adapter sees. The rest of `x` passes through the weight unscaled.
-            self.work.zip_mut_with(&x, |kept, x| *kept = x - *kept);
+            parallel::zip_mut(&mut self.work, &x, |kept, x| *kept = x - *kept);
             matmul(&[self.layer.through_base(self.work.view())], Output::Add(y.view_mut()), scratch)?;
         }
         self.layer.add_bias(y);
@@ -124,7 +122,7 @@ impl DropoutLinear<'_> {
         let out = Output::Set(self.work.view_mut());
         if adapter.magnitudes.is_some() {
             // That part includes the difference that DoRA's scaling makes to the frozen weight.
-            saved.unscaled -= &dy;
+            parallel::zip_mut(&mut saved.unscaled, &dy, |d_unscaled, dy| *d_unscaled -= dy);
             let through_scaling = layer.back_through_base(saved.unscaled.view());
             matmul(&[through_a, through_scaling], out, scratch)?;
         } else {
@@ -134,10 +132,7 @@ impl DropoutLinear<'_> {
 
         // The other part goes through the frozen weight.
         matmul(&[layer.back_through_base(dy.view())], dx.reborrow(), scratch)?;
-        let mut dx = dx.view_mut();
-        let masked = self.work.axis_chunks_iter(Axis(0), ROWS_PER_TASK);
-        let tasks = dx.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK).zip(masked);
-        parallel::for_each(tasks, |(mut dx, masked)| dx += &masked);
+        parallel::add(&mut dx.view_mut(), &self.work);
         Ok(())
     }
 
@@ -168,11 +163,13 @@ impl DropoutLinear<'_> {
 
     /// Applies the masks to `work`, after copying `source` to it if there is one.
     fn apply_masks(&mut self, source: Option<ArrayView2<'_, f32>>) {
+        let _phase = recorder::phase("Dropout");
         let Self { random, rate, keys, .. } = *self;
-        let tasks = self.work.axis_chunks_iter_mut(Axis(0), ROWS_PER_TASK);
+        let height = parallel::rows_per_task(self.work.dim());
+        let tasks = self.work.axis_chunks_iter_mut(Axis(0), height);
         parallel::for_each(tasks.enumerate(), |(task, mut rows)| {
             for (offset, mut values) in rows.outer_iter_mut().enumerate() {
-                let row = task * ROWS_PER_TASK + offset;
+                let row = task * height + offset;
                 if let Some(source) = source {
                     values.assign(&source.row(row));
                 }

@@ -1,6 +1,7 @@
 //! The layer's forward and backward passes.
 
-use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut1, aview1};
+use tightfit_quant_core::internal::{parallel, recorder};
+use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut1, Axis, aview1};
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Precision, Product, Scratch, matmul};
 
 use crate::dora::{self, Rescaling};
@@ -193,7 +194,7 @@ impl<'a> LoraLinear<'a> {
         self.check_precision(scratch)?;
         // hidden = (α/r)·x·Aᵀ: [rows, inputs] · [inputs, rank]
         let down = Product::new(x, self.adapter.a.reversed_axes()).scaled(self.adapter.scale);
-        matmul(&[down], Output::Set(saved.hidden.view_mut()), scratch)?;
+        narrow_product(down, Output::Set(saved.hidden.view_mut()), scratch)?;
         if self.adapter.magnitudes.is_some() {
             self.base_plus_update(x, saved.hidden.view(), Output::Set(saved.unscaled.view_mut()), scratch)?;
             match self.adapter.inverse_lengths {
@@ -234,8 +235,7 @@ impl<'a> LoraLinear<'a> {
 
     pub(crate) fn add_bias(&self, mut y: Output<'_>) {
         if let Some(bias) = self.bias {
-            let mut y = y.view_mut();
-            y += &aview1(bias); // [rows, outputs] + [outputs]
+            parallel::add(&mut y.view_mut(), &aview1(bias).insert_axis(Axis(0))); // [rows, outputs] + [outputs]
         }
     }
 
@@ -251,10 +251,7 @@ impl<'a> LoraLinear<'a> {
     ) -> Result<(), TensorError> {
         let AdapterView { a, b, scale, .. } = self.adapter;
         if let Some(d_bias) = gradients.bias {
-            let mut d_bias = ArrayViewMut1::from(d_bias);
-            for row in dy.rows() {
-                d_bias += &row; // [outputs]
-            }
+            add_rows(dy, d_bias); // [outputs]
         }
 
         // From here on, `dy` is the gradient of the outputs before DoRA scaled them.
@@ -269,16 +266,33 @@ impl<'a> LoraLinear<'a> {
         };
 
         // dB += dyᵀ·hidden: [outputs, rows] · [rows, rank]
-        matmul(&[Product::new(dy.t(), saved.hidden.view())], Output::Add(gradients.b), scratch)?;
+        narrow_product(Product::new(dy.t(), saved.hidden.view()), Output::Add(gradients.b), scratch)?;
         // d_hidden = (α/r)·dy·B: [rows, outputs] · [outputs, rank]
-        matmul(&[Product::new(dy, b).scaled(scale)], Output::Set(saved.hidden.view_mut()), scratch)?;
+        narrow_product(Product::new(dy, b).scaled(scale), Output::Set(saved.hidden.view_mut()), scratch)?;
         let d_hidden = saved.hidden.view();
         // dA += d_hiddenᵀ·x: [rank, rows] · [rows, inputs]
-        matmul(&[Product::new(d_hidden.t(), x)], Output::Add(gradients.a), scratch)?;
+        narrow_product(Product::new(d_hidden.t(), x), Output::Add(gradients.a), scratch)?;
         if let Some(dx) = dx {
             let through_a = Product::new(d_hidden, a); // [rows, rank] · [rank, inputs]
             matmul(&[self.back_through_base(dy.view()), through_a], dx, scratch)?;
         }
         Ok(())
     }
+}
+
+/// Computes a product whose output is as narrow as the adapter's rank.
+fn narrow_product(product: Product<'_>, out: Output<'_>, scratch: &mut Scratch) -> Result<(), TensorError> {
+    let _phase = recorder::phase("Adapters' narrow products");
+    matmul(&[product], out, scratch)
+}
+
+/// Adds each row of `matrix` to `sums`, in order.
+fn add_rows(matrix: ArrayView2<'_, f32>, sums: &mut [f32]) {
+    let width = parallel::columns_per_task(matrix.dim());
+    parallel::for_each(matrix.axis_chunks_iter(Axis(1), width).zip(sums.chunks_mut(width)), |(columns, sums)| {
+        let mut sums = ArrayViewMut1::from(sums);
+        for row in columns.rows() {
+            sums += &row;
+        }
+    });
 }

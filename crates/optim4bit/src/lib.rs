@@ -28,4 +28,5 @@ pub use values::Element;
 pub mod internal {
     pub use crate::adam::step_with_norm;
     pub use crate::parameter::LARGEST_NORM;
+    pub use crate::statistics::total_squared_norm;
 }

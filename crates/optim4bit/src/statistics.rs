@@ -4,13 +4,14 @@ use std::sync::{Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use tightfit_quant_core::internal::simd::{Ints, LANES, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 
 use crate::Element;
 use crate::values::Values;
 
 /// The number of values that are summed in f32 before the sum moves to f64.
 const RUN: usize = 64 * LANES;
+const PHASE: &str = "Gradients' norms";
 
 /// The distribution of a gradient's values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +83,21 @@ pub fn squared_norm(values: &[impl Element]) -> f64 {
     sum_of_squares(Values::new(values))
 }
 
+/// The sum of the tensors' [`squared_norm`]s, in order. Each tensor is a task, as an adapter's are too small to divide.
+pub fn total_squared_norm<'a>(mut tensors: impl Iterator<Item = &'a [f32]> + Send) -> f64 {
+    const TENSORS_AT_A_TIME: usize = 1024;
+    let _phase = recorder::phase(PHASE);
+    let mut total = 0.0;
+    loop {
+        let mut sums = [None; TENSORS_AT_A_TIME];
+        parallel::for_each(sums.iter_mut().zip(&mut tensors), |(sum, tensor)| *sum = Some(squared_norm(tensor)));
+        for sum in sums {
+            let Some(sum) = sum else { return total };
+            total += sum;
+        }
+    }
+}
+
 /// The factor that brings gradients of overall `norm` down to at most `max_norm`. It is the one that PyTorch uses.
 ///
 /// A limit that is not above 0 would reverse or erase the gradients. For that, and for a `norm` that is negative or NaN,
@@ -104,6 +120,7 @@ pub(crate) fn sum_of_squares(values: Values<&[u8]>) -> f64 {
 fn sum_pieces<const N: usize>(values: Values<&[u8]>, sum: impl Fn(Values<&[u8]>) -> [f64; N] + Sync) -> [f64; N] {
     const PIECES: usize = 64;
     const SHORTEST_PIECE: usize = 1 << 16;
+    let _phase = recorder::phase(PHASE);
     let piece_len = values.len().div_ceil(PIECES).next_multiple_of(RUN).max(SHORTEST_PIECE);
     let sums = Mutex::new([[0.0; N]; PIECES]);
     parallel::for_each(values.chunks(piece_len).enumerate(), |(piece, values)| {

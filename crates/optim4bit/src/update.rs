@@ -2,7 +2,7 @@
 
 use tightfit_quant_core::Random;
 use tightfit_quant_core::internal::simd::{Floats, LANES, Line, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 
 use crate::Settings;
 use crate::format::{Formats, SPAN};
@@ -10,8 +10,9 @@ use crate::moment::{Dither, Encoding};
 use crate::span::{MomentLines, Moments};
 use crate::values::Values;
 
-const SPANS_PER_TASK: usize = 32;
-const VALUES_PER_TASK: usize = SPANS_PER_TASK * SPAN;
+const MOST_SPANS_IN_A_TASK: usize = 32;
+/// A tensor of no more spans than this does not repay waking another thread.
+const MOST_SPANS_FOR_ONE_THREAD: usize = 2;
 
 /// The constants of one step.
 #[derive(Clone, Copy)]
@@ -65,12 +66,15 @@ impl Step {
 
     /// Updates a tensor's moments and weights.
     pub fn apply(&self, state: State<'_>, weights: &mut Values<&mut [u8]>, gradient: Values<&[u8]>) {
+        let _phase = recorder::phase("Optimizer");
         let State { bytes, stride, old_formats, new_formats } = state;
-        let tensors = weights.chunks_mut(VALUES_PER_TASK).zip(gradient.chunks(VALUES_PER_TASK));
-        let tasks = tensors.zip(bytes.chunks_mut(SPANS_PER_TASK * stride));
+        let spans_per_task = spans_per_task(gradient.len().div_ceil(SPAN));
+        let values_per_task = spans_per_task * SPAN;
+        let tensors = weights.chunks_mut(values_per_task).zip(gradient.chunks(values_per_task));
+        let tasks = tensors.zip(bytes.chunks_mut(spans_per_task * stride));
         parallel::for_each(tasks.enumerate(), |(task, ((mut weights, gradient), bytes))| {
             let mut moments = Moments::new();
-            let mut position = task * VALUES_PER_TASK;
+            let mut position = task * values_per_task;
             let tensors = weights.chunks_mut(SPAN).zip(gradient.chunks(SPAN));
             for ((weights, gradient), bytes) in tensors.zip(bytes.chunks_mut(stride)) {
                 let len = gradient.len();
@@ -104,6 +108,13 @@ impl Step {
         let denominator = v.sqrt().mul_add(s.splat(self.root_correction), s.splat(self.epsilon));
         w * self.decay_factor - m * self.step_size / denominator
     }
+}
+
+fn spans_per_task(spans: usize) -> usize {
+    if spans <= MOST_SPANS_FOR_ONE_THREAD {
+        return MOST_SPANS_FOR_ONE_THREAD;
+    }
+    parallel::items_per_task(spans, 1, MOST_SPANS_IN_A_TASK)
 }
 
 /// Updates the decoded moments and the weights of the span that starts at `position` of its tensor.

@@ -13,6 +13,7 @@ mod observer;
 mod pages;
 mod parallel;
 mod random;
+mod recorder;
 mod simd;
 mod tensor;
 
@@ -40,6 +41,11 @@ pub mod internal {
     /// Splitting work among threads.
     pub mod parallel {
         pub use crate::parallel::*;
+    }
+
+    /// Timing the tasks of each phase of some work.
+    pub mod recorder {
+        pub use crate::recorder::*;
     }
 
     /// Vectors, over every instruction set.

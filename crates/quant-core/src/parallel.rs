@@ -2,9 +2,18 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use ndarray::{ArrayRef2, Axis};
 use rayon::prelude::*;
 
 pub use crate::pages::AlignedFloats;
+use crate::recorder::{self, RegionTimer};
+use crate::simd::LANES;
+
+/// The most values in one task of an operation that is limited by the memory's speed. A matrix of no more than this
+/// does not repay waking another thread.
+const MOST_VALUES_IN_A_TASK: usize = 1 << 14;
+/// The threads queue up for tasks that are shorter than this.
+const FEWEST_VALUES_IN_A_TASK: usize = 1 << 11;
 
 /// Runs `work` on every task. Each of `workers` is the private state of one thread, such as its scratch.
 ///
@@ -15,9 +24,15 @@ pub fn for_each_task<W, T>(
     work: impl Fn(&mut W, T) + Sync,
 ) {
     let threads = workers.len();
-    if threads == 1 {
-        let mut worker = workers.next().expect("there is one worker");
-        tasks.for_each(|task| work(&mut worker, task));
+    if threads == 1 || recorder::is_on() {
+        let mut worker = workers.next().expect("there is a worker");
+        let timer = RegionTimer::start(threads);
+        for task in tasks {
+            work(&mut worker, task);
+            if let Some(timer) = &timer {
+                timer.finish_task();
+            }
+        }
         return;
     }
     let workers = Mutex::new(workers);
@@ -59,6 +74,51 @@ pub fn try_for_each<T, E: Send>(
         Some((_, error)) => Err(error),
         None => Ok(()),
     }
+}
+
+/// How many of `count` items go into a task, so that every thread has one if that leaves `fewest` to `most` in each.
+pub fn items_per_task(count: usize, fewest: usize, most: usize) -> usize {
+    // Asking for the number of threads would start rayon's global pool, which small work has no use for.
+    if count <= fewest {
+        return fewest;
+    }
+    count.div_ceil(rayon::current_num_threads()).clamp(fewest, most)
+}
+
+/// How many rows of a matrix of this shape go into a task, for an operation that is limited by the memory's speed.
+pub fn rows_per_task((rows, columns): (usize, usize)) -> usize {
+    let columns = columns.max(1);
+    let most = (MOST_VALUES_IN_A_TASK / columns).max(1);
+    if rows <= most {
+        return most;
+    }
+    items_per_task(rows, (FEWEST_VALUES_IN_A_TASK / columns).max(1), most)
+}
+
+/// Like [`rows_per_task`], for an operation that must take the rows in order. Tasks have whole cache lines.
+pub fn columns_per_task((rows, columns): (usize, usize)) -> usize {
+    const MOST_LINES: usize = 16;
+    if rows * columns <= MOST_VALUES_IN_A_TASK {
+        return columns.max(1);
+    }
+    LANES * items_per_task(columns.div_ceil(LANES), 1, MOST_LINES)
+}
+
+/// Calls `update` with each value of `out` and the value at the same place in `from`, which has the same shape or is
+/// one row that stands for all.
+///
+/// # Panics
+/// If `from` has another shape.
+pub fn zip_mut(out: &mut ArrayRef2<f32>, from: &ArrayRef2<f32>, update: impl Fn(&mut f32, f32) + Sync) {
+    let from = from.broadcast(out.dim()).expect("the shapes agree");
+    let rows = rows_per_task(out.dim());
+    let tasks = out.axis_chunks_iter_mut(Axis(0), rows).zip(from.axis_chunks_iter(Axis(0), rows));
+    for_each(tasks, |(mut out, from)| out.zip_mut_with(&from, |out, &from| update(out, from)));
+}
+
+/// Adds `from` to `out`, as [`zip_mut`] pairs them.
+pub fn add(out: &mut ArrayRef2<f32>, from: &ArrayRef2<f32>) {
+    zip_mut(out, from, |out, from| *out += from);
 }
 
 /// Runs `count` copies of `work` in parallel. It takes `dyn`, so that rayon's machinery is compiled only once.

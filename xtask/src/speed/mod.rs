@@ -7,6 +7,7 @@ mod machine;
 mod pytorch;
 mod rounds;
 mod streaming;
+mod tasks;
 mod training;
 
 use std::path::PathBuf;
@@ -47,6 +48,8 @@ pub struct Options {
 enum Part {
     Kernels,
     Training,
+    /// Each phase's tasks and serial share on 64 threads, and the speed on many threads against one
+    Tasks,
     Generation,
     /// Answering many rows, one at a time and side by side
     Answers,
@@ -74,6 +77,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if is_wanted(Part::Training) {
         training::run(options, folder.path())?;
+    }
+    if is_wanted(Part::Tasks) {
+        tasks::run(options, folder.path())?;
     }
     if is_wanted(Part::Generation) {
         generation::run(options, folder.path())?;

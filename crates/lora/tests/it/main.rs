@@ -5,6 +5,7 @@ mod misuse;
 mod parameters;
 mod peft;
 mod precision;
+mod threads;
 mod variants;
 
 use tightfit_lora::Adapter;

@@ -1,6 +1,7 @@
 //! A gradient's statistics against their definitions.
 
-use tightfit_optim4bit::{Settings, Statistics};
+use tightfit_optim4bit::internal::total_squared_norm;
+use tightfit_optim4bit::{Settings, Statistics, squared_norm};
 use tightfit_testkit::{assert_close, values};
 
 use crate::with_one_tensor;
@@ -52,4 +53,14 @@ fn the_moving_average_has_the_rate_that_was_set() {
         std::array::from_fn(|figure| 0.75 * by_definition(&first)[figure] + 0.25 * by_definition(&second)[figure]);
     assert_same(figures(average(Settings::default().with_statistics(0.25)).unwrap()), expected);
     assert_eq!(average(Settings::default()), None);
+}
+
+#[test]
+fn the_total_norm_adds_up_any_number_of_tensors_in_order() {
+    let all = values(3 * 2500, 1);
+    for count in [0, 1, 1024, 1025, 2500] {
+        let tensors = all.chunks(3).take(count);
+        let one_by_one: f64 = tensors.clone().map(squared_norm).sum();
+        assert_eq!(total_squared_norm(tensors), one_by_one, "{count} tensors");
+    }
 }

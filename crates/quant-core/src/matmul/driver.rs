@@ -2,8 +2,9 @@
 
 use ndarray::{Axis, Slice};
 
-use super::blocks::{Block, blocks};
-use super::kernel::{Buffers, Kept, Kernel, PANEL_DEPTH};
+use super::blocks::{Block, Grid};
+use super::kernel::{Buffers, Kept, Kernel, PANEL_DEPTH, Sizes};
+use super::matrix::Source;
 use super::piece::Piece;
 use super::precision::with_kernel;
 use super::store::Epilogue;
@@ -33,21 +34,22 @@ pub(super) fn multiply(products: &[Product<'_>], mut out: Output<'_>, workers: &
     let total_depth: usize = products.iter().map(|product| product.lhs.ncols()).sum();
     let work = ((out.nrows() + DECODING_IN_ROWS) * out.ncols()).saturating_mul(total_depth);
     let threads = (work / WORK_PER_THREAD).clamp(1, workers.len());
-    let block_columns = block_columns(products, &workers[0]);
-    for_each_task(workers[..threads].iter_mut(), blocks(out, threads, block_columns), |worker, block| {
+    let is_dense = products.iter().all(|product| matches!(product.rhs.0, Source::Dense(_)));
+    let grid = Grid::new(out.dim(), threads, sizes_for_blocks(products, &workers[0]), is_dense);
+    for_each_task(workers[..threads].iter_mut(), grid.blocks(out), |worker, block| {
         sum_block(products, block, add, worker);
     });
     Ok(())
 }
 
-/// The most columns in a block. All products share the blocks, so these are cut to suit the deepest one.
-fn block_columns(products: &[Product<'_>], worker: &Worker) -> usize {
-    fn of_kernel<K: Kernel>(_: K) -> usize {
-        K::SIZES.block_columns
+/// All products share the blocks, so these are cut to suit the kernel of the deepest one.
+fn sizes_for_blocks(products: &[Product<'_>], worker: &Worker) -> Sizes {
+    fn of_kernel<K: Kernel>(_: K) -> Sizes {
+        K::SIZES
     }
     match products.iter().max_by_key(|product| product.lhs.ncols()) {
         Some(deepest) => with_kernel!(deepest.precision, worker.isa, |kernel| of_kernel(kernel)),
-        None => f32_kernel::SIZES.block_columns,
+        None => f32_kernel::SIZES,
     }
 }
 

@@ -10,6 +10,7 @@ mod product;
 mod random;
 mod ranges;
 mod reports;
+mod tasks;
 mod vectors;
 
 use proptest::prelude::*;

@@ -2,25 +2,30 @@
 
 use tightfit_model::internal::Activation;
 use tightfit_quant_core::internal::simd::{Floats, LANES, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::ArrayRef2;
 
 use super::rows::{flat_tasks, flat_tasks_mut};
 
+const PHASE: &str = "Activations";
+
 /// Writes `function(x)` to `out`.
 pub(super) fn plain(function: Activation, x: &ArrayRef2<f32>, out: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
     let tasks = flat_tasks(x).zip(flat_tasks_mut(out));
     parallel::for_each(tasks, |(x, out)| dispatch!(activate(function, x, None, out)));
 }
 
 /// Replaces `x` with its gradient.
 pub(super) fn plain_backward(function: Activation, x: &mut ArrayRef2<f32>, d_out: &ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
     let tasks = flat_tasks_mut(x).zip(flat_tasks(d_out));
     parallel::for_each(tasks, |(x, d_out)| dispatch!(activate_backward(function, x, None, d_out)));
 }
 
 /// Writes `function(gate) · up` to `out`.
 pub(super) fn gated(function: Activation, gate: &ArrayRef2<f32>, up: &ArrayRef2<f32>, out: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
     let tasks = flat_tasks(gate).zip(flat_tasks(up)).zip(flat_tasks_mut(out));
     parallel::for_each(tasks, |((gate, up), out)| dispatch!(activate(function, gate, Some(up), out)));
 }
@@ -32,6 +37,7 @@ pub(super) fn gated_backward(
     up: &mut ArrayRef2<f32>,
     d_out: &ArrayRef2<f32>,
 ) {
+    let _phase = recorder::phase(PHASE);
     let tasks = flat_tasks_mut(gate).zip(flat_tasks_mut(up)).zip(flat_tasks(d_out));
     parallel::for_each(tasks, |((gate, up), d_out)| dispatch!(activate_backward(function, gate, Some(up), d_out)));
 }

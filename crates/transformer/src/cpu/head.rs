@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tightfit_quant_core::internal::simd::Simd;
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::{ArrayView2, ArrayViewMut2};
 use tightfit_quant_core::{Matrix, Output, Product};
 
@@ -13,7 +13,7 @@ use super::softmax::{self, exponentiate};
 use crate::Error;
 use crate::ops::STATISTICS;
 
-const TARGETS_PER_TASK: usize = 8;
+const PHASE: &str = "Head and softmax";
 
 /// Writes `hidden · head_rowsᵀ` to `out`, which is `[tokens, chunk]`.
 pub(super) fn logits(
@@ -42,6 +42,7 @@ impl TargetMatrices<'_> {
         mut weighted_sum: Option<ArrayViewMut2<'_, f32>>,
         mut workspace: Workspace<'_>,
     ) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         logits(self.hidden.view(), head_rows, self.logits.view_mut(), &mut workspace)?; // [targets, chunk]
         let (statistics, _) = flat(&mut self.statistics).as_chunks_mut::<STATISTICS>();
         for (target, column) in labels_in(self.labels, chunk.clone()) {
@@ -49,13 +50,14 @@ impl TargetMatrices<'_> {
             *label_logit = self.logits[[target, column]];
         }
 
-        let logit_tasks = flat(&mut self.logits).chunks_mut(TARGETS_PER_TASK * chunk.len());
-        let tasks = logit_tasks.zip(statistics.chunks_mut(TARGETS_PER_TASK));
+        let targets_per_task = parallel::rows_per_task(self.logits.dim());
+        let logit_tasks = flat(&mut self.logits).chunks_mut(targets_per_task * chunk.len());
+        let tasks = logit_tasks.zip(statistics.chunks_mut(targets_per_task));
         let Some(weighted_sum) = &mut weighted_sum else {
             parallel::for_each(tasks, |(logits, statistics)| dispatch!(absorb_chunk(logits, statistics, None)));
             return Ok(());
         };
-        let sum_tasks = flat(weighted_sum).chunks_mut(TARGETS_PER_TASK * self.hidden.ncols());
+        let sum_tasks = flat(weighted_sum).chunks_mut(targets_per_task * self.hidden.ncols());
         parallel::for_each(tasks.zip(sum_tasks), |((logits, statistics), weighted_sums)| {
             dispatch!(absorb_chunk(logits, statistics, Some(weighted_sums)));
         });
@@ -72,6 +74,7 @@ impl TargetMatrices<'_> {
         d_head_rows: ArrayViewMut2<'_, f32>,
         mut workspace: Workspace<'_>,
     ) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         // A logit's gradient is its probability, less one for the label.
         let mut d_logits = self.logits;
         logits(self.hidden.view(), head_rows, d_logits.view_mut(), &mut workspace)?; // [targets, chunk]

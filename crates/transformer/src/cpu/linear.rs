@@ -3,11 +3,14 @@
 //! Its input `x` is `[tokens, inputs]`, its weight is `[outputs, inputs]` and its output `y` is `[tokens, outputs]`.
 
 use tightfit_lora::{Adapter, LoraLinear};
-use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayView2, aview1, aview2};
+use tightfit_quant_core::internal::{parallel, recorder};
+use tightfit_quant_core::ndarray::{Array2, ArrayRef2, ArrayView2, Axis, aview1, aview2};
 use tightfit_quant_core::{Error as TensorError, Matrix, Output, Product, Scratch, matmul};
 
 use super::arena::Workspace;
 use crate::{Dropout, Error};
+
+const PHASE: &str = "Products with the weights";
 
 pub(super) struct LinearLayer<'a> {
     pub weight: Matrix<'a>,
@@ -26,6 +29,7 @@ impl<'a> LinearLayer<'a> {
         saved: &mut [f32],
         mut workspace: Workspace<'_>,
     ) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         if let Some(adapter) = self.adapter {
             let Workspace { precision, scratch, dropped, .. } = workspace;
             let layer = LoraLinear::new(self.weight, adapter)?.with_precision(precision);
@@ -41,13 +45,14 @@ impl<'a> LinearLayer<'a> {
         if let Some(bias) = self.bias {
             let mut y = y.view_mut();
             TensorError::check_shape("a bias", &[bias.len()], &[y.ncols()])?;
-            y += &aview1(bias);
+            parallel::add(&mut y, &aview1(bias).insert_axis(Axis(0)));
         }
         Ok(())
     }
 
     /// Fills `saved` as [`forward`](Self::forward) does, without computing the output.
     pub fn save(&self, x: ArrayView2<'_, f32>, saved: &mut [f32], workspace: Workspace<'_>) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         let Some(adapter) = self.adapter else { return Ok(()) };
         let Workspace { precision, scratch, dropped, .. } = workspace;
         let layer = LoraLinear::new(self.weight, adapter)?.with_precision(precision);
@@ -65,6 +70,7 @@ impl<'a> LinearLayer<'a> {
         d_x: Output<'_>,
         workspace: &mut Workspace<'_>,
     ) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         Ok(workspace.multiply(Product::new(d_y, self.weight), d_x)?)
     }
 
@@ -78,6 +84,7 @@ impl<'a> LinearLayer<'a> {
         d_adapter: &mut tightfit_lora::Gradients,
         workspace: &mut Workspace<'_>,
     ) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         let Workspace { precision, scratch, dropped, .. } = workspace;
         let adapter = self.adapter.expect("the layer has an adapter");
         let layer = LoraLinear::new(self.weight, adapter)?.with_precision(*precision);
@@ -103,6 +110,7 @@ pub(super) fn add_weight_gradient(
     d_weight: &mut Array2<f32>,
     workspace: &mut Workspace<'_>,
 ) -> Result<(), TensorError> {
+    let _phase = recorder::phase(PHASE);
     workspace.multiply(Product::new(d_y.t(), x), Output::Add(d_weight.view_mut()))
 }
 

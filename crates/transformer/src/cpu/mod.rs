@@ -15,6 +15,7 @@ mod rope;
 mod rows;
 mod sequence_attention;
 pub(crate) mod softmax;
+mod tables;
 mod tensors;
 #[cfg(test)]
 mod tests;
@@ -26,7 +27,7 @@ use std::ops::Range;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormSpec, Slot, WeightSource};
 use tightfit_quant_core::internal::SumOrder;
-use tightfit_quant_core::ndarray::{ArrayViewMut2, aview1, s};
+use tightfit_quant_core::ndarray::{ArrayViewMut2, s};
 use tightfit_quant_core::{Isa, Output, Scratch};
 
 pub use arena::CpuBuffer;
@@ -41,7 +42,7 @@ use arena::{Arena, NO_MATRIX};
 use attention::CacheMatrices;
 use head::TargetMatrices;
 use optimizer::Optimizer;
-use tensors::{find_linear, find_norm, saved_view, table_row, tensor, weight_gradient};
+use tensors::{find_linear, find_norm, saved_view, tensor, weight_gradient};
 
 type View = crate::View<CpuBuffer>;
 
@@ -145,7 +146,7 @@ impl<W: WeightSource> Ops for Cpu<W> {
 
     fn fill(&mut self, value: f32, out: View) {
         let [mut out] = self.arena.matrices([out]);
-        out.fill(value);
+        moves::fill(value, &mut out);
     }
 
     fn copy(&mut self, from: View, to: View) {
@@ -168,24 +169,15 @@ impl<W: WeightSource> Ops for Cpu<W> {
         moves::scatter(&mut matrix, indices);
     }
 
-    fn embed(&mut self, lookup: Lookup<'_>, out: View, spare: View) -> Result<(), Error> {
-        let [mut out, mut spare] = self.arena.matrices([out, spare]);
-        let vector = rows::flat(&mut spare);
-        for (row, &index) in rows::rows_mut(&mut out).zip(lookup.indices) {
-            table_row(&mut self.weights, lookup.table, index)?.read_row(0, vector)?;
-            for (sum, value) in row.iter_mut().zip(&*vector) {
-                *sum += lookup.scale * value;
-            }
-        }
-        Ok(())
+    fn embed(&mut self, lookup: Lookup<'_>, out: View, _spare: View) -> Result<(), Error> {
+        let [mut out] = self.arena.matrices([out]);
+        tables::embed(&mut self.weights, lookup, &mut out)
     }
 
     fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) {
         let Some(d_table) = weight_gradient(&mut self.gradients, Some(lookup.table)) else { return };
         let [d_out] = self.arena.matrices([d_out]);
-        for (d_row, &index) in rows::rows(&d_out).zip(lookup.indices) {
-            d_table.row_mut(index as usize).scaled_add(lookup.scale, &aview1(d_row));
-        }
+        tables::embed_backward(lookup, &d_out, d_table);
     }
 
     fn norm(&mut self, spec: &NormSpec, x: View, out: View) -> Result<(), Error> {
@@ -356,14 +348,16 @@ impl<W: WeightSource> Ops for Cpu<W> {
         scale: f32,
         weighted_sum: View,
     ) -> Result<(), Error> {
-        let views = [targets.hidden.slice_rows(0..1), targets.statistics, weighted_sum];
-        let [mut spare, statistics, mut weighted_sum] = self.arena.matrices(views);
-        let label_row = rows::flat(&mut spare);
-        for (target, row) in rows::rows_mut(&mut weighted_sum).enumerate() {
-            table_row(&mut self.weights, targets.head, targets.labels[target])?.read_row(0, label_row)?;
-            let sum_of_exponentials = statistics[[target, 1]];
-            head::input_backward(row, sum_of_exponentials, label_row, scale);
-        }
-        Ok(())
+        let [statistics, mut weighted_sum] = self.arena.matrices([targets.statistics, weighted_sum]);
+        tables::zip_with_rows(
+            &mut self.weights,
+            targets.head,
+            targets.labels,
+            &mut weighted_sum,
+            |target, sum, label| {
+                let sum_of_exponentials = statistics[[target, 1]];
+                head::input_backward(sum, sum_of_exponentials, label, scale);
+            },
+        )
     }
 }

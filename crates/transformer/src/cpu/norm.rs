@@ -2,10 +2,12 @@
 
 use tightfit_model::internal::NormKind;
 use tightfit_quant_core::internal::simd::{Floats, LANES, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::ArrayRef2;
 
 use super::rows::{rows, rows_mut, tasks, tasks_mut};
+
+const PHASE: &str = "Norms";
 
 /// A norm with its tensors. A row may hold several vectors of the weight's length, which are normalised one by one.
 #[derive(Clone, Copy)]
@@ -18,6 +20,7 @@ pub(super) struct Norm<'a> {
 
 impl Norm<'_> {
     pub fn forward(self, x: &ArrayRef2<f32>, out: &mut ArrayRef2<f32>) {
+        let _phase = recorder::phase(PHASE);
         parallel::for_each(tasks(x).zip(tasks_mut(out)), |(x, mut out)| {
             for (x, out) in rows(&x).zip(rows_mut(&mut out)) {
                 dispatch!(normalize(self, x, out));
@@ -27,6 +30,7 @@ impl Norm<'_> {
 
     /// Turns `gradient` from that of the output into that of `x`, and `x` into its share of the weight's gradient.
     pub fn backward(self, x: &mut ArrayRef2<f32>, gradient: &mut ArrayRef2<f32>) {
+        let _phase = recorder::phase(PHASE);
         parallel::for_each(tasks_mut(x).zip(tasks_mut(gradient)), |(mut x, mut gradient)| {
             for (x, gradient) in rows_mut(&mut x).zip(rows_mut(&mut gradient)) {
                 dispatch!(normalize_backward(self, x, gradient));

@@ -1,10 +1,10 @@
 //! Rotary positions. A row of the table holds one position's cosines and then its sines, and is as wide as a head.
 
 use tightfit_quant_core::internal::simd::{LANES, Simd};
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::ArrayRef2;
 
-use super::rows::{rows_mut, rows_per_task, tasks_mut};
+use super::rows::{rows_mut, tasks_mut};
 
 /// Turns each head of each token by the token's position.
 pub(super) fn forward(table: &ArrayRef2<f32>, positions: &[u32], heads: &mut ArrayRef2<f32>) {
@@ -17,9 +17,10 @@ pub(super) fn backward(table: &ArrayRef2<f32>, positions: &[u32], d_heads: &mut 
 }
 
 fn rotate(table: &ArrayRef2<f32>, positions: &[u32], heads: &mut ArrayRef2<f32>, direction: f32) {
+    let _phase = recorder::phase("Rotary positions");
     let head_size = table.ncols();
     let table = table.as_slice().expect("the table has no gaps");
-    let positions = positions.chunks(rows_per_task(heads.ncols()));
+    let positions = positions.chunks(parallel::rows_per_task(heads.dim()));
     parallel::for_each(tasks_mut(heads).zip(positions), |(mut heads, positions)| {
         for (row, &position) in rows_mut(&mut heads).zip(positions) {
             let angles = &table[position as usize * head_size..][..head_size];

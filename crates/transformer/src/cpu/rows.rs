@@ -2,15 +2,8 @@
 
 use std::slice::{Chunks, ChunksMut};
 
+use tightfit_quant_core::internal::parallel::rows_per_task;
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis};
-
-/// The number of values in one task of an operation that is limited by the memory's speed.
-const VALUES_PER_TASK: usize = 1 << 14;
-
-/// The number of rows of this width in one task.
-pub(super) fn rows_per_task(width: usize) -> usize {
-    (VALUES_PER_TASK / width.max(1)).max(1)
-}
 
 /// All values of a matrix that has no gaps between its rows.
 pub(super) fn flat(matrix: &mut ArrayRef2<f32>) -> &mut [f32] {
@@ -19,22 +12,21 @@ pub(super) fn flat(matrix: &mut ArrayRef2<f32>) -> &mut [f32] {
 
 /// A matrix that has no gaps between its rows, as one slice for each task.
 pub(super) fn flat_tasks(matrix: &ArrayRef2<f32>) -> Chunks<'_, f32> {
-    let width = matrix.ncols();
-    matrix.as_slice().expect("the matrix has no gaps").chunks(rows_per_task(width) * width)
+    matrix.as_slice().expect("the matrix has no gaps").chunks(rows_per_task(matrix.dim()) * matrix.ncols())
 }
 
 pub(super) fn flat_tasks_mut(matrix: &mut ArrayRef2<f32>) -> ChunksMut<'_, f32> {
-    let width = matrix.ncols();
-    flat(matrix).chunks_mut(rows_per_task(width) * width)
+    let values = rows_per_task(matrix.dim()) * matrix.ncols();
+    flat(matrix).chunks_mut(values)
 }
 
 /// Any matrix, as some rows for each task.
 pub(super) fn tasks(matrix: &ArrayRef2<f32>) -> impl Iterator<Item = ArrayView2<'_, f32>> + Send {
-    matrix.axis_chunks_iter(Axis(0), rows_per_task(matrix.ncols()))
+    matrix.axis_chunks_iter(Axis(0), rows_per_task(matrix.dim()))
 }
 
 pub(super) fn tasks_mut(matrix: &mut ArrayRef2<f32>) -> impl Iterator<Item = ArrayViewMut2<'_, f32>> + Send {
-    let rows = rows_per_task(matrix.ncols());
+    let rows = rows_per_task(matrix.dim());
     matrix.axis_chunks_iter_mut(Axis(0), rows)
 }
 

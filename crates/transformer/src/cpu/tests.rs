@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tightfit_model::internal::{Activation, NormKind, Slot, TABLE_ROWS, Tensor, Weights};
 use tightfit_model::{Architecture, Outline};
+use tightfit_quant_core::internal::recorder;
 use tightfit_quant_core::ndarray::{Array2, Axis, concatenate, s};
 use tightfit_quant_core::{Precision, Scratch};
 use tightfit_testkit::{assert_close, fixture, matrix, values};
@@ -224,6 +225,23 @@ fn attention_takes_its_key_heads_in_uneven_groups() {
     let rows = [Row::new(0, 130), Row::new(40, 60)];
     let window = usize::MAX;
     check_attention(Attention { rows: &rows, tokens_to_cache: 40, head_size: 10, group: 1, scale: 0.2, window }, 5);
+}
+
+#[test]
+fn attention_on_one_row_has_tasks_for_64_threads() {
+    let rows = [Row::new(0, 512)];
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(64).build().unwrap();
+    // These are the heads of Llama-3.2-1B and of SmolLM2-135M.
+    for (key_heads, group) in [(8, 4), (3, 3)] {
+        let attention = Attention { rows: &rows, tokens_to_cache: 0, head_size: 64, group, scale: 0.1, window: 512 };
+        let qkv = matrix(512, (group + 2) * key_heads * 64, 1);
+        let d_out = matrix(512, group * key_heads * 64, 2);
+        let (_, recording) = pool.install(|| recorder::record(|| run_attention(attention, &qkv, &d_out, 64)));
+        for phase in ["Attention, forward", "Attention, backward"] {
+            let tasks = Vec::from_iter(recording[phase].regions.iter().map(|region| region.task_seconds.len()));
+            assert!(tasks.iter().min().is_some_and(|&fewest| fewest >= 64), "{phase}: {tasks:?}");
+        }
+    }
 }
 
 #[test]

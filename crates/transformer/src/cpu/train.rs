@@ -4,7 +4,8 @@ use std::io::{self, Read, Write};
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Base, Slot};
-use tightfit_optim4bit::{Adam, Settings, squared_norm};
+use tightfit_optim4bit::internal::total_squared_norm;
+use tightfit_optim4bit::{Adam, Settings};
 use tightfit_quant_core::internal::parallel;
 
 use super::optimizer::Optimizer;
@@ -34,8 +35,7 @@ impl Train for Cpu<Base> {
 
     fn gradient_norm(&mut self) -> Result<f64, Error> {
         let gradients = self.gradients.as_mut().ok_or(NO_GRADIENTS)?;
-        let sum_of_squares: f64 = gradients.tensors_mut().map(|gradient| squared_norm(gradient)).sum();
-        Ok(sum_of_squares.sqrt())
+        Ok(total_squared_norm(gradients.tensors_mut().map(|gradient| &*gradient)).sqrt())
     }
 
     fn update(&mut self, update: Update) -> Result<(), Error> {

@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s};
 use tightfit_quant_core::{Output, Product};
 
@@ -36,6 +36,7 @@ pub(in crate::cpu) fn backward(
     d_out: &ArrayRef2<f32>,
     mut workspace: Workspace<'_>,
 ) {
+    let _phase = recorder::phase("Attention, backward");
     let (mut queries, mut own) = qkv.view_mut().split_at(Axis(1), d_out.ncols());
     let all_heads = Bands::new(attention, d_out.ncols());
     let threads = workspace.scratch.workers().len();

@@ -115,6 +115,9 @@ impl<'a> KeySums<'a> {
     pub fn add_past(&self, d_cached: &mut ArrayRef2<f32>) {
         let rows = self.heads.attention.rows;
         let longest_past = rows.iter().map(|row| row.past()).max().unwrap_or(0);
+        if longest_past == 0 {
+            return;
+        }
         let tasks = self.halves(d_cached).flat_map(|(sums, d_cached)| {
             let parts = d_cached.slice_move(s![..longest_past, ..]).into_axis_chunks_iter_mut(Axis(0), LANES);
             parts.zip((0..).step_by(LANES)).map(move |(out, first)| (sums, first, out))

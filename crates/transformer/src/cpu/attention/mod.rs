@@ -11,6 +11,7 @@ mod scores;
 mod sizes;
 
 use tightfit_quant_core::Precision;
+use tightfit_quant_core::internal::recorder;
 use tightfit_quant_core::ndarray::{ArrayRef2, Axis, s};
 
 pub(super) use backward::{CacheMatrices, backward};
@@ -31,6 +32,7 @@ pub(super) fn forward(
     out: &mut ArrayRef2<f32>,
     workspace: Workspace<'_>,
 ) {
+    let _phase = recorder::phase("Attention, forward");
     let (queries, keys_and_values) = qkv.view().split_at(Axis(1), out.ncols());
     // The other rows need the new tokens at once.
     let new_tokens = keys_and_values.slice(s![..attention.tokens_to_cache, ..]);
