@@ -29,5 +29,6 @@ pub use values::Element;
 pub mod internal {
     pub use crate::adam::step_with_norm;
     pub use crate::parameter::LARGEST_NORM;
+    pub use crate::statistics::add_squared_norms;
     pub use crate::streamed::StreamedAdam;
 }

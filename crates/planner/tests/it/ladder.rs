@@ -85,7 +85,9 @@ fn the_smallest_plan_does_not_grow_with_depth() {
 
 #[test]
 fn large_models_and_long_rows_have_small_plans() {
-    for (model, seq_len, megabytes) in [("Llama-3.1-70B", 512, 1500), ("Llama-3.1-8B", 512, 500), ("Llama-3.1-8B", 32768, 3700)] {
+    for (model, seq_len, megabytes) in
+        [("Llama-3.1-70B", 512, 1500), ("Llama-3.1-8B", 512, 500), ("Llama-3.1-8B", 32768, 3700)]
+    {
         let job = json!({"method": "qlora", "seq_len": seq_len, "threads": 16});
         assert!(plan_of(model, &job, 1).unwrap().peak_bytes <= megabytes * MB, "{model} at {seq_len}");
     }

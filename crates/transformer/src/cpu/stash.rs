@@ -4,14 +4,20 @@ use std::path::Path;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tightfit_quant_core::internal::parallel::AlignedFloats;
-use tightfit_quant_core::internal::simd::Simd;
-use tightfit_quant_core::internal::{dispatch, parallel};
+use tightfit_quant_core::internal::simd::{LANES, Simd};
+use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_store::internal::TemporaryFile;
 
 use crate::{Error, Place, StashBytes, StashFormat, Store};
 
-/// The number of values in one task. On their way to or from the disk, its bf16 values pass through the stack.
-const VALUES_PER_TASK: usize = 1 << 13;
+const PHASE: &str = "Keeping activations";
+/// On their way to or from the disk, a task's bf16 values pass through the stack.
+const MOST_VALUES_IN_A_TASK: usize = 1 << 14;
+
+/// How many of `len` values go into a task.
+fn task_len(len: usize) -> usize {
+    parallel::items_per_task(len, MOST_VALUES_IN_A_TASK / 4, MOST_VALUES_IN_A_TASK).next_multiple_of(LANES)
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Stash {
@@ -46,8 +52,9 @@ impl Stash {
 
     /// Copies `values` to a place, and rounds them as that holds them.
     pub fn write(&mut self, values: &mut [f32], to: Place) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         let len = values.len();
-        let tasks = values.chunks_mut(VALUES_PER_TASK);
+        let tasks = values.chunks_mut(task_len(len));
         if to.store == Store::Memory {
             let tasks = tasks.zip(self.memory_tasks(to, len));
             parallel::for_each(tasks, |(values, bytes)| match to.format {
@@ -57,10 +64,10 @@ impl Stash {
             return Ok(());
         }
         let file = self.file();
-        Ok(parallel::try_for_each(tasks.zip(file_offsets(to)), |(values, offset)| match to.format {
+        Ok(parallel::try_for_each(tasks.zip(file_offsets(to, len)), |(values, offset)| match to.format {
             StashFormat::F32 => file.write(offset, cast_slice(values)),
             StashFormat::Bf16 => {
-                let halves = &mut [0; VALUES_PER_TASK][..values.len()];
+                let halves = &mut [0; MOST_VALUES_IN_A_TASK][..values.len()];
                 dispatch!(narrow(values, halves));
                 file.write(offset, cast_slice(halves))
             }
@@ -69,8 +76,9 @@ impl Stash {
 
     /// Fills `values` from a place.
     pub fn read(&mut self, from: Place, values: &mut [f32]) -> Result<(), Error> {
+        let _phase = recorder::phase(PHASE);
         let len = values.len();
-        let tasks = values.chunks_mut(VALUES_PER_TASK);
+        let tasks = values.chunks_mut(task_len(len));
         if from.store == Store::Memory {
             let tasks = tasks.zip(self.memory_tasks(from, len));
             parallel::for_each(tasks, |(values, bytes)| match from.format {
@@ -80,10 +88,10 @@ impl Stash {
             return Ok(());
         }
         let file = self.file();
-        Ok(parallel::try_for_each(tasks.zip(file_offsets(from)), |(values, offset)| match from.format {
+        Ok(parallel::try_for_each(tasks.zip(file_offsets(from, len)), |(values, offset)| match from.format {
             StashFormat::F32 => file.read(offset, cast_slice_mut(values)),
             StashFormat::Bf16 => {
-                let halves = &mut [0; VALUES_PER_TASK][..values.len()];
+                let halves = &mut [0; MOST_VALUES_IN_A_TASK][..values.len()];
                 file.read(offset, cast_slice_mut(halves)).map(|()| dispatch!(widen(halves, values)))
             }
         })?)
@@ -99,7 +107,7 @@ impl Stash {
     fn memory_tasks(&mut self, place: Place, len: usize) -> std::slice::ChunksMut<'_, u8> {
         let memory = self.memory.as_mut().expect("places exist only while their stash does");
         let bytes: &mut [u8] = cast_slice_mut(memory.as_mut_slice());
-        bytes[place.offset..place.after(len).offset].chunks_mut(VALUES_PER_TASK * place.format.bytes())
+        bytes[place.offset..place.after(len).offset].chunks_mut(task_len(len) * place.format.bytes())
     }
 
     fn file(&self) -> &TemporaryFile {
@@ -107,14 +115,15 @@ impl Stash {
     }
 }
 
-/// Where each task's values start, from a place on disk.
-fn file_offsets(place: Place) -> impl Iterator<Item = u64> {
-    (place.offset as u64..).step_by(VALUES_PER_TASK * place.format.bytes())
+/// Where each task's values start, for `len` values from a place on disk.
+fn file_offsets(place: Place, len: usize) -> impl Iterator<Item = u64> {
+    (place.offset as u64..).step_by(task_len(len) * place.format.bytes())
 }
 
 /// Rounds each value to bf16.
 pub(super) fn round(values: &mut [f32]) {
-    parallel::for_each(values.chunks_mut(VALUES_PER_TASK), |values| dispatch!(round_in_place(values)));
+    let _phase = recorder::phase(PHASE);
+    parallel::for_each(values.chunks_mut(task_len(values.len())), |values| dispatch!(round_in_place(values)));
 }
 
 /// The bits of the nearest f32 whose lower half is zero, which makes its upper half a bf16. It has no branch, so the
@@ -163,7 +172,7 @@ mod tests {
     fn values_come_back_as_the_half_crate_rounds_them() {
         let random = Random::new(1);
         let ties_and_nans = [0x3F80_8000, 0x3F81_8000, 0x7F7F_FFFF, 0x7F80_0001, 0x7FFF_FFFF, 0xFFFF_FFFF];
-        let any_bits = (0..2 * VALUES_PER_TASK as u64).map(|position| random.bits(position) as u32);
+        let any_bits = (0..MOST_VALUES_IN_A_TASK as u64).map(|position| random.bits(position) as u32);
         let original: Vec<f32> = any_bits.chain(ties_and_nans).map(f32::from_bits).collect();
         let in_bf16: Vec<f32> = original.iter().map(|&value| bf16::from_f32(value).to_f32()).collect();
         let is_same = |ours: &[f32], theirs: &[f32]| {

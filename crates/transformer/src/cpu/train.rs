@@ -7,7 +7,7 @@ use std::path::Path;
 use tightfit_lora::Adapter;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Base, Slot};
-use tightfit_optim4bit::squared_norm;
+use tightfit_optim4bit::internal::add_squared_norms;
 use tightfit_quant_core::internal::parallel;
 
 use super::optimizer::Optimizer;
@@ -49,15 +49,11 @@ impl Train for Cpu<Base> {
         let mut sum_of_squares = 0.0;
         if let Some(streamed) = &mut self.adapters.streamed {
             for layer in 0..streamed.layers() {
-                for gradient in streamed.tensors(layer, AdapterPart::Gradients)? {
-                    sum_of_squares += squared_norm(gradient);
-                }
+                let tensors = streamed.tensors(layer, AdapterPart::Gradients)?;
+                sum_of_squares = add_squared_norms(sum_of_squares, tensors.map(|gradient| &*gradient));
             }
         }
-        for gradient in gradients.tensors_mut() {
-            sum_of_squares += squared_norm(gradient);
-        }
-        Ok(sum_of_squares.sqrt())
+        Ok(add_squared_norms(sum_of_squares, gradients.tensors_mut().map(|gradient| &*gradient)).sqrt())
     }
 
     fn update(&mut self, update: Update) -> Result<(), Error> {
