@@ -118,12 +118,19 @@ fn write_tokenizer(folder: &Path) -> Result<()> {
 ///
 /// Fails if the file cannot be written.
 pub fn write_rows(path: &Path, rows: usize, longest: usize) -> Result<()> {
+    write_rows_with_prefix(path, rows, longest, 0)
+}
+
+/// Like [`write_rows`], but all prompts start with the same `shared` words.
+pub(crate) fn write_rows_with_prefix(path: &Path, rows: usize, longest: usize, shared: usize) -> Result<()> {
     let mut text = String::new();
     for row in 0..rows {
         let tokens = longest - row * longest / (2 * rows);
         let word_count = tokens.saturating_sub(TEMPLATE_TOKENS).max(2);
-        let random = Random::new(row as u64);
-        let word = |position: usize| format!("w{}", random.bits(position as u64) % ORDINARY_WORDS as u64);
+        let word = |position: usize| {
+            let random = Random::new(if position < shared { 0 } else { row as u64 });
+            format!("w{}", random.bits(position as u64) % ORDINARY_WORDS as u64)
+        };
         let words: Vec<String> = (0..word_count).map(word).collect();
         let (prompt, completion) = words.split_at(word_count / 2);
         text += &format!("{}\n", json!({"prompt": prompt.join(" "), "completion": completion.join(" ")}));

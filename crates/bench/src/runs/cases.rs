@@ -1,7 +1,7 @@
 //! The models that whole runs are measured on, and the options that each is trained with.
 
 use serde_json::{Value, json};
-use tightfit_planner::Precision;
+use tightfit_planner::{Precision, Tactics};
 
 use crate::synthetic::LlamaSizes;
 
@@ -12,10 +12,24 @@ pub(super) struct Case {
     pub flags: &'static str,
     /// Whether it starts from a copy of the model that is stored in NF4.
     pub base_is_quantized: bool,
+    /// Whether it runs under the smallest budget that works, and not without one.
+    pub has_smallest_budget: bool,
+    /// Whether a plan has the tactics that the case is there to measure.
+    pub has_its_tactics: fn(Tactics) -> bool,
 }
 
 const fn case(name: &'static str, flags: &'static str) -> Case {
-    Case { name, flags, base_is_quantized: false }
+    Case { name, flags, base_is_quantized: false, has_smallest_budget: false, has_its_tactics: |_| true }
+}
+
+impl Case {
+    const fn with_tactics(self, has_its_tactics: fn(Tactics) -> bool) -> Self {
+        Self { has_its_tactics, ..self }
+    }
+
+    const fn at_smallest_budget(self) -> Self {
+        Self { has_smallest_budget: true, ..self }
+    }
 }
 
 /// The ways to save memory. A case whose name starts with `+` adds one to the case before it.
@@ -31,6 +45,7 @@ const TECHNIQUES: &[Case] = &[
     case("+ streaming", "--quant nf4 --micro-batch 4 --streaming on"),
     case("+ checkpointing", "--quant nf4 --micro-batch 4 --streaming on --checkpointing"),
     case("+ micro-batch 1", "--quant nf4 --micro-batch 1 --streaming on --checkpointing"),
+    case("+ the smallest budget", "--quant nf4").at_smallest_budget(),
 ];
 
 /// The other methods and formats, and jobs whose peak is not in a step.
@@ -42,7 +57,7 @@ const VARIANTS: &[Case] = &[
     case("NF4 in int8, evaluation too", "--quant nf4 --precision int8 --eval-precision int8"),
     case("INT4, affine", "--quant int4"),
     case("INT8, zero points, blocks", "--quant int8 --symmetry zero-point --block-size 32 --checkpointing"),
-    Case { name: "stored in NF4", flags: "--method qlora", base_is_quantized: true },
+    Case { base_is_quantized: true, ..case("stored in NF4", "--method qlora") },
     case(
         "long evaluation rows",
         "--method lora --layers 1 --targets q_proj,v_proj --eval-data long.jsonl --eval-rows 1",
@@ -52,6 +67,29 @@ const VARIANTS: &[Case] = &[
         "--quant nf4 --block-size 4 --layers 1 --targets o_proj --rank 1 \
          --data tiny.jsonl --eval-data tiny.jsonl --seq-len 12",
     ),
+];
+
+/// What a small budget adds, on rows and ranks that are large enough for each to matter.
+const LADDER: &[Case] = &[
+    case("rows of three slices", "--quant nf4 --precision int8 --data sliced.jsonl --seq-len 1300 --batch-size 1"),
+    case("layer by layer, some tapes kept", "--quant nf4 --precision int8 --data long.jsonl --streaming on")
+        .with_tactics(|tactics| tactics.layer_by_layer && tactics.recomputed_layers < 6 && !tactics.inputs_on_disk),
+    case("inputs on disk", "--quant nf4 --precision f32 --data long.jsonl --streaming on --checkpointing")
+        .with_tactics(|tactics| tactics.inputs_on_disk && !tactics.streamed_adapters),
+    case("full, inputs on disk", "--method full --data sliced.jsonl --seq-len 1300 --batch-size 1")
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.inputs_on_disk),
+    Case { base_is_quantized: true, ..case("stored in NF4, adapters streamed", "--rank 256 --optimizer adamw32") }
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.streamed_adapters),
+    case("DoRA, LoftQ and dropout, adapters streamed", "--method dora --loftq --dropout 0.1 --rank 64")
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.streamed_adapters),
+    case("a shared prefix, layer by layer", "--quant nf4 --data shared.jsonl --batch-size 2 --streaming on")
+        .with_tactics(|tactics| tactics.layer_by_layer && !tactics.repeats_prefix),
+    case("the prefix given up", "--quant nf4 --data shared.jsonl --batch-size 2")
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.repeats_prefix),
 ];
 
 /// The cases that run only on a CPU that has bf16.
@@ -65,6 +103,9 @@ const FOR_EVERY_FAMILY: &[Case] = &[
         "--method lora --rslora --dropout 0.1 --rank-pattern mlp.*=40 --lora-plus 4",
     ),
     case("DoRA with LoftQ and dropout, streamed", "--method dora --loftq --dropout 0.1 --streaming on --checkpointing"),
+    case("the smallest budget", "--method qlora --rank 256 --data long.jsonl --batch-size 2")
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.streamed_adapters),
     case("full", "--method full"),
 ];
 
@@ -92,7 +133,7 @@ pub(super) fn models(quick: bool) -> Vec<Model> {
     let mut mostly_embeddings = narrow.untied_config();
     mostly_embeddings["attention_bias"] = true.into();
     let mut models = vec![
-        Model::new("a small model", small.tied_config(), &all_cases),
+        Model::new("a small model", small.tied_config(), &[&all_cases, LADDER].concat()),
         Model::new("a model that is mostly embeddings", mostly_embeddings, &all_cases),
     ];
     if quick {

@@ -11,16 +11,23 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use tightfit_planner::{Component, Phase, Plan};
+use tightfit_planner::{Component, Phase, Plan, Tactics};
 
 use crate::report::relative_error;
 use crate::{CountingAllocator, Options, Process, Row, synthetic};
 use cases::{Case, Model};
 
-/// The data files that the cases read, each with the number of tokens in its longest row.
-const DATA_FILES: [(&str, usize); 3] = [("rows.jsonl", 128), ("long.jsonl", 512), ("tiny.jsonl", 12)];
+/// The data files that the cases read, each with the number of tokens in its longest row, and the number of words
+/// that all its rows start with.
+const DATA_FILES: [(&str, usize, usize); 5] = [
+    ("rows.jsonl", 128, 0),
+    ("long.jsonl", 512, 0),
+    ("tiny.jsonl", 12, 0),
+    ("sliced.jsonl", 1300, 0),
+    ("shared.jsonl", 1400, 400),
+];
 const ROWS_IN_A_FILE: usize = 4;
 const ANSWER_ROWS: &str =
     "generate model --adapter out --max-tokens 4 --data rows.jsonl --out answers.jsonl --overwrite --precision int8";
@@ -53,15 +60,15 @@ struct Workspace<'a> {
 impl Workspace<'_> {
     fn measure_model(&self, model: &Model) -> Result<Vec<Row>> {
         synthetic::write_model(&self.folder.join("model"), &model.config, 0)?;
-        for (file, tokens) in DATA_FILES {
-            synthetic::write_rows(&self.folder.join(file), ROWS_IN_A_FILE, tokens)?;
+        for (file, tokens, shared) in DATA_FILES {
+            synthetic::write_rows_with_prefix(&self.folder.join(file), ROWS_IN_A_FILE, tokens, shared)?;
         }
         self.run_command("quantize model --out packed")?;
 
         let mut rows = Vec::new();
         for case in &model.cases {
-            rows.push(self.measure_run(case.name, &train_arguments(case))?);
-            if model.runs_other_commands && trains_adapters(case) {
+            rows.push(self.measure_case(case)?);
+            if model.runs_other_commands && trains_adapters(case) && !case.has_smallest_budget {
                 let generate = format!("generate model --adapter out --max-tokens 4 --prompt {}", "w1,".repeat(200));
                 rows.push(self.measure_run("  generating with it", &generate)?);
                 rows.push(self.measure_run("  answering a file in int8", ANSWER_ROWS)?);
@@ -74,10 +81,35 @@ impl Workspace<'_> {
         Ok(rows)
     }
 
+    fn measure_case(&self, case: &Case) -> Result<Row> {
+        let mut arguments = train_arguments(case);
+        if case.has_smallest_budget {
+            arguments += &format!(" --budget {}", self.smallest_budget(&arguments)?);
+        }
+        self.measure_run_with(case.name, &arguments, case.has_its_tactics)
+    }
+
+    /// The budget that the command names when it refuses these arguments a megabyte.
+    fn smallest_budget(&self, arguments: &str) -> Result<String> {
+        let refusal = self.run_command(&format!("{arguments} --budget 1MB")).err().context("a run fitted in 1 MB")?;
+        let refusal = refusal.to_string();
+        let (_, advice) = refusal.split_once("works is --budget ").with_context(|| refusal.clone())?;
+        Ok(advice.chars().take_while(char::is_ascii_alphanumeric).collect())
+    }
+
     /// Measures the run with these arguments, first as a process and then on this process's heap.
     fn measure_run(&self, case: &str, arguments: &str) -> Result<Row> {
+        self.measure_run_with(case, arguments, |_| true)
+    }
+
+    fn measure_run_with(&self, case: &str, arguments: &str, has_its_tactics: fn(Tactics) -> bool) -> Result<Row> {
         let result = self.run_command(arguments)?;
         let plan: Plan = serde_json::from_value(result["plan"].clone())?;
+        ensure!(
+            has_its_tactics(plan.tactics),
+            "`{case}` does not measure what it is for: it ran with {}",
+            plan.tactics
+        );
         let run = heap::Run { folder: self.folder, arguments, plan: &plan, result: &result };
         let (whole, step) = run.count(self.allocator)?;
         let row = Row::new(&self.section, case, heap_estimate(&plan), whole, step);

@@ -10,6 +10,8 @@ mod export;
 mod first_release;
 mod held_out;
 mod hub;
+#[cfg(target_os = "linux")]
+mod ladder;
 mod messages;
 mod outputs;
 mod plan;

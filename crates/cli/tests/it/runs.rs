@@ -24,7 +24,7 @@ fn assert_same_files(sandbox: &Sandbox, one: &str, other: &str) {
 }
 
 /// Starts a run, and returns once it has reported a step or has ended.
-fn start_run(sandbox: &Sandbox, arguments: &str) -> Child {
+pub fn start_run(sandbox: &Sandbox, arguments: &str) -> Child {
     let mut child = sandbox.command(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let messages = BufReader::new(child.stderr.as_mut().unwrap());
     for line in messages.lines().map_while(Result::ok) {

@@ -45,7 +45,15 @@ impl Outcome {
 
 impl Sandbox {
     pub fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        Self::in_folder(tempfile::tempdir().unwrap())
+    }
+
+    /// A sandbox among the build's files, as the system's temporary folder may be in memory.
+    pub fn on_disk() -> Self {
+        Self::in_folder(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+    }
+
+    fn in_folder(folder: tempfile::TempDir) -> Self {
         copy_fixture("llama", &folder.path().join("model"));
         fs::copy(fixture("chats.jsonl"), folder.path().join("chats.jsonl")).unwrap();
         let hub_home = folder.path().join("hf").display().to_string();

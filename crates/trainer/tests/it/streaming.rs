@@ -84,7 +84,8 @@ fn with_trainer<R>(case: Case, evaluation: &Dataset, work: impl FnOnce(&mut Trai
     let planner = Planner::new(checkpoint.architecture(), Ceiling::budget(usize::MAX)).with_workload(&curriculum);
     let plan = planner.plan(&job).unwrap();
     assert_eq!(plan.tactics.streamed, Streamed::Everything);
-    assert_eq!(plan.tactics.recomputed_layers, if case.recomputes { LAYERS - 1 } else { 0 });
+    assert_eq!(plan.tactics.recomputed_layers == LAYERS, case.recomputes);
+    assert_eq!(plan.tactics.layer_by_layer, case.micro_batch < 3);
 
     let mut trainer = Trainer::new(&checkpoint, &plan, curriculum, &std::env::temp_dir()).unwrap();
     let adapter = Tensors::open(fixture("deep-adapter/adapter_model.safetensors"));

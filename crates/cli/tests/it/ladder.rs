@@ -1,0 +1,93 @@
+//! Runs whose inputs, adapters, gradients and moments are all in temporary files.
+
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tightfit_quant_core::Random;
+
+use crate::budget::named_budget;
+use crate::runs::start_run;
+use crate::sandbox::Outcome;
+use crate::{Sandbox, assert_contains, number};
+
+/// Rows of two slices, and adapters that are much larger than the model.
+const TRAIN: &str = "train deep --data long.txt --batch-size 2 --seq-len 600 --rank 1024 --save-every 1 --threads 2";
+const SAVED_FILES: [&str; 2] = ["adapter_model.safetensors", "checkpoint.tightfit"];
+
+/// Temporary files in a folder that is really memory would save none, so the runs write to the build's folder.
+fn with_deep_model() -> Sandbox {
+    let sandbox = Sandbox::on_disk();
+    tightfit_testkit::copy_fixture("llama", &sandbox.path("deep"));
+    tightfit_testkit::copy_fixture("deep", &sandbox.path("deep"));
+    sandbox.write("long.txt", "The quick brown fox jumps over the lazy dog. ".repeat(100));
+    sandbox
+}
+
+/// `job`, under the smallest budget that works.
+fn at_smallest_budget(sandbox: &Sandbox, job: &str) -> String {
+    let refusal = sandbox.fails(&format!("{job} --out refused --budget 1MB"), 3, &["smallest budget"]);
+    format!("{job} --budget {}", named_budget(&refusal.stderr))
+}
+
+#[track_caller]
+fn assert_same_results(sandbox: &Sandbox, lean: (&str, &Value), free: (&str, &Value)) {
+    let ((lean_folder, lean), (free_folder, free)) = (lean, free);
+    assert_eq!((&lean["losses"], &lean["eval_loss_after"]), (&free["losses"], &free["eval_loss_after"]));
+    let (lean_files, free_files) = (sandbox.files(lean_folder), sandbox.files(free_folder));
+    assert_eq!(Vec::from_iter(lean_files.keys()), Vec::from_iter(free_files.keys()));
+    for name in SAVED_FILES {
+        assert!(lean_files[name] == free_files[name], "{name} differs");
+    }
+}
+
+#[test]
+fn everything_on_disk_gives_the_same_files_within_the_budget() {
+    let sandbox = with_deep_model();
+    for options in ["--method qlora --precision int8", "--method dora --dropout 0.1 --precision f32 --optimizer adamw8"]
+    {
+        let job = format!("{TRAIN} {options} --steps 2 --eval-split 1 --overwrite");
+        let lean = sandbox.json(&format!("{} --out lean", at_smallest_budget(&sandbox, &job)));
+        let tactics = &lean["plan"]["tactics"];
+        for tactic in ["layer_by_layer", "streamed_adapters"] {
+            assert_eq!(tactics[tactic], json!(true), "{tactics}");
+        }
+        assert!(number(&lean["peak_rss_bytes"]) <= number(&lean["planned_peak_bytes"]));
+        assert_same_results(&sandbox, ("lean", &lean), ("free", &sandbox.json(&format!("{job} --out free"))));
+    }
+}
+
+#[test]
+fn killed_and_resumed_under_changing_budgets_a_run_ends_with_the_same_bytes() {
+    let sandbox = with_deep_model();
+    let job = format!("{TRAIN} --method qlora --steps 8 --resume");
+    let lean = at_smallest_budget(&sandbox, &job);
+    let mut was_interrupted = false;
+    for attempt in 0..6 {
+        let mut child = start_run(&sandbox, &format!("{} --out broken", if attempt == 2 { &job } else { &lean }));
+        std::thread::sleep(Duration::from_millis(Random::new(0).bits(attempt) % 400));
+        child.kill().unwrap();
+        was_interrupted |= !child.wait().unwrap().success();
+    }
+    assert!(was_interrupted);
+    let resumed = sandbox.json(&format!("{lean} --out broken"));
+    assert_eq!(resumed["plan"]["tactics"]["streamed_adapters"], json!(true));
+    assert_same_results(&sandbox, ("broken", &resumed), ("whole", &sandbox.json(&format!("{job} --out whole"))));
+}
+
+#[test]
+fn a_temporary_file_that_cannot_grow_loses_nothing_and_leaves_nothing() {
+    let sandbox = with_deep_model();
+    let job = format!("{TRAIN} --method lora --resume");
+    sandbox.json(&format!("{job} --steps 1 --out out"));
+    let before = sandbox.files("out");
+    let resume = format!("{} --out out", at_smallest_budget(&sandbox, &format!("{job} --steps 2")));
+
+    // A limit on the size of files fails as a full disk does.
+    let limited = format!("trap '' XFSZ; ulimit -f 1024; exec '{}' {resume}", env!("CARGO_BIN_EXE_tightfit"));
+    let outcome = Outcome::of(Command::new("sh").args(["-c", &limited]).current_dir(sandbox.path("")));
+    assert_eq!(outcome.code, 1, "{}", outcome.stderr);
+    assert_contains(&outcome.stderr, "cannot write a temporary file in out");
+    assert!(sandbox.files("out") == before);
+    assert_eq!(sandbox.json(&resume)["resumed_after_step"], 1);
+}
