@@ -1,5 +1,6 @@
 //! What generating in int8 costs in perplexity. `tightfit eval` cannot show that, as it takes the products of training.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -66,7 +67,7 @@ fn perplexity(
     for window in windows {
         batch.clear_for(purpose);
         batch.push_row_in(0, 0, window.windows(2).map(|pair| (pair[0], pair[1])));
-        loss += decoder.cross_entropy(&batch)?;
+        loss += decoder.cross_entropy(std::slice::from_ref(&batch), &mut |_, _| ControlFlow::Continue(()))?;
     }
     Ok((loss / (WINDOW * windows.len()) as f64).exp())
 }

@@ -65,7 +65,7 @@ fn summed_cross_entropy(
         let next = row + 1;
         let next_fits = next < data.rows() && batch.tokens() + data.inputs(next) - prefix <= capacity.tokens();
         if !next_fits {
-            total += engine.cross_entropy(&batch)?;
+            total += engine.cross_entropy(std::slice::from_ref(&batch), &mut |_, _| {})?;
             batch.clear();
             progress(next)?;
         }

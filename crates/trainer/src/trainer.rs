@@ -49,6 +49,29 @@ struct Accumulated {
     tokens: usize,
 }
 
+/// Those of an update's micro-batches that go through the model together.
+#[derive(Clone, Copy)]
+struct Sweep {
+    /// The number of the first.
+    first: usize,
+    len: usize,
+    /// The number of micro-batches in the update.
+    in_update: usize,
+}
+
+impl Sweep {
+    /// The sweeps of an update, each of `longest` micro-batches at most.
+    fn all(in_update: usize, longest: usize) -> impl Iterator<Item = Self> {
+        (0..in_update).step_by(longest).map(move |first| Self { first, len: longest.min(in_update - first), in_update })
+    }
+
+    /// Tells `progress` how far the update has got, when `done` of this sweep's `total` runs through a layer are.
+    fn report(self, done: usize, total: usize, progress: &mut dyn FnMut(usize, usize)) {
+        let runs_of_a_batch = total / self.len;
+        progress(self.first * runs_of_a_batch + done, self.in_update * runs_of_a_batch);
+    }
+}
+
 /// A run in progress. It allocates what its plan counted, and a step allocates nothing.
 #[derive(Debug)]
 pub struct Trainer<'a> {
@@ -211,13 +234,12 @@ impl<'a> Trainer<'a> {
         let is_stopped = || self.curriculum.stop.is_some_and(StopSignal::is_stopped);
         let mut micro_batches = self.curriculum.own(all_rows).chunks(micro_batch).enumerate();
         let count = micro_batches.len();
-        for first in (0..count).step_by(self.batches.len()) {
+        for sweep in Sweep::all(count, self.batches.len()) {
             if is_stopped() {
                 return Ok(None);
             }
-            let sweep_len = self.batches.len().min(count - first);
-            let sweep = &mut self.batches[..sweep_len];
-            for (batch, (number, rows)) in sweep.iter_mut().zip(&mut micro_batches) {
+            let batches = &mut self.batches[..sweep.len];
+            for (batch, (number, rows)) in batches.iter_mut().zip(&mut micro_batches) {
                 // The first micro-batch caches the prefix that all rows share, and the last carries the other rows'
                 // gradients back through it. In those two, the first row is run whole.
                 let runs_prefix = number == 0 || number + 1 == count;
@@ -232,11 +254,10 @@ impl<'a> Trainer<'a> {
                 }
             }
             let mut after_layer = |done, total| {
-                let runs_of_a_batch = total / sweep_len;
-                progress(first * runs_of_a_batch + done, count * runs_of_a_batch);
+                sweep.report(done, total, progress);
                 if is_stopped() && done < total { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             };
-            if !self.engine.accumulate(sweep, &mut objective, &mut after_layer)? {
+            if !self.engine.accumulate(batches, &mut objective, &mut after_layer)? {
                 return Ok(None);
             }
         }
@@ -299,19 +320,32 @@ impl<'a> Trainer<'a> {
     /// # Errors
     /// If streamed weights cannot be read, or the peers cannot be reached.
     pub fn loss_on_step(&mut self, number: usize) -> Result<f64, Error> {
+        self.loss_on_step_reporting(number, &mut |_, _| {})
+    }
+
+    /// Like [`loss_on_step`](Self::loss_on_step), with the `progress` of [`step_reporting`](Self::step_reporting).
+    pub(crate) fn loss_on_step_reporting(
+        &mut self,
+        number: usize,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<f64, Error> {
         let micro_batch = self.micro_batch();
         self.allocate()?;
-        let batch = &mut self.batches[0];
         let data = self.curriculum.data;
         let all_rows = self.order.rows(number.clamp(1, self.curriculum.steps()) - 1);
         let targets: usize = all_rows.iter().map(|&row| data.counts(row).1).sum();
         let mut cross_entropy = 0.0;
-        for rows in self.curriculum.own(all_rows).chunks(micro_batch) {
-            batch.clear();
-            for &row in rows {
-                data.add_to(batch, row, 0)?;
+        let mut micro_batches = self.curriculum.own(all_rows).chunks(micro_batch);
+        for sweep in Sweep::all(micro_batches.len(), self.batches.len()) {
+            let batches = &mut self.batches[..sweep.len];
+            for (batch, rows) in batches.iter_mut().zip(&mut micro_batches) {
+                batch.clear();
+                for &row in rows {
+                    data.add_to(batch, row, 0)?;
+                }
             }
-            cross_entropy += self.engine.cross_entropy(batch)?;
+            cross_entropy +=
+                self.engine.cross_entropy(batches, &mut |done, total| sweep.report(done, total, progress))?;
         }
         let mut loss = [(cross_entropy / targets as f64) as f32];
         if let Some(peers) = self.curriculum.peers {

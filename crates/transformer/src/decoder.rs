@@ -72,13 +72,13 @@ impl<'a, D: Ops> Decoder<'a, D> {
         sweep.logits(out)
     }
 
-    /// The cross-entropy, summed over the batch's targets.
+    /// The cross-entropy, summed over the targets of `batches`, which go through each layer together.
     ///
     /// # Errors
-    /// As [`begin`](Self::begin), and if streamed weights cannot be read.
-    pub fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error> {
-        let (mut sweep, log_probabilities) = self.sweep(slice::from_ref(batch), Outputs::Targets)?;
-        sweep.cross_entropy(log_probabilities)
+    /// As [`accumulate`](Self::accumulate), except that it needs no room for a backward pass.
+    pub fn cross_entropy(&mut self, batches: &[Batch], progress: &mut OnProgress<'_>) -> Result<f64, Error> {
+        let (mut sweep, log_probabilities) = self.sweep(batches, Outputs::Targets)?;
+        sweep.cross_entropy(log_probabilities, progress)
     }
 
     /// Shows each batch to `objective`, and adds the gradient of its loss to the device's gradients. All of the batches

@@ -31,6 +31,32 @@ struct Member<'a> {
     position: Position,
 }
 
+/// One batch of a sweep, with its rows of the head's matrices.
+#[derive(Clone, Copy)]
+struct AtHead<'a, B> {
+    member: Member<'a>,
+    targets: Targets<'a, B>,
+    weighted_sum: View<B>,
+}
+
+impl<'a, B: Copy> AtHead<'a, B> {
+    fn new(member: Member<'a>, head: Slot, work: &HeadWork<B>, rows: Range<usize>) -> Self {
+        let targets = Targets {
+            head,
+            labels: &member.batch.labels,
+            hidden: work.hidden.slice_rows(rows.clone()),
+            logits: work.logits,
+            statistics: work.statistics.slice_rows(rows.clone()),
+        };
+        Self { member, targets, weighted_sum: work.weighted_sums.slice_rows(rows) }
+    }
+}
+
+/// Batches that go through the head together.
+trait Group<'a, B>: Iterator<Item = AtHead<'a, B>> + Clone {}
+
+impl<'a, B, T: Iterator<Item = AtHead<'a, B>> + Clone> Group<'a, B> for T {}
+
 /// Counts a sweep's runs through a layer.
 struct Progress<'a, 'b> {
     done: usize,
@@ -56,15 +82,23 @@ impl<'a, D: Ops> Sweep<'a, D> {
         head::logits(self.device, self.architecture, hidden, work.logits, out)
     }
 
-    /// The cross-entropy, summed over the targets of the only batch. `log_probabilities` is room for theirs.
-    pub fn cross_entropy(&mut self, log_probabilities: &mut Vec<f64>) -> Result<f64, Error> {
-        self.forward(&mut || Ok(()))?;
-        let member = self.members().next().expect("a sweep has a batch");
-        let targets = targets_at(self.architecture, &self.head_work(), member.batch, 0).0;
-        self.final_norm(member, targets.hidden)?;
-        head::softmax(self.device, [(targets, None)].into_iter(), self.architecture.dimensions().vocabulary)?;
-        head::log_probabilities(self.device, &targets, log_probabilities)?;
-        Ok(LogProbabilities { batch: member.batch, of_targets: log_probabilities }.cross_entropy())
+    /// The cross-entropy, summed over the targets of all batches. `log_probabilities` is room for those of one.
+    pub fn cross_entropy(
+        &mut self,
+        log_probabilities: &mut Vec<f64>,
+        report: &mut OnProgress<'_>,
+    ) -> Result<f64, Error> {
+        let mut progress = Progress { done: 0, total: self.with_tokens().count() * self.layers(), report };
+        self.forward(&mut || progress.advance())?;
+        let mut sum = 0.0;
+        for group in self.head_groups() {
+            self.softmax(group.clone(), false)?;
+            for AtHead { member, targets, .. } in group {
+                head::log_probabilities(self.device, &targets, log_probabilities)?;
+                sum += LogProbabilities { batch: member.batch, of_targets: log_probabilities }.cross_entropy();
+            }
+        }
+        Ok(sum)
     }
 
     /// Shows each batch to `objective`, and adds the gradient of its loss to the device's gradients.
@@ -77,18 +111,13 @@ impl<'a, D: Ops> Sweep<'a, D> {
         let runs_of_a_batch = self.layers() + self.trained_layers().len();
         let mut progress = Progress { done: 0, total: self.with_tokens().count() * runs_of_a_batch, report };
         self.forward(&mut || progress.advance())?;
-
-        let mut remaining = self.members().peekable();
-        while remaining.peek().is_some() {
-            // The head is read once for as many batches as it has room for.
-            let group = remaining.clone();
-            let mut free_rows = self.head_work().hidden.rows;
-            let mut count = 0;
-            while let Some(member) = remaining.next_if(|member| member.batch.targets.len() <= free_rows) {
-                free_rows -= member.batch.targets.len();
-                count += 1;
+        for group in self.head_groups() {
+            self.softmax(group.clone(), true)?;
+            for at_head in group {
+                head::log_probabilities(self.device, &at_head.targets, log_probabilities)?;
+                objective.observe(LogProbabilities { batch: at_head.member.batch, of_targets: log_probabilities });
+                self.head_backward(at_head, objective)?;
             }
-            self.through_head(group.take(count), objective, log_probabilities)?;
         }
         self.backward(&mut progress)
     }
@@ -113,47 +142,53 @@ impl<'a, D: Ops> Sweep<'a, D> {
         Ok(())
     }
 
-    /// Takes a group of batches from the last layer's output, through the loss, to the gradient of that output.
-    fn through_head(
-        &mut self,
-        group: impl Iterator<Item = Member<'a>> + Clone,
-        objective: &mut dyn Objective,
-        log_probabilities: &mut Vec<f64>,
-    ) -> Result<(), Error> {
-        let architecture = self.architecture;
-        let vocabulary = architecture.dimensions().vocabulary;
+    /// The batches, in groups whose targets fit in the head's matrices together. The head is read once for each group.
+    fn head_groups(&self) -> impl Iterator<Item = impl Group<'a, D::Buffer> + use<'a, D>> + use<'a, D> {
+        let head = self.architecture.head_slot();
         let work = self.head_work();
-        let placed = group.scan(0, move |first_row, member| {
-            let (targets, weighted_sum) = targets_at(architecture, &work, member.batch, *first_row);
-            *first_row += targets.labels.len();
-            Some((member, targets, weighted_sum))
-        });
-        for (member, targets, _) in placed.clone() {
+        let mut remaining = self.members().peekable();
+        std::iter::from_fn(move || {
+            let group = remaining.clone();
+            let mut free_rows = work.hidden.rows;
+            let mut count = 0;
+            while let Some(member) = remaining.next_if(|member| member.batch.targets.len() <= free_rows) {
+                free_rows -= member.batch.targets.len();
+                count += 1;
+            }
+            let placed = group.take(count).scan(0, move |end, member| {
+                let rows = *end..*end + member.batch.targets.len();
+                *end = rows.end;
+                Some(AtHead::new(member, head, &work, rows))
+            });
+            (count > 0).then_some(placed)
+        })
+    }
+
+    /// Takes a group from the last layer's output through the softmax.
+    fn softmax(&mut self, group: impl Group<'a, D::Buffer>, is_for_backward: bool) -> Result<(), Error> {
+        for AtHead { member, targets, .. } in group.clone() {
             self.final_norm(member, targets.hidden)?;
         }
-        head::softmax(self.device, placed.clone().map(|(_, targets, sum)| (targets, Some(sum))), vocabulary)?;
+        let batches = group.map(|at_head| (at_head.targets, is_for_backward.then_some(at_head.weighted_sum)));
+        head::softmax(self.device, batches, self.architecture.dimensions().vocabulary)
+    }
 
-        let layers = self.layers();
-        for (member, targets, weighted_sum) in placed {
-            head::log_probabilities(self.device, &targets, log_probabilities)?;
-            objective.observe(LogProbabilities { batch: member.batch, of_targets: log_probabilities });
-            for (rows, weight) in weighted_targets(member.batch, objective) {
-                head::backward(
-                    self.device,
-                    &targets.slice(rows.clone()),
-                    vocabulary,
-                    weight,
-                    weighted_sum.slice_rows(rows),
-                )?;
-            }
-            let mut pass = self.pass(member);
-            let last = pass.work_before(layers);
-            pass.take_stream_before(layers)?;
-            pass.device.copy(weighted_sum, last.d_stream);
-            pass.device.norm_backward(architecture.final_norm(), last.stream, last.d_stream)?; // [targets, hidden]
-            pass.leave_gradient_before(layers)?;
+    /// Goes back through the head, with each row weighted as `objective` says, and through the final norm.
+    fn head_backward(&mut self, at_head: AtHead<'a, D::Buffer>, objective: &dyn Objective) -> Result<(), Error> {
+        let AtHead { member, targets, weighted_sum } = at_head;
+        let architecture = self.architecture;
+        let vocabulary = architecture.dimensions().vocabulary;
+        for (rows, weight) in weighted_targets(member.batch, objective) {
+            let d_hidden = weighted_sum.slice_rows(rows.clone());
+            head::backward(self.device, &targets.slice(rows), vocabulary, weight, d_hidden)?;
         }
-        Ok(())
+        let layers = self.layers();
+        let mut pass = self.pass(member);
+        let last = pass.work_before(layers);
+        pass.take_stream_before(layers)?;
+        pass.device.copy(weighted_sum, last.d_stream);
+        pass.device.norm_backward(architecture.final_norm(), last.stream, last.d_stream)?; // [targets, hidden]
+        pass.leave_gradient_before(layers)
     }
 
     /// Normalises a batch's output of the last layer into `hidden`.
@@ -269,24 +304,6 @@ impl<'a, D: Ops> Sweep<'a, D> {
             takes_turns: self.batches.len() > 1,
         }
     }
-}
-
-/// A batch's targets and their weighted sums, which start at `first_row` of the head's matrices.
-fn targets_at<'a, B: Copy>(
-    architecture: &Architecture,
-    work: &HeadWork<B>,
-    batch: &'a Batch,
-    first_row: usize,
-) -> (Targets<'a, B>, View<B>) {
-    let rows = first_row..first_row + batch.labels.len();
-    let targets = Targets {
-        head: architecture.head_slot(),
-        labels: &batch.labels,
-        hidden: work.hidden.slice_rows(rows.clone()),
-        logits: work.logits,
-        statistics: work.statistics.slice_rows(rows.clone()),
-    };
-    (targets, work.weighted_sums.slice_rows(rows))
 }
 
 /// The targets of each row of `batch`, with the row's weight. Neighbouring rows of the same weight go together, so that

@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io::{self, Read, Write};
+use std::ops::ControlFlow;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::Slot;
@@ -66,9 +67,13 @@ impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
         self.decoder.release();
     }
 
-    fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error> {
+    fn cross_entropy(&mut self, batches: &[Batch], progress: &mut dyn FnMut(usize, usize)) -> Result<f64, Error> {
         self.upload_changes()?;
-        Ok(self.decoder.cross_entropy(batch)?)
+        let mut never_stopping = |done, total| {
+            progress(done, total);
+            ControlFlow::Continue(())
+        };
+        Ok(self.decoder.cross_entropy(batches, &mut never_stopping)?)
     }
 
     fn trains_weights(&mut self) -> bool {

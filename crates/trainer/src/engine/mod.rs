@@ -41,8 +41,9 @@ pub(crate) trait Engine: Debug + Send {
     /// Frees the memory for passes and for generation. The model stays.
     fn release(&mut self);
 
-    /// The cross-entropy, summed over the batch's targets.
-    fn cross_entropy(&mut self, batch: &Batch) -> Result<f64, Error>;
+    /// The cross-entropy, summed over the batches' targets. `progress` is told how many runs of a batch through a layer
+    /// are done, and how many there are.
+    fn cross_entropy(&mut self, batches: &[Batch], progress: &mut dyn FnMut(usize, usize)) -> Result<f64, Error>;
 
     /// Whether it trains the weights themselves, and not adapters.
     fn trains_weights(&mut self) -> bool;

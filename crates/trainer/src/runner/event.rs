@@ -71,6 +71,8 @@ fn as_text<S: Serializer>(message: &Message, serializer: S) -> Result<S::Ok, S::
 pub enum Activity {
     /// Taking a training step that lasts more than a few seconds. An item is one micro-batch's run through one layer.
     Stepping,
+    /// Running an update's rows again, to see that the weights are sound. It is reported as a step is.
+    Checking,
     /// Measuring the loss of rows.
     Evaluating,
     /// Generating answers to rows.

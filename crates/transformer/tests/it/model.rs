@@ -49,6 +49,11 @@ pub fn batch(rows: &[Row]) -> Batch {
     batch
 }
 
+/// Takes a sweep's progress, and never ends it.
+pub fn go_on(_done: usize, _total: usize) -> ControlFlow<()> {
+    ControlFlow::Continue(())
+}
+
 /// Room for forward passes over all of [`rows`], with any of the fixtures' adapters.
 pub fn forward_capacity(threads: usize) -> Capacity {
     Capacity::new(200, 100, threads).with_adapters(AdapterRoom::new(21, 512, true)).with_context(100)
@@ -171,7 +176,7 @@ impl Outcome {
     pub fn of<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], objective: &mut dyn Objective) -> Self {
         decoder.device_mut().clear_gradients();
         for sweep in batches.chunks(decoder.capacity().unwrap().batches()) {
-            decoder.accumulate(sweep, objective, &mut |_, _| ControlFlow::Continue(())).unwrap();
+            decoder.accumulate(sweep, objective, &mut go_on).unwrap();
         }
         let gradients = decoder.device_mut().download_gradients().unwrap().clone();
         decoder.device_mut().upload_gradients().unwrap();

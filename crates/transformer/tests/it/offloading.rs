@@ -8,7 +8,9 @@ use tightfit_transformer::internal::{
     AdapterPart, Batch, Capacity, Decoder, Generator, NO_TARGET, NextTokenLoss, Ops, StoreMoments, Train, Update,
 };
 
-use crate::model::{FAMILIES, Model, Outcome, batch, continuation, forward_capacity, logits, rows, training_capacity};
+use crate::model::{
+    FAMILIES, Model, Outcome, batch, continuation, forward_capacity, go_on, logits, rows, training_capacity,
+};
 use crate::passes::{PREFIX, batches_sharing_prefix, rows_with_prefix};
 
 /// It divides none of the rows' lengths, and leaves slices of more and of fewer than the eight rows that take another
@@ -97,7 +99,10 @@ fn a_head_without_room_for_every_batch_takes_them_in_groups() {
     assert!(activations(sweep) <= activations(plain), "the head takes no memory for the other batches");
 
     let run = |capacity| Outcome::of(&mut model.on_cpu(capacity), &batches, &mut NextTokenLoss::new(320));
-    assert!(run(sweep) == run(plain));
+    let expected = run(plain);
+    assert!(run(sweep) == expected);
+    let forward_only = model.on_cpu(sweep).cross_entropy(&batches, &mut go_on).unwrap();
+    assert_eq!(forward_only * (1.0 / 320.0), expected.loss);
 }
 
 /// Makes three updates, of which the second is sent through the host. Returns all that the decoder then knows.

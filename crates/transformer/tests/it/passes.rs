@@ -1,7 +1,5 @@
 //! Ways to run the same rows that must give the same result, and batches that must be refused.
 
-use std::ops::ControlFlow::Continue;
-
 use tightfit_model::internal::Slot;
 use tightfit_quant_core::ndarray::Array1;
 use tightfit_quant_core::{Isa, Precision};
@@ -10,7 +8,7 @@ use tightfit_transformer::internal::{
     AdapterRoom, Batch, Capacity, Decoder, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Outputs, Train,
 };
 
-use crate::model::{FAMILIES, Model, Outcome, Row, batch, forward_capacity, rows, training_capacity};
+use crate::model::{FAMILIES, Model, Outcome, Row, batch, forward_capacity, go_on, rows, training_capacity};
 
 #[test]
 fn threads_and_recomputation_do_not_change_a_bit() {
@@ -170,23 +168,23 @@ fn an_objective_weighs_each_row_by_what_it_has_observed() {
 fn what_does_not_fit_is_refused() {
     let model = Model::new("llama").with_lora();
     let mut decoder = model.on_cpu(forward_capacity(1));
-    let mut loss = |row: Row| decoder.cross_entropy(&batch(&[row]));
+    let mut loss = |row: Row| decoder.cross_entropy(&[batch(&[row])], &mut go_on);
     assert_error(loss(vec![(1, 1); 101]), &["row's length is 101"]);
     assert_error(loss(vec![(1, 300)]), &["token id is 300"]);
     assert_eq!(loss(vec![]).unwrap(), 0.0);
     assert_eq!(loss(vec![(1, NO_TARGET)]).unwrap(), 0.0);
 
     let one_token = batch(&[vec![(1, 1)]]);
-    let mut accumulate = |count| {
-        decoder.accumulate(&vec![one_token.clone(); count], &mut NextTokenLoss::new(1), &mut |_, _| Continue(()))
-    };
+    let sweep = [one_token.clone()];
+    let mut accumulate =
+        |count| decoder.accumulate(&vec![one_token.clone(); count], &mut NextTokenLoss::new(1), &mut go_on);
     assert_error(accumulate(1), &["backward"]);
     assert_error(accumulate(2), &["batches in a sweep is 2"]);
     assert_error(decoder.logits(&one_token, Outputs::AllTokens, &mut [0.0; 7]), &["the output"]);
     decoder.allocate(forward_capacity(1).with_adapters(AdapterRoom::new(20, 0, false))).unwrap();
-    assert_error(decoder.cross_entropy(&one_token), &["ranks is 21"]);
+    assert_error(decoder.cross_entropy(&sweep, &mut go_on), &["ranks is 21"]);
     assert_error(decoder.allocate(Capacity::new(usize::MAX, 1, 1)), &["tokens"]);
-    assert_error(decoder.cross_entropy(&one_token), &["not allocated"]);
+    assert_error(decoder.cross_entropy(&sweep, &mut go_on), &["not allocated"]);
 }
 
 #[test]

@@ -4,7 +4,8 @@ use tightfit_planner::internal::message;
 use tightfit_planner::{Message, Setting};
 
 use super::folder;
-use super::run::Run;
+use super::run::{Run, progress_if_long};
+use crate::runner::Activity;
 use crate::runner::process_group::PeerMessage;
 use crate::{Error, SavedRun};
 
@@ -34,12 +35,16 @@ impl Run<'_> {
 
     fn loss_on_first(&mut self) -> Result<f64, Error> {
         self.setup.context.group.exchange(PeerMessage::LossOnFirst)?;
-        self.trainer.loss_on_step(1)
+        self.loss_on_step(1)
     }
 
     fn loss_on_last(&mut self) -> Result<f64, Error> {
         self.setup.context.group.exchange(PeerMessage::LossOnLast)?;
-        self.trainer.loss_on_step(usize::MAX)
+        self.loss_on_step(usize::MAX)
+    }
+
+    fn loss_on_step(&mut self, number: usize) -> Result<f64, Error> {
+        self.trainer.loss_on_step_reporting(number, &mut progress_if_long(self.setup.context, Activity::Checking))
     }
 
     /// The losses that a resumed run must not end far above. Weights that are ruined already set no standard.

@@ -162,7 +162,7 @@ impl<'a> Run<'a> {
         let started = Instant::now();
         self.throughput.first_step_at.get_or_insert(started);
         let context = self.setup.context;
-        let mut progress = progress_within_step(context, started);
+        let mut progress = progress_if_long(context, Activity::Stepping);
         let outcome =
             context.group.exchange(PeerMessage::Step).and_then(|_| self.trainer.step_reporting(&mut progress));
         let step = match outcome {
@@ -249,17 +249,18 @@ impl<'a> Run<'a> {
     }
 }
 
-/// Reports how far a step has got, once it has lasted long enough for a user to wonder.
-fn progress_within_step(context: &Context<'_>, started: Instant) -> impl FnMut(usize, usize) {
+/// Reports how far an `activity` that starts now has got, once it has lasted long enough for a user to wonder.
+pub fn progress_if_long(context: &Context<'_>, activity: Activity) -> impl FnMut(usize, usize) {
+    let started = Instant::now();
     let mut has_begun = false;
     move |done, total| {
         if started.elapsed() < LONG_STEP {
             return;
         }
         if !std::mem::replace(&mut has_begun, true) {
-            context.report(Event::Progress { activity: Activity::Stepping, done: 0, total });
+            context.report(Event::Progress { activity, done: 0, total });
         }
-        context.report(Event::Progress { activity: Activity::Stepping, done, total });
+        context.report(Event::Progress { activity, done, total });
     }
 }
 
