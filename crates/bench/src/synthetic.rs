@@ -1,16 +1,16 @@
 //! Models and data with made-up values.
 
-use std::io::Write;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 use tightfit_model::Architecture;
-use tightfit_model::internal::{CONFIG_FILE, WEIGHTS_FILE};
-use tightfit_quant_core::Random;
+use tightfit_model::internal::{CONFIG_FILE, SchemeWriter, TensorSpec, WEIGHTS_FILE};
 use tightfit_quant_core::half::bf16;
-use tightfit_store::internal::{AtomicFile, Dtype, TensorInfo, TensorWriter, write_json};
+use tightfit_quant_core::ndarray::Array2;
+use tightfit_quant_core::{PackedTensor, Part, Random, Scheme};
+use tightfit_store::internal::{Dtype, TensorFileWriter, TensorInfo, write_json};
 
 use crate::random_weight;
 
@@ -22,6 +22,10 @@ const ORDINARY_WORDS: usize = WORDS - 2;
 const TEMPLATE_TOKENS: usize = 5;
 /// A tensor is made and written this many values at a time.
 const PIECE_LEN: usize = 1 << 20;
+/// The shape of the weights that are really quantized for each matrix of a quantized model.
+const SAMPLE_SHAPE: (usize, usize) = (128, 1024);
+/// A matrix's codes are copied from those of its sample in runs of this many bytes.
+const RUN_BYTES: usize = 1024;
 
 /// The sizes of a Llama model.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +72,8 @@ impl LlamaSizes {
 
 /// Writes a model's folder, with a tokenizer and with random bf16 weights that differ from tensor to tensor.
 ///
+/// If `config` names a quantization, the projections are stored in that. It then holds one of them at a time.
+///
 /// # Errors
 ///
 /// Fails if `config` is not that of a model that tightfit runs, or if a file cannot be written.
@@ -76,22 +82,64 @@ pub fn write_model(folder: &Path, config: &Value, seed: u64) -> Result<()> {
     write_json(&folder.join(CONFIG_FILE), config)?;
     write_tokenizer(folder)?;
     let architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
-    let tensors =
-        architecture.tensors().iter().map(|spec| TensorInfo::new(&spec.name, Dtype::Bf16, &spec.float_shape()));
-    let mut writer = TensorWriter::new(AtomicFile::create(&folder.join(WEIGHTS_FILE))?, tensors, &[("format", "pt")])?;
-    let mut piece = Vec::new();
+
+    let mut tensors = Vec::new();
+    for spec in architecture.tensors() {
+        match spec.stored.scheme() {
+            Some(scheme) => tensors.extend(SchemeWriter(scheme).declare(spec)?),
+            None => tensors.push(TensorInfo::new(&spec.name, Dtype::Bf16, &spec.float_shape())),
+        }
+    }
+    let of_scheme = architecture.quantization().map(|scheme| SchemeWriter(scheme).metadata()).unwrap_or_default();
+    let mut metadata = vec![("format", "pt")];
+    metadata.extend(of_scheme.iter().map(|(key, value)| (*key, value.as_str())));
+
+    let mut writer = TensorFileWriter::create(&folder.join(WEIGHTS_FILE), tensors, &metadata)?;
     for spec in architecture.tensors() {
         let random = Random::new(seed).named(&spec.name);
-        // Most vectors are the weights of norms, which lie around 1.
-        let centre = if spec.shape.len() == 1 { 1.0 } else { 0.0 };
-        let value = |position: usize| bf16::from_f32(centre + random_weight(random, position as u64)).to_le_bytes();
-        for start in (0..spec.parameters()).step_by(PIECE_LEN) {
-            let end = spec.parameters().min(start + PIECE_LEN);
-            (start..end).into_par_iter().map(value).collect_into_vec(&mut piece);
-            writer.write_all(piece.as_flattened())?;
+        match spec.stored.scheme() {
+            Some(scheme) => SchemeWriter(scheme).write(spec, &random_quantized(spec, scheme, random)?, &mut writer)?,
+            None => write_random_floats(spec, random, &mut writer)?,
         }
     }
     Ok(writer.finish()?.commit()?)
+}
+
+fn write_random_floats(spec: &TensorSpec, random: Random, writer: &mut TensorFileWriter) -> Result<()> {
+    // Most vectors are the weights of norms, which lie around 1.
+    let centre = if spec.shape.len() == 1 { 1.0 } else { 0.0 };
+    let value = |position: usize| bf16::from_f32(centre + random_weight(random, position as u64)).to_le_bytes();
+    let mut piece = Vec::new();
+    for start in (0..spec.parameters()).step_by(PIECE_LEN) {
+        let end = spec.parameters().min(start + PIECE_LEN);
+        (start..end).into_par_iter().map(value).collect_into_vec(&mut piece);
+        writer.append(&spec.name, piece.as_flattened())?;
+    }
+    Ok(())
+}
+
+/// A matrix that is pieced together from a small quantized sample, as quantizing all of it would be slower than a disk.
+fn random_quantized(spec: &TensorSpec, scheme: Scheme, random: Random) -> Result<PackedTensor<'static>> {
+    // With a variance of 1 / inputs, a product keeps the size of its inputs at any width, and so do the gradients.
+    let (_, inputs) = spec.matrix_shape();
+    let range = (12.0 / inputs as f32).sqrt();
+    let value = |(row, column)| range * (random.uniform((row * SAMPLE_SHAPE.1 + column) as u64) - 0.5);
+    let sample = PackedTensor::pack(&Array2::from_shape_fn(SAMPLE_SHAPE, value), scheme)?;
+
+    let mut matrix = PackedTensor::blank(&spec.shape, scheme.into(), 0)?;
+    let mut buffers = matrix.parts_mut();
+    let codes = sample.part(Part::Codes);
+    let starts = random.named("runs");
+    for (index, run) in buffers.next().context("a tensor has codes")?.chunks_mut(RUN_BYTES).enumerate() {
+        let start = starts.bits(index as u64) as usize % (codes.len() - RUN_BYTES);
+        run.copy_from_slice(&codes[start..][..run.len()]);
+    }
+    for (buffer, part) in buffers.zip([Part::Scales, Part::Offsets, Part::NestedScales, Part::NestedOffset]) {
+        for (byte, &sampled) in buffer.iter_mut().zip(sample.part(part).iter().cycle()) {
+            *byte = sampled;
+        }
+    }
+    Ok(matrix)
 }
 
 fn write_tokenizer(folder: &Path) -> Result<()> {

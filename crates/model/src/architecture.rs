@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use serde_json::{Map, Value};
-use tightfit_quant_core::Scheme;
+use tightfit_quant_core::{Format, Scheme};
 
 use crate::config::{Fields, read_config};
 use crate::family::Family;
 use crate::layer_spec::SpecBuilder;
-use crate::outline::Builder;
+use crate::outline::{Builder, HEAD_NAME};
 use crate::{Error, LayerSpec, Maths, NormSpec, Outline, Projection, Slot, TensorSpec, quantized};
 
 /// A decoder's sizes.
@@ -113,6 +113,12 @@ impl Architecture {
 
     pub(crate) fn table_entry(&self) -> &'static Family {
         Family::find(self.family()).expect("it was built from this entry")
+    }
+
+    /// The head that some models store although their config ties it to the embedding. `None` if it is not tied.
+    pub(crate) fn spare_head(&self) -> Option<TensorSpec> {
+        let is_tied = self.head_slot() != Slot::Head;
+        is_tied.then(|| TensorSpec::plain(Slot::Head, HEAD_NAME.into(), &self.tensors()[0].shape, Format::F32))
     }
 
     /// The config's `model_type`.

@@ -95,7 +95,7 @@ impl Streamed {
 #[derive(Debug)]
 pub struct Base {
     resident: Weights,
-    streamed: Arc<StreamedTensors>,
+    pub(crate) streamed: Arc<StreamedTensors>,
     /// A buffer for rows of the embedding, if that is streamed.
     embedding_rows: Option<PackedTensor<'static>>,
     /// A buffer for rows of the head, if that is streamed and not tied to the embedding.

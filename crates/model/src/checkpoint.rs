@@ -6,11 +6,9 @@ use std::sync::{Arc, OnceLock};
 use tightfit_quant_core::ndarray::{Array2, ShapeBuilder};
 use tightfit_quant_core::{Format, PackedTensor, Quantizer};
 
-use crate::outline::HEAD_NAME;
+use crate::fingerprint::TensorHash;
 use crate::source::{SafetensorsSource, missing_tensor, read_all_floats};
-use crate::{
-    Architecture, ByteLayout, CONFIG_FILE, Error, Slot, Storage, Tensor, TensorSource, TensorSpec, Values, Weights,
-};
+use crate::{Architecture, ByteLayout, CONFIG_FILE, Error, Storage, Tensor, TensorSource, TensorSpec, Values, Weights};
 
 /// An open model, checked to hold exactly the tensors that its config calls for. Its weights are read on demand.
 #[derive(Debug)]
@@ -18,7 +16,7 @@ pub struct Checkpoint {
     architecture: Architecture,
     pub(crate) source: Arc<dyn TensorSource>,
     /// A hash of each tensor, from the first time that a fingerprint is asked for.
-    pub(crate) tensor_hashes: OnceLock<Vec<u64>>,
+    pub(crate) tensor_hashes: OnceLock<Vec<TensorHash>>,
 }
 
 impl Checkpoint {
@@ -38,13 +36,12 @@ impl Checkpoint {
     /// If the source lacks a tensor, has one of another shape, or has one that the architecture has no place for.
     #[doc(hidden)]
     pub fn from_source(mut architecture: Architecture, source: Arc<dyn TensorSource>) -> Result<Self, Error> {
-        // Some models store a head although their config ties it to the embedding.
-        let embedding_shape = &architecture.tensors()[0].shape;
-        let head = TensorSpec::plain(Slot::Head, HEAD_NAME.into(), embedding_shape, Format::F32);
-        let is_tied = architecture.head_slot() != Slot::Head;
-        let has_spare_head = is_tied && source.describe(&head)?.is_some();
-        if has_spare_head {
+        let mut has_spare_head = false;
+        if let Some(head) = architecture.spare_head()
+            && source.describe(&head)?.is_some()
+        {
             architecture.outline.tensors.push(head);
+            has_spare_head = true;
         }
 
         for spec in &mut architecture.outline.tensors {

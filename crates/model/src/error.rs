@@ -26,7 +26,7 @@ pub enum Error {
     #[error("the weights of {0} are not loaded")]
     NotLoaded(String),
     /// The temporary file of streamed weights could not be written.
-    #[error("cannot write the streamed weights in {}: {cause}. Make room there, or allow more memory. Floats in their stored type need no such file at the precision f32", folder.display())]
+    #[error("cannot write the streamed weights in {}: {cause}. Make room there, or allow more memory. Weights that are stored quantized need no such file, and nor do floats in their stored type at the precision f32", folder.display())]
     Spill { folder: PathBuf, cause: std::io::Error },
     /// The thread that reads streamed layers could not be started.
     #[error("cannot start the thread that reads weights: {0}")]

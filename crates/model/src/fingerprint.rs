@@ -9,7 +9,7 @@ use tightfit_quant_core::internal::parallel;
 use tightfit_quant_core::{PackedTensor, Part, Random};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::{Checkpoint, Error, Slot, Storage, Tensor, TensorSpec, WeightSource};
+use crate::{Base, Checkpoint, Error, Slot, Storage, Tensor, TensorSpec, WeightSource};
 
 /// The key under which a quantized copy's metadata has the fingerprint of the model that it was made from.
 pub(crate) const ORIGINAL_KEY: &str = "tightfit.original_fingerprint";
@@ -22,9 +22,18 @@ pub(crate) const ORIGINAL_KEY: &str = "tightfit.original_fingerprint";
 pub struct Fingerprint(u64);
 
 impl Fingerprint {
-    fn of(tensor_hashes: &[u64]) -> Self {
-        Self(xxh3_64(bytemuck::cast_slice(tensor_hashes)))
+    fn of(tensor_hashes: &[TensorHash]) -> Self {
+        let hashes: Vec<u64> = tensor_hashes.iter().map(|tensor| tensor.hash).collect();
+        Self(xxh3_64(bytemuck::cast_slice(&hashes)))
     }
+}
+
+/// What reading all of a tensor has shown.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TensorHash {
+    hash: u64,
+    /// Whether all its values are finite, so that it can be used as it is stored.
+    is_sound: bool,
 }
 
 impl fmt::Display for Fingerprint {
@@ -85,31 +94,35 @@ impl Checkpoint {
     /// # Errors
     /// If a tensor cannot be read.
     #[doc(hidden)]
-    pub fn quantized_fingerprint(
-        &self,
-        storage: &Storage,
-        weights: &mut dyn WeightSource,
-    ) -> Result<Fingerprint, Error> {
+    pub fn quantized_fingerprint(&self, storage: &Storage, weights: &mut Base) -> Result<Fingerprint, Error> {
         let mut hashes = self.tensor_hashes()?.to_vec();
-        for (spec, hash) in self.architecture().tensors().iter().zip(&mut hashes) {
+        for (spec, tensor) in self.architecture().tensors().iter().zip(&mut hashes) {
             let format = storage.format_of(spec);
             let was_quantized_on_loading = format.scheme().is_some() && format != spec.stored;
-            if was_quantized_on_loading
-                && let Slot::Layer(layer, slot) = spec.slot
-                && let Some(Tensor::Packed(tensor)) = weights.layer(layer, None)?.get(slot)
-            {
-                *hash = hash_packed(tensor);
+            let Slot::Layer(layer, slot) = spec.slot else { continue };
+            if !was_quantized_on_loading {
+                continue;
+            }
+            if let Some(hash) = weights.streamed.spilled_hash(spec.slot) {
+                tensor.hash = hash;
+            } else if let Some(Tensor::Packed(packed)) = weights.layer(layer, None)?.get(slot) {
+                tensor.hash = hash_packed(packed);
             }
         }
         Ok(Fingerprint::of(&hashes))
     }
 
-    fn tensor_hashes(&self) -> Result<&[u64], Error> {
+    /// Whether hashing has read the tensor at `index` and found it sound, so that it need not be read to be checked.
+    pub(crate) fn is_known_to_be_sound(&self, index: usize) -> bool {
+        self.tensor_hashes.get().is_some_and(|hashes| hashes[index].is_sound)
+    }
+
+    fn tensor_hashes(&self) -> Result<&[TensorHash], Error> {
         if let Some(hashes) = self.tensor_hashes.get() {
             return Ok(hashes);
         }
         let specs = self.architecture().tensors();
-        let mut hashes = vec![0; specs.len()];
+        let mut hashes = vec![TensorHash::default(); specs.len()];
         let floats = specs.iter().zip(&mut hashes).filter(|(spec, _)| !spec.is_quantized());
         parallel::try_for_each(floats, |(spec, hash)| -> Result<(), Error> {
             *hash = self.hash_floats(spec)?;
@@ -118,22 +131,28 @@ impl Checkpoint {
         // A quantized tensor is read whole, so these are hashed one at a time.
         for (spec, hash) in specs.iter().zip(&mut hashes) {
             if spec.is_quantized() {
-                *hash = hash_packed(&self.source.read_quantized(spec)?);
+                // The read fails if the tensor is not sound.
+                *hash = TensorHash { hash: hash_packed(&self.source.read_quantized(spec)?), is_sound: true };
             }
         }
         Ok(self.tensor_hashes.get_or_init(|| hashes))
     }
 
-    fn hash_floats(&self, spec: &TensorSpec) -> Result<u64, Error> {
+    fn hash_floats(&self, spec: &TensorSpec) -> Result<TensorHash, Error> {
         const CHUNK: usize = 8192;
         let mut hasher = Xxh3Default::new();
-        let mut buffer = [0.0; CHUNK];
+        let mut buffer = [0.0f32; CHUNK];
+        let mut is_sound = true;
         for start in (0..spec.parameters()).step_by(CHUNK) {
             let chunk = &mut buffer[..CHUNK.min(spec.parameters() - start)];
             self.source.read_floats(spec, start, chunk)?;
             hasher.update(bytemuck::cast_slice(chunk));
+            // Without an early exit, this loop is vectorized.
+            for value in chunk {
+                is_sound &= value.is_finite();
+            }
         }
-        Ok(hasher.digest())
+        Ok(TensorHash { hash: hasher.digest(), is_sound })
     }
 
     /// A quick hash of the model's constants, such as the rotary base, and of a few bytes from the middle of each

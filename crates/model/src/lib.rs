@@ -42,7 +42,7 @@ pub mod internal {
     };
     pub use crate::maths::{Activation, Maths, NormKind};
     pub use crate::outline::LayerShape;
-    pub use crate::quantized::is_bitsandbytes_scheme;
+    pub use crate::quantized::{SchemeWriter, is_bitsandbytes_scheme};
     pub use crate::rope::Rope;
     pub use crate::slots::{Layer, LayerSlot, Projection, Slot, Slots};
     pub use crate::source::{

@@ -10,7 +10,7 @@ use tightfit_store::internal::{AtomicFile, Dtype, TensorFileWriter, TensorInfo};
 use crate::config::read_config;
 use crate::fingerprint::ORIGINAL_KEY;
 use crate::source::read_transposed;
-use crate::{CONFIG_FILE, Checkpoint, Error, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized, rope};
+use crate::{CONFIG_FILE, Checkpoint, Error, SchemeWriter, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized, rope};
 
 /// About this many floats are converted and written at a time.
 const CHUNK: usize = 1 << 16;
@@ -106,14 +106,14 @@ impl<'a> CheckpointWriter<'a> {
         let mut tensors = Vec::new();
         for spec in architecture.tensors() {
             match file_format(&storage, spec) {
-                Format::Quantized(scheme) => tensors.extend(quantized::layout(scheme).declare(spec, scheme)?),
+                Format::Quantized(scheme) => tensors.extend(SchemeWriter(scheme).declare(spec)?),
                 floats => tensors.push(TensorInfo::new(&spec.name, safetensors_dtype(floats), &spec.float_shape())),
             }
         }
 
         let mut metadata = vec![("format", "pt".to_owned())];
         if let Some(scheme) = storage.quantization {
-            metadata.extend(quantized::layout(scheme).metadata(scheme));
+            metadata.extend(SchemeWriter(scheme).metadata());
             // This shows that an adapter which was trained on the original belongs on the copy too.
             metadata.push((ORIGINAL_KEY, original.weights_fingerprint()?.to_string()));
         }
@@ -136,9 +136,7 @@ impl<'a> CheckpointWriter<'a> {
         tightfit_quant_core::Error::check_shape("the tensor", tensor.shape(), &spec.shape)?;
         let expected = self.format_of(spec);
         match expected.scheme() {
-            Some(scheme) if tensor.format() == expected => {
-                quantized::layout(scheme).write(spec, scheme, tensor, &mut self.weights)
-            }
+            Some(scheme) if tensor.format() == expected => SchemeWriter(scheme).write(spec, tensor, &mut self.weights),
             _ => Err(self.tensor_error(spec, format!("is {}, not {expected}", tensor.format()))),
         }
     }
@@ -223,7 +221,7 @@ impl<'a> CheckpointWriter<'a> {
 
         config.shift_remove(quantized::CONFIG_FIELD);
         if let Some(scheme) = self.storage.quantization {
-            config.insert(quantized::CONFIG_FIELD.into(), quantized::layout(scheme).config(scheme));
+            SchemeWriter(scheme).add_to_config(&mut config);
         }
         Ok(config)
     }

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tightfit_model::internal::{CheckpointWriter, Storage};
-use tightfit_model::{Architecture, Checkpoint, Error};
+use tightfit_model::internal::{Base, CheckpointWriter, Storage, WeightSource};
+use tightfit_model::{Architecture, Checkpoint, Error, Streamed};
 use tightfit_quant_core::ndarray::ArrayD;
 use tightfit_quant_core::{Code, Format, Grouping, Scheme, Symmetry};
 use tightfit_testkit::{
@@ -109,6 +109,89 @@ fn every_layout_reads_back_what_was_written_and_its_config_says_so() {
     }
 }
 
+/// Streams the model in `folder` with nowhere to put a temporary file, and compares each layer with the loaded one.
+fn assert_streams_from_its_own_files(folder: &Path) {
+    let checkpoint = Checkpoint::open(folder).unwrap();
+    let storage = Storage::default();
+    let loaded = checkpoint.load(&storage).unwrap();
+    let mut base = Base::load(&checkpoint, &storage, Streamed::Everything, &fixture("no-such-folder")).unwrap();
+    let layers = 0..loaded.layers().len();
+    for index in layers.clone().chain(layers.rev()) {
+        assert!(*base.layer(index, None).unwrap() == loaded.layers()[index], "{}: {index}", folder.display());
+    }
+}
+
+#[test]
+fn every_layout_streams_from_its_own_files() {
+    for case in ["llama-nf4", "llama-fp4", "llama-mixed", "llama-int8", "stored/checkpoint-v1"] {
+        assert_streams_from_its_own_files(&fixture(case));
+    }
+    let zero_points = Scheme::new(Code::Int4).with_symmetry(Symmetry::ZeroPoint).with_double_quant(true);
+    for (model, scheme) in [("deep", NF4), ("deep", zero_points), ("gpt2", NF4), ("gpt2", Scheme::new(Code::Int8))] {
+        assert_streams_from_its_own_files(quantized(model, scheme).path());
+    }
+}
+
+#[test]
+fn a_weight_streams_when_its_parts_are_in_different_shards() {
+    for case in ["llama-nf4", "llama-int8", "stored/checkpoint-v1"] {
+        let folder = tempfile::tempdir().unwrap();
+        copy_fixture(case, folder.path());
+        let whole = Tensors::open(folder.path().join(WEIGHTS));
+        std::fs::remove_file(folder.path().join(WEIGHTS)).unwrap();
+        let shard_of = |name: &str| if name.ends_with(".weight") { "codes.safetensors" } else { "rest.safetensors" };
+        for shard in ["codes.safetensors", "rest.safetensors"] {
+            let keep = |name: &str| if shard_of(name) == shard { vec![name.into()] } else { Vec::new() };
+            whole.save_renamed(folder.path().join(shard), keep);
+        }
+        let index: Value = whole.names().iter().map(|name| (name.clone(), shard_of(name))).collect();
+        let index = json!({"weight_map": index}).to_string();
+        std::fs::write(folder.path().join("model.safetensors.index.json"), index).unwrap();
+        assert_streams_from_its_own_files(folder.path());
+    }
+}
+
+#[test]
+fn converted_scales_and_stored_levels_are_streamed_and_damaged_scales_are_refused() {
+    let scales = format!("{KEY}.absmax");
+    // Each pair of bytes is the bf16 0.0115.
+    assert_streams_from_its_own_files(with_replaced("llama-fp4", &scales, "BF16", &[0x3c; 64]).path());
+    let levels = format!("{KEY}.nested_quant_map");
+    assert_streams_from_its_own_files(with_replaced("llama-nf4", &levels, "F32", &[0x3c; 1024]).path());
+
+    let damaged = with_replaced("llama-fp4", &scales, "F32", &[0xff; 128]);
+    let checkpoint = Checkpoint::open(damaged.path()).unwrap();
+    assert_error(Base::load(&checkpoint, &Storage::default(), Streamed::Everything, damaged.path()), &[KEY, "NaN"]);
+}
+
+#[test]
+fn hashing_does_not_hide_streamed_floats_that_are_not_finite() {
+    let damaged = tempfile::tempdir().unwrap();
+    copy_fixture("llama", damaged.path());
+    let path = damaged.path().join(WEIGHTS);
+    let values = Tensors::open(&path).bytes(KEY).to_vec();
+    let mut file = std::fs::read(&path).unwrap();
+    let start = file.windows(values.len()).position(|window| window == values).unwrap();
+    file[start..start + 4].fill(0xff);
+    std::fs::write(path, file).unwrap();
+
+    let checkpoint = Checkpoint::open(damaged.path()).unwrap();
+    checkpoint.weights_fingerprint().unwrap();
+    assert_error(Base::load(&checkpoint, &Storage::default(), Streamed::Everything, damaged.path()), &[KEY, "NaN"]);
+}
+
+#[test]
+fn weights_that_are_quantized_on_loading_have_the_fingerprint_of_a_quantized_copy() {
+    let copy = quantized("deep", NF4);
+    let expected = Checkpoint::open(copy.path()).unwrap().weights_fingerprint().unwrap();
+    let original = Checkpoint::open(&fixture("deep")).unwrap();
+    let storage = Storage::new(Some(NF4), None);
+    for streamed in [Streamed::Nothing, Streamed::Everything] {
+        let mut base = Base::load(&original, &storage, streamed, copy.path()).unwrap();
+        assert_eq!(original.quantized_fingerprint(&storage, &mut base).unwrap(), expected, "{streamed:?}");
+    }
+}
+
 #[test]
 fn the_first_version_of_our_layout_still_loads_and_a_later_one_is_refused() {
     let original = Tensors::open(fixture("llama-biased/model-00002-of-00002.safetensors")).floats(KEY);
@@ -119,12 +202,17 @@ fn the_first_version_of_our_layout_still_loads_and_a_later_one_is_refused() {
     assert_error(decoded(folder.path()), &["format_version", "is 2"]);
 }
 
-/// The values of [`KEY`] in a copy of the fixture `case`, in which the tensor called `name` is replaced.
-fn replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> Result<ArrayD<f32>, Error> {
+/// A copy of the fixture `case`, in which the tensor called `name` is replaced.
+fn with_replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     copy_fixture(case, folder.path());
     Tensors::open(folder.path().join(WEIGHTS)).save_replaced(folder.path().join(WEIGHTS), name, dtype, bytes);
-    decoded(folder.path())
+    folder
+}
+
+/// The values of [`KEY`] in such a copy.
+fn replaced(case: &str, name: &str, dtype: &str, bytes: &[u8]) -> Result<ArrayD<f32>, Error> {
+    decoded(with_replaced(case, name, dtype, bytes).path())
 }
 
 #[test]

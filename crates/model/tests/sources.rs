@@ -17,12 +17,13 @@ const NF4: Scheme = Scheme::new(Code::Nf4).with_double_quant(true);
 const PARTS: [Part; 6] =
     [Part::Codes, Part::Scales, Part::Offsets, Part::NestedScales, Part::NestedOffset, Part::NestedMap];
 
-/// Packed tensors by name. Unlike a safetensors folder, it has GPT-2's matrices as `[outputs, inputs]`, and it gives a
-/// quantized tensor's bytes as they are in memory.
+/// Packed tensors by name. Unlike a safetensors folder, it has GPT-2's matrices as `[outputs, inputs]`.
 #[derive(Debug, Default)]
 struct MemorySource {
     tensors: BTreeMap<String, PackedTensor<'static>>,
     bytes_read: AtomicUsize,
+    /// The calls that read floats, or a whole quantized tensor.
+    other_reads: AtomicUsize,
     is_failing: AtomicBool,
 }
 
@@ -76,10 +77,12 @@ impl TensorSource for MemorySource {
     }
 
     fn read_floats(&self, spec: &TensorSpec, start: usize, out: &mut [f32]) -> Result<(), Error> {
+        self.other_reads.fetch_add(1, Ordering::SeqCst);
         Ok(self.tensor(spec)?.decode_into(start, out)?)
     }
 
     fn read_quantized(&self, spec: &TensorSpec) -> Result<PackedTensor<'static>, Error> {
+        self.other_reads.fetch_add(1, Ordering::SeqCst);
         self.tensor(spec).cloned()
     }
 
@@ -168,6 +171,20 @@ fn what_a_source_holds_packed_is_streamed_from_it_with_no_temporary_file() {
     let (checkpoint, _) = open_in_memory("deep", Format::Bf16);
     let converted = Base::load(&checkpoint, &Storage::new(Some(NF4), None), Streamed::Everything, &no_folder);
     assert_error(converted, &["cannot write the streamed weights", "no-such-folder"]);
+}
+
+#[test]
+fn weights_that_have_been_hashed_are_not_read_again_to_be_checked() {
+    for format in [Format::Bf16, NF4.into()] {
+        let (checkpoint, source) = open_in_memory("deep", format);
+        checkpoint.weights_fingerprint().unwrap();
+        source.other_reads.store(0, Ordering::SeqCst);
+        Base::load(&checkpoint, &Storage::default(), Streamed::Everything, Path::new("")).unwrap();
+        // Only the final norm is read, and the first layer's vectors for each of the two buffers.
+        let first_layer = checkpoint.architecture().tensors().iter().filter(|spec| spec.layer() == Some(0));
+        let vectors = first_layer.filter(|spec| !spec.is_projection()).count();
+        assert_eq!(source.other_reads.load(Ordering::SeqCst), 1 + 2 * vectors, "{format}");
+    }
 }
 
 #[test]

@@ -70,6 +70,7 @@ impl Tensors {
                 views.push((new_name, self.view(&name)));
             }
         }
-        std::fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+        let (_, header) = safetensors::SafeTensors::read_metadata(&self.0).unwrap();
+        std::fs::write(path, safetensors::serialize(views, header.metadata().clone()).unwrap()).unwrap();
     }
 }

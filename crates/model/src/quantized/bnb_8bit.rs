@@ -37,7 +37,8 @@ impl Layout for EightBit {
 
     fn find(&self, files: &SafetensorsFiles, spec: &TensorSpec) -> Result<Option<QuantizedWeight>, Error> {
         let Names { absmax, order } = Names::new(spec);
-        if !files.contains(&absmax) {
+        // The scales are named after the module, which may also have a bias.
+        if spec.is_vector() || !files.contains(&absmax) {
             return Ok(None);
         }
         files.require_dtype(&spec.name, Dtype::I8)?;

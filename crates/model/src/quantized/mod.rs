@@ -3,6 +3,7 @@
 mod bnb_4bit;
 mod bnb_8bit;
 mod native;
+mod scheme_writer;
 mod skipped;
 mod weight;
 
@@ -13,8 +14,10 @@ use tightfit_store::internal::{TensorFileWriter, TensorInfo};
 use crate::config::Fields;
 use crate::source::SafetensorsFiles;
 use crate::{Error, TensorSpec};
+pub use scheme_writer::SchemeWriter;
 pub(crate) use skipped::SkippedModules;
-use weight::{PartSource, QuantizedWeight};
+use weight::PartSource;
+pub(crate) use weight::QuantizedWeight;
 
 /// The field of a config that says how the model is quantized.
 pub(crate) const CONFIG_FIELD: &str = "quantization_config";
@@ -61,7 +64,7 @@ pub fn is_bitsandbytes_scheme(scheme: Scheme) -> bool {
 }
 
 /// The layout that a scheme is written in.
-pub(crate) fn layout(scheme: Scheme) -> &'static dyn Layout {
+fn layout(scheme: Scheme) -> &'static dyn Layout {
     LAYOUTS.into_iter().find(|layout| layout.supports(scheme)).expect("our own layout supports every scheme")
 }
 

@@ -98,8 +98,6 @@ pub enum ByteLayout {
     /// The floats of its transpose. Only a tensor with [`transposing_bytes`](TensorSpec::transposing_bytes) may be
     /// stored so, as plans count the memory to transpose no other.
     Transposed,
-    /// The codes of a quantized tensor, whose scales are stored apart or in another form.
-    CodesOnly,
 }
 
 /// The error for a tensor that a model's config calls for and its weights lack.

@@ -1,12 +1,13 @@
 //! The tensor source for a Hugging Face folder.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use tightfit_quant_core::PackedTensor;
 
 use super::{ByteLayout, SafetensorsFiles, StoredTensor, TensorSource};
-use crate::{Architecture, CONFIG_FILE, Error, TensorSpec, quantized};
+use crate::quantized::{self, QuantizedWeight};
+use crate::{Architecture, CONFIG_FILE, Error, Slot, TensorSpec};
 
 /// Old checkpoints hold the rotary frequencies or the causal mask under these names. transformers ignores them too.
 const IGNORED_SUFFIXES: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
@@ -15,6 +16,8 @@ const IGNORED_SUFFIXES: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".att
 #[derive(Debug)]
 pub(crate) struct SafetensorsSource {
     files: SafetensorsFiles,
+    /// Finding a weight's parts allocates, which a read during a step must not, so they are all found at the start.
+    quantized: HashMap<Slot, QuantizedWeight>,
 }
 
 impl SafetensorsSource {
@@ -26,7 +29,16 @@ impl SafetensorsSource {
         if !has_prefix {
             files.omitted_prefix = prefix;
         }
-        Ok(Self { files })
+
+        let mut quantized = HashMap::new();
+        for spec in architecture.tensors().iter().chain(&architecture.spare_head()) {
+            if files.contains(&spec.name)
+                && let Some(weight) = quantized::find(&files, spec)?
+            {
+                quantized.insert(spec.slot, weight);
+            }
+        }
+        Ok(Self { files, quantized })
     }
 }
 
@@ -37,7 +49,7 @@ impl TensorSource for SafetensorsSource {
 
     fn describe(&self, spec: &TensorSpec) -> Result<Option<StoredTensor>, Error> {
         let Some((_, info)) = self.files.find(&spec.name) else { return Ok(None) };
-        if let Some(weight) = quantized::find(&self.files, spec)? {
+        if let Some(weight) = self.quantized.get(&spec.slot) {
             return Ok(Some(weight.stored()));
         }
         let Some(format) = self.files.float_format(&spec.name) else {
@@ -51,16 +63,13 @@ impl TensorSource for SafetensorsSource {
     }
 
     fn byte_layout(&self, spec: &TensorSpec) -> ByteLayout {
-        if spec.is_quantized() {
-            ByteLayout::CodesOnly
-        } else if spec.is_transposed {
-            ByteLayout::Transposed
-        } else {
-            ByteLayout::Packed
-        }
+        if spec.is_transposed && !spec.is_quantized() { ByteLayout::Transposed } else { ByteLayout::Packed }
     }
 
     fn read_bytes(&self, spec: &TensorSpec, start: usize, out: &mut [u8]) -> Result<(), Error> {
+        if let Some(weight) = self.quantized.get(&spec.slot) {
+            return weight.read_bytes(&self.files, spec, start, out);
+        }
         let (file, info) = self.files.require(&spec.name)?;
         Ok(file.read_bytes(info, start, out)?)
     }
@@ -71,24 +80,25 @@ impl TensorSource for SafetensorsSource {
     }
 
     fn read_quantized(&self, spec: &TensorSpec) -> Result<PackedTensor<'static>, Error> {
-        match quantized::find(&self.files, spec)? {
+        match self.quantized.get(&spec.slot) {
             Some(weight) => weight.read(&self.files, spec),
             None => Err(self.tensor_error(spec, "has no quantization state beside it".into())),
         }
     }
 
     fn refuse_unknown_tensors(&self, architecture: &Architecture) -> Result<(), Error> {
-        let mut expected = HashSet::new();
+        let mut expected: HashSet<&str> = HashSet::new();
         for spec in architecture.tensors() {
-            match quantized::find(&self.files, spec)? {
-                Some(weight) => expected.extend(weight.names),
-                None => expected.extend([spec.name.clone()]),
+            match self.quantized.get(&spec.slot) {
+                Some(weight) => expected.extend(weight.names.iter().map(String::as_str)),
+                None => expected.extend([spec.name.as_str()]),
             }
         }
         for (file, info) in self.files.tensors() {
             let name = info.name();
+            let full_name = format!("{}{name}", self.files.omitted_prefix);
             // Each name is removed as it is met, so a second tensor of that name is refused.
-            let is_expected = expected.remove(name) || expected.remove(&format!("{}{name}", self.files.omitted_prefix));
+            let is_expected = expected.remove(name) || expected.remove(full_name.as_str());
             let is_ignored = IGNORED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
             if !is_expected && !is_ignored {
                 let family = architecture.family();

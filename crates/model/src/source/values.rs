@@ -17,7 +17,7 @@ impl<'a> Values<'a> {
         require_floats(source, spec)?;
         let transposed = match source.byte_layout(spec) {
             ByteLayout::Transposed => Some(read_all_floats(source, spec)?),
-            ByteLayout::Packed | ByteLayout::CodesOnly => None,
+            ByteLayout::Packed => None,
         };
         Ok(Self { source, spec: spec.clone(), transposed })
     }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Format, Matrix, PackedTensor, Part, Quantizer};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{ByteLayout, Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSource, TensorSpec};
 pub(crate) use read_ahead::ReadAhead;
@@ -26,7 +27,11 @@ const TABLE_PARTS: [Part; 2] = [Part::Codes, Part::Scales];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Location {
     Source,
-    Spill { offset: u64 },
+    /// `hash` is that of its bytes in the temporary file.
+    Spill {
+        offset: u64,
+        hash: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -50,8 +55,8 @@ impl StreamedTensors {
     /// The heap bytes that [`prepare`](Self::prepare) takes for a moment, beyond one packed projection.
     pub const WORKING_BYTES: usize = size_of::<f32>() * CHUNK;
 
-    /// Reads each tensor that is `streamed` once, which refuses what loading would refuse. Those that the source cannot
-    /// give in the formats of `storage` go into a temporary file in `folder`.
+    /// Reads each tensor that is `streamed` once, which refuses what loading would refuse, unless hashing has done so
+    /// already. Those that the source cannot give in the formats of `storage` go into a temporary file in `folder`.
     pub fn prepare(
         checkpoint: &Checkpoint,
         storage: &Storage,
@@ -61,16 +66,28 @@ impl StreamedTensors {
         let source = checkpoint.source.clone();
         let mut spill = SpillFile::new(folder);
         let mut tensors = Vec::new();
-        for spec in checkpoint.architecture().tensors().iter().filter(|spec| streamed.covers(spec)) {
+        let specs = checkpoint.architecture().tensors().iter().enumerate();
+        for (index, spec) in specs.filter(|(_, spec)| streamed.covers(spec)) {
             let format = storage.format_of(spec);
             let is_ready = format == spec.stored && source.byte_layout(spec) == ByteLayout::Packed;
+            let mut location = Location::Source;
             // A vector is small enough to convert each time that it is read.
-            let is_spilled = !is_ready && !spec.is_vector();
-            let location = if is_spilled { Location::Spill { offset: spill.end() } } else { Location::Source };
-            pack_in_pieces(checkpoint, spec, format, |bytes| if is_spilled { spill.append(bytes) } else { Ok(()) })?;
+            if !is_ready && !spec.is_vector() {
+                location = spill_tensor(checkpoint, spec, format, &mut spill)?;
+            } else if !checkpoint.is_known_to_be_sound(index) {
+                pack_in_pieces(checkpoint, spec, format, |_| Ok(()))?;
+            }
             tensors.push(StreamedTensor { spec: spec.clone(), format, location });
         }
         Ok(Self { source, spill, tensors })
+    }
+
+    /// The hash of a tensor's bytes, if it is in the temporary file.
+    pub fn spilled_hash(&self, slot: Slot) -> Option<u64> {
+        match self.tensors.iter().find(|tensor| tensor.spec.slot == slot)?.location {
+            Location::Spill { hash, .. } => Some(hash),
+            Location::Source => None,
+        }
     }
 
     /// Reads layer `index` over what `layer` holds. Only a tensor whose format or shape differs is allocated anew.
@@ -150,7 +167,7 @@ impl StreamedTensors {
     fn read_bytes(&self, tensor: &StreamedTensor, start: usize, out: &mut [u8]) -> Result<(), Error> {
         match tensor.location {
             Location::Source => self.source.read_bytes(&tensor.spec, start, out),
-            Location::Spill { offset } => self.spill.read(offset + start as u64, out),
+            Location::Spill { offset, .. } => self.spill.read(offset + start as u64, out),
         }
     }
 }
@@ -174,6 +191,22 @@ impl StreamedTensor {
         }
         Ok(Tensor::Packed(PackedTensor::blank(&self.spec.shape, self.format, self.spec.extra_bytes)?.into()))
     }
+}
+
+/// Appends a tensor to the temporary file, and hashes it on the way, which spares reading it again for a fingerprint.
+fn spill_tensor(
+    checkpoint: &Checkpoint,
+    spec: &TensorSpec,
+    format: Format,
+    spill: &mut SpillFile,
+) -> Result<Location, Error> {
+    let offset = spill.end();
+    let mut hasher = Xxh3Default::new();
+    pack_in_pieces(checkpoint, spec, format, |bytes| {
+        hasher.update(bytes);
+        spill.append(bytes)
+    })?;
+    Ok(Location::Spill { offset, hash: hasher.digest() })
 }
 
 /// Gives `write` the bytes that a tensor has in `format`, in order. A quantized projection is packed whole, and any

@@ -13,6 +13,8 @@ use crate::scenario::Scenario;
 
 /// A bound on what describes one tensor: its name and shape in file headers, in the architecture and in the optimizer.
 const DESCRIPTION_BYTES: usize = 1024;
+/// A bound on what a tensor that is stored quantized adds to that: its parts are up to six tensors of a file.
+const PARTS_DESCRIPTION_BYTES: usize = 2048;
 /// A bound on the file buffers, the plan itself and the thread pool's queues.
 const FIXED_BYTES: usize = 64 << 10;
 /// One streamed layer is read while another is in use.
@@ -68,11 +70,10 @@ pub(super) fn in_temporary_file(scenario: &Scenario<'_>, storage: &Storage) -> R
     Ok(scenario.model.weight_entries(&bytes_per_group))
 }
 
-/// Vectors are read from the model's own files, and so are matrices of floats that need no conversion.
+/// Vectors are read from the model's own files, and so are matrices that are stored as they are needed.
 fn streams_from_checkpoint(spec: &TensorSpec, storage: &Storage) -> bool {
-    let format = storage.format_of(spec);
-    let is_ready = format == spec.stored && format.scheme().is_none() && spec.transposing_bytes() == 0;
-    spec.shape.len() == 1 || is_ready
+    let is_ready = storage.format_of(spec) == spec.stored && spec.transposing_bytes() == 0;
+    spec.shape.len() == 1 || spec.stored.scheme().is_some() || is_ready
 }
 
 /// The names, shapes and containers of all tensors.
@@ -85,7 +86,9 @@ pub(super) fn bookkeeping_bytes(scenario: &Scenario<'_>) -> f64 {
         + Slots::<Array2<f32>>::footprint(layers);
     let trained_tensors: usize = scenario.trained_tensors().iter().map(|tensors| tensors.count).sum();
     let descriptions = DESCRIPTION_BYTES * (outline.tensors().len() + trained_tensors);
-    (containers + descriptions + FIXED_BYTES) as f64
+    let quantized = scenario.model.groups.iter().filter(|group| group.spec.stored.scheme().is_some());
+    let parts: usize = quantized.map(|group| PARTS_DESCRIPTION_BYTES * group.count).sum();
+    (containers + descriptions + parts + FIXED_BYTES) as f64
 }
 
 /// What reading and quantizing the weights takes for a moment, beyond the loaded model.

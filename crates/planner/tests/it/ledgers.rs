@@ -53,3 +53,13 @@ fn a_plan_that_does_not_suit_the_planners_model_is_refused() {
     let other_model = Outline::parse("64x32").unwrap().unwrap();
     assert!(Planner::new(&other_model, Ceiling::budget(usize::MAX)).ledger(&plan, MemoryKind::Ram).is_err());
 }
+
+#[test]
+fn a_model_that_is_stored_quantized_takes_no_disk() {
+    for case in ["llama-nf4", "llama-int8", "llama-mixed", "stored/checkpoint-v1"] {
+        let model = Outline::open(&tightfit_testkit::fixture(case)).unwrap();
+        let planner = Planner::new(&model, Ceiling::budget(usize::MAX));
+        let plan = planner.plan_alone(&job_from(json!({"streaming": "on"}))).unwrap();
+        assert_eq!(planner.ledger(&plan, MemoryKind::Disk).unwrap(), [], "{case}");
+    }
+}
