@@ -13,18 +13,22 @@ use crate::terminal::{duration, progress_bar};
 const BETWEEN_STEP_LINES: Duration = Duration::from_millis(500);
 /// Where no bar can be drawn, calibration prints about this many lines.
 const CALIBRATION_LINES: usize = 20;
+/// Where no bar can be drawn, hashing and loading print a line this often.
+const BETWEEN_READING_LINES: Duration = Duration::from_secs(15);
 
 /// Turns events into lines and progress bars.
 pub struct Progress {
     spell: fn(&Message) -> String,
     bar: Option<ProgressBar>,
     step_shown_at: Option<Instant>,
+    /// When hashing or loading began, or last printed a line.
+    reading_shown_at: Instant,
 }
 
 impl Progress {
     /// `spell` writes a message with its settings as the user knows them.
     pub fn new(spell: fn(&Message) -> String) -> Self {
-        Self { spell, bar: None, step_shown_at: None }
+        Self { spell, bar: None, step_shown_at: None, reading_shown_at: Instant::now() }
     }
 
     /// Draws one event. An answer's text is not progress, and is left to the caller.
@@ -67,6 +71,8 @@ impl Progress {
         }
         let bar = self.bar.get_or_insert_with(|| {
             let (title, items) = match activity {
+                Activity::Hashing => ("Hashing", "tensors"),
+                Activity::Loading => ("Loading", "tensors"),
                 Activity::Evaluating => ("Evaluating", "rows"),
                 Activity::Answering => ("Answering", "rows"),
                 Activity::Quantizing | Activity::Calibrating => ("Quantizing", "tensors"),
@@ -80,6 +86,22 @@ impl Progress {
         let is_line_due = done > 0 && done.is_multiple_of(total.div_ceil(CALIBRATION_LINES));
         if activity == Activity::Calibrating && bar.is_hidden() && is_line_due {
             note!("{done} of {total} tensors, {} left", duration(bar.eta().as_secs_f64()));
+        }
+        if matches!(activity, Activity::Hashing | Activity::Loading) {
+            self.show_reading(done, total);
+        }
+    }
+
+    fn show_reading(&mut self, done: usize, total: usize) {
+        let Some(bar) = &self.bar else { return };
+        if done == 0 {
+            self.reading_shown_at = Instant::now();
+        } else if done == total {
+            // An answer may be printed next, with no event that would clear the bar.
+            self.clear_bar();
+        } else if bar.is_hidden() && self.reading_shown_at.elapsed() >= BETWEEN_READING_LINES {
+            self.reading_shown_at = Instant::now();
+            note!("{}: {done} of {total} tensors, {} left", bar.message(), duration(bar.eta().as_secs_f64()));
         }
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tightfit_quant_core::{Matrix, PackedTensor};
 
 use crate::stream::{ReadAhead, StreamedTensors};
-use crate::{Checkpoint, Error, Layer, Slot, Storage, Tensor, TensorSpec, Weights};
+use crate::{Checkpoint, Error, Layer, ReadingProgress, ReadingStage, Slot, Storage, Tensor, TensorSpec, Weights};
 
 /// The most rows of the embedding or the head that can be asked for at once.
 pub const TABLE_ROWS: usize = 2048;
@@ -114,7 +114,21 @@ impl Base {
     /// # Errors
     /// If a tensor cannot be read or cannot take its format, or the file cannot be written.
     pub fn load(checkpoint: &Checkpoint, storage: &Storage, streamed: Streamed, folder: &Path) -> Result<Self, Error> {
-        Self::load_some(checkpoint, storage, streamed, folder, |_| true)
+        Self::load_with_progress(checkpoint, storage, streamed, folder, ReadingProgress::default())
+    }
+
+    /// Like [`load`](Self::load), and tells `progress` of each tensor.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load), or if `progress` asks for a stop.
+    pub fn load_with_progress(
+        checkpoint: &Checkpoint,
+        storage: &Storage,
+        streamed: Streamed,
+        folder: &Path,
+        progress: ReadingProgress<'_>,
+    ) -> Result<Self, Error> {
+        Self::load_some(checkpoint, storage, streamed, folder, progress, |_| true)
     }
 
     /// Gives only the weights outside the layers, in their stored formats. The embedding and the head are streamed.
@@ -124,7 +138,10 @@ impl Base {
     pub fn tables(checkpoint: &Checkpoint) -> Result<Self, Error> {
         // Tables of floats are read straight from their source, so nothing is written to this folder.
         let folder = Path::new("");
-        Self::load_some(checkpoint, &Storage::default(), Streamed::Tables, folder, |spec| spec.layer().is_none())
+        let progress = ReadingProgress::default();
+        Self::load_some(checkpoint, &Storage::default(), Streamed::Tables, folder, progress, |spec| {
+            spec.layer().is_none()
+        })
     }
 
     fn load_some(
@@ -132,10 +149,14 @@ impl Base {
         storage: &Storage,
         streamed: Streamed,
         folder: &Path,
+        progress: ReadingProgress<'_>,
         is_needed: fn(&TensorSpec) -> bool,
     ) -> Result<Self, Error> {
-        let tensors = Arc::new(StreamedTensors::prepare(checkpoint, storage, streamed, folder)?);
-        let resident = checkpoint.load_some(storage, |spec| is_needed(spec) && !streamed.covers(spec))?;
+        let needed = checkpoint.architecture().tensors().iter().filter(|spec| is_needed(spec));
+        let counter = progress.begin(ReadingStage::Loading, needed.count())?;
+        let tensors = Arc::new(StreamedTensors::prepare(checkpoint, storage, streamed, folder, &counter)?);
+        let is_resident = |spec: &TensorSpec| is_needed(spec) && !streamed.covers(spec);
+        let resident = checkpoint.load_each(storage, is_resident, || counter.advance())?;
 
         let head = checkpoint.architecture().head_slot();
         let embedding_rows = tensors.table_buffer(Slot::Embedding, Streamed::table_rows(Slot::Embedding, head))?;

@@ -79,6 +79,16 @@ impl Checkpoint {
     /// As for [`load`](Self::load).
     #[doc(hidden)]
     pub fn load_some(&self, storage: &Storage, is_needed: impl Fn(&TensorSpec) -> bool) -> Result<Weights, Error> {
+        self.load_each(storage, is_needed, || Ok(()))
+    }
+
+    /// Like [`load_some`](Self::load_some), and calls `on_loaded` after each tensor.
+    pub(crate) fn load_each(
+        &self,
+        storage: &Storage,
+        is_needed: impl Fn(&TensorSpec) -> bool,
+        on_loaded: impl Fn() -> Result<(), Error>,
+    ) -> Result<Weights, Error> {
         let mut weights = Weights::new(&self.architecture);
         for spec in self.architecture.tensors().iter().filter(|spec| is_needed(spec)) {
             let tensor = if spec.is_vector() {
@@ -87,6 +97,7 @@ impl Checkpoint {
                 Tensor::Packed(self.read_packed(spec, storage.format_of(spec))?.into())
             };
             weights.insert(spec.slot, tensor);
+            on_loaded()?;
         }
         Ok(weights)
     }

@@ -28,6 +28,9 @@ pub enum Error {
     /// The temporary file of streamed weights could not be written.
     #[error("cannot write the streamed weights in {}: {cause}. Make room there, or allow more memory. Weights that are stored quantized need no such file, and nor do floats in their stored type at the precision f32", folder.display())]
     Spill { folder: PathBuf, cause: std::io::Error },
+    /// The caller asked for a stop while the weights were being read.
+    #[error("stopped before the weights were read")]
+    Stopped,
     /// The thread that reads streamed layers could not be started.
     #[error("cannot start the thread that reads weights: {0}")]
     Thread(std::io::Error),

@@ -9,7 +9,7 @@ use tightfit_quant_core::internal::parallel;
 use tightfit_quant_core::{PackedTensor, Part, Random};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::{Base, Checkpoint, Error, Slot, Storage, Tensor, TensorSpec, WeightSource};
+use crate::{Base, Checkpoint, Error, ReadingProgress, ReadingStage, Slot, Storage, Tensor, TensorSpec, WeightSource};
 
 /// The key under which a quantized copy's metadata has the fingerprint of the model that it was made from.
 pub(crate) const ORIGINAL_KEY: &str = "tightfit.original_fingerprint";
@@ -79,7 +79,16 @@ impl Checkpoint {
     /// # Errors
     /// If a tensor cannot be read.
     pub fn weights_fingerprint(&self) -> Result<Fingerprint, Error> {
-        self.tensor_hashes().map(Fingerprint::of)
+        self.weights_fingerprint_with_progress(ReadingProgress::default())
+    }
+
+    /// Like [`weights_fingerprint`](Self::weights_fingerprint). Only the call that reads the weights has any progress.
+    ///
+    /// # Errors
+    /// If a tensor cannot be read, or `progress` asks for a stop.
+    #[doc(hidden)]
+    pub fn weights_fingerprint_with_progress(&self, progress: ReadingProgress<'_>) -> Result<Fingerprint, Error> {
+        self.tensor_hashes(progress).map(Fingerprint::of)
     }
 
     /// The fingerprint of the original model, if this is a copy that tightfit quantized.
@@ -95,7 +104,7 @@ impl Checkpoint {
     /// If a tensor cannot be read.
     #[doc(hidden)]
     pub fn quantized_fingerprint(&self, storage: &Storage, weights: &mut Base) -> Result<Fingerprint, Error> {
-        let mut hashes = self.tensor_hashes()?.to_vec();
+        let mut hashes = self.tensor_hashes(ReadingProgress::default())?.to_vec();
         for (spec, tensor) in self.architecture().tensors().iter().zip(&mut hashes) {
             let format = storage.format_of(spec);
             let was_quantized_on_loading = format.scheme().is_some() && format != spec.stored;
@@ -117,22 +126,24 @@ impl Checkpoint {
         self.tensor_hashes.get().is_some_and(|hashes| hashes[index].is_sound)
     }
 
-    fn tensor_hashes(&self) -> Result<&[TensorHash], Error> {
+    fn tensor_hashes(&self, progress: ReadingProgress<'_>) -> Result<&[TensorHash], Error> {
         if let Some(hashes) = self.tensor_hashes.get() {
             return Ok(hashes);
         }
         let specs = self.architecture().tensors();
+        let counter = progress.begin(ReadingStage::Hashing, specs.len())?;
         let mut hashes = vec![TensorHash::default(); specs.len()];
         let floats = specs.iter().zip(&mut hashes).filter(|(spec, _)| !spec.is_quantized());
         parallel::try_for_each(floats, |(spec, hash)| -> Result<(), Error> {
             *hash = self.hash_floats(spec)?;
-            Ok(())
+            counter.advance()
         })?;
         // A quantized tensor is read whole, so these are hashed one at a time.
         for (spec, hash) in specs.iter().zip(&mut hashes) {
             if spec.is_quantized() {
                 // The read fails if the tensor is not sound.
                 *hash = TensorHash { hash: hash_packed(&self.source.read_quantized(spec)?), is_sound: true };
+                counter.advance()?;
             }
         }
         Ok(self.tensor_hashes.get_or_init(|| hashes))

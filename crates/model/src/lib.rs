@@ -12,6 +12,7 @@ mod gguf;
 mod layer_spec;
 mod maths;
 mod outline;
+mod progress;
 mod quantized;
 mod rope;
 mod slots;
@@ -42,6 +43,7 @@ pub mod internal {
     };
     pub use crate::maths::{Activation, Maths, NormKind};
     pub use crate::outline::LayerShape;
+    pub use crate::progress::{ReadingProgress, ReadingStage};
     pub use crate::quantized::{SchemeWriter, is_bitsandbytes_scheme};
     pub use crate::rope::Rope;
     pub use crate::slots::{Layer, LayerSlot, Projection, Slot, Slots};

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use tightfit_model::internal::ReadingProgress;
 use tightfit_planner::{Extent, Sequences, Workload};
 use tightfit_quant_core::Random;
 
@@ -23,6 +24,7 @@ pub struct Curriculum<'a> {
     pub(crate) prompting: Option<&'a Prompting>,
     pub(crate) keeps_rows_whole: bool,
     pub(crate) peers: Option<&'a dyn Peers>,
+    pub(crate) loading: ReadingProgress<'a>,
     pub(crate) starting_adapter: Option<&'a Path>,
     pub(crate) stop: Option<&'a StopSignal>,
     pub(crate) settings: Settings,
@@ -55,6 +57,7 @@ impl<'a> Curriculum<'a> {
             prompting: None,
             keeps_rows_whole: false,
             peers: None,
+            loading: ReadingProgress::default(),
             starting_adapter: None,
             stop: None,
             settings,
@@ -70,6 +73,11 @@ impl<'a> Curriculum<'a> {
     /// Says how the data was read, for the output's record.
     pub fn with_reading(self, reading: &'a Reading) -> Self {
         Self { fields: Some(&reading.fields), keeps_rows_whole: reading.keeps_rows_whole, ..self }
+    }
+
+    /// Tells `loading` how far the trainer has got with loading its weights.
+    pub(crate) fn with_loading_progress(self, loading: ReadingProgress<'a>) -> Self {
+        Self { loading, ..self }
     }
 
     /// Starts from the adapters in a PEFT folder. The job must have [adopted](crate::adopt_adapters) them.

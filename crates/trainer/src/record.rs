@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tightfit_model::internal::Storage;
+use tightfit_model::internal::{ReadingProgress, Storage};
 use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_planner::internal::Recipe;
 use tightfit_planner::{Job, Quant, Quantization};
@@ -150,6 +150,14 @@ impl Record {
     /// # Errors
     /// If the weights cannot be read.
     pub fn was_trained_on(&self, checkpoint: &Checkpoint) -> Result<Option<bool>, Error> {
+        self.was_trained_on_with_progress(checkpoint, ReadingProgress::default())
+    }
+
+    pub(crate) fn was_trained_on_with_progress(
+        &self,
+        checkpoint: &Checkpoint,
+        progress: ReadingProgress<'_>,
+    ) -> Result<Option<bool>, Error> {
         if self.base_fingerprints.is_empty() {
             return Ok(None);
         }
@@ -157,7 +165,7 @@ impl Record {
         if checkpoint.original_fingerprint().is_some_and(|original| self.base_fingerprints.contains(&original)) {
             return Ok(Some(true));
         }
-        Ok(Some(self.base_fingerprints.contains(&checkpoint.weights_fingerprint()?)))
+        Ok(Some(self.base_fingerprints.contains(&checkpoint.weights_fingerprint_with_progress(progress)?)))
     }
 
     /// Writes it into an output folder.

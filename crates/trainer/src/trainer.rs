@@ -85,7 +85,8 @@ impl<'a> Trainer<'a> {
         let settings = curriculum.settings;
         // Hashing holds a quantized tensor, so it comes before the weights are loaded.
         let fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
-        let mut weights = Base::load(checkpoint, &recipe.storage, recipe.tactics.streamed, folder)?;
+        let mut weights =
+            Base::load_with_progress(checkpoint, &recipe.storage, recipe.tactics.streamed, folder, curriculum.loading)?;
         let adapters =
             starting_adapters(checkpoint, &recipe, settings.seed, &mut weights, curriculum.starting_adapter)?;
 

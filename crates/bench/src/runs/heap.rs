@@ -91,7 +91,7 @@ impl Run<'_> {
             )?;
             return Ok(Usage::default());
         }
-        let mut inference = Inference::load(&checkpoint, self.plan, adapters, self.folder)?;
+        let mut inference = Inference::load(&checkpoint, self.plan, adapters, self.folder, Default::default())?;
         let prompt: Vec<u32> = match self.result.get("prompt_token_ids") {
             Some(tokens) => serde_json::from_value(tokens.clone())?,
             // All memory for a file's rows is allocated for the first, whatever its tokens are.

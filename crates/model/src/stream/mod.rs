@@ -14,6 +14,7 @@ use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Format, Matrix, PackedTensor, Part, Quantizer};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::progress::TensorCounter;
 use crate::{ByteLayout, Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSource, TensorSpec};
 pub(crate) use read_ahead::ReadAhead;
 use spill::SpillFile;
@@ -62,6 +63,7 @@ impl StreamedTensors {
         storage: &Storage,
         streamed: Streamed,
         folder: &Path,
+        counter: &TensorCounter<'_>,
     ) -> Result<Self, Error> {
         let source = checkpoint.source.clone();
         let mut spill = SpillFile::new(folder);
@@ -78,6 +80,7 @@ impl StreamedTensors {
                 pack_in_pieces(checkpoint, spec, format, |_| Ok(()))?;
             }
             tensors.push(StreamedTensor { spec: spec.clone(), format, location });
+            counter.advance()?;
         }
         Ok(Self { source, spill, tensors })
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tightfit_model::internal::Base;
+use tightfit_model::internal::{Base, ReadingProgress};
 use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::{Plan, Shape};
 use tightfit_quant_core::Precision;
@@ -32,10 +32,11 @@ impl<'a> Inference<'a> {
         plan: &Plan,
         adapters: Adapters,
         spill_folder: &Path,
+        progress: ReadingProgress<'_>,
     ) -> Result<Self, Error> {
         let architecture = checkpoint.architecture();
         let storage = plan.job.storage(architecture)?;
-        let weights = Base::load(checkpoint, &storage, plan.tactics.streamed, spill_folder)?;
+        let weights = Base::load_with_progress(checkpoint, &storage, plan.tactics.streamed, spill_folder, progress)?;
         let adapter_room = AdapterRoom::of(&adapters);
         let mut engine = super::for_inference(architecture, weights, adapters);
         engine.cache_dora_lengths()?;

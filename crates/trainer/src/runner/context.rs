@@ -1,5 +1,8 @@
 //! What every part of a job can reach: the caller's events and stop signal, the hub, and the job's resources.
 
+use std::ops::ControlFlow;
+
+use tightfit_model::internal::ReadingStage;
 use tightfit_planner::Message;
 
 use super::memory::ProcessMemory;
@@ -34,6 +37,21 @@ impl Context<'_> {
             return Err(Error::Stopped("stopped before the work was done".into()));
         }
         Ok(())
+    }
+
+    /// A listener for a `ReadingProgress`, which turns the reading of weights into events.
+    pub fn reading_listener(&self) -> impl Fn(ReadingStage, usize, usize) -> ControlFlow<()> + Sync {
+        let Self { on_event, stop, .. } = *self;
+        // Processes that share a run stop together, at their next `check_stop`.
+        let may_stop = self.group.count() == 1;
+        move |stage, done, total| {
+            let activity = match stage {
+                ReadingStage::Hashing => Activity::Hashing,
+                ReadingStage::Loading => Activity::Loading,
+            };
+            on_event(Event::Progress { activity, done, total });
+            if may_stop && stop.is_stopped() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
     }
 
     /// Reports that an activity begins. Returns a function that reports how many of its `total` items are done, and

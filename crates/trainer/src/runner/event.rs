@@ -69,6 +69,10 @@ fn as_text<S: Serializer>(message: &Message, serializer: S) -> Result<S::Ok, S::
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Activity {
+    /// Hashing the base's tensors, for the fingerprint by which an adapter or a checkpoint recognises it.
+    Hashing,
+    /// Loading the base's tensors, or preparing them for streaming.
+    Loading,
     /// Measuring the loss of rows.
     Evaluating,
     /// Generating answers to rows.

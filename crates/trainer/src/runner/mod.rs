@@ -210,7 +210,10 @@ impl<'a> Runner<'a> {
         let pool = pool.map_err(|cause| Error::Machine(message!("cannot start {threads} threads: {cause}")))?;
         pool.install(|| {
             context.check_stop()?;
-            work(&context)
+            work(&context).map_err(|error| match error {
+                Error::Model(stopped @ tightfit_model::Error::Stopped) => Error::Stopped(stopped.to_string().into()),
+                other => other,
+            })
         })
     }
 

@@ -6,7 +6,7 @@ use tightfit_testkit::fixture;
 use tightfit_trainer::options::{
     EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,
 };
-use tightfit_trainer::{Error, ErrorKind, Event, Runner, StopSignal, TrainOutcome};
+use tightfit_trainer::{Activity, Error, ErrorKind, Event, Runner, StopSignal, TrainOutcome};
 
 fn text(path: impl AsRef<Path>) -> String {
     path.as_ref().display().to_string()
@@ -53,6 +53,58 @@ fn a_run_reports_its_plan_steps_evaluations_and_checkpoints_in_order() {
     // The last checkpoint comes before the last evaluation, so that a failure there loses no step.
     assert_eq!(story.join(", "), "plan, eval 0, 1, 2, 3, 4, eval 4, 5, save 5, 6, save 6, eval 6");
     assert_eq!(losses, outcome.losses);
+}
+
+/// What a job hashes and loads, in order. Each of those must count from 0 to the number of the tiny Llama's tensors.
+fn readings(job: impl FnOnce(&Runner<'_>)) -> Vec<Activity> {
+    let mut events = Vec::new();
+    job(&Runner::new().on_event(|event| {
+        if let Event::Progress { activity: activity @ (Activity::Hashing | Activity::Loading), done, total } = event {
+            events.push((activity, done, total));
+        }
+    }));
+    let tensors = tightfit_testkit::Tensors::open(fixture("llama/model.safetensors")).names().len();
+    let mut activities = Vec::new();
+    for reading in events.chunks(tensors + 1) {
+        let (activity, ..) = reading[0];
+        assert_eq!(reading, Vec::from_iter((0..=tensors).map(|done| (activity, done, tensors))));
+        activities.push(activity);
+    }
+    activities
+}
+
+#[test]
+fn hashing_and_loading_report_each_tensor_once() {
+    use Activity::{Hashing, Loading};
+    let out = tempfile::tempdir().unwrap();
+    let mut train = six_steps(out.path());
+    train.job.resources.threads = Some(2);
+    train.saving.resume = true;
+    assert_eq!(readings(|runner| _ = runner.train(&train).unwrap()), [Hashing, Loading]);
+    train.job.resources.streaming = tightfit_planner::Streaming::On;
+    assert_eq!(readings(|runner| _ = runner.train(&train).unwrap()), [Hashing, Loading]);
+
+    let mut eval = EvalOptions::new(text(out.path()));
+    eval.data = vec![fixture("chats.jsonl")];
+    assert_eq!(readings(|runner| _ = runner.evaluate(&eval).unwrap()), [Hashing, Loading]);
+    // With no adapter, there is no fingerprint to check.
+    let generate = GenerateOptions::new(text(fixture("llama")), "Hello");
+    assert_eq!(readings(|runner| _ = runner.generate(&generate).unwrap()), [Loading]);
+}
+
+#[test]
+fn a_stop_ends_hashing_and_loading_at_the_next_tensor() {
+    for stage in [Activity::Hashing, Activity::Loading] {
+        let out = tempfile::tempdir().unwrap();
+        let stop = StopSignal::new();
+        let runner = Runner::new().with_stop(stop.clone()).on_event(|event| {
+            assert!(!stop.is_stopped(), "{event:?} came after the stop");
+            if matches!(event, Event::Progress { activity, done: 2, .. } if activity == stage) {
+                stop.stop();
+            }
+        });
+        assert_eq!(runner.train(&six_steps(out.path())).unwrap_err().kind(), ErrorKind::Stopped);
+    }
 }
 
 #[test]

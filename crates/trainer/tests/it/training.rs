@@ -73,7 +73,8 @@ impl Run {
         let plan =
             Planner::new(architecture, Ceiling::budget(usize::MAX)).with_workload(&self.data).plan(&job).unwrap();
         let adapters = adapters.unwrap_or_else(|| Adapters::new(architecture));
-        let mut inference = Inference::load(&checkpoint, &plan, adapters, &std::env::temp_dir()).unwrap();
+        let mut inference =
+            Inference::load(&checkpoint, &plan, adapters, &std::env::temp_dir(), Default::default()).unwrap();
         inference.evaluate(&self.data, &mut |_| Ok(())).unwrap()
     }
 }

@@ -7,10 +7,8 @@ use tightfit_planner::{Precision, Task, Workload};
 
 use super::Activity;
 use super::context::Context;
-use super::destination::spill_folder;
 use super::memory::{RowLengths, peak_resident_bytes};
-use super::model::{PlannedData, PlannedModel, ResolvedModel};
-use crate::engine::Inference;
+use super::model::{PlannedData, PlannedModel, ResolvedModel, load_for_inference};
 use crate::options::EvalOptions;
 use crate::{Accuracy, AccuracyTest, Dataset, Error, NoAccuracy, Vocabulary};
 use rows::RowSource;
@@ -104,7 +102,7 @@ pub fn evaluate(options: &EvalOptions, context: &Context<'_>) -> Result<EvalOutc
     let planned_data = PlannedData { workload: Some(workload), bytes: data.bytes(), whole_rows };
     let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, planned_data, context)?;
 
-    let mut inference = Inference::load(&checkpoint, &plan.plan, adapters, &spill_folder())?;
+    let mut inference = load_for_inference(&checkpoint, &plan.plan, adapters, context)?;
     let evaluation = inference.evaluate(&data, &mut context.begin(Activity::Evaluating, data.rows()))?;
     if !evaluation.loss.is_finite() {
         return Err(Error::Overflow { loss: evaluation.loss });

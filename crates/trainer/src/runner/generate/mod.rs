@@ -14,11 +14,10 @@ use tightfit_transformer::internal::Request;
 
 use super::context::Context;
 use super::data_files::{self, note_passed_over, read_within_ceiling};
-use super::destination::{check_file, lossy_path, spill_folder};
+use super::destination::{check_file, lossy_path};
 use super::memory::{ModelPlan, peak_resident_bytes};
-use super::model::{PlannedData, PlannedModel, ResolvedModel};
+use super::model::{PlannedData, PlannedModel, ResolvedModel, load_for_inference};
 use super::row_file::RowFormat;
-use crate::engine::Inference;
 use crate::options::GenerateOptions;
 use crate::units::count;
 use crate::{DataFiles, Error, Prompt};
@@ -128,7 +127,7 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
         data.workload = Some(rows);
     }
     let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, data, context)?;
-    let mut inference = Inference::load(&checkpoint, &plan.plan, adapters, &spill_folder())?;
+    let mut inference = load_for_inference(&checkpoint, &plan.plan, adapters, context)?;
 
     let answerer = Answerer { vocabulary, is_chat, max_tokens: options.max_tokens };
     let sampling = options.sampling();

@@ -1,5 +1,6 @@
 //! Whether an adapter belongs on a base. On other weights of the same shapes it would run, and answer wrongly.
 
+use tightfit_model::internal::ReadingProgress;
 use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
@@ -35,8 +36,10 @@ impl ResolvedModel {
         recorded: &RecordedBase,
         context: &Context<'_>,
     ) -> Result<Option<bool>, Error> {
+        let listener = context.reading_listener();
+        let progress = ReadingProgress::new(&listener);
         if let Some(record) = &self.record
-            && let Some(is_same) = record.was_trained_on(checkpoint)?
+            && let Some(is_same) = record.was_trained_on_with_progress(checkpoint, progress)?
         {
             return Ok(Some(is_same));
         }
@@ -47,7 +50,8 @@ impl ResolvedModel {
         // With no fingerprint, compare with the recorded base itself, if that is on this machine.
         let folder = ModelSource::local_folder(&recorded.location, recorded.revision.as_deref(), context.hub);
         let Some(trained_on) = folder.and_then(|folder| Checkpoint::open(&folder).ok()) else { return Ok(None) };
-        if trained_on.weights_fingerprint()? == checkpoint.weights_fingerprint()? {
+        let trained_fingerprint = trained_on.weights_fingerprint_with_progress(progress)?;
+        if trained_fingerprint == checkpoint.weights_fingerprint_with_progress(progress)? {
             return Ok(Some(true));
         }
         match (unquantized_fingerprint(&trained_on)?, unquantized_fingerprint(checkpoint)?) {

@@ -21,7 +21,7 @@ use crate::paths::relative_path;
 use crate::{Error, Prompting, Record, Tokenizer, load_adapters};
 use recorded_base::RecordedBase;
 
-pub use planning::{PlannedData, PlannedModel};
+pub use planning::{PlannedData, PlannedModel, load_for_inference};
 pub use source::ModelSource;
 
 /// A model that has been found, and whose weights have not been read.

@@ -1,13 +1,16 @@
 //! Planning a job that uses a model without training it, and fetching the weights if it fits.
 
 use tightfit_lora::Adapter;
+use tightfit_model::internal::ReadingProgress;
 use tightfit_model::{Architecture, Checkpoint};
-use tightfit_planner::{Component, Job, Planner, Task, Workload};
+use tightfit_planner::{Component, Job, Plan, Planner, Task, Workload};
 use tightfit_transformer::internal::Adapters;
 
 use super::ResolvedModel;
 use crate::Error;
+use crate::engine::Inference;
 use crate::runner::context::Context;
+use crate::runner::destination::spill_folder;
 use crate::runner::memory::{ModelPlan, RowLengths, require_fit};
 
 /// The rows that a job will run. By default there are none.
@@ -25,6 +28,17 @@ pub struct PlannedModel {
     pub checkpoint: Checkpoint,
     pub adapters: Adapters,
     pub plan: ModelPlan,
+}
+
+/// Loads the parts of a [`PlannedModel`], and reports the progress.
+pub fn load_for_inference<'a>(
+    checkpoint: &'a Checkpoint,
+    plan: &Plan,
+    adapters: Adapters,
+    context: &Context<'_>,
+) -> Result<Inference<'a>, Error> {
+    let listener = context.reading_listener();
+    Inference::load(checkpoint, plan, adapters, &spill_folder(), ReadingProgress::new(&listener))
 }
 
 impl ResolvedModel {

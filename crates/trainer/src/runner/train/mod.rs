@@ -21,6 +21,8 @@ mod stopping;
 
 use std::time::Instant;
 
+use tightfit_model::internal::ReadingProgress;
+
 use super::Event;
 use super::context::Context;
 use super::process_group::PeerMessage;
@@ -54,14 +56,18 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
     let plan = setup.plan(checkpoint.architecture(), &curriculum)?;
     setup.model.require_same_base(&checkpoint, context)?;
     setup.require_trained_stop(&checkpoint)?;
+    let listener = context.reading_listener();
+    let progress = ReadingProgress::new(&listener);
     if let Some(resumed) = &mut resumed {
         resumed.accept_corrected_rows(&setup, folder)?;
+        checkpoint.weights_fingerprint_with_progress(progress)?;
         resumed.saved.check(&plan.memory.plan.job, &checkpoint, &curriculum)?;
     }
     context.report(Event::Planned(plan.clone().into()));
 
-    // Load the weights, and any state that was saved.
-    let mut trainer = Trainer::new(&checkpoint, &plan.memory.plan, curriculum, folder)?;
+    // Hash and load the weights, and read any state that was saved. The checkpoint keeps its hashes for the trainer.
+    checkpoint.weights_fingerprint_with_progress(progress)?;
+    let mut trainer = Trainer::new(&checkpoint, &plan.memory.plan, curriculum.with_loading_progress(progress), folder)?;
     // Up to here, a stop leaves an earlier run in the folder as it was.
     context.check_stop()?;
     let state = match resumed {
