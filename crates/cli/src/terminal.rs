@@ -61,12 +61,13 @@ pub fn progress_bar(message: &str, total: u64, counts: &str) -> ProgressBar {
     bar.with_style(style.progress_chars("=> ")).with_message(inert(message))
 }
 
-/// A time, to the second or, from an hour, to the minute.
+/// A time, in its two largest units.
 pub fn duration(seconds: f64) -> String {
     match seconds.round() as u64 {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
-        seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds @ ..172_800 => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{} days {}h", seconds / 86_400, seconds / 3600 % 24),
     }
 }
 

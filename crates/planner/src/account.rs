@@ -5,8 +5,7 @@ use std::sync::Arc;
 use tightfit_model::Outline;
 
 use crate::ledger::{Ledger, to_count, total};
-use crate::scenario::Scenario;
-use crate::{ComponentName, Components, Error, MemoryKind, Phase, PhasePlan};
+use crate::{ComponentName, Components, Error, Phase, PhasePlan};
 
 /// Memory that the caller holds beside the job's own.
 #[derive(Clone)]
@@ -26,19 +25,11 @@ pub(crate) struct Account<'a> {
 }
 
 impl<'a> Account<'a> {
-    pub fn new(
-        scenario: &Scenario<'_>,
-        memory: MemoryKind,
-        outline: &'a Outline,
-        caller_memory: &'a [CallerMemory<'a>],
-    ) -> Result<Self, Error> {
-        // The ledgers count trained values in integers, which must not overflow.
-        to_count(scenario.trained_values())?;
-        let mut ledger = scenario.ledgers()?.into_ledger(memory);
+    pub fn new(mut ledger: Ledger, outline: &'a Outline, caller_memory: &'a [CallerMemory<'a>]) -> Self {
         for phase in caller_memory.iter().filter_map(|memory| memory.phase) {
             ledger.add_idle_phase(phase);
         }
-        Ok(Self { ledger, outline, caller_memory })
+        Self { ledger, outline, caller_memory }
     }
 
     /// The bytes of the largest phase and the reserve together, which is what a ceiling must allow.

@@ -81,6 +81,8 @@ impl Candidate<'_> {
             components: peak.components,
             phases,
             reserve_bytes: account.reserve_bytes()?,
+            disk_bytes: 0,
+            bytes_read_per_update: 0,
             ceiling: self.planner.ceiling.clone(),
             verdict: self.planner.ceiling.judge(account.needed_bytes()?),
             cannot_run: obstacle.map(String::from),

@@ -36,6 +36,8 @@ pub enum Component {
     Communication,
     /// An allowance for PyTorch's small allocations, which the plan does not count one by one.
     Margin,
+    /// The run's temporary files, if their folder is [in RAM](crate::Planner::with_temporary_files_in_ram).
+    TemporaryFiles,
     /// The tokenized data. Only the caller adds it, with [`Planner::with_component`](crate::Planner::with_component).
     Data,
     /// The tokenizer. Only the caller adds it.

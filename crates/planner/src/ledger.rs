@@ -59,6 +59,16 @@ pub(crate) struct Ledgers {
 }
 
 impl Ledgers {
+    /// Adds what is on disk in each phase to the RAM of that phase.
+    pub fn count_disk_as_ram(&mut self) {
+        for (phase, entries) in &mut self.ram.phases {
+            if let Some((_, files)) = self.disk.phases.iter().find(|(own, _)| own == phase) {
+                entries.push((Component::TemporaryFiles, total(files)));
+            }
+        }
+        self.ram.between_passes.push((Component::TemporaryFiles, total(&self.disk.between_passes)));
+    }
+
     /// Keeps only the ledger for `memory`.
     pub fn into_ledger(self, memory: MemoryKind) -> Ledger {
         match memory {

@@ -10,6 +10,7 @@ mod choices;
 mod component;
 mod device;
 mod difference;
+mod disk;
 mod error;
 mod external;
 mod job;
@@ -50,6 +51,7 @@ pub use workload::{Extent, Sequences, Shape, Workload};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::difference::Differences;
+    pub use crate::disk::SavedSizes;
     pub use crate::message;
     pub use crate::message::MessageWriter;
     pub use crate::recipe::Recipe;

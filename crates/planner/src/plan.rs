@@ -97,6 +97,12 @@ pub struct Plan {
     pub phases: Vec<PhasePlan>,
     /// What another runtime's device context and allocator take beyond the peak. The verdict includes it.
     pub reserve_bytes: usize,
+    /// The most that its temporary files take at once, which is the peak of the ledger for the disk.
+    #[serde(default)]
+    pub disk_bytes: usize,
+    /// The bytes that each update reads from disk. If the job does not train, they are those of each pass.
+    #[serde(default)]
+    pub bytes_read_per_update: usize,
     /// The memory that the job may use.
     pub ceiling: Ceiling,
     /// How the peak and the reserve together compare with the ceiling.

@@ -8,6 +8,7 @@ use tightfit_transformer::internal::{AdapterRoom, Adapters};
 
 use crate::account::{Account, CallerMemory};
 use crate::candidate::Candidate;
+use crate::ledger::to_count;
 use crate::model::{AdapterLayout, ModelSummary};
 use crate::scenario::Scenario;
 use crate::workload::DataSizes;
@@ -26,6 +27,7 @@ pub struct Planner<'a> {
     /// The code in which the model is stored, if it is stored quantized.
     stored_quant: Option<Quant>,
     caller_memory: Vec<CallerMemory<'a>>,
+    temporary_files_are_in_ram: bool,
     /// Matching targets takes a look at every tensor, so each layout is computed only once.
     adapter_layouts: Mutex<BTreeMap<LayoutKey, Arc<AdapterLayout>>>,
 }
@@ -49,6 +51,7 @@ impl<'a> Planner<'a> {
             loaded_adapters: AdapterRoom::default(),
             stored_quant: Quant::stored_in(outline),
             caller_memory: Vec::new(),
+            temporary_files_are_in_ram: false,
             adapter_layouts: Mutex::default(),
         }
     }
@@ -80,6 +83,11 @@ impl<'a> Planner<'a> {
         self
     }
 
+    /// Says whether the folder for temporary files is really RAM, as a tmpfs is. They then count against the ceiling.
+    pub fn with_temporary_files_in_ram(self, are_in_ram: bool) -> Self {
+        Self { temporary_files_are_in_ram: are_in_ram, ..self }
+    }
+
     /// Makes room in the passes for adapters that were trained before. The caller adds the adapters' own bytes.
     #[doc(hidden)]
     pub fn with_room_for(self, adapters: &Adapters) -> Self {
@@ -88,7 +96,9 @@ impl<'a> Planner<'a> {
 
     /// A planner for another model, with the same ceiling and the same memory of the caller's.
     pub(crate) fn for_model<'b>(&'b self, outline: &'b Outline) -> Planner<'b> {
-        Planner { caller_memory: self.caller_memory.clone(), ..Planner::new(outline, self.ceiling.clone()) }
+        let planner = Planner::new(outline, self.ceiling.clone());
+        let planner = planner.with_temporary_files_in_ram(self.temporary_files_are_in_ram);
+        Planner { caller_memory: self.caller_memory.clone(), ..planner }
     }
 
     /// Plans a job, with its alternatives, remedies and limits.
@@ -125,6 +135,7 @@ impl<'a> Planner<'a> {
         }
 
         let mut plan = chosen.plan()?;
+        self.add_disk_use(&mut plan)?;
         if job.precision == Precision::Auto && job.runtime == Runtime::Tightfit {
             plan.precision_choice = Some(plan.job.automatic_precision().1);
         }
@@ -155,17 +166,32 @@ impl<'a> Planner<'a> {
     /// Fails as [`plan`](Self::plan) does, which can only happen if `plan` was changed or is for another model.
     pub fn ledger(&self, plan: &Plan, memory: MemoryKind) -> Result<Vec<PhasePlan>, Error> {
         plan.job.validate_options(self.model.outline, self.stored_quant)?;
+        self.with_scenario(plan, |scenario| self.account(scenario, memory)?.phases())
+    }
+
+    /// Gives `work` the scenario that `plan` chose.
+    pub(crate) fn with_scenario<T>(
+        &self,
+        plan: &Plan,
+        work: impl FnOnce(&Scenario<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let adapters = self.adapter_layout(&plan.job)?;
         let mut scenario = Scenario::of_plan(plan, &self.model, &adapters);
         scenario.loaded_adapters = self.loaded_adapters;
-        self.account(&scenario, memory)?.phases()
+        work(&scenario)
     }
 
     /// What the scenario and the caller together hold in one kind of memory.
     pub(crate) fn account(&self, scenario: &Scenario<'_>, memory: MemoryKind) -> Result<Account<'_>, Error> {
+        // The ledgers count trained values in integers, which must not overflow.
+        to_count(scenario.trained_values())?;
+        let mut ledgers = scenario.ledgers()?;
+        if self.temporary_files_are_in_ram {
+            ledgers.count_disk_as_ram();
+        }
         // The caller's memory is of the kind that the ceiling limits.
         let caller_memory = if memory == scenario.job.limited_memory() { &self.caller_memory[..] } else { &[] };
-        Account::new(scenario, memory, self.model.outline, caller_memory)
+        Ok(Account::new(ledgers.into_ledger(memory), self.model.outline, caller_memory))
     }
 
     /// Whether the job is valid and can be run under the ceiling. This is much cheaper than its plan.

@@ -96,7 +96,7 @@ pub enum Error {
     /// The options are incomplete or at odds with each other.
     #[error("{0}")]
     Usage(Message),
-    /// The job needs more memory than it may use. Nothing has been written.
+    /// The job needs more memory than it may use, or more disk space than is free. Nothing has been written.
     #[error("{problem}")]
     WillNotFit {
         /// How much it needs, and what would help.
@@ -179,7 +179,7 @@ pub enum Error {
 pub enum ErrorKind {
     /// Change the options.
     Usage,
-    /// Allow more memory, or ask for a smaller job.
+    /// Allow more memory or disk space, or ask for a smaller job.
     WillNotFit,
     /// Nothing: it asked for the stop.
     Stopped,

@@ -35,7 +35,12 @@ pub fn run(options: &TrainOptions, console: &Console<'_>) -> Result<()> {
 
 fn dry_run_text(dry_run: &DryRun) -> String {
     let time = duration(dry_run.estimated_seconds);
-    format!("{}\nTime       about {time} for the steps", report::training_plan_text(&dry_run.plan))
+    let mut text = format!("{}\nTime       about {time} for the steps", report::training_plan_text(&dry_run.plan));
+    if let Some(speed) = dry_run.bytes_read_per_second {
+        let reading = duration(dry_run.reading_seconds);
+        text += &format!(", which read for {reading} at {} a second", bytes(speed as usize));
+    }
+    text
 }
 
 fn summary(outcome: &TrainOutcome) -> String {

@@ -22,6 +22,7 @@ pub fn plan_text(model_plan: &ModelPlan) -> String {
     lines.push(format!("Runtime    {}: {}", plan.job.runtime, plan.tactics));
     if plan.job.runtime == Runtime::Tightfit {
         lines.push(precision_line(plan));
+        lines.push(disk_line(plan));
     }
     lines.extend(memory_lines(plan));
     lines.push(verdict_text(plan));
@@ -86,6 +87,16 @@ fn precision_line(plan: &Plan) -> String {
     line
 }
 
+fn disk_line(plan: &Plan) -> String {
+    let files = if plan.disk_bytes == 0 { "no".into() } else { format!("{} of", bytes(plan.disk_bytes)) };
+    let mut line = format!("Disk       {files} temporary files");
+    if plan.bytes_read_per_update > 0 {
+        let reader = if plan.job.task == Task::Train { "an update" } else { "a pass" };
+        line += &format!("; {reader} reads {}", bytes(plan.bytes_read_per_update));
+    }
+    line
+}
+
 fn adapters_text(job: &Job) -> String {
     let mut text = format!("adapters of rank {}, alpha {}", job.rank, job.alpha());
     if !job.rank_pattern.is_empty() || !job.alpha_pattern.is_empty() {
@@ -128,7 +139,7 @@ fn job_line(plan: &Plan) -> String {
 }
 
 fn memory_lines(plan: &Plan) -> Vec<String> {
-    let line = |name: &str, size, rest: &str| format!("  {name:<14}{:>10}  {rest}", bytes(size)).trim_end().to_owned();
+    let line = |name: &str, size, rest: &str| format!("  {name:<15}{:>9}  {rest}", bytes(size)).trim_end().to_owned();
     let each = if plan.job.gpus > 1 { format!(", on each of {} GPUs", plan.job.gpus) } else { String::new() };
     let mut lines = vec![format!("\nMemory at its peak, in the {} phase{each}:", plan.peak_phase)];
     for (component, size) in plan.components.iter() {

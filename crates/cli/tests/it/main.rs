@@ -6,6 +6,8 @@ mod budget;
 #[cfg(unix)]
 mod completions;
 mod data;
+#[cfg(target_os = "linux")]
+mod disk;
 mod export;
 mod first_release;
 mod held_out;

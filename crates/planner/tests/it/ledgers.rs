@@ -1,7 +1,7 @@
 //! What a plan holds in each kind of memory.
 
 use serde_json::{Value, json};
-use tightfit_planner::{Ceiling, Component, MemoryKind, Outline, Phase, PhasePlan, Plan, Planner};
+use tightfit_planner::{Ceiling, Component, MemoryKind, Outline, Phase, PhasePlan, Plan, Planner, Streamed, Verdict};
 
 use crate::{MODEL, job_from, plan};
 
@@ -62,4 +62,60 @@ fn a_model_that_is_stored_quantized_takes_no_disk() {
         let plan = planner.plan_alone(&job_from(json!({"streaming": "on"}))).unwrap();
         assert_eq!(planner.ledger(&plan, MemoryKind::Disk).unwrap(), [], "{case}");
     }
+}
+
+#[test]
+fn a_plan_has_the_peak_of_its_temporary_files() {
+    let (plan, ledger) = plan_and_ledger(json!({"method": "qlora", "streaming": "on"}), MemoryKind::Disk);
+    assert_eq!(Some(plan.disk_bytes), ledger.iter().map(|phase| phase.bytes).max());
+    assert!(plan.disk_bytes > PROJECTION_VALUES / 2);
+    let (resident, _) = plan_and_ledger(json!({"method": "qlora"}), MemoryKind::Disk);
+    assert_eq!((resident.disk_bytes, resident.bytes_read_per_update), (0, 0));
+}
+
+#[test]
+fn an_update_reads_a_streamed_layer_once_in_each_direction_that_reaches_it() {
+    let read = |mut job: Value| {
+        job["method"] = json!("lora");
+        job["streaming"] = json!("on");
+        plan(job, usize::MAX).unwrap().bytes_read_per_update
+    };
+    // The matrices are bf16, and each layer has two norms in f32.
+    let layer = 2 * PROJECTION_VALUES / 16 + 2 * 4 * 2048;
+    let head = 2 * EMBEDDING_VALUES;
+    assert_eq!(read(json!({"batch_size": 1})), 32 * layer + head);
+    assert_eq!(read(json!({"batch_size": 8, "micro_batch": 1, "checkpointing": true})), 32 * layer + head);
+    assert_eq!(read(json!({"layers": 4})), 20 * layer + head);
+    assert_eq!(read(json!({"task": "inference"})), 16 * layer + head);
+}
+
+#[test]
+fn a_head_that_is_streamed_alone_is_read_for_each_micro_batch() {
+    let job = json!({"method": "lora", "batch_size": 5, "micro_batch": 2});
+    let resident = plan(job.clone(), usize::MAX).unwrap();
+    let tables = plan(job, resident.peak_bytes - 1).unwrap();
+    assert_eq!(tables.tactics.streamed, Streamed::Tables);
+    assert_eq!(tables.bytes_read_per_update, 3 * 2 * EMBEDDING_VALUES);
+}
+
+#[test]
+fn temporary_files_in_ram_count_against_the_ceiling_and_steer_the_tactics() {
+    let model = Outline::built_in(MODEL).unwrap();
+    let plan_with = |job: &Value, budget, in_ram| {
+        let planner = Planner::new(&model, Ceiling::budget(budget)).with_temporary_files_in_ram(in_ram);
+        planner.plan_alone(&job_from(job.clone())).unwrap()
+    };
+    let streamed = json!({"method": "qlora", "streaming": "on"});
+    let on_disk = plan_with(&streamed, usize::MAX, false);
+    let in_ram = plan_with(&streamed, usize::MAX, true);
+    assert_eq!(in_ram.components.get(Component::TemporaryFiles), on_disk.disk_bytes);
+    assert_eq!(in_ram.peak_bytes, on_disk.peak_bytes + on_disk.disk_bytes);
+
+    // Moving the layers into a file saves nothing there, so they stay, and more is recomputed.
+    let job = json!({"method": "qlora"});
+    let on_disk = plan_with(&job, 1_000_000_000, false);
+    let in_ram = plan_with(&job, 1_000_000_000, true);
+    assert_eq!(on_disk.tactics.streamed, Streamed::Everything);
+    assert_eq!(in_ram.tactics.streamed, Streamed::Tables);
+    assert_ne!(in_ram.verdict, Verdict::WontFit);
 }

@@ -3,6 +3,7 @@
 mod context;
 mod data_files;
 mod destination;
+mod disk;
 mod evaluate;
 mod event;
 mod export;
@@ -16,6 +17,7 @@ mod plan;
 mod process_group;
 mod quantize;
 mod row_file;
+mod timing;
 mod train;
 
 use std::sync::{Mutex, PoisonError};

@@ -11,6 +11,7 @@ use crate::Error;
 use crate::engine::Inference;
 use crate::runner::context::Context;
 use crate::runner::destination::spill_folder;
+use crate::runner::disk::Volume;
 use crate::runner::memory::{ModelPlan, RowLengths, require_fit};
 
 /// The rows that a job will run. By default there are none.
@@ -49,6 +50,7 @@ impl ResolvedModel {
         // DoRA also works out the length of each of the base's rows.
         let row_norm_bytes: usize = adapters.values().filter_map(Adapter::magnitudes).map(size_of_val).sum();
 
+        let volume = Volume::of(&spill_folder());
         let plan_for = |architecture: &Architecture| {
             let mut planner = Planner::new(architecture, context.memory.ceiling.clone());
             if let Some(workload) = data.workload {
@@ -56,11 +58,19 @@ impl ResolvedModel {
             }
             let planner = planner
                 .with_room_for(&adapters)
+                .with_temporary_files_in_ram(volume.is_ram)
                 .with_component(Component::Adapters, adapter_bytes + row_norm_bytes, None)
                 .with_component(Component::Data, data.bytes, None);
             let planner = context.memory.add_to(planner, architecture.as_ref(), adapter_bytes + data.bytes);
             let plan = ModelPlan::new(&self.name, architecture.as_ref(), planner.plan(job)?);
-            require_fit(plan, planner, job, data.whole_rows)
+            let plan = require_fit(plan, planner, job, data.whole_rows).map_err(|error| match job.task {
+                // An export makes no temporary files.
+                Task::Export => error,
+                _ => volume.explain_refusal(error, "Set TMPDIR to a folder on a disk".into()),
+            })?;
+            let remedies = "allow more memory, or set TMPDIR to a folder on another disk";
+            volume.require_room(&[("temporary files", plan.plan.disk_bytes)], remedies.into())?;
+            Ok::<_, Error>(plan)
         };
         // Plan once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
         plan_for(&self.architecture)?;

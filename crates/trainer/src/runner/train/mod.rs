@@ -14,17 +14,20 @@ mod outcome;
 mod planning;
 mod prepare;
 mod resuming;
+mod room;
 mod run;
 mod saving;
 mod setup;
 mod stopping;
 
+use std::path::Path;
 use std::time::Instant;
 
 use tightfit_model::internal::ReadingProgress;
 
 use super::Event;
 use super::context::Context;
+use super::disk::Volume;
 use super::process_group::PeerMessage;
 use crate::options::TrainOptions;
 use crate::{Error, Trainer};
@@ -48,12 +51,12 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
     let setup = Setup::new(options, sources, resumed.as_ref(), context)?;
     let accuracy = setup.accuracy_choice()?;
     let curriculum = setup.curriculum(&accuracy)?;
-    setup.plan(&setup.model.architecture, &curriculum)?;
+    setup.plan(&setup.model.architecture, &curriculum, &Volume::of(folder))?;
     context.check_stop()?;
 
     // Plan again for the weights as they turn out to be stored, and check them.
     let checkpoint = setup.fetch_base(folder)?;
-    let plan = setup.plan(checkpoint.architecture(), &curriculum)?;
+    let plan = setup.plan(checkpoint.architecture(), &curriculum, &Volume::of(folder))?;
     setup.model.require_same_base(&checkpoint, context)?;
     setup.require_trained_stop(&checkpoint)?;
     let listener = context.reading_listener();
@@ -103,11 +106,10 @@ pub fn dry_run(options: &TrainOptions, context: &Context<'_>) -> Result<DryRun, 
     let setup = Setup::new(options, sources, resumed.as_ref(), context)?;
     let accuracy = setup.accuracy_choice()?;
     let curriculum = setup.curriculum(&accuracy)?;
-    let architecture = &setup.model.architecture;
-    let plan = setup.plan(architecture, &curriculum)?;
+    let volume = Volume::of(options.out.as_deref().unwrap_or(Path::new(".")));
+    let plan = setup.plan(&setup.model.architecture, &curriculum, &volume)?;
     if let Some(checkpoint) = setup.model.source.local_checkpoint()? {
         setup.require_trained_stop(&checkpoint)?;
     }
-    let seconds = estimate::seconds(architecture, &plan.memory.plan, &curriculum)?;
-    Ok(DryRun { estimated_seconds: seconds / context.group.count() as f64, plan })
+    estimate::estimate(&setup, plan, &curriculum, &volume)
 }

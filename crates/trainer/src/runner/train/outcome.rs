@@ -20,6 +20,10 @@ use crate::{Accuracy, Settings};
 pub struct DryRun {
     /// About how long the steps will take on this machine, without loading and evaluation.
     pub estimated_seconds: f64,
+    /// How much of that time it reads streamed weights, which it does while it computes.
+    pub reading_seconds: f64,
+    /// The speed of that reading, if there is any. It is the disk's, unless the weights fit in the page cache.
+    pub bytes_read_per_second: Option<f64>,
     /// What the run would do.
     #[serde(flatten)]
     pub plan: TrainingPlan,

@@ -2,9 +2,11 @@
 
 use serde::Serialize;
 use tightfit_model::Architecture;
-use tightfit_planner::{Component, Planner, Verdict};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Component, Planner, Setting, Verdict};
 
 use super::setup::Setup;
+use crate::runner::disk::Volume;
 use crate::runner::memory::{ModelPlan, require_fit};
 use crate::{Curriculum, Error, Settings};
 
@@ -30,12 +32,18 @@ pub struct TrainingPlan {
 }
 
 impl Setup<'_> {
-    /// The plan, unless it does not fit.
-    pub fn plan(&self, architecture: &Architecture, curriculum: &Curriculum<'_>) -> Result<TrainingPlan, Error> {
+    /// The plan, unless it does not fit in memory or on `volume`, which the run writes to.
+    pub fn plan(
+        &self,
+        architecture: &Architecture,
+        curriculum: &Curriculum<'_>,
+        volume: &Volume,
+    ) -> Result<TrainingPlan, Error> {
         let Self { job, context, .. } = self;
         let loss_history_bytes = size_of::<f32>() * curriculum.steps();
         let planner = Planner::new(architecture, context.memory.ceiling.clone())
             .with_workload(curriculum)
+            .with_temporary_files_in_ram(volume.is_ram)
             .with_component(Component::Data, curriculum.bytes() + loss_history_bytes, None)
             .with_component(Component::Process, context.group.network_bytes(), None);
         let planner = context.memory.add_to(planner, architecture.as_ref(), curriculum.bytes());
@@ -49,8 +57,12 @@ impl Setup<'_> {
             plan = planner.plan(job)?;
         }
 
+        let saved = planner.saved_sizes(&plan)?;
         let plan = ModelPlan::new(&self.options.model, architecture.as_ref(), plan);
-        let memory = require_fit(plan, planner, job, self.prepared.whole_rows.as_ref())?;
+        let way_out = message!("Choose an {} that is on a disk", Setting::named("out"));
+        let memory = require_fit(plan, planner, job, self.prepared.whole_rows.as_ref())
+            .map_err(|error| volume.explain_refusal(error, way_out))?;
+        self.require_room(volume, &memory.plan, saved)?;
         Ok(TrainingPlan {
             steps: curriculum.steps(),
             epochs: curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64,
