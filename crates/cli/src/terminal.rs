@@ -1,9 +1,9 @@
 //! Printing text that stays text.
 
-use std::ffi::OsStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressStyle};
+pub use tightfit_trainer::internal::{drives_terminal, shell_word};
 
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
@@ -14,10 +14,6 @@ pub fn set_quiet(is_quiet: bool) {
 
 pub fn is_quiet() -> bool {
     IS_QUIET.load(Ordering::Relaxed)
-}
-
-pub fn drives_terminal(letter: char) -> bool {
-    letter.is_control() && !matches!(letter, '\n' | '\t')
 }
 
 /// Text that cannot drive a terminal. Control characters are spelled as in JSON, so JSON keeps its meaning.
@@ -69,21 +65,6 @@ pub fn duration(seconds: f64) -> String {
         seconds @ ..172_800 => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
         seconds => format!("{} days {}h", seconds / 86_400, seconds / 3600 % 24),
     }
-}
-
-/// Text as one word of a command that can be pasted into a shell.
-pub fn shell_word(text: impl AsRef<OsStr>) -> String {
-    let quote = |text: &str| shlex::try_quote(text).expect("NUL is a control character").into_owned();
-    let text = text.as_ref().to_string_lossy();
-    let mut word = String::new();
-    let mut rest = text.as_ref();
-    // A control character would not be printed as it is, so the shell has to make it.
-    while let Some((at, letter)) = rest.char_indices().find(|&(_, letter)| drives_terminal(letter)) {
-        let octal: String = letter.to_string().bytes().map(|byte| format!("\\{byte:03o}")).collect();
-        word += &format!("{}\"$(printf '{octal}')\"", quote(&rest[..at]));
-        rest = &rest[at + letter.len_utf8()..];
-    }
-    word + &quote(rest)
 }
 
 #[cfg(unix)]

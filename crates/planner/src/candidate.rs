@@ -20,6 +20,8 @@ pub(crate) struct Candidate<'a> {
     pub data: &'a DataSizes<'a>,
     pub job: Job,
     pub adapters: Arc<AdapterLayout>,
+    /// Whether the layers stay in memory even where streaming them would be faster than the other ways to fit.
+    pub keeps_layers_resident: bool,
 }
 
 impl Candidate<'_> {
@@ -101,7 +103,8 @@ impl Candidate<'_> {
         let model = &self.planner.model;
         let is_transformer = model.outline.dimensions().is_some();
         let depth = if is_transformer { Some(backward_layers(&self.job, model, &self.adapters)) } else { None };
-        StrategySpace::new(&self.job, depth, self.data.preferred_micro_batch(&self.job))
+        let space = StrategySpace::new(&self.job, depth, self.data.preferred_micro_batch(&self.job));
+        if self.keeps_layers_resident { space.with_resident_layers() } else { space }
     }
 
     fn choose_strategy(&self) -> Result<Strategy, Error> {

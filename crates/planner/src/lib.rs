@@ -3,6 +3,7 @@
 mod account;
 mod advice;
 mod alternative;
+mod base_choice;
 mod candidate;
 mod ceiling;
 mod change;

@@ -14,7 +14,7 @@ use crate::scenario::Scenario;
 use crate::workload::DataSizes;
 use crate::{
     Ceiling, ComponentName, Error, Job, MemoryKind, Method, Phase, PhasePlan, Plan, Precision, Quant, Runtime, Task,
-    Workload,
+    Workload, base_choice,
 };
 
 /// Plans jobs for one model under one ceiling. It can be sent to another thread, and shared among threads.
@@ -121,29 +121,14 @@ impl<'a> Planner<'a> {
     /// Fails as [`plan`](Self::plan) does.
     pub fn plan_alone(&self, job: &Job) -> Result<Plan, Error> {
         let candidates = self.candidates(job)?;
-        let (mut chosen, more_accurate) = candidates.split_last().expect("every method has a base");
-        let mut too_large = Vec::new();
-        for candidate in more_accurate {
-            // Streamed layers are read from disk at every step, so a smaller base that stays in memory is preferred.
-            let needed_bytes = candidate.least_bytes_with_resident_layers()?;
-            if needed_bytes <= self.ceiling.bytes {
-                chosen = candidate;
-                break;
-            }
-            let base = if candidate.job.is_quantized() { "an INT8" } else { "a float" };
-            too_large.push(format!("{base} base needs {:.0} MB", needed_bytes as f64 / 1e6));
-        }
-
-        let mut plan = chosen.plan()?;
+        let (mut plan, choice) = base_choice::choose(&candidates, self.ceiling.bytes)?;
         self.add_disk_use(&mut plan)?;
         if job.precision == Precision::Auto && job.runtime == Runtime::Tightfit {
             plan.precision_choice = Some(plan.job.automatic_precision().1);
         }
         if job.method == Method::Auto {
-            plan.choice = if !too_large.is_empty() {
-                Some(format!("to keep its layers in memory {}, which is too much", too_large.join(" and ")))
-            } else if !more_accurate.is_empty() {
-                Some("the float base fits".into())
+            plan.choice = if choice.is_some() {
+                choice
             } else if plan.job.method == Method::Full {
                 Some("adapters need shapes".into())
             } else if self.stored_quant.is_some() {
@@ -197,8 +182,8 @@ impl<'a> Planner<'a> {
     /// Whether the job is valid and can be run under the ceiling. This is much cheaper than its plan.
     pub(crate) fn fits(&self, job: &Job) -> bool {
         let Ok(candidates) = self.candidates(job) else { return false };
-        let smallest = candidates.last().expect("every method has a base");
-        smallest.least_bytes().is_ok_and(|bytes| bytes <= self.ceiling.bytes)
+        // The last base is the smallest, unless its temporary files count as memory.
+        candidates.iter().rev().any(|candidate| candidate.least_bytes().is_ok_and(|bytes| bytes <= self.ceiling.bytes))
     }
 
     pub(crate) fn is_valid(&self, job: &Job) -> bool {
@@ -217,7 +202,13 @@ impl<'a> Planner<'a> {
         let mut candidates = Vec::new();
         for quant in job.bases(self.stored_quant)? {
             let job = job.resolved(quant, self.model.outline, &self.ceiling);
-            candidates.push(Candidate { planner: self, data: &self.data, job, adapters: adapters.clone() });
+            candidates.push(Candidate {
+                planner: self,
+                data: &self.data,
+                job,
+                adapters: adapters.clone(),
+                keeps_layers_resident: false,
+            });
         }
         Ok(candidates)
     }

@@ -68,6 +68,7 @@ pub fn run_job(
 fn run(runner: &Runner<'_>, name: &str, keywords: &Keywords) -> Result<Value, Error> {
     Ok(match name {
         "plan" => json!(runner.plan(&keywords.options()?)?),
+        "largest_models" => json!(runner.largest_models(&keywords.options()?)?),
         "list_devices" => json!(tightfit::internal::list_devices()),
         "list_models" => json!(tightfit::internal::list_models()),
         "train" => {

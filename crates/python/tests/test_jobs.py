@@ -17,6 +17,15 @@ import pytest
 import tightfit
 
 
+def test_a_plan_with_no_model_lists_those_that_fit():
+    models = tightfit.plan(budget="2GB", method="qlora")["models"]
+    assert models[0]["params"] > models[-1]["params"]
+    alone = tightfit.plan(models[0]["model"], budget="2GB", method="qlora")
+    assert alone["command"] == models[0]["command"]
+    assert alone["command"].endswith("--method qlora --budget 2GB")
+    assert alone["tokens_per_second"] > 0 and alone["disk_bytes"] > 0
+
+
 def test_a_plan_comes_back_whether_or_not_it_fits():
     options = {"method": "qlora", "targets": ["q_proj", "v_proj"], "rank_pattern": {"v_proj": 8}, "rslora": False}
     plan = tightfit.plan("Llama-3.1-8B", budget="64GB", **options)
@@ -175,6 +184,13 @@ def test_a_stopped_export_leaves_no_file(fixtures, tmp_path):
 def test_divergence_has_its_own_exception(fixtures, tmp_path):
     with pytest.raises(tightfit.Diverged, match="`lr"):
         tightfit.train(fixtures / "llama", fixtures / "chats.jsonl", tmp_path, method="full", steps=30, lr=1000)
+
+
+def test_loading_is_reported(fixtures):
+    events = []
+    tightfit.generate(fixtures / "llama", "Hello", max_tokens=1, on_event=events.append)
+    loading = [event for event in events if event.get("activity") == "loading"]
+    assert [event["done"] for event in loading] == list(range(loading[0]["total"] + 1))
 
 
 def test_evaluate_and_generate_agree_with_the_command(fixtures):

@@ -22,6 +22,7 @@ mod runner;
 mod saved_run;
 mod seal;
 mod settings;
+mod shell;
 mod stop_signal;
 mod stopping;
 mod text;
@@ -39,10 +40,10 @@ pub use peers::Peers;
 pub use quantize::{QuantizeFootprint, QuantizedTensor, quantize};
 pub use record::Record;
 pub use runner::{
-    Activity, AdapterBase, Answer, DataOutcome, DryRun, EvalOutcome, Event, ExportOutcome, FinishReason,
-    GenerateOutcome, Generated, Hub, LengthBin, Metrics, ModelPlan, PlanOutcome, PromptStyle, QuantizeOutcome,
-    QuantizePlan, QuantizedLayout, RefusedPlan, Repository, Runner, Span, StepProgress, TensorReport, TrainOutcome,
-    TrainingPlan,
+    Activity, AdapterBase, Answer, DataOutcome, DryRun, EvalOutcome, Event, ExportOutcome, FinishReason, Forecast,
+    GenerateOutcome, Generated, Hub, KnownModel, LargestModels, LengthBin, Metrics, ModelPlan, PlanOutcome,
+    PromptStyle, QuantizeOutcome, QuantizePlan, QuantizedLayout, RefusedPlan, Repository, Runner, Span, StepProgress,
+    TensorReport, TrainOutcome, TrainingPlan,
 };
 pub use saved_run::SavedRun;
 pub use settings::{Length, Schedule, Settings};
@@ -68,5 +69,6 @@ pub mod internal {
         parse_size, parse_template_option,
     };
     pub use crate::runner::resident_bytes;
+    pub use crate::shell::{drives_terminal, shell_word};
     pub use crate::units::{bytes, count, counted};
 }

@@ -11,7 +11,7 @@ use super::resources::ResourceArgs;
 #[derive(Args)]
 #[command(next_help_heading = "Job options, which decide the memory")]
 pub struct JobArgs {
-    /// auto, lora, qlora, dora or full. auto takes a float base if it fits, else int8, else nf4
+    /// auto, lora, qlora, dora or full. auto takes a float base, unless int8 or nf4 keeps the layers in memory
     #[arg(long, default_value_t = JobOptions::default().method)]
     method: Method,
     #[command(flatten)]

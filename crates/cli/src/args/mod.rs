@@ -47,7 +47,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum CommandArgs {
-    /// Say how much memory a run needs at most, and whether it fits
+    /// Say how much memory, disk and time a run needs, or which models fit
     Plan(Box<plan::PlanArgs>),
     /// Show which tokens of a data file are trained, and how long its rows are
     Data(data::DataArgs),
@@ -75,6 +75,7 @@ pub struct Invocation {
 /// A command with its options.
 pub enum Command {
     Plan(Box<PlanOptions>),
+    LargestModels(Box<PlanOptions>),
     ListDevices,
     ListModels,
     Data(Box<DataOptions>),
@@ -91,6 +92,7 @@ impl From<CommandArgs> for Command {
         match command {
             CommandArgs::Plan(args) if args.list_devices => Self::ListDevices,
             CommandArgs::Plan(args) if args.list_models => Self::ListModels,
+            CommandArgs::Plan(args) if args.names_no_model() => Self::LargestModels(Box::new((*args).into())),
             CommandArgs::Plan(args) => Self::Plan(Box::new((*args).into())),
             CommandArgs::Data(args) => Self::Data(Box::new(args.into())),
             CommandArgs::Train(args) => Self::Train(Box::new((*args).into())),

@@ -11,7 +11,7 @@ use super::model::HubArgs;
 pub struct PlanArgs {
     /// A Hugging Face id, a built-in name, a folder, a config.json or a .safetensors file; a size (7B), a count
     /// (params:1.7M), or linear layers as outputs by inputs with an optional count (8x4096x1024,512x4096)
-    #[arg(required_unless_present_any = ["instead", "list_devices", "list_models"])]
+    /// [default: list the largest built-in models that fit]
     model: Option<String>,
     /// Plan this model instead
     #[arg(long = "model", value_name = "MODEL")]
@@ -47,6 +47,12 @@ pub struct PlanArgs {
     hub: HubArgs,
     #[command(flatten)]
     job: JobArgs,
+}
+
+impl PlanArgs {
+    pub fn names_no_model(&self) -> bool {
+        self.model.is_none() && self.instead.is_none()
+    }
 }
 
 impl From<PlanArgs> for PlanOptions {

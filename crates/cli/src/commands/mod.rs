@@ -40,6 +40,7 @@ impl<'a> Console<'a> {
         }
         let result = match command {
             Command::Plan(options) => plan::run(options, self),
+            Command::LargestModels(options) => plan::largest_models(options, self),
             Command::ListDevices => plan::list_devices(self),
             Command::ListModels => plan::list_models(self),
             Command::Data(options) => data::run(options, self),

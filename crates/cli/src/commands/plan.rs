@@ -1,7 +1,7 @@
 //! `tightfit plan`.
 
 use anyhow::Result;
-use tightfit_planner::Device;
+use tightfit_planner::{Device, Message};
 use tightfit_trainer::Error;
 use tightfit_trainer::internal::{bytes, count};
 use tightfit_trainer::options::PlanOptions;
@@ -13,9 +13,23 @@ pub fn run(options: &PlanOptions, console: &Console<'_>) -> Result<()> {
     let outcome = console.runner().with_host_bytes(console.host.bytes).plan(options)?;
     console.print(&outcome, |outcome| {
         let comparisons = report::comparisons_text(&outcome.first.plan, &outcome.grid);
-        format!("{}\n{comparisons}", report::plan_text(&outcome.first))
+        let mut text = format!("{}\n{comparisons}", report::plan_text(&outcome.first));
+        if let Some(forecast) = &outcome.forecast {
+            text += &format!("\n\n{}", report::forecast_text(&outcome.first.plan, forecast));
+        }
+        text
     })?;
-    match outcome.refusal() {
+    refuse_if(outcome.refusal())
+}
+
+pub fn largest_models(options: &PlanOptions, console: &Console<'_>) -> Result<()> {
+    let largest = console.runner().with_host_bytes(console.host.bytes).largest_models(options)?;
+    console.print(&largest, report::largest_models_text)?;
+    refuse_if(largest.refusal())
+}
+
+fn refuse_if(refusal: Option<Message>) -> Result<()> {
+    match refusal {
         // The plan has been printed, so the error does not carry it.
         Some(problem) => Err(Error::WillNotFit { problem, plan: None }.into()),
         None => Ok(()),

@@ -10,6 +10,8 @@ mod data;
 mod disk;
 mod export;
 mod first_release;
+#[cfg(unix)]
+mod forecast;
 mod held_out;
 mod hub;
 mod messages;

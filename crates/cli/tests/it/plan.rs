@@ -44,11 +44,8 @@ fn a_job_that_does_not_fit_exits_3_and_each_remedy_gives_its_stated_peak() {
 fn a_prequantized_folder_is_planned_from_its_headers() {
     let sandbox = Sandbox::new();
     sandbox.json("quantize model --out packed --quant int8");
-    let mut stored = sandbox.json("plan packed");
-    let mut while_loading = sandbox.json("plan model --quant int8");
-    // Only the headers differ, as they name each part of a quantized weight.
-    let bookkeeping = [&mut stored, &mut while_loading].map(|plan| number(&plan["components"]["bookkeeping"].take()));
-    assert!(bookkeeping[0] > bookkeeping[1]);
+    let stored = sandbox.json("plan packed");
+    let while_loading = sandbox.json("plan model --quant int8");
     assert_eq!(stored["components"], while_loading["components"]);
     assert_eq!(stored["params"], while_loading["params"]);
 }

@@ -66,6 +66,22 @@ fn auto_takes_the_most_accurate_base_that_fits_in_memory_and_says_why() {
     }
 }
 
+#[test]
+fn auto_gives_up_precision_only_for_layers_in_memory_or_to_fit_at_all() {
+    let mut streams_floats = false;
+    for megabytes in (200..3000).step_by(70) {
+        let plan_for = |job| plan(job, megabytes * 1_000_000).unwrap();
+        let auto = plan_for(json!({}));
+        let is_streamed = auto.tactics.streamed == Streamed::Everything;
+        if auto.job.quantization.quant == Some(Quant::None) {
+            streams_floats |= is_streamed && plan_for(json!({"streaming": "off"})).verdict == Verdict::WontFit;
+        } else if is_streamed {
+            assert_eq!(plan_for(json!({"method": "lora"})).verdict, Verdict::WontFit, "{megabytes} MB");
+        }
+    }
+    assert!(streams_floats);
+}
+
 /// The plans under budgets that fall from no limit, each just below the peak of the plan before, for as long as
 /// they fit.
 fn plans_under_falling_budgets(plan_under: impl Fn(usize) -> Plan) -> Vec<Plan> {

@@ -33,11 +33,16 @@ if TYPE_CHECKING:
 def plan(
     model: Path | None = None, *, list_devices: bool = False, list_models: bool = False, **options: Unpack[PlanOptions]
 ) -> dict[str, Any]:
-    """The memory that a job needs, whether or not it fits: `plan("7B", method="qlora", seq_len=2048, budget="8GB")`."""
+    """The memory that a job needs, whether or not it fits: `plan("7B", method="qlora", seq_len=2048, budget="8GB")`.
+
+    With no model, its `models` are the plans of the built-in models that fit, the largest first.
+    """
     if list_devices:
         return run("list_devices", {})
     if list_models:
         return run("list_models", {})
+    if model is None:
+        return run("largest_models", options)
     return run("plan", {"model": model, **options})
 
 

@@ -16,6 +16,7 @@ pub(crate) mod config_file;
 mod data;
 mod evaluate;
 mod export;
+pub(crate) mod flags;
 mod generate;
 mod job;
 mod model;

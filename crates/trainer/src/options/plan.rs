@@ -1,6 +1,7 @@
 //! The options of planning.
 
-use tightfit_planner::{Runtime, Sharding};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Runtime, Setting, Sharding};
 
 use super::JobOptions;
 use super::checks::{check_model, check_threads};
@@ -59,6 +60,24 @@ impl PlanOptions {
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model)?;
+        check_threads(self.job.resources.threads)
+    }
+
+    /// Checks options that are to be planned on every built-in model.
+    pub(crate) fn validate_without_model(&self) -> Result<(), Error> {
+        let refuse = |name| {
+            let setting = Setting::named(name);
+            Err(Error::Usage(message!("{} is for the plan of one model, and not for the list of all", setting)))
+        };
+        if !self.model.is_empty() {
+            return refuse("model");
+        }
+        if self.revision.is_some() {
+            return refuse("revision");
+        }
+        if self.job.jobs().nth(1).is_some() {
+            return Err(Error::Usage("name a model to compare lists of ranks, lengths or micro-batches".into()));
+        }
         check_threads(self.job.resources.threads)
     }
 }

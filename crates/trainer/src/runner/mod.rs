@@ -40,7 +40,7 @@ pub use generate::{Answer, FinishReason, GenerateOutcome, Generated};
 pub use hub::{Hub, Repository};
 pub use inspect::{DataOutcome, LengthBin, Span};
 pub use memory::{ModelPlan, RefusedPlan, resident_bytes};
-pub use plan::PlanOutcome;
+pub use plan::{Forecast, KnownModel, LargestModels, PlanOutcome};
 pub use quantize::{QuantizeOutcome, QuantizePlan, QuantizedLayout, TensorReport};
 pub use train::{DryRun, TrainOutcome, TrainingPlan};
 
@@ -102,6 +102,15 @@ impl<'a> Runner<'a> {
     pub fn plan(&self, options: &PlanOptions) -> Result<PlanOutcome, Error> {
         options.validate()?;
         plan::plan(options, self.hub, self.host_bytes)
+    }
+
+    /// Plans the job on every built-in model, and returns those on which it fits. `options` must name no model.
+    ///
+    /// # Errors
+    /// If the options contradict each other, suit no model, or have lists.
+    pub fn largest_models(&self, options: &PlanOptions) -> Result<LargestModels, Error> {
+        options.validate_without_model()?;
+        plan::largest_models(options, self.hub, self.host_bytes)
     }
 
     /// Reads a data file as training would, and says which tokens are trained and how long the rows are.
@@ -208,9 +217,7 @@ impl<'a> Runner<'a> {
             group,
             memory: ProcessMemory::new(group.ceiling(budget)?, threads),
         };
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        let pool = pool.map_err(|cause| Error::Machine(message!("cannot start {threads} threads: {cause}")))?;
-        pool.install(|| {
+        thread_pool(threads)?.install(|| {
             context.check_stop()?;
             work(&context).map_err(|error| match error {
                 Error::Model(stopped @ tightfit_model::Error::Stopped) => Error::Stopped(stopped.to_string().into()),
@@ -224,6 +231,11 @@ impl<'a> Runner<'a> {
             handler.lock().unwrap_or_else(PoisonError::into_inner)(event);
         }
     }
+}
+
+fn thread_pool(threads: usize) -> Result<rayon::ThreadPool, Error> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    pool.map_err(|cause| Error::Machine(message!("cannot start {threads} threads: {cause}")))
 }
 
 impl std::fmt::Debug for Runner<'_> {

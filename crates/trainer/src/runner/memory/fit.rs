@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Ceiling, Job, Message, Outline, Plan, Planner, Runtime, Setting, Verdict};
+use tightfit_planner::{Alternative, Ceiling, Job, Message, Outline, Plan, Planner, Runtime, Setting, Verdict};
 
 use super::{RowLengths, VARIATION_BYTES};
 use crate::Error;
@@ -39,14 +39,19 @@ impl ModelPlan {
         Self { plan, model: model.into(), family: outline.family().into() }
     }
 
+    /// The changes to recommend for a job that does not fit, if any are enough.
+    pub(crate) fn fitting_remedy(&self) -> Option<&Alternative> {
+        let mut remedies = self.plan.smallest_set.iter().chain(&self.plan.remedies);
+        remedies.find(|remedy| remedy.verdict != Verdict::WontFit)
+    }
+
     /// Why the job will not fit and what would help, or `None` if it fits.
     pub fn refusal(&self) -> Option<Message> {
         let plan = &self.plan;
         if plan.verdict != Verdict::WontFit {
             return None;
         }
-        let mut remedies = plan.smallest_set.iter().chain(&plan.remedies);
-        let advice = match remedies.find(|remedy| remedy.verdict != Verdict::WontFit) {
+        let advice = match self.fitting_remedy() {
             Some(remedy) => remedy
                 .settings()
                 .into_iter()

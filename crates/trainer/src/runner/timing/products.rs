@@ -9,6 +9,7 @@ use crate::Error;
 
 /// From this many rows on, a product runs at its full speed.
 const MOST_ROWS: usize = 256;
+const FEWEST_PRODUCTS: usize = 3;
 /// As a code, a float or a scale, this byte stands for a number of an ordinary size. Tiny ones can be slow.
 const FILLER: u8 = 0x3c;
 
@@ -72,13 +73,14 @@ fn measure(sample: Sample, time: Duration) -> Result<f64, Error> {
         matmul(&[product], Output::Set(y.view_mut()), &mut scratch)
     };
 
-    // The first product wakes the threads and touches the buffers.
-    multiply()?;
     let started = Instant::now();
-    let mut products = 0;
-    while products == 0 || started.elapsed() < time {
+    let mut times = Vec::new();
+    while times.len() < FEWEST_PRODUCTS || started.elapsed() < time {
+        let product_started = Instant::now();
         multiply()?;
-        products += 1;
+        times.push(product_started.elapsed());
     }
-    Ok((products * rows * inputs * outputs) as f64 / started.elapsed().as_secs_f64())
+    // The median passes over the first product, which wakes the threads, and any that another program interrupted.
+    times.sort_unstable();
+    Ok((rows * inputs * outputs) as f64 / times[times.len() / 2].as_secs_f64())
 }

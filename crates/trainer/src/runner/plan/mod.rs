@@ -1,20 +1,28 @@
 //! Planning a job that has not started, for this machine or another.
 
+mod command;
+mod forecast;
+mod largest;
+mod target;
+
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 use serde_json::json;
 use tightfit_model::internal::{CONFIG_FILE, has_weights};
 use tightfit_planner::internal::message;
-use tightfit_planner::{
-    Ceiling, Device, Job, Message, Outline, Plan, Planner, Precision, Runtime, Setting, Task, Verdict,
-};
+use tightfit_planner::{Job, Message, Outline, Plan, Precision, Runtime, Task, Verdict};
 
 use super::Hub;
-use super::memory::{self, ModelPlan};
+use super::memory::ModelPlan;
 use super::model::ModelSource;
 use crate::Error;
 use crate::options::PlanOptions;
+use forecast::Forecaster;
+use target::Target;
+
+pub use forecast::Forecast;
+pub use largest::{KnownModel, LargestModels, largest_models};
 
 /// The most combinations that the options' lists may give.
 const MOST_CELLS: usize = 10_000;
@@ -26,6 +34,9 @@ pub struct PlanOutcome {
     /// The plan for the job or, if the options have lists, for the first value of each.
     #[serde(flatten)]
     pub first: ModelPlan,
+    /// That job's speed and its command, if tightfit runs it.
+    #[serde(flatten)]
+    pub forecast: Option<Forecast>,
     /// If the options have lists, a plan for each combination of their values.
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "summarize_cells")]
     pub grid: Vec<Plan>,
@@ -50,21 +61,18 @@ fn summarize_cells<S: Serializer>(grid: &[Plan], serializer: S) -> Result<S::Ok,
             "trainable_params": plan.trainable_params,
             "peak_bytes": plan.peak_bytes,
             "reserve_bytes": plan.reserve_bytes,
+            "disk_bytes": plan.disk_bytes,
             "verdict": plan.verdict,
         })
     }))
 }
 
 pub fn plan(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> Result<PlanOutcome, Error> {
-    let device = options.device.as_deref().map(Device::find).transpose()?;
-    let runtime = runtime(options, device.as_ref())?;
+    let target = Target::new(options, host_bytes)?;
     let (outline, folder) = find_model(options, hub)?;
-    let jobs = jobs(options, runtime)?;
+    let jobs = jobs(options, target.runtime)?;
 
-    let mut planner = Planner::new(&outline, ceiling(options, device.as_ref(), runtime)?);
-    if runtime == Runtime::Tightfit {
-        planner = memory::with_new_process(planner, &outline, folder.as_deref(), jobs[0].threads, host_bytes);
-    }
+    let planner = target.planner(&outline, folder.as_deref(), &jobs[0]);
     let first = ModelPlan::new(&options.model, &outline, planner.plan(&jobs[0])?);
     let mut grid = Vec::new();
     if jobs.len() > 1 {
@@ -72,7 +80,8 @@ pub fn plan(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> 
             grid.push(planner.plan_alone(job)?);
         }
     }
-    Ok(PlanOutcome { first, grid })
+    let forecast = Forecaster::new(options, &target).forecast(&outline, &first)?;
+    Ok(PlanOutcome { first, forecast, grid })
 }
 
 /// The model's shapes, and the folder of its other files if any are on this machine. Only a hub id that is not built in
@@ -130,43 +139,4 @@ fn jobs(options: &PlanOptions, runtime: Runtime) -> Result<Vec<Job>, Error> {
         }
     }
     Ok(jobs)
-}
-
-/// A GPU implies PyTorch.
-fn runtime(options: &PlanOptions, device: Option<&Device>) -> Result<Runtime, Error> {
-    let Some(gpu) = device.filter(|device| device.is_gpu) else {
-        return Ok(options.runtime.unwrap_or(Runtime::Tightfit));
-    };
-    match options.runtime {
-        None | Some(Runtime::Pytorch) => Ok(Runtime::Pytorch),
-        Some(other) => Err(Error::Usage(message!(
-            "{} does not run on {}. Use {}",
-            Setting::with_value("runtime", other),
-            gpu.name.to_string(),
-            Setting::with_value("runtime", Runtime::Pytorch)
-        ))),
-    }
-}
-
-fn ceiling(options: &PlanOptions, device: Option<&Device>, runtime: Runtime) -> Result<Ceiling, Error> {
-    match (device, options.job.resources.budget) {
-        (Some(device), Some(budget)) => Ok(device.ceiling().with_budget(budget)),
-        (Some(device), None) => Ok(device.ceiling()),
-        (None, None) if runtime == Runtime::Pytorch => ceiling_of_gpus(options.gpus),
-        (None, budget) => memory::ceiling(budget),
-    }
-}
-
-/// This machine's GPUs or, if it has none, its own memory.
-fn ceiling_of_gpus(gpus: usize) -> Result<Ceiling, Error> {
-    if let Some(ceiling) = Ceiling::this_machines_gpus(gpus) {
-        return Ok(ceiling);
-    }
-    let mut ceiling = memory::ceiling(None)?;
-    ceiling.source += ", as no NVIDIA GPU was found";
-    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_some() {
-        ceiling.source += " among CUDA_VISIBLE_DEVICES";
-    }
-    ceiling.source += "; name a device to plan for one";
-    Ok(ceiling)
 }

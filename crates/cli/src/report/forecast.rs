@@ -1,0 +1,48 @@
+//! The end of a plan: the job's speed, and the command that starts it.
+
+use tightfit_planner::{Plan, Verdict};
+use tightfit_trainer::Forecast;
+use tightfit_trainer::internal::{bytes, count, counted};
+
+use crate::terminal::duration;
+
+pub fn forecast_text(plan: &Plan, forecast: &Forecast) -> String {
+    let mut speed = format!("Speed      roughly {} tokens/s with this machine's CPU", rate(forecast));
+    if let Some(seconds) = forecast.seconds_per_1000_rows {
+        speed += &format!(", or {} for 1,000 rows of {}", duration(seconds), counted(plan.job.seq_len, "token"));
+    }
+    let mut lines = vec![speed];
+    if forecast.takes_days {
+        lines.push("           This job would take days. Fewer or shorter rows, or a smaller model, take less.".into());
+    }
+    if let Some(free) = forecast.free_disk_bytes.filter(|&free| free < plan.disk_bytes) {
+        lines.push(format!("Room       only {} is free here, so the temporary files need another disk", bytes(free)));
+    }
+    if let Some(command) = &forecast.command {
+        let lead = if plan.verdict == Verdict::WontFit { "To run it with changes that fit" } else { "To run it" };
+        lines.push(command_text(lead, command));
+    }
+    lines.join("\n")
+}
+
+/// The rate to two digits, which is more than is known of it.
+pub(super) fn rate(forecast: &Forecast) -> String {
+    let rate = forecast.tokens_per_second;
+    let last_digit = rate.log10().floor() as i32 - 1;
+    if last_digit < 0 {
+        return format!("{rate:.*}", last_digit.unsigned_abs() as usize);
+    }
+    let unit = 10f64.powi(last_digit);
+    count(((rate / unit).round() * unit) as usize)
+}
+
+/// A command, under a line that starts with `lead` and says what the user must put into it.
+pub(super) fn command_text(lead: &str, command: &str) -> String {
+    let has = |word: &str| command.split(' ').any(|own| own == word);
+    let placeholders: Vec<_> =
+        [Forecast::ANY_MODEL, Forecast::DATA_FILE].into_iter().filter(|word| has(word)).collect();
+    if placeholders.is_empty() {
+        return format!("\n{lead}:\n  {command}");
+    }
+    format!("\n{lead} (with your own in place of {}):\n  {command}", placeholders.join(" and "))
+}
