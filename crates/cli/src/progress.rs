@@ -13,18 +13,22 @@ use crate::terminal::{duration, progress_bar};
 const BETWEEN_STEP_LINES: Duration = Duration::from_millis(500);
 /// Where no bar can be drawn, calibration prints about this many lines.
 const CALIBRATION_LINES: usize = 20;
+/// Where no bar can be drawn, hashing, loading and a long step print a line this often.
+const BETWEEN_WAITING_LINES: Duration = Duration::from_secs(15);
 
 /// Turns events into lines and progress bars.
 pub struct Progress {
     spell: fn(&Message) -> String,
     bar: Option<ProgressBar>,
     step_shown_at: Option<Instant>,
+    /// When hashing, loading or a long step began, or last printed a line.
+    waiting_shown_at: Instant,
 }
 
 impl Progress {
     /// `spell` writes a message with its settings as the user knows them.
     pub fn new(spell: fn(&Message) -> String) -> Self {
-        Self { spell, bar: None, step_shown_at: None }
+        Self { spell, bar: None, step_shown_at: None, waiting_shown_at: Instant::now() }
     }
 
     /// Draws one event. An answer's text is not progress, and is left to the caller.
@@ -65,21 +69,40 @@ impl Progress {
         if done == 0 {
             self.clear_bar();
         }
-        let bar = self.bar.get_or_insert_with(|| {
-            let (title, items) = match activity {
-                Activity::Evaluating => ("Evaluating", "rows"),
-                Activity::Answering => ("Answering", "rows"),
-                Activity::Quantizing | Activity::Calibrating => ("Quantizing", "tensors"),
-                _ => ("Writing", "tensors"),
-            };
-            progress_bar(title, total as u64, &format!("{{pos}} of {{len}} {items}"))
-        });
+        let (title, items) = match activity {
+            Activity::Hashing => ("Hashing", "tensors"),
+            Activity::Loading => ("Loading", "tensors"),
+            Activity::Stepping => ("This step", "runs through a layer"),
+            Activity::Checking => ("Checking the weights", "runs through a layer"),
+            Activity::Evaluating => ("Evaluating", "rows"),
+            Activity::Answering => ("Answering", "rows"),
+            Activity::Quantizing | Activity::Calibrating => ("Quantizing", "tensors"),
+            _ => ("Writing", "tensors"),
+        };
+        let new_bar = || progress_bar(title, total as u64, &format!("{{pos}} of {{len}} {items}"));
+        let bar = self.bar.get_or_insert_with(new_bar);
         bar.set_position(done as u64);
 
         // Calibration takes long enough that a log should show it too.
         let is_line_due = done > 0 && done.is_multiple_of(total.div_ceil(CALIBRATION_LINES));
         if activity == Activity::Calibrating && bar.is_hidden() && is_line_due {
             note!("{done} of {total} tensors, {} left", duration(bar.eta().as_secs_f64()));
+        }
+        if matches!(activity, Activity::Hashing | Activity::Loading | Activity::Stepping | Activity::Checking) {
+            self.show_waiting(done, total, items);
+        }
+    }
+
+    fn show_waiting(&mut self, done: usize, total: usize, items: &str) {
+        let Some(bar) = &self.bar else { return };
+        if done == 0 {
+            self.waiting_shown_at = Instant::now();
+        } else if done == total {
+            // An answer may be printed next, with no event that would clear the bar.
+            self.clear_bar();
+        } else if bar.is_hidden() && self.waiting_shown_at.elapsed() >= BETWEEN_WAITING_LINES {
+            self.waiting_shown_at = Instant::now();
+            note!("{}: {done} of {total} {items}", bar.message());
         }
     }
 

@@ -25,6 +25,9 @@ pub enum Error {
     /// Weights were asked for that are neither in memory nor streamed.
     #[error("the weights of {0} are not loaded")]
     NotLoaded(String),
+    /// The caller asked for a stop while the weights were being read.
+    #[error("stopped before the weights were read")]
+    Stopped,
     /// The thread that reads streamed layers could not be started.
     #[error("cannot start the thread that reads weights: {0}")]
     Thread(std::io::Error),

@@ -22,6 +22,8 @@ pub(crate) struct Candidate<'a> {
     pub adapters: Arc<AdapterLayout>,
     /// The most tokens that a prompt and its answer may have when training measures accuracy. With 0, it measures none.
     pub longest_answered: usize,
+    /// Whether the layers stay in memory even where streaming them would be faster than the other ways to fit.
+    pub keeps_layers_resident: bool,
 }
 
 impl Candidate<'_> {
@@ -115,6 +117,8 @@ impl Candidate<'_> {
             components: peak.components,
             phases,
             reserve_bytes: account.reserve_bytes()?,
+            disk_bytes: 0,
+            bytes_read_per_update: 0,
             ceiling: self.planner.ceiling.clone(),
             verdict: self.planner.ceiling.judge(account.needed_bytes()?),
             cannot_run: obstacle.map(String::from),
@@ -143,12 +147,14 @@ impl Candidate<'_> {
         let model = &self.planner.model;
         let is_transformer = model.outline.dimensions().is_some();
         let depth = if is_transformer { Some(backward_layers(&self.job, model, &self.adapters)) } else { None };
-        StrategySpace::new(
+        let space = StrategySpace::new(
             &self.job,
             depth,
             self.data.preferred_micro_batch(&self.job),
             self.data.update_rows(&self.job),
-        )
+        );
+        let space = if self.planner.spares_disk { space.without_inputs_on_disk() } else { space };
+        if self.keeps_layers_resident { space.with_resident_layers() } else { space }
     }
 
     fn choose_strategy(&self) -> Result<Strategy, Error> {

@@ -3,6 +3,7 @@
 mod account;
 mod advice;
 mod alternative;
+mod base_choice;
 mod candidate;
 mod ceiling;
 mod change;
@@ -10,6 +11,7 @@ mod choices;
 mod component;
 mod device;
 mod difference;
+mod disk;
 mod error;
 mod external;
 mod job;
@@ -51,6 +53,7 @@ pub use workload::{Extent, Sequences, Shape, Sweep, Workload};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::difference::Differences;
+    pub use crate::disk::SavedSizes;
     pub use crate::message;
     pub use crate::message::MessageWriter;
     pub use crate::recipe::Recipe;

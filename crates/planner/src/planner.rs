@@ -8,12 +8,13 @@ use tightfit_transformer::internal::{AdapterRoom, Adapters};
 
 use crate::account::{Account, CallerMemory};
 use crate::candidate::Candidate;
+use crate::ledger::to_count;
 use crate::model::{AdapterLayout, ModelSummary};
 use crate::scenario::Scenario;
 use crate::workload::DataSizes;
 use crate::{
     Ceiling, ComponentName, Error, Job, MemoryKind, Method, Phase, PhasePlan, Plan, Precision, Quant, Runtime, Task,
-    Workload,
+    Workload, base_choice,
 };
 
 /// Plans jobs for one model under one ceiling. It can be sent to another thread, and shared among threads.
@@ -26,6 +27,9 @@ pub struct Planner<'a> {
     /// The code in which the model is stored, if it is stored quantized.
     stored_quant: Option<Quant>,
     caller_memory: Vec<CallerMemory<'a>>,
+    temporary_files_are_in_ram: bool,
+    /// Whether no layer's input may go to disk.
+    pub(crate) spares_disk: bool,
     /// Matching targets takes a look at every tensor, so each layout is computed only once.
     adapter_layouts: Mutex<BTreeMap<LayoutKey, Arc<AdapterLayout>>>,
 }
@@ -49,6 +53,8 @@ impl<'a> Planner<'a> {
             loaded_adapters: AdapterRoom::default(),
             stored_quant: Quant::stored_in(outline),
             caller_memory: Vec::new(),
+            temporary_files_are_in_ram: false,
+            spares_disk: false,
             adapter_layouts: Mutex::default(),
         }
     }
@@ -80,6 +86,18 @@ impl<'a> Planner<'a> {
         self
     }
 
+    /// Says whether the folder for temporary files is really RAM, as a tmpfs is. They then count against the ceiling.
+    pub fn with_temporary_files_in_ram(self, are_in_ram: bool) -> Self {
+        Self { temporary_files_are_in_ram: are_in_ram, ..self }
+    }
+
+    /// Keeps the layers' inputs in memory, for a disk that has no room for them. A streamed model may then be read again
+    /// for each micro-batch.
+    #[doc(hidden)]
+    pub fn sparing_disk(self) -> Self {
+        Self { spares_disk: true, ..self }
+    }
+
     /// Makes room in the passes for adapters that were trained before. The caller adds the adapters' own bytes.
     #[doc(hidden)]
     pub fn with_room_for(self, adapters: &Adapters) -> Self {
@@ -88,7 +106,9 @@ impl<'a> Planner<'a> {
 
     /// A planner for another model, with the same ceiling and the same memory of the caller's.
     pub(crate) fn for_model<'b>(&'b self, outline: &'b Outline) -> Planner<'b> {
-        Planner { caller_memory: self.caller_memory.clone(), ..Planner::new(outline, self.ceiling.clone()) }
+        let planner = Planner::new(outline, self.ceiling.clone());
+        let planner = planner.with_temporary_files_in_ram(self.temporary_files_are_in_ram);
+        Planner { caller_memory: self.caller_memory.clone(), ..planner }
     }
 
     /// Plans a job, with its alternatives, remedies and limits.
@@ -111,28 +131,14 @@ impl<'a> Planner<'a> {
     /// Fails as [`plan`](Self::plan) does.
     pub fn plan_alone(&self, job: &Job) -> Result<Plan, Error> {
         let candidates = self.candidates(job)?;
-        let (mut chosen, more_accurate) = candidates.split_last().expect("every method has a base");
-        let mut too_large = Vec::new();
-        for candidate in more_accurate {
-            // Streamed layers are read from disk at every step, so a smaller base that stays in memory is preferred.
-            let needed_bytes = candidate.least_bytes_with_resident_layers()?;
-            if needed_bytes <= self.ceiling.bytes {
-                chosen = candidate;
-                break;
-            }
-            let base = if candidate.job.is_quantized() { "an INT8" } else { "a float" };
-            too_large.push(format!("{base} base needs {:.0} MB", needed_bytes as f64 / 1e6));
-        }
-
-        let mut plan = chosen.plan()?;
+        let (mut plan, choice) = base_choice::choose(&candidates, self.ceiling.bytes)?;
+        self.add_disk_use(&mut plan)?;
         if job.precision == Precision::Auto && job.runtime == Runtime::Tightfit {
             plan.precision_choice = Some(plan.job.automatic_precision().1);
         }
         if job.method == Method::Auto {
-            plan.choice = if !too_large.is_empty() {
-                Some(format!("to keep its layers in memory {}, which is too much", too_large.join(" and ")))
-            } else if !more_accurate.is_empty() {
-                Some("the float base fits".into())
+            plan.choice = if choice.is_some() {
+                choice
             } else if plan.job.method == Method::Full {
                 Some("adapters need shapes".into())
             } else if self.stored_quant.is_some() {
@@ -155,24 +161,39 @@ impl<'a> Planner<'a> {
     /// Fails as [`plan`](Self::plan) does, which can only happen if `plan` was changed or is for another model.
     pub fn ledger(&self, plan: &Plan, memory: MemoryKind) -> Result<Vec<PhasePlan>, Error> {
         plan.job.validate_options(self.model.outline, self.stored_quant)?;
+        self.with_scenario(plan, |scenario| self.account(scenario, memory)?.phases())
+    }
+
+    /// Gives `work` the scenario that `plan` chose.
+    pub(crate) fn with_scenario<T>(
+        &self,
+        plan: &Plan,
+        work: impl FnOnce(&Scenario<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let adapters = self.adapter_layout(&plan.job)?;
         let mut scenario = Scenario::of_plan(plan, &self.model, &adapters);
         scenario.loaded_adapters = self.loaded_adapters;
-        self.account(&scenario, memory)?.phases()
+        work(&scenario)
     }
 
     /// What the scenario and the caller together hold in one kind of memory.
     pub(crate) fn account(&self, scenario: &Scenario<'_>, memory: MemoryKind) -> Result<Account<'_>, Error> {
+        // The ledgers count trained values in integers, which must not overflow.
+        to_count(scenario.trained_values())?;
+        let mut ledgers = scenario.ledgers()?;
+        if self.temporary_files_are_in_ram {
+            ledgers.count_disk_as_ram();
+        }
         // The caller's memory is of the kind that the ceiling limits.
         let caller_memory = if memory == scenario.job.limited_memory() { &self.caller_memory[..] } else { &[] };
-        Account::new(scenario, memory, self.model.outline, caller_memory)
+        Ok(Account::new(ledgers.into_ledger(memory), self.model.outline, caller_memory))
     }
 
     /// Whether the job is valid and can be run under the ceiling. This is much cheaper than its plan.
     pub(crate) fn fits(&self, job: &Job) -> bool {
         let Ok(candidates) = self.candidates(job) else { return false };
-        let smallest = candidates.last().expect("every method has a base");
-        smallest.least_bytes().is_ok_and(|bytes| bytes <= self.ceiling.bytes)
+        // The last base is the smallest, unless its temporary files count as memory.
+        candidates.iter().rev().any(|candidate| candidate.least_bytes().is_ok_and(|bytes| bytes <= self.ceiling.bytes))
     }
 
     pub(crate) fn is_valid(&self, job: &Job) -> bool {
@@ -191,8 +212,14 @@ impl<'a> Planner<'a> {
         let mut candidates = Vec::new();
         for quant in job.bases(self.stored_quant)? {
             let job = job.resolved(quant, self.model.outline, &self.ceiling);
-            let adapters = adapters.clone();
-            candidates.push(Candidate { planner: self, data: &self.data, job, adapters, longest_answered: usize::MAX });
+            candidates.push(Candidate {
+                planner: self,
+                data: &self.data,
+                job,
+                adapters: adapters.clone(),
+                longest_answered: usize::MAX,
+                keeps_layers_resident: false,
+            });
         }
         Ok(candidates)
     }

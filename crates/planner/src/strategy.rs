@@ -48,6 +48,10 @@ fn ladder(job: &Job) -> Ladder {
 }
 
 impl Offload {
+    fn has_inputs(self) -> bool {
+        matches!(self, Self::Inputs | Self::WeightsAndInputs | Self::Everything)
+    }
+
     fn streamed(self) -> Streamed {
         match self {
             Self::Nothing | Self::Inputs => Streamed::Nothing,
@@ -98,10 +102,18 @@ impl StrategySpace {
     }
 
     /// Leaves out the strategies that stream the layers, unless there are no others.
-    pub fn with_resident_layers(mut self) -> Self {
-        let is_resident = |offload: &Offload| offload.streamed() != Streamed::Everything;
-        if self.offloads().any(|offload| is_resident(&offload)) {
-            self.ladder.iter_mut().for_each(|step| step.retain(is_resident));
+    pub fn with_resident_layers(self) -> Self {
+        self.only(|offload| offload.streamed() != Streamed::Everything)
+    }
+
+    /// Leaves out the strategies that write the layers' inputs to disk.
+    pub fn without_inputs_on_disk(self) -> Self {
+        self.only(|offload| !offload.has_inputs())
+    }
+
+    fn only(mut self, is_allowed: impl Fn(Offload) -> bool) -> Self {
+        if self.offloads().any(&is_allowed) {
+            self.ladder.iter_mut().for_each(|step| step.retain(|&offload| is_allowed(offload)));
         }
         self
     }
@@ -123,7 +135,7 @@ impl StrategySpace {
             layer_by_layer: matches!(offload, Weights | WeightsAndInputs | Everything)
                 && micro_batch < self.update_rows,
             recomputed_layers,
-            inputs_on_disk: matches!(offload, Inputs | WeightsAndInputs | Everything) && recomputed_layers > 0,
+            inputs_on_disk: offload.has_inputs() && recomputed_layers > 0,
             streamed_adapters: offload == Everything,
             repeats_prefix,
         };

@@ -119,6 +119,18 @@ pub struct Footprint {
     pub scratch: usize,
     /// The activations that wait in a temporary file, and so take no memory.
     pub disk: usize,
+    /// What a sweep reads, beside the layers.
+    pub reads: Reads,
+}
+
+/// What a training sweep reads if every batch is as large as it may be, and all of its tokens are targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reads {
+    /// How often it goes through the head's matrix.
+    pub head: usize,
+    /// The bytes that come back from the stash's temporary file.
+    pub stash_bytes: usize,
 }
 
 impl Capacity {

@@ -27,7 +27,7 @@ pub(crate) use internal::*;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::batch::{Batch, NO_TARGET, Purpose, Row};
-    pub use crate::capacity::{AdapterRoom, Capacity, Footprint};
+    pub use crate::capacity::{AdapterRoom, Capacity, Footprint, Reads};
     pub use crate::cpu::{AdapterStore, Cpu, CpuBuffer, OptimizerSettings};
     pub use crate::decoder::Decoder;
     pub use crate::generator::{Generator, NextToken, OnePrompt, Request, Requests};

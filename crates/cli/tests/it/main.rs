@@ -6,8 +6,12 @@ mod budget;
 #[cfg(unix)]
 mod completions;
 mod data;
+#[cfg(target_os = "linux")]
+mod disk;
 mod export;
 mod first_release;
+#[cfg(unix)]
+mod forecast;
 mod held_out;
 mod hub;
 #[cfg(target_os = "linux")]

@@ -11,6 +11,7 @@ use crate::scenario::Scenario;
 use crate::{Component, Error, Job, Phase, Task};
 
 pub(crate) use passes::{forward_capacity, training_capacity};
+pub(crate) use state::whole_state;
 
 /// What the run holds in RAM and on disk. It runs on the CPU, so it holds nothing on a device.
 pub(crate) fn ledgers(scenario: &Scenario<'_>) -> Result<Ledgers, Error> {
@@ -84,7 +85,7 @@ fn export_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, E
 fn disk_ledger(scenario: &Scenario<'_>, storage: &Storage, ram: &Ledger) -> Result<Ledger, Error> {
     let mut loaded = Vec::from(weights::in_temporary_file(scenario, storage)?);
     if scenario.tactics.streamed_adapters {
-        loaded.extend(state::of_all_layers(scenario)?);
+        loaded.extend(whole_state(scenario)?);
     }
     let mut files = loaded.clone();
     files.push((Component::Activations, passes::activations_on_disk(scenario)?));

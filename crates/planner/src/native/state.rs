@@ -5,7 +5,7 @@ use crate::scenario::Scenario;
 use crate::{Component, Error, Method};
 
 /// The whole state, wherever it is.
-pub(super) fn of_all_layers(scenario: &Scenario<'_>) -> Result<[Entry; 3], Error> {
+pub(crate) fn whole_state(scenario: &Scenario<'_>) -> Result<[Entry; 3], Error> {
     let precision = scenario.job.optimizer().precision();
     let mut moment_bytes = 0.0;
     for tensors in scenario.trained_tensors() {
@@ -24,7 +24,7 @@ pub(super) fn of_all_layers(scenario: &Scenario<'_>) -> Result<[Entry; 3], Error
 pub(super) fn in_memory(scenario: &Scenario<'_>) -> Result<[Entry; 3], Error> {
     let adapters = (Component::Adapters, adapter_bytes(scenario));
     if !scenario.tactics.streamed_adapters {
-        let [_, gradients, moments] = of_all_layers(scenario)?;
+        let [_, gradients, moments] = whole_state(scenario)?;
         return Ok([adapters, gradients, moments]);
     }
     let precision = scenario.job.optimizer().precision();

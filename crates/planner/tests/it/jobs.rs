@@ -1,7 +1,7 @@
 //! How the settings of a job change its plan, and which jobs are refused.
 
 use serde_json::json;
-use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Planner, Quant, Verdict};
+use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Planner, Quant, Streamed, Verdict};
 use tightfit_testkit::assert_error;
 
 use crate::ladder::EqualRows;
@@ -65,6 +65,22 @@ fn auto_takes_the_most_accurate_base_that_fits_in_memory_and_says_why() {
         assert!(plan.peak_bytes <= megabytes * 1_000_000);
         assert!(plan.choice.unwrap().contains(reason));
     }
+}
+
+#[test]
+fn auto_gives_up_precision_only_for_layers_in_memory_or_to_fit_at_all() {
+    let mut streams_floats = false;
+    for megabytes in (200..3000).step_by(70) {
+        let plan_for = |job| plan(job, megabytes * 1_000_000).unwrap();
+        let auto = plan_for(json!({}));
+        let is_streamed = auto.tactics.streamed == Streamed::Everything;
+        if auto.job.quantization.quant == Some(Quant::None) {
+            streams_floats |= is_streamed && plan_for(json!({"streaming": "off"})).verdict == Verdict::WontFit;
+        } else if is_streamed {
+            assert_eq!(plan_for(json!({"method": "lora"})).verdict, Verdict::WontFit, "{megabytes} MB");
+        }
+    }
+    assert!(streams_floats);
 }
 
 #[test]

@@ -101,6 +101,7 @@ pub(crate) fn footprint(sizes: &Dimensions, capacity: &Capacity) -> Footprint {
     Footprint {
         activations: work - logits + Stash::footprint(layout.stash_bytes()),
         disk: layout.stash_bytes().disk,
+        reads: layout.reads(),
         logits,
         cache: F32 * layout.caches_len(),
         scratch: threads + rotary_tables + log_probabilities + places,

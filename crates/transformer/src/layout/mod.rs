@@ -13,7 +13,7 @@ pub(crate) use stash::{LayerStash, Position, Stashed};
 pub(crate) use work::{HeadWork, Work};
 
 use crate::ops::STATISTICS;
-use crate::{Cache, Capacity, StashBytes, View};
+use crate::{Cache, Capacity, Reads, StashBytes, View};
 use stash::StashCursor;
 use work::{Cursor, HeadSizes, in_training};
 
@@ -124,6 +124,22 @@ impl Layout {
 
     pub fn stash_bytes(&self) -> StashBytes {
         self.stash_bytes
+    }
+
+    pub fn reads(&self) -> Reads {
+        let Capacity { tokens, sweep, backward, .. } = self.capacity;
+        let backward = backward.unwrap_or_default();
+        let head =
+            if self.head.targets == sweep.tokens { 1 } else { sweep.batches.div_ceil(self.head.targets / tokens) };
+        if !backward.inputs_on_disk {
+            return Reads { head, stash_bytes: 0 };
+        }
+        // A recomputed layer reads its input twice on the way back. Batches that take turns also read it on the way
+        // forward, and their gradient before each layer.
+        let input_bytes = backward.recomputed * self.capacity.kept_format().bytes();
+        let bytes =
+            if sweep.batches > 1 { 3 * input_bytes + size_of::<f32>() * backward.layers } else { 2 * input_bytes };
+        Reads { head, stash_bytes: bytes * sweep.tokens * self.head.hidden }
     }
 
     /// The matrices that a layer works in, for a batch's first `tokens`.
