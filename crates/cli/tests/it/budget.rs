@@ -66,11 +66,18 @@ fn the_smallest_budget_that_is_named_works_and_changes_no_loss() {
     assert_eq!(file_names("out"), file_names("resident"));
 }
 
-/// Writes the folder `made`: a Llama model with one layer, and with small random weights.
-fn write_model(sandbox: &Sandbox, vocabulary: usize, hidden: usize, intermediate: usize) {
+pub struct ModelSizes {
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+}
+
+/// Writes the folder `made`: a Llama model with small random weights.
+pub fn write_model(sandbox: &Sandbox, ModelSizes { vocabulary, hidden, intermediate, layers }: ModelSizes) {
     let config = json!({
         "model_type": "llama", "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
-        "num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": true, "dtype": "float32",
+        "num_hidden_layers": layers, "num_attention_heads": 1, "tie_word_embeddings": true, "dtype": "float32",
     });
     tightfit_testkit::copy_fixture("llama", &sandbox.path("made"));
     sandbox.write("made/config.json", config.to_string());
@@ -111,7 +118,7 @@ fn plans_and_refusals_allow_for_tokenizers_of_every_shape() {
         json!({"type": "Unigram", "unk_id": 0, "vocab": scored}),
     ];
     let sandbox = Sandbox::new();
-    write_model(&sandbox, words.len(), 16, 16);
+    write_model(&sandbox, ModelSizes { vocabulary: words.len(), hidden: 16, intermediate: 16, layers: 1 });
     std::fs::copy(sandbox.path("made/config.json"), sandbox.path("alone.json")).unwrap();
     sandbox.write("made/tokenizer_config.json", r#"{"eos_token": "a"}"#);
     sandbox.write("rows.txt", "a bad cake on a hill");
@@ -138,7 +145,7 @@ fn plans_and_refusals_allow_for_tokenizers_of_every_shape() {
 #[test]
 fn quantize_keeps_to_the_budget_that_it_names_and_refuses_less() {
     let sandbox = with_long_rows();
-    write_model(&sandbox, 300, 128, 2048);
+    write_model(&sandbox, ModelSizes { vocabulary: 300, hidden: 128, intermediate: 2048, layers: 1 });
     let mut peaks = Vec::new();
     for options in ["", "--calibrate long.txt --calibration-tokens 600"] {
         let command = format!("quantize made --out small --threads 2 {options}");

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use tightfit_quant_core::Random;
+use tightfit_testkit::read_json;
 
-use crate::budget::named_budget;
+use crate::budget::{ModelSizes, named_budget, write_model};
 use crate::runs::start_run;
 use crate::sandbox::Outcome;
 use crate::{Sandbox, assert_contains, number};
@@ -90,4 +91,29 @@ fn a_temporary_file_that_cannot_grow_loses_nothing_and_leaves_nothing() {
     assert_contains(&outcome.stderr, "cannot write a temporary file in out");
     assert!(sandbox.files("out") == before);
     assert_eq!(sandbox.json(&resume)["resumed_after_step"], 1);
+}
+
+#[test]
+fn eight_micro_batches_read_the_weights_as_often_as_one() {
+    let sandbox = Sandbox::on_disk();
+    sandbox.write("short.txt", "a b c d e f g h i j k l m n o p ".repeat(8));
+    // The fixtures' layers are too few or too small to tell.
+    write_model(&sandbox, ModelSizes { vocabulary: 300, hidden: 128, intermediate: 512, layers: 8 });
+    // Linux adds a child's reads to those of the shell that waited for it.
+    let run = |rows: usize, steps: usize| {
+        let job = format!(
+            "train made --data short.txt --seq-len 3 --method lora --streaming on --micro-batch 1 --batch-size {rows} \
+             --steps {steps} --no-checkpoints --overwrite --out out --json"
+        );
+        let script = format!("'{}' {job} > result.json && grep rchar /proc/$$/io", env!("CARGO_BIN_EXE_tightfit"));
+        let outcome = Outcome::of(Command::new("sh").args(["-c", &script]).current_dir(sandbox.path("")));
+        let bytes = outcome.stdout.trim().strip_prefix("rchar: ").unwrap_or_else(|| panic!("{}", outcome.stderr));
+        bytes.parse::<f64>().unwrap()
+    };
+    let per_update = |rows| (run(rows, 3) - run(rows, 1)) / 2.0;
+    let one = per_update(1);
+    let eight = per_update(8);
+    assert!(one > 1e7 && eight <= 1.1 * one, "one micro-batch read {one} bytes, and eight {eight}");
+    let planned = number(&read_json(sandbox.path("result.json"))["plan"]["bytes_read_per_update"]);
+    assert!((0.7 * planned..=planned).contains(&eight), "{planned} bytes were planned, and {eight} read");
 }

@@ -1,7 +1,7 @@
 //! How the settings of a job change its plan, and which jobs are refused.
 
 use serde_json::json;
-use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Planner, Quant, Streamed, Verdict};
+use tightfit_planner::{Ceiling, Component, Job, Outline, Phase, Plan, Planner, Quant, Streamed, Verdict};
 use tightfit_testkit::assert_error;
 
 use crate::ladder::EqualRows;
