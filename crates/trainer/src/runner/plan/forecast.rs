@@ -17,6 +17,10 @@ use crate::runner::timing::{
 
 /// For each kind of product. It is shorter than a dry run's, as a plan should come at once.
 const MEASURING_TIME: Duration = Duration::from_millis(30);
+/// The share of a job that is assumed to gain nothing from more threads.
+const SERIAL_SHARE: f64 = 0.05;
+/// Generation waits for its weights, and about this many threads read them as fast as the memory gives them.
+const MOST_GENERATING_THREADS: usize = 8;
 const TWO_DAYS: f64 = 2.0 * 24.0 * 3600.0;
 
 /// What to expect of a job that tightfit runs. Its speed is that of this machine's CPU, even in a plan for a device.
@@ -64,8 +68,8 @@ impl<'a> Forecaster<'a> {
         let runs = job.runtime == Runtime::Tightfit && plan.cannot_run.is_none();
         let Some(sizes) = model.dimensions().filter(|_| runs) else { return Ok(None) };
 
-        // More threads than cores would be no faster.
-        let pool = thread_pool(job.threads.min(Job::default().threads))?;
+        // For longer than a plan may take, new threads can share one core. So one is timed, and stands for all.
+        let pool = thread_pool(1)?;
         let trains = job.task == Task::Train;
         let row_tokens = job.seq_len as f64;
         let rates = &mut self.rates;
@@ -78,7 +82,7 @@ impl<'a> Forecaster<'a> {
         };
         let rows = job.batch_size() as f64;
         let reading_seconds = plan.bytes_read_per_update as f64 / reading_speed(model, plan, || ASSUMED_DISK_SPEED)?;
-        let tokens_per_second = rows * tokens_per_row / overlapped(rows * per_row, reading_seconds);
+        let tokens_per_second = rows * tokens_per_row / overlapped(rows * per_row / speedup(job), reading_seconds);
 
         let seconds_per_1000_rows = trains.then(|| 1000.0 * row_tokens / tokens_per_second);
         Ok(Some(Forecast {
@@ -89,4 +93,14 @@ impl<'a> Forecaster<'a> {
             command: command(self.options, model, planned)?,
         }))
     }
+}
+
+/// How many times as fast the job's threads are as one, by Amdahl's law.
+fn speedup(job: &Job) -> f64 {
+    let cores = Job::default().threads;
+    let mut threads = job.threads.min(cores);
+    if job.task != Task::Train {
+        threads = threads.min(MOST_GENERATING_THREADS);
+    }
+    1.0 / (SERIAL_SHARE + (1.0 - SERIAL_SHARE) / threads as f64)
 }
