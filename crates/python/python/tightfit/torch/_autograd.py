@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from .. import _native
 from .._arrays import view
 from .._packed import Precision
+from ._recompute import Product, compute_or_replay
 
 
 class PassSettings(NamedTuple):
@@ -80,9 +81,13 @@ class PackedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, columns: int, precision: Precision) -> Tensor:
-        y = x.new_empty(*x.shape[:-1], columns)
-        data = view(weight, "the layer")
-        _native.multiply(_as_matrix(x), data, transposed, _as_matrix(y), precision, torch.get_num_threads())
+        def compute() -> Product:
+            y = x.new_empty(*x.shape[:-1], columns)
+            data = view(weight, "the layer")
+            _native.multiply(_as_matrix(x), data, transposed, _as_matrix(y), precision, torch.get_num_threads())
+            return Product(y)
+
+        y, _ = compute_or_replay(compute)
         ctx.save_for_backward(weight)
         ctx.transposed = transposed
         ctx.precision = precision
@@ -103,9 +108,13 @@ class AdaptedProduct(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, magnitudes: Tensor | None, settings: PassSettings
     ) -> Tensor:
-        y = x.new_empty(*x.shape[:-1], b.shape[0])  # [..., outputs]
-        saved = _native.forward(_operands(weight, a, b, magnitudes, settings), _as_matrix(x), _as_matrix(y))
-        ctx.save_for_backward(x, torch.from_numpy(saved), weight, a, b, magnitudes)
+        def compute() -> Product:
+            y = x.new_empty(*x.shape[:-1], b.shape[0])  # [..., outputs]
+            saved = _native.forward(_operands(weight, a, b, magnitudes, settings), _as_matrix(x), _as_matrix(y))
+            return Product(y, torch.from_numpy(saved))
+
+        y, saved = compute_or_replay(compute)
+        ctx.save_for_backward(x, saved, weight, a, b, magnitudes)
         ctx.settings = settings
         return y
 

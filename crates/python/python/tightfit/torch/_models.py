@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +82,7 @@ def _matching(layers: dict[str, list[str]], patterns: str | Iterable[str]) -> se
     return matching
 
 
-def _check_weight(model: nn.Module, name: str) -> None:
+def check_weight(model: nn.Module, name: str) -> None:
     """Raises ValueError if the weight of the layer at `name` cannot be packed."""
     weight = model.get_submodule(name).get_parameter("weight")
     require_cpu(weight, f"`{name}`")
@@ -94,6 +96,85 @@ def _freeze_all_but_adapters(model: nn.Module) -> None:
         if not isinstance(module, QLoRALinear):
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
+
+
+class Selection(NamedTuple):
+    """The `layers` to pack, as `dense_layers` gives them, and the names of those that are `adapted`."""
+
+    layers: dict[str, list[str]]
+    adapted: set[str]
+
+
+@dataclass
+class Conversion:
+    """The options of `convert`, and its steps, which loading takes at different times."""
+
+    rank: int
+    alpha: float | None
+    targets: str | Iterable[str]
+    skip: str | Iterable[str]
+    dropout: float
+    dora: bool
+    rslora: bool
+    quant: Quant
+    block_size: BlockSize | None
+    symmetry: Symmetry | None
+    no_double_quant: bool
+    precision: Precision
+
+    def check(self) -> None:
+        """Raises ValueError for an option that no model could be converted with."""
+        check_settings(self.rank, self.alpha, self.dropout, self.precision)
+        self._quantize(torch.zeros(1, 1, device="cpu"))
+
+    def select(self, model: nn.Module) -> Selection:
+        layers = dense_layers(model)
+        if not layers:
+            raise ValueError("the model has no nn.Linear layer. Load it unquantized, and convert it only once")
+        skipped = _matching(layers, self.skip)
+        layers = {name: paths for name, paths in layers.items() if name not in skipped}
+        adapted = _matching(layers, self.targets)
+        if not adapted:
+            raise ValueError("`targets` is empty, so nothing would be trained")
+        return Selection(layers, adapted)
+
+    def _quantize(self, weight: Tensor) -> PackedTensor:
+        return PackedTensor.pack(weight, self.quant, self.block_size, self.symmetry, self.no_double_quant)
+
+    def pack(self, model: nn.Module, name: str) -> PackedTensor:
+        """Packs the weight of the dense layer at `name`."""
+        weight = _dense_weight(model.get_submodule(name))
+        assert weight is not None
+        return self._quantize(weight)
+
+    def replace_layers(self, model: nn.Module, selection: Selection, packed: Callable[[str], PackedTensor]) -> None:
+        """Gives each selected layer the weight that `packed` has for its name, and freezes all but the adapters."""
+        for name, paths in selection.layers.items():
+            original = model.get_submodule(name)
+            layer = self._layer(packed(name), getattr(original, "bias", None), name in selection.adapted)
+            layer.train(original.training)
+            for path in paths:
+                model.set_submodule(path, layer)
+
+        _freeze_all_but_adapters(model)
+        for module in model.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                # In evaluation it would read its layers' dense weights, and give them nested tensors.
+                module.use_nested_tensor = False
+
+    def _layer(self, weight: PackedTensor, bias: Tensor | None, is_adapted: bool) -> QLoRALinear:
+        if not is_adapted:
+            return QLoRALinear(weight, bias, rank=0, precision=self.precision)
+        return QLoRALinear(
+            weight,
+            bias,
+            rank=self.rank,
+            alpha=self.alpha,
+            dropout=self.dropout,
+            dora=self.dora,
+            rslora=self.rslora,
+            precision=self.precision,
+        )
 
 
 def convert(
@@ -118,37 +199,13 @@ def convert(
     expressions for the ends of the layers' paths. Layers that `skip` names in that way stay dense. `precision` is the
     arithmetic of the products with the packed weights.
     """
-    layers = dense_layers(model)
-    if not layers:
-        raise ValueError("the model has no nn.Linear layer. Load it unquantized, and convert it only once")
-    skipped = _matching(layers, skip)
-    layers = {name: paths for name, paths in layers.items() if name not in skipped}
-    adapted = _matching(layers, targets)
-    if not adapted:
-        raise ValueError("`targets` is empty, so nothing would be trained")
+    conversion = Conversion(
+        rank, alpha, targets, skip, dropout, dora, rslora, quant, block_size, symmetry, no_double_quant, precision
+    )
+    selection = conversion.select(model)
     # Nothing is changed until all is known to be good.
-    check_settings(rank, alpha, dropout, precision)
-    for name in layers:
-        _check_weight(model, name)
-
-    for name, paths in layers.items():
-        original = model.get_submodule(name)
-        weight = _dense_weight(original)
-        assert weight is not None
-        packed = PackedTensor.pack(weight, quant, block_size, symmetry, no_double_quant)
-        bias = getattr(original, "bias", None)
-        if name in adapted:
-            layer = QLoRALinear(packed, bias, rank=rank, alpha=alpha, dropout=dropout, dora=dora, rslora=rslora)
-        else:
-            layer = QLoRALinear(packed, bias, rank=0)
-        layer.precision = precision
-        layer.train(original.training)
-        for path in paths:
-            model.set_submodule(path, layer)
-
-    _freeze_all_but_adapters(model)
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            # In evaluation it would read its layers' dense weights, and give them nested tensors.
-            module.use_nested_tensor = False
+    conversion.check()
+    for name in selection.layers:
+        check_weight(model, name)
+    conversion.replace_layers(model, selection, partial(conversion.pack, model))
     return model
