@@ -13,6 +13,9 @@ const LLAMA_CPP: &str = "llama.cpp=9222=cpu*";
 const OLLAMA: &str = "ollama=0.24.0=cpu*";
 /// The package on PyPI that builds llama.cpp from its source.
 const LLAMA_CPP_SOURCE: &str = "llama-cpp-python==0.3.38";
+/// These variables make glibc keep freed memory, which makes PyTorch about a fifth faster.
+pub const TUNED_ALLOCATOR: [(&str, &str); 2] =
+    [("MALLOC_TRIM_THRESHOLD_", "8000000000"), ("MALLOC_MMAP_THRESHOLD_", "2000000000")];
 
 /// The root of this repository.
 pub fn repository() -> &'static Path {
@@ -83,8 +86,7 @@ pub fn llama_cpp_timer() -> Result<Command> {
 /// The command that runs a script of `tools/` in the [`python_stack`].
 pub fn python(script: &str) -> Result<Command> {
     let mut command = script_in(&python_stack()?, script);
-    // Keeping freed memory makes PyTorch about a fifth faster.
-    command.env("MALLOC_TRIM_THRESHOLD_", "8000000000").env("MALLOC_MMAP_THRESHOLD_", "2000000000");
+    command.envs(TUNED_ALLOCATOR);
     Ok(command)
 }
 

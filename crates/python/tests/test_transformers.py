@@ -1,29 +1,15 @@
 """Converted models from transformers, against PEFT and under transformers' `Trainer`."""
 
-import json
 import weakref
 
 import pytest
 import torch
-from peft import PeftModel
+from references import in_peft, load, move_adapters
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
-from tightfit.torch import AdamW4bit, QLoRALinear, convert, load_adapter, save_adapter
-
-
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-@pytest.fixture
-def rows(fixtures):
-    def row(ids, targets):
-        labels = [token if is_target else -100 for token, is_target in zip(ids, targets, strict=True)]
-        return {"input_ids": torch.tensor(ids), "labels": torch.tensor(labels)}
-
-    return [row(each["ids"], each["targets"]) for each in json.loads((fixtures / "chats-tokens.json").read_text())]
+from tightfit.torch import AdamW4bit, convert, load_adapter
 
 
 @pytest.mark.parametrize(("run", "adapter"), [("qlora", "llama-adapter"), ("qdora", "llama-dora")])
@@ -31,6 +17,7 @@ def test_a_converted_model_has_the_gradients_of_peft_on_bitsandbytes(fixtures, r
     model = convert(load(fixtures / "llama"), no_double_quant=True)
     expected = load_file(fixtures / "llama-expected.safetensors")
     load_adapter(model, fixtures / adapter)
+    rows = [{key: torch.tensor(values) for key, values in row.items()} for row in rows]
     targets = sum((row["labels"][1:] >= 0).sum() for row in rows)
     loss = 0
     for row in rows:
@@ -45,25 +32,17 @@ def test_a_converted_model_has_the_gradients_of_peft_on_bitsandbytes(fixtures, r
         assert_close(parameter.grad, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(("family", "targets"), [("qwen2", "q_proj,down_proj"), ("gpt2", "all-linear")])
-def test_peft_loads_a_saved_adapter(fixtures, tmp_path, family, targets):
+def test_peft_loads_a_saved_adapter(fixtures, family, targets):
     model = load(fixtures / family)
     dense = [weakref.ref(weight) for name, weight in model.named_parameters() if name.endswith("_proj.weight")]
     convert(model, rank=3, targets=targets, dora=True, rslora=True, quant="int8")
     assert dense
     assert all(weight() is None for weight in dense), "a dense weight was not freed"
 
-    reference = load(fixtures / family)
-    for name, layer in model.named_modules():
-        if isinstance(layer, QLoRALinear):
-            reference.get_submodule(name).weight.data = layer.dequantize().T if family == "gpt2" else layer.dequantize()
-            if layer.rank:
-                layer.lora_B.data.normal_(std=0.05)
-    save_adapter(model, tmp_path / "new")
-    in_peft = PeftModel.from_pretrained(reference, tmp_path / "new")
+    reference = in_peft(move_adapters(model), fixtures / family)
     ids = torch.arange(9)[None]
-    assert_close(model(ids).logits, in_peft(ids).logits, rtol=0, atol=1e-4)
+    assert_close(model(ids).logits, reference(ids).logits, rtol=0, atol=1e-4)
 
 
 def test_shared_layers_stay_shared_and_tied_or_skipped_ones_dense():

@@ -13,6 +13,7 @@ from .._arrays import require_cpu, view
 from .._packed import PackedTensor, Precision
 from ._autograd import AdaptedProduct, PackedProduct, PassSettings, row_lengths
 from ._frozen import FrozenBytes
+from ._heap import trim_near_peak
 
 
 def check_settings(rank: int, alpha: float | None, dropout: float, precision: Precision) -> None:
@@ -117,6 +118,7 @@ class QLoRALinear(nn.Module):
         require_cpu(x, "the input")
         if x.shape[-1:] != (self.in_features,) or not x.is_floating_point():
             raise ValueError(f"the input is {x.dtype} {list(x.shape)}, but must be floats of [..., {self.in_features}]")
+        trim_near_peak()
         y = self._product(x.float())  # [..., outputs]
         if self.bias is not None:
             y = y + self.bias

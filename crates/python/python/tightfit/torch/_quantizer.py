@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._packed import PackedTensor
+from ._heap import trim_near_peak
 from ._models import Conversion, check_weight
 
 _METHOD = "tightfit-on-load"
@@ -51,6 +52,7 @@ class PackingQuantizer(HfQuantizer):
 
     def pack(self, model: PreTrainedModel, key: str, weight: Tensor) -> Tensor:
         """Packs the weight that was read for `key`, and returns what the model is to hold for the time being."""
+        trim_near_peak()
         name = self.layer_of_weight[key]
         layer = model.get_submodule(name)
         expected = layer.get_parameter("weight").shape
