@@ -20,7 +20,7 @@ def _causal_lm_loss(
     logits: Tensor,
     labels: Tensor,
     vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
+    num_items_in_batch: Tensor | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
     **kwargs: Any,
@@ -41,7 +41,7 @@ def _causal_lm_loss(
     return losses.sum() / num_items_in_batch
 
 
-def _make_head_lazy(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _make_head_lazy(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Makes the head lazy for one call that has labels. It is looked up each time, as resizing replaces it."""
     head = model.get_output_embeddings()
     has_plain_head = type(head) is nn.Linear and "forward" not in vars(head)
@@ -49,7 +49,7 @@ def _make_head_lazy(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[
         head.forward = partial(lazy_linear, head)
 
 
-def _restore_head(model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
+def _restore_head(model: Any, args: tuple[Any, ...], output: Any) -> None:
     head = model.get_output_embeddings()
     if getattr(head.forward, "func", None) is lazy_linear:
         del head.forward
@@ -62,7 +62,7 @@ def obstacle(model: Any) -> str | None:
 
     if not isinstance(model, PreTrainedModel):
         return "it is not a model of transformers"
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings()  # type: ignore[no-untyped-call]
     if type(head) is not nn.Linear:
         return "it has no language head" if head is None else f"its head is a {type(head).__name__}, not an nn.Linear"
     if model.loss_function not in (ForCausalLMLoss, _causal_lm_loss):

@@ -39,12 +39,11 @@ class Recipe:
             raise RuntimeError("the head has changed since these logits were made. Read them before the update")
         return self.values is None
 
-    @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
     def compute(self) -> Tensor:
         if self.is_pending():
             weight, bias, transform = self.head
-            self.values = transform.apply(torch.nn.functional.linear(self.hidden, weight, bias)).to(self.dtype)
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                self.values = transform.apply(torch.nn.functional.linear(self.hidden, weight, bias)).to(self.dtype)
         assert self.values is not None
         return self.values
 
@@ -78,12 +77,12 @@ class LazyLogits(Tensor):
 
     def __new__(cls, recipe: Recipe) -> LazyLogits:
         shape = (*recipe.hidden.shape[:-1], len(recipe.head.weight))
-        logits: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device="cpu")
+        logits: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device=recipe.hidden.device)
         logits.recipe = recipe
         return logits
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """PyTorch calls this, below autograd, in place of any operation that has lazy logits among its arguments."""
@@ -111,12 +110,12 @@ class LazyLogits(Tensor):
         return self.detach().tolist()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.detach())
 
 

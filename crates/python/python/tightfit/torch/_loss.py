@@ -129,18 +129,17 @@ class _TokenLosses(torch.autograd.Function):
     """The loss of each row of `hidden`, which is [tokens, width] in float32."""
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, labels: Tensor
     ) -> Tensor:
-        result = _forward(hidden, Head(weight, bias, transform), labels, needs_gradient=ctx.needs_input_grad[0])
+        with torch.autocast("cpu", enabled=False):
+            result = _forward(hidden, Head(weight, bias, transform), labels, needs_gradient=ctx.needs_input_grad[0])
         ctx.save_for_backward(hidden, weight, bias, labels, result.log_sums, result.d_hidden)
         ctx.transform = transform
         return result.losses
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, log_sums, d_hidden = ctx.saved_tensors
         d_losses = d_losses[:, None]
@@ -150,8 +149,10 @@ class _TokenLosses(torch.autograd.Function):
         d_bias = hidden.new_zeros(bias.shape) if ctx.needs_input_grad[2] else None
 
         # Only a head that is trained costs a second pass.
-        if d_weight is not None or d_bias is not None:
-            head = Head(weight, bias, ctx.transform)
+        if d_weight is None and d_bias is None:
+            return d_hidden, None, None, None, None
+        head = Head(weight, bias, ctx.transform)
+        with torch.autocast("cpu", enabled=False):
             for tile in _tiles(hidden, head):
                 d_outputs = _d_outputs(tile, head, labels, log_sums).mul_(d_losses[tile.tokens])
                 if d_weight is not None:

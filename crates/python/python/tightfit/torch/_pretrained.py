@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,8 +28,7 @@ def _reading_instead_of_mapping() -> Iterator[None]:
     Mapped pages stay resident until loading ends, and would add up to the float copy that packing avoids. transformers
     has no option for this: `disable_mmap` reads whole files at once.
     """
-    from transformers import modeling_utils
-
+    modeling_utils: Any = import_module("transformers.modeling_utils")
     original = modeling_utils.safe_open
 
     def open_for_reading(*args: Any, **kwargs: Any) -> Any:

@@ -77,7 +77,7 @@ class PackingQuantizer(HfQuantizer):
         self.conversion.replace_layers(model, self.selection, self.packed.__getitem__)
 
         # From here on it is like any converted model. `Trainer` refuses a quantized one unless PEFT wraps it.
-        self.remove_quantization_config(model)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 vars(module.config).pop("_is_quantized", None)

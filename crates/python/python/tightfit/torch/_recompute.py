@@ -137,5 +137,5 @@ def use_recomputation(model: Model, *, saved_dtype: torch.dtype = torch.float32)
         )
     model.activation_checkpointing_enable(options)
     # Only reentrant checkpoints need a gradient for the embeddings' output, and its hook cannot be pickled.
-    model.disable_input_require_grads()
+    model.disable_input_require_grads()  # type: ignore[no-untyped-call]
     return model
