@@ -170,7 +170,7 @@ fn what_a_source_holds_packed_is_streamed_from_it_with_no_temporary_file() {
 
     let (checkpoint, _) = open_in_memory("deep", Format::Bf16);
     let converted = Base::load(&checkpoint, &Storage::new(Some(NF4), None), Streamed::Everything, &no_folder);
-    assert_error(converted, &["cannot write the streamed weights", "no-such-folder"]);
+    assert_error(converted, &["cannot write a temporary file", "no-such-folder"]);
 }
 
 #[test]

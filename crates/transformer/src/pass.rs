@@ -51,10 +51,9 @@ impl<'a, D: Ops> Pass<'a, D> {
     /// If a table is not loaded or cannot be read.
     pub fn embed(&mut self) -> Result<(), Error> {
         let work = self.work_before(0);
-        let spare_row = work.normed.slice_rows(0..work.normed.rows.min(1));
         self.device.fill(0.0, work.stream);
         for lookup in self.lookups() {
-            self.device.embed(lookup, work.stream, spare_row)?; // [tokens, hidden]
+            self.device.embed(lookup, work.stream)?; // [tokens, hidden]
         }
         Ok(())
     }

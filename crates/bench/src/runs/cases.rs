@@ -72,8 +72,11 @@ const VARIANTS: &[Case] = &[
 /// What a small budget adds, on rows and ranks that are large enough for each to matter.
 const LADDER: &[Case] = &[
     case("rows of three slices", "--quant nf4 --precision int8 --data sliced.jsonl --seq-len 1300 --batch-size 1"),
-    case("layer by layer, some tapes kept", "--quant nf4 --precision int8 --data long.jsonl --streaming on")
-        .with_tactics(|tactics| tactics.layer_by_layer && tactics.recomputed_layers < 6 && !tactics.inputs_on_disk),
+    case(
+        "layer by layer, some tapes kept",
+        "--quant nf4 --precision int8 --data long.jsonl --batch-size 2 --streaming on",
+    )
+    .with_tactics(|tactics| tactics.layer_by_layer && tactics.recomputed_layers < 6 && !tactics.inputs_on_disk),
     case("inputs on disk", "--quant nf4 --precision f32 --data long.jsonl --streaming on --checkpointing")
         .with_tactics(|tactics| tactics.inputs_on_disk && !tactics.streamed_adapters),
     case("full, inputs on disk", "--method full --data sliced.jsonl --seq-len 1300 --batch-size 1")

@@ -42,7 +42,7 @@ fn escape_codes_in_paths_errors_and_answers_are_shown_and_not_obeyed() {
     let sandbox = Sandbox::new();
     sandbox.write("a\u{1b}[2J.jsonl", r#"{"prompt": "a", "completion": "\u001b[2J\u009b"}"#);
     let commands = [
-        "train model --data a\u{1b}[2J.jsonl --out \u{1b}[2J --steps 60 --lr 0.02 --schedule constant",
+        "train model --data a\u{1b}[2J.jsonl --out \u{1b}[2J --steps 120 --lr 0.01",
         "generate \u{1b}[2J --prompt a",
         "eval model --data \u{1b}[2J.csv",
     ];

@@ -157,7 +157,7 @@ fn the_best_evaluation_is_kept_and_the_split_is_saved() {
     let fields = "--prompt-template Is_{number}? --response-field kind --system Guess.";
     let evaluation = "--eval-split 0.25 --eval-every 5 --keep-best --precision f32";
     let run =
-        sandbox.json(&format!("train model --data rows.csv {fields} {evaluation} --steps 60 --lr 0.02 --out out"));
+        sandbox.json(&format!("train model --data rows.csv {fields} {evaluation} --steps 60 --lr 0.01 --out out"));
     let metrics = sandbox.json_lines("out/metrics.jsonl");
     let losses: Vec<f64> = metrics.iter().filter_map(|line| line["eval_loss"].as_f64()).collect();
     assert_eq!(losses.len(), 13);

@@ -48,8 +48,8 @@ fn a_row_may_be_a_single_input() {
 
 #[test]
 fn the_verdict_turns_at_three_quarters_and_at_the_ceiling() {
-    let job = json!({"method": "lora", "streaming": "off", "checkpointing": true});
-    let bytes = plan(job.clone(), 1).unwrap().peak_bytes;
+    let job = json!({"method": "lora", "streaming": "off", "checkpointing": true, "batch_size": 1});
+    let bytes = peak(job.clone());
     let roomy = (4 * bytes).div_ceil(3);
     let verdicts = [roomy, roomy - 1, bytes, bytes - 1].map(|budget| plan(job.clone(), budget).unwrap().verdict);
     assert_eq!(verdicts, [Verdict::Fits, Verdict::Tight, Verdict::Tight, Verdict::WontFit]);

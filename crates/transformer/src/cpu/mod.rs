@@ -210,7 +210,7 @@ impl<W: WeightSource> Ops for Cpu<W> {
         moves::scatter(&mut matrix, indices);
     }
 
-    fn embed(&mut self, lookup: Lookup<'_>, out: View, _spare: View) -> Result<(), Error> {
+    fn embed(&mut self, lookup: Lookup<'_>, out: View) -> Result<(), Error> {
         let [mut out] = self.arena.matrices([out]);
         tables::embed(&mut self.weights, lookup, &mut out)
     }

@@ -132,11 +132,11 @@ pub trait Ops {
     /// Moves the first rows of `matrix` back to `indices`, and sets all others to zero.
     fn scatter_rows(&mut self, indices: &[u32], matrix: View<Self::Buffer>);
 
-    /// Adds a row of a table to each row of `out`. `spare` is one more row, which may be overwritten.
+    /// Adds a row of a table to each row of `out`.
     ///
     /// # Errors
     /// If the table cannot be read.
-    fn embed(&mut self, lookup: Lookup<'_>, out: View<Self::Buffer>, spare: View<Self::Buffer>) -> Result<(), Error>;
+    fn embed(&mut self, lookup: Lookup<'_>, out: View<Self::Buffer>) -> Result<(), Error>;
 
     /// The backward pass of [`embed`](Self::embed).
     fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View<Self::Buffer>);

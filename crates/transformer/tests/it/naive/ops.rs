@@ -125,10 +125,9 @@ impl Ops for Naive {
         self.memory.write(matrix, &scattered);
     }
 
-    fn embed(&mut self, lookup: Lookup<'_>, out: View, spare: View) -> Result<(), Error> {
+    fn embed(&mut self, lookup: Lookup<'_>, out: View) -> Result<(), Error> {
         let rows = select_rows(self.model.weight(lookup.table), lookup.indices);
         self.memory.put(Destination::Add(out), &(rows * f64::from(lookup.scale)));
-        self.memory.spoil(spare);
         Ok(())
     }
 
