@@ -51,8 +51,10 @@ impl Candidate<'_> {
         if self.job.task != Task::Train {
             return Ok(self.clone());
         }
-        let least_bytes = self.least_bytes_in(self.strategies())?;
-        if least_bytes <= self.planner.ceiling.bytes || least_bytes == self.least_bytes()? {
+        // Keeping the layers in memory is not worth the loss of accuracy.
+        let free = Self { keeps_layers_resident: false, ..self.clone() };
+        let least_bytes = free.least_bytes_in(free.strategies())?;
+        if least_bytes <= self.planner.ceiling.bytes || least_bytes == free.least_bytes()? {
             return Ok(self.clone());
         }
         let without = self.without_accuracy();
@@ -147,13 +149,18 @@ impl Candidate<'_> {
         let model = &self.planner.model;
         let is_transformer = model.outline.dimensions().is_some();
         let depth = if is_transformer { Some(backward_layers(&self.job, model, &self.adapters)) } else { None };
-        let space = StrategySpace::new(
+        let mut space = StrategySpace::new(
             &self.job,
             depth,
             self.data.preferred_micro_batch(&self.job),
             self.data.update_rows(&self.job),
         );
-        let space = if self.planner.spares_disk { space.without_inputs_on_disk() } else { space };
+        if self.planner.spares_disk {
+            space = space.without_inputs_on_disk();
+        }
+        if self.planner.repeats_prefix {
+            space = space.repeating_prefix();
+        }
         if self.keeps_layers_resident { space.with_resident_layers() } else { space }
     }
 

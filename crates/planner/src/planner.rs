@@ -30,6 +30,8 @@ pub struct Planner<'a> {
     temporary_files_are_in_ram: bool,
     /// Whether no layer's input may go to disk.
     pub(crate) spares_disk: bool,
+    /// Whether no prefix is shared, even if there is room.
+    pub(crate) repeats_prefix: bool,
     /// Matching targets takes a look at every tensor, so each layout is computed only once.
     adapter_layouts: Mutex<BTreeMap<LayoutKey, Arc<AdapterLayout>>>,
 }
@@ -55,6 +57,7 @@ impl<'a> Planner<'a> {
             caller_memory: Vec::new(),
             temporary_files_are_in_ram: false,
             spares_disk: false,
+            repeats_prefix: false,
             adapter_layouts: Mutex::default(),
         }
     }
@@ -96,6 +99,13 @@ impl<'a> Planner<'a> {
     #[doc(hidden)]
     pub fn sparing_disk(self) -> Self {
         Self { spares_disk: true, ..self }
+    }
+
+    /// Says whether every plan must have [`Tactics::repeats_prefix`](crate::Tactics::repeats_prefix), as a run that began
+    /// with it must to keep its rounding.
+    #[doc(hidden)]
+    pub fn with_repeated_prefix(self, repeats_prefix: bool) -> Self {
+        Self { repeats_prefix, ..self }
     }
 
     /// Makes room in the passes for adapters that were trained before. The caller adds the adapters' own bytes.

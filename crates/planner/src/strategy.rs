@@ -101,9 +101,18 @@ impl StrategySpace {
         }
     }
 
-    /// Leaves out the strategies that stream the layers, unless there are no others.
-    pub fn with_resident_layers(self) -> Self {
+    /// Leaves out the strategies that stream the layers, unless there are no others. The shared prefix is then not given
+    /// up in their place, as a run that is free to stream would keep it, and round differently.
+    pub fn with_resident_layers(mut self) -> Self {
+        if self.offloads().any(|offload| offload.streamed() == Streamed::Everything) {
+            self.prefix_choices = &self.prefix_choices[..1];
+        }
         self.only(|offload| offload.streamed() != Streamed::Everything)
+    }
+
+    /// Leaves out the strategies that share a prefix.
+    pub fn repeating_prefix(self) -> Self {
+        Self { prefix_choices: &[true], ..self }
     }
 
     /// Leaves out the strategies that write the layers' inputs to disk.
@@ -143,7 +152,7 @@ impl StrategySpace {
     }
 
     pub fn fastest(&self) -> Strategy {
-        self.strategy(self.ladder[0][0], self.fewest_recomputed, self.largest_micro_batch, false)
+        self.strategy(self.ladder[0][0], self.fewest_recomputed, self.largest_micro_batch, self.prefix_choices[0])
     }
 
     /// The least memory that any strategy needs.
@@ -172,7 +181,7 @@ impl StrategySpace {
                 offload,
                 self.fewest_recomputed,
                 self.largest_micro_batch,
-                false,
+                self.prefix_choices[0],
             ))?);
         }
         let limit = limit.max(self.least_bytes(&needed_bytes)?);

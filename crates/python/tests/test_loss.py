@@ -237,3 +237,11 @@ def test_a_model_with_another_loss_is_refused_by_name(fixtures):
     ]:
         with pytest.raises(ValueError, match=words):
             use_chunked_loss(model)
+
+
+def test_reshaping_lazy_logits_in_place_is_refused(fixtures):
+    model = load(fixtures / "llama")
+    use_chunked_loss(model)
+    ids = torch.arange(9)[None]
+    with torch.no_grad(), pytest.raises(RuntimeError, match="in place"):
+        model(ids, labels=ids).logits.transpose_(0, 1)

@@ -113,6 +113,7 @@ def test_bad_options_and_files_are_refused_by_name(fixtures, tmp_path):
         (cut, {}, r"layers.1.mlp.up_proj.*\[127, 64\].*\[128, 64\]"),
         (without, {}, "no weight for `model.layers.1.mlp.up_proj`"),
         (fixtures / "llama-nf4", {}, "already quantized, by bitsandbytes"),
+        (fixtures / "llama-adapter", {}, "load_adapter"),
         (llama, {"targets": "v_porj"}, "v_porj.*v_proj"),
         (llama, {"quantization_config": {}}, "`quant`"),
         (tmp_path / "absent", {"quant": "nf5"}, "nf5"),
@@ -123,3 +124,9 @@ def test_bad_options_and_files_are_refused_by_name(fixtures, tmp_path):
     with pytest.raises(TypeError, match="rnak"):
         from_pretrained(llama, rnak=4)
     assert transformers.modeling_utils.safe_open.__name__ == "safe_open"
+
+
+def test_both_of_transformers_names_for_the_type_are_honoured(fixtures):
+    for name in ["dtype", "torch_dtype"]:
+        model = from_pretrained(fixtures / "llama", **{name: torch.bfloat16})
+        assert model.get_input_embeddings().weight.dtype == torch.bfloat16

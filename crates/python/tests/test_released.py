@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 import tightfit
@@ -21,6 +22,8 @@ def working_folder(fixtures, tmp_path, monkeypatch):
     shutil.copytree(fixtures / "llama", MODEL)
     model = AutoModelForCausalLM.from_pretrained(fixtures / "llama")
     # The PyTorch program draws token ids below 1,000.
+    # With the fixture's own seed, which an earlier test may have left, the new rows would repeat the old ones.
+    torch.manual_seed(1)
     model.resize_token_embeddings(1000, mean_resizing=False)
     model.save_pretrained(MODEL)
 

@@ -1,26 +1,40 @@
 //! The end of a plan: the job's speed, and the command that starts it.
 
-use tightfit_planner::{Plan, Verdict};
-use tightfit_trainer::Forecast;
+use tightfit_planner::Verdict;
 use tightfit_trainer::internal::{bytes, count, counted};
+use tightfit_trainer::{Forecast, PlanOutcome};
 
 use crate::terminal::duration;
 
-pub fn forecast_text(plan: &Plan, forecast: &Forecast) -> String {
+pub fn forecast_text(outcome: &PlanOutcome, forecast: &Forecast) -> String {
+    let plan = &outcome.first.plan;
+    let fits = plan.verdict != Verdict::WontFit;
     let mut speed = format!("Speed      roughly {} tokens/s with this machine's CPU", rate(forecast));
     if let Some(seconds) = forecast.seconds_per_1000_rows {
         speed += &format!(", or {} for 1,000 rows of {}", duration(seconds), counted(plan.job.seq_len, "token"));
     }
+    if !fits {
+        speed += ", if it had the memory";
+    }
     let mut lines = vec![speed];
-    if forecast.takes_days {
+    if forecast.takes_days && fits {
         lines.push("           This job would take days. Fewer or shorter rows, or a smaller model, take less.".into());
     }
-    if let Some(free) = forecast.free_disk_bytes.filter(|&free| free < plan.disk_bytes) {
-        lines.push(format!("Room       only {} is free here, so the temporary files need another disk", bytes(free)));
+    if outcome.download_bytes > 0 {
+        lines.push(format!("Download   {} of weights", bytes(outcome.download_bytes)));
+    }
+    let needed = plan.disk_bytes + outcome.download_bytes;
+    if let Some(free) = forecast.free_disk_bytes.filter(|&free| free < needed) {
+        let files =
+            if outcome.download_bytes > 0 { "the download and any temporary files" } else { "the temporary files" };
+        lines.push(format!("Room       only {} is free here, and {files} take {}", bytes(free), bytes(needed)));
     }
     if let Some(command) = &forecast.command {
-        let lead = if plan.verdict == Verdict::WontFit { "To run it with changes that fit" } else { "To run it" };
-        lines.push(command_text(lead, command));
+        let lead = match outcome.first.fitting_remedy().filter(|_| !fits) {
+            Some(remedy) => format!("To run it with {}, which fits", remedy.flags),
+            None => "To run it".into(),
+        };
+        lines.push(command_text(&lead, command));
     }
     lines.join("\n")
 }

@@ -21,6 +21,9 @@ pub fn largest_models_text(largest: &LargestModels) -> String {
     let work = if job.task == Task::Train { "train on rows of" } else { "run with a context of" };
     lines.push(format!("\nThe models that {} can {work} {}:\n", largest.runtime, counted(job.seq_len, "token")));
     lines.extend(table(&largest.models.iter().map(cells).collect::<Vec<_>>()));
+    if first.forecast.is_some() {
+        lines.push("\nThe speeds are rough, and are those of this machine's CPU.".into());
+    }
     lines.push("\nName a model for its whole plan, with the ways to use less.".into());
     if let Some(command) = &largest.command {
         lines.push(command_text("To run the largest that needs neither days nor a larger disk", command));

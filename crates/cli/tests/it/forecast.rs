@@ -76,6 +76,7 @@ fn the_command_names_a_model_as_the_hub_does() {
         ("llama-3.2-1b", "meta-llama/Llama-3.2-1B"),
         ("SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-0.6B"),
+        ("Llama-3-8B-Instruct", "MODEL"),
         ("1B", "MODEL"),
     ];
     for (name, id) in names {
@@ -138,4 +139,17 @@ fn a_list_that_cannot_be_made_says_why() {
     sandbox.fails("plan --targets nothing", 2, &["nothing"]);
     sandbox.fails("plan --rank 4,8", 2, &["name a model"]);
     sandbox.fails("plan --revision main", 2, &["--revision"]);
+}
+
+#[test]
+fn the_list_leaves_out_models_whose_context_is_too_short_and_a_plan_counts_its_download() {
+    let sandbox = Sandbox::new();
+    let lists_gpt2 = |seq_len| {
+        let list = sandbox.json(&format!("plan --budget 2GB --seq-len {seq_len}"));
+        array(&list["models"]).iter().any(|model| model["model"] == "openai-community/gpt2")
+    };
+    assert!(lists_gpt2(1024) && !lists_gpt2(1025));
+    let download = |model| number(&sandbox.json(&format!("plan {model} --budget 8GB"))["download_bytes"]);
+    assert!((2.47e9..2.48e9).contains(&download("Llama-3.2-1B")));
+    assert_eq!([download("model"), download("1B")], [0.0, 0.0]);
 }

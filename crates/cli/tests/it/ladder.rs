@@ -117,3 +117,20 @@ fn eight_micro_batches_read_the_weights_as_often_as_one() {
     let planned = number(&read_json(sandbox.path("result.json"))["plan"]["bytes_read_per_update"]);
     assert!((0.7 * planned..=planned).contains(&eight), "{planned} bytes were planned, and {eight} read");
 }
+
+#[test]
+fn a_run_that_gave_up_its_prefix_goes_on_without_it_under_any_budget() {
+    let sandbox = with_deep_model();
+    let opening = "The quick brown fox jumps over the lazy dog. ".repeat(25);
+    let row = |number| json!({"prompt": format!("{opening}{number}"), "completion": "yes"}).to_string() + "\n";
+    sandbox.write("alike.jsonl", (0..4).map(row).collect::<String>());
+    write_model(&sandbox, ModelSizes { vocabulary: 300, hidden: 256, intermediate: 1024, layers: 2 });
+    let job = "train made --data alike.jsonl --method lora --batch-size 2 --schedule constant --resume --allow-no-stop";
+    let lean = at_smallest_budget(&sandbox, job);
+    let whole = sandbox.json(&format!("{lean} --steps 2 --out whole"));
+    assert_eq!(whole["plan"]["tactics"]["repeats_prefix"], json!(true));
+
+    sandbox.json(&format!("{lean} --steps 1 --out broken"));
+    let resumed = sandbox.json(&format!("{job} --steps 2 --out broken"));
+    assert_same_results(&sandbox, ("broken", &resumed), ("whole", &whole));
+}

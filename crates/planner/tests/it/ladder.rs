@@ -162,3 +162,29 @@ fn accuracy_is_planned_for_the_real_rows_and_left_out_where_only_training_fits()
     assert_eq!((bound.peak_phase, cache(&bound)), (Phase::Step, for_tokens(longest)));
     assert!(bound.notes.iter().any(|note| note.contains(&format!("more than {longest} tokens"))));
 }
+
+/// Rows of 2,000 tokens that mostly start alike, and whose accuracy is measured.
+struct Labelled;
+
+impl Workload for Labelled {
+    fn most_tokens(&self, rows: usize) -> usize {
+        rows * 2000
+    }
+
+    fn prefix(&self) -> usize {
+        1500
+    }
+
+    fn generation(&self) -> Option<usize> {
+        Some(8000)
+    }
+}
+
+#[test]
+fn auto_keeps_layers_in_memory_at_the_cost_of_neither_accuracy_nor_the_prefix() {
+    let job = json!({"seq_len": 8000, "threads": 2});
+    for megabytes in (1000..3500).step_by(50) {
+        let plan = plan_real(&Labelled, &job, megabytes * MB);
+        assert!(plan.generation_shape.is_some() && !plan.tactics.repeats_prefix, "{megabytes} MB");
+    }
+}

@@ -10,6 +10,7 @@ use tightfit_model::internal::{Base, Slot};
 use tightfit_optim4bit::internal::add_squared_norms;
 use tightfit_quant_core::internal::parallel;
 
+use super::adapters::Direction::{FromCopies, ToCopies};
 use super::optimizer::Optimizer;
 use crate::{AdapterPart, Cpu, Error, Gradients, HostParameters, Ops, OptimizerSettings, StoreMoments, Train, Update};
 
@@ -68,14 +69,14 @@ impl Train for Cpu<Base> {
             for (slot, shape) in streamed.shapes() {
                 gradients.adapters.insert(slot, shape.zeros().zero_gradients());
             }
-            streamed.copy_to(AdapterPart::Gradients, gradients.tensors_mut())?;
+            streamed.copy(AdapterPart::Gradients, ToCopies, gradients.tensors_mut())?;
         }
         Ok(gradients)
     }
 
     fn upload_gradients(&mut self) -> Result<(), Error> {
         if let (Some(streamed), Some(gradients)) = (&mut self.adapters.streamed, &mut self.gradients) {
-            streamed.copy_from(AdapterPart::Gradients, gradients.tensors_mut())?;
+            streamed.copy(AdapterPart::Gradients, FromCopies, gradients.tensors_mut())?;
             gradients.adapters.clear();
         }
         Ok(())
@@ -90,7 +91,7 @@ impl Train for Cpu<Base> {
             for (slot, shape) in streamed.shapes() {
                 adapters.insert(slot, shape.zeros());
             }
-            streamed.copy_to(AdapterPart::Values, adapters.values_mut().flat_map(Adapter::tensors_mut))?;
+            streamed.copy(AdapterPart::Values, ToCopies, adapters.values_mut().flat_map(Adapter::tensors_mut))?;
         }
         Ok(HostParameters { adapters, trained_weights })
     }
@@ -98,7 +99,7 @@ impl Train for Cpu<Base> {
     fn upload_parameters(&mut self) -> Result<(), Error> {
         if let Some(streamed) = &mut self.adapters.streamed {
             let adapters = &mut self.adapters.in_memory;
-            streamed.copy_from(AdapterPart::Values, adapters.values_mut().flat_map(Adapter::tensors_mut))?;
+            streamed.copy(AdapterPart::Values, FromCopies, adapters.values_mut().flat_map(Adapter::tensors_mut))?;
             adapters.clear();
         }
         Ok(())

@@ -89,6 +89,8 @@ class LazyLogits(Tensor):
         kwargs = kwargs or {}
         first = args[0]
         if isinstance(first, cls):
+            if torch.Tag.inplace_view in operation.tags:
+                raise RuntimeError(f"{operation} cannot change the shape of lazy logits in place. Use its plain form")
             # Autograd saves an operation's result by detaching it.
             if operation is aten.detach.default:
                 return cls(first.recipe)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # The keywords of transformers that decide where a model's config is found.
 _LOCATION_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+# Loading swaps a function of transformers, so two threads must not load at once.
+_LOADING = threading.Lock()
 
 
 @contextmanager
@@ -46,6 +49,8 @@ def _require_float_weights(name: str | os.PathLike[str], options: dict[str, Any]
 
     if "quantization_config" in options:
         raise ValueError("`quantization_config` does not apply here. Choose the format with `quant`")
+    if os.path.isfile(os.path.join(name, "adapter_config.json")):
+        raise ValueError(f"{name} holds an adapter. Load its base model, and then call `load_adapter`")
     location = {key: options[key] for key in _LOCATION_OPTIONS if key in options}
     config, _ = PreTrainedConfig.get_config_dict(name, **location)
     quantization = config.get("quantization_config")
@@ -76,12 +81,14 @@ def from_pretrained(
 
     defaults = convert.__kwdefaults__ or {}
     conversion = Conversion(**{key: options.pop(key, default) for key, default in defaults.items()})
+    # transformers takes this name for `dtype` too.
+    dtype = options.pop("torch_dtype", dtype)
     # Bad options are refused before anything is downloaded.
     conversion.check()
     checkpoint_options(saved_dtype)
     _require_float_weights(name, options)
 
-    with _reading_instead_of_mapping():
+    with _LOADING, _reading_instead_of_mapping():
         model: PreTrainedModel = (model_class or AutoModelForCausalLM).from_pretrained(
             name, dtype=dtype, quantization_config=PackingConfig(conversion), **options
         )

@@ -40,7 +40,8 @@ impl ModelPlan {
     }
 
     /// The changes to recommend for a job that does not fit, if any are enough.
-    pub(crate) fn fitting_remedy(&self) -> Option<&Alternative> {
+    #[doc(hidden)]
+    pub fn fitting_remedy(&self) -> Option<&Alternative> {
         let mut remedies = self.plan.smallest_set.iter().chain(&self.plan.remedies);
         remedies.find(|remedy| remedy.verdict != Verdict::WontFit)
     }

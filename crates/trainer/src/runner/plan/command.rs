@@ -28,6 +28,10 @@ pub fn command(options: &PlanOptions, model: &Outline, planned: &ModelPlan) -> R
     if plan.verdict == Verdict::WontFit {
         let Some(remedy) = planned.fitting_remedy() else { return Ok(None) };
         for setting in remedy.settings() {
+            // `generate` has no flag that would keep it to a shorter context.
+            if options.inference && setting.name == "seq_len" {
+                return Ok(None);
+            }
             let value = setting.value.map_or(SettingValue::Bool(true), |text| SettingValue::Text(text.into()));
             options.set(setting.name, &value)?;
         }
@@ -95,13 +99,16 @@ fn name_to_run(name: &str) -> String {
 }
 
 /// The hub id for an id or a built-in name. A size has none.
-fn hub_id(name: &str) -> Option<String> {
+pub fn hub_id(name: &str) -> Option<String> {
     if name.contains('/') {
         return Some(name.into());
     }
     let (id, _) = Outline::built_in_config(name)?;
-    let (owner, _) = id.split_once('/')?;
-    // A built-in model also stands for its other versions, and the user may have named one, such as `-Instruct`.
-    let is_that_version = id.to_lowercase().contains(&name.to_lowercase());
-    Some(if is_that_version { id.into() } else { format!("{owner}/{name}") })
+    let (owner, repository) = id.split_once('/')?;
+    let typed = name.to_lowercase();
+    if id.to_lowercase().contains(&typed) {
+        return Some(id.into());
+    }
+    // A built-in model also stands for its other versions, such as `-Instruct`. Only a whole name tells their id.
+    typed.starts_with(&repository.to_lowercase()).then(|| format!("{owner}/{name}"))
 }

@@ -1,6 +1,7 @@
 //! Finding the built-in models on which a job fits.
 
 use std::cmp::Reverse;
+use std::path::Path;
 
 use serde::Serialize;
 use tightfit_model::internal::{Storage, has_weights};
@@ -72,6 +73,9 @@ pub fn largest_models(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: 
     let mut first_error = None;
     let mut suits_any_model = false;
     for (id, outline) in runnable_models(target.runtime) {
+        if outline.max_positions().is_some_and(|most| most < job.seq_len) {
+            continue;
+        }
         let folder = ModelSource::local_folder(id, None, hub);
         // Options such as the targets may suit only some models.
         let plan = match plan_to_fit(&target.planner(&outline, folder.as_deref(), job), job) {
@@ -87,8 +91,7 @@ pub fn largest_models(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: 
         }
         let plan = ModelPlan::new(id, &outline, plan);
         let forecast = forecaster.forecast(&outline, &plan)?;
-        let is_downloaded = folder.is_some_and(|folder| has_weights(&folder));
-        let download_bytes = if is_downloaded { 0 } else { stored_bytes(&outline)? };
+        let download_bytes = download_bytes(&outline, folder.as_deref())?;
         models.push(KnownModel { plan, forecast, download_bytes });
     }
     if let Some(error) = first_error.filter(|_| !suits_any_model) {
@@ -126,6 +129,10 @@ fn plan_to_fit(planner: &Planner<'_>, job: &Job) -> Result<Plan, tightfit_planne
     Ok(planner.plan_alone(&frugal).unwrap_or(plan))
 }
 
-fn stored_bytes(model: &Outline) -> Result<usize, Error> {
+/// The size of a model's weights, or 0 if they are in its `folder` already.
+pub fn download_bytes(model: &Outline, folder: Option<&Path>) -> Result<usize, Error> {
+    if folder.is_some_and(has_weights) {
+        return Ok(0);
+    }
     model.tensors().iter().map(|spec| Ok(Storage::default().footprint(spec)?)).sum()
 }

@@ -37,6 +37,8 @@ pub struct PlanOutcome {
     /// That job's speed and its command, if tightfit runs it.
     #[serde(flatten)]
     pub forecast: Option<Forecast>,
+    /// The size of the weights, if the model is on the hub and they are not in the cache.
+    pub download_bytes: usize,
     /// If the options have lists, a plan for each combination of their values.
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "summarize_cells")]
     pub grid: Vec<Plan>,
@@ -81,7 +83,9 @@ pub fn plan(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> 
         }
     }
     let forecast = Forecaster::new(options, &target).forecast(&outline, &first)?;
-    Ok(PlanOutcome { first, forecast, grid })
+    let is_on_hub = !Path::new(&options.model).exists() && command::hub_id(&options.model).is_some();
+    let download_bytes = if is_on_hub { largest::download_bytes(&outline, folder.as_deref())? } else { 0 };
+    Ok(PlanOutcome { first, forecast, download_bytes, grid })
 }
 
 /// The model's shapes, and the folder of its other files if any are on this machine. Only a hub id that is not built in

@@ -18,7 +18,7 @@ use crate::runner::process_group::ProcessGroup;
 use crate::{Error, HeldOutRows, SavedRun};
 
 /// A second name for the checkpoint before the latest, until the latest one's weights have given a sound loss.
-const PREVIOUS_CHECKPOINT: &str = ".previous-checkpoint";
+pub const PREVIOUS_CHECKPOINT: &str = ".previous-checkpoint";
 /// The files that describe a run, and would be taken for the next run's.
 const FILES_OF_ONE_RUN: [&str; 4] = [curve::FILE, SavedRun::FILE, HeldOutRows::FILE, FIRST_RELEASES_ROWS];
 

@@ -44,6 +44,7 @@ impl Setup<'_> {
         let planner = Planner::new(architecture, context.memory.ceiling.clone())
             .with_workload(curriculum)
             .with_temporary_files_in_ram(volume.is_ram)
+            .with_repeated_prefix(self.inherited.repeats_prefix)
             .with_component(Component::Data, curriculum.bytes() + loss_history_bytes, None)
             .with_component(Component::Process, context.group.network_bytes(), None);
         let mut planner = context.memory.add_to(planner, architecture.as_ref(), curriculum.bytes());

@@ -25,6 +25,8 @@ pub struct Inherited {
     /// How conversations became prompts.
     pub prompting: Option<Prompting>,
     pub micro_batch: Option<usize>,
+    /// Whether every row has run the prefix that all rows share.
+    pub repeats_prefix: bool,
     /// The length that rows are cut to, if they are even when the options give none.
     pub seq_len: Option<usize>,
     /// Whether a file that is not UTF-8 is read in an encoding that is guessed, rather than refused.
@@ -56,6 +58,7 @@ impl Resumed {
             has_begun: true,
             prompting: Some(saved.prompting().cloned().unwrap_or_default()),
             micro_batch: saved.job().micro_batch,
+            repeats_prefix: state.repeats_prefix,
             ..Inherited::default()
         };
         first_release::migrate(&saved, folder, &mut state, &mut inherited);

@@ -3,6 +3,7 @@
 use tightfit_planner::internal::{SavedSizes, message};
 use tightfit_planner::{Plan, Setting};
 
+use super::folder::PREVIOUS_CHECKPOINT;
 use super::setup::Setup;
 use crate::runner::disk::Volume;
 use crate::{Error, SavedRun};
@@ -15,8 +16,9 @@ impl Setup<'_> {
         // A file stays until its successor is whole. Keeping the best writes the output and the last checkpoint again.
         let outputs = if is_leader { 1 + usize::from(saving.keep_best) } else { 0 };
         let checkpoints = if is_leader && !saving.no_checkpoints { outputs + 1 } else { 0 };
-        // A checkpoint that is there already gives its room back.
-        let present = volume.folder.join(SavedRun::FILE).metadata().map_or(0, |file| file.len() as usize);
+        // The checkpoints that are there already give their room back.
+        let size_of_file = |name| volume.folder.join(name).metadata().map_or(0, |file| file.len() as usize);
+        let present = size_of_file(SavedRun::FILE) + size_of_file(PREVIOUS_CHECKPOINT);
         let checkpoint_bytes = (checkpoints * saved.checkpoint_bytes).saturating_sub(present);
 
         let mut remedies = message!("or choose an {} on another disk", Setting::named("out"));

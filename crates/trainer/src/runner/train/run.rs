@@ -36,6 +36,8 @@ pub struct RunState {
     pub evaluations_after_step: Option<usize>,
     /// Whether the first release began the run, which then keeps that release's defaults.
     pub has_first_defaults: bool,
+    /// Whether the run has had too little memory to share a prefix, which decides its rounding.
+    pub repeats_prefix: bool,
 }
 
 impl RunState {
@@ -97,7 +99,7 @@ impl<'a> Run<'a> {
             base,
             steps: plan.steps,
             log: MetricsLog::open(folder, state.log_bytes, plan.steps)?,
-            state,
+            state: RunState { repeats_prefix: plan.memory.plan.tactics.repeats_prefix, ..state },
             throughput: Throughput::default(),
             unsaved_settings,
             resumed_losses: None,

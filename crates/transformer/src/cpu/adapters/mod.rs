@@ -11,7 +11,7 @@ use tightfit_model::Architecture;
 use tightfit_model::internal::Slot;
 use tightfit_quant_core::{Matrix, Scratch};
 
-pub(super) use streamed::StreamedAdapters;
+pub(super) use streamed::{Direction, StreamedAdapters};
 
 use crate::{AdapterRoom, Adapters, Error, Gradients};
 

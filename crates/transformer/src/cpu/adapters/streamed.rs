@@ -20,6 +20,13 @@ pub(in crate::cpu) struct StreamedAdapters {
     is_mid_update: bool,
 }
 
+/// Which way [`StreamedAdapters::copy`] goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::cpu) enum Direction {
+    ToCopies,
+    FromCopies,
+}
+
 /// What stays in memory of one adapter.
 #[derive(Debug)]
 struct Entry {
@@ -146,31 +153,23 @@ impl StreamedAdapters {
         }
     }
 
-    /// Fills `copies` with every adapter's tensors, or with their gradients.
-    pub fn copy_to<'a>(
+    /// Makes `copies`, which stand for every adapter's tensors or for their gradients, equal to those.
+    pub fn copy<'a>(
         &mut self,
         part: AdapterPart,
+        direction: Direction,
         mut copies: impl Iterator<Item = &'a mut [f32]>,
     ) -> Result<(), Error> {
         for layer in 0..self.layers() {
             for (tensor, copy) in self.tensors(layer, part)?.zip(&mut copies) {
-                copy.copy_from_slice(tensor);
+                match direction {
+                    Direction::ToCopies => copy.copy_from_slice(tensor),
+                    Direction::FromCopies => tensor.copy_from_slice(copy),
+                }
             }
-        }
-        Ok(())
-    }
-
-    /// The reverse of [`copy_to`](Self::copy_to).
-    pub fn copy_from<'a>(
-        &mut self,
-        part: AdapterPart,
-        mut copies: impl Iterator<Item = &'a mut [f32]>,
-    ) -> Result<(), Error> {
-        for layer in 0..self.layers() {
-            for (tensor, copy) in self.tensors(layer, part)?.zip(&mut copies) {
-                tensor.copy_from_slice(copy);
+            if direction == Direction::FromCopies {
+                self.mark_changed(part);
             }
-            self.mark_changed(part);
         }
         Ok(())
     }
