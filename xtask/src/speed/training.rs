@@ -15,8 +15,8 @@ use crate::peers::{self, tightfit};
 /// The name and the flags of each of our runs, after QLoRA in each precision.
 const OTHER_RUNS: [(&str, &str); 5] = [
     ("QLoRA, one thread", "--method qlora --threads 1"),
-    ("QLoRA, `--budget 256MiB`", "--method qlora --budget 256MiB"),
     ("QLoRA, `--budget 200MB`", "--method qlora --budget 200MB"),
+    ("QLoRA, `--budget 100MB`", "--method qlora --budget 100MB"),
     ("DoRA on NF4", "--method dora --quant nf4"),
     ("LoRA on bf16", "--method lora"),
 ];

@@ -15,7 +15,7 @@ pub fn run(options: &PlanOptions, console: &Console<'_>) -> Result<()> {
         let comparisons = report::comparisons_text(&outcome.first.plan, &outcome.grid);
         let mut text = format!("{}\n{comparisons}", report::plan_text(&outcome.first));
         if let Some(forecast) = &outcome.forecast {
-            text += &format!("\n\n{}", report::forecast_text(&outcome, forecast));
+            text += &format!("\n\n{}", report::forecast_text(outcome, forecast));
         }
         text
     })?;
