@@ -16,6 +16,9 @@ pub struct Options {
     /// The rank of their adapters
     #[arg(long, default_value_t = 16, requires = "shapes")]
     rank: usize,
+    /// Instead, check whole runs on a GPU: gpu, or an adapter's number
+    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["shapes", "svg"])]
+    device: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -30,6 +33,7 @@ pub struct Options {
 pub fn run(options: &Options, allocator: &'static CountingAllocator) -> Result<()> {
     let mut cases = tightfit_bench::Options::default();
     cases.quick = options.quick;
+    cases.gpu = options.device.clone().filter(|device| device != "cpu");
     if let Some(shapes) = &options.shapes {
         cases.suite = Some(Suite::new(shapes, options.rank)?);
     }

@@ -15,7 +15,7 @@ use tightfit_quant_core::Random;
 
 pub use allocator::{CountingAllocator, Usage};
 pub use layers::{Comparison, Suite};
-pub use report::{Process, Report, Row};
+pub use report::{GpuRun, Process, Report, Row};
 pub use tightfit_quant_core::{half, ndarray};
 
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
@@ -39,6 +39,9 @@ pub struct Options {
     /// The program that is the `tightfit` command, and its first arguments. Without it, no whole run is measured.
     #[cfg(feature = "trainer")]
     pub command: Vec<std::ffi::OsString>,
+    /// Measures only whole runs, on the GPU that this names as the command's `--device` does.
+    #[cfg(feature = "trainer")]
+    pub gpu: Option<String>,
 }
 
 /// Measures the cases that `options` select.
@@ -50,6 +53,10 @@ pub struct Options {
 /// Fails if the threads cannot be started, a temporary file cannot be written, or a case cannot be run. An estimate
 /// that is wrong is not an error: see [`Report::misses`].
 pub fn measure_memory(allocator: &'static CountingAllocator, options: &Options) -> anyhow::Result<Report> {
+    #[cfg(feature = "trainer")]
+    if let Some(device) = &options.gpu {
+        return Ok(Report { gpu_runs: runs::measure_on_gpu(allocator, options, device)?, ..Report::default() });
+    }
     let pool = rayon::ThreadPoolBuilder::new().build()?;
     // Each thread allocates when it first waits for work, which must not fall into a measurement.
     pool.broadcast(|_| rayon::yield_now());

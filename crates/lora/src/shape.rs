@@ -68,7 +68,8 @@ impl AdapterShape {
         if self.is_rank_stabilized { self.alpha * (self.rank as f64).sqrt() } else { self.alpha }
     }
 
-    pub(crate) fn scale(&self) -> f32 {
+    /// What `B·A` is multiplied by.
+    pub fn scale(&self) -> f32 {
         (self.plain_alpha() / self.rank as f64) as f32
     }
 

@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tightfit_quant_core::{Matrix, PackedTensor};
+use tightfit_quant_core::{Format, Matrix, PackedTensor, Part};
 
 use crate::stream::{ReadAhead, StreamedTensors};
-use crate::{Checkpoint, Error, Layer, ReadingProgress, ReadingStage, Slot, Storage, Tensor, TensorSpec, Weights};
+use crate::{
+    Architecture, Checkpoint, Error, Layer, ReadingProgress, ReadingStage, Slot, Storage, Tensor, TensorSpec, Weights,
+};
 
 /// The most rows of the embedding or the head that can be asked for at once.
 pub const TABLE_ROWS: usize = 2048;
@@ -170,6 +172,36 @@ impl Base {
     /// The weights that are in memory, for training them.
     pub fn resident_mut(&mut self) -> &mut Weights {
         &mut self.resident
+    }
+
+    /// Frees all that it holds of the weights that `needed` does not cover, as another device now has those.
+    pub fn keep_only(&mut self, architecture: &Architecture, needed: Streamed) {
+        for spec in architecture.tensors().iter().filter(|spec| !needed.covers(spec)) {
+            self.resident.remove(spec.slot);
+        }
+        if needed != Streamed::Everything {
+            self.read_ahead = None;
+        }
+        if needed == Streamed::Nothing {
+            (self.embedding_rows, self.head_rows, self.rows_held) = (None, None, None);
+        }
+    }
+
+    /// Like [`rows`](WeightSource::rows), as the bytes of a table in floats.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn table_bytes(&mut self, slot: Slot, rows: Range<usize>) -> Result<&[u8], Error> {
+        let (_, columns) = self.rows(slot, rows.clone())?.dim();
+        let buffer = if slot == Slot::Embedding { &self.embedding_rows } else { &self.head_rows };
+        let (format, bytes, first) = match (self.resident.get(slot), buffer) {
+            (Some(Tensor::Packed(table)), _) => (table.format(), table.part(Part::Codes), rows.start),
+            (Some(dense), _) => (Format::F32, bytemuck::cast_slice(dense.floats().unwrap_or_default()), rows.start),
+            (None, Some(buffer)) => (buffer.format(), buffer.part(Part::Codes), 0),
+            (None, None) => return Err(Error::NotLoaded(format!("{slot:?}"))),
+        };
+        let row_bytes = format.part_bytes(&[columns], Part::Codes)?;
+        Ok(&bytes[first * row_bytes..][..rows.len() * row_bytes])
     }
 }
 

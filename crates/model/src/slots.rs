@@ -188,6 +188,11 @@ impl<T> Slots<T> {
         *self.entry(slot).expect("the slot exists") = Some(value);
     }
 
+    /// Empties a slot.
+    pub(crate) fn remove(&mut self, slot: Slot) {
+        self.entry(slot).map(Option::take);
+    }
+
     fn entry(&mut self, slot: Slot) -> Option<&mut Option<T>> {
         match slot {
             Slot::Layer(layer, slot) => self.layers.get_mut(layer)?.entry(slot),

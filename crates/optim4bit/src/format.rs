@@ -7,7 +7,7 @@ use crate::Error;
 use crate::error::require;
 
 /// The number of values in a span, which are decoded, updated and encoded together. They stay in the first-level cache.
-pub(crate) const SPAN: usize = 2048;
+pub const SPAN: usize = 2048;
 
 /// The sixteen levels of a 4-bit moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ mod format;
 mod identity;
 mod moment;
 mod parameter;
+mod remote;
 mod settings;
 mod span;
 mod statistics;
@@ -28,7 +29,10 @@ pub use values::Element;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::adam::step_with_norm;
+    pub use crate::format::SPAN;
     pub use crate::parameter::LARGEST_NORM;
+    pub use crate::remote::{RemoteAdam, RemoteMoments};
     pub use crate::statistics::add_squared_norms;
     pub use crate::streamed::StreamedAdam;
+    pub use crate::update::StepConstants;
 }

@@ -102,11 +102,16 @@ impl Parameter {
                 self.adapt_formats(average.kurtosis, settings);
             }
         }
-        self.steps = self.steps.saturating_add(1);
-        let random = Random::new(settings.seed).named(&self.name);
+        let step = self.count_step(settings, gradient_scale);
         let stride = self.stride(settings);
         let state = State { bytes: &mut self.state, stride, old_formats, new_formats: self.formats };
-        Step::new(settings, self.steps, gradient_scale, random).apply(state, weights, gradient);
+        step.apply(state, weights, gradient);
+    }
+
+    /// Counts one more step, and returns its constants.
+    pub fn count_step(&mut self, settings: &Settings, gradient_scale: f32) -> Step {
+        self.steps = self.steps.saturating_add(1);
+        Step::new(settings, self.steps, gradient_scale, Random::new(settings.seed).named(&self.name))
     }
 
     /// Blends `newest` into the moving average, and returns the new average.

@@ -35,6 +35,48 @@ pub(crate) struct Step {
     weight_rounding: Random,
 }
 
+/// A [`Step`] as plain numbers, for a device that takes it with a kernel of its own. It has no L2 decay.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "they are the fields of `Step`")]
+pub struct StepConstants {
+    pub gradient_scale: f32,
+    pub decay_factor: f32,
+    pub one_minus_beta1: f32,
+    pub beta2: f32,
+    pub one_minus_beta2: f32,
+    pub root_correction: f32,
+    pub epsilon: f32,
+    pub step_size: f32,
+    pub first_dither: u32,
+    pub second_dither: u32,
+    pub weight_rounding_keys: [u32; 2],
+}
+
+impl StepConstants {
+    /// Those of a first step with the default settings.
+    pub fn first() -> Self {
+        Step::new(&Settings::default(), 1, 1.0, Random::new(0)).into()
+    }
+}
+
+impl From<Step> for StepConstants {
+    fn from(step: Step) -> Self {
+        Self {
+            gradient_scale: step.gradient_scale,
+            decay_factor: step.decay_factor,
+            one_minus_beta1: step.one_minus_beta1,
+            beta2: step.beta2,
+            one_minus_beta2: step.one_minus_beta2,
+            root_correction: step.root_correction,
+            epsilon: step.epsilon,
+            step_size: step.step_size,
+            first_dither: step.first_dither.turns(),
+            second_dither: step.second_dither.turns(),
+            weight_rounding_keys: step.weight_rounding.lane_keys(),
+        }
+    }
+}
+
 /// A tensor's encoded moments, which a step reads in one pair of formats and may write in another.
 pub(crate) struct State<'a> {
     pub bytes: &'a mut [u8],

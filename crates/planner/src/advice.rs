@@ -9,7 +9,10 @@ impl Planner<'_> {
     pub(crate) fn add_advice(&self, job: &Job, plan: &mut Plan) {
         plan.methods = self.compare_methods(job);
         let full = plan.methods.iter().find(|method| method.changes.contains(&Change::Method(Method::Full)));
-        plan.saving_against_full = full.map(|full| 1.0 - plan.peak_bytes as f64 / full.peak_bytes as f64);
+        plan.saving_against_full = full.map(|full| match job.on_gpu {
+            true => 1.0 - plan.gpu_bytes as f64 / full.gpu_bytes as f64,
+            false => 1.0 - plan.peak_bytes as f64 / full.peak_bytes as f64,
+        });
         if plan.verdict != Verdict::Fits {
             let found = remedy::find(self, job, plan);
             plan.remedies = found.remedies;

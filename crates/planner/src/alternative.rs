@@ -20,6 +20,8 @@ pub struct Alternative {
     pub peak_bytes: usize,
     /// The [reserve](Plan::reserve_bytes) of the changed job.
     pub reserve_bytes: usize,
+    /// What the changed job holds on a GPU, if tightfit runs it on one.
+    pub gpu_bytes: usize,
     /// The verdict on the changed job.
     pub verdict: Verdict,
     /// What the changed job does to stay within its peak.
@@ -35,6 +37,7 @@ impl Alternative {
             changes,
             peak_bytes: plan.peak_bytes,
             reserve_bytes: plan.reserve_bytes,
+            gpu_bytes: plan.gpu_bytes,
             verdict: plan.verdict,
             tactics: plan.tactics,
         }
@@ -59,6 +62,8 @@ struct Serialized {
     peak_bytes: usize,
     #[serde(default)]
     reserve_bytes: usize,
+    #[serde(default)]
+    gpu_bytes: usize,
     verdict: Verdict,
     tactics: Tactics,
 }
@@ -67,10 +72,10 @@ impl TryFrom<Serialized> for Alternative {
     type Error = String;
 
     fn try_from(serialized: Serialized) -> Result<Self, String> {
-        let Serialized { description, flags, peak_bytes, reserve_bytes, verdict, tactics } = serialized;
+        let Serialized { description, flags, peak_bytes, reserve_bytes, gpu_bytes, verdict, tactics } = serialized;
         let Some(changes) = change::from_flags(&flags) else {
             return Err(format!("{flags:?} is not a list of changes to a job"));
         };
-        Ok(Self { description, changes, flags, peak_bytes, reserve_bytes, verdict, tactics })
+        Ok(Self { description, changes, flags, peak_bytes, reserve_bytes, gpu_bytes, verdict, tactics })
     }
 }

@@ -18,10 +18,13 @@ pub(crate) fn choose(candidates: &[Candidate<'_>], ceiling: usize) -> Result<(Pl
     }
 
     let mut reason = format!("a float base needs {:.0} MB to keep its layers in memory", float_bytes as f64 / 1e6);
+    if floats.job.on_gpu {
+        reason = "a float base cannot keep its layers on the GPU".into();
+    }
     for candidate in quantized {
         let plan = Candidate { keeps_layers_resident: true, ..candidate.clone() }.plan()?;
         // A job may insist on streaming.
-        if plan.verdict != Verdict::WontFit && plan.tactics.streamed != Streamed::Everything {
+        if plan.verdict != Verdict::WontFit && plan.tactics.fetched() != Streamed::Everything {
             return Ok((plan, Some(reason)));
         }
         if candidate.job.quantization.quant == Some(Quant::Int8) {

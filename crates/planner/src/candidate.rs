@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use tightfit_model::Outline;
 
+use crate::gpu::Amounts;
 use crate::model::AdapterLayout;
 use crate::scenario::{Scenario, backward_layers};
 use crate::strategy::{Strategy, StrategySpace, largest_where};
 use crate::workload::DataSizes;
-use crate::{Error, Job, Plan, Planner, Runtime, Task};
+use crate::{Error, GpuPlan, Job, MemoryKind, PhasePlan, Plan, Planner, Runtime, Task};
 
 /// A job that does not train may grow to this many bytes, or to twice its size, to generate several answers at once.
 const BYTES_FOR_SEQUENCES: usize = 1 << 30;
@@ -38,7 +39,7 @@ impl Candidate<'_> {
     }
 
     fn least_bytes_in(&self, strategies: StrategySpace) -> Result<usize, Error> {
-        strategies.least_bytes(|strategy| self.needed_bytes(strategy))
+        strategies.least_bytes(|strategy| Ok(self.least_needs(strategy)?.joined(self.planner.limits())))
     }
 
     fn without_accuracy(&self) -> Self {
@@ -63,9 +64,9 @@ impl Candidate<'_> {
         }
         // No rows are known, so the plan covers those that can be answered in the memory that training takes anyway.
         let strategy = without.choose_strategy()?;
-        let limit = without.needed_bytes(strategy)?;
+        let limits = without.needs(strategy)?;
         let up_to = |longest_answered| Self { longest_answered, ..self.clone() };
-        let fits = |tokens| up_to(tokens).needed_bytes(strategy).is_ok_and(|bytes| bytes <= limit);
+        let fits = |tokens| up_to(tokens).needs(strategy).is_ok_and(|needs| needs.is_within(limits));
         Ok(up_to(largest_where(0, self.job.seq_len, fits).unwrap_or(0)))
     }
 
@@ -85,8 +86,18 @@ impl Candidate<'_> {
         let scenario = self.scenario(&job, strategy, sequences);
         let account = self.planner.account(&scenario, job.limited_memory())?;
         let phases = account.phases()?;
-        // `max_by_key` takes the last of equal phases, and the peak is the first.
-        let peak = phases.iter().rev().max_by_key(|phase| phase.bytes).expect("a plan has phases").clone();
+        let peak = peak_of(&phases);
+        let mut verdict = self.planner.ceiling.judge(account.needed_bytes()?);
+        let mut gpu_bytes = 0;
+        let mut gpu = None;
+        if job.on_gpu {
+            let peak = peak_of(&self.planner.account(&scenario, MemoryKind::Device)?.phases()?);
+            let memory = self.planner.gpu.clone();
+            let on_gpu = memory.ceiling.judge(peak.bytes);
+            verdict = verdict.max(on_gpu);
+            gpu_bytes = peak.bytes;
+            gpu = Some(GpuPlan { memory, components: peak.components, verdict: on_gpu });
+        }
 
         let precision = job.optimizer().precision();
         let mut trainable_params = 0;
@@ -122,7 +133,9 @@ impl Candidate<'_> {
             disk_bytes: 0,
             bytes_read_per_update: 0,
             ceiling: self.planner.ceiling.clone(),
-            verdict: self.planner.ceiling.judge(account.needed_bytes()?),
+            gpu_bytes,
+            gpu,
+            verdict,
             cannot_run: obstacle.map(String::from),
             assumptions: scenario.assumptions()?,
             notes: notes(&job, outline).into_iter().chain(self.note_on_accuracy()).collect(),
@@ -155,7 +168,7 @@ impl Candidate<'_> {
             self.data.preferred_micro_batch(&self.job),
             self.data.update_rows(&self.job),
         );
-        if self.planner.spares_disk {
+        if self.planner.spares_disk && !self.job.on_gpu {
             space = space.without_inputs_on_disk();
         }
         if self.planner.repeats_prefix {
@@ -165,7 +178,7 @@ impl Candidate<'_> {
     }
 
     fn choose_strategy(&self) -> Result<Strategy, Error> {
-        let mut limit = self.planner.ceiling.bytes;
+        let mut limits = self.planner.limits();
         // The plan for rows of full length is promised as an upper bound. If that plan has to save memory, a plan for
         // shorter rows must not spend more than it does on speed.
         if self.data.is_real() && self.job.task != Task::Inference {
@@ -173,12 +186,17 @@ impl Candidate<'_> {
             let bound = Candidate { data: &full_rows, longest_answered: usize::MAX, ..self.clone() };
             if let Ok(bound) = bound.with_affordable_accuracy()
                 && let Ok(strategy) = bound.choose_strategy()
-                && strategy != bound.strategies().fastest()
+                && strategy != bound.placements(bound.strategies().fastest())[0]
             {
-                limit = limit.min(bound.needed_bytes(strategy)?);
+                limits = limits.min(bound.needs(strategy)?);
             }
         }
-        self.strategies().fastest_within(limit, |strategy| self.needed_bytes(strategy))
+        let joined = |strategy| Ok(self.least_needs(strategy)?.joined(limits));
+        let strategy = self.strategies().fastest_within(limits.ram, joined)?;
+
+        let most_ram = limits.ram.max(self.least_needs(strategy)?.ram);
+        let fits = |&placed: &Strategy| self.needs(placed).is_ok_and(|needs| needs.ram <= most_ram);
+        Ok(self.placements(strategy).into_iter().find(fits).expect("one needs the least"))
     }
 
     /// How many answers are generated at once. They take only the memory that `strategy` has left over.
@@ -187,22 +205,39 @@ impl Candidate<'_> {
         if fewest == most {
             return Ok(fewest);
         }
-        let needed = self.needed_bytes(strategy)?;
+        let needs = self.needs(strategy)?;
         // Measuring accuracy never raises the peak of a training run.
-        let worthwhile = if self.job.task == Task::Train { needed } else { BYTES_FOR_SEQUENCES.max(2 * needed) };
-        let limit = worthwhile.min(self.planner.ceiling.bytes);
-        let fits = |count| self.needed_bytes_with(strategy, count).is_ok_and(|bytes| bytes <= limit);
+        let worthwhile =
+            |bytes: usize| if self.job.task == Task::Train { bytes } else { BYTES_FOR_SEQUENCES.max(2 * bytes) };
+        let limits = Amounts { ram: worthwhile(needs.ram), gpu: worthwhile(needs.gpu) }.min(self.planner.limits());
+        let fits = |count| self.needs_with(strategy, count).is_ok_and(|needs| needs.is_within(limits));
         Ok(largest_where(fewest, most, fits).unwrap_or(fewest))
     }
 
-    /// The peak and the reserve of the job under `strategy`, in the memory that the ceiling limits.
-    fn needed_bytes(&self, strategy: Strategy) -> Result<usize, Error> {
-        self.needed_bytes_with(strategy, *self.data.sequence_counts(&self.job).start())
+    fn placements(&self, strategy: Strategy) -> Vec<Strategy> {
+        strategy.placements(&self.job, self.planner.spares_disk)
     }
 
-    fn needed_bytes_with(&self, strategy: Strategy, sequences: usize) -> Result<usize, Error> {
+    /// The needs of the placement of `strategy` that takes the least RAM. All take the same on a GPU.
+    fn least_needs(&self, strategy: Strategy) -> Result<Amounts, Error> {
+        let mut least = Amounts { ram: usize::MAX, gpu: usize::MAX };
+        for placed in self.placements(strategy) {
+            least = least.min(self.needs(placed)?);
+        }
+        Ok(least)
+    }
+
+    /// The peak and the reserve of the job under `strategy`, in each memory that has a ceiling.
+    fn needs(&self, strategy: Strategy) -> Result<Amounts, Error> {
+        self.needs_with(strategy, *self.data.sequence_counts(&self.job).start())
+    }
+
+    fn needs_with(&self, strategy: Strategy, sequences: usize) -> Result<Amounts, Error> {
         let job = self.job_with(strategy);
-        self.planner.account(&self.scenario(&job, strategy, sequences), job.limited_memory())?.needed_bytes()
+        let scenario = self.scenario(&job, strategy, sequences);
+        let needed_in = |memory| self.planner.account(&scenario, memory)?.needed_bytes();
+        let gpu = if job.on_gpu { needed_in(MemoryKind::Device)? } else { 0 };
+        Ok(Amounts { ram: needed_in(job.limited_memory())?, gpu })
     }
 
     fn job_with(&self, strategy: Strategy) -> Job {
@@ -226,11 +261,20 @@ impl Candidate<'_> {
     }
 }
 
+/// The first of the phases that need the most.
+fn peak_of(phases: &[PhasePlan]) -> PhasePlan {
+    phases.iter().rev().max_by_key(|phase| phase.bytes).expect("a plan has phases").clone()
+}
+
 /// What the plan guessed, left out or has never been checked against.
 fn notes(job: &Job, outline: &Outline) -> Vec<String> {
     let mut notes = outline.notes().to_vec();
     if job.runtime == Runtime::Tightfit && outline.obstacle().is_some() {
         notes.push("tightfit can plan this model but not run it, so the plan is unmeasured.".into());
+    }
+    if job.on_gpu {
+        notes
+            .push("tightfit's GPU back end has run only in software, so a real driver may need more than this.".into());
     }
     if job.runtime == Runtime::Mlx {
         notes.push("MLX plans are unverified: none has been compared with a run.".into());

@@ -79,7 +79,7 @@ pub enum Precision {
     F32,
     /// The products with the weights and those of attention multiply in bf16, and sum in f32.
     Bf16,
-    /// The products multiply in f16. No CPU has this.
+    /// The products with the weights multiply in f16, and sum in f32. Only a GPU with cooperative matrices has this.
     F16,
     /// The products with frozen weights multiply bytes.
     Int8,
@@ -92,7 +92,7 @@ pub enum Precision {
 #[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
 #[non_exhaustive]
 pub enum Runtime {
-    /// This project's trainer, on the CPU.
+    /// This project's trainer.
     Tightfit,
     /// transformers, PEFT and bitsandbytes, on a GPU.
     Pytorch,

@@ -38,6 +38,10 @@ pub enum Component {
     Margin,
     /// The run's temporary files, if their folder is [in RAM](crate::Planner::with_temporary_files_in_ram).
     TemporaryFiles,
+    /// All that the job holds on a GPU that [shares the machine's memory](crate::GpuMemory::shared).
+    Gpu,
+    /// A GPU's driver, with the kernels that it has compiled. Only the caller adds it.
+    Driver,
     /// The tokenized data. Only the caller adds it, with [`Planner::with_component`](crate::Planner::with_component).
     Data,
     /// The tokenizer. Only the caller adds it.

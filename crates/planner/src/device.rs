@@ -58,7 +58,7 @@ pub struct Device {
     pub name: String,
     /// The memory that a job can have on it.
     pub usable_bytes: usize,
-    /// Whether it is an NVIDIA card. Of the runtimes, only PyTorch runs on those.
+    /// Whether it is an NVIDIA card, which has memory of its own.
     pub is_gpu: bool,
     /// Whether it is a card that has neither bf16 nor FlashAttention 2.
     #[serde(default)]

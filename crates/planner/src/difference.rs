@@ -62,6 +62,7 @@ impl Job {
     pub fn differences(&self, now: &Job) -> Vec<Difference> {
         let Job {
             runtime,
+            on_gpu,
             task,
             method,
             quantization: Quantization { quant, block_size, symmetry, no_double_quant, bits },
@@ -92,6 +93,7 @@ impl Job {
 
         let mut differences = Differences::default();
         differences.compare("runtime", Effect::Result, runtime, &now.runtime);
+        differences.compare("device", Effect::Resources, on_gpu, &now.on_gpu);
         differences.compare("task", Effect::Result, task, &now.task);
         differences.compare("method", Effect::Result, method, &now.method);
         differences.compare("quant", Effect::Result, quant, &now.quantization.quant);

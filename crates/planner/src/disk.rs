@@ -51,7 +51,7 @@ impl Planner<'_> {
 fn bytes_read_per_update(scenario: &Scenario<'_>) -> Result<f64, Error> {
     let Scenario { model, job, tactics, shape, .. } = *scenario;
     let footprints = footprints(scenario)?;
-    let is_streamed = |spec: &TensorSpec| tactics.streamed.covers(spec);
+    let is_streamed = |spec: &TensorSpec| tactics.reads_from_disk(spec);
     let head = model.sum(&footprints, |spec| is_streamed(spec) && spec.slot == model.outline.head_slot());
     let layers = model.sum(&footprints, |spec| is_streamed(spec) && spec.layer().is_some());
     let Some(dimensions) = model.outline.dimensions().filter(|_| job.task == Task::Train) else {
@@ -64,7 +64,8 @@ fn bytes_read_per_update(scenario: &Scenario<'_>) -> Result<f64, Error> {
     let sweeps = micro_batches.div_ceil(shape.sweep.map_or(1, |sweep| sweep.micro_batches)) as f64;
     // A layer is read on the way forward, and again if the backward pass reaches it.
     let layer_reads = 1.0 + scenario.backward_layers() as f64 / dimensions.layers as f64;
-    let mut bytes = sweeps * (layer_reads * layers + in_a_sweep.head as f64 * head + in_a_sweep.stash_bytes as f64);
+    let inputs = if tactics.inputs_on_disk { in_a_sweep.stash_bytes as f64 } else { 0.0 };
+    let mut bytes = sweeps * (layer_reads * layers + in_a_sweep.head as f64 * head + inputs);
     if tactics.streamed_adapters {
         // Both passes read the adapters. The norm then reads the gradients, and the update all three.
         let [(_, adapters), (_, gradients), (_, moments)] = native::whole_state(scenario)?;

@@ -59,14 +59,15 @@ pub(crate) struct Ledgers {
 }
 
 impl Ledgers {
-    /// Adds what is on disk in each phase to the RAM of that phase.
-    pub fn count_disk_as_ram(&mut self) {
+    /// Adds what is on the disk or on the device in each phase to the RAM of that phase, as one `component`.
+    pub fn count_as_ram(&mut self, memory: MemoryKind, component: Component) {
+        let other = if memory == MemoryKind::Disk { &self.disk } else { &self.device };
         for (phase, entries) in &mut self.ram.phases {
-            if let Some((_, files)) = self.disk.phases.iter().find(|(own, _)| own == phase) {
-                entries.push((Component::TemporaryFiles, total(files)));
+            if let Some((_, held)) = other.phases.iter().find(|(own, _)| own == phase) {
+                entries.push((component, total(held)));
             }
         }
-        self.ram.between_passes.push((Component::TemporaryFiles, total(&self.disk.between_passes)));
+        self.ram.between_passes.push((component, total(&other.between_passes)));
     }
 
     /// Keeps only the ledger for `memory`.

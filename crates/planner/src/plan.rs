@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Alternative, Ceiling, Components, Job, Shape, Tactics, Verdict};
+use crate::{Alternative, Ceiling, Components, GpuPlan, Job, Shape, Tactics, Verdict};
 
 /// A part of a run that needs its own amount of memory. The phases are ordered as a run goes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
@@ -105,7 +105,13 @@ pub struct Plan {
     pub bytes_read_per_update: usize,
     /// The memory that the job may use.
     pub ceiling: Ceiling,
-    /// How the peak and the reserve together compare with the ceiling.
+    /// The most that it holds on a GPU, if tightfit runs it on one. Its other sizes are still of RAM.
+    #[serde(default)]
+    pub gpu_bytes: usize,
+    /// What it holds there, and what it may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuPlan>,
+    /// How the peak and the reserve together compare with the ceiling. On a GPU, it is the worse of the two verdicts.
     pub verdict: Verdict,
     /// Why tightfit cannot run this model, if the plan is for tightfit and it cannot. The verdict is then about memory
     /// alone.

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tightfit_model::Outline;
-use tightfit_transformer::internal::{AdapterRoom, Adapters};
+use tightfit_transformer::internal::Adapters;
 
 use crate::account::{Account, CallerMemory};
 use crate::candidate::Candidate;
+use crate::gpu::Amounts;
 use crate::ledger::to_count;
 use crate::model::{AdapterLayout, ModelSummary};
-use crate::scenario::Scenario;
+use crate::scenario::{LoadedAdapters, Scenario};
 use crate::workload::DataSizes;
 use crate::{
-    Ceiling, ComponentName, Error, Job, MemoryKind, Method, Phase, PhasePlan, Plan, Precision, Quant, Runtime, Task,
-    Workload, base_choice,
+    Ceiling, Component, ComponentName, Error, GpuMemory, Job, MemoryKind, Method, Phase, PhasePlan, Plan, Precision,
+    Quant, Runtime, Task, Workload, base_choice,
 };
 
 /// Plans jobs for one model under one ceiling. It can be sent to another thread, and shared among threads.
@@ -22,8 +23,8 @@ pub struct Planner<'a> {
     pub(crate) model: ModelSummary<'a>,
     pub(crate) data: DataSizes<'a>,
     pub(crate) ceiling: Ceiling,
-    /// The room that passes need for adapters that were trained before.
-    pub(crate) loaded_adapters: AdapterRoom,
+    pub(crate) gpu: GpuMemory,
+    pub(crate) loaded_adapters: LoadedAdapters,
     /// The code in which the model is stored, if it is stored quantized.
     stored_quant: Option<Quant>,
     caller_memory: Vec<CallerMemory<'a>>,
@@ -52,7 +53,8 @@ impl<'a> Planner<'a> {
             model: ModelSummary::new(outline),
             data: DataSizes::full_rows(),
             ceiling,
-            loaded_adapters: AdapterRoom::default(),
+            gpu: GpuMemory::dedicated(Ceiling::budget(usize::MAX)),
+            loaded_adapters: LoadedAdapters::default(),
             stored_quant: Quant::stored_in(outline),
             caller_memory: Vec::new(),
             temporary_files_are_in_ram: false,
@@ -60,6 +62,15 @@ impl<'a> Planner<'a> {
             repeats_prefix: false,
             adapter_layouts: Mutex::default(),
         }
+    }
+
+    /// Gives the memory that a job [on a GPU](Job::on_gpu) may use there. Without this, it may use any amount.
+    pub fn with_gpu(self, gpu: GpuMemory) -> Self {
+        Self { gpu, ..self }
+    }
+
+    pub(crate) fn limits(&self) -> Amounts {
+        Amounts { ram: self.ceiling.bytes, gpu: self.gpu.ceiling.bytes }
     }
 
     /// Plans for the rows of real data, in place of rows of full length.
@@ -111,13 +122,13 @@ impl<'a> Planner<'a> {
     /// Makes room in the passes for adapters that were trained before. The caller adds the adapters' own bytes.
     #[doc(hidden)]
     pub fn with_room_for(self, adapters: &Adapters) -> Self {
-        Self { loaded_adapters: AdapterRoom::of(adapters), ..self }
+        Self { loaded_adapters: LoadedAdapters::of(adapters), ..self }
     }
 
     /// A planner for another model, with the same ceiling and the same memory of the caller's.
     pub(crate) fn for_model<'b>(&'b self, outline: &'b Outline) -> Planner<'b> {
         let planner = Planner::new(outline, self.ceiling.clone());
-        let planner = planner.with_temporary_files_in_ram(self.temporary_files_are_in_ram);
+        let planner = planner.with_temporary_files_in_ram(self.temporary_files_are_in_ram).with_gpu(self.gpu.clone());
         Planner { caller_memory: self.caller_memory.clone(), ..planner }
     }
 
@@ -163,7 +174,7 @@ impl<'a> Planner<'a> {
     /// What the job of `plan` holds in one kind of memory, phase by phase. `plan` must be one of this planner's.
     ///
     /// For the memory that the ceiling limits, [`Job::limited_memory`], the result equals [`Plan::phases`]. It is empty
-    /// if nothing is planned there: tightfit holds nothing on a device, and uses the disk only for what its
+    /// if nothing is planned there: tightfit holds nothing on a device unless its job is on a GPU, and uses the disk only for what its
     /// [`Tactics`](crate::Tactics) put there. Plans for other runtimes cover only the device.
     ///
     /// # Errors
@@ -192,7 +203,10 @@ impl<'a> Planner<'a> {
         to_count(scenario.trained_values())?;
         let mut ledgers = scenario.ledgers()?;
         if self.temporary_files_are_in_ram {
-            ledgers.count_disk_as_ram();
+            ledgers.count_as_ram(MemoryKind::Disk, Component::TemporaryFiles);
+        }
+        if scenario.job.on_gpu && self.gpu.is_shared {
+            ledgers.count_as_ram(MemoryKind::Device, Component::Gpu);
         }
         // The caller's memory is of the kind that the ceiling limits.
         let caller_memory = if memory == scenario.job.limited_memory() { &self.caller_memory[..] } else { &[] };

@@ -2,6 +2,7 @@
 
 use tightfit_model::Outline;
 
+use crate::gpu::Amounts;
 use crate::{
     Alternative, Change, Format, Job, Method, Optimizer, Plan, Planner, Quant, Runtime, Sharding, Streaming, Task,
     Verdict,
@@ -145,7 +146,7 @@ pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Remedies {
     let mut remedies = Vec::new();
     for technique in &techniques {
         let levels = technique.levels.iter().filter_map(|changes| plan_changes(technique.description, changes));
-        if let Some(remedy) = mildest_improvement(plan, levels) {
+        if let Some(remedy) = mildest_improvement(planner, plan, levels) {
             remedies.push(remedy);
         }
     }
@@ -170,17 +171,23 @@ pub(crate) fn find(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Remedies {
 
 /// Of `alternatives`, which go from the mildest, the first with a better verdict than `plan`. If there is none, it is
 /// the one that needs least, provided that it needs less than `plan`.
-fn mildest_improvement(plan: &Plan, alternatives: impl Iterator<Item = Alternative>) -> Option<Alternative> {
+fn mildest_improvement(
+    planner: &Planner<'_>,
+    plan: &Plan,
+    alternatives: impl Iterator<Item = Alternative>,
+) -> Option<Alternative> {
+    let joined = |ram, gpu| Amounts { ram, gpu }.joined(planner.limits());
     let mut best = None;
-    let mut least_bytes = plan.needed_bytes();
+    let mut least_bytes = joined(plan.needed_bytes(), plan.gpu_bytes);
     for alternative in alternatives {
-        if alternative.needed_bytes() >= least_bytes {
+        let bytes = joined(alternative.needed_bytes(), alternative.gpu_bytes);
+        if bytes >= least_bytes {
             continue;
         }
         if alternative.verdict < plan.verdict {
             return Some(alternative);
         }
-        least_bytes = alternative.needed_bytes();
+        least_bytes = bytes;
         best = Some(alternative);
     }
     best
@@ -251,5 +258,5 @@ fn smaller_model(planner: &Planner<'_>, job: &Job, plan: &Plan) -> Option<Altern
         let smaller_plan = planner.for_model(&outline).plan_alone(job).ok()?;
         Some(Alternative::new("a smaller model", vec![Change::Model(id.into())], &smaller_plan))
     };
-    mildest_improvement(plan, SMALLER_MODELS.into_iter().filter_map(plan_model))
+    mildest_improvement(planner, plan, SMALLER_MODELS.into_iter().filter_map(plan_model))
 }

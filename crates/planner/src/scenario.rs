@@ -1,7 +1,8 @@
 //! A job with every choice made, which is what a runtime's ledgers are computed from.
 
+use tightfit_lora::internal::AdapterShape;
 use tightfit_model::internal::Storage;
-use tightfit_transformer::internal::AdapterRoom;
+use tightfit_transformer::internal::{AdapterRoom, Adapters};
 
 use crate::ledger::Ledgers;
 use crate::model::{AdapterLayout, ModelSummary};
@@ -15,8 +16,7 @@ pub(crate) struct Scenario<'a> {
     pub job: &'a Job,
     /// The adapters that the job trains.
     pub adapters: &'a AdapterLayout,
-    /// The room that passes need for adapters that were trained before.
-    pub loaded_adapters: AdapterRoom,
+    pub loaded_adapters: LoadedAdapters,
     pub tactics: Tactics,
     /// The largest pass of the job's own task.
     pub shape: Shape,
@@ -26,6 +26,22 @@ pub(crate) struct Scenario<'a> {
     pub generation_shape: Option<Shape>,
     /// Whether the job runs on a card that lacks bf16 and FlashAttention 2.
     pub predates_ampere: bool,
+}
+
+/// Adapters that were trained before. The caller counts what they take on the host.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LoadedAdapters {
+    /// The room that passes need for them.
+    pub room: AdapterRoom,
+    /// Their values, with the length of each row that DoRA works out.
+    pub values: usize,
+}
+
+impl LoadedAdapters {
+    pub fn of(adapters: &Adapters) -> Self {
+        let values = adapters.values().map(AdapterShape::from).map(|shape| shape.values() + shape.magnitudes());
+        Self { room: AdapterRoom::of(adapters), values: values.sum() }
+    }
 }
 
 /// Trained tensors of one size.
@@ -43,7 +59,7 @@ impl<'a> Scenario<'a> {
             model,
             job: &plan.job,
             adapters,
-            loaded_adapters: AdapterRoom::default(),
+            loaded_adapters: LoadedAdapters::default(),
             tactics: plan.tactics,
             shape: plan.shape,
             evaluation_shape: plan.evaluation_shape,

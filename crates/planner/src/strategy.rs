@@ -34,6 +34,9 @@ type Ladder = Vec<Vec<Offload>>;
 
 fn ladder(job: &Job) -> Ladder {
     use Offload::*;
+    if job.on_gpu {
+        return ladder_on_gpu(job);
+    }
     let weights = match job.streaming {
         _ if job.task == Task::Export => return vec![vec![Nothing]],
         Streaming::Off => return vec![vec![Nothing]],
@@ -45,6 +48,41 @@ fn ladder(job: &Job) -> Ladder {
         return vec![weights];
     }
     vec![weights, vec![WeightsAndInputs], vec![Everything], vec![WeightsForEachMicroBatch]]
+}
+
+/// On a GPU, what is offloaded goes to the host. Weights then cross a bus that is slow beside the GPU, so they stay as long
+/// as recomputing can make room for them. Adapters always stay.
+fn ladder_on_gpu(job: &Job) -> Ladder {
+    use Offload::*;
+    let steps: &[Offload] = match job.streaming {
+        _ if job.trains_weights() => &[Nothing, Inputs],
+        Streaming::On => &[Weights, WeightsAndInputs, WeightsForEachMicroBatch],
+        _ => &[Nothing, Tables, Weights, WeightsAndInputs, WeightsForEachMicroBatch],
+    };
+    steps.iter().map(|&offload| vec![offload]).collect()
+}
+
+impl Strategy {
+    /// The ways in which the host can hold what a GPU does not, from the fastest. On the CPU, it is only the strategy itself.
+    pub fn placements(self, job: &Job, spares_disk: bool) -> Vec<Self> {
+        if !job.on_gpu {
+            return vec![self];
+        }
+        let on_disk: &[Streamed] = match job.streaming {
+            Streaming::On => &[Streamed::Everything],
+            Streaming::Auto if !job.trains_weights() => &[Streamed::Nothing, Streamed::Tables, Streamed::Everything],
+            _ => &[Streamed::Nothing],
+        };
+        let with = |tactics| Self { tactics, ..self };
+        let inputs_leave = self.tactics.inputs_in_ram || self.tactics.inputs_on_disk;
+        let in_ram = Tactics { inputs_in_ram: inputs_leave, inputs_on_disk: false, ..self.tactics };
+        let mut placements: Vec<Self> = on_disk.iter().map(|&streamed| with(Tactics { streamed, ..in_ram })).collect();
+        if inputs_leave && job.streaming != Streaming::Off && !spares_disk {
+            let streamed = on_disk[on_disk.len() - 1];
+            placements.push(with(Tactics { streamed, inputs_in_ram: false, inputs_on_disk: true, ..in_ram }));
+        }
+        placements
+    }
 }
 
 impl Offload {
@@ -78,6 +116,7 @@ pub(crate) struct StrategySpace {
     prefix_choices: &'static [bool],
     /// Whether the job asks for streaming, and so for less memory than it could have.
     must_stream: bool,
+    on_gpu: bool,
 }
 
 impl StrategySpace {
@@ -98,6 +137,7 @@ impl StrategySpace {
             update_rows: if trains { update_rows } else { 1 },
             prefix_choices: if may_choose { &[false, true] } else { &[false] },
             must_stream: may_choose && trains && job.streaming == Streaming::On,
+            on_gpu: job.on_gpu,
         }
     }
 
@@ -139,12 +179,15 @@ impl StrategySpace {
         repeats_prefix: bool,
     ) -> Strategy {
         use Offload::*;
+        let inputs_leave = offload.has_inputs() && recomputed_layers > 0;
         let tactics = Tactics {
-            streamed: offload.streamed(),
+            streamed: if self.on_gpu { Streamed::Nothing } else { offload.streamed() },
+            streamed_to_gpu: self.on_gpu.then_some(offload.streamed()),
             layer_by_layer: matches!(offload, Weights | WeightsAndInputs | Everything)
                 && micro_batch < self.update_rows,
             recomputed_layers,
-            inputs_on_disk: offload.has_inputs() && recomputed_layers > 0,
+            inputs_on_disk: inputs_leave && !self.on_gpu,
+            inputs_in_ram: inputs_leave && self.on_gpu,
             streamed_adapters: offload == Everything,
             repeats_prefix,
         };

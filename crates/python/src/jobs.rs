@@ -70,6 +70,7 @@ fn run(runner: &Runner<'_>, name: &str, keywords: &Keywords) -> Result<Value, Er
         "plan" => json!(runner.plan(&keywords.options()?)?),
         "largest_models" => json!(runner.largest_models(&keywords.options()?)?),
         "list_devices" => json!(tightfit::internal::list_devices()),
+        "devices" => json!({"devices": runner.devices()}),
         "list_models" => json!(tightfit::internal::list_models()),
         "train" => {
             let options = keywords.train_options()?;

@@ -201,14 +201,24 @@ impl Format {
         Ok(Layout::new(self, shape)?.bytes(part))
     }
 
+    /// The number of values that share a scale in a tensor of `shape`. In a float format, that is all of them.
+    ///
+    /// # Errors
+    /// The same as those of [`footprint`](Self::footprint).
+    #[doc(hidden)]
+    pub fn group_len(self, shape: &[usize]) -> Result<usize, Error> {
+        Ok(Layout::new(self, shape)?.group_len)
+    }
+
     /// The scheme of a quantized format, or `None` for a float format.
     pub const fn scheme(self) -> Option<Scheme> {
         if let Format::Quantized(scheme) = self { Some(scheme) } else { None }
     }
 
     /// The bits that one value takes, without its share of the scales.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn bits(self) -> usize {
+    pub fn bits(self) -> usize {
         match self {
             Format::F32 => 32,
             Format::F16 | Format::Bf16 => 16,

@@ -52,13 +52,19 @@ impl Random {
         (radius * angle.cos()) as f32
     }
 
+    /// What [`lanes`](Self::lanes) depends on beside the position, for a device that draws the same numbers itself.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn lane_keys(self) -> [u32; 2] {
+        [self.0 as u32, (self.0 >> 32) as u32]
+    }
+
     /// Fills each lane with 32 uniform bits, for the sixteen positions from `position`. These are cheaper to compute
     /// than [`bits`](Self::bits), and unrelated to them.
     #[doc(hidden)]
     #[inline(always)]
     pub fn lanes<S: Simd>(self, s: S, position: usize) -> Ints<S> {
-        let low_key = self.0 as u32;
-        let high_key = (self.0 >> 32) as u32;
+        let [low_key, high_key] = self.lane_keys();
         let counters = Ints::lane_numbers(s) + (position as u32).wrapping_add(low_key);
         let x = counters * 0x9E37_79B1;
         let x = (x ^ x >> 16 ^ high_key) * 0x7FEB_352D;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::Error as OptimizerError;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Difference, Effect, Job, Message, Setting};
+use tightfit_planner::{Difference, Effect, Job, Message, Precision, Setting};
 use tightfit_store::Error as FileError;
 use tightfit_store::internal::{AtomicFile, Dtype, Header, TensorInfo, TensorWriter};
 use tightfit_transformer::Error as DecoderError;
@@ -183,11 +183,13 @@ impl SavedRun {
         // If rows stay whole and the training rows are the same, the length only follows the evaluation data.
         let length_is_free = curriculum.keeps_rows_whole && now.data == self.state.fingerprints.data;
         let saved = &self.state.job;
+        let may_lack =
+            |precision: Precision| if job.on_gpu { precision != Precision::F32 } else { !precision.is_available() };
         let may_differ = |difference: &Difference| match difference.setting {
             "seq_len" => length_is_free,
-            // A run could not otherwise go on at all on a CPU that lacks its precision.
-            "precision" => !saved.precision.is_available(),
-            "eval_precision" => !saved.eval_precision.is_available(),
+            // A run could not otherwise go on at all on a device that lacks its precision.
+            "precision" => may_lack(saved.precision),
+            "eval_precision" => may_lack(saved.eval_precision),
             _ => difference.effect != Effect::Result,
         };
         let Some(change) = self.state.first_change(job, &curriculum.settings, now, may_differ) else { return Ok(()) };
@@ -241,6 +243,7 @@ impl SavedRun {
         engine.read_moments(&mut file).map_err(|error| match error {
             // Streamed moments go into a temporary file, whose failure is not the checkpoint's.
             Error::Decoder(DecoderError::Optimizer(OptimizerError::File(FileError::Temporary { .. }))) => error,
+            Error::Decoder(DecoderError::Device(_)) => error,
             _ => damaged(path, error),
         })?;
         // A damaged digit must not pass for the version that has no checksum.

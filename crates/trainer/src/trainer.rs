@@ -15,7 +15,8 @@ use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{AdapterPart, Batch, NextTokenLoss, Objective, OptimizerSettings, Update};
 
 use crate::adapters::starting_adapters;
-use crate::engine::{self, Access, Engine};
+use crate::engine::{self, Access, Engine, Model};
+use crate::gpu::{Gpu, GpuWork};
 use crate::order::Order;
 use crate::parameters::{save_adapters, save_weights};
 use crate::saved_run::{Fingerprints, State};
@@ -92,16 +93,29 @@ pub struct Trainer<'a> {
     steps_done: usize,
     /// The number of steps in a row that have been skipped.
     skips: usize,
+    /// What any GPU did in the latest step.
+    gpu_step: Option<GpuWork>,
 }
 
 impl<'a> Trainer<'a> {
     /// Loads the weights and starts any adapters. `plan` is a plan for this checkpoint and curriculum.
-    /// Whatever the plan keeps on disk goes into nameless files in `folder`.
+    /// Whatever the plan keeps on disk goes into nameless files in `folder`. A plan for a GPU takes the best that there is.
     ///
     /// # Errors
-    /// If the plan is not one for training, a file cannot be read or written, or the curriculum's peers cannot be
-    /// reached or were given another run.
+    /// If the plan is not one for training, a file cannot be read or written, a GPU cannot be used, or the curriculum's
+    /// peers cannot be reached or were given another run.
     pub fn new(
+        checkpoint: &'a Checkpoint,
+        plan: &Plan,
+        curriculum: Curriculum<'a>,
+        folder: &Path,
+    ) -> Result<Self, Error> {
+        Self::on(None, checkpoint, plan, curriculum, folder)
+    }
+
+    /// Like [`new`](Self::new). A plan for a GPU takes `gpu`, if one is open already.
+    pub(crate) fn on(
+        gpu: Option<Gpu>,
         checkpoint: &'a Checkpoint,
         plan: &Plan,
         curriculum: Curriculum<'a>,
@@ -129,7 +143,16 @@ impl<'a> Trainer<'a> {
             weight_decay: settings.weight_decay,
             seed: settings.seed,
         };
-        let trains_weights = !recipe.trained.is_empty();
+        let training = Some((optimizer, !recipe.trained.is_empty()));
+        let model = Model {
+            architecture,
+            weights,
+            storage: recipe.storage,
+            adapters,
+            training,
+            tactics: recipe.tactics,
+            folder,
+        };
         let mut trainer = Self {
             checkpoint,
             fingerprints,
@@ -137,11 +160,12 @@ impl<'a> Trainer<'a> {
             recipe,
             curriculum,
             order: curriculum.order(),
-            engine: engine::for_training(architecture, weights, adapters, trains_weights, optimizer, folder)?,
+            engine: engine::for_model(model, gpu)?,
             adapted_modules,
             batches: Vec::new(),
             steps_done: 0,
             skips: 0,
+            gpu_step: None,
         };
         if let Some(peers) = curriculum.peers {
             trainer.join(peers)?;
@@ -183,8 +207,29 @@ impl<'a> Trainer<'a> {
     /// Like [`step`](Self::step). `progress` is told how many runs of a micro-batch through a layer are done, and how many
     /// the step has.
     pub(crate) fn step_reporting(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<Option<Step>, Error> {
+        if self.is_over() {
+            return Ok(None);
+        }
+        self.allocate()?;
+        let before = self.engine.gpu_use();
         let Some(accumulated) = self.compute_gradients(progress)? else { return Ok(None) };
-        self.apply_gradients(accumulated).map(Some)
+        let step = self.apply_gradients(accumulated)?;
+        self.gpu_step = self.engine.gpu_use().zip(before).map(|(after, before)| after.work.since(before.work));
+        Ok(Some(step))
+    }
+
+    /// What its GPU did in the latest [`step`](Self::step), if it is on one.
+    pub fn gpu_step(&self) -> Option<GpuWork> {
+        self.gpu_step
+    }
+
+    /// The most memory that the allocator of its GPU has reported, if it is on one.
+    pub fn peak_gpu_bytes(&mut self) -> Option<usize> {
+        Some(self.engine.gpu_use()?.peak_bytes)
+    }
+
+    fn is_over(&self) -> bool {
+        self.steps_done >= self.curriculum.steps()
     }
 
     /// Like [`step`](Self::step), with `hook` run on the gradients between the backward pass and clipping.
@@ -202,7 +247,7 @@ impl<'a> Trainer<'a> {
     /// Sets the gradients to those of the next update's mean loss, over all processes. Returns `None` if the run is
     /// over, or any process has been told to stop.
     fn compute_gradients(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<Option<Accumulated>, Error> {
-        if self.steps_done >= self.curriculum.steps() {
+        if self.is_over() {
             return Ok(None);
         }
         let accumulated = self.accumulate(progress).and_then(|own| self.sum_over_peers(own));
@@ -262,6 +307,7 @@ impl<'a> Trainer<'a> {
                 return Ok(None);
             }
         }
+        self.engine.finish(&mut objective)?;
         Ok(Some(Accumulated { loss: objective.loss(), tokens }))
     }
 
@@ -372,6 +418,7 @@ impl<'a> Trainer<'a> {
     fn state(&self, notes: serde_json::Value) -> State {
         // The result does not depend on the machine, and so neither does the file.
         let mut job = self.recipe.job.clone();
+        job.on_gpu = false;
         job.threads = 1;
         job.streaming = Streaming::Auto;
         job.checkpointing = false;

@@ -65,7 +65,8 @@ pub struct Row {
 }
 
 impl Row {
-    pub(crate) fn new(past: usize, tokens: usize) -> Self {
+    /// A row of this many tokens, after `past` cached ones.
+    pub fn new(past: usize, tokens: usize) -> Self {
         Self { sequence: 0, past: narrow(past), tokens: narrow(tokens) }
     }
 

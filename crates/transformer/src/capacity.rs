@@ -225,6 +225,11 @@ impl Capacity {
         self.sweep.tokens
     }
 
+    /// The arithmetic of the large products.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
     /// The most tokens in the cache.
     pub fn context(&self) -> usize {
         self.context

@@ -103,6 +103,18 @@ impl<'a, D: Ops> Decoder<'a, D> {
         sweep.accumulate(objective, log_probabilities, progress)
     }
 
+    /// Gives `objective` any of its loss that the device has kept back. It follows an update's last
+    /// [`accumulate`](Self::accumulate).
+    ///
+    /// # Errors
+    /// If the device failed.
+    pub fn finish(&mut self, objective: &mut dyn Objective) -> Result<(), Error> {
+        if let Some(sum) = objective.summed_cross_entropy() {
+            *sum += self.device.take_cross_entropy()?;
+        }
+        Ok(())
+    }
+
     /// Starts a pass, for a caller that runs it a layer at a time.
     ///
     /// # Errors

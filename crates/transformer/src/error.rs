@@ -19,6 +19,9 @@ pub enum Error {
     /// A temporary file could not be read or written.
     #[error(transparent)]
     File(#[from] tightfit_store::Error),
+    /// A device other than the CPU failed, or lacks what the work needs.
+    #[error(transparent)]
+    Device(Box<dyn std::error::Error + Send + Sync>),
     /// An update of streamed adapters failed part of the way through, so they belong to no step.
     #[error("an earlier update was left unfinished, so the adapters are of no further use")]
     UnfinishedUpdate,

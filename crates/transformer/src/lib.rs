@@ -6,6 +6,7 @@ mod cpu;
 mod decoder;
 mod error;
 mod generator;
+mod gpu_sizes;
 mod gradients;
 mod head;
 mod layer;
@@ -13,6 +14,7 @@ mod layout;
 mod memory;
 mod objective;
 mod ops;
+mod optimizer;
 mod pass;
 mod sampling;
 mod sweep;
@@ -28,7 +30,7 @@ pub(crate) use internal::*;
 pub mod internal {
     pub use crate::batch::{Batch, NO_TARGET, Purpose, Row};
     pub use crate::capacity::{AdapterRoom, Capacity, Footprint, Reads};
-    pub use crate::cpu::{AdapterStore, Cpu, CpuBuffer, OptimizerSettings};
+    pub use crate::cpu::{AdapterStore, Cpu, CpuBuffer, Stash as HostStash};
     pub use crate::decoder::Decoder;
     pub use crate::generator::{Generator, NextToken, OnePrompt, Request, Requests};
     pub use crate::gradients::Adapters;
@@ -38,6 +40,12 @@ pub mod internal {
         AdapterPart, Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Place,
         Rotation, SequencePlaces, StashBytes, StashFormat, Store, StoreMoments, Targets, Train, Update, View,
     };
+    pub use crate::optimizer::{Groups, OptimizerSettings, TrainedTensor};
     pub use crate::pass::{Outputs, Pass};
     pub use crate::sweep::OnProgress;
+
+    /// The sizes that a GPU allocates, which plans need without the GPU's crate.
+    pub mod gpu_sizes {
+        pub use crate::gpu_sizes::*;
+    }
 }

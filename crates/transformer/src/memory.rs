@@ -49,8 +49,7 @@ impl<B: Copy> Memory<B> {
 
         let lengths =
             Buffers { activations: layout.activations_len(), caches: layout.caches_len(), rotary_tables: rotary_len };
-        let buffers = device.allocate(architecture, &capacity, lengths)?;
-        device.allocate_stash(layout.stash_bytes())?;
+        let buffers = device.allocate(architecture, &capacity, lengths, layout.stash_bytes())?;
         let memory = Self { capacity, buffers, layout, rotary_tables };
         for table in &memory.rotary_tables {
             upload_angles(device, &table.rope, memory.rotary_table(&table.rope));

@@ -15,6 +15,12 @@ pub trait Objective {
 
     /// The part of the loss that comes from the batches observed so far.
     fn loss(&self) -> f64;
+
+    /// The cross-entropy so far, if observing a batch does nothing but add to it. A device may then sum it on its own, and
+    /// it is added here when the decoder [finishes](crate::Decoder::finish).
+    fn summed_cross_entropy(&mut self) -> Option<&mut f64> {
+        None
+    }
 }
 
 /// The log-probabilities that the model gives a batch's labels, in nats.
@@ -62,5 +68,9 @@ impl Objective for NextTokenLoss {
 
     fn loss(&self) -> f64 {
         self.cross_entropy * self.scale
+    }
+
+    fn summed_cross_entropy(&mut self) -> Option<&mut f64> {
+        Some(&mut self.cross_entropy)
     }
 }

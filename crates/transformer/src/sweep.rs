@@ -114,8 +114,11 @@ impl<'a, D: Ops> Sweep<'a, D> {
         for group in self.head_groups() {
             self.softmax(group.clone(), true)?;
             for at_head in group {
-                head::log_probabilities(self.device, &at_head.targets, log_probabilities)?;
-                objective.observe(LogProbabilities { batch: at_head.member.batch, of_targets: log_probabilities });
+                let can_wait = objective.summed_cross_entropy().is_some();
+                if !(can_wait && self.device.defer_cross_entropy(at_head.targets.statistics)) {
+                    head::log_probabilities(self.device, &at_head.targets, log_probabilities)?;
+                    objective.observe(LogProbabilities { batch: at_head.member.batch, of_targets: log_probabilities });
+                }
                 self.head_backward(at_head, objective)?;
             }
         }

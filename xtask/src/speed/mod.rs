@@ -2,6 +2,7 @@
 
 mod answers;
 mod generation;
+mod gpu;
 mod kernels;
 mod machine;
 mod pytorch;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{ValueEnum, value_parser};
 use tightfit_quant_core::Isa;
+use tightfit_trainer::options::Device;
 
 /// The model that whole runs are timed on.
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -42,6 +44,9 @@ pub struct Options {
     /// Instead, time QLoRA in each precision, on a folder from make-model
     #[arg(long, value_name = "DIR", conflicts_with_all = ["only", "peers", "streaming"])]
     precisions: Option<PathBuf>,
+    /// Instead, time the kernels and a step on a GPU against its own limits: gpu, or an adapter's number
+    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["peers", "streaming", "precisions"])]
+    device: Option<Device>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -58,6 +63,11 @@ enum Part {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    match options.device {
+        None | Some(Device::Cpu) => {}
+        Some(Device::Number(number)) => return gpu::run(number, options),
+        Some(_) => return gpu::run(0, options),
+    }
     let isa = Isa::current();
     println!("{} threads, {}: memory {:.0} GB/s", rayon::current_num_threads(), isa.name(), machine::bandwidth());
     for precision in isa.precisions() {

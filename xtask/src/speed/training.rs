@@ -77,7 +77,7 @@ pub fn compare_precisions(model: &Path, options: &Options, folder: &Path) -> Res
     print_table(&names, &run_in_rounds(options.rounds, &mut commands)?, None)
 }
 
-fn our_run(model: &Path, flags: &str, options: &Options, data: &Path, folder: &Path) -> Result<Command> {
+pub fn our_run(model: &Path, flags: &str, options: &Options, data: &Path, folder: &Path) -> Result<Command> {
     let mut command = tightfit(&format!("train {flags} --steps {} {COMMON_FLAGS}", options.steps))?;
     command.arg(model).arg("--data").arg(data).arg("--out").arg(folder.join("adapter"));
     Ok(command)

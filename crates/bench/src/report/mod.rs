@@ -1,10 +1,13 @@
 //! What was measured, and whether the estimates are within their bounds.
 
 mod chart;
+mod gpu;
 mod tables;
 
 use serde::Serialize;
 use tightfit_planner::Phase;
+
+pub use gpu::GpuRun;
 
 use crate::{Comparison, Usage};
 
@@ -101,12 +104,14 @@ pub struct Report {
     pub comparisons: Vec<Comparison>,
     /// The cases, in the order in which they ran.
     pub rows: Vec<Row>,
+    /// The runs on a GPU, in the order in which they ran.
+    pub gpu_runs: Vec<GpuRun>,
 }
 
 impl Report {
     /// The number of cases that [miss](Row::miss) a bound.
     pub fn misses(&self) -> usize {
-        self.rows.iter().filter(|row| row.miss().is_some()).count()
+        self.rows.iter().filter_map(Row::miss).chain(self.gpu_runs.iter().filter_map(GpuRun::miss)).count()
     }
 
     /// The rows of each table.

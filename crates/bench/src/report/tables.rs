@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Report, Row};
+use super::{GpuRun, Report, Row, relative_error};
 use crate::Comparison;
 
 /// The cells of one line of a table, each after the heading of its column.
@@ -49,12 +49,25 @@ fn row_cells(row: &Row) -> Cells {
             ("tokens/s", process.tokens_per_second.map(|rate| format!("{rate:.0}")).unwrap_or_default()),
         ]);
     }
-    let outcome = match row.miss() {
-        Some(miss) => format!("MISS: {miss}"),
-        None => "ok".into(),
-    };
-    cells.push(("", outcome));
+    cells.push(("", outcome(row.miss())));
     cells
+}
+
+fn gpu_cells(run: &GpuRun) -> Cells {
+    vec![
+        ("case", run.case.clone()),
+        ("planned on GPU", run.planned_gpu_bytes.to_string()),
+        ("on GPU", run.gpu_bytes.to_string()),
+        ("error", percent(relative_error(run.planned_gpu_bytes, run.gpu_bytes))),
+        ("planned RSS", run.planned_bytes.to_string()),
+        ("RSS", run.rss_bytes.map(|bytes| bytes.to_string()).unwrap_or_default()),
+        ("readbacks a step", run.step_readbacks.to_string()),
+        ("", outcome(run.miss())),
+    ]
+}
+
+fn outcome(miss: Option<&str>) -> String {
+    miss.map_or("ok".into(), |miss| format!("MISS: {miss}"))
 }
 
 fn comparison_cells(comparison: &Comparison) -> Cells {
@@ -112,11 +125,15 @@ impl Report {
         for rows in self.sections() {
             tables.push(Table::new(&rows[0].section, rows.iter().map(row_cells).collect()));
         }
+        for runs in self.gpu_runs.chunk_by(|a, b| a.section == b.section) {
+            tables.push(Table::new(&runs[0].section, runs.iter().map(gpu_cells).collect()));
+        }
         tables
     }
 
     fn summary(&self) -> String {
-        format!("Sizes are in bytes. {} passed, {} failed", self.rows.len() - self.misses(), self.misses())
+        let cases = self.rows.len() + self.gpu_runs.len();
+        format!("Sizes are in bytes. {} passed, {} failed", cases - self.misses(), self.misses())
     }
 }
 

@@ -1,7 +1,8 @@
 //! The models that whole runs are measured on, and the options that each is trained with.
 
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tightfit_planner::{Precision, Tactics};
+use tightfit_planner::{Precision, Streamed, Tactics};
 
 use crate::synthetic::LlamaSizes;
 
@@ -15,7 +16,7 @@ pub(super) struct Case {
     /// Whether it runs under the smallest budget that works, and not without one.
     pub has_smallest_budget: bool,
     /// Whether a plan has the tactics that the case is there to measure.
-    pub has_its_tactics: fn(Tactics) -> bool,
+    has_its_tactics: fn(Tactics) -> bool,
 }
 
 const fn case(name: &'static str, flags: &'static str) -> Case {
@@ -23,6 +24,15 @@ const fn case(name: &'static str, flags: &'static str) -> Case {
 }
 
 impl Case {
+    pub fn check_tactics(&self, tactics: Tactics) -> Result<()> {
+        ensure!(
+            (self.has_its_tactics)(tactics),
+            "`{}` does not measure what it is for: it ran with {tactics}",
+            self.name
+        );
+        Ok(())
+    }
+
     const fn with_tactics(self, has_its_tactics: fn(Tactics) -> bool) -> Self {
         Self { has_its_tactics, ..self }
     }
@@ -112,6 +122,21 @@ const FOR_EVERY_FAMILY: &[Case] = &[
     case("full", "--method full"),
 ];
 
+/// Each method on a GPU, and each step of its ladder.
+const ON_A_GPU: &[Case] = &[
+    case("NF4", "--quant nf4 --batch-size 2"),
+    case(
+        "DoRA on f16 with dropout, 8-bit moments",
+        "--method dora --dtype f16 --dropout 0.1 --optimizer adamw8 --batch-size 1",
+    ),
+    case("full in bf16 weights", "--method full --dtype bf16 --batch-size 1"),
+    case("INT8, streamed and recomputed", "--quant int8 --streaming on --checkpointing --batch-size 1")
+        .with_tactics(|tactics| tactics.streamed_to_gpu == Some(Streamed::Everything)),
+    Case { base_is_quantized: true, ..case("stored in NF4, the smallest budget", "--data long.jsonl --batch-size 1") }
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.inputs_in_ram),
+];
+
 /// A model with random weights, and the cases to run on it.
 pub(super) struct Model {
     pub name: String,
@@ -154,6 +179,20 @@ pub(super) fn models(quick: bool) -> Vec<Model> {
         Model::new("SmolLM2-135M's shapes, other jobs", smollm2.tied_config(), VARIANTS),
         Model::new("SmolLM2-135M's shapes", smollm2.tied_config(), TECHNIQUES),
     ]);
+    models
+}
+
+/// The models that run on a GPU. They are small enough for one in software.
+pub(super) fn models_for_gpu(quick: bool) -> Vec<Model> {
+    let small = LlamaSizes { vocabulary: 4000, hidden: 128, intermediate: 340, layers: 6, heads: 4, kv_heads: 2 };
+    let mut models = vec![Model::new("a small model", small.tied_config(), ON_A_GPU)];
+    if !quick {
+        let medium =
+            LlamaSizes { vocabulary: 32000, hidden: 768, intermediate: 2048, layers: 6, heads: 6, kv_heads: 2 };
+        models.push(Model::new("a model of width 768", medium.untied_config(), ON_A_GPU));
+        let of_families = families(LlamaSizes { hidden: 256, ..small });
+        models.extend(of_families.into_iter().map(|model| Model { cases: ON_A_GPU.into(), ..model }));
+    }
     models
 }
 

@@ -4,6 +4,7 @@
 //! the allocator counts its heap.
 
 mod cases;
+mod gpu;
 mod heap;
 mod quantizing;
 
@@ -18,6 +19,7 @@ use tightfit_planner::{Component, Phase, Plan, Tactics};
 use crate::report::relative_error;
 use crate::{CountingAllocator, Options, Process, Row, synthetic};
 use cases::{Case, Model};
+pub(crate) use gpu::measure as measure_on_gpu;
 
 /// The data files that the cases read, each with the number of tokens in its longest row, and the number of words
 /// that all its rows start with.
@@ -58,13 +60,18 @@ struct Workspace<'a> {
 }
 
 impl Workspace<'_> {
-    fn measure_model(&self, model: &Model) -> Result<Vec<Row>> {
+    /// Writes the model, a copy of it in NF4, and the data.
+    fn prepare(&self, model: &Model) -> Result<()> {
         synthetic::write_model(&self.folder.join("model"), &model.config, 0)?;
         for (file, tokens, shared) in DATA_FILES {
             synthetic::write_rows_with_prefix(&self.folder.join(file), ROWS_IN_A_FILE, tokens, shared)?;
         }
         self.run_command("quantize model --out packed")?;
+        Ok(())
+    }
 
+    fn measure_model(&self, model: &Model) -> Result<Vec<Row>> {
+        self.prepare(model)?;
         let mut rows = Vec::new();
         for case in &model.cases {
             rows.push(self.measure_case(case)?);
@@ -84,32 +91,28 @@ impl Workspace<'_> {
     fn measure_case(&self, case: &Case) -> Result<Row> {
         let mut arguments = train_arguments(case);
         if case.has_smallest_budget {
-            arguments += &format!(" --budget {}", self.smallest_budget(&arguments)?);
+            arguments += &format!(" --budget {}", self.smallest_budget(&arguments, "--budget")?);
         }
-        self.measure_run_with(case.name, &arguments, case.has_its_tactics)
+        self.measure_run_with(case.name, &arguments, |tactics| case.check_tactics(tactics))
     }
 
-    /// The budget that the command names when it refuses these arguments a megabyte.
-    fn smallest_budget(&self, arguments: &str) -> Result<String> {
-        let refusal = self.run_command(&format!("{arguments} --budget 1MB")).err().context("a run fitted in 1 MB")?;
+    /// The budget that the command names for `flag` when it refuses these arguments a megabyte.
+    fn smallest_budget(&self, arguments: &str, flag: &str) -> Result<String> {
+        let refusal = self.run_command(&format!("{arguments} {flag} 1MB")).err().context("a run fitted in 1 MB")?;
         let refusal = refusal.to_string();
-        let (_, advice) = refusal.split_once("works is --budget ").with_context(|| refusal.clone())?;
+        let (_, advice) = refusal.split_once(&format!("works is {flag} ")).with_context(|| refusal.clone())?;
         Ok(advice.chars().take_while(char::is_ascii_alphanumeric).collect())
     }
 
     /// Measures the run with these arguments, first as a process and then on this process's heap.
     fn measure_run(&self, case: &str, arguments: &str) -> Result<Row> {
-        self.measure_run_with(case, arguments, |_| true)
+        self.measure_run_with(case, arguments, |_| Ok(()))
     }
 
-    fn measure_run_with(&self, case: &str, arguments: &str, has_its_tactics: fn(Tactics) -> bool) -> Result<Row> {
+    fn measure_run_with(&self, case: &str, arguments: &str, check: impl Fn(Tactics) -> Result<()>) -> Result<Row> {
         let result = self.run_command(arguments)?;
         let plan: Plan = serde_json::from_value(result["plan"].clone())?;
-        ensure!(
-            has_its_tactics(plan.tactics),
-            "`{case}` does not measure what it is for: it ran with {}",
-            plan.tactics
-        );
+        check(plan.tactics)?;
         let run = heap::Run { folder: self.folder, arguments, plan: &plan, result: &result };
         let (whole, step) = run.count(self.allocator)?;
         let row = Row::new(&self.section, case, heap_estimate(&plan), whole, step);

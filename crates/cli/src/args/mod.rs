@@ -61,6 +61,8 @@ enum CommandArgs {
     Export(export::ExportArgs),
     /// Write a quantized copy of a model, by default in NF4 as bitsandbytes stores it
     Quantize(quantize::QuantizeArgs),
+    /// List this machine's GPUs and their limits
+    Devices,
     /// Print the script that completes commands and options in a shell
     Completions { shell: Shell },
 }
@@ -84,6 +86,7 @@ pub enum Command {
     Generate(Box<GenerateOptions>),
     Export(Box<ExportOptions>),
     Quantize(Box<QuantizeOptions>),
+    Devices,
     Completions(Shell),
 }
 
@@ -100,6 +103,7 @@ impl From<CommandArgs> for Command {
             CommandArgs::Generate(args) => Self::Generate(Box::new((*args).into())),
             CommandArgs::Export(args) => Self::Export(Box::new(args.into())),
             CommandArgs::Quantize(args) => Self::Quantize(Box::new(args.into())),
+            CommandArgs::Devices => Self::Devices,
             CommandArgs::Completions { shell } => Self::Completions(shell),
         }
     }

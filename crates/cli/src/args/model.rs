@@ -6,7 +6,7 @@ use clap::Args;
 use tightfit_trainer::options::{ModelOptions, RunOptions};
 
 use super::base::BaseArgs;
-use super::resources::ResourceArgs;
+use super::resources::{DeviceArgs, ResourceArgs};
 
 #[derive(Args)]
 pub struct HubArgs {
@@ -45,6 +45,8 @@ pub struct RunArgs {
     #[command(flatten)]
     base: BaseArgs,
     #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
     resources: ResourceArgs,
 }
 
@@ -52,6 +54,7 @@ impl From<RunArgs> for RunOptions {
     fn from(args: RunArgs) -> Self {
         let mut options = Self::default();
         options.base = args.base.into();
+        options.device = args.device.device;
         options.resources = args.resources.into();
         options
     }

@@ -19,10 +19,10 @@ pub struct PlanArgs {
     /// Plan generation, with --seq-len as the context, instead of training
     #[arg(long)]
     inference: bool,
-    /// tightfit, pytorch or mlx [default: tightfit; pytorch if --device is a GPU]
+    /// tightfit, pytorch or mlx [default: tightfit; pytorch if --device names a card]
     #[arg(long)]
     runtime: Option<Runtime>,
-    /// Plan for this device, such as rtx3060-12gb or mac-16gb, instead of this machine
+    /// Plan for this device, such as rtx3060-12gb or mac-16gb; or for this machine's gpu, or one by its number
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// For pytorch: how many GPUs train together. The plan and --batch-size are for one of them

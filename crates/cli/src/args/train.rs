@@ -11,6 +11,7 @@ use tightfit_trainer::options::{SavingOptions, SettingsOptions, TrainOptions};
 use super::job::JobArgs;
 use super::model::HubArgs;
 use super::reading::ReadingArgs;
+use super::resources::DeviceArgs;
 use super::values::{choice, parse_minutes, parse_non_zero};
 
 #[derive(Args)]
@@ -61,6 +62,8 @@ pub struct TrainArgs {
     #[arg(long)]
     allow_no_stop: bool,
     #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
     hub: HubArgs,
     #[command(flatten)]
     saving: SavingArgs,
@@ -89,6 +92,7 @@ impl From<TrainArgs> for TrainOptions {
         options.eval_precision = args.eval_precision;
         options.no_accuracy = args.no_accuracy;
         options.allow_no_stop = args.allow_no_stop;
+        options.device = args.device.device;
         options.revision = args.hub.revision;
         options.saving = args.saving.into();
         options.reading = args.reading.into();

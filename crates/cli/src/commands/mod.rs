@@ -1,6 +1,7 @@
 //! The subcommands. Each calls the library, and prints what it returns.
 
 mod data;
+mod devices;
 mod eval;
 mod export;
 mod generate;
@@ -49,6 +50,7 @@ impl<'a> Console<'a> {
             Command::Generate(options) => generate::run(options, self),
             Command::Export(options) => export::run(options, self),
             Command::Quantize(options) => quantize::run(options, self),
+            Command::Devices => devices::run(self),
             Command::Completions(shell) => print_completions(*shell),
         };
         if let Err(error) = &result

@@ -72,6 +72,9 @@ fn summary(outcome: &TrainOutcome) -> String {
 
     let measured = outcome.peak_rss_bytes.map_or("not".into(), bytes);
     lines.push(format!("Peak memory: {} planned, {measured} measured", bytes(outcome.planned_peak_bytes)));
+    if let (Some(planned), Some(measured)) = (outcome.planned_gpu_bytes, outcome.peak_gpu_bytes) {
+        lines.push(format!("Peak on the GPU: {} planned, {} measured", bytes(planned), bytes(measured)));
+    }
     let output = if outcome.plan.plan.job.method == Method::Full { "model" } else { "adapter" };
     lines.push(format!("The {output} is in {}", outcome.out.display()));
     lines.join("\n")

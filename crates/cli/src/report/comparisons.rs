@@ -1,9 +1,9 @@
 //! What `plan` shows beside the job itself: the other methods, the limits and the grid.
 
 use tightfit_planner::{Plan, Runtime, Tactics, Task};
-use tightfit_trainer::internal::{bytes, counted};
+use tightfit_trainer::internal::counted;
 
-use super::plan::reserve_remark;
+use super::plan::{needs_text, reserve_remark};
 
 const ROW_LENGTH_REMARK: &str = "\n\
     This is for rows of full length, and longer rows need more. Unless it is given --seq-len,\n\
@@ -26,8 +26,12 @@ fn method_lines(plan: &Plan) -> Vec<String> {
         // Only our own runtime chooses tactics by itself.
         let has_chosen = plan.job.runtime == Runtime::Tightfit && other.tactics != Tactics::default();
         let tactics = if has_chosen { other.tactics.to_string() } else { String::new() };
-        let line =
-            format!("  {:<14}{:>10}  {:<12}  {tactics}", other.description, bytes(other.needed_bytes()), other.verdict);
+        let line = format!(
+            "  {:<14}{:>10}  {:<12}  {tactics}",
+            other.description,
+            needs_text(other.needed_bytes(), other.gpu_bytes),
+            other.verdict
+        );
         lines.push(line.trim_end().into());
     }
     if let Some(saving) = plan.saving_against_full.filter(|&saving| saving > 0.0) {
@@ -55,14 +59,15 @@ fn limits_line(plan: &Plan) -> Option<String> {
 fn grid_lines(grid: &[Plan]) -> Vec<String> {
     // `auto` chooses a base for each cell, so a larger job can have the smaller peak.
     let bases_differ = grid.iter().any(|cell| cell.base_format != grid[0].base_format);
-    let width = if bases_differ { 37 } else { 23 };
+    let for_gpu = if grid.iter().any(|cell| cell.gpu.is_some()) { 12 } else { 0 };
+    let width = for_gpu + if bases_differ { 37 } else { 23 };
     let line = |start: String, cells: &[Plan], text: &dyn Fn(&Plan) -> String| {
         let cells: String = cells.iter().map(|cell| format!("  {:<width$}", text(cell))).collect();
         format!("{start}{cells}").trim_end().to_owned()
     };
     let heading = |cell: &Plan| format!("{:>16}", counted(cell.job.seq_len, "token"));
     let figure = |cell: &Plan| {
-        let text = format!("{:>9} {}", bytes(cell.needed_bytes()), cell.verdict);
+        let text = format!("{:>9} {}", needs_text(cell.needed_bytes(), cell.gpu_bytes), cell.verdict);
         match cell.job.quantization.quant {
             Some(quant) if bases_differ => format!("{text}, --quant {quant}"),
             _ => text,

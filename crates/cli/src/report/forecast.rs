@@ -9,11 +9,15 @@ use crate::terminal::duration;
 pub fn forecast_text(outcome: &PlanOutcome, forecast: &Forecast) -> String {
     let plan = &outcome.first.plan;
     let fits = plan.verdict != Verdict::WontFit;
-    let mut speed = format!("Speed      roughly {} tokens/s with this machine's CPU", rate(forecast));
+    let device = if plan.job.on_gpu { "GPU" } else { "CPU" };
+    let mut speed = match rate(forecast) {
+        Some(rate) => format!("Speed      roughly {rate} tokens/s with this machine's {device}"),
+        None => "Speed      not known; train --dry-run estimates it on a machine that has the GPU".into(),
+    };
     if let Some(seconds) = forecast.seconds_per_1000_rows {
         speed += &format!(", or {} for 1,000 rows of {}", duration(seconds), counted(plan.job.seq_len, "token"));
     }
-    if !fits {
+    if !fits && rate(forecast).is_some() {
         speed += ", if it had the memory";
     }
     let mut lines = vec![speed];
@@ -39,15 +43,15 @@ pub fn forecast_text(outcome: &PlanOutcome, forecast: &Forecast) -> String {
     lines.join("\n")
 }
 
-/// The rate to two digits, which is more than is known of it.
-pub(super) fn rate(forecast: &Forecast) -> String {
-    let rate = forecast.tokens_per_second;
+/// The rate to two digits, which is more than is known of it. It is `None` if nothing is.
+pub(super) fn rate(forecast: &Forecast) -> Option<String> {
+    let rate = Some(forecast.tokens_per_second).filter(|rate| !rate.is_nan())?;
     let last_digit = rate.log10().floor() as i32 - 1;
     if last_digit < 0 {
-        return format!("{rate:.*}", last_digit.unsigned_abs() as usize);
+        return Some(format!("{rate:.*}", last_digit.unsigned_abs() as usize));
     }
     let unit = 10f64.powi(last_digit);
-    count(((rate / unit).round() * unit) as usize)
+    Some(count(((rate / unit).round() * unit) as usize))
 }
 
 /// A command, under a line that starts with `lead` and says what the user must put into it.

@@ -1,10 +1,11 @@
 //! The table of the built-in models on which a job fits.
 
-use tightfit_planner::{Plan, Runtime, Streamed, Task};
+use tightfit_planner::{Ceiling, Plan, Runtime, Streamed, Task};
 use tightfit_trainer::internal::{bytes, counted};
 use tightfit_trainer::{KnownModel, LargestModels};
 
 use super::forecast::{command_text, rate};
+use super::plan::needs_text;
 use crate::terminal::duration;
 
 const HEADINGS: [&str; 8] = ["Model", "Size", "Download", "Memory", "Temporary", "Tokens/s", "1,000 rows", "How"];
@@ -21,7 +22,10 @@ pub fn largest_models_text(largest: &LargestModels) -> String {
     let work = if job.task == Task::Train { "train on rows of" } else { "run with a context of" };
     lines.push(format!("\nThe models that {} can {work} {}:\n", largest.runtime, counted(job.seq_len, "token")));
     lines.extend(table(&largest.models.iter().map(cells).collect::<Vec<_>>()));
-    if first.forecast.is_some() {
+    if let Some(gpu) = &first.plan.plan.gpu {
+        let Ceiling { bytes: limit, source, .. } = &gpu.memory.ceiling;
+        lines.push(format!("\nThe memory is that on the GPU, which has {} ({source}), and then RAM.", bytes(*limit)));
+    } else if first.forecast.is_some() {
         lines.push("\nThe speeds are rough, and are those of this machine's CPU.".into());
     }
     lines.push("\nName a model for its whole plan, with the ways to use less.".into());
@@ -40,9 +44,9 @@ fn cells(model: &KnownModel) -> [String; 8] {
         model.plan.model.clone(),
         format!("{:.1}B", plan.params as f64 / 1e9),
         unless_zero(model.download_bytes),
-        bytes(plan.needed_bytes()),
+        needs_text(plan.needed_bytes(), plan.gpu_bytes),
         forecast.map(|_| unless_zero(plan.disk_bytes)).unwrap_or_default(),
-        forecast.map(rate).unwrap_or_default(),
+        forecast.and_then(rate).unwrap_or_default(),
         forecast.and_then(|forecast| forecast.seconds_per_1000_rows).map(duration).unwrap_or_default(),
         how(plan),
     ]
@@ -53,7 +57,7 @@ fn how(plan: &Plan) -> String {
     let job = &plan.job;
     let base = plan.base_format.split([' ', ',']).next().unwrap_or_default();
     let mut parts = vec![if job.task == Task::Train { format!("{} on {base}", job.method) } else { base.into() }];
-    if plan.tactics.streamed == Streamed::Everything {
+    if plan.tactics.streamed_to_gpu.unwrap_or(plan.tactics.streamed) == Streamed::Everything {
         parts.push("streamed".into());
     }
     if plan.tactics.recomputed_layers > 0 {

@@ -1,6 +1,6 @@
 //! A plan: the job, its memory, the verdict and any remedies.
 
-use tightfit_planner::{Job, Method, Plan, Runtime, Task};
+use tightfit_planner::{Ceiling, Components, Job, Method, Plan, Runtime, Task};
 use tightfit_quant_core::Isa;
 use tightfit_trainer::internal::{bytes, count, counted};
 use tightfit_trainer::{ModelPlan, TrainingPlan};
@@ -38,9 +38,11 @@ pub fn plan_text(model_plan: &ModelPlan) -> String {
 pub fn training_plan_text(run: &TrainingPlan) -> String {
     let settings = &run.settings;
     let processes = if run.processes > 1 { format!("{} processes of ", run.processes) } else { String::new() };
+    let hint = if run.memory.plan.job.on_gpu { "" } else { "; tightfit devices lists any GPUs for --device" };
     format!(
-        "{}\n\nTraining   {} ({:.2} epochs), rate {:e}, {} schedule, {}, seed {}; {processes}{}, {}",
+        "{}\n\nDevice     {}{hint}\nTraining   {} ({:.2} epochs), rate {:e}, {} schedule, {}, seed {}; {processes}{}, {}",
         plan_text(&run.memory),
+        run.device,
         counted(run.steps, "step"),
         run.epochs,
         settings.learning_rate,
@@ -52,9 +54,13 @@ pub fn training_plan_text(run: &TrainingPlan) -> String {
     )
 }
 
-/// Says so if the figures under a heading include the reserve, as a verdict does.
+/// Says so if the figures under a heading include the reserve, as a verdict does, or are of two kinds of memory.
 pub fn reserve_remark(plan: &Plan) -> &'static str {
-    if plan.reserve_bytes > 0 { " (with the reserve)" } else { "" }
+    match plan.gpu {
+        Some(_) => " (on the GPU + in RAM)",
+        None if plan.reserve_bytes > 0 => " (with the reserve)",
+        None => "",
+    }
 }
 
 fn training_lines(plan: &Plan) -> [String; 4] {
@@ -139,25 +145,44 @@ fn job_line(plan: &Plan) -> String {
 }
 
 fn memory_lines(plan: &Plan) -> Vec<String> {
-    let line = |name: &str, size, rest: &str| format!("  {name:<15}{:>9}  {rest}", bytes(size)).trim_end().to_owned();
     let each = if plan.job.gpus > 1 { format!(", on each of {} GPUs", plan.job.gpus) } else { String::new() };
-    let mut lines = vec![format!("\nMemory at its peak, in the {} phase{each}:", plan.peak_phase)];
-    for (component, size) in plan.components.iter() {
-        let bar = "#".repeat((BAR_WIDTH * size as f64 / plan.peak_bytes as f64).round() as usize);
-        lines.push(line(component.as_ref(), size, &bar));
-    }
-    lines.push(line("total", plan.peak_bytes, ""));
+    let memory = if plan.gpu.is_some() { "RAM" } else { "Memory" };
+    let mut lines = vec![format!("\n{memory} at its peak, in the {} phase{each}:", plan.peak_phase)];
+    lines.extend(component_lines(&plan.components, plan.peak_bytes));
     if plan.reserve_bytes > 0 {
         let purpose = "for the device's context and allocator; the verdict includes it";
-        lines.push(line("reserve", plan.reserve_bytes, purpose));
+        lines.push(size_line("reserve", plan.reserve_bytes, purpose));
+    }
+    if let Some(gpu) = &plan.gpu {
+        lines.push("\nThe GPU's memory at its peak:".into());
+        lines.extend(component_lines(&gpu.components, plan.gpu_bytes));
     }
     lines
 }
 
+fn component_lines(components: &Components, total: usize) -> impl Iterator<Item = String> {
+    let bar = move |size: usize| "#".repeat((BAR_WIDTH * size as f64 / total as f64).round() as usize);
+    let lines = components.iter().map(move |(component, size)| size_line(component.as_ref(), size, &bar(size)));
+    lines.chain([size_line("total", total, "")])
+}
+
+fn size_line(name: &str, size: usize, rest: &str) -> String {
+    format!("  {name:<15}{:>9}  {rest}", bytes(size)).trim_end().into()
+}
+
+/// What a job needs, in a column of a table. On a GPU, its RAM follows.
+pub fn needs_text(needed_bytes: usize, gpu_bytes: usize) -> String {
+    if gpu_bytes == 0 { bytes(needed_bytes) } else { format!("{:>9} + {:>9}", bytes(gpu_bytes), bytes(needed_bytes)) }
+}
+
 fn verdict_text(plan: &Plan) -> String {
     let ceiling = &plan.ceiling;
-    let memory =
-        format!("{}: {} of {} ({})", plan.verdict, bytes(plan.needed_bytes()), bytes(ceiling.bytes), ceiling.source);
+    let share =
+        |needed, ceiling: &Ceiling| format!("{} of {} ({})", bytes(needed), bytes(ceiling.bytes), ceiling.source);
+    let mut memory = format!("{}: {}", plan.verdict, share(plan.needed_bytes(), ceiling));
+    if let Some(gpu) = &plan.gpu {
+        memory += &format!(" in RAM,\n           and {} on the GPU", share(plan.gpu_bytes, &gpu.memory.ceiling));
+    }
     let Some(reason) = &plan.cannot_run else { return format!("\nVerdict    {memory}") };
     let verb = if plan.job.task == Task::Train { "train" } else { "run" };
     format!(
@@ -169,7 +194,7 @@ fn verdict_text(plan: &Plan) -> String {
 fn remedy_lines(plan: &Plan) -> Vec<String> {
     let mut lines = Vec::new();
     for remedy in &plan.remedies {
-        let size = bytes(remedy.needed_bytes());
+        let size = needs_text(remedy.needed_bytes(), remedy.gpu_bytes);
         lines.push(format!("{size:>10}  {:<12}  {}  ({})", remedy.verdict, remedy.flags, remedy.description));
     }
     lines

@@ -12,6 +12,8 @@ mod export;
 mod first_release;
 #[cfg(unix)]
 mod forecast;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod held_out;
 mod hub;
 #[cfg(target_os = "linux")]

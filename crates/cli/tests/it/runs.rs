@@ -14,7 +14,7 @@ use crate::{Sandbox, array, assert_contains, number};
 const TRAIN: &str = "train model --data chats.jsonl";
 
 #[track_caller]
-fn assert_same_files(sandbox: &Sandbox, one: &str, other: &str) {
+pub fn assert_same_files(sandbox: &Sandbox, one: &str, other: &str) {
     let one = sandbox.files(one);
     let other = sandbox.files(other);
     assert_eq!(Vec::from_iter(one.keys()), Vec::from_iter(other.keys()));

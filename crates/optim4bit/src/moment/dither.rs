@@ -19,6 +19,11 @@ impl Dither {
         Self((random.bits(0) as u32).wrapping_add((step as u32).wrapping_mul(PER_STEP)))
     }
 
+    /// Its place in the unit interval, as a fraction of 2³².
+    pub fn turns(self) -> u32 {
+        self.0
+    }
+
     /// The same sequence, `position` places further on.
     pub fn at(self, position: usize) -> Self {
         Self(self.0.wrapping_add((position as u32).wrapping_mul(PER_POSITION)))

@@ -43,7 +43,8 @@ impl Ceiling {
         Self { bytes, source: "the budget".into(), hardware_bytes: None, predates_ampere: false }
     }
 
-    pub(crate) fn of_hardware(bytes: usize, source: impl Into<String>) -> Self {
+    /// Makes a ceiling from what some hardware can give. `source` says what that is, in words.
+    pub fn of_hardware(bytes: usize, source: impl Into<String>) -> Self {
         Self { bytes, source: source.into(), hardware_bytes: Some(bytes), predates_ampere: false }
     }
 

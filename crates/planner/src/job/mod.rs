@@ -30,6 +30,9 @@ const DEFAULT_RANK: usize = 16;
 pub struct Job {
     /// The software that runs the job.
     pub runtime: Runtime,
+    /// Whether tightfit runs it on a GPU, whose memory [`Planner::with_gpu`](crate::Planner::with_gpu) gives.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub on_gpu: bool,
     /// What the job does. Unless that is training, the settings of the adapters and the optimizer play no part.
     pub task: Task,
     /// What is trained, and on what base.
@@ -95,6 +98,7 @@ impl Default for Job {
     fn default() -> Self {
         Self {
             runtime: Runtime::Tightfit,
+            on_gpu: false,
             task: Task::Train,
             method: Method::Auto,
             quantization: Quantization::default(),

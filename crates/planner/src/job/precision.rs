@@ -5,30 +5,25 @@ use tightfit_quant_core::{Isa, Precision as Arithmetic};
 use crate::error::{refuse, refuse_if_set};
 use crate::{Error, Job, Method, Precision, Runtime, Setting, Task, message};
 
-/// The instruction sets whose int8 kernels have been timed on a real CPU, and were faster than f32 there. Every
-/// instruction set rounds alike, so the results of training are known for all of them. bf16 has been timed on none.
-const INT8_TRIED_ON: [&str; 1] = ["avx2"];
+/// The instruction sets whose int8 kernels have been timed on a real CPU, and were the fastest there. Every instruction set
+/// rounds alike, so the results of training are known for all of them.
+const INT8_TRIED_ON: [&str; 4] = ["avx2", "avx-vnni", "avx512", "avx512-vnni"];
 
 impl Precision {
-    /// The arithmetic on the CPU, unless that has none of this kind or the choice is still open.
-    fn on_cpu(self) -> Option<Arithmetic> {
-        match self {
-            Self::F32 => Some(Arithmetic::F32),
-            Self::Bf16 => Some(Arithmetic::Bf16),
-            Self::Int8 => Some(Arithmetic::Int8),
-            Self::Auto | Self::F16 => None,
-        }
-    }
-
     /// The arithmetic of a precision in a [`Plan`](crate::Plan)'s job, which is valid and has been chosen.
     #[doc(hidden)]
     pub fn arithmetic(self) -> Arithmetic {
-        self.on_cpu().unwrap_or_default()
+        match self {
+            Self::Auto | Self::F32 => Arithmetic::F32,
+            Self::Bf16 => Arithmetic::Bf16,
+            Self::Int8 => Arithmetic::Int8,
+            Self::F16 => Arithmetic::F16,
+        }
     }
 
-    /// Whether this machine can run it.
+    /// Whether this machine's CPU can run it.
     pub fn is_available(self) -> bool {
-        self == Self::Auto || self.on_cpu().is_some_and(|arithmetic| Isa::current().require(arithmetic).is_ok())
+        Isa::current().require(self.arithmetic()).is_ok()
     }
 }
 
@@ -39,8 +34,13 @@ impl Job {
         let isa = Isa::current().name();
         if self.runtime != Runtime::Tightfit {
             (Precision::F32, "the runtime chooses its own".into())
+        } else if self.on_gpu {
+            (Precision::F32, "f16 may be faster, but has not been timed on a real GPU".into())
         } else if self.trains_weights() {
-            (Precision::F32, "int8 is for frozen weights, and bf16 has not been timed on a real CPU".into())
+            (
+                Precision::F32,
+                "int8 is for frozen weights, and bf16 has not been tried on a whole run that trains them".into(),
+            )
         } else if INT8_TRIED_ON.contains(&isa) {
             (Precision::Int8, format!("the fastest on {isa}"))
         } else {
@@ -58,14 +58,15 @@ impl Job {
         if self.task == Task::Train { self.eval_precision } else { self.precision }
     }
 
-    /// Refuses a precision that this machine lacks. A plan does not, as it may be for another machine.
+    /// Refuses a precision that this machine's CPU lacks, unless the job is on a GPU. A plan does not, as it may be for
+    /// another machine.
     ///
     /// # Errors
     ///
     /// Returns [`Error::Option`], which lists the precisions that this machine has.
     pub fn validate_cpu(&self) -> Result<(), Error> {
         self.validate_precision()?;
-        self.refuse_precisions(|precision| !precision.is_available())
+        self.refuse_precisions(|precision| !self.on_gpu && !precision.is_available())
     }
 
     pub(super) fn validate_precision(&self) -> Result<(), Error> {
@@ -74,6 +75,14 @@ impl Job {
             let options = [("precision", is_set(self.precision)), ("eval_precision", is_set(self.eval_precision))];
             let tightfit = Setting::with_value("runtime", Runtime::Tightfit);
             return refuse_if_set(&options, message!("applies only to {}", tightfit));
+        }
+        if self.on_gpu {
+            let is_for_cpus = |precision| matches!(precision, Precision::Bf16 | Precision::Int8);
+            let options = [("precision", self.precision), ("eval_precision", self.eval_precision)];
+            let Some((option, precision)) = options.into_iter().find(|&(_, precision)| is_for_cpus(precision)) else {
+                return Ok(());
+            };
+            return refuse(option, format!("is {precision}, which a GPU lacks; it has f32, and may have f16"));
         }
         if self.trains_weights() && self.precision == Precision::Int8 {
             let full = Setting::with_value("method", Method::Full);

@@ -5,7 +5,9 @@ use tightfit_model::Outline;
 use super::{ALL_LINEAR, DEFAULT_RANK, MOST_ROWS, MOST_TOKENS};
 use crate::error::{refuse, refuse_if_set};
 use crate::model::Targets;
-use crate::{Ceiling, Error, Format, Job, Method, Optimizer, Quant, Runtime, Setting, Sharding, Streaming, message};
+use crate::{
+    Ceiling, Error, Format, Job, Method, Optimizer, Quant, Runtime, Setting, Sharding, Streaming, Task, message,
+};
 
 const HIGHEST_RANK: usize = 1 << 16;
 const MOST_BITS: usize = 16;
@@ -34,6 +36,10 @@ impl Job {
     pub(crate) fn validate_options(&self, outline: &Outline, stored: Option<Quant>) -> Result<(), Error> {
         self.validate_ranges(outline)?;
         self.validate_runtime()?;
+        let has_passes = self.task != Task::Export && outline.dimensions().is_some();
+        if self.on_gpu && (self.runtime != Runtime::Tightfit || !has_passes) {
+            return refuse("device", "can be a GPU only where tightfit trains or runs a language model");
+        }
         self.validate_precision()?;
         if self.trains_weights() {
             self.validate_full_fine_tuning()?;

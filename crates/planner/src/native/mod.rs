@@ -1,24 +1,35 @@
 //! Plans for tightfit's own trainer. They sum the same footprints that the trainer's parts allocate from.
 
+mod gpu;
 mod passes;
 mod state;
 mod weights;
 
 use tightfit_model::internal::{CheckpointWriter, Storage};
 
-use crate::ledger::{Entry, Ledger, Ledgers, total};
+use crate::ledger::{Ledger, Ledgers, total};
 use crate::scenario::Scenario;
 use crate::{Component, Error, Job, Phase, Task};
 
+use passes::Pass;
 pub(crate) use passes::{forward_capacity, training_capacity};
 pub(crate) use state::whole_state;
 
-/// What the run holds in RAM and on disk. It runs on the CPU, so it holds nothing on a device.
+/// What the run holds in RAM, on any GPU and on disk.
 pub(crate) fn ledgers(scenario: &Scenario<'_>) -> Result<Ledgers, Error> {
     let storage = scenario.storage()?;
-    let ram = ram_ledger(scenario, &storage)?;
+    let mut device = Ledger::default();
+    let ram = if scenario.job.task == Task::Export {
+        export_ledger(scenario, &storage)?
+    } else {
+        let passes = passes(scenario)?;
+        if scenario.job.on_gpu {
+            device = gpu::device_ledger(scenario, &storage, &passes)?;
+        }
+        ram_ledger(scenario, &storage, &passes)?
+    };
     let disk = disk_ledger(scenario, &storage, &ram)?;
-    Ok(Ledgers { ram, device: Ledger::default(), disk })
+    Ok(Ledgers { ram, device, disk })
 }
 
 /// What a reader of the plan could not tell from the job.
@@ -29,15 +40,35 @@ pub(crate) fn assumptions(job: &Job) -> Vec<String> {
     vec!["The cache is f32, and prompts go in 256 tokens at a time".into()]
 }
 
-fn ram_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, Error> {
+/// The phases that follow loading, each with what it holds beside the model.
+fn passes(scenario: &Scenario<'_>) -> Result<Vec<(Phase, Pass)>, Error> {
     let job = scenario.job;
-    if job.task == Task::Export {
-        return export_ledger(scenario, storage);
+    let mut phases = Vec::new();
+    if job.task == Task::Train {
+        phases.push((Phase::Step, passes::decoder(scenario, training_capacity(scenario))?));
     }
+    if let Some(shape) = scenario.evaluation_shape {
+        phases.push((Phase::Evaluate, passes::decoder(scenario, forward_capacity(scenario, shape))?));
+    }
+    if let Some(shape) = scenario.generation_shape
+        && let Some(dimensions) = scenario.model.outline.dimensions()
+    {
+        phases.push((Phase::Generate, passes::generator(scenario, shape, dimensions)?));
+    } else if job.task == Task::Inference {
+        // For a model that cannot generate text, inference is a forward pass.
+        phases.push((Phase::Generate, passes::decoder(scenario, forward_capacity(scenario, scenario.shape))?));
+    }
+    if job.task == Task::Train {
+        phases.push((Phase::Save, Pass { ram: vec![(Component::Scratch, saving_bytes(scenario))], gpu: Vec::new() }));
+    }
+    Ok(phases)
+}
 
-    // `held` is what stays in memory until the run ends.
-    let mut held = Vec::from(weights::resident(scenario, storage)?);
-    held.push((Component::Bookkeeping, weights::bookkeeping_bytes(scenario)));
+fn ram_ledger(scenario: &Scenario<'_>, storage: &Storage, passes: &[(Phase, Pass)]) -> Result<Ledger, Error> {
+    let job = scenario.job;
+    let bookkeeping = (Component::Bookkeeping, weights::bookkeeping_bytes(scenario));
+    let mut loaded = Vec::from(weights::resident(scenario, storage, |_| true)?);
+    loaded.push(bookkeeping);
     let mut loading = vec![(Component::Scratch, weights::loading_bytes(scenario, storage)?)];
     if job.task == Task::Train && job.loftq {
         // LoftQ runs once the base is loaded and before there are gradients, so the larger of the two is the peak.
@@ -47,29 +78,18 @@ fn ram_ledger(scenario: &Scenario<'_>, storage: &Storage) -> Result<Ledger, Erro
             loading = loftq;
         }
     }
-    let mut phases = vec![(Phase::Prepare, Vec::new()), (Phase::Load, [&held[..], &loading].concat())];
 
-    if job.task == Task::Train {
+    // `held` is what stays in memory until the run ends.
+    let mut held = loaded.clone();
+    if job.on_gpu {
+        loading.extend(gpu::in_ram_while_loading(scenario));
+        held = gpu::kept_in_ram(scenario, storage)?;
+        held.push(bookkeeping);
+    } else if job.task == Task::Train {
         held.extend(state::in_memory(scenario)?);
     }
-    let mut add_phase = |phase, entries: Vec<Entry>| phases.push((phase, [&held[..], &entries].concat()));
-    if job.task == Task::Train {
-        add_phase(Phase::Step, passes::decoder(scenario, training_capacity(scenario))?);
-    }
-    if let Some(shape) = scenario.evaluation_shape {
-        add_phase(Phase::Evaluate, passes::decoder(scenario, forward_capacity(scenario, shape))?);
-    }
-    if let Some(shape) = scenario.generation_shape
-        && let Some(dimensions) = scenario.model.outline.dimensions()
-    {
-        add_phase(Phase::Generate, passes::generator(scenario, shape, dimensions)?);
-    } else if job.task == Task::Inference {
-        // For a model that cannot generate text, inference is a forward pass.
-        add_phase(Phase::Generate, passes::decoder(scenario, forward_capacity(scenario, scenario.shape))?);
-    }
-    if job.task == Task::Train {
-        add_phase(Phase::Save, vec![(Component::Scratch, saving_bytes(scenario))]);
-    }
+    let mut phases = vec![(Phase::Prepare, Vec::new()), (Phase::Load, [loaded, loading].concat())];
+    phases.extend(passes.iter().map(|(phase, pass)| (*phase, [&held[..], &pass.ram].concat())));
     Ok(Ledger { phases, between_passes: held, reserve_bytes: 0.0 })
 }
 

@@ -1,6 +1,7 @@
 //! What a pass through the model takes in tightfit, beside the weights.
 
 use tightfit_model::Dimensions;
+use tightfit_transformer::internal::gpu_sizes::GpuFootprint;
 use tightfit_transformer::internal::{AdapterRoom, Batch, Capacity, Footprint, Generator};
 
 use crate::ledger::{Entry, F32_BYTES};
@@ -23,7 +24,7 @@ pub(crate) fn forward_capacity(scenario: &Scenario<'_>, shape: Shape) -> Capacit
 pub(crate) fn training_capacity(scenario: &Scenario<'_>) -> Capacity {
     let forward = forward_capacity(scenario, scenario.shape).with_precision(scenario.job.precision.arithmetic());
     let mut capacity = forward.with_backward(scenario.backward_layers(), scenario.tactics.recomputed_layers);
-    if scenario.tactics.inputs_on_disk {
+    if scenario.tactics.inputs_on_disk || scenario.tactics.inputs_in_ram {
         capacity = capacity.with_inputs_on_disk();
     }
     match scenario.shape.sweep {
@@ -46,7 +47,7 @@ pub(super) fn activations_on_disk(scenario: &Scenario<'_>) -> Result<f64, Error>
 fn adapter_room(scenario: &Scenario<'_>) -> AdapterRoom {
     let job = scenario.job;
     if job.task != Task::Train {
-        return scenario.loaded_adapters;
+        return scenario.loaded_adapters.room;
     }
     let layers = &scenario.adapters.layers;
     let ranks = layers.iter().map(|layer| layer.ranks(job.rank)).max().unwrap_or(0);
@@ -55,31 +56,65 @@ fn adapter_room(scenario: &Scenario<'_>) -> AdapterRoom {
     AdapterRoom::new(ranks, magnitudes, job.dropout > 0.0)
 }
 
+/// What a pass holds in each memory.
+#[derive(Default)]
+pub(super) struct Pass {
+    pub ram: Vec<Entry>,
+    pub gpu: Vec<Entry>,
+}
+
 /// What a decoder with this capacity holds. For a model that is not a transformer, only the activations are known.
-pub(super) fn decoder(scenario: &Scenario<'_>, capacity: Capacity) -> Result<Vec<Entry>, Error> {
+pub(super) fn decoder(scenario: &Scenario<'_>, capacity: Capacity) -> Result<Pass, Error> {
     let Some(dimensions) = scenario.model.outline.dimensions() else {
-        return Ok(vec![(Component::Activations, F32_BYTES * scenario.linear_activations())]);
+        return Ok(Pass {
+            ram: vec![(Component::Activations, F32_BYTES * scenario.linear_activations())],
+            gpu: Vec::new(),
+        });
     };
     check_size(capacity, dimensions)?;
-    let footprint = capacity.footprint(dimensions)?;
-    Ok(entries(&footprint, capacity, footprint.cache as f64))
+    if scenario.job.on_gpu {
+        return Ok(on_gpu(scenario, GpuFootprint::of(dimensions, &capacity)?, capacity, |cache| cache as f64));
+    }
+    Ok(on_cpu(capacity.footprint(dimensions)?, capacity, |cache| cache as f64))
 }
 
 /// What generating text holds once the context is full.
-pub(super) fn generator(scenario: &Scenario<'_>, shape: Shape, dimensions: &Dimensions) -> Result<Vec<Entry>, Error> {
+pub(super) fn generator(scenario: &Scenario<'_>, shape: Shape, dimensions: &Dimensions) -> Result<Pass, Error> {
     let sequences = shape.sequences.map_or(1, |sequences| sequences.count);
     // No decoder holds this many tokens, but a plan can still say what they would take.
     let is_beyond_limit = sequences.saturating_mul(shape.cached) > Capacity::MOST_CACHED_TOKENS;
     let (shape, copies) = if is_beyond_limit { (shape.with_sequence_count(1), sequences) } else { (shape, 1) };
     let capacity = forward_capacity(scenario, shape);
     check_size(capacity, dimensions)?;
-    let footprint = Generator::footprint(dimensions, capacity)?;
-    let cache_bytes = match scenario.model.outline.obstacle() {
-        None => footprint.cache as f64 * copies as f64,
+    let cache_bytes = |cache: usize| match scenario.model.outline.obstacle() {
+        None => cache as f64 * copies as f64,
         // A family that tightfit does not run may have latent or recurrent layers, which cache less.
         Some(_) => F32_BYTES * scenario.model.cached_values(sequences, shape.cached),
     };
-    Ok(entries(&footprint, capacity, cache_bytes))
+    if scenario.job.on_gpu {
+        return Ok(on_gpu(scenario, Generator::gpu_footprint(dimensions, capacity)?, capacity, cache_bytes));
+    }
+    Ok(on_cpu(Generator::footprint(dimensions, capacity)?, capacity, cache_bytes))
+}
+
+fn on_cpu(footprint: Footprint, capacity: Capacity, cache_bytes: impl Fn(usize) -> f64) -> Pass {
+    let mut ram = entries(&footprint, cache_bytes(footprint.cache));
+    let batches = capacity.batches() * (size_of::<Batch>() + Batch::footprint(capacity.tokens()));
+    ram.push((Component::Scratch, batches as f64));
+    Pass { ram, gpu: Vec::new() }
+}
+
+fn on_gpu(
+    scenario: &Scenario<'_>,
+    footprint: GpuFootprint,
+    capacity: Capacity,
+    cache_bytes: impl Fn(usize) -> f64,
+) -> Pass {
+    let mut pass = on_cpu(footprint.host, capacity, |_| 0.0);
+    if scenario.tactics.inputs_in_ram {
+        pass.ram.push((Component::Activations, footprint.device.disk as f64));
+    }
+    Pass { gpu: entries(&footprint.device, cache_bytes(footprint.device.cache)), ..pass }
 }
 
 /// Refuses a pass whose footprint could overflow.
@@ -90,12 +125,11 @@ fn check_size(capacity: Capacity, dimensions: &Dimensions) -> Result<(), Error> 
     if mlp_activations > MOST_MLP_ACTIVATIONS { Err(Error::TooLarge) } else { Ok(()) }
 }
 
-fn entries(footprint: &Footprint, capacity: Capacity, cache_bytes: f64) -> Vec<Entry> {
-    let scratch = footprint.scratch + capacity.batches() * (size_of::<Batch>() + Batch::footprint(capacity.tokens()));
+fn entries(footprint: &Footprint, cache_bytes: f64) -> Vec<Entry> {
     vec![
         (Component::Activations, footprint.activations as f64),
         (Component::Logits, footprint.logits as f64),
         (Component::KvCache, cache_bytes),
-        (Component::Scratch, scratch as f64),
+        (Component::Scratch, footprint.scratch as f64),
     ]
 }

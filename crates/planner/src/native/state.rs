@@ -27,12 +27,17 @@ pub(super) fn in_memory(scenario: &Scenario<'_>) -> Result<[Entry; 3], Error> {
         let [_, gradients, moments] = whole_state(scenario)?;
         return Ok([adapters, gradients, moments]);
     }
+    Ok([adapters, (Component::Gradients, largest_layer_bytes(scenario)), largest_moments(scenario)?])
+}
+
+/// The moments of the largest tensor.
+pub(super) fn largest_moments(scenario: &Scenario<'_>) -> Result<Entry, Error> {
     let precision = scenario.job.optimizer().precision();
     let mut moment_bytes = 0;
     for tensors in scenario.trained_tensors() {
         moment_bytes = moment_bytes.max(precision.footprint(tensors.len)?);
     }
-    Ok([adapters, (Component::Gradients, largest_layer_bytes(scenario)), (Component::Optimizer, moment_bytes as f64)])
+    Ok((Component::Optimizer, moment_bytes as f64))
 }
 
 /// The bytes that adapters take in memory.
@@ -51,7 +56,7 @@ pub(super) fn adapter_bytes(scenario: &Scenario<'_>) -> f64 {
 }
 
 /// The bytes of the adapters in the layer that has the largest.
-fn largest_layer_bytes(scenario: &Scenario<'_>) -> f64 {
+pub(super) fn largest_layer_bytes(scenario: &Scenario<'_>) -> f64 {
     let job = scenario.job;
     let values = scenario.adapters.layers.iter().map(|layer| layer.values(job.rank, job.method == Method::Dora));
     F32_BYTES * values.fold(0.0, f64::max)

@@ -18,14 +18,18 @@ const PARTS_DESCRIPTION_BYTES: usize = 2048;
 /// A bound on the file buffers, the plan itself and the thread pool's queues.
 const FIXED_BYTES: usize = 64 << 10;
 /// One streamed layer is read while another is in use.
-const LAYER_BUFFERS: f64 = 2.0;
+pub(super) const LAYER_BUFFERS: f64 = 2.0;
 
-/// The weights that are in RAM, with the buffers that the streamed ones are read into.
-pub(super) fn resident(scenario: &Scenario<'_>, storage: &Storage) -> Result<[Entry; 3], Error> {
+/// Of the weights that `is_kept` accepts, those that are in RAM, with the buffers that the streamed ones are read into.
+pub(super) fn resident(
+    scenario: &Scenario<'_>,
+    storage: &Storage,
+    is_kept: impl Fn(&TensorSpec) -> bool,
+) -> Result<[Entry; 3], Error> {
     let model = scenario.model;
     let mut resident_bytes = vec![0.0; model.groups.len()];
     let mut streamed_layer_bytes = vec![0.0; model.groups.len()];
-    for (group, spec) in model.specs().enumerate() {
+    for (group, spec) in model.specs().enumerate().filter(|(_, spec)| is_kept(spec)) {
         let bytes = storage.footprint(spec)? as f64;
         if !scenario.tactics.streamed.covers(spec) {
             resident_bytes[group] = bytes;
@@ -46,7 +50,7 @@ pub(super) fn resident(scenario: &Scenario<'_>, storage: &Storage) -> Result<[En
 /// The size of a buffer that layers are read into.
 ///
 /// Reading a layer replaces one tensor at a time, so the buffer may hold the largest tensor of every slot at once.
-fn layer_buffer_bytes(model: &ModelSummary<'_>, bytes_per_group: &[f64]) -> f64 {
+pub(super) fn layer_buffer_bytes(model: &ModelSummary<'_>, bytes_per_group: &[f64]) -> f64 {
     let mut largest_in_slot: Vec<(LayerSlot, f64)> = Vec::new();
     for (spec, &bytes) in model.specs().zip(bytes_per_group) {
         let Slot::Layer(_, slot) = spec.slot else { continue };

@@ -1,6 +1,6 @@
 """The commands as functions. Each takes the command's options with underscores, and returns what `--json` prints.
 
-All but `plan` take two more keywords. `on_event` is called with each event in place of drawing progress, and the job
+All but `plan` and `devices` take two more keywords. `on_event` is called with each event in place of drawing progress, and the job
 waits until it returns. Once `stop` is set, the job stops at its next event and raises `Stopped`.
 """
 
@@ -44,6 +44,11 @@ def plan(
     if model is None:
         return run("largest_models", options)
     return run("plan", {"model": model, **options})
+
+
+def devices() -> dict[str, Any]:
+    """This machine's GPUs, as `devices`. A job's `device` option takes the `number` of one."""
+    return run("devices", {})
 
 
 def train(

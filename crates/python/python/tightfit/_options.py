@@ -22,7 +22,12 @@ class _Machine(TypedDict, total=False):
 
 class _Running(TypedDict, total=False):
     streaming: bool | Literal["auto", "on", "off"] | None
-    precision: Precision | Literal["auto"] | None
+    precision: Precision | Literal["f16", "auto"] | None
+    gpu_budget: Size | None
+
+
+class _Placed(TypedDict, total=False):
+    device: Literal["cpu", "gpu", "auto"] | int | None
 
 
 class _Quantization(TypedDict, total=False):
@@ -83,7 +88,7 @@ class PlanOptions(_Job, _Revision, total=False):
     seq_len: int | Iterable[int] | None
     inference: bool
     runtime: Literal["tightfit", "pytorch", "mlx"] | None
-    device: str | None
+    device: str | int | None
     gpus: int | None
     sharding: Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] | None
     no_upcast: bool
@@ -91,7 +96,7 @@ class PlanOptions(_Job, _Revision, total=False):
     bits: int | None
 
 
-class TrainOptions(_Job, _Model, _Reading, total=False):
+class TrainOptions(_Job, _Placed, _Model, _Reading, total=False):
     """The options of `train`."""
 
     config: Path | None
@@ -116,7 +121,7 @@ class TrainOptions(_Job, _Model, _Reading, total=False):
     eval_data: Paths | None
     eval_rows: int | None
     eval_split: float | str | None
-    eval_precision: Precision | Literal["auto"] | None
+    eval_precision: Precision | Literal["f16", "auto"] | None
     eval_every: int | None
     keep_best: bool
     no_accuracy: bool
@@ -127,7 +132,7 @@ class TrainOptions(_Job, _Model, _Reading, total=False):
     checkpoints: bool
 
 
-class EvalOptions(_Model, _Base, _Machine, _Running, _Reading, total=False):
+class EvalOptions(_Model, _Base, _Machine, _Running, _Placed, _Reading, total=False):
     """The options of `evaluate`."""
 
     held_out: bool
@@ -139,7 +144,7 @@ class EvalOptions(_Model, _Base, _Machine, _Running, _Reading, total=False):
     accuracy: bool
 
 
-class GenerateOptions(_Model, _Base, _Machine, _Running, _Reading, total=False):
+class GenerateOptions(_Model, _Base, _Machine, _Running, _Placed, _Reading, total=False):
     """The options of `generate`."""
 
     data: Paths | None

@@ -28,10 +28,12 @@ pub enum Precision {
     ///
     /// Magnitudes must lie between about 1e-30 and 1e30. Smaller ones may count as zeros, and larger ones may overflow.
     Int8,
+    /// Both operands are rounded to f16, and their products are summed in f32. Only some GPUs have this.
+    F16,
 }
 
 fn unknown_name(name: &str) -> Error {
-    Error::Setting { name: "the precision", value: format!("{name:?}"), needed: "f32, bf16 or int8" }
+    Error::Setting { name: "the precision", value: format!("{name:?}"), needed: "f32, bf16, int8 or f16" }
 }
 
 impl Isa {
@@ -49,7 +51,11 @@ impl Isa {
     }
 
     fn has(self, precision: Precision) -> bool {
-        precision != Precision::Bf16 || Bf16Backend::of(self).is_some()
+        match precision {
+            Precision::F32 | Precision::Int8 => true,
+            Precision::Bf16 => Bf16Backend::of(self).is_some(),
+            Precision::F16 => false,
+        }
     }
 
     /// The precisions as a list for a message.
@@ -75,6 +81,7 @@ macro_rules! with_kernel {
                 let $kernel = $crate::matmul::int8_kernel::Int8Kernel(dot);
                 $body
             }),
+            $crate::Precision::F16 => unreachable!("no CPU has f16"),
         }
     };
 }

@@ -23,6 +23,12 @@ impl Scheme {
     pub fn nested_levels() -> &'static [f32; 256] {
         &DYNAMIC_MAP
     }
+
+    /// Integer codes are rounded against the scales as they will be read. bitsandbytes rounds NF4 and FP4 against the
+    /// exact scales, and our codes must equal its own.
+    pub(super) fn rounds_against_stored_scales(self) -> bool {
+        self.code().is_integer()
+    }
 }
 
 impl PackedTensor<'_> {

@@ -38,9 +38,7 @@ pub(super) fn pack<E: From<Error> + Send>(
     };
 
     fit_scales(quantizer, &mut tensor, scheme, &read_checked)?;
-    // Integer codes are rounded against the scales as they will be read. bitsandbytes rounds NF4 and FP4 against the
-    // exact scales, and our codes must equal its own, so their scales are quantized afterwards.
-    let quantize_scales_first = scheme.double_quant() && scheme.code().is_integer();
+    let quantize_scales_first = scheme.double_quant() && scheme.rounds_against_stored_scales();
     if quantize_scales_first {
         tensor.quantize_scales(scheme)?;
     }

@@ -4,7 +4,7 @@ use ndarray::{AsArray, Dimension};
 
 use super::dense::copy_span;
 use super::encode::min_max;
-use super::group::ScaleLimits;
+use super::group::{Group, ScaleLimits};
 use super::{PackedTensor, pack};
 use crate::layout::Layout;
 use crate::simd::Simd;
@@ -106,6 +106,33 @@ impl Quantizer {
         read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
     ) -> Result<PackedTensor<'static>, E> {
         pack::pack(self, shape, &read)
+    }
+
+    /// Fits scales to each group's range, for a device that writes the codes itself. It returns two tensors that have no
+    /// codes: one with the scales that the codes are rounded against, and one with those that are stored.
+    ///
+    /// # Errors
+    /// Those of [`pack`](Self::pack).
+    #[doc(hidden)]
+    pub fn scales_for_ranges(
+        scheme: Scheme,
+        shape: &[usize],
+        ranges: &[(f32, f32)],
+    ) -> Result<[PackedTensor<'static>; 2], Error> {
+        let layout = Layout::new(scheme.into(), shape)?;
+        Error::check_shape("the list of ranges", &[ranges.len()], &[layout.groups])?;
+        let mut exact = PackedTensor::without_parts(shape, layout);
+        for mut writer in exact.allocate_scales(scheme)? {
+            for index in writer.groups.clone() {
+                let (low, high) = ranges[index];
+                writer.store(index, Group::fit(writer.scheme, low, high, ScaleLimits::NONE));
+            }
+        }
+        let mut stored = exact.clone();
+        if scheme.double_quant() {
+            stored.quantize_scales(scheme)?;
+        }
+        Ok([if scheme.rounds_against_stored_scales() { stored.clone() } else { exact }, stored])
     }
 
     /// The layout of a tensor of `shape`, once the ranges and the scale limits are known to suit it.

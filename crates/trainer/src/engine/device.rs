@@ -5,18 +5,28 @@ use std::io::{self, Read, Write};
 use std::ops::ControlFlow;
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::Slot;
+use tightfit_model::internal::{Base, Slot};
 use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{
-    AdapterPart, Batch, Capacity, Decoder, Generator, HostParameters, Objective, OnProgress, Requests, StoreMoments,
-    Train, Update,
+    AdapterPart, Batch, Capacity, Cpu, Decoder, Generator, HostParameters, Objective, OnProgress, Requests,
+    StoreMoments, Train, Update,
 };
 
 use super::{Access, Engine, VisitLayer};
 use crate::Error;
+use crate::gpu::GpuUse;
+
+/// A device that an engine can be made of.
+pub(crate) trait Device: Train + StoreMoments + Debug + Send {
+    fn gpu_use(&self) -> Option<GpuUse> {
+        None
+    }
+}
+
+impl Device for Cpu<Base> {}
 
 #[derive(Debug)]
-pub(super) struct DeviceEngine<'a, D: Train> {
+pub(crate) struct DeviceEngine<'a, D: Train> {
     decoder: Decoder<'a, D>,
     /// It is there while the decoder's memory is that of generation.
     generator: Option<Generator>,
@@ -56,7 +66,7 @@ impl<'a, D: Train> DeviceEngine<'a, D> {
     }
 }
 
-impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
+impl<D: Device> Engine for DeviceEngine<'_, D> {
     fn allocate(&mut self, capacity: Capacity) -> Result<(), Error> {
         self.generator = None;
         Ok(self.decoder.allocate(capacity)?)
@@ -98,6 +108,10 @@ impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
             Err(tightfit_transformer::Error::Stopped) => Ok(false),
             Err(other) => Err(other.into()),
         }
+    }
+
+    fn finish(&mut self, objective: &mut dyn Objective) -> Result<(), Error> {
+        Ok(self.decoder.finish(objective)?)
     }
 
     fn gradient_norm(&mut self) -> Result<f64, Error> {
@@ -154,6 +168,10 @@ impl<D: Train + StoreMoments + Debug + Send> Engine for DeviceEngine<'_, D> {
         let parameters = self.decoder.device_mut().download_parameters()?;
         self.must_upload_parameters = true;
         Ok(parameters)
+    }
+
+    fn gpu_use(&mut self) -> Option<GpuUse> {
+        self.decoder.device_mut().gpu_use()
     }
 
     fn write_moments(&mut self, out: &mut dyn Write) -> io::Result<()> {

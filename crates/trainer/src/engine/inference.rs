@@ -8,7 +8,8 @@ use tightfit_planner::{Plan, Shape};
 use tightfit_quant_core::Precision;
 use tightfit_transformer::internal::{AdapterRoom, Adapters, Capacity, Requests};
 
-use super::Engine;
+use super::{Engine, Model};
+use crate::gpu::Gpu;
 use crate::{Accuracy, AccuracyTest, Dataset, Error, Evaluation, evaluation};
 
 /// A model and its adapters, loaded as a plan says.
@@ -36,11 +37,33 @@ impl<'a> Inference<'a> {
         spill_folder: &Path,
         progress: ReadingProgress<'_>,
     ) -> Result<Self, Error> {
+        Self::load_on(None, checkpoint, plan, adapters, spill_folder, progress)
+    }
+
+    /// Like [`load`](Self::load). A plan for a GPU takes `gpu`, if one is open already.
+    pub(crate) fn load_on(
+        gpu: Option<Gpu>,
+        checkpoint: &'a Checkpoint,
+        plan: &Plan,
+        adapters: Adapters,
+        spill_folder: &Path,
+        progress: ReadingProgress<'_>,
+    ) -> Result<Self, Error> {
         let architecture = checkpoint.architecture();
         let storage = plan.job.storage(architecture)?;
         let weights = Base::load_with_progress(checkpoint, &storage, plan.tactics.streamed, spill_folder, progress)?;
         let adapter_room = AdapterRoom::of(&adapters);
-        let mut engine = super::for_inference(architecture, weights, adapters);
+        let adapters = adapters.into();
+        let model = Model {
+            architecture,
+            weights,
+            storage,
+            adapters,
+            training: None,
+            tactics: plan.tactics,
+            folder: spill_folder,
+        };
+        let mut engine = super::for_model(model, gpu)?;
         engine.cache_dora_lengths()?;
         let precision = plan.job.precision.arithmetic();
         let generation_capacity = plan
@@ -55,6 +78,11 @@ impl<'a> Inference<'a> {
             repeats_prefix: plan.tactics.repeats_prefix,
             generation_capacity,
         })
+    }
+
+    /// The most memory that the allocator of its GPU has reported, if it is on one.
+    pub fn peak_gpu_bytes(&mut self) -> Option<usize> {
+        Some(self.engine.gpu_use()?.peak_bytes)
     }
 
     /// Evaluates every row of `data`. `progress` is told how many rows are done, and an error from it ends the work.

@@ -9,17 +9,21 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::Base;
+use tightfit_model::internal::{Base, Storage};
+use tightfit_planner::Tactics;
 use tightfit_transformer::Gradients;
 use tightfit_transformer::internal::{
-    AdapterPart, AdapterStore, Adapters, Batch, Capacity, Cpu, HostParameters, Objective, OnProgress,
-    OptimizerSettings, Requests, Update,
+    AdapterPart, AdapterStore, Batch, Capacity, Cpu, HostParameters, Objective, OnProgress, OptimizerSettings,
+    Requests, Update,
 };
 
+#[cfg(feature = "gpu")]
+pub(crate) use device::Device;
+pub(crate) use device::DeviceEngine;
 pub use inference::Inference;
 
 use crate::Error;
-use device::DeviceEngine;
+use crate::gpu::{Gpu, GpuUse};
 
 /// Whether something is lent to be changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +64,9 @@ pub(crate) trait Engine: Debug + Send {
         progress: &mut OnProgress<'_>,
     ) -> Result<bool, Error>;
 
+    /// Gives `objective` any of its loss that the device has kept back. It follows an update's last `accumulate`.
+    fn finish(&mut self, objective: &mut dyn Objective) -> Result<(), Error>;
+
     /// The norm of all gradients together.
     fn gradient_norm(&mut self) -> Result<f64, Error>;
 
@@ -88,6 +95,9 @@ pub(crate) trait Engine: Debug + Send {
     /// The trained parameters, in the host's memory. Changes reach the device before its next work.
     fn parameters_mut(&mut self) -> Result<HostParameters<'_>, Error>;
 
+    /// What it has made of its GPU so far, if it is on one.
+    fn gpu_use(&mut self) -> Option<GpuUse>;
+
     /// Writes the optimizer's state.
     fn write_moments(&mut self, out: &mut dyn Write) -> io::Result<()>;
 
@@ -95,21 +105,29 @@ pub(crate) trait Engine: Debug + Send {
     fn read_moments(&mut self, reader: &mut dyn Read) -> Result<(), Error>;
 }
 
-/// An engine that evaluates and generates.
-pub(crate) fn for_inference(architecture: &Architecture, weights: Base, adapters: Adapters) -> Box<dyn Engine + '_> {
-    Box::new(DeviceEngine::new(architecture, Cpu::new(weights, adapters)))
+/// A model that has been loaded on the host, with what its plan says of it.
+pub(crate) struct Model<'a, 'f> {
+    pub architecture: &'a Architecture,
+    pub weights: Base,
+    pub storage: Storage,
+    pub adapters: AdapterStore,
+    /// If it is trained, the optimizer's settings, and whether that trains the weights themselves.
+    pub training: Option<(OptimizerSettings, bool)>,
+    pub tactics: Tactics,
+    /// Where its temporary files go.
+    pub folder: &'f Path,
 }
 
-/// An engine that also trains the adapters and, if `trains_weights`, the weights. Its temporary files go into `folder`.
-pub(crate) fn for_training<'a>(
-    architecture: &'a Architecture,
-    weights: Base,
-    adapters: AdapterStore,
-    trains_weights: bool,
-    optimizer: OptimizerSettings,
-    folder: &Path,
-) -> Result<Box<dyn Engine + 'a>, Error> {
-    let cpu = Cpu::new(weights, adapters).with_folder(folder).with_gradients(architecture, trains_weights);
-    let cpu = cpu.with_optimizer(architecture, optimizer, folder)?;
+/// An engine for `model`. If its plan is for a GPU, that is `gpu` or else the best that there is.
+pub(crate) fn for_model<'a>(model: Model<'a, '_>, gpu: Option<Gpu>) -> Result<Box<dyn Engine + 'a>, Error> {
+    if model.tactics.streamed_to_gpu.is_some() {
+        return gpu.map_or_else(Gpu::best, Ok)?.into_engine(model);
+    }
+    let Model { architecture, folder, .. } = model;
+    let mut cpu = Cpu::new(model.weights, model.adapters);
+    if let Some((optimizer, trains_weights)) = model.training {
+        cpu = cpu.with_folder(folder).with_gradients(architecture, trains_weights);
+        cpu = cpu.with_optimizer(architecture, optimizer, folder)?;
+    }
     Ok(Box::new(DeviceEngine::new(architecture, cpu)))
 }

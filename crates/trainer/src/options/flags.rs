@@ -19,7 +19,7 @@ pub fn changed_flags<T: NamedOptions>(mut options: T) -> Vec<String> {
         }
         let name = field.name.replace('_', "-");
         let mut value = words.join(OsStr::new(","));
-        if field.name == "budget" {
+        if field.name.ends_with("budget") {
             value = with_unit(&value).unwrap_or(value);
         }
         if field.slot.is_flag() {

@@ -14,6 +14,7 @@ mod base;
 mod checks;
 pub(crate) mod config_file;
 mod data;
+mod device;
 mod evaluate;
 mod export;
 pub(crate) mod flags;
@@ -35,6 +36,7 @@ mod train;
 
 pub use base::{BaseOptions, Dtype, QuantOptions};
 pub use data::DataOptions;
+pub use device::Device;
 pub use evaluate::EvalOptions;
 pub use export::{ExportFormat, ExportOptions};
 pub use generate::GenerateOptions;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::named::{Field, NamedOptions};
-use super::{BaseOptions, Resources};
+use super::{BaseOptions, Device, Resources};
 
 /// A model, perhaps with an adapter.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,6 +32,8 @@ impl ModelOptions {
 pub struct RunOptions {
     /// How the base is stored. What is unset is as it was in training.
     pub base: BaseOptions,
+    /// Where the model runs. The default is the CPU.
+    pub device: Device,
     /// The memory and the cores that the run may use.
     pub resources: Resources,
 }
@@ -50,6 +52,7 @@ impl NamedOptions for ModelOptions {
 impl NamedOptions for RunOptions {
     fn named_fields(&mut self) -> Vec<Field<'_>> {
         let mut fields = self.base.named_fields();
+        fields.push(Field::new("device", &mut self.device).not_saved());
         fields.extend(self.resources.named_fields());
         fields
     }

@@ -17,9 +17,10 @@ pub struct PlanOptions {
     pub model: String,
     /// Plans generation instead of training, with the job's `seq_len` as the context.
     pub inference: bool,
-    /// The software that runs the job. The default is tightfit, or PyTorch if `device` is a GPU.
+    /// The software that runs the job. The default is tightfit, or PyTorch if `device` is a catalogued card.
     pub runtime: Option<Runtime>,
-    /// A device to plan for instead of this machine, such as `rtx3060-12gb` or `mac-16gb`.
+    /// A device to plan for instead of this machine, such as `rtx3060-12gb` or `mac-16gb`; or one of this
+    /// machine's, named as a [`Device`](super::Device) is.
     pub device: Option<String>,
     /// For PyTorch, how many GPUs train together. The plan and the batch size are for one of them.
     pub gpus: usize,

@@ -10,6 +10,8 @@ use super::named::{Field, NamedOptions, OnOrOff, Parsed, parse_size};
 pub struct Resources {
     /// The most memory for the whole process, in bytes. The default is what the machine has free.
     pub budget: Option<usize>,
+    /// The most memory on a GPU, in bytes. The default is what the GPU has free.
+    pub gpu_budget: Option<usize>,
     /// Whether frozen weights stay on disk until they are needed. By default they do if the memory requires it.
     pub streaming: Streaming,
     /// The number of worker threads. The default is one for each core.
@@ -20,7 +22,7 @@ pub struct Resources {
 
 impl Default for Resources {
     fn default() -> Self {
-        Self { budget: None, streaming: Streaming::Auto, threads: None, precision: None }
+        Self { budget: None, gpu_budget: None, streaming: Streaming::Auto, threads: None, precision: None }
     }
 }
 
@@ -39,6 +41,7 @@ impl NamedOptions for Resources {
     fn named_fields(&mut self) -> Vec<Field<'_>> {
         vec![
             Field::new("budget", Parsed::new(&mut self.budget, parse_size)).not_saved(),
+            Field::new("gpu_budget", Parsed::new(&mut self.gpu_budget, parse_size)).not_saved(),
             Field::new("streaming", OnOrOff(&mut self.streaming)).not_saved(),
             Field::new("threads", &mut self.threads).not_saved(),
             Field::new("precision", &mut self.precision),

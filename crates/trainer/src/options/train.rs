@@ -7,7 +7,7 @@ use tightfit_planner::Precision;
 use super::checks::{check_model, check_not_zero, check_threads, missing};
 use super::config_file::ConfigFile;
 use super::named::{Field, NamedOptions, Parsed, check_combination, parse_share_or_rows};
-use super::{JobOptions, ModelOptions, ReadingOptions, SavingOptions, SettingsOptions};
+use super::{Device, JobOptions, ModelOptions, ReadingOptions, SavingOptions, SettingsOptions};
 use crate::Error;
 
 /// What to fine-tune, on which data, and how.
@@ -45,6 +45,8 @@ pub struct TrainOptions {
     pub no_accuracy: bool,
     /// Trains even if the model cannot learn to stop, as when `seq_len` cuts the end off most rows.
     pub allow_no_stop: bool,
+    /// Where the run trains. The default is the CPU.
+    pub device: Device,
     /// When the run evaluates and saves, and whether it resumes.
     pub saving: SavingOptions,
     /// How rows become conversations.
@@ -116,6 +118,7 @@ impl NamedOptions for TrainOptions {
             Field::new("eval_precision", &mut self.eval_precision),
             Field::new("no_accuracy", &mut self.no_accuracy),
             Field::new("allow_no_stop", &mut self.allow_no_stop),
+            Field::new("device", &mut self.device).not_saved(),
         ];
         fields.extend(self.saving.named_fields());
         fields.extend(self.reading.named_fields());

@@ -3,6 +3,7 @@
 mod context;
 mod data_files;
 mod destination;
+mod device;
 mod disk;
 mod evaluate;
 mod event;
@@ -26,10 +27,12 @@ use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
 
 use crate::options::{
-    DataOptions, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,
+    DataOptions, Device, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, Resources,
+    TrainOptions,
 };
-use crate::{Error, Peers, StopSignal};
+use crate::{Error, GpuInfo, Peers, StopSignal};
 use context::Context;
+use device::ChosenGpu;
 use memory::ProcessMemory;
 use process_group::{PeerMessage, ProcessGroup};
 
@@ -95,6 +98,11 @@ impl<'a> Runner<'a> {
         Self { host_bytes, ..self }
     }
 
+    /// Lists this machine's GPUs, with cards first and software last. That loads their drivers.
+    pub fn devices(&self) -> Vec<GpuInfo> {
+        crate::gpu::list()
+    }
+
     /// Says how much memory a job needs. A plan that does not fit is an outcome, not an error.
     ///
     /// # Errors
@@ -149,7 +157,7 @@ impl<'a> Runner<'a> {
     pub fn evaluate(&self, options: &EvalOptions) -> Result<EvalOutcome, Error> {
         options.validate()?;
         let resources = &options.run.resources;
-        self.run(resources.budget, resources.thread_count(), ProcessGroup::default(), |context| {
+        self.run_on(options.run.device, resources, resources.thread_count(), ProcessGroup::default(), |context| {
             evaluate::evaluate(options, context)
         })
     }
@@ -161,7 +169,7 @@ impl<'a> Runner<'a> {
     pub fn generate(&self, options: &GenerateOptions) -> Result<GenerateOutcome, Error> {
         options.validate()?;
         let resources = &options.run.resources;
-        self.run(resources.budget, resources.thread_count(), ProcessGroup::default(), |context| {
+        self.run_on(options.run.device, resources, resources.thread_count(), ProcessGroup::default(), |context| {
             generate::generate(options, context)
         })
     }
@@ -192,17 +200,42 @@ impl<'a> Runner<'a> {
     fn run_in_group<T: Send>(
         &self,
         options: &TrainOptions,
-        work: impl FnOnce(&Context<'_>) -> Result<T, Error> + Send,
+        work: impl Fn(&Context<'_>) -> Result<T, Error> + Sync,
     ) -> Result<T, Error> {
         options.validate()?;
         let resources = &options.job.resources;
         let threads = resources.threads.unwrap_or_else(|| self.group.local_share(resources.thread_count()));
         // The processes meet before anything can fail, so that the others learn of a failure and do not wait.
         self.group.exchange(PeerMessage::Wait)?;
-        self.run(resources.budget, threads, self.group, work)
+        self.run_on(options.device, resources, threads, self.group, work)
     }
 
-    /// Runs all of `work` inside a pool, so that the thread that hands out tasks also takes them.
+    /// Runs `work` on a device. With [`Device::Auto`], a job that does not fit on the GPU starts again on the CPU.
+    fn run_on<T: Send>(
+        &self,
+        device: Device,
+        resources: &Resources,
+        threads: usize,
+        group: ProcessGroup<'_>,
+        work: impl Fn(&Context<'_>) -> Result<T, Error> + Sync,
+    ) -> Result<T, Error> {
+        let mut context = self.context(resources.budget, threads, group)?;
+        context.gpu = ChosenGpu::open(device, resources, group)?;
+        if let Some(gpu) = context.gpu.as_ref().filter(|gpu| gpu.info.is_software()) {
+            context.warn(format!("{} is a GPU in software, and far slower than the CPU itself", gpu.info.name));
+        }
+        // Processes that share a run would not all learn of one's refusal in time.
+        let may_leave_gpu = device == Device::Auto && context.gpu.is_some() && group.count() == 1;
+        match self.run_in(&context, &work) {
+            Err(Error::WillNotFit { problem, .. }) if may_leave_gpu => {
+                context.note(message!("Running on the CPU. On {}, {}", context.device_name(), problem));
+                context.gpu = None;
+                self.run_in(&context, &work)
+            }
+            result => result,
+        }
+    }
+
     fn run<T: Send>(
         &self,
         budget: Option<usize>,
@@ -210,16 +243,29 @@ impl<'a> Runner<'a> {
         group: ProcessGroup<'_>,
         work: impl FnOnce(&Context<'_>) -> Result<T, Error> + Send,
     ) -> Result<T, Error> {
-        let context = Context {
-            on_event: &|event| self.report(event),
-            stop: &self.stop,
-            hub: self.hub,
-            group,
-            memory: ProcessMemory::new(group.ceiling(budget)?, threads),
-        };
-        thread_pool(threads)?.install(|| {
+        self.run_in(&self.context(budget, threads, group)?, work)
+    }
+
+    fn context<'c>(
+        &'c self,
+        budget: Option<usize>,
+        threads: usize,
+        group: ProcessGroup<'c>,
+    ) -> Result<Context<'c>, Error> {
+        let memory = ProcessMemory::new(group.ceiling(budget)?, threads);
+        let on_event = Box::new(|event| self.report(event));
+        Ok(Context { on_event, stop: &self.stop, hub: self.hub, group, memory, gpu: None })
+    }
+
+    /// Runs all of `work` inside a pool, so that the thread that hands out tasks also takes them.
+    fn run_in<T: Send>(
+        &self,
+        context: &Context<'_>,
+        work: impl FnOnce(&Context<'_>) -> Result<T, Error> + Send,
+    ) -> Result<T, Error> {
+        thread_pool(context.memory.threads)?.install(|| {
             context.check_stop()?;
-            work(&context).map_err(|error| match error {
+            work(context).map_err(|error| match error {
                 Error::Model(stopped @ tightfit_model::Error::Stopped) => Error::Stopped(stopped.to_string().into()),
                 other => other,
             })

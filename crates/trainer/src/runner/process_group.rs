@@ -60,13 +60,22 @@ impl<'a> ProcessGroup<'a> {
         self.peers.map_or(1, Peers::count)
     }
 
+    pub fn local_count(&self) -> usize {
+        self.local_count.max(1)
+    }
+
+    /// Its number among the processes on this machine, whose ranks follow each other.
+    pub fn local_rank(&self) -> usize {
+        self.peers.map_or(0, Peers::rank) % self.local_count()
+    }
+
     pub fn network_bytes(&self) -> usize {
         if self.peers.is_some() { NETWORK_BYTES } else { 0 }
     }
 
     /// This process's part of something that the machine has.
     pub fn local_share(&self, amount: usize) -> usize {
-        (amount / self.local_count.max(1)).max(1)
+        (amount / self.local_count()).max(1)
     }
 
     /// The budget, or else this process's part of the machine's free memory.

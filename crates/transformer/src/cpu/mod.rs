@@ -36,7 +36,7 @@ use tightfit_quant_core::{Isa, Output, Scratch};
 pub use adapters::AdapterStore;
 pub use arena::CpuBuffer;
 pub(crate) use arena::footprint;
-pub use optimizer::OptimizerSettings;
+pub use stash::Stash;
 
 use crate::{
     AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Error, Gradients, Linear, Lookup, Ops, Place,
@@ -46,7 +46,6 @@ use arena::{Arena, NO_MATRIX};
 use attention::CacheMatrices;
 use head::TargetMatrices;
 use optimizer::Optimizer;
-use stash::Stash;
 use tensors::{find_linear, find_norm, tensor, weight_gradient};
 
 type View = crate::View<CpuBuffer>;
@@ -104,13 +103,11 @@ impl<W: WeightSource> Ops for Cpu<W> {
         architecture: &Architecture,
         capacity: &Capacity,
         lengths: Buffers<usize>,
+        stash: StashBytes,
     ) -> Result<Buffers<CpuBuffer>, Error> {
         Isa::current().require(capacity.precision)?;
+        self.stash.allocate(stash)?;
         Ok(self.arena.allocate(architecture.dimensions(), capacity, lengths))
-    }
-
-    fn allocate_stash(&mut self, bytes: StashBytes) -> Result<(), Error> {
-        self.stash.allocate(bytes)
     }
 
     fn release(&mut self) {

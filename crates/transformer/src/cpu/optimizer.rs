@@ -8,21 +8,10 @@ use tightfit_model::Architecture;
 use tightfit_model::internal::{Slots, Weights};
 use tightfit_optim4bit::half::bf16;
 use tightfit_optim4bit::internal::StreamedAdam;
-use tightfit_optim4bit::{Adam, Group, Handle, Precision, Settings};
+use tightfit_optim4bit::{Adam, Group, Handle, Settings};
 
 use super::AdapterStore;
-use crate::{Error, Gradients, Update};
-
-/// The settings of AdamW that stay the same throughout a run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OptimizerSettings {
-    /// How the moments are stored.
-    pub precision: Precision,
-    /// The weight decay of matrices and of DoRA's magnitudes. Norms and biases have none.
-    pub weight_decay: f64,
-    /// The seed of the stochastic rounding.
-    pub seed: u64,
-}
+use crate::{Error, Gradients, OptimizerSettings, Update};
 
 /// The moments are where the adapters are.
 #[derive(Debug)]
@@ -52,8 +41,8 @@ pub(super) struct Optimizer {
 }
 
 impl Optimizer {
-    /// Starts with moments of zero for the adapters, and for the weights that have a gradient. Checkpoints hold the names
-    /// and the groups that are given here, in this order. If the adapters are streamed, the moments go into `folder`.
+    /// Starts with moments of zero for the adapters, and for the weights that have a gradient. If the adapters are
+    /// streamed, the moments go into `folder`.
     pub fn new(
         architecture: &Architecture,
         adapters: &AdapterStore,
@@ -61,32 +50,24 @@ impl Optimizer {
         settings: OptimizerSettings,
         folder: &Path,
     ) -> Result<Self, Error> {
-        let undecayed = Settings::default().with_precision(settings.precision).with_seed(settings.seed);
-        let decayed = undecayed.with_weight_decay(settings.weight_decay);
-        let mut adam = Adam::new(decayed)?;
-        let vectors = adam.add_group(undecayed)?;
-        let lora_b = adam.add_group(decayed)?;
+        let (adam, groups) = settings.groups()?;
         let mut moments = match adapters.streamed {
             Some(_) => Moments::Streamed(StreamedAdam::new(adam, folder)),
             None => Moments::InMemory(adam),
         };
 
         let mut adapter_handles = Vec::new();
-        for spec in architecture.tensors() {
-            let Some(adapter) = adapters.shape(spec.slot) else { continue };
-            let tensors = [("lora_A", Group::FIRST), ("lora_B", lora_b), ("lora_magnitude_vector", Group::FIRST)];
-            for (len, (name, group)) in adapter.tensor_lens().zip(tensors) {
-                adapter_handles.push(moments.add_to(group, &format!("{}.{name}", spec.module()), len)?);
-            }
-        }
         let mut weight_handles = Slots::new(architecture);
-        for spec in architecture.tensors() {
-            if gradients.of_weight(spec.slot).is_some() {
-                let group = if spec.shape.len() == 1 { vectors } else { Group::FIRST };
-                weight_handles.insert(spec.slot, moments.add_to(group, &spec.name, spec.parameters())?);
+        for tensor in
+            groups.tensors(architecture, |slot| adapters.shape(slot), |slot| gradients.of_weight(slot).is_some())
+        {
+            let handle = moments.add_to(tensor.group, &tensor.name, tensor.len)?;
+            match tensor.index_in_adapter {
+                Some(_) => adapter_handles.push(handle),
+                None => weight_handles.insert(tensor.slot, handle),
             }
         }
-        Ok(Self { moments, lora_b, adapter_handles, weight_handles })
+        Ok(Self { moments, lora_b: groups.lora_b, adapter_handles, weight_handles })
     }
 
     /// Takes one step with `gradients`, which must be finite. If any weight is trained, all of `weights` are.

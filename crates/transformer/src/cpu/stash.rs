@@ -19,8 +19,9 @@ fn task_len(len: usize) -> usize {
     parallel::items_per_task(len, MOST_VALUES_IN_A_TASK / 4, MOST_VALUES_IN_A_TASK).next_multiple_of(LANES)
 }
 
+/// A stash on the host. It starts with no room.
 #[derive(Debug, Default)]
-pub(super) struct Stash {
+pub struct Stash {
     memory: Option<AlignedFloats>,
     /// It keeps its length from one allocation to the next, so that the disk cannot fill up in between.
     file: Option<TemporaryFile>,
@@ -37,6 +38,10 @@ impl Stash {
         Self { memory: None, file: Some(TemporaryFile::new(folder)) }
     }
 
+    /// Makes room for this many bytes.
+    ///
+    /// # Errors
+    /// If the disk has no room.
     pub fn allocate(&mut self, bytes: StashBytes) -> Result<(), Error> {
         if bytes.disk > 0 {
             let file = self.file.as_mut().ok_or(Error::NotAllocated { what: "a folder for temporary files" })?;
@@ -46,6 +51,7 @@ impl Stash {
         Ok(())
     }
 
+    /// Frees its memory.
     pub fn release(&mut self) {
         self.memory = None;
     }
@@ -97,6 +103,7 @@ impl Stash {
         })?)
     }
 
+    /// Has the disk fetch this many values in the background.
     pub fn read_ahead(&self, from: Place, values: usize) {
         if from.store == Store::Disk {
             self.file().read_ahead(from.offset as u64..from.after(values).offset as u64);

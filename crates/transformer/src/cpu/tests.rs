@@ -273,7 +273,8 @@ fn check_cross_entropy(labels: &[u32], vocabulary: usize, width: usize) {
 
     let widths = [width, width, TABLE_ROWS, STATISTICS];
     let lengths = Buffers { activations: count * widths.iter().sum::<usize>(), caches: 0, rotary_tables: 0 };
-    let buffer = cpu.allocate(&architecture, &Capacity::new(count, count, 2), lengths).unwrap().activations;
+    let buffer =
+        cpu.allocate(&architecture, &Capacity::new(count, count, 2), lengths, Default::default()).unwrap().activations;
     cpu.fill(f32::NAN, View::new(buffer, 0, 1, lengths.activations));
     let mut end = 0;
     let [hidden_view, weighted_sum, logits, statistics] = widths.map(|width| {

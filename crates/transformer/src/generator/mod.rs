@@ -12,6 +12,7 @@ pub use requests::{NextToken, OnePrompt, Request, Requests};
 
 use crate::capacity::Sequences;
 use crate::error::check_at_most;
+use crate::gpu_sizes::GpuFootprint;
 use crate::sampling::Sampler;
 use crate::{Batch, Capacity, Decoder, Error, Footprint, NO_TARGET, Ops, Outputs, Purpose, Sampling};
 
@@ -71,11 +72,25 @@ impl Generator {
     /// # Errors
     /// As [`Capacity::footprint`].
     pub fn footprint(sizes: &Dimensions, capacity: Capacity) -> Result<Footprint, Error> {
-        let (capacity, Sequences { count, .. }) = for_generation(capacity);
-        let mut footprint = capacity.footprint(sizes)?;
+        let (capacity, _) = for_generation(capacity);
+        Ok(Self::add_own_bytes(capacity.footprint(sizes)?, sizes, capacity))
+    }
+
+    /// Like [`footprint`](Self::footprint), on a GPU.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn gpu_footprint(sizes: &Dimensions, capacity: Capacity) -> Result<GpuFootprint, Error> {
+        let (capacity, _) = for_generation(capacity);
+        let footprint = GpuFootprint::of(sizes, &capacity)?;
+        Ok(GpuFootprint { host: Self::add_own_bytes(footprint.host, sizes, capacity), ..footprint })
+    }
+
+    fn add_own_bytes(mut footprint: Footprint, sizes: &Dimensions, capacity: Capacity) -> Footprint {
+        let (_, Sequences { count, .. }) = for_generation(capacity);
         footprint.logits += count * size_of::<f32>() * sizes.vocabulary + Sampler::footprint(sizes.vocabulary);
         footprint.scratch += count * (size_of::<Sequence>() + size_of::<u32>() * capacity.context);
-        Ok(footprint)
+        footprint
     }
 
     /// Has `decoder` allocate memory for generation, which it must then keep and use for nothing else. Prompts are run

@@ -122,6 +122,11 @@ impl Layout {
         self.caches_len
     }
 
+    /// Where each layer's cache starts in that buffer.
+    pub fn cache_starts(&self) -> impl Iterator<Item = usize> {
+        self.layers.iter().map(|layer| layer.cache)
+    }
+
     pub fn stash_bytes(&self) -> StashBytes {
         self.stash_bytes
     }

@@ -42,22 +42,17 @@ pub trait Ops {
     /// small batch touches little memory.
     const HAS_FIXED_PLACES: bool;
 
-    /// Allocates buffers of these `lengths`, and any scratch memory that operations on batches of `capacity` need.
+    /// Allocates buffers of these `lengths`, a stash, and any scratch memory that operations on batches of `capacity` need.
     ///
     /// # Errors
-    /// If the device has too little memory, or lacks the capacity's precision.
+    /// If the device has too little memory or lacks the capacity's precision, or the disk has no room.
     fn allocate(
         &mut self,
         architecture: &Architecture,
         capacity: &Capacity,
         lengths: Buffers<usize>,
+        stash: StashBytes,
     ) -> Result<Buffers<Self::Buffer>, Error>;
-
-    /// Allocates a stash of this size.
-    ///
-    /// # Errors
-    /// If the device has too little memory, or the disk has no room.
-    fn allocate_stash(&mut self, bytes: StashBytes) -> Result<(), Error>;
 
     /// Frees the memory of the buffers and of the stash. The model stays.
     fn release(&mut self);
@@ -244,6 +239,8 @@ pub trait Ops {
     /// Computes the logits of one `chunk` of the vocabulary, and writes them to their columns of `out`, which is a
     /// row-major `[rows, vocabulary]` on the host. They may pass through `room`, which is `[rows, chunk]`.
     ///
+    /// The chunks come in order. If a batch is no longer than one slice, `out` need not be written until the last.
+    ///
     /// # Errors
     /// If the head cannot be read, or the device failed.
     fn download_logits(
@@ -266,6 +263,20 @@ pub trait Ops {
         chunk: Range<usize>,
         weighted_sum: Option<View<Self::Buffer>>,
     ) -> Result<(), Error>;
+
+    /// Adds the cross-entropy of the targets that have these finished `statistics` to a sum on the device, so that the host
+    /// need not wait for them. Returns false if the device keeps no such sum.
+    fn defer_cross_entropy(&mut self, _statistics: View<Self::Buffer>) -> bool {
+        false
+    }
+
+    /// Returns that sum, and starts it afresh.
+    ///
+    /// # Errors
+    /// If the device failed.
+    fn take_cross_entropy(&mut self) -> Result<f64, Error> {
+        Ok(0.0)
+    }
 
     /// Adds the gradient of `scale` times the cross-entropy to that of one `chunk` of the head's rows. The statistics
     /// must cover the whole vocabulary.

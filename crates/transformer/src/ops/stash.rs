@@ -5,7 +5,7 @@
 pub enum Store {
     /// In the device's own memory.
     Memory,
-    /// In a temporary file.
+    /// In a temporary file. A GPU may take the host's memory instead.
     Disk,
 }
 

@@ -1,53 +1,13 @@
 //! The CPU against the naive device, through the same layer loop.
 
 use tightfit_lora::Adapter;
-use tightfit_testkit::{assert_close, assert_relative, max_difference};
-use tightfit_transformer::internal::{Capacity, Generator, Train, Update};
+use tightfit_testbed::checks;
+use tightfit_testbed::model::{FAMILIES, Model, Outcome, continuation, forward_capacity, training_capacity};
+use tightfit_testkit::assert_close;
+use tightfit_transformer::internal::{Capacity, Generator, Train};
 
-use crate::model::{FAMILIES, Model, Outcome, continuation, forward_capacity, training_capacity};
-
-/// Every trained value, end to end.
-fn parameters(device: &mut impl Train) -> Vec<f32> {
-    let parameters = device.download_parameters().unwrap();
-    let mut values: Vec<f32> = parameters.adapters.values().flat_map(Adapter::tensors).flatten().copied().collect();
-    if let Some(weights) = parameters.trained_weights {
-        for weight in weights.values_mut() {
-            values.extend_from_slice(weight.floats_mut::<f32>().unwrap());
-        }
-    }
-    values
-}
-
-/// Makes two updates on both devices, with the lower half of the layers recomputed, and compares every stage of them.
 fn compare_updates(model: &Model) {
-    let name = model.name;
-    let layers = model.architecture().layers().len();
-    let capacity = forward_capacity(2).with_adapters(model.adapter_room()).with_backward(layers, layers / 2);
-    let mut cpu = model.on_cpu(capacity);
-    let mut naive = model.on_naive(capacity);
-    for learning_rate in [0.01, 0.003] {
-        let mut ours = Outcome::of_rows(&mut cpu, 2);
-        let mut reference = Outcome::of_rows(&mut naive, 2);
-        assert_close(name, &[ours.loss as f32], &[reference.loss as f32], 1e-5);
-        for (ours, reference) in ours.gradients.tensors_mut().zip(reference.gradients.tensors_mut()) {
-            assert_relative(name, &*ours, &*reference, 1e-4);
-        }
-        let norm = cpu.device_mut().gradient_norm().unwrap();
-        assert_relative(name, &[norm as f32], &[naive.device_mut().gradient_norm().unwrap() as f32], 1e-5);
-
-        // Adam divides by the gradient's size, and would blow up the rounding errors of a gradient near zero. So both
-        // optimizers are given the same one.
-        *naive.device_mut().download_gradients().unwrap() = ours.gradients;
-        naive.device_mut().upload_gradients().unwrap();
-        let before = parameters(cpu.device_mut());
-        let update =
-            Update { learning_rate, lora_b_learning_rate: 4.0 * learning_rate, gradient_scale: 0.5 / norm as f32 };
-        cpu.device_mut().update(update).unwrap();
-        naive.device_mut().update(update).unwrap();
-        let after = parameters(cpu.device_mut());
-        assert_close(name, &after, &parameters(naive.device_mut()), 2e-6);
-        assert!(max_difference(&after, &before) > learning_rate as f32 / 2.0, "{name} has changed");
-    }
+    checks::compare_updates(model, |capacity| model.on_cpu(capacity));
 }
 
 #[test]

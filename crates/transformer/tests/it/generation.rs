@@ -3,17 +3,13 @@
 use std::ops::ControlFlow;
 
 use tightfit_quant_core::{Isa, Precision};
+use tightfit_testbed::checks::{SHARED, logits_of_first, whole_and_in_pieces};
+use tightfit_testbed::model::{FAMILIES, Model, VOCABULARY, continuation, forward_capacity, logits};
 use tightfit_testkit::{assert_close, assert_error};
-use tightfit_transformer::internal::{
-    Batch, Capacity, Decoder, Generator, NO_TARGET, NextToken, Ops, Outputs, Purpose, Request, Requests,
-};
+use tightfit_transformer::internal::{Capacity, Generator, NO_TARGET, NextToken, Ops, Purpose, Request, Requests};
 use tightfit_transformer::{Error, Sampling};
 
-use crate::model::{FAMILIES, Model, VOCABULARY, continuation, forward_capacity, logits};
-
 const CONTEXT: usize = 100;
-/// The number of tokens that all of [`prompts`] start with.
-const SHARED: usize = 3;
 
 #[test]
 fn generation_from_the_cache_picks_what_a_whole_pass_would() {
@@ -37,44 +33,9 @@ fn generation_from_the_cache_picks_what_a_whole_pass_would() {
     }
 }
 
-/// Runs each batch of `(sequence, its tokens' positions)`, and returns the logits of sequence 0.
-fn logits_of_first<D: Ops>(
-    decoder: &mut Decoder<'_, D>,
-    purpose: Purpose,
-    batches: &[Vec<(usize, std::ops::Range<usize>)>],
-) -> Vec<f32> {
-    let mut of_first = Vec::new();
-    for rows in batches {
-        let mut batch = Batch::default();
-        batch.clear_for(purpose);
-        for (sequence, positions) in rows {
-            let token = |position| if position < SHARED { 9 } else { (7 * position + 50 * sequence) as u32 % 300 };
-            batch.push_row_in(
-                *sequence,
-                positions.start,
-                positions.clone().map(|position| (token(position), NO_TARGET)),
-            );
-        }
-        let mut logits = vec![0.0; batch.tokens() * VOCABULARY];
-        decoder.logits(&batch, Outputs::AllTokens, &mut logits).unwrap();
-        let mut tokens = logits.chunks(VOCABULARY);
-        for (sequence, positions) in rows {
-            let of_row: Vec<_> = tokens.by_ref().take(positions.len()).flatten().collect();
-            if *sequence == 0 {
-                of_first.extend(of_row);
-            }
-        }
-    }
-    of_first
-}
-
 #[test]
 fn a_tokens_logits_have_the_same_bits_however_its_row_is_cut_and_whatever_is_beside_it() {
-    let whole = [vec![(0, 0..70)]];
-    let mut in_pieces = vec![vec![(0, 0..SHARED)], vec![(2, SHARED..20), (0, SHARED..22)]];
-    in_pieces.extend((22..40).map(|position| vec![(1, position - 19..position - 18), (0, position..position + 1)]));
-    in_pieces.push(vec![(0, 40..70), (2, 20..21)]);
-
+    let [whole, in_pieces] = whole_and_in_pieces();
     for name in ["llama", "mistral", "gemma3", "gpt2"] {
         let model = Model::new(name).in_nf4().with_lora();
         let capacity = Capacity::new(70, 70, 2).with_adapters(model.adapter_room()).with_context(CONTEXT);

@@ -2,8 +2,6 @@
 
 mod devices;
 mod generation;
-mod model;
-mod naive;
 mod offloading;
 mod passes;
 mod python;

@@ -3,15 +3,14 @@
 use std::ops::ControlFlow;
 
 use tightfit_quant_core::{Isa, Precision};
+use tightfit_testbed::checks::{PREFIX, batches_sharing_prefix, rows_with_prefix};
+use tightfit_testbed::model::{
+    FAMILIES, Model, Outcome, batch, continuation, forward_capacity, go_on, logits, rows, training_capacity,
+};
 use tightfit_testkit::{assert_close, assert_error, assert_relative};
 use tightfit_transformer::internal::{
     AdapterPart, Batch, Capacity, Decoder, Generator, NO_TARGET, NextTokenLoss, Ops, StoreMoments, Train, Update,
 };
-
-use crate::model::{
-    FAMILIES, Model, Outcome, batch, continuation, forward_capacity, go_on, logits, rows, training_capacity,
-};
-use crate::passes::{PREFIX, batches_sharing_prefix, rows_with_prefix};
 
 /// It divides none of the rows' lengths, and leaves slices of more and of fewer than the eight rows that take another
 /// path through the product.

@@ -3,12 +3,12 @@
 use tightfit_model::internal::Slot;
 use tightfit_quant_core::ndarray::Array1;
 use tightfit_quant_core::{Isa, Precision};
+use tightfit_testbed::checks::check_shared_prefix;
+use tightfit_testbed::model::{FAMILIES, Model, Outcome, Row, batch, forward_capacity, go_on, rows, training_capacity};
 use tightfit_testkit::{assert_error, assert_relative};
 use tightfit_transformer::internal::{
-    AdapterRoom, Batch, Capacity, Decoder, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Outputs, Train,
+    AdapterRoom, Capacity, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Outputs,
 };
-
-use crate::model::{FAMILIES, Model, Outcome, Row, batch, forward_capacity, go_on, rows, training_capacity};
 
 #[test]
 fn threads_and_recomputation_do_not_change_a_bit() {
@@ -56,41 +56,6 @@ fn dropout_follows_the_rows_however_they_are_split() {
     };
     run(0.5, 1).assert_like("split rows", run(0.5, 3));
     assert!((run(0.5, 1).loss - run(0.0, 1).loss).abs() > 1e-3);
-}
-
-pub const PREFIX: usize = 11;
-
-/// [`rows`], each after the same prefix.
-pub fn rows_with_prefix() -> Vec<Row> {
-    let prefix = (0..PREFIX as u32).map(|position| (3 * position + 5, NO_TARGET));
-    rows().into_iter().map(|row| prefix.clone().chain(row).collect()).collect()
-}
-
-/// Batches in which only the first row of the first and of the last runs the prefix.
-pub fn batches_sharing_prefix(rows: &[Row], micro_batch: usize) -> Vec<Batch> {
-    let count = rows.len().div_ceil(micro_batch);
-    let mut batches = Vec::new();
-    for (number, rows) in rows.chunks(micro_batch).enumerate() {
-        let runs_prefix = number == 0 || number + 1 == count;
-        let mut batch = Batch::default();
-        for (index, row) in rows.iter().enumerate() {
-            if runs_prefix && index == 0 {
-                batch.push_row(row.iter().copied());
-                batch.cache_first(PREFIX);
-            } else {
-                batch.push_row_after(PREFIX, row[PREFIX..].iter().copied());
-            }
-        }
-        batches.push(batch);
-    }
-    batches
-}
-
-fn check_shared_prefix<D: Train>(name: &str, decoder: &mut Decoder<'_, D>, micro_batch: usize) {
-    let rows = rows_with_prefix();
-    let plain = Outcome::of(decoder, &[batch(&rows)], &mut NextTokenLoss::new(1));
-    let shared = Outcome::of(decoder, &batches_sharing_prefix(&rows, micro_batch), &mut NextTokenLoss::new(1));
-    shared.assert_like(name, plain);
 }
 
 #[test]

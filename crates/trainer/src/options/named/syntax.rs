@@ -210,4 +210,18 @@ macro_rules! impl_word {
     )*};
 }
 
-impl_word!(String, usize, u64, f32, f64, Method, Optimizer, Precision, Quant, Runtime, Sharding, Streaming);
+impl_word!(
+    String,
+    usize,
+    u64,
+    f32,
+    f64,
+    crate::options::Device,
+    Method,
+    Optimizer,
+    Precision,
+    Quant,
+    Runtime,
+    Sharding,
+    Streaming
+);

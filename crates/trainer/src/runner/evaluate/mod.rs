@@ -39,12 +39,18 @@ pub struct EvalOutcome {
     pub dropped_rows: usize,
     /// Bad rows that were passed over.
     pub skipped_rows: usize,
+    /// `cpu`, or the name of the GPU that it ran on.
+    pub device: String,
     /// The arithmetic that was used.
     pub precision: Precision,
     /// The most memory that the plan allowed for.
     pub planned_peak_bytes: usize,
     /// The most memory that the process has held, where the system tells.
     pub peak_rss_bytes: Option<usize>,
+    /// On a GPU, the most memory there that the plan allowed for.
+    pub planned_gpu_bytes: Option<usize>,
+    /// On a GPU, the most memory that its allocator has reported.
+    pub peak_gpu_bytes: Option<usize>,
 }
 
 /// Whether a job measures accuracy.
@@ -122,8 +128,11 @@ pub fn evaluate(options: &EvalOptions, context: &Context<'_>) -> Result<EvalOutc
         truncated_rows: report.truncated_rows,
         dropped_rows: report.dropped_rows,
         skipped_rows: report.skipped_rows,
+        device: context.device_name(),
         precision: plan.plan.job.precision,
         planned_peak_bytes: plan.plan.peak_bytes,
         peak_rss_bytes: peak_resident_bytes(),
+        planned_gpu_bytes: plan.plan.gpu.as_ref().map(|_| plan.plan.gpu_bytes),
+        peak_gpu_bytes: inference.peak_gpu_bytes(),
     })
 }

@@ -33,6 +33,8 @@ pub struct GenerateOutcome {
     /// The answer, or the file of answers.
     #[serde(flatten)]
     pub generated: Generated,
+    /// `cpu`, or the name of the GPU that it ran on.
+    pub device: String,
     /// The arithmetic that was used.
     pub precision: Precision,
     /// For one prompt, the speed after the answer's first token, if it had more. For a file, the tokens of all answers
@@ -42,6 +44,10 @@ pub struct GenerateOutcome {
     pub planned_peak_bytes: usize,
     /// The most memory that the process has held, where the system tells.
     pub peak_rss_bytes: Option<usize>,
+    /// On a GPU, the most memory there that the plan allowed for.
+    pub planned_gpu_bytes: Option<usize>,
+    /// On a GPU, the most memory that its allocator has reported.
+    pub peak_gpu_bytes: Option<usize>,
     /// The job's plan.
     pub plan: ModelPlan,
 }
@@ -140,10 +146,13 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
     };
     Ok(GenerateOutcome {
         generated,
+        device: context.device_name(),
         precision: plan.plan.job.precision,
         tokens_per_second: speed.tokens_per_second(),
         planned_peak_bytes: plan.plan.peak_bytes,
         peak_rss_bytes: peak_resident_bytes(),
+        planned_gpu_bytes: plan.plan.gpu.as_ref().map(|_| plan.plan.gpu_bytes),
+        peak_gpu_bytes: inference.peak_gpu_bytes(),
         plan: plan.clone(),
     })
 }

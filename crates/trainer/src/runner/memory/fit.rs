@@ -60,7 +60,23 @@ impl ModelPlan {
             None => "choose a smaller model".into(),
         };
         let variation = if plan.job.runtime == Runtime::Tightfit { VARIATION_BYTES } else { 0 };
-        Some(will_not_fit(plan.needed_bytes(), variation, &plan.ceiling, advice))
+        let Some(gpu) = plan.gpu.as_ref().filter(|gpu| gpu.verdict == Verdict::WontFit) else {
+            return Some(will_not_fit(plan.needed_bytes(), variation, &plan.ceiling, advice));
+        };
+        let ceiling = &gpu.memory.ceiling;
+        let mut needs = format!(
+            "the run needs {} on the GPU, but may use {} ({})",
+            bytes(plan.gpu_bytes),
+            bytes(ceiling.bytes),
+            ceiling.source
+        );
+        let mut budgets = named_budget("gpu_budget", plan.gpu_bytes, ceiling).map(Message::from);
+        if plan.peak_bytes > plan.ceiling.bytes {
+            needs += &format!(", and {} of RAM, but may use {}", bytes(plan.peak_bytes), bytes(plan.ceiling.bytes));
+            let for_ram = budget_for(plan.peak_bytes + variation, &plan.ceiling);
+            budgets = budgets.zip(for_ram).map(|(for_gpu, for_ram)| message!("{} with {}", for_gpu, for_ram));
+        }
+        Some(message!("{}. {}", needs, remedy(budgets, advice)))
     }
 }
 
@@ -83,19 +99,27 @@ pub fn require_fit(
 /// The refusal of a job that needs `needed` bytes, or up to `variation` more the next time. `advice` is the way out
 /// that takes no more memory.
 pub fn will_not_fit(needed: usize, variation: usize, ceiling: &Ceiling, advice: Message) -> Message {
-    let remedy = match budget_for(needed + variation, ceiling) {
-        Some(budget) => message!("The smallest budget that works is {}; or {}", budget, advice),
-        None => message!("Even the smallest budget that works is more than there is, so {}", advice),
-    };
+    let remedy = remedy(budget_for(needed + variation, ceiling).map(Message::from), advice);
     let source = &ceiling.source;
     message!("the run needs {}, but may use {} ({source}). {}", bytes(needed), bytes(ceiling.bytes), remedy)
 }
 
+fn remedy(budget: Option<Message>, advice: Message) -> Message {
+    match budget {
+        Some(budget) => message!("The smallest budget that works is {}; or {}", budget, advice),
+        None => message!("Even the smallest budget that works is more than there is, so {}", advice),
+    }
+}
+
 /// The budget that allows `needed` bytes, unless the hardware does not have them.
 pub fn budget_for(needed: usize, ceiling: &Ceiling) -> Option<Setting> {
+    named_budget("budget", needed, ceiling)
+}
+
+fn named_budget(option: &'static str, needed: usize, ceiling: &Ceiling) -> Option<Setting> {
     let megabytes = needed.div_ceil(1_000_000);
     if ceiling.hardware_bytes.is_some_and(|hardware| megabytes * 1_000_000 > hardware) {
         return None;
     }
-    Some(Setting::with_value("budget", format!("{megabytes}MB")))
+    Some(Setting::with_value(option, format!("{megabytes}MB")))
 }

@@ -150,7 +150,8 @@ impl ResolvedModel {
         // An evaluation's figures should match PEFT's.
         let default_precision = if task == Task::Evaluate { Precision::F32 } else { Precision::Auto };
         job.precision = options.resources.precision.unwrap_or(default_precision);
-        job.validate_cpu()?;
+        job.on_gpu = context.gpu.is_some();
+        context.require_precisions(&job)?;
         Ok(job)
     }
 }

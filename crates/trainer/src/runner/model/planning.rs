@@ -39,7 +39,7 @@ pub fn load_for_inference<'a>(
     context: &Context<'_>,
 ) -> Result<Inference<'a>, Error> {
     let listener = context.reading_listener();
-    Inference::load(checkpoint, plan, adapters, &spill_folder(), ReadingProgress::new(&listener))
+    Inference::load_on(context.take_gpu(), checkpoint, plan, adapters, &spill_folder(), ReadingProgress::new(&listener))
 }
 
 impl ResolvedModel {
@@ -61,7 +61,7 @@ impl ResolvedModel {
                 .with_temporary_files_in_ram(volume.is_ram)
                 .with_component(Component::Adapters, adapter_bytes + row_norm_bytes, None)
                 .with_component(Component::Data, data.bytes, None);
-            let planner = context.memory.add_to(planner, architecture.as_ref(), adapter_bytes + data.bytes);
+            let planner = context.add_to(planner, architecture.as_ref(), adapter_bytes + data.bytes);
             let plan = ModelPlan::new(&self.name, architecture.as_ref(), planner.plan(job)?);
             let plan = require_fit(plan, planner, job, data.whole_rows).map_err(|error| match job.task {
                 // An export makes no temporary files.

@@ -7,7 +7,7 @@ use tightfit_planner::{Outline, Quant, Verdict};
 
 use super::Forecast;
 use crate::options::flags::changed_flags;
-use crate::options::{GenerateOptions, PlanOptions, TrainOptions};
+use crate::options::{Device, GenerateOptions, PlanOptions, TrainOptions};
 use crate::runner::memory::ModelPlan;
 use crate::{Error, NamedOptions, SettingValue, shell_word};
 
@@ -41,20 +41,26 @@ pub fn command(options: &PlanOptions, model: &Outline, planned: &ModelPlan) -> R
     }
 
     let name = shell_word(name_to_run(&options.model));
-    let (verb, flags) =
-        if options.inference { ("generate", generating(options)) } else { ("train", training(options)) };
+    let own_device = options.device.as_deref().and_then(|name| name.parse().ok());
+    let device = own_device.unwrap_or(if plan.job.on_gpu { Device::Gpu } else { Device::Cpu });
+    let (verb, flags) = if options.inference {
+        ("generate", generating(options, device))
+    } else {
+        ("train", training(options, device))
+    };
     Ok(Some(format!("tightfit {verb} {name} {}", flags.join(" "))))
 }
 
-fn training(planned: PlanOptions) -> Vec<String> {
+fn training(planned: PlanOptions, device: Device) -> Vec<String> {
     let mut options = TrainOptions::new("", Forecast::DATA_FILE, unused_path("out", ""));
     options.revision = planned.revision;
+    options.device = device;
     options.job = planned.job;
     changed_flags(options)
 }
 
 /// The context has no flag, as `generate` takes what its prompts and answers need.
-fn generating(planned: PlanOptions) -> Vec<String> {
+fn generating(planned: PlanOptions, device: Device) -> Vec<String> {
     let job = planned.job;
     let batch_size = job.batch_size.or(job.micro_batch.first().copied());
     let mut options = GenerateOptions { batch_size, ..GenerateOptions::default() };
@@ -66,6 +72,7 @@ fn generating(planned: PlanOptions) -> Vec<String> {
         options.prompt = Some("Hello".into());
     }
     options.model.revision = planned.revision;
+    options.run.device = device;
     options.run.base = job.base;
     options.run.resources = job.resources;
     changed_flags(options)

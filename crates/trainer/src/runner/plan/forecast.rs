@@ -23,11 +23,12 @@ const SERIAL_SHARE: f64 = 0.05;
 const MOST_GENERATING_THREADS: usize = 8;
 const TWO_DAYS: f64 = 2.0 * 24.0 * 3600.0;
 
-/// What to expect of a job that tightfit runs. Its speed is that of this machine's CPU, even in a plan for a device.
+/// What to expect of a job that tightfit runs. On a CPU, its speed is that of this machine's, even in a plan for another.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Forecast {
-    /// Roughly how many tokens it trains on, or generates, in a second.
+    /// Roughly how many tokens it trains on, or generates, in a second. On a GPU, that is known only for training
+    /// on this machine's, and is otherwise NaN.
     pub tokens_per_second: f64,
     /// If it trains, the time for one pass over 1,000 rows of full length.
     pub seconds_per_1000_rows: Option<f64>,
@@ -58,7 +59,7 @@ pub struct Forecaster<'a> {
 
 impl<'a> Forecaster<'a> {
     pub fn new(options: &'a PlanOptions, target: &'a Target) -> Self {
-        Self { options, target, rates: ProductRates::new(MEASURING_TIME) }
+        Self { options, target, rates: ProductRates::new(MEASURING_TIME, target.own_gpu.as_ref()) }
     }
 
     /// The forecast for a plan of `model`, or `None` if tightfit would not run it.
@@ -74,7 +75,9 @@ impl<'a> Forecaster<'a> {
         let row_tokens = job.seq_len as f64;
         let rates = &mut self.rates;
         // An update takes each of its rows whole, and a pass of generation gives one token for each.
-        let (tokens_per_row, per_row) = if trains {
+        let (tokens_per_row, per_row) = if job.on_gpu && (!trains || self.target.own_gpu.is_none()) {
+            (f64::NAN, f64::NAN)
+        } else if trains {
             let rows = RowSizes { tokens: row_tokens, targets: row_tokens, shared: 0.0 };
             (row_tokens, pool.install(|| seconds_per_row(model, sizes, plan, rows, rates))?)
         } else {
@@ -84,7 +87,8 @@ impl<'a> Forecaster<'a> {
         let reading_seconds = plan.bytes_read_per_update as f64 / reading_speed(model, plan, || ASSUMED_DISK_SPEED)?;
         let tokens_per_second = rows * tokens_per_row / overlapped(rows * per_row / speedup(job), reading_seconds);
 
-        let seconds_per_1000_rows = trains.then(|| 1000.0 * row_tokens / tokens_per_second);
+        let seconds_per_1000_rows =
+            (trains && !tokens_per_second.is_nan()).then(|| 1000.0 * row_tokens / tokens_per_second);
         Ok(Some(Forecast {
             tokens_per_second,
             seconds_per_1000_rows,
@@ -97,6 +101,9 @@ impl<'a> Forecaster<'a> {
 
 /// How many times as fast the job's threads are as one, by Amdahl's law.
 fn speedup(job: &Job) -> f64 {
+    if job.on_gpu {
+        return 1.0;
+    }
     let cores = Job::default().threads;
     let mut threads = job.threads.min(cores);
     if job.task != Task::Train {

@@ -66,7 +66,7 @@ impl LargestModels {
 
 pub fn largest_models(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> Result<LargestModels, Error> {
     let target = Target::new(options, host_bytes)?;
-    let job = &jobs(options, target.runtime)?[0];
+    let job = &jobs(options, &target)?[0];
     let free_disk_bytes = target.free_disk_bytes();
     let mut forecaster = Forecaster::new(options, &target);
     let mut models = Vec::new();

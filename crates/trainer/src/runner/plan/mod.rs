@@ -11,7 +11,7 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 use tightfit_model::internal::{CONFIG_FILE, has_weights};
 use tightfit_planner::internal::message;
-use tightfit_planner::{Job, Message, Outline, Plan, Precision, Runtime, Task, Verdict};
+use tightfit_planner::{Job, Message, Outline, Plan, Precision, Task, Verdict};
 
 use super::Hub;
 use super::memory::ModelPlan;
@@ -72,7 +72,7 @@ fn summarize_cells<S: Serializer>(grid: &[Plan], serializer: S) -> Result<S::Ok,
 pub fn plan(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> Result<PlanOutcome, Error> {
     let target = Target::new(options, host_bytes)?;
     let (outline, folder) = find_model(options, hub)?;
-    let jobs = jobs(options, target.runtime)?;
+    let jobs = jobs(options, &target)?;
 
     let planner = target.planner(&outline, folder.as_deref(), &jobs[0]);
     let first = ModelPlan::new(&options.model, &outline, planner.plan(&jobs[0])?);
@@ -123,19 +123,22 @@ fn read_outline(file: &Path) -> Result<Outline, Error> {
 }
 
 /// A job for each combination of the options' lists.
-fn jobs(options: &PlanOptions, runtime: Runtime) -> Result<Vec<Job>, Error> {
+fn jobs(options: &PlanOptions, target: &Target) -> Result<Vec<Job>, Error> {
     let mut jobs: Vec<Job> = options.job.jobs().take(MOST_CELLS + 1).collect();
     if jobs.len() > MOST_CELLS {
         return Err(Error::Usage(message!("the lists give more than {MOST_CELLS} combinations. Shorten them")));
     }
     for job in &mut jobs {
         job.task = if options.inference { Task::Inference } else { Task::Train };
-        job.runtime = runtime;
+        job.runtime = target.runtime;
+        job.on_gpu = target.gpu_memory.is_some();
         job.gpus = options.gpus;
         job.sharding = options.sharding;
         job.no_upcast = options.no_upcast;
         job.quantization.bits = options.bits;
-        if options.device.is_none() {
+        if let Some(gpu) = &target.own_gpu {
+            gpu.ready(job)?;
+        } else if target.is_this_machine {
             job.validate_cpu()?;
         } else if job.precision == Precision::Auto {
             // The other machine's choice is not known, and no precision needs more memory than this.

@@ -3,18 +3,25 @@
 use std::path::Path;
 
 use tightfit_planner::internal::message;
-use tightfit_planner::{Ceiling, Device, Job, Outline, Planner, Runtime, Setting};
+use tightfit_planner::{Ceiling, Device as NamedDevice, GpuMemory, Job, Outline, Planner, Runtime, Setting};
 
 use crate::Error;
-use crate::options::PlanOptions;
+use crate::options::{Device, PlanOptions};
 use crate::runner::destination::spill_folder;
+use crate::runner::device::{ChosenGpu, OPENED_DRIVER_BYTES, with_gpu};
 use crate::runner::disk::Volume;
 use crate::runner::memory;
+use crate::runner::process_group::ProcessGroup;
 
 /// This machine or a named device, and the software that runs the job there.
 pub struct Target {
     pub runtime: Runtime,
     pub ceiling: Ceiling,
+    /// The memory of the GPU that tightfit would run the job on.
+    pub gpu_memory: Option<GpuMemory>,
+    /// That GPU, if it is this machine's.
+    pub own_gpu: Option<ChosenGpu>,
+    pub is_this_machine: bool,
     /// Where tightfit would keep the job's temporary files, if it runs the job on this machine.
     pub volume: Option<Volume>,
     /// The memory of an interpreter that the job would run in.
@@ -23,22 +30,74 @@ pub struct Target {
 
 impl Target {
     pub fn new(options: &PlanOptions, host_bytes: usize) -> Result<Self, Error> {
-        let device = options.device.as_deref().map(Device::find).transpose()?;
-        let runtime = runtime(options, device.as_ref())?;
-        let mut volume = None;
-        if runtime == Runtime::Tightfit && device.is_none() {
-            // A run keeps them in its output folder, which the plan's command puts in the working folder.
-            volume = Some(Volume::of(&if options.inference { spill_folder() } else { ".".into() }));
+        let mut target = match options.device.as_deref().map_or(Ok(Device::Cpu), |name| name.parse().map_err(|_| name))
+        {
+            Ok(own) => Self::this_machine(own, options)?,
+            Err(name) => Self::named(&NamedDevice::find(name)?, options)?,
+        };
+        if options.job.resources.gpu_budget.is_some() && target.runtime != Runtime::Tightfit {
+            let ours = Setting::with_value("runtime", Runtime::Tightfit);
+            let (gpu_budget, budget) = (Setting::named("gpu_budget"), Setting::named("budget"));
+            return Err(Error::Usage(message!("{} applies only to {}. Use {}", gpu_budget, ours, budget)));
         }
-        Ok(Self { runtime, ceiling: ceiling(options, device.as_ref(), runtime)?, volume, host_bytes })
+        target.host_bytes = host_bytes;
+        Ok(target)
+    }
+
+    fn on(runtime: Runtime, ceiling: Ceiling) -> Self {
+        Self { runtime, ceiling, gpu_memory: None, own_gpu: None, is_this_machine: false, volume: None, host_bytes: 0 }
+    }
+
+    fn this_machine(device: Device, options: &PlanOptions) -> Result<Self, Error> {
+        let resources = &options.job.resources;
+        let runtime = options.runtime.unwrap_or(Runtime::Tightfit);
+        let ceiling = match resources.budget {
+            None if runtime == Runtime::Pytorch => ceiling_of_gpus(options.gpus)?,
+            budget => memory::ceiling(budget)?,
+        };
+        let mut target = Self { is_this_machine: true, ..Self::on(runtime, ceiling) };
+        if runtime == Runtime::Tightfit {
+            // A run keeps them in its output folder, which the plan's command puts in the working folder.
+            target.volume = Some(Volume::of(&if options.inference { spill_folder() } else { ".".into() }));
+            target.own_gpu = ChosenGpu::open(device, resources, ProcessGroup::default())?;
+            target.gpu_memory = target.own_gpu.as_ref().map(|gpu| gpu.memory.clone());
+        }
+        Ok(target)
+    }
+
+    /// A card implies PyTorch, and a Mac tightfit on its CPU.
+    fn named(device: &NamedDevice, options: &PlanOptions) -> Result<Self, Error> {
+        let resources = &options.job.resources;
+        let within = |budget: Option<usize>| device.ceiling().with_budget(budget.unwrap_or(usize::MAX));
+        let runtime = options.runtime.unwrap_or(if device.is_gpu { Runtime::Pytorch } else { Runtime::Tightfit });
+        match runtime {
+            Runtime::Mlx if device.is_gpu => Err(Error::Usage(message!(
+                "{} does not run on {}. Use {}",
+                Setting::with_value("runtime", runtime),
+                device.name.to_string(),
+                Setting::with_value("runtime", Runtime::Pytorch)
+            ))),
+            // The machine that the card is in is not known, so its RAM is taken to be this one's.
+            Runtime::Tightfit if device.is_gpu => {
+                let gpu_memory = Some(GpuMemory::dedicated(within(resources.gpu_budget)));
+                Ok(Self { gpu_memory, ..Self::on(runtime, memory::ceiling(resources.budget)?) })
+            }
+            _ => {
+                let gpu_memory = resources.gpu_budget.map(|budget| GpuMemory::shared(within(Some(budget))));
+                Ok(Self { gpu_memory, ..Self::on(runtime, within(resources.budget)) })
+            }
+        }
     }
 
     /// A planner for jobs with the threads of `job`. `folder` has the model's tokenizer, if that is on this machine.
     pub fn planner<'a>(&self, model: &'a Outline, folder: Option<&Path>, job: &Job) -> Planner<'a> {
         let is_ram = self.volume.as_ref().is_some_and(|volume| volume.is_ram);
-        let planner = Planner::new(model, self.ceiling.clone()).with_temporary_files_in_ram(is_ram);
+        let mut planner = Planner::new(model, self.ceiling.clone()).with_temporary_files_in_ram(is_ram);
         if self.runtime != Runtime::Tightfit {
             return planner;
+        }
+        if let Some(memory) = &self.gpu_memory {
+            planner = with_gpu(planner, memory, OPENED_DRIVER_BYTES);
         }
         memory::with_new_process(planner, model, folder, job.threads, self.host_bytes)
     }
@@ -46,31 +105,6 @@ impl Target {
     /// The room for temporary files, if that is known.
     pub fn free_disk_bytes(&self) -> Option<usize> {
         self.volume.as_ref()?.free_bytes
-    }
-}
-
-/// A GPU implies PyTorch.
-fn runtime(options: &PlanOptions, device: Option<&Device>) -> Result<Runtime, Error> {
-    let Some(gpu) = device.filter(|device| device.is_gpu) else {
-        return Ok(options.runtime.unwrap_or(Runtime::Tightfit));
-    };
-    match options.runtime {
-        None | Some(Runtime::Pytorch) => Ok(Runtime::Pytorch),
-        Some(other) => Err(Error::Usage(message!(
-            "{} does not run on {}. Use {}",
-            Setting::with_value("runtime", other),
-            gpu.name.to_string(),
-            Setting::with_value("runtime", Runtime::Pytorch)
-        ))),
-    }
-}
-
-fn ceiling(options: &PlanOptions, device: Option<&Device>, runtime: Runtime) -> Result<Ceiling, Error> {
-    match (device, options.job.resources.budget) {
-        (Some(device), Some(budget)) => Ok(device.ceiling().with_budget(budget)),
-        (Some(device), None) => Ok(device.ceiling()),
-        (None, None) if runtime == Runtime::Pytorch => ceiling_of_gpus(options.gpus),
-        (None, budget) => memory::ceiling(budget),
     }
 }
 

@@ -20,7 +20,7 @@ const CACHE_SPEED: f64 = 5e9;
 pub fn reading_speed(model: &Outline, plan: &Plan, disk_speed: impl FnOnce() -> f64) -> Result<f64, Error> {
     let storage = plan.job.storage(model)?;
     let mut streamed_bytes = 0;
-    for spec in model.tensors().iter().filter(|spec| plan.tactics.streamed.covers(spec)) {
+    for spec in model.tensors().iter().filter(|spec| plan.tactics.reads_from_disk(spec)) {
         streamed_bytes += storage.footprint(spec)?;
     }
     // The temporary files may hold those very weights, or other things too.

@@ -6,6 +6,7 @@ use tightfit_quant_core::ndarray::Array2;
 use tightfit_quant_core::{Format, Isa, Output, PackedTensor, Precision, Product, Scratch, matmul};
 
 use crate::Error;
+use crate::runner::device::ChosenGpu;
 
 /// From this many rows on, a product runs at its full speed.
 const MOST_ROWS: usize = 256;
@@ -38,19 +39,22 @@ impl Sample {
     }
 }
 
-/// The multiply-adds a second of the current rayon pool. Each kind of product is measured only once.
+/// The multiply-adds a second of a GPU, or of the current rayon pool. Each kind of product is measured only once.
 pub struct ProductRates {
     measuring_time: Duration,
     known: Vec<(Sample, f64)>,
+    /// A GPU was timed when it was first opened, and that stands for every product.
+    on_gpu: Option<f64>,
 }
 
 impl ProductRates {
-    pub fn new(measuring_time: Duration) -> Self {
-        Self { measuring_time, known: Vec::new() }
+    pub fn new(measuring_time: Duration, gpu: Option<&ChosenGpu>) -> Self {
+        Self { measuring_time, known: Vec::new(), on_gpu: gpu.map(|gpu| gpu.product_rate) }
     }
 
     pub(super) fn of(&mut self, sample: Sample) -> Result<f64, Error> {
-        if let Some(&(_, rate)) = self.known.iter().find(|(known, _)| *known == sample) {
+        let measured = self.known.iter().find(|(known, _)| *known == sample).map(|&(_, rate)| rate);
+        if let Some(rate) = self.on_gpu.or(measured) {
             return Ok(rate);
         }
         let rate = measure(sample, self.measuring_time)?;

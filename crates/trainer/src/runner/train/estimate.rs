@@ -27,7 +27,7 @@ pub fn estimate(
         targets: data.target_tokens() as f64 / rows,
         shared: plan.shape.cached as f64,
     };
-    let mut rates = ProductRates::new(MEASURING_TIME);
+    let mut rates = ProductRates::new(MEASURING_TIME, setup.context.gpu.as_ref());
     let per_row = seconds_per_row(architecture.as_ref(), architecture.dimensions(), plan, sizes, &mut rates)?;
     // Processes divide the rows among themselves, but each reads all of the weights.
     let computing_seconds = run.epochs * rows * per_row / run.processes as f64;

@@ -78,7 +78,8 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
 
     // Hash and load the weights, and read any state that was saved. The checkpoint keeps its hashes for the trainer.
     checkpoint.weights_fingerprint_with_progress(progress)?;
-    let mut trainer = Trainer::new(&checkpoint, &plan.memory.plan, curriculum.with_loading_progress(progress), folder)?;
+    let loading = curriculum.with_loading_progress(progress);
+    let mut trainer = Trainer::on(context.take_gpu(), &checkpoint, &plan.memory.plan, loading, folder)?;
     // Up to here, a stop leaves an earlier run in the folder as it was.
     context.check_stop()?;
     let state = match resumed {
@@ -92,7 +93,7 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
         // A follower's folder was only for its copy of the checkpoint.
         drop(out);
         follower::follow(&mut trainer, context)?;
-        return Ok(TrainOutcome::new(&setup, plan, trainer.steps_done()));
+        return Ok(TrainOutcome::new(&setup, plan, &mut trainer));
     }
 
     // Take the steps, and write the output and the reports.

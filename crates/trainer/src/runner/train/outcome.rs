@@ -12,7 +12,7 @@ use super::setup::Setup;
 use crate::runner::Metrics;
 use crate::runner::destination::lossy_path;
 use crate::runner::memory::{ModelPlan, peak_resident_bytes};
-use crate::{Accuracy, Settings};
+use crate::{Accuracy, GpuWork, Settings, Trainer};
 
 /// What [`Runner::dry_run`](crate::Runner::dry_run) found.
 #[derive(Clone, Debug, Serialize)]
@@ -49,6 +49,8 @@ pub struct TrainOutcome {
     pub train_tokens: usize,
     /// The speed of this call's steps. It is NaN if there were none.
     pub tokens_per_second: f64,
+    /// `cpu`, or the name of the GPU that it ran on.
+    pub device: String,
     /// The arithmetic of the steps.
     pub precision: Precision,
     /// The number of values that were trained.
@@ -81,6 +83,12 @@ pub struct TrainOutcome {
     pub planned_peak_bytes: usize,
     /// The most memory that the process has held, where the system tells.
     pub peak_rss_bytes: Option<usize>,
+    /// On a GPU, the most memory there that the plan allowed for.
+    pub planned_gpu_bytes: Option<usize>,
+    /// On a GPU, the most memory that its allocator has reported.
+    pub peak_gpu_bytes: Option<usize>,
+    /// On a GPU, what it did in the last step.
+    pub gpu_step: Option<GpuWork>,
     /// The time that reading, loading and the first evaluation took.
     pub seconds_before_first_step: Option<f64>,
     /// The learning rate and the other settings that do not affect the memory.
@@ -97,17 +105,18 @@ pub struct TrainOutcome {
 
 impl TrainOutcome {
     /// What every process knows of a run that has ended.
-    pub(super) fn new(setup: &Setup<'_>, plan: TrainingPlan, steps: usize) -> Self {
+    pub(super) fn new(setup: &Setup<'_>, plan: TrainingPlan, trainer: &mut Trainer<'_>) -> Self {
         let report = &setup.prepared.report;
         let evaluation = setup.prepared.evaluation.as_ref();
         Self {
             out: setup.options.out.clone().unwrap_or_default(),
-            steps,
+            steps: trainer.steps_done(),
             resumed_after_step: 0,
             best_step: None,
             skipped_steps: 0,
             train_tokens: 0,
             tokens_per_second: f64::NAN,
+            device: plan.device,
             precision: plan.memory.plan.job.precision,
             trainable_params: plan.memory.plan.trainable_params,
             truncated_rows: report.truncated_rows,
@@ -124,6 +133,9 @@ impl TrainOutcome {
             accuracy_after: None,
             planned_peak_bytes: plan.planned_peak_bytes,
             peak_rss_bytes: peak_resident_bytes(),
+            planned_gpu_bytes: plan.memory.plan.gpu.as_ref().map(|_| plan.memory.plan.gpu_bytes),
+            peak_gpu_bytes: trainer.peak_gpu_bytes(),
+            gpu_step: trainer.gpu_step(),
             seconds_before_first_step: None,
             settings: plan.settings,
             plan: plan.memory,
@@ -140,7 +152,7 @@ impl TrainOutcome {
         no_accuracy_reason: Option<String>,
         started: Instant,
     ) -> Self {
-        let Run { trainer, setup, state, log, throughput, .. } = run;
+        let Run { mut trainer, setup, state, log, throughput, .. } = run;
         Self {
             resumed_after_step: trainer.steps_done() - throughput.steps,
             best_step: state.best.map(|best| best.step),
@@ -156,7 +168,7 @@ impl TrainOutcome {
             seconds_before_first_step: throughput.first_step_at.map(|at| (at - started).as_secs_f64()),
             tokens_in_call: throughput.tokens,
             seconds_in_steps: throughput.time.as_secs_f64(),
-            ..Self::new(setup, plan, trainer.steps_done())
+            ..Self::new(setup, plan, &mut trainer)
         }
     }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use tightfit_model::Architecture;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Component, Plan, Planner, Setting, Verdict};
+use tightfit_planner::{Component, Method, Phase, Plan, Planner, Setting, Verdict};
 
 use super::setup::Setup;
 use crate::runner::disk::Volume;
@@ -22,6 +22,8 @@ pub struct TrainingPlan {
     /// The processes that share the run.
     #[serde(skip)]
     pub processes: usize,
+    /// `cpu`, or the name of the GPU that it runs on.
+    pub device: String,
     /// The most memory that this process will need.
     pub planned_peak_bytes: usize,
     /// The learning rate and the other settings that do not affect the memory.
@@ -47,7 +49,15 @@ impl Setup<'_> {
             .with_repeated_prefix(self.inherited.repeats_prefix)
             .with_component(Component::Data, curriculum.bytes() + loss_history_bytes, None)
             .with_component(Component::Process, context.group.network_bytes(), None);
-        let mut planner = context.memory.add_to(planner, architecture.as_ref(), curriculum.bytes());
+        let mut planner = context.add_to(planner, architecture.as_ref(), curriculum.bytes());
+        if job.on_gpu && job.method == Method::Full && context.group.count() > 1 {
+            // The processes sum the weights' gradients on the host.
+            planner = planner.with_component(
+                Component::Gradients,
+                size_of::<f32>() * architecture.parameters(),
+                Some(Phase::Step),
+            );
+        }
 
         let mut plan = self.plan_with(&planner)?;
         let saved = planner.saved_sizes(&plan)?;
@@ -69,6 +79,7 @@ impl Setup<'_> {
             steps: curriculum.steps(),
             epochs: curriculum.steps() as f64 / curriculum.steps_per_epoch() as f64,
             processes: context.group.count(),
+            device: context.device_name(),
             planned_peak_bytes: memory.plan.peak_bytes,
             settings: self.settings,
             memory,

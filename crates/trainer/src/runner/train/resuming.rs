@@ -10,6 +10,7 @@ use super::setup::Setup;
 use super::{first_release, folder};
 use crate::options::TrainOptions;
 use crate::runner::Metrics;
+use crate::runner::context::Context;
 use crate::runner::process_group::ProcessGroup;
 use crate::units::count;
 use crate::{Dataset, Error, Prompting, SavedRun, Trainer};
@@ -73,13 +74,17 @@ impl Resumed {
         }
     }
 
-    /// Gives `job` the precisions of the saved run, unless the options name others.
-    pub fn keep_precisions(&self, job: &mut Job, options: &TrainOptions) {
+    /// Gives `job` the precisions of the saved run, unless the options name others or this device lacks them.
+    pub fn keep_precisions(&self, job: &mut Job, options: &TrainOptions, context: &Context<'_>) {
         let saved = self.saved.job();
-        if job.precision == Precision::Auto {
+        if job.precision == Precision::Auto && context.has(saved.precision) {
             job.precision = saved.precision;
+        } else if job.precision == Precision::Auto {
+            let (own, _) = job.automatic_precision();
+            context
+                .note(format!("The run began in {}, which this device lacks, and goes on in {own}", saved.precision));
         }
-        if matches!(options.eval_precision, None | Some(Precision::Auto)) {
+        if matches!(options.eval_precision, None | Some(Precision::Auto)) && context.has(saved.eval_precision) {
             job.eval_precision = saved.eval_precision;
         }
     }

@@ -32,6 +32,7 @@ impl Sources {
     pub fn find(options: &TrainOptions, context: &Context<'_>) -> Result<Self, Error> {
         let mut job = only_job(options)?;
         job.threads = context.memory.threads;
+        job.on_gpu = context.gpu.is_some();
         job.eval_precision = options.eval_precision.unwrap_or(job.eval_precision);
         let files = data_files(options, context)?;
         let model = ResolvedModel::resolve(&options.model_options(), context)?;
@@ -110,12 +111,12 @@ impl<'a> Setup<'a> {
         }
         if let Some(resumed) = resumed {
             resumed.keep_base(&mut job);
-            resumed.keep_precisions(&mut job, options);
+            resumed.keep_precisions(&mut job, options, context);
         }
         follow_leaders_precision(&mut job, context)?;
         let settings = options.settings.settings(&sources.model.architecture, job.method);
         job.validate(&sources.model.architecture)?;
-        job.validate_cpu()?;
+        context.require_precisions(&job)?;
         settings.validate()?;
         if job.method == Method::Full && settings.lora_plus != 1.0 {
             let full = Setting::with_value("method", Method::Full);

@@ -47,6 +47,11 @@ impl AdapterStore {
         Ok(())
     }
 
+    /// The adapters, unless they are streamed.
+    pub fn into_memory(self) -> Option<Adapters> {
+        self.streamed.is_none().then_some(self.in_memory)
+    }
+
     /// The shape of the adapter on the weight in `slot`, if that has one.
     pub fn shape(&self, slot: Slot) -> Option<AdapterShape> {
         match &self.streamed {

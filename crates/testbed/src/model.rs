@@ -1,6 +1,7 @@
 //! The fixtures' models and rows, on any device.
 
 use std::ops::ControlFlow;
+use std::path::Path;
 
 use tightfit_lora::PeftAdapter;
 use tightfit_model::internal::{Base, Slot, Storage};
@@ -68,18 +69,27 @@ pub fn training_capacity(threads: usize, recomputed: usize) -> Capacity {
 pub struct Model {
     pub name: &'static str,
     checkpoint: Checkpoint,
-    storage: Storage,
-    adapters: Adapters,
-    trains_weights: bool,
+    pub storage: Storage,
+    pub adapters: Adapters,
+    pub trains_weights: bool,
+    /// The optimizer on any device but the naive one, whose moments are never rounded.
+    pub optimizer: OptimizerSettings,
     streams_adapters: bool,
 }
 
 impl Model {
     /// The model as it is stored, with nothing to train.
     pub fn new(name: &'static str) -> Self {
-        let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
+        Self::open(name, &fixture(name))
+    }
+
+    /// Like [`new`](Self::new), for a model that is no fixture.
+    pub fn open(name: &'static str, folder: &Path) -> Self {
+        let checkpoint = Checkpoint::open(folder).unwrap();
         let adapters = Adapters::new(checkpoint.architecture());
-        Self { name, checkpoint, storage: Storage::default(), adapters, trains_weights: false, streams_adapters: false }
+        let optimizer = OptimizerSettings { precision: Precision::BITS_32, weight_decay: WEIGHT_DECAY, seed: 0 };
+        let storage = Storage::default();
+        Self { name, checkpoint, storage, adapters, trains_weights: false, optimizer, streams_adapters: false }
     }
 
     pub fn with_lora(self) -> Self {
@@ -145,10 +155,13 @@ impl Model {
                 }
             }
         }
-        let weights = Base::load(&self.checkpoint, &self.storage, Streamed::Nothing, &folder).unwrap();
-        let optimizer = OptimizerSettings { precision: Precision::BITS_32, weight_decay: WEIGHT_DECAY, seed: 0 };
-        let cpu = Cpu::new(weights, adapters).with_folder(&folder).with_gradients(architecture, self.trains_weights);
-        self.decoder(cpu.with_optimizer(architecture, optimizer, &folder).unwrap(), capacity)
+        let cpu = Cpu::new(self.base(Streamed::Nothing), adapters).with_folder(&folder);
+        let cpu = cpu.with_gradients(architecture, self.trains_weights);
+        self.decoder(cpu.with_optimizer(architecture, self.optimizer, &folder).unwrap(), capacity)
+    }
+
+    pub fn base(&self, streamed: Streamed) -> Base {
+        Base::load(&self.checkpoint, &self.storage, streamed, &std::env::temp_dir()).unwrap()
     }
 
     pub fn on_naive(&self, capacity: Capacity) -> Decoder<'_, Naive> {
@@ -157,7 +170,7 @@ impl Model {
         self.decoder(naive, capacity)
     }
 
-    fn decoder<D: Ops>(&self, device: D, capacity: Capacity) -> Decoder<'_, D> {
+    pub fn decoder<D: Ops>(&self, device: D, capacity: Capacity) -> Decoder<'_, D> {
         let mut decoder = Decoder::new(self.architecture(), device);
         decoder.allocate(capacity).unwrap();
         decoder
@@ -178,6 +191,7 @@ impl Outcome {
         for sweep in batches.chunks(decoder.capacity().unwrap().batches()) {
             decoder.accumulate(sweep, objective, &mut go_on).unwrap();
         }
+        decoder.finish(objective).unwrap();
         let gradients = decoder.device_mut().download_gradients().unwrap().clone();
         decoder.device_mut().upload_gradients().unwrap();
         Self { loss: objective.loss(), gradients }

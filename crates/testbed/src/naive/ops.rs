@@ -27,18 +27,20 @@ impl Ops for Naive {
     const ALIGNMENT: usize = 64;
     const HAS_FIXED_PLACES: bool = true;
 
-    fn allocate(&mut self, _: &Architecture, _: &Capacity, lengths: Buffers<usize>) -> Result<Buffers<Handle>, Error> {
+    fn allocate(
+        &mut self,
+        _: &Architecture,
+        _: &Capacity,
+        lengths: Buffers<usize>,
+        stash: StashBytes,
+    ) -> Result<Buffers<Handle>, Error> {
+        self.memory.stash.bytes = stash;
         // Whatever is read before it is written spoils the result.
         Ok(Buffers {
             activations: self.memory.allocate(lengths.activations, f64::NAN),
             caches: self.memory.allocate(lengths.caches, 0.0),
             rotary_tables: self.memory.allocate(lengths.rotary_tables, f64::NAN),
         })
-    }
-
-    fn allocate_stash(&mut self, bytes: StashBytes) -> Result<(), Error> {
-        self.memory.stash.bytes = bytes;
-        Ok(())
     }
 
     fn release(&mut self) {
