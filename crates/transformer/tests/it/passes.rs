@@ -4,7 +4,9 @@ use tightfit_model::internal::Slot;
 use tightfit_quant_core::ndarray::Array1;
 use tightfit_quant_core::{Isa, Precision};
 use tightfit_testbed::checks::check_shared_prefix;
-use tightfit_testbed::model::{FAMILIES, Model, Outcome, Row, batch, forward_capacity, go_on, rows, training_capacity};
+use tightfit_testbed::model::{
+    FAMILIES, Model, Outcome, Row, VOCABULARY, batch, count_targets, forward_capacity, go_on, rows, training_capacity,
+};
 use tightfit_testkit::{assert_error, assert_relative};
 use tightfit_transformer::internal::{
     AdapterRoom, Capacity, LogProbabilities, NO_TARGET, NextTokenLoss, Objective, Outputs,
@@ -27,14 +29,26 @@ fn threads_and_recomputation_do_not_change_a_bit() {
     }
 }
 
+/// The fixture's rows, with every token and label moved along the vocabulary.
+fn rows_with_other_tokens(shift: u32) -> Vec<Row> {
+    let moved = |token: u32| if token == NO_TARGET { token } else { (token + 37 * shift) % VOCABULARY as u32 };
+    let moved_row = |row: &Row| row.iter().map(|&(token, label)| (moved(token), moved(label))).collect();
+    rows().iter().map(moved_row).collect()
+}
+
 #[test]
 fn a_lower_precision_gives_nearly_the_same_loss_and_gradients() {
+    // Each target's loss is off by chance. Over three rows, that alone would come near the limit and hide a bias.
+    let rows: Vec<Row> = (0..8).flat_map(rows_with_other_tokens).collect();
+    let batches: Vec<_> = rows.chunks(3).map(batch).collect();
+    let objective = || NextTokenLoss::new(count_targets(&rows));
     for name in FAMILIES {
         for precision in Isa::current().precisions().filter(|&precision| precision != Precision::F32) {
             let model = Model::new(name).in_nf4().with_dora().with_dropout(0.3);
             let model = if precision == Precision::Bf16 { model.with_trained_weights() } else { model };
-            let mut exact = Outcome::of_rows(&mut model.on_naive(training_capacity(1, 0)), 3);
-            let mut rounded = Outcome::of_rows(&mut model.on_cpu(training_capacity(2, 0).with_precision(precision)), 3);
+            let mut exact = Outcome::of(&mut model.on_naive(training_capacity(1, 0)), &batches, &mut objective());
+            let mut cpu = model.on_cpu(training_capacity(2, 0).with_precision(precision));
+            let mut rounded = Outcome::of(&mut cpu, &batches, &mut objective());
             let what = format!("{name} in {precision}");
             assert_relative(&what, &[rounded.loss as f32], &[exact.loss as f32], 2e-3);
 
