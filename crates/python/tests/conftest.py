@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import tightfit
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
@@ -21,3 +23,13 @@ def rows(fixtures):
         return {"input_ids": ids, "labels": labels}
 
     return [row(each["ids"], each["targets"]) for each in json.loads((fixtures / "chats-tokens.json").read_text())]
+
+
+@pytest.fixture
+def gpu():
+    """The best adapter. CI sets the variable, so that it cannot skip the tests that need one."""
+    devices = tightfit.devices()["devices"]
+    if not devices:
+        assert "TIGHTFIT_REQUIRE_GPU" not in os.environ
+        pytest.skip("this machine has no GPU adapter")
+    return devices[0]

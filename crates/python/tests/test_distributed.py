@@ -77,6 +77,14 @@ for number, job in enumerate({jobs!r}):
         assert shared["peak_rss_bytes"] <= shared["planned_peak_bytes"]
 
 
+def test_two_ranks_on_gpus_give_one_processs_losses(job, tmp_path, gpu):
+    job |= {"optimizer": "adamw32", "steps": 4, "device": "gpu"}
+    (output, _, code), (*_, other_code) = finish(start([flags(**job, out=tmp_path / "shared")] * 2))
+    assert (code, other_code) == (0, 0)
+    shared, alone = json.loads(output), tightfit.train(**job, out=tmp_path / "alone")
+    assert shared["device"] == gpu["name"] and shared["losses"] == pytest.approx(alone["losses"], abs=1e-4)
+
+
 def test_when_a_rank_dies_the_other_fails_and_the_run_resumes(job, tmp_path):
     def arguments(out, steps):
         # Rank 1 has a folder of its own, as it would on another machine.

@@ -59,6 +59,21 @@ def test_a_bool_overrides_a_config_file(fixtures, tmp_path):
     assert train("on", config=config, **common) != train("plain", overwrite=True, **common)
 
 
+def test_a_job_on_a_gpu_agrees_with_the_cpu(fixtures, tmp_path, gpu):
+    job = {"model": fixtures / "llama", "data": fixtures / "chats.jsonl", "steps": 3, "lr": 0.003, "precision": "f32"}
+    on_cpu = tightfit.train(**job, out=tmp_path / "cpu")
+    on_gpu = tightfit.train(**job, out=tmp_path / "gpu", device=gpu["number"], gpu_budget="200MB")
+    assert (on_cpu["device"], on_gpu["device"]) == ("cpu", gpu["name"])
+    assert on_gpu["losses"] == pytest.approx(on_cpu["losses"], abs=1e-3)
+    answers = [
+        tightfit.generate(tmp_path / "gpu", "sky", max_tokens=8, precision="f32", device=device)["text"]
+        for device in ("cpu", "gpu")
+    ]
+    assert answers[0] == answers[1]
+    with pytest.raises(tightfit.WillNotFit, match="gpu_budget"):
+        tightfit.train(**job, out=tmp_path / "small", device="gpu", gpu_budget="1MB")
+
+
 def test_data_may_be_a_list(fixtures, tmp_path):
     rows = (fixtures / "chats.jsonl").read_text(encoding="utf-8").splitlines(keepends=True)
     parts = [tmp_path / "a, b.jsonl", tmp_path / "c.jsonl"]

@@ -1,7 +1,7 @@
 """The commands as functions. Each takes the command's options with underscores, and returns what `--json` prints.
 
-All but `plan` and `devices` take two more keywords. `on_event` is called with each event in place of drawing progress, and the job
-waits until it returns. Once `stop` is set, the job stops at its next event and raises `Stopped`.
+All but `plan` and `devices` take two more keywords. `on_event` is called with each event in place of drawing
+progress, and the job waits until it returns. Once `stop` is set, the job stops at its next event and raises `Stopped`.
 """
 
 from __future__ import annotations
