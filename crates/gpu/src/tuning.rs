@@ -157,7 +157,7 @@ impl Gpu {
 
     fn cache_file(&self, folder: &Path) -> PathBuf {
         let info = self.info();
-        let kernel = include_str!("wgsl/product.wgsl");
+        let kernel = &Tile::source();
         let key = [&info.name, info.backend, &info.driver, env!("CARGO_PKG_VERSION"), kernel].join("\n");
         folder.join(format!("gpu-{:016x}.json", xxhash_rust::xxh3::xxh3_64(key.as_bytes())))
     }

@@ -117,7 +117,7 @@ fn without_a_driver_gpu_is_refused_and_auto_takes_the_cpu() {
 #[test]
 fn a_card_that_is_not_here_gets_a_plan_with_both_numbers() {
     let sandbox = Sandbox::new();
-    let job = "--method qlora --rank 16 --runtime tightfit --device rtx-4090 --budget 64GB";
+    let job = "--method qlora --rank 16 --runtime tightfit --device rtx4090-24gb --budget 64GB";
     let plan = |flags: &str, bytes: f64| {
         let plan = sandbox.json(&format!("plan {flags} {job} --gpu-budget {bytes}"));
         assert!((1e9..=bytes).contains(&number(&plan["gpu_bytes"])), "{flags}: {plan}");

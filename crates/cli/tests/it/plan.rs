@@ -66,7 +66,7 @@ fn a_gpu_implies_pytorch_and_the_ceiling_is_named() {
     assert_eq!(plan["job"]["optimizer"], "adamw32");
     assert_contains(plan["ceiling"]["source"].as_str().unwrap(), "rtx3060-12gb");
     assert!(number(&plan["reserve_bytes"]) > 0.0);
-    sandbox.fails("plan 7B --device t4 --runtime tightfit", 2, &["t4-16gb", "pytorch"]);
+    sandbox.fails("plan 7B --device t4 --runtime mlx", 2, &["t4-16gb", "pytorch"]);
     assert_contains(&sandbox.run("plan --list-devices").stdout, "rtx3060-12gb");
     assert_contains(&sandbox.run("plan --list-models").stdout, "8,030,261,248");
 }

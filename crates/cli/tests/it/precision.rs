@@ -87,9 +87,11 @@ fn a_resumed_run_keeps_its_precision_unless_the_cpu_lacks_it() {
     let mut sandbox = sandbox;
     sandbox.json(&format!("{TRAIN} --steps 2 --out moved --precision bf16"));
     sandbox.environment.insert("TIGHTFIT_ISA", "avx2".into());
-    sandbox.fails(&format!("{TRAIN} --steps 4 --out moved --resume"), 2, &["--precision", "bf16", "f32, int8"]);
-    let moved = sandbox.json(&format!("{TRAIN} --steps 4 --out moved --resume --precision f32"));
-    assert_eq!(moved["resumed_after_step"], 2);
+    let resume = format!("{TRAIN} --out moved --resume");
+    sandbox.fails(&format!("{resume} --steps 3 --precision bf16"), 2, &["--precision", "bf16", "f32, int8"]);
+    assert_contains(&sandbox.succeeds(&format!("{resume} --steps 3")).stderr, "began in bf16, which this device lacks");
+    let moved = sandbox.json(&format!("{resume} --steps 4"));
+    assert_eq!((&moved["resumed_after_step"], &moved["precision"]), (&json!(3), &json!("int8")));
 }
 
 #[test]

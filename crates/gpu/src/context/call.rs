@@ -5,6 +5,7 @@
 //!
 //! - a constant `NAME` is `NAME`, and a number `name` is `args.name`;
 //! - a matrix `x` is `x[x_at(row, column)]`;
+//! - a matrix `x` in vectors has that value in `x[x_at(row, column) / 4u]`;
 //! - words `x` are `x[x_at(index)]`;
 //! - the call's list is `list(index)`.
 
@@ -71,8 +72,18 @@ impl From<f32> for Scalar {
 #[derive(Clone, Copy, Debug)]
 enum Contents {
     Matrix { stride: usize },
+    Vectors { stride: usize },
     Words,
     Atomics,
+}
+
+impl Contents {
+    fn stride(self) -> Option<usize> {
+        match self {
+            Self::Matrix { stride } | Self::Vectors { stride } => Some(stride),
+            Self::Words | Self::Atomics => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -114,6 +125,11 @@ impl Call {
         self.operand(name, Region::of(matrix), Contents::Matrix { stride: matrix.stride })
     }
 
+    /// Like [`matrix`](Self::matrix), for a kernel that reads four values at a time.
+    pub fn vectors(self, name: &'static str, matrix: Matrix) -> Self {
+        self.operand(name, Region::of(matrix), Contents::Vectors { stride: matrix.stride })
+    }
+
     pub fn words(self, name: &'static str, region: Region) -> Self {
         self.operand(name, region, Contents::Words)
     }
@@ -147,12 +163,15 @@ impl Call {
         }
         let mut fields = String::from("list_offset: u32, ");
         for (Operand { name, contents, .. }, binding) in self.operands.iter().zip(2..) {
-            let (element, parameters, index) = match contents {
-                Contents::Matrix { .. } => {
-                    ("f32", "row: u32, column: u32", format!("row * args.{name}_stride + column"))
-                }
-                Contents::Words => ("u32", "index: u32", "index".into()),
-                Contents::Atomics => ("atomic<u32>", "index: u32", "index".into()),
+            let element = match contents {
+                Contents::Matrix { .. } => "f32",
+                Contents::Vectors { .. } => "vec4f",
+                Contents::Words => "u32",
+                Contents::Atomics => "atomic<u32>",
+            };
+            let (parameters, index) = match contents.stride() {
+                Some(_) => ("row: u32, column: u32", format!("row * args.{name}_stride + column")),
+                None => ("index: u32", "index".into()),
             };
             write!(fields, "{name}_offset: u32, {name}_stride: u32, ")?;
             writeln!(source, "@group(0) @binding({binding}) var<storage, read_write> {name}: array<{element}>;")?;
@@ -197,7 +216,7 @@ impl Gpu {
         push(((start + NUMBER_BYTES) / 4) as u32);
         for (operand, window) in call.operands.iter().zip(&windows) {
             push(((operand.region.offset - window.start) / 4) as u32);
-            push(if let Contents::Matrix { stride } = operand.contents { stride as u32 } else { 0 });
+            push(operand.contents.stride().unwrap_or(0) as u32);
         }
         for &(_, value) in &call.numbers {
             match value {

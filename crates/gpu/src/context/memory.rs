@@ -63,6 +63,11 @@ impl Region {
     }
 }
 
+/// Whether every row starts a vector of four values.
+pub(crate) fn has_aligned_rows(matrix: Matrix) -> bool {
+    matrix.is_empty() || Region::of(matrix).offset.is_multiple_of(4 * F32) && matrix.stride.is_multiple_of(4)
+}
+
 /// The regions of a heap that has not been allocated yet.
 #[derive(Debug, Default)]
 pub(crate) struct HeapPlan {

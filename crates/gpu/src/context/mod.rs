@@ -16,7 +16,7 @@ use serde::Serialize;
 use tightfit_transformer::internal::gpu_sizes::{BLOCK_BYTES, ROW_SCALES_BYTES};
 
 pub(crate) use call::{Call, Kernel, MOST_LISTED};
-pub(crate) use memory::{Heap, HeapPlan, Matrix, Region};
+pub(crate) use memory::{Heap, HeapPlan, Matrix, Region, has_aligned_rows};
 
 use crate::adapter::{COOPERATIVE_FEATURES, cooperative_side};
 use crate::kernels::Tile;

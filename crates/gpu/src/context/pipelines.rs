@@ -84,9 +84,15 @@ impl Gpu {
 fn compile(device: &wgpu::Device, call: &Call, layout: &wgpu::BindGroupLayout) -> wgpu::ComputePipeline {
     let label = Some(call.kernel.name);
     let source = wgpu::ShaderSource::Wgsl(call.source().expect("a string takes any text").into());
-    // A counter in every loop would keep drivers from unrolling those over a tile's registers.
-    let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-    // SAFETY: every loop of our kernels counts to a size that the host gives, and so ends. Bounds are still checked.
+    let checks = wgpu::ShaderRuntimeChecks {
+        // A counter in every loop would keep drivers from unrolling those over a tile's registers.
+        force_loop_bounding: false,
+        // Clamping each index adds a fifth to a product's inner loop, and splits its wide loads from workgroup memory.
+        bounds_checks: device.adapter_info().backend != wgpu::Backend::Vulkan,
+        ..wgpu::ShaderRuntimeChecks::checked()
+    };
+    // SAFETY: every loop of our kernels counts to a size that the host gives, and so ends. On Vulkan, wgpu has the device itself
+    // keep accesses within their buffers, and every other array is indexed by thread numbers and counters that constants bound.
     let module = unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks) };
     let layouts = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(layout)], immediate_size: 0 };
     device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {

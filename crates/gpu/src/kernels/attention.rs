@@ -3,7 +3,7 @@
 use tightfit_transformer::internal::{Attention, Row, SequencePlaces};
 
 use super::BLOCKS;
-use crate::context::{Call, Gpu, Kernel, MOST_LISTED, Matrix};
+use crate::context::{Call, Gpu, Kernel, MOST_LISTED, Matrix, has_aligned_rows};
 
 static ATTENTION: Kernel = Kernel::new("attention", &[BLOCKS, include_str!("../wgsl/attention.wgsl")]);
 
@@ -79,6 +79,8 @@ impl Gpu {
         let key_width = matrices.qkv.columns / (shape.group + 2);
         let key_heads = key_width / shape.head_size;
         let places = places.unwrap_or(SequencePlaces { shared: UNLIMITED, ring: 1 });
+        let is_aligned = shape.head_size.is_multiple_of(4)
+            && [matrices.qkv, matrices.cache, matrices.d_out].into_iter().all(has_aligned_rows);
         // A task has up to three products, which run at about half the rate of a large one.
         let work_of = |task: &Task| 12 * key_width * BLOCK * task.others;
 
@@ -104,10 +106,11 @@ impl Gpu {
                 let call = Call::new(&ATTENTION)
                     .constant("STAGE", stage as u32)
                     .constant("HEAD_SIZE", shape.head_size)
-                    .matrix("qkv", matrices.qkv)
-                    .matrix("cache", matrices.cache)
+                    .constant("IS_ALIGNED", is_aligned)
+                    .vectors("qkv", matrices.qkv)
+                    .vectors("cache", matrices.cache)
                     .matrix("d_cache", matrices.d_cache)
-                    .matrix("d_out", matrices.d_out)
+                    .vectors("d_out", matrices.d_out)
                     .matrix("statistics", matrices.statistics)
                     .matrix("out", matrices.out)
                     .number("rows", rows.len())

@@ -8,7 +8,7 @@ use tightfit_quant_core::internal::SumOrder;
 use tightfit_transformer::internal::Destination;
 
 use super::{BLOCKS, PACKED, REDUCE, WORK_OF_A_VALUE, pieces, row_pieces};
-use crate::context::{Call, Gpu, Kernel, Matrix, Region};
+use crate::context::{Call, Gpu, Kernel, Matrix, Region, has_aligned_rows};
 use crate::packed::{Packed, Slab};
 use crate::tuning::Fragments;
 
@@ -74,6 +74,11 @@ impl Tile {
             Self::Wide => [16, 1, 2],
             Self::Large => [16, 2, 2],
         }
+    }
+
+    /// The source of the kernel that has these tiles.
+    pub(crate) fn source() -> String {
+        TILED.sources.concat()
     }
 
     /// Its rows and its columns.
@@ -203,10 +208,13 @@ impl Terms {
     /// A call with all that `packed.wgsl` and `operands.wgsl` read.
     fn call(&self, kernel: &'static Kernel, no_matrix: Matrix) -> Call {
         let left = self.left.stored();
+        // Each octet of a row is then two whole vectors.
+        let left_is_aligned = has_aligned_rows(left) && left.columns.is_multiple_of(8);
         self.right
             .add_to(Call::new(kernel))
             .constant("RIGHT_IS_ACROSS", self.right_is_across)
-            .matrix("left", left)
+            .constant("LEFT_IS_ALIGNED", left_is_aligned)
+            .vectors("left", left)
             .matrix("bias", self.bias.unwrap_or(no_matrix))
             .matrix("out", self.out)
             .number("left_rows", left.rows)

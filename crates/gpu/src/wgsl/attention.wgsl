@@ -79,25 +79,38 @@ fn start_of(vector: u32, line: Line) -> u32 {
     return before + select(0u, args.key_width, vector == VALUE) + line.head * HEAD_SIZE;
 }
 
+// The four values that are stored together with the one at `column` of a line's vector. A branch around a load would make the
+// GPU wait for it there, so a matrix that the line is not in is read at its start.
+fn stored_quad(vector: u32, line: Line, column: u32) -> vec4f {
+    let at = start_of(vector, line) + column;
+    if vector == D_OUT {
+        return d_out[select(0u, d_out_at(line.row, at), line.is_there) / 4u];
+    }
+    let in_batch = qkv[select(0u, qkv_at(line.row, at), line.is_there && !line.is_cached) / 4u];
+    if vector == QUERY {
+        return in_batch;
+    }
+    return select(in_batch, cache[select(0u, cache_at(line.row, at), line.is_cached) / 4u], line.is_cached);
+}
+
+// Where that value lies among the four.
+fn place_in_quad(vector: u32, line: Line, column: u32) -> u32 {
+    let in_qkv_or_cache = select(qkv_at(line.row, 0u), cache_at(line.row, 0u), line.is_cached);
+    return (select(in_qkv_or_cache, d_out_at(line.row, 0u), vector == D_OUT) + start_of(vector, line) + column) % 4u;
+}
+
 // Four values of a vector. Those that do not exist are zero.
 fn quad_of(vector: u32, line: Line, first: u32) -> vec4f {
-    if !line.is_there || first >= HEAD_SIZE {
-        return vec4f();
-    }
-    let wanted = first + vec4u(0u, 1u, 2u, 3u);
-    let columns = start_of(vector, line) + min(wanted, vec4u(HEAD_SIZE - 1u));
     var quad: vec4f;
-    if vector == D_OUT {
-        let at = d_out_at(line.row, 0u) + columns;
-        quad = vec4f(d_out[at.x], d_out[at.y], d_out[at.z], d_out[at.w]);
-    } else if vector >= KEY && line.is_cached {
-        let at = cache_at(line.row, 0u) + columns;
-        quad = vec4f(cache[at.x], cache[at.y], cache[at.z], cache[at.w]);
+    if IS_ALIGNED {
+        quad = stored_quad(vector, line, min(first, HEAD_SIZE - 1u));
     } else {
-        let at = qkv_at(line.row, 0u) + columns;
-        quad = vec4f(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]);
+        for (var index = 0u; index < 4u; index++) {
+            let column = min(first + index, HEAD_SIZE - 1u);
+            quad[index] = stored_quad(vector, line, column)[place_in_quad(vector, line, column)];
+        }
     }
-    return select(vec4f(), quad, wanted < vec4u(HEAD_SIZE));
+    return select(vec4f(), quad, vec4(line.is_there) & (first + vec4u(0u, 1u, 2u, 3u) < vec4u(HEAD_SIZE)));
 }
 
 // A thread computes for every eighth line of each side, and brings in half of one line of each.
@@ -114,12 +127,15 @@ fn other_lines() -> vec4u {
 fn dot_products(second: u32, own: Line, other: Line) -> mat4x4f {
     var sums = mat4x4f();
     for (var depth = 0u; depth < HEAD_SIZE; depth += 16u) {
+        let first = depth + thread % 2u * 8u;
+        let of_own = mat2x4f(quad_of(OWN + second, own, first), quad_of(OWN + second, own, first + 4u));
+        let of_other = mat2x4f(quad_of(OTHER + second, other, first), quad_of(OTHER + second, other, first + 4u));
+        let slot = thread % 2u * 2u * BLOCK + thread / 2u;
         workgroupBarrier();
-        for (var index = 0u; index < 2u; index++) {
-            let quarter = thread % 2u * 2u + index;
-            own_tile[quarter * BLOCK + thread / 2u] = quad_of(OWN + second, own, depth + 4u * quarter);
-            other_tile[quarter * BLOCK + thread / 2u] = quad_of(OTHER + second, other, depth + 4u * quarter);
-        }
+        own_tile[slot] = of_own[0];
+        own_tile[slot + BLOCK] = of_own[1];
+        other_tile[slot] = of_other[0];
+        other_tile[slot + BLOCK] = of_other[1];
         workgroupBarrier();
         for (var quarter = 0u; quarter < 4u; quarter++) {
             let a = quarter * BLOCK + other_lines();

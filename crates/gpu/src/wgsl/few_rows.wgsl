@@ -20,9 +20,9 @@ fn main(@builtin(workgroup_id) tile: vec3u, @builtin(local_invocation_index) thr
 
     var sums = vec4f();
     for (var depth = 8u * lane; depth < args.depth; depth += 8u * LANES) {
-        let weights = weight_octet(column, depth);
+        let weights = decode_weights(fetch_weights(column, depth));
         for (var row = 0u; row < rows; row++) {
-            sums[row] += octet_product(left_octet(first_row + row, depth), weights);
+            sums[row] += octet_product(decode_left(fetch_left(first_row + row, depth)), weights);
         }
     }
     for (var place = lane; place < args.rank && column < args.columns; place += LANES) {
@@ -39,6 +39,6 @@ fn main(@builtin(workgroup_id) tile: vec3u, @builtin(local_invocation_index) thr
         for (var other = 0u; other < LANES; other++) {
             sum += shares[thread - lane + other][lane];
         }
-        store(first_row + lane, column, sum);
+        store(first_row + lane, column, finished(first_row + lane, column, sum));
     }
 }

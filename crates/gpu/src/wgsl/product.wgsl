@@ -27,13 +27,15 @@ struct Share {
 }
 
 fn share_of(thread: u32, lines: u32, is_across: bool) -> Share {
+    // A thread that has none fetches another's again, which costs less than a branch.
     let is_there = thread < 2u * lines;
+    let octet = thread % (2u * lines);
     if is_across {
-        let slot = 2u * thread;
-        return Share(is_there, 8u * thread % lines, 8u * thread / lines, vec2u(slot, slot + 1u));
+        let slot = 2u * octet;
+        return Share(is_there, 8u * octet % lines, 8u * octet / lines, vec2u(slot, slot + 1u));
     }
-    let slot = thread % 2u * 2u * lines + thread / 2u;
-    return Share(is_there, thread / 2u, thread % 2u * 8u, vec2u(slot, slot + lines));
+    let slot = octet % 2u * 2u * lines + octet / 2u;
+    return Share(is_there, octet / 2u, octet % 2u * 8u, vec2u(slot, slot + lines));
 }
 
 // Where the four vectors lie that a thread's block has for one quarter of the step.
@@ -70,17 +72,39 @@ fn right_block(place: u32, block: u32, quarter: u32) -> mat4x4f {
     return transpose(vectors);
 }
 
-// The steps of the weight come first, and those of the narrow matrices follow from here.
-fn narrow_start() -> u32 {
-    return (args.depth + STEP - 1u) / STEP * STEP;
+// A thread's sums, of which a smaller tile uses only the first one or two blocks.
+var<private> top_left: mat4x4f;
+var<private> top_right: mat4x4f;
+var<private> bottom_left: mat4x4f;
+var<private> bottom_right: mat4x4f;
+
+fn add_quarter(x: u32, y: u32, quarter: u32) {
+    let top = left_block(y, 0u, quarter);
+    let on_left = right_block(x, 0u, quarter);
+    top_left = add_products(top_left, top, on_left);
+    if COLUMN_BLOCKS > 1u {
+        let on_right = right_block(x, 1u, quarter);
+        top_right = add_products(top_right, top, on_right);
+        if ROW_BLOCKS > 1u {
+            let bottom = left_block(y, 1u, quarter);
+            bottom_left = add_products(bottom_left, bottom, on_left);
+            bottom_right = add_products(bottom_right, bottom, on_right);
+        }
+    }
 }
 
-fn fetch_left(line: u32, depth: u32) -> mat2x4f {
-    if depth < narrow_start() {
-        return left_octet(select(line, depth, LEFT_IS_ACROSS), select(depth, line, LEFT_IS_ACROSS));
-    }
+// The row and the column at which an operand stores a line's place along the summed axis.
+fn stored_at(place: vec2u, is_across: bool) -> vec2u {
+    return select(place, place.yx, is_across);
+}
+
+// Starts to fetch the octets at a line and a place of each operand.
+fn fetch(in_left: vec2u, in_right: vec2u) -> Fetched {
+    return fetch_both(stored_at(in_left, LEFT_IS_ACROSS), stored_at(in_right, RIGHT_IS_ACROSS));
+}
+
+fn narrow_left_octet(line: u32, first: u32) -> mat2x4f {
     var octet = mat2x4f();
-    let first = depth - narrow_start();
     for (var index = 0u; index < 8u; index++) {
         if line < args.rows && first + index < args.rank {
             octet[index / 4u][index % 4u] = narrow_left[narrow_left_at(line, first + index)];
@@ -89,17 +113,14 @@ fn fetch_left(line: u32, depth: u32) -> mat2x4f {
     return octet;
 }
 
-fn fetch_right(line: u32, depth: u32) -> mat2x4f {
-    if depth < narrow_start() {
-        return weight_octet(select(line, depth, RIGHT_IS_ACROSS), select(depth, line, RIGHT_IS_ACROSS));
-    }
+fn narrow_right_octet(line: u32, first: u32) -> mat2x4f {
     var octet = mat2x4f();
     for (var index = 0u; index < 8u; index++) {
         let column = line + select(0u, index, RIGHT_IS_ACROSS);
-        let place = depth - narrow_start() + select(index, 0u, RIGHT_IS_ACROSS);
+        let place = first + select(index, 0u, RIGHT_IS_ACROSS);
         if column < args.columns && place < args.rank {
-            let at = select(narrow_right_at(column, place), narrow_right_at(place, column), RIGHT_IS_ACROSS);
-            octet[index / 4u][index % 4u] = narrow_right[at];
+            let at = stored_at(vec2u(column, place), RIGHT_IS_ACROSS);
+            octet[index / 4u][index % 4u] = narrow_right[narrow_right_at(at.x, at.y)];
         }
     }
     return octet;
@@ -107,6 +128,9 @@ fn fetch_right(line: u32, depth: u32) -> mat2x4f {
 
 fn store_block(rows: vec4u, columns: vec4u, sums: mat4x4f) {
     var values = sums;
+    for (var index = 0u; index < 16u; index++) {
+        values[index / 4u][index % 4u] = finished(rows[index / 4u], columns[index % 4u], values[index / 4u][index % 4u]);
+    }
     for (var index = 0u; index < 16u; index++) {
         store(rows[index / 4u], columns[index % 4u], values[index / 4u][index % 4u]);
     }
@@ -122,48 +146,38 @@ fn main(@builtin(workgroup_id) tile: vec3u, @builtin(local_invocation_index) thr
     // Where an operand has fewer octets than there are threads, the two operands take different threads.
     let left_share = share_of(thread, TILE_ROWS, LEFT_IS_ACROSS);
     let right_share = share_of(THREADS - 1u - thread, TILE_COLUMNS, RIGHT_IS_ACROSS);
+    let left_line = first_row + left_share.line;
+    let right_line = first_column + right_share.line;
 
-    var top_left = mat4x4f();
-    var top_right = mat4x4f();
-    var bottom_left = mat4x4f();
-    var bottom_right = mat4x4f();
-    let end = narrow_start() + args.rank;
-    // Each round fetches one step and sums the one before, so that the arithmetic hides the wait for memory.
-    for (var depth = 0u; depth < end + STEP; depth += STEP) {
-        var next_left = mat2x4f();
-        var next_right = mat2x4f();
-        if left_share.is_there && depth < end {
-            next_left = fetch_left(first_row + left_share.line, depth + left_share.depth);
-        }
-        if right_share.is_there && depth < end {
-            next_right = fetch_right(first_column + right_share.line, depth + right_share.depth);
-        }
-        if depth > 0u {
-            for (var quarter = 0u; quarter < 4u; quarter++) {
-                let top = left_block(y, 0u, quarter);
-                let on_left = right_block(x, 0u, quarter);
-                top_left = add_products(top_left, top, on_left);
-                if COLUMN_BLOCKS > 1u {
-                    let on_right = right_block(x, 1u, quarter);
-                    top_right = add_products(top_right, top, on_right);
-                    if ROW_BLOCKS > 1u {
-                        let bottom = left_block(y, 1u, quarter);
-                        bottom_left = add_products(bottom_left, bottom, on_left);
-                        bottom_right = add_products(bottom_right, bottom, on_right);
-                    }
-                }
-            }
+    // The steps of the weight come first, and those of the narrow matrices follow.
+    let narrow_start = (args.depth + STEP - 1u) / STEP * STEP;
+    let end = narrow_start + args.rank;
+    var fetched = fetch(vec2u(left_line, left_share.depth), vec2u(right_line, right_share.depth));
+    for (var depth = 0u; depth < end; depth += STEP) {
+        let in_left = vec2u(left_line, depth + left_share.depth);
+        let in_right = vec2u(right_line, depth + right_share.depth);
+        var on_left = decode_left(fetched.on_left);
+        var on_right = decode_weights(fetched.on_right);
+        if depth >= narrow_start {
+            on_left = narrow_left_octet(left_line, in_left.y - narrow_start);
+            on_right = narrow_right_octet(right_line, in_right.y - narrow_start);
         }
         workgroupBarrier();
         if left_share.is_there {
-            left_tile[left_share.slots.x] = next_left[0];
-            left_tile[left_share.slots.y] = next_left[1];
+            left_tile[left_share.slots.x] = on_left[0];
+            left_tile[left_share.slots.y] = on_left[1];
         }
         if right_share.is_there {
-            right_tile[right_share.slots.x] = next_right[0];
-            right_tile[right_share.slots.y] = next_right[1];
+            right_tile[right_share.slots.x] = on_right[0];
+            right_tile[right_share.slots.y] = on_right[1];
         }
         workgroupBarrier();
+        // The next step arrives while this one is summed. A compiler would put that off until after a loop over the quarters.
+        fetched = fetch(in_left + vec2u(0u, STEP), in_right + vec2u(0u, STEP));
+        add_quarter(x, y, 0u);
+        add_quarter(x, y, 1u);
+        add_quarter(x, y, 2u);
+        add_quarter(x, y, 3u);
     }
 
     let top_rows = first_row + lines_of(y, 0u, LEFT_IS_ACROSS);

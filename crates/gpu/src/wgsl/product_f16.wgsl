@@ -9,10 +9,16 @@ const STEP = 32u;
 const PITCH = STEP + 8u;
 const PITCH_ACROSS = TILE + 8u;
 const FRAGMENT_LEN = FRAGMENT * FRAGMENT;
+// The octets of each operand in a step, and the most that one thread brings in.
+const OCTETS = TILE * STEP / 8u;
+const OWN_OCTETS = (OCTETS + THREADS - 1u) / THREADS;
+// The same for the outputs that are stored at a time.
+const RESULTS = 4u * FRAGMENT_LEN;
+const OWN_RESULTS = (RESULTS + THREADS - 1u) / THREADS;
 
 var<workgroup> left_tile: array<f16, TILE * PITCH>;
 var<workgroup> right_tile: array<f16, TILE * PITCH>;
-var<workgroup> results: array<f32, 4u * FRAGMENT_LEN>;
+var<workgroup> results: array<f32, RESULTS>;
 
 // The sums of one row of a part's fragments.
 struct Strip {
@@ -26,20 +32,32 @@ fn row_scale(row: u32) -> f32 {
     return row_scales[row_scales_at(0u, min(row, args.rows - 1u))];
 }
 
-fn bring_in(octet: u32, corner: vec2u, depth: u32) {
-    let line = octet / 4u;
-    let place = octet % 4u * 8u;
-    var on_left = left_octet(corner.x + line, depth + place) * row_scale(corner.x + line);
-    var on_right: mat2x4f;
-    var right_start = line * PITCH + place;
+// An octet's line in the tile and its first place in the step, where the summed axis runs along the rows.
+fn place_of(octet: u32) -> vec2u {
+    return vec2u(octet / 4u, octet % 4u * 8u);
+}
+
+// Its place in the step and its first line, where the lines do.
+fn place_across(octet: u32) -> vec2u {
+    return vec2u(8u * octet / TILE, 8u * octet % TILE);
+}
+
+fn fetch(octet: u32, corner: vec2u, depth: u32) -> Fetched {
+    let in_left = vec2u(corner.x, depth) + place_of(octet);
+    var in_right = vec2u(corner.y, depth) + place_of(octet);
     if RIGHT_IS_ACROSS {
-        on_right = weight_octet(depth + 8u * octet / TILE, corner.y + 8u * octet % TILE);
-        right_start = 8u * octet / TILE * PITCH_ACROSS + 8u * octet % TILE;
-    } else {
-        on_right = weight_octet(corner.y + line, depth + place);
+        in_right = vec2u(depth, corner.y) + place_across(octet);
     }
+    return fetch_both(in_left, in_right);
+}
+
+fn bring_in(octet: u32, fetched: Fetched, scale: f32) {
+    var on_left = decode_left(fetched.on_left) * scale;
+    var on_right = decode_weights(fetched.on_right);
+    let left_start = dot(place_of(octet), vec2u(PITCH, 1u));
+    let right_start = select(left_start, dot(place_across(octet), vec2u(PITCH_ACROSS, 1u)), RIGHT_IS_ACROSS);
     for (var index = 0u; index < 8u; index++) {
-        left_tile[line * PITCH + place + index] = f16(on_left[index / 4u][index % 4u]);
+        left_tile[left_start + index] = f16(on_left[index / 4u][index % 4u]);
         right_tile[right_start + index] = f16(on_right[index / 4u][index % 4u]);
     }
 }
@@ -69,14 +87,27 @@ fn corner_of(part: u32) -> vec2u {
     return vec2u(part / 2u, part % 2u) * (TILE / 2u);
 }
 
+fn place_of_result(index: u32) -> vec2u {
+    return corner_of(index / FRAGMENT_LEN) + vec2u(index / FRAGMENT % FRAGMENT, index % FRAGMENT);
+}
+
 // Stores the same fragment of all four parts. They pass through workgroup memory, as the output may end inside one.
 fn store_fragments(sums: Sums, part: u32, corner: vec2u, thread: u32) {
     workgroupBarrier();
     coopStoreT(sums, &results[part * FRAGMENT_LEN], FRAGMENT);
     workgroupBarrier();
-    for (var index = thread; index < 4u * FRAGMENT_LEN; index += THREADS) {
-        let place = corner + corner_of(index / FRAGMENT_LEN) + vec2u(index / FRAGMENT % FRAGMENT, index % FRAGMENT);
-        store(place.x, place.y, results[index] / row_scale(place.x));
+    var values: array<f32, OWN_RESULTS>;
+    for (var own = 0u; own < OWN_RESULTS; own++) {
+        let index = (thread + own * THREADS) % RESULTS;
+        let place = corner + place_of_result(index);
+        values[own] = finished(place.x, place.y, results[index] / row_scale(place.x));
+    }
+    for (var own = 0u; own < OWN_RESULTS; own++) {
+        let index = thread + own * THREADS;
+        let place = corner + place_of_result(index);
+        if index < RESULTS {
+            store(place.x, place.y, values[own]);
+        }
     }
 }
 
@@ -102,12 +133,26 @@ fn main(
     var second = Strip();
     var third = Strip();
     var fourth = Strip();
+    var scales: array<f32, OWN_OCTETS>;
+    var fetched: array<Fetched, OWN_OCTETS>;
+    for (var index = 0u; index < OWN_OCTETS; index++) {
+        let octet = thread + index * THREADS;
+        scales[index] = row_scale(corner.x + place_of(octet).x);
+        fetched[index] = fetch(octet, corner, 0u);
+    }
     for (var depth = 0u; depth < args.depth; depth += STEP) {
         workgroupBarrier();
-        for (var octet = thread; octet < TILE * STEP / 8u; octet += THREADS) {
-            bring_in(octet, corner, depth);
+        for (var index = 0u; index < OWN_OCTETS; index++) {
+            let octet = thread + index * THREADS;
+            if octet < OCTETS {
+                bring_in(octet, fetched[index], scales[index]);
+            }
         }
         workgroupBarrier();
+        // The next step arrives while this one is summed.
+        for (var index = 0u; index < OWN_OCTETS; index++) {
+            fetched[index] = fetch(thread + index * THREADS, corner, depth + STEP);
+        }
         for (var place = 0u; place < STEP; place += FRAGMENT) {
             let a = right_fragment(lines.y, place);
             let b = right_fragment(lines.y + FRAGMENT, place);

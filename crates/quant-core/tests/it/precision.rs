@@ -259,5 +259,5 @@ fn a_precision_that_the_cpu_lacks_is_refused_with_those_that_it_has() {
         }
     }
     assert_eq!("INT8".parse(), Ok(Precision::Int8));
-    assert_error("int4".parse::<Precision>(), &["int4", "f32, bf16 or int8"]);
+    assert_error("int4".parse::<Precision>(), &["int4", "f32, bf16, int8 or f16"]);
 }
