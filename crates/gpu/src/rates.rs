@@ -79,7 +79,9 @@ impl Gpu {
             let call = Call::new(&MULTIPLY_ADDS).matrix("out", out.buffer.matrix(1, THREADS));
             gpu.run(call.number("factor", 0.5).number("rounds", rounds), [THREADS / 256, 1], operations);
         })?;
-        let copying = self.seconds_for(LEAST_TIME, |gpu| gpu.copy(source, out))?;
+        let by_kernel = self.seconds_for(LEAST_TIME, |gpu| gpu.copy(source, out))?;
+        let by_driver = self.seconds_for(LEAST_TIME, |gpu| gpu.transfer(source.buffer, out.buffer))?;
+        let copying = by_kernel.min(by_driver);
         Ok(Peaks { operations: operations as f64 / multiplying, bytes: 2.0 * out.buffer.len as f64 / copying })
     }
 

@@ -122,6 +122,13 @@ impl Gpu {
         self.queue.encoder(&self.device).clear_buffer(buffer, region.offset as u64, Some(len));
     }
 
+    /// Has the driver copy a region to the start of one in another buffer.
+    pub(crate) fn transfer(&mut self, from: Region, to: Region) {
+        let [source, destination] = [from, to].map(|region| self.buffers.get(region.buffer));
+        let encoder = self.queue.encoder(&self.device);
+        encoder.copy_buffer_to_buffer(source, from.offset as u64, destination, to.offset as u64, from.len as u64);
+    }
+
     /// Fills `out` from the start of a region, once all work so far is done.
     pub(crate) fn read(&mut self, from: Region, out: &mut [u8]) -> Result<(), Error> {
         assert!(out.len() <= from.len, "the region has the bytes");

@@ -109,6 +109,7 @@ pub(crate) trait Engine: Debug + Send {
 pub(crate) struct Model<'a, 'f> {
     pub architecture: &'a Architecture,
     pub weights: Base,
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "only a GPU lays out the weights itself"))]
     pub storage: Storage,
     pub adapters: AdapterStore,
     /// If it is trained, the optimizer's settings, and whether that trains the weights themselves.

@@ -13,8 +13,9 @@ use crate::{Error, GpuInfo};
 
 /// The RAM that is allowed for a driver when its GPU has just been opened. Where it is open, that is measured instead.
 pub const OPENED_DRIVER_BYTES: usize = 256 << 20;
-/// The RAM that is allowed for the kernels that a driver will compile, and for the commands that wait in its queue.
-const DRIVER_GROWTH_BYTES: usize = 128 << 20;
+/// The RAM that is allowed for the kernels that a driver will compile, and for the commands that wait in its queue. With an
+/// empty cache, lavapipe takes 175 MB for a run that has nearly all kernels.
+const DRIVER_GROWTH_BYTES: usize = 256 << 20;
 /// What is left free on a GPU for those kernels and commands, and for a desktop whose needs vary.
 const RESERVE_BYTES: usize = 128 << 20;
 
