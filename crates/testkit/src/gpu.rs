@@ -3,6 +3,7 @@
 use std::io::Write;
 
 /// Says that the current test is skipped. With `TIGHTFIT_REQUIRE_GPU` set, as in CI, it fails the test instead.
+#[allow(clippy::explicit_write)]
 pub fn skip_without_gpu() {
     assert!(std::env::var_os("TIGHTFIT_REQUIRE_GPU").is_none(), "TIGHTFIT_REQUIRE_GPU is set, and there is no adapter");
     let thread = std::thread::current();
