@@ -35,7 +35,7 @@ pub(crate) struct Step {
     weight_rounding: Random,
 }
 
-/// A [`Step`] as plain numbers, for a device that takes it with a kernel of its own. It has no L2 decay.
+/// One step as plain numbers, for a device that takes it with a kernel of its own. It has no L2 decay.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "they are the fields of `Step`")]
 pub struct StepConstants {
