@@ -13,15 +13,27 @@ from typing import Any
 
 import bitsandbytes.functional as bnb
 import torch
-from families import DEEP_MODEL_TYPE, DEEP_SETTINGS, MODELS, make, randomize
+from families import (
+    DEEP_MODEL_TYPE,
+    DEEP_SETTINGS,
+    FOUR_LAYER_MODELS,
+    MIXTURES,
+    MODELS,
+    WIDE_DELTA_NET,
+    exact_kernels,
+    make,
+    model_class,
+    randomize,
+)
 from finetune import IGNORE, collate, keep_training_layout
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 VOCAB = 300
+RANK = 3
 SPECIAL_TOKEN_IDS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
 TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'].strip() }}<|end|>\n"
@@ -132,6 +144,35 @@ def tokenizer_classes() -> None:
     (FIXTURES / "tokenizer-classes.json").write_text(json.dumps(cases) + "\n")
 
 
+def as_matrices(name: str, gradient: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Takes a gradient of stacked experts apart, and turns that of an embedding's adapter as a linear layer's is."""
+    module, _, last = name.rpartition(".")
+    if last == "lora_embedding_A":
+        return {f"{module}.lora_B.weight": gradient.T}
+    if last == "lora_embedding_B":
+        return {f"{module}.lora_A.weight": gradient.T}
+    layer, experts, rest = name.partition(".experts.")
+    if not experts:
+        return {name: gradient}
+
+    # PEFT's inner wrapper has the gate and up projections, which share their `A`.
+    projections = ["gate_proj", "up_proj"] if rest.startswith(("gate_up", "base_layer")) else ["down_proj"]
+    if "lora_A" in rest:
+        suffix, parts = "lora_A.weight", [gradient.unflatten(0, (-1, RANK))] * len(projections)
+    elif "lora_B" in rest:
+        suffix, parts = (
+            "lora_B.weight",
+            list(gradient.unflatten(1, (RANK, -1)).permute(2, 0, 1).chunk(len(projections), 1)),
+        )
+    else:
+        suffix, parts = "weight", list(gradient.chunk(len(projections), 1))
+    return {
+        f"{layer}{experts}{expert}.{projection}.{suffix}": matrix
+        for projection, part in zip(projections, parts, strict=True)
+        for expert, matrix in enumerate(part)
+    }
+
+
 def observe(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
     """The last row's logits, the batch's loss, and every gradient."""
     output = model(**batch)
@@ -139,7 +180,8 @@ def observe(model: Any, batch: dict[str, torch.Tensor], prefix: str) -> dict[str
     seen = {f"{prefix}.loss": output.loss, f"{prefix}.logits": output.logits[-1, : batch["attention_mask"][-1].sum()]}
     for name, weights in model.named_parameters():
         if weights.grad is not None:
-            seen[f"{prefix}.{name.removeprefix('base_model.model.').replace('.default', '')}"] = weights.grad
+            name = name.removeprefix("base_model.model.").replace(".default", "")
+            seen |= {f"{prefix}.{key}": part for key, part in as_matrices(name, weights.grad).items()}
     model.zero_grad()
     return seen
 
@@ -161,19 +203,27 @@ def training_losses(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
 
 def load(name: str, **options: Any) -> Any:
     """A model that is already in `fixtures/`, in f32."""
-    model = AutoModelForCausalLM.from_pretrained(FIXTURES / name, dtype=torch.float32, device_map="cpu", **options)
+    model_type = AutoConfig.from_pretrained(FIXTURES / name).model_type
+    options |= exact_kernels(model_type)
+    model = model_class(model_type).from_pretrained(FIXTURES / name, dtype=torch.float32, device_map="cpu", **options)
     keep_training_layout(model)
     return model
 
 
 def make_adapter(base: str, folder: Path, **options: Any) -> Any:
     """Saves an adapter on every linear layer of `base`, and returns the adapted model. `B` is random, not zero."""
-    config = LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", task_type="CAUSAL_LM", **options)
-    model = get_peft_model(load(base), config)
-    randomize(model, "lora_B", 0.0, 0.1)
+    options.setdefault("target_modules", "all-linear")
+    model = get_peft_model(load(base), LoraConfig(r=RANK, lora_alpha=5, task_type="CAUSAL_LM", **options))
+    for part in ("lora_B", "lora_embedding_A", "modules_to_save", "trainable_tokens_delta"):
+        randomize(model, part, 0.0, 0.1)
+    # Training on text would leave an image encoder's adapters as they start.
+    for name, weights in model.named_parameters():
+        if "lora_B" in name and ("vision_tower" in name or "projector" in name):
+            weights.data.zero_()
     saved = model.peft_config["default"]
     saved.base_model_name_or_path = base
-    saved.target_modules = sorted(saved.target_modules)
+    if not isinstance(saved.target_modules, str):
+        saved.target_modules = sorted(saved.target_modules)
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink()
     return model
@@ -183,7 +233,7 @@ def tiny_model(name: str, tokenizer: Any, batch: dict[str, torch.Tensor]) -> Non
     """One of `MODELS`, a LoRA and a DoRA adapter for it, and what each method computes on `batch`."""
     model_type, settings = MODELS[name]
     is_llama = model_type == "llama"
-    model = make(model_type, settings | ({} if is_llama else SPECIAL_TOKEN_IDS) | {"vocab_size": VOCAB})
+    model = make(model_type, settings, ({} if is_llama else SPECIAL_TOKEN_IDS) | {"vocab_size": VOCAB})
     # bitsandbytes' CPU kernel decodes wrongly where blocks cross rows of even length.
     can_be_quantized = model.config.hidden_size % 64 == 0
     shard_size = "40KB" if name == "llama-biased" else "1GB"
@@ -204,18 +254,63 @@ def tiny_model(name: str, tokenizer: Any, batch: dict[str, torch.Tensor]) -> Non
     save(expected, f"{name}-expected.safetensors")
 
 
-def deep_model() -> None:
-    """A model that is deep enough for streaming to evict layers, a LoRA adapter, and what they compute."""
-    rows = json.loads((FIXTURES / "chats-tokens.json").read_text())
+def stored_batch() -> dict[str, torch.Tensor]:
+    """The chats that are already in `fixtures/`."""
     examples = []
-    for row in rows:
+    for row in json.loads((FIXTURES / "chats-tokens.json").read_text()):
         labels = [token if is_target else IGNORE for token, is_target in zip(row["ids"], row["targets"], strict=True)]
         examples.append((row["ids"], labels))
-    batch = collate(examples)
+    return collate(examples)
 
-    model = make(DEEP_MODEL_TYPE, DEEP_SETTINGS | SPECIAL_TOKEN_IDS | {"vocab_size": VOCAB})
-    model.to(torch.bfloat16).save_pretrained(FIXTURES / "deep")
-    (FIXTURES / "deep/generation_config.json").unlink()
+
+def save_model(name: str, model_type: str, settings: dict[str, Any]) -> None:
+    model = make(model_type, settings, SPECIAL_TOKEN_IDS | {"vocab_size": VOCAB})
+    model.to(torch.bfloat16).save_pretrained(FIXTURES / name)
+    (FIXTURES / name / "generation_config.json").unlink()
+
+
+def adapter_kinds(name: str) -> dict[str, dict[str, Any]]:
+    """PEFT's settings for each adapter that the four-layer model `name` has."""
+    kinds: dict[str, dict[str, Any]] = {"lora": {}, "dora": {"use_dora": True}}
+    attention = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+    if name in MIXTURES:
+        # PEFT has no DoRA for bare parameters.
+        kinds["dora"] |= attention
+        kinds["lora"] = attention | {
+            "target_parameters": ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]
+        }
+    if name in ("gemma4", "gemma4_unified"):
+        # PEFT cannot adapt this image encoder's layers.
+        kinds = {kind: options | {"target_modules": r".*language_model.*_proj"} for kind, options in kinds.items()}
+    # Gemma 2 scales its embedding, caps its logits and has a tied head. Phi-3 does none of these.
+    if name in ("gemma2", "phi3"):
+        tables = ["embed_tokens", "lm_head"]
+        tokens = [299, 0, 1, 261]
+        kinds["table-lora"] = {"target_modules": ["o_proj", *tables]}
+        kinds["table-whole"] = {"target_modules": ["o_proj"], "modules_to_save": tables}
+        rows = tokens if name == "gemma2" else dict.fromkeys(tables, tokens)
+        kinds["table-rows"] = {"target_modules": ["o_proj"], "trainable_token_indices": rows}
+    return kinds
+
+
+def four_layer_models() -> None:
+    """Each of `FOUR_LAYER_MODELS`, its adapters, and what each method computes."""
+    batch = stored_batch()
+    for name, (model_type, settings) in FOUR_LAYER_MODELS.items():
+        save_model(name, model_type, settings)
+        expected = observe(load(name), batch, "full")
+        for kind, options in adapter_kinds(name).items():
+            folder = FIXTURES / f"{name}-{'adapter' if kind == 'lora' else kind}"
+            expected |= observe(make_adapter(name, folder, **options), batch, kind)
+        save(expected, f"{name}-expected.safetensors")
+    save_model("qwen3_5-wide", "qwen3_5_text", WIDE_DELTA_NET)
+    save(observe(load("qwen3_5-wide"), batch, "full"), "qwen3_5-wide-expected.safetensors")
+
+
+def deep_model() -> None:
+    """A model that is deep enough for streaming to evict layers, a LoRA adapter, and what they compute."""
+    batch = stored_batch()
+    save_model("deep", DEEP_MODEL_TYPE, DEEP_SETTINGS)
     model = make_adapter("deep", FIXTURES / "deep-adapter")
     expected = observe(model, batch, "lora")
     expected["lora.training"] = training_losses(model, batch)
@@ -249,8 +344,10 @@ def prequantized(batch: dict[str, torch.Tensor]) -> None:
 
 def tiny_models() -> None:
     """The chats, their tokenizer, and the two-layer model of every family."""
+    others = tuple(FOUR_LAYER_MODELS)
     for folder in {folder for name in MODELS for folder in FIXTURES.glob(f"{name}*/")}:
-        shutil.rmtree(folder)
+        if not folder.name.startswith(others):
+            shutil.rmtree(folder)
 
     tokenizer = make_tokenizer()
     roles = ["user", "assistant"]
@@ -268,7 +365,13 @@ def tiny_models() -> None:
 
 
 def main() -> None:
-    parts = {"bitsandbytes": four_bit_tensors, "adam": adam_runs, "models": tiny_models, "deep": deep_model}
+    parts = {
+        "bitsandbytes": four_bit_tensors,
+        "adam": adam_runs,
+        "models": tiny_models,
+        "deep": deep_model,
+        "four-layers": four_layer_models,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     names = parser.parse_args().parts
