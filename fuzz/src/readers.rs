@@ -13,7 +13,7 @@ use tightfit_planner::{Ceiling, Job, Planner};
 use tightfit_quant_core::PackedTensor;
 use tightfit_store::internal::TensorFile;
 use tightfit_testkit::fixture;
-use tightfit_trainer::internal::{GgufText, load_adapters};
+use tightfit_trainer::internal::{GgufText, load_adapters, stored_table_changes};
 use tightfit_trainer::{Dataset, Reading, Record, SavedRun, Tokenizer, adopt_adapters};
 
 const VOCABULARY: usize = 300;
@@ -88,11 +88,32 @@ pub fn tensors(path: &Path) -> Result<()> {
     Ok(())
 }
 
+pub fn gguf(path: &Path) -> Result<()> {
+    let checkpoint = Checkpoint::open(path)?;
+    checkpoint.fingerprint()?;
+    checkpoint.load(&Storage::default())?;
+    plan(checkpoint.architecture().as_ref(), &Job::default())?;
+    read_rows(&fixture("chats.jsonl"), &Tokenizer::load(path, checkpoint.architecture().dimensions().vocabulary)?, None)
+}
+
 pub fn adapter(path: &Path) -> Result<()> {
+    adapter_of(&LLAMA, path)
+}
+
+pub fn adapter_of_mixtral(path: &Path) -> Result<()> {
+    adapter_of(&Architecture::read(&fixture("mixtral/config.json"))?, path)
+}
+
+pub fn adapter_of_gemma2(path: &Path) -> Result<()> {
+    adapter_of(&Architecture::read(&fixture("gemma2/config.json"))?, path)
+}
+
+fn adapter_of(base: &Architecture, path: &Path) -> Result<()> {
+    let model = base.clone().with_tables(&stored_table_changes(folder(path), base)?)?;
     let mut job = Job::default();
-    adopt_adapters(&mut job, folder(path), &LLAMA)?;
-    load_adapters(folder(path), &LLAMA)?;
-    plan(LLAMA.as_ref(), &job)
+    adopt_adapters(&mut job, folder(path), &model)?;
+    load_adapters(folder(path), &model)?;
+    plan(model.as_ref(), &job)
 }
 
 pub fn record(path: &Path) -> Result<()> {

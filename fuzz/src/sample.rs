@@ -16,6 +16,10 @@ enum FuzzedPart {
     Header {
         data: Vec<u8>,
     },
+    /// What comes before the `rest`.
+    Start {
+        rest: Vec<u8>,
+    },
     /// The bytes of one tensor in a safetensors file.
     Tensor {
         file: Tensors,
@@ -58,6 +62,11 @@ impl Sample {
         Self { seed: header.into(), part: FuzzedPart::Header { data: data.into() }, ..self }
     }
 
+    /// Fuzzes only this many bytes at the start.
+    pub fn only_start(mut self, len: usize) -> Self {
+        Self { part: FuzzedPart::Start { rest: self.seed.split_off(len) }, ..self }
+    }
+
     /// Fuzzes only one tensor of a fixture's safetensors file.
     pub fn only_tensor(self, name: &'static str) -> Self {
         let file = Tensors::open(&self.path);
@@ -74,6 +83,7 @@ impl Sample {
                 let len = (bytes.len() as u64).to_le_bytes();
                 fs::write(&self.path, [&len, bytes, data].concat()).unwrap();
             }
+            FuzzedPart::Start { rest } => fs::write(&self.path, [bytes, rest].concat()).unwrap(),
             FuzzedPart::Tensor { file, name } => file.save_replaced(&self.path, name, "U8", bytes),
         }
         (self.reader)(&self.path)

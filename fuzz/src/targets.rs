@@ -8,7 +8,7 @@ use crate::readers;
 use crate::sample::Sample;
 
 /// The name of every target.
-pub const NAMES: [&str; 8] = ["tables", "json", "text", "configs", "weights", "adapters", "states", "settings"];
+pub const NAMES: [&str; 9] = ["tables", "json", "text", "configs", "weights", "gguf", "adapters", "states", "settings"];
 
 const CSV: &str = "Tickets\r\n,text,label\r\n0,\"Café, \"\"fine\"\"\",good\r\n1,\"Two\nlines\",bad\r\n";
 const TOOLS: &str = r#"{"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]},
@@ -21,6 +21,8 @@ const WEIGHTED_TURNS: &str =
     r#"{"prompt": [{"role": "user", "content": "q"}], "completion": [{"from": "gpt", "value": "a", "weight": 1}]}"#;
 const SETTINGS: &str = "model = 'm'\ndata = 'd.csv'\n[job]\nbudget = '1GiB'\nrank_pattern = ['q_proj=8']\n\
     block-size = 'channel'\nrslora = true\nepochs = 1.5\neval-split = 0.1\n";
+/// A little more than the header of the fixture in GGUF.
+const GGUF_HEADER_BYTES: usize = 7000;
 const BITSANDBYTES_STATE: &str = "model.layers.0.self_attn.q_proj.weight.quant_state.bitsandbytes__nf4";
 
 /// The samples of the target with this name.
@@ -31,6 +33,7 @@ pub fn samples(name: &str) -> Option<Vec<Sample>> {
         "text" => Some(text()),
         "configs" => Some(configs()),
         "weights" => Some(weights()),
+        "gguf" => Some(gguf()),
         "adapters" => Some(adapters()),
         "states" => Some(states()),
         "settings" => Some(settings()),
@@ -87,7 +90,19 @@ fn configs() -> Vec<Sample> {
     for (_, config) in Outline::built_in_ids().filter_map(Outline::built_in_config) {
         samples.push(Sample::new("config.json", json!(config).to_string(), readers::config));
     }
-    for model in ["llama-biased", "llama-nf4", "stored/checkpoint-v1", "gemma3", "gpt2", "qwen2"] {
+    for model in [
+        "llama-biased",
+        "llama-nf4",
+        "stored/checkpoint-v1",
+        "gemma3",
+        "gpt2",
+        "qwen2",
+        "qwen3_5",
+        "gemma4_text",
+        "phi3",
+        "lfm2",
+        "qwen3_moe",
+    ] {
         samples.push(Sample::new("config.json", read_fixture(&format!("{model}/config.json")), readers::config));
     }
     for name in ["7B", "params:1.7M", "8x4096x1024,512x4096"] {
@@ -109,11 +124,21 @@ fn weights() -> Vec<Sample> {
     ]
 }
 
+fn gguf() -> Vec<Sample> {
+    let file = |name| Sample::from_fixture("llama-gguf", name, readers::gguf).only_start(GGUF_HEADER_BYTES);
+    vec![file("tiny.gguf"), file("split-00001-of-00002.gguf")]
+}
+
 fn adapters() -> Vec<Sample> {
     vec![
         Sample::from_fixture("llama-adapter", "adapter_config.json", readers::adapter),
         Sample::from_fixture("llama-dora", "adapter_config.json", readers::adapter),
         Sample::from_fixture("stored/run-v1", "adapter_config.json", readers::adapter),
+        Sample::from_fixture("mixtral-adapter", "adapter_config.json", readers::adapter_of_mixtral),
+        Sample::from_fixture("mixtral-adapter", "adapter_model.safetensors", readers::adapter_of_mixtral).only_header(),
+        Sample::from_fixture("gemma2-table-rows", "adapter_config.json", readers::adapter_of_gemma2),
+        Sample::from_fixture("gemma2-table-lora", "adapter_model.safetensors", readers::adapter_of_gemma2)
+            .only_header(),
         Sample::from_fixture("stored/run-v1", "adapter_model.safetensors", readers::adapter).only_header(),
         Sample::from_fixture("stored/run-v1", "tightfit.json", readers::record),
     ]

@@ -55,6 +55,12 @@ impl Gpu {
     }
 
     fn encode(&mut self, floats: &GpuTensor, format: Format) -> Result<GpuTensor, Error> {
+        if format.block_type().is_some() {
+            return Err(TensorError::Unsupported {
+                reason: "llama.cpp's blocks are packed on the host, and then uploaded",
+            }
+            .into());
+        }
         let shape = floats.shape();
         let ranges = self.ranges(&floats.packed, format.group_len(shape)?)?;
         let encoded = self.blank(shape, format)?;
@@ -122,7 +128,10 @@ impl Gpu {
 fn runs<'a>(tensor: &'a Packed, floats: &'a Packed) -> impl Iterator<Item = (Range<usize>, Slab)> + 'a {
     floats.pieces().flat_map(|(rows, _)| tensor.slabs(rows)).flat_map(|(rows, slab)| {
         let first = rows.start * slab.columns;
-        pieces(rows.len() * slab.columns, MOST_VALUES)
-            .map(move |run| (first + run.start..first + run.end, slab.run(run)))
+        // A block may hold values from anywhere in its row.
+        let has_blocks = tensor.format.block_type().is_some();
+        let most =
+            if has_blocks { (MOST_VALUES / slab.columns.max(1)).max(1) * slab.columns.max(1) } else { MOST_VALUES };
+        pieces(rows.len() * slab.columns, most).map(move |run| (first + run.start..first + run.end, slab.run(run)))
     })
 }

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 use tightfit_model::internal::TABLE_ROWS;
-use tightfit_quant_core::{Error as TensorError, Format, PackedTensor, Part, Scheme, Symmetry};
+use tightfit_quant_core::internal::HeadOrder;
+use tightfit_quant_core::{BlockType, Blocks, Error as TensorError, Format, PackedTensor, Part, Scheme, Symmetry};
 use tightfit_transformer::internal::gpu_sizes::PAGE_BYTES;
 
 use crate::Error;
@@ -98,7 +99,7 @@ impl Packed {
 
     /// The bytes of this many codes.
     fn bytes(&self, values: usize) -> usize {
-        (values * self.format.bits()).div_ceil(8)
+        self.format.code_bytes(values)
     }
 
     /// The rows of each piece, with its codes.
@@ -222,7 +223,7 @@ pub(crate) struct Slab {
     /// The number of values from one row to the next.
     stride: usize,
     codes: Region,
-    /// The number of codes in `codes` before its first, which are fewer than fill a word.
+    /// The number of codes in `codes` before its first, which are fewer than fill a word. For blocks it counts bytes.
     first_code: usize,
     /// The number of values before its first in the whole tensor.
     first_position: usize,
@@ -257,20 +258,47 @@ impl Slab {
         Self { rows: rows.len(), columns: self.columns, stride: self.stride, ..self.run(first..first + len) }
     }
 
-    /// Some of its values in row-major order, as one row.
+    /// Some of its values in row-major order, as one row. They must start a block, if it has blocks.
     pub fn run(self, positions: Range<usize>) -> Self {
-        let bits = self.format.bits();
+        let (bits, first, len) = match self.format.block_type() {
+            Some(_) => (8, self.format.code_bytes(positions.start), self.format.code_bytes(positions.len())),
+            None => (self.format.bits(), positions.start, positions.len()),
+        };
         let codes_in_a_word = 32 / bits;
-        let first = self.first_code + positions.start;
+        let first = self.first_code + first;
         Self {
             rows: 1,
             columns: positions.len(),
             stride: positions.len(),
-            codes: self.codes.slice(first / codes_in_a_word * WORD..((first + positions.len()) * bits).div_ceil(8)),
+            codes: self.codes.slice(first / codes_in_a_word * WORD..((first + len) * bits).div_ceil(8)),
             first_code: first % codes_in_a_word,
             first_position: self.first_position + positions.start,
             ..self
         }
+    }
+
+    /// Gives a call the constants that `gguf.wgsl` reads.
+    fn add_blocks_to(self, call: Call) -> Call {
+        let blocks = if let Format::Blocks(blocks) = self.format { Some(blocks) } else { None };
+        let block_type = self.format.block_type();
+        let is = |types: &[BlockType]| block_type.is_some_and(|own| types.contains(&own));
+        let order =
+            blocks.and_then(Blocks::head_order).unwrap_or(HeadOrder { groups: 1, group_heads: 1, head_size: 1 });
+        let level_bits = match block_type {
+            Some(BlockType::Q5_0 | BlockType::Q5_1 | BlockType::Q5_K) => 5u32,
+            Some(BlockType::Q6_K) => 6,
+            Some(BlockType::Q8_0) => 8,
+            _ => 4,
+        };
+        call.constant("HAS_BLOCKS", blocks.is_some())
+            .constant("BLOCK_VALUES", block_type.map_or(1, BlockType::values))
+            .constant("BLOCK_BYTES", block_type.map_or(1, BlockType::bytes))
+            .constant("LEVEL_BITS", level_bits)
+            .constant("BLOCK_HAS_OFFSET", is(&[BlockType::Q4_1, BlockType::Q5_1]))
+            .constant("HAS_UNEVEN_LEVELS", is(&[BlockType::IQ4_NL]))
+            .constant("HEAD_GROUPS", u32::from(order.groups))
+            .constant("GROUP_HEADS", u32::from(order.group_heads))
+            .constant("HEAD_VALUES", u32::from(order.head_size))
     }
 
     /// Gives a call what `packed.wgsl` reads.
@@ -281,12 +309,14 @@ impl Slab {
         let is_aligned =
             self.columns.is_multiple_of(OCTET) && (scheme.is_none() || self.group_len.is_multiple_of(OCTET));
         let [scales, offsets, nested_scales, nested_offset, nested_map] = self.side_words;
-        call.constant("CODE_BITS", self.format.bits())
+        let has_blocks = self.format.block_type().is_some();
+        self.add_blocks_to(call)
+            .constant("CODE_BITS", if has_blocks { 32 } else { self.format.bits() })
             .constant("IS_BF16", self.format == Format::Bf16)
             .constant("HAS_ZERO_POINT", symmetry == Some(Symmetry::ZeroPoint))
             .constant("IS_AFFINE", symmetry == Some(Symmetry::Affine))
             .constant("IS_DOUBLE_QUANTIZED", scheme.is_some_and(Scheme::double_quant))
-            .constant("IS_ALIGNED", is_aligned)
+            .constant("IS_ALIGNED", is_aligned && !has_blocks)
             .words("codes", self.codes)
             .words("side", self.side)
             .number("weight_rows", self.rows)

@@ -135,11 +135,12 @@ impl Gpu {
             head_size: HEAD_SIZE,
             group: GROUP,
             scale: 0.1,
+            cap: None,
             window: usize::MAX,
         };
         let backward = AttentionMatrices { qkv, cache: none, d_cache: none, d_out: x, statistics, out: d_qkv };
-        let spec = NormSpec { kind: NormKind::Rms, epsilon: 1e-5, width, weight: Slot::FinalNorm, bias: None };
-        let norm = Norm { spec: &spec, weight: z.slice_rows(0..1), bias: None };
+        let spec = NormSpec { kind: NormKind::Rms, epsilon: 1e-5, width, weight: Some(Slot::FinalNorm), bias: None };
+        let norm = Norm { spec: &spec, weight: Some(z.slice_rows(0..1)), bias: None };
         let part =
             AdamPart { values: y.buffer, is_bf16: false, gradient: x.buffer, moments: d_qkv.buffer, first_position: 0 };
         let adapter = [Operand::Plain(x), Operand::Transposed(z.slice_rows(0..RANK))];

@@ -46,13 +46,13 @@ impl Matrices {
     fn slices(&self) -> impl Iterator<Item = &[f32]> + Clone {
         let a = self.a.as_slice().expect("A is row-major");
         let b = self.b.as_slice().expect("B is row-major");
-        [a, b].into_iter().chain(self.magnitudes.as_deref())
+        [a].into_iter().chain(Some(b).filter(|b| !b.is_empty())).chain(self.magnitudes.as_deref())
     }
 
     fn slices_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
         let a = self.a.as_slice_mut().expect("A is row-major");
         let b = self.b.as_slice_mut().expect("B is row-major");
-        [a, b].into_iter().chain(self.magnitudes.as_deref_mut())
+        [a].into_iter().chain(Some(b).filter(|b| !b.is_empty())).chain(self.magnitudes.as_deref_mut())
     }
 }
 
@@ -111,6 +111,13 @@ impl Adapter {
         TensorError::check_shape("B", b.shape(), &[b.nrows(), rank])?;
         let matrices = Matrices { a: into_row_major(a), b: into_row_major(b), magnitudes: None };
         Ok(Self { matrices, alpha, is_rank_stabilized: false, dropout: None, inverse_lengths: None })
+    }
+
+    /// An adapter that has no `B`, and whose `A` is `rows` that take the place of a table's.
+    #[doc(hidden)]
+    pub fn of_rows(rows: Array2<f32>) -> Result<Self, Error> {
+        let b = Array2::zeros((0, rows.nrows()));
+        Self::from_matrices(rows, b, 1.0)
     }
 
     pub(crate) fn zeros(shape: &AdapterShape) -> Self {

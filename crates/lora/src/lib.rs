@@ -26,7 +26,7 @@ pub use view::{AdapterView, GradientsMut};
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::peft::PeftWriter;
+    pub use crate::peft::{PeftEntry, PeftKind, PeftTable, PeftTableKind, PeftWriter};
     pub use crate::saved::STAMP_LEN;
     pub use crate::shape::AdapterShape;
 }

@@ -32,6 +32,17 @@ impl Adapter {
         AdapterView::from(self).merge_rows(0..self.b().nrows(), weight, |factor| factors.push(factor), scratch)?;
         Ok(Merged { adapter: self, factors, is_undone: Arc::default() })
     }
+
+    /// Like [`merge_into`](Self::merge_into), for a `weight` that holds only the rows from `first` on.
+    #[doc(hidden)]
+    pub fn merge_into_rows(
+        &self,
+        first: usize,
+        weight: ArrayViewMut2<'_, f32>,
+        scratch: &mut Scratch,
+    ) -> Result<(), Error> {
+        Ok(AdapterView::from(self).merge_rows(first..first + weight.nrows(), weight, |_| {}, scratch)?)
+    }
 }
 
 impl AdapterView<'_> {

@@ -49,8 +49,13 @@ impl AdapterShape {
 
     /// The length of each of [`Adapter::tensors`].
     pub fn tensor_lens(&self) -> impl Iterator<Item = usize> + use<> {
-        let matrices = [self.rank * self.inputs, self.outputs * self.rank];
-        matrices.into_iter().chain(self.is_dora.then_some(self.outputs))
+        let b = (!self.replaces_rows()).then_some(self.outputs * self.rank);
+        [self.rank * self.inputs].into_iter().chain(b).chain(self.is_dora.then_some(self.outputs))
+    }
+
+    /// Whether it is [of rows](Adapter::of_rows). Its rank is then their number.
+    pub fn replaces_rows(&self) -> bool {
+        self.outputs == 0
     }
 
     /// The number of values in all of its tensors.

@@ -59,6 +59,12 @@ impl<'a> AdapterView<'a> {
         self.dropout.unwrap_or(0.0)
     }
 
+    /// `A` and `B`.
+    #[doc(hidden)]
+    pub fn matrices(&self) -> [ArrayView2<'a, f32>; 2] {
+        [self.a, self.b]
+    }
+
     /// The number of outputs for DoRA, and otherwise zero.
     pub(crate) fn magnitudes_len(&self) -> usize {
         self.magnitudes.unwrap_or_default().len()
@@ -101,6 +107,12 @@ impl<'a> GradientsMut<'a> {
     /// Also borrows the gradient of the layer's [bias](crate::LoraLinear::with_bias), so that the bias can be trained.
     pub fn with_bias(self, bias: &'a mut [f32]) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// The gradients of `A` and `B`.
+    #[doc(hidden)]
+    pub fn into_matrices(self) -> [ArrayViewMut2<'a, f32>; 2] {
+        [self.a, self.b]
     }
 }
 

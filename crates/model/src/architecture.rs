@@ -6,64 +6,23 @@ use serde_json::{Map, Value};
 use tightfit_quant_core::{Format, Scheme};
 
 use crate::config::{Fields, read_config};
-use crate::family::Family;
+use crate::family::{Family, Wrapper};
 use crate::layer_spec::SpecBuilder;
-use crate::outline::{Builder, HEAD_NAME};
-use crate::{Error, LayerSpec, Maths, NormSpec, Outline, Projection, Slot, TensorSpec, quantized};
-
-/// A decoder's sizes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Dimensions {
-    /// The number of tokens in the vocabulary.
-    pub vocabulary: usize,
-    /// The width of the residual stream.
-    pub hidden: usize,
-    /// The width inside the widest MLP.
-    pub intermediate: usize,
-    /// The number of decoder layers.
-    pub layers: usize,
-    /// The number of query heads.
-    pub heads: usize,
-    /// The number of key heads, and of value heads.
-    pub kv_heads: usize,
-    /// The width of one head.
-    pub head_size: usize,
-    /// Whether the MLP has a gate.
-    pub is_gated: bool,
-    /// Whether each head's queries and keys are normalised.
-    pub has_head_norms: bool,
-    /// Whether the outputs of attention and the MLP are normalised.
-    pub has_output_norms: bool,
-    /// The sliding window of the layers that have one.
-    pub window: Option<usize>,
-    /// The number of layers that have a sliding window.
-    pub windowed_layers: usize,
-    /// The number of sets of rotary frequencies: none, one, or two if layers with a window have their own.
-    pub rotations: usize,
-}
-
-impl Dimensions {
-    /// The shape of a projection's weight, which is `[outputs, inputs]`.
-    pub(crate) fn shape_of(&self, projection: Projection) -> [usize; 2] {
-        match projection {
-            Projection::Query => [self.heads * self.head_size, self.hidden],
-            Projection::Key | Projection::Value => [self.kv_heads * self.head_size, self.hidden],
-            Projection::QueryKeyValue => [(self.heads + 2 * self.kv_heads) * self.head_size, self.hidden],
-            Projection::Output => [self.hidden, self.heads * self.head_size],
-            Projection::Gate | Projection::Up => [self.intermediate, self.hidden],
-            Projection::Down => [self.hidden, self.intermediate],
-        }
-    }
-}
+use crate::outline::{Builder, HEAD_NAME, TextModel};
+use crate::{
+    Dimensions, Error, LayerInputsSpec, LayerSpec, Maths, NormSpec, Outline, Rope, Slot, Slots, TensorSpec, quantized,
+};
 
 /// Everything about a model but the values of its weights.
 #[derive(Clone, Debug)]
 pub struct Architecture {
     pub(crate) outline: Outline,
-    dimensions: Dimensions,
+    pub(crate) text_family: Family,
+    pub(crate) wrapper: Option<&'static Wrapper>,
+    pub(crate) dimensions: Dimensions,
     maths: Maths,
     layers: Vec<LayerSpec>,
+    layer_inputs: Option<LayerInputsSpec>,
     final_norm: NormSpec,
 }
 
@@ -89,30 +48,68 @@ impl Architecture {
     pub fn from_config(config: &Map<String, Value>, path: &Path) -> Result<Self, Error> {
         let config = Fields { path, parent: None, map: config };
         let model_type = config.required("model_type", Fields::text)?;
-        let Some(family) = Family::find(model_type).filter(|family| family.style.is_some()) else {
+        if !Family::runs(model_type) {
             let problem = format!(
                 "is \"{model_type}\", but tightfit runs only {}. HuggingFaceTB/SmolLM2-135M-Instruct is one of those",
-                Family::names(|family| family.style.is_some())
+                Vec::from_iter(Family::model_types().filter(|name| Family::runs(name))).join(", ")
             );
             return Err(config.error("model_type", problem));
-        };
+        }
         config.only(quantized::MLX_FIELD, Value::Null)?;
-        config.only("text_config", Value::Null)?;
+        if Wrapper::find(model_type).is_none() {
+            config.only("text_config", Value::Null)?;
+        }
         let scheme = quantized::configured(config)?;
-        let mut outline = Builder::build(config)?;
+        let model = TextModel::identify(config)?;
+        let mut outline = Builder::build(&model, true)?;
         outline.store_as(scheme, config)?;
-        let dimensions = *outline.dimensions().expect("a config describes a decoder");
-        let mut fields = family.default_fields();
-        fields.extend(config.map.clone());
-        let maths = Maths::read(family, Fields { map: &fields, ..config }, dimensions.hidden, dimensions.head_size)?;
+        let mut dimensions = *outline.dimensions().expect("a config describes a decoder");
+        let maths = Maths::read(&model.family, model.config(), &dimensions)?;
+        dimensions.rotations += usize::from(maths.query_rope.is_some());
+        dimensions.rotated_size = maths.rope.as_ref().map_or(0, Rope::size);
+        outline.dimensions = Some(dimensions);
+
         let specs = SpecBuilder::new(outline.tensors(), &dimensions, &maths);
         let layers = specs.layers(&outline);
         let final_norm = specs.final_norm();
-        Ok(Self { outline, dimensions, maths, layers, final_norm })
+        let layer_inputs = specs.layer_inputs();
+        Ok(Self {
+            outline,
+            layer_inputs,
+            text_family: model.family,
+            wrapper: model.wrapper,
+            dimensions,
+            maths,
+            layers,
+            final_norm,
+        })
     }
 
-    pub(crate) fn table_entry(&self) -> &'static Family {
-        Family::find(self.family()).expect("it was built from this entry")
+    /// Our name for a module of an adapter. A text model has other names beside an image encoder than it has alone, and a GGUF
+    /// file does not say which of the two it was made from.
+    #[doc(hidden)]
+    pub fn own_module_name(&self, name: &str) -> String {
+        const STARTS: [&str; 3] = ["model.language_model.", "language_model.model.", "model."];
+        let own_start = self.text_family.prefix;
+        match STARTS.iter().find_map(|start| name.strip_prefix(start)) {
+            Some(rest) if STARTS.contains(&own_start) && !self.leaves_out(name) => format!("{own_start}{rest}"),
+            _ => name.strip_prefix("language_model.").unwrap_or(name).into(),
+        }
+    }
+
+    /// Whether a module of this name lies outside the text model.
+    #[doc(hidden)]
+    pub fn leaves_out(&self, module: &str) -> bool {
+        self.wrapper.is_some_and(|wrapper| wrapper.leaves_out(module))
+    }
+
+    /// Whether a tensor of this name would give keys or values to a layer that borrows those. Some checkpoints have them.
+    pub(crate) fn is_unused_by_borrower(&self, name: &str) -> bool {
+        let Some((start, module)) = name.split_once(".self_attn.") else { return false };
+        let layer = start.rsplit('.').next().and_then(|number| number.parse().ok());
+        let borrows =
+            layer.is_some_and(|layer| layer < self.layers.len() && self.dimensions.lender_of(layer).is_some());
+        borrows && ["k_proj.", "v_proj.", "k_norm."].iter().any(|unused| module.starts_with(unused))
     }
 
     /// The head that some models store although their config ties it to the embedding. `None` if it is not tied.
@@ -143,22 +140,32 @@ impl Architecture {
         &self.layers
     }
 
+    /// How the layers' own inputs are made, if they have any.
+    #[doc(hidden)]
+    pub fn layer_inputs(&self) -> Option<&LayerInputsSpec> {
+        self.layer_inputs.as_ref()
+    }
+
+    /// The tensors that can take adapters, in the order of their slots, which every list of adapters has.
+    #[doc(hidden)]
+    pub fn adaptable(&self) -> Vec<&TensorSpec> {
+        let mut specs = Slots::new(self);
+        for spec in self.tensors().iter().filter(|spec| spec.adapter_sides.is_some()) {
+            specs.insert(spec.slot, spec);
+        }
+        specs.values().copied().collect()
+    }
+
     /// The norm between the last layer and the head.
     #[doc(hidden)]
     pub fn final_norm(&self) -> &NormSpec {
         &self.final_norm
     }
 
-    /// The most tokens that a query in this layer sees, its own included, if the layer has a sliding window.
-    #[doc(hidden)]
-    pub fn window(&self, layer: usize) -> Option<usize> {
-        self.outline.layers().get(layer)?.window
-    }
-
-    /// The most tokens that it can run, if its positions are learned.
+    /// The most tokens that it can run, if its positions are learned, or would all change beyond that many.
     #[doc(hidden)]
     pub fn position_limit(&self) -> Option<usize> {
-        if self.maths.rope.is_some() { None } else { self.max_positions() }
+        self.maths.rope.as_ref().map_or(self.max_positions(), Rope::position_limit)
     }
 
     /// The longest sequence that it was made for, if the config says.
@@ -178,9 +185,14 @@ impl Architecture {
         self.outline.head_slot()
     }
 
-    /// The scheme of its first quantized tensor, if it is stored quantized.
+    /// The scheme of its first tensor that is stored in one.
     pub fn quantization(&self) -> Option<Scheme> {
         self.outline.quantization()
+    }
+
+    /// Whether it is stored quantized, in a scheme or in llama.cpp's blocks.
+    pub fn is_quantized(&self) -> bool {
+        self.outline.is_quantized()
     }
 
     /// The number of parameters. A tied head counts once.

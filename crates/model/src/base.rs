@@ -9,7 +9,8 @@ use tightfit_quant_core::{Format, Matrix, PackedTensor, Part};
 
 use crate::stream::{ReadAhead, StreamedTensors};
 use crate::{
-    Architecture, Checkpoint, Error, Layer, ReadingProgress, ReadingStage, Slot, Storage, Tensor, TensorSpec, Weights,
+    Architecture, Checkpoint, Error, Layer, LayerSlot, ReadingProgress, ReadingStage, Slot, Storage, Tensor,
+    TensorSpec, Weights,
 };
 
 /// The most rows of the embedding or the head that can be asked for at once.
@@ -19,11 +20,25 @@ pub const TABLE_ROWS: usize = 2048;
 ///
 /// [`Base`] does so for any [`TensorSource`](crate::TensorSource), so a file format does not implement this trait.
 pub trait WeightSource {
-    /// The weights of one layer. `next` is the layer that will be asked for after it, if that is known.
+    /// The weights of one layer, which may lack its experts'. `next` is the layer that will be asked for after it, if that is known.
     ///
     /// # Errors
     /// If there is no such layer, or it is streamed and cannot be read.
     fn layer(&mut self, index: usize, next: Option<usize>) -> Result<&Layer<Tensor>, Error>;
+
+    /// Makes the weights of a layer's expert ready. `next` is the expert of that layer that will be asked for after it.
+    ///
+    /// # Errors
+    /// If it is streamed and cannot be read.
+    fn fetch_expert(&mut self, _layer: usize, _expert: usize, _next: Option<usize>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// The weight in `slot`, unless that is a streamed table. Its layer or its expert is read first if need be.
+    ///
+    /// # Errors
+    /// As for [`layer`](Self::layer).
+    fn tensor(&mut self, slot: Slot) -> Result<Option<&Tensor>, Error>;
 
     /// The weights that are always in memory. The norm before the head is among them.
     fn resident(&self) -> &Weights;
@@ -49,6 +64,10 @@ impl Weights {
 impl WeightSource for &Weights {
     fn layer(&mut self, index: usize, _next: Option<usize>) -> Result<&Layer<Tensor>, Error> {
         self.require_layer(index)
+    }
+
+    fn tensor(&mut self, slot: Slot) -> Result<Option<&Tensor>, Error> {
+        Ok(self.get(slot))
     }
 
     fn resident(&self) -> &Weights {
@@ -79,7 +98,7 @@ impl Streamed {
     #[doc(hidden)]
     pub fn covers(self, spec: &TensorSpec) -> bool {
         match spec.slot {
-            Slot::Embedding | Slot::Head => self != Self::Nothing && !spec.is_quantized(),
+            table if table.is_table() => self != Self::Nothing && !spec.is_quantized(),
             Slot::Layer(..) => self == Self::Everything,
             _ => false,
         }
@@ -98,14 +117,14 @@ impl Streamed {
 pub struct Base {
     resident: Weights,
     pub(crate) streamed: Arc<StreamedTensors>,
-    /// A buffer for rows of the embedding, if that is streamed.
-    embedding_rows: Option<PackedTensor<'static>>,
-    /// A buffer for rows of the head, if that is streamed and not tied to the embedding.
-    head_rows: Option<PackedTensor<'static>>,
+    /// A buffer for rows of each table that is streamed.
+    table_rows: Vec<(Slot, PackedTensor<'static>)>,
     /// The rows that were read last. All slices of tokens ask for one chunk of the head in turn.
     rows_held: Option<(Slot, Range<usize>)>,
     /// The buffers for layers, if those are streamed.
     read_ahead: Option<ReadAhead>,
+    /// The buffers for experts, if those are streamed.
+    experts_ahead: Option<ReadAhead>,
 }
 
 impl Base {
@@ -163,10 +182,27 @@ impl Base {
         let resident = checkpoint.load_each(storage, is_resident, || counter.advance())?;
 
         let head = checkpoint.architecture().head_slot();
-        let embedding_rows = tensors.table_buffer(Slot::Embedding, Streamed::table_rows(Slot::Embedding, head))?;
-        let head_rows = tensors.table_buffer(Slot::Head, Streamed::table_rows(Slot::Head, head))?;
-        let read_ahead = if streamed == Streamed::Everything { Some(ReadAhead::new(tensors.clone())?) } else { None };
-        Ok(Self { resident, streamed: tensors, embedding_rows, head_rows, rows_held: None, read_ahead })
+        let mut table_rows = Vec::new();
+        for slot in [Slot::Embedding, Slot::Head, Slot::LayerInputs] {
+            table_rows
+                .extend(tensors.table_buffer(slot, Streamed::table_rows(slot, head))?.map(|buffer| (slot, buffer)));
+        }
+        let reader = |is_needed: bool, read| is_needed.then(|| ReadAhead::new(tensors.clone(), read)).transpose();
+        let read_ahead = reader(streamed == Streamed::Everything, StreamedTensors::read_layer)?;
+        let experts_ahead = reader(tensors.has_experts(), StreamedTensors::read_expert)?;
+        Ok(Self { resident, streamed: tensors, table_rows, rows_held: None, read_ahead, experts_ahead })
+    }
+
+    /// The matrices of a layer's expert, as those of an MLP, if experts are streamed.
+    fn streamed_expert(
+        &mut self,
+        layer: usize,
+        expert: usize,
+        next: Option<usize>,
+    ) -> Result<Option<&Layer<Tensor>>, Error> {
+        let index_of = |expert| self.streamed.expert_index(layer, expert);
+        let (Some(reader), Some(index)) = (&mut self.experts_ahead, index_of(expert)) else { return Ok(None) };
+        reader.layer(index, next.and_then(index_of)).map(Some)
     }
 
     /// The weights that are in memory, for training them.
@@ -180,20 +216,20 @@ impl Base {
             self.resident.remove(spec.slot);
         }
         if needed != Streamed::Everything {
-            self.read_ahead = None;
+            (self.read_ahead, self.experts_ahead) = (None, None);
         }
         if needed == Streamed::Nothing {
-            (self.embedding_rows, self.head_rows, self.rows_held) = (None, None, None);
+            (self.table_rows, self.rows_held) = (Vec::new(), None);
         }
     }
 
-    /// Like [`rows`](WeightSource::rows), as the bytes of a table in floats.
+    /// Like [`rows`](WeightSource::rows), as the bytes of a table in floats or in blocks.
     ///
     /// # Errors
     /// As there.
     pub fn table_bytes(&mut self, slot: Slot, rows: Range<usize>) -> Result<&[u8], Error> {
         let (_, columns) = self.rows(slot, rows.clone())?.dim();
-        let buffer = if slot == Slot::Embedding { &self.embedding_rows } else { &self.head_rows };
+        let buffer = self.table_rows.iter().find(|(table, _)| *table == slot).map(|(_, buffer)| buffer);
         let (format, bytes, first) = match (self.resident.get(slot), buffer) {
             (Some(Tensor::Packed(table)), _) => (table.format(), table.part(Part::Codes), rows.start),
             (Some(dense), _) => (Format::F32, bytemuck::cast_slice(dense.floats().unwrap_or_default()), rows.start),
@@ -215,17 +251,27 @@ impl WeightSource for Base {
         }
     }
 
+    fn fetch_expert(&mut self, layer: usize, expert: usize, next: Option<usize>) -> Result<(), Error> {
+        self.streamed_expert(layer, expert, next).map(drop)
+    }
+
+    fn tensor(&mut self, slot: Slot) -> Result<Option<&Tensor>, Error> {
+        match slot {
+            Slot::Layer(layer, LayerSlot::Expert(expert, projection)) if self.experts_ahead.is_some() => {
+                Ok(self.streamed_expert(layer, expert, None)?.and_then(|mlp| mlp.get(LayerSlot::Weight(projection))))
+            }
+            Slot::Layer(layer, slot) => Ok(self.layer(layer, None)?.get(slot)),
+            _ => Ok(self.resident.get(slot)),
+        }
+    }
+
     fn resident(&self) -> &Weights {
         &self.resident
     }
 
     fn rows(&mut self, slot: Slot, rows: Range<usize>) -> Result<Matrix<'_>, Error> {
-        let buffer = match slot {
-            Slot::Embedding => self.embedding_rows.as_mut(),
-            Slot::Head => self.head_rows.as_mut(),
-            _ => None,
-        };
-        let Some(buffer) = buffer else { return self.resident.require_rows(slot, rows) };
+        let buffer = self.table_rows.iter_mut().find(|(table, _)| *table == slot);
+        let Some((_, buffer)) = buffer else { return self.resident.require_rows(slot, rows) };
         let wanted = Some((slot, rows.clone()));
         if self.rows_held.take() != wanted {
             self.streamed.read_rows(slot, rows.clone(), buffer)?;

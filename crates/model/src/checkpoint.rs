@@ -7,6 +7,7 @@ use tightfit_quant_core::ndarray::{Array2, ShapeBuilder};
 use tightfit_quant_core::{Format, PackedTensor, Quantizer};
 
 use crate::fingerprint::TensorHash;
+use crate::gguf::{GgufModel, is_gguf};
 use crate::source::{SafetensorsSource, missing_tensor, read_all_floats};
 use crate::{Architecture, ByteLayout, CONFIG_FILE, Error, Storage, Tensor, TensorSource, TensorSpec, Values, Weights};
 
@@ -17,16 +18,21 @@ pub struct Checkpoint {
     pub(crate) source: Arc<dyn TensorSource>,
     /// A hash of each tensor, from the first time that a fingerprint is asked for.
     pub(crate) tensor_hashes: OnceLock<Vec<TensorHash>>,
+    /// The model as its files have it, if this one has other tables.
+    pub(crate) unchanged: Option<Box<Checkpoint>>,
 }
 
 impl Checkpoint {
-    /// Opens a Hugging Face folder, by reading its config and the headers of its safetensors files.
+    /// Opens a Hugging Face folder or a GGUF file, by reading its config and its headers.
     ///
     /// # Errors
     /// If a file is missing or damaged, tightfit cannot run the model, or the tensors do not match the config.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        let architecture = Architecture::read(&folder.join(CONFIG_FILE))?;
-        let source = SafetensorsSource::open(folder, &architecture)?;
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        if is_gguf(path) {
+            return GgufModel::open(path)?.checkpoint();
+        }
+        let architecture = Architecture::read(&path.join(CONFIG_FILE))?;
+        let source = SafetensorsSource::open(path, &architecture)?;
         Self::from_source(architecture, Arc::new(source))
     }
 
@@ -50,12 +56,21 @@ impl Checkpoint {
         }
         source.refuse_unknown_tensors(&architecture)?;
 
-        let mut checkpoint = Self { architecture, source, tensor_hashes: OnceLock::new() };
+        let mut checkpoint = Self { architecture, source, tensor_hashes: OnceLock::new(), unchanged: None };
         // As in transformers, a head that differs from the embedding stays untied, whatever the config says.
         if has_spare_head && checkpoint.head_equals_embedding()? {
             checkpoint.architecture.outline.tensors.pop();
         }
         Ok(checkpoint)
+    }
+
+    pub(crate) fn changed_from(unchanged: Self, architecture: Architecture, source: Arc<dyn TensorSource>) -> Self {
+        Self { architecture, source, tensor_hashes: OnceLock::new(), unchanged: Some(unchanged.into()) }
+    }
+
+    /// Its folder, or its GGUF file.
+    pub fn path(&self) -> &Path {
+        self.source.path()
     }
 
     /// The architecture, with each tensor's format as it is stored.
@@ -108,7 +123,7 @@ impl Checkpoint {
     /// If it cannot be read, has a value that is not finite, or is stored quantized in another format.
     #[doc(hidden)]
     pub fn read_packed(&self, spec: &TensorSpec, format: Format) -> Result<PackedTensor<'static>, Error> {
-        if spec.is_quantized() && format == spec.stored {
+        if !format.is_float() && format == spec.stored {
             return self.source.read_quantized(spec);
         }
         let values = self.values(spec)?;

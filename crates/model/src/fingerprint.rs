@@ -9,7 +9,7 @@ use tightfit_quant_core::internal::parallel;
 use tightfit_quant_core::{PackedTensor, Part, Random};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::{Base, Checkpoint, Error, ReadingProgress, ReadingStage, Slot, Storage, Tensor, TensorSpec, WeightSource};
+use crate::{Base, Checkpoint, Error, ReadingProgress, ReadingStage, Storage, Tensor, TensorSpec, WeightSource};
 
 /// The key under which a quantized copy's metadata has the fingerprint of the model that it was made from.
 pub(crate) const ORIGINAL_KEY: &str = "tightfit.original_fingerprint";
@@ -88,7 +88,7 @@ impl Checkpoint {
     /// If a tensor cannot be read, or `progress` asks for a stop.
     #[doc(hidden)]
     pub fn weights_fingerprint_with_progress(&self, progress: ReadingProgress<'_>) -> Result<Fingerprint, Error> {
-        self.tensor_hashes(progress).map(Fingerprint::of)
+        self.as_stored().tensor_hashes(progress).map(Fingerprint::of)
     }
 
     /// The fingerprint of the original model, if this is a copy that tightfit quantized.
@@ -104,17 +104,16 @@ impl Checkpoint {
     /// If a tensor cannot be read.
     #[doc(hidden)]
     pub fn quantized_fingerprint(&self, storage: &Storage, weights: &mut Base) -> Result<Fingerprint, Error> {
-        let mut hashes = self.tensor_hashes(ReadingProgress::default())?.to_vec();
-        for (spec, tensor) in self.architecture().tensors().iter().zip(&mut hashes) {
+        let mut hashes = self.as_stored().tensor_hashes(ReadingProgress::default())?.to_vec();
+        for (spec, tensor) in self.as_stored().architecture().tensors().iter().zip(&mut hashes) {
             let format = storage.format_of(spec);
             let was_quantized_on_loading = format.scheme().is_some() && format != spec.stored;
-            let Slot::Layer(layer, slot) = spec.slot else { continue };
-            if !was_quantized_on_loading {
+            if !was_quantized_on_loading || spec.layer().is_none() {
                 continue;
             }
             if let Some(hash) = weights.streamed.spilled_hash(spec.slot) {
                 tensor.hash = hash;
-            } else if let Some(Tensor::Packed(packed)) = weights.layer(layer, None)?.get(slot) {
+            } else if let Some(Tensor::Packed(packed)) = weights.tensor(spec.slot)? {
                 tensor.hash = hash_packed(packed);
             }
         }
@@ -123,7 +122,12 @@ impl Checkpoint {
 
     /// Whether hashing has read the tensor at `index` and found it sound, so that it need not be read to be checked.
     pub(crate) fn is_known_to_be_sound(&self, index: usize) -> bool {
-        self.tensor_hashes.get().is_some_and(|hashes| hashes[index].is_sound)
+        let is_changed = self.unchanged.is_some() && self.architecture().tensors()[index].slot.is_table();
+        !is_changed && self.as_stored().tensor_hashes.get().is_some_and(|hashes| hashes[index].is_sound)
+    }
+
+    fn as_stored(&self) -> &Self {
+        self.unchanged.as_deref().unwrap_or(self)
     }
 
     fn tensor_hashes(&self, progress: ReadingProgress<'_>) -> Result<&[TensorHash], Error> {
@@ -191,9 +195,12 @@ impl Checkpoint {
     fn hash_constants(&self) -> Random {
         let maths = self.architecture().maths();
         let mut constants = vec![maths.epsilon, maths.attention_scale];
-        for rope in [maths.rope, maths.window_rope].iter().flatten() {
+        for rope in maths.rope.iter().chain(&maths.window_rope) {
             constants.extend(rope.frequencies());
         }
+        // Only what a model has counts, so that the hash of one without these stays what checkpoints hold.
+        constants.extend([maths.residual_scale, maths.logit_scale].into_iter().filter(|&scale| scale != 1.0));
+        constants.extend(maths.attention_cap.into_iter().chain(maths.logit_cap));
         let window = self.architecture().dimensions().window.unwrap_or(0);
         let mut hash = Random::new(window as u64);
         for constant in constants {

@@ -2,7 +2,7 @@
 
 use tightfit_quant_core::Format;
 
-use crate::{Slot, StoredTensor};
+use crate::{LayerSlot, Projection, Slot, StoredTensor};
 
 /// What a tensor is used for, as far as quantization and adapters care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,14 +62,14 @@ impl TensorSpec {
         self.extra_bytes = stored.extra_bytes;
     }
 
-    /// Whether it is stored quantized.
+    /// Whether it is stored in a scheme, and so can only be read whole. llama.cpp's blocks are read in slices, as floats are.
     pub(crate) fn is_quantized(&self) -> bool {
         self.stored.scheme().is_some()
     }
 
-    /// Whether it has one axis, as a bias or a norm's weight does.
-    pub(crate) fn is_vector(&self) -> bool {
-        self.shape.len() == 1
+    /// Whether it is held as one row of f32 values, as a bias, a norm's weight and a convolution's taps are.
+    pub fn is_vector(&self) -> bool {
+        self.shape.len() == 1 || matches!(self.slot, Slot::Layer(_, LayerSlot::Convolution))
     }
 
     /// Its shape in a Hugging Face checkpoint that has it in floats.
@@ -89,7 +89,7 @@ impl TensorSpec {
 
     /// The index of the layer that it is in.
     pub fn layer(&self) -> Option<usize> {
-        if let Slot::Layer(layer, _) = self.slot { Some(layer) } else { None }
+        self.slot.layer()
     }
 
     /// The number of values.
@@ -99,6 +99,9 @@ impl TensorSpec {
 
     /// Its rows and columns. A vector is one row.
     pub fn matrix_shape(&self) -> (usize, usize) {
+        if self.is_vector() {
+            return (1, self.parameters());
+        }
         let columns = self.shape.last().copied().unwrap_or(1);
         (self.parameters() / columns.max(1), columns)
     }
@@ -106,6 +109,25 @@ impl TensorSpec {
     /// Whether it is the weight of a linear layer other than the head or a router. Only those are quantized.
     pub fn is_projection(&self) -> bool {
         self.role != Role::Other
+    }
+
+    /// Whether it is an expert's or a router's, which PEFT adapts as a bare parameter, and so never with DoRA.
+    pub fn is_routed(&self) -> bool {
+        matches!(self.slot, Slot::Layer(_, LayerSlot::Expert(..) | LayerSlot::Weight(Projection::Router)))
+    }
+
+    /// The path that a router or an expert's projection has in transformers, whatever its checkpoint calls it.
+    pub fn routed_module(&self) -> Option<String> {
+        let layer = self.layer().filter(|_| self.is_routed())?;
+        let Some((expert, projection)) = self.slot.expert() else {
+            return Some(format!("model.layers.{layer}.mlp.gate"));
+        };
+        let name = match projection {
+            Projection::Gate => "gate_proj",
+            Projection::Up => "up_proj",
+            _ => "down_proj",
+        };
+        Some(format!("model.layers.{layer}.mlp.experts.{expert}.{name}"))
     }
 
     /// How many experts' matrices it stacks, and how many of them a token goes through. Both are 1 for any other
@@ -116,7 +138,7 @@ impl TensorSpec {
 
     /// Whether the two tensors take the same memory in every job. They may be in different layers.
     pub fn is_like(&self, other: &Self) -> bool {
-        self.slot.in_layer(0) == other.slot.in_layer(0)
+        self.slot.in_first_layer() == other.slot.in_first_layer()
             && self.shape == other.shape
             && self.stored == other.stored
             && self.adapter_sides == other.adapter_sides

@@ -99,7 +99,7 @@ impl Storage {
         if spec.is_vector() {
             return Format::F32;
         }
-        if spec.is_quantized() {
+        if !spec.stored.is_float() {
             return spec.stored;
         }
         let wants_bytes = self.byte_head == Some(spec.slot) || self.byte_projections && spec.is_projection();

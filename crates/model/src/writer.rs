@@ -7,7 +7,6 @@ use tightfit_quant_core::{Format, PackedTensor, Part};
 use tightfit_store::Error as FileError;
 use tightfit_store::internal::{AtomicFile, Dtype, TensorFileWriter, TensorInfo};
 
-use crate::config::read_config;
 use crate::fingerprint::ORIGINAL_KEY;
 use crate::source::read_transposed;
 use crate::{CONFIG_FILE, Checkpoint, Error, SchemeWriter, Slot, Storage, TensorSpec, WEIGHTS_FILE, quantized, rope};
@@ -23,7 +22,7 @@ pub(crate) fn chunk_len(spec: &TensorSpec) -> usize {
 }
 
 /// A float format as safetensors names it.
-fn safetensors_dtype(format: Format) -> Dtype {
+pub(crate) fn safetensors_dtype(format: Format) -> Dtype {
     match format {
         Format::F16 => Dtype::F16,
         Format::Bf16 => Dtype::Bf16,
@@ -42,7 +41,7 @@ fn config_dtype(format: Format) -> &'static str {
 
 /// The format that a tensor has in a file that is written with `storage`.
 fn file_format(storage: &Storage, spec: &TensorSpec) -> Format {
-    if spec.is_quantized() && storage.quantization.is_none() {
+    if !spec.stored.is_float() && storage.quantization.is_none() {
         // A copy in floats decodes what was quantized.
         storage.floats.unwrap_or(Format::F32)
     } else if spec.is_vector() {
@@ -51,6 +50,11 @@ fn file_format(storage: &Storage, spec: &TensorSpec) -> Format {
     } else {
         storage.format_of(spec)
     }
+}
+
+/// `spec` with the name that it has in a copy of `original`.
+fn published(original: &Checkpoint, spec: &TensorSpec) -> TensorSpec {
+    TensorSpec { name: original.source.published_name(spec), ..spec.clone() }
 }
 
 fn is_same_folder(one: &Path, other: &Path) -> bool {
@@ -97,7 +101,7 @@ impl<'a> CheckpointWriter<'a> {
     /// [`check_destination`](Self::check_destination), or a file cannot be read or written.
     pub fn create(original: &'a Checkpoint, folder: &Path, storage: Storage) -> Result<Self, Error> {
         let architecture = original.architecture();
-        if storage.quantization.is_some() && architecture.quantization().is_some() {
+        if storage.quantization.is_some() && architecture.is_quantized() {
             let problem = "it is already quantized. Start from the unquantized model".into();
             return Err(Error::Folder { path: original.source.path().into(), problem });
         }
@@ -105,10 +109,22 @@ impl<'a> CheckpointWriter<'a> {
 
         let mut tensors = Vec::new();
         for spec in architecture.tensors() {
+            let spec = &published(original, spec);
             match file_format(&storage, spec) {
                 Format::Quantized(scheme) => tensors.extend(SchemeWriter(scheme).declare(spec)?),
                 floats => tensors.push(TensorInfo::new(&spec.name, safetensors_dtype(floats), &spec.float_shape())),
             }
+        }
+
+        for (file, info) in original.source.left_out() {
+            // Their config would no longer say how they are quantized.
+            if architecture.quantization().is_some() && matches!(info.dtype(), Dtype::U8 | Dtype::I8)
+                || info.dtype() == Dtype::F8E4M3
+            {
+                let problem = "is quantized, and lies outside the text model. Start from the unquantized model";
+                return Err(file.tensor_error(info.name(), problem).into());
+            }
+            tensors.push(TensorInfo::new(info.name(), info.dtype(), info.shape()));
         }
 
         let mut metadata = vec![("format", "pt".to_owned())];
@@ -134,6 +150,7 @@ impl<'a> CheckpointWriter<'a> {
     /// If `tensor` lacks the shape and the format that the file has for `spec`, or cannot be written.
     pub fn write_packed(&mut self, spec: &TensorSpec, tensor: &PackedTensor<'_>) -> Result<(), Error> {
         tightfit_quant_core::Error::check_shape("the tensor", tensor.shape(), &spec.shape)?;
+        let spec = &published(self.original, spec);
         let expected = self.format_of(spec);
         match expected.scheme() {
             Some(scheme) if tensor.format() == expected => SchemeWriter(scheme).write(spec, tensor, &mut self.weights),
@@ -151,6 +168,7 @@ impl<'a> CheckpointWriter<'a> {
         spec: &TensorSpec,
         mut read: impl FnMut(usize, &mut [f32]) -> Result<(), E>,
     ) -> Result<(), E> {
+        let spec = &published(self.original, spec);
         let chunk_len = chunk_len(spec);
         let mut buffer = vec![0.0; chunk_len];
         // Each row of the transpose has a value from every row, so such a tensor is read whole.
@@ -196,7 +214,8 @@ impl<'a> CheckpointWriter<'a> {
     ///
     /// # Errors
     /// As for [`finish`](Self::finish).
-    pub fn finish_with(self, replacements: &[(&str, String)]) -> Result<(), Error> {
+    pub fn finish_with(mut self, replacements: &[(&str, String)]) -> Result<(), Error> {
+        self.copy_left_out()?;
         let config = self.config()?;
         let weights = self.weights.finish()?;
         let companions = self.original.companions(&self.folder, replacements)?;
@@ -206,23 +225,57 @@ impl<'a> CheckpointWriter<'a> {
         Ok(config.commit()?)
     }
 
+    /// Copies the tensors outside the text model as they are.
+    fn copy_left_out(&mut self) -> Result<(), Error> {
+        let mut buffer = Vec::new();
+        for (file, info) in self.original.source.left_out() {
+            for start in (0..info.bytes()).step_by(Self::WORKING_BYTES / 2) {
+                buffer.resize((info.bytes() - start).min(Self::WORKING_BYTES / 2), 0);
+                file.read_bytes(info, start, &mut buffer)?;
+                self.weights.append(info.name(), &buffer)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The original's config, changed to describe the copy.
     fn config(&self) -> Result<Map<String, Value>, Error> {
         let architecture = self.original.architecture();
-        let mut config = read_config(&self.original.source.path().join(CONFIG_FILE))?;
-        rope::add_old_spelling(&mut config);
-
-        let embedding = &architecture.tensors()[0];
-        let dtype = config_dtype(self.format_of(embedding));
-        config.insert("dtype".into(), dtype.into());
-        config.insert("torch_dtype".into(), dtype.into());
-        let is_tied = architecture.head_slot() != Slot::Head;
-        config.insert("tie_word_embeddings".into(), is_tied.into());
+        let mut config = self.original.source.config()?;
+        self.describe_text_model(&mut config);
+        if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+            self.describe_text_model(text_config);
+        }
 
         config.shift_remove(quantized::CONFIG_FIELD);
         if let Some(scheme) = self.storage.quantization {
             SchemeWriter(scheme).add_to_config(&mut config);
+            let left_out = architecture.wrapper.iter().flat_map(|wrapper| wrapper.left_out);
+            let left_out = left_out.flat_map(|module| [module.to_string(), format!("model.{module}")]);
+            let unquantized =
+                architecture.tensors().iter().filter(|spec| spec.adapter_sides.is_some() && !spec.is_projection());
+            let mut in_floats = left_out.chain(unquantized.map(|spec| spec.module().into())).peekable();
+            if in_floats.peek().is_some() {
+                config[quantized::CONFIG_FIELD]["llm_int8_skip_modules"] =
+                    in_floats.chain(["lm_head".into()]).collect();
+            }
         }
         Ok(config)
+    }
+
+    fn describe_text_model(&self, config: &mut Map<String, Value>) {
+        let architecture = self.original.architecture();
+        rope::add_old_spelling(config);
+        let embedding = &architecture.tensors()[0];
+        let dtype = config_dtype(self.format_of(embedding));
+        config.insert("dtype".into(), dtype.into());
+        config.insert("torch_dtype".into(), dtype.into());
+        if architecture.outline.tables.vocabulary > 0 && !config.contains_key("text_config") {
+            config.insert("vocab_size".into(), architecture.dimensions().vocabulary.into());
+        }
+        let is_tied = architecture.head_slot() != Slot::Head;
+        for field in ["tie_word_embeddings", architecture.text_family.spell("tie_word_embeddings")] {
+            config.insert(field.into(), is_tied.into());
+        }
     }
 }

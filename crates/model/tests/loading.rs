@@ -41,7 +41,8 @@ fn the_config_alone_gives_the_files_parameter_count() {
 
 #[test]
 fn both_spellings_of_the_rotary_settings_are_read() {
-    let frequencies = |changes| Vec::from_iter(llama_with(changes).unwrap().maths().rope.unwrap().frequencies());
+    let frequencies =
+        |changes| Vec::from_iter(llama_with(changes).unwrap().maths().rope.as_ref().unwrap().frequencies());
     let expected: Vec<f32> = (0..8).map(|pair| 500_000f32.powf(-pair as f32 / 8.0)).collect();
     assert_close("new", &frequencies(json!({"rope_parameters": {"rope_theta": 500_000}})), &expected, 1e-7);
     assert_close("old", &frequencies(json!({"rope_parameters": null, "rope_theta": 500_000})), &expected, 1e-7);
@@ -145,11 +146,11 @@ fn gpt2_loads_without_its_prefix_and_with_its_masks() {
 
 #[test]
 fn gemma_has_rotary_settings_for_each_kind_of_layer_in_either_spelling() {
-    let read = |changes| architecture_with("gemma3", changes).map(|architecture| *architecture.maths());
+    let read = |changes| architecture_with("gemma3", changes).map(|architecture| architecture.maths().clone());
     let scaling = json!({"rope_type": "linear", "factor": 2});
     let old = json!({"rope_parameters": null, "rope_theta": 3000, "rope_local_base_freq": 50, "rope_scaling": scaling});
     assert_eq!(read(old).unwrap(), read(json!({})).unwrap());
-    assert_error(read(json!({"final_logit_softcapping": 30})), &["final_logit_softcapping"]);
+    assert_error(read(json!({"attn_logit_softcapping": 30})), &["attn_logit_softcapping"]);
     assert_error(read(json!({"rope_parameters": {"rope_theta": 5}})), &["rope_parameters"]);
 }
 

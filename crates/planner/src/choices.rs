@@ -49,6 +49,8 @@ pub enum Quant {
     Int4,
     /// Symmetric 8-bit integers, with a scale for each row.
     Int8,
+    /// The blocks that a quantized GGUF file has. No other model can be put in those.
+    Gguf,
 }
 
 /// The optimizer, which is always AdamW. The variants differ in how many bits its moments have.
@@ -154,7 +156,7 @@ pub enum Sharding {
 impl Quant {
     /// The code in which a model is stored, if it is stored quantized.
     pub(crate) fn stored_in(model: &Outline) -> Option<Self> {
-        model.quantization().map(|scheme| scheme.code().into())
+        model.quantization().map(|scheme| scheme.code().into()).or(model.block_type().map(|_| Self::Gguf))
     }
 }
 

@@ -78,6 +78,8 @@ impl Job {
             loftq,
             targets,
             layers,
+            modules_to_save,
+            trained_tokens,
             optimizer,
             batch_size,
             micro_batch,
@@ -113,6 +115,8 @@ impl Job {
         differences.compare("loftq", Effect::Result, loftq, &now.loftq);
         differences.compare("targets", Effect::Result, targets, &now.targets);
         differences.compare("layers", Effect::Result, layers, &now.layers);
+        differences.compare("modules_to_save", Effect::Result, modules_to_save, &now.modules_to_save);
+        differences.compare("new_tokens", Effect::Result, trained_tokens, &now.trained_tokens);
         differences.compare("optimizer", Effect::Result, optimizer, &now.optimizer);
         differences.compare("batch_size", Effect::Result, batch_size, &now.batch_size);
         differences.compare("micro_batch", Effect::Resources, micro_batch, &now.micro_batch);

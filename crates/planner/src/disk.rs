@@ -53,9 +53,12 @@ fn bytes_read_per_update(scenario: &Scenario<'_>) -> Result<f64, Error> {
     let footprints = footprints(scenario)?;
     let is_streamed = |spec: &TensorSpec| tactics.reads_from_disk(spec);
     let head = model.sum(&footprints, |spec| is_streamed(spec) && spec.slot == model.outline.head_slot());
-    let layers = model.sum(&footprints, |spec| is_streamed(spec) && spec.layer().is_some());
+    let layers =
+        model.sum(&footprints, |spec| is_streamed(spec) && spec.layer().is_some() && spec.slot.expert().is_none());
+    let experts = model.sum(&footprints, |spec| is_streamed(spec) && spec.slot.expert().is_some())
+        * share_of_experts_used(scenario);
     let Some(dimensions) = model.outline.dimensions().filter(|_| job.task == Task::Train) else {
-        return Ok(head + layers);
+        return Ok(head + layers + experts);
     };
 
     let capacity = native::training_capacity(scenario);
@@ -66,12 +69,23 @@ fn bytes_read_per_update(scenario: &Scenario<'_>) -> Result<f64, Error> {
     let layer_reads = 1.0 + scenario.backward_layers() as f64 / dimensions.layers as f64;
     let inputs = if tactics.inputs_on_disk { in_a_sweep.stash_bytes as f64 } else { 0.0 };
     let mut bytes = sweeps * (layer_reads * layers + in_a_sweep.head as f64 * head + inputs);
+    // Each micro-batch reads the experts that its own tokens choose.
+    bytes += micro_batches as f64 * layer_reads * experts;
     if tactics.streamed_adapters {
         // Both passes read the adapters. The norm then reads the gradients, and the update all three.
         let [(_, adapters), (_, gradients), (_, moments)] = native::whole_state(scenario)?;
         bytes += (2.0 * sweeps + 1.0) * adapters + (sweeps + 1.0) * gradients + moments;
     }
     Ok(bytes)
+}
+
+/// The most of a layer's experts that one pass needs, as a share. In generation a pass has one token of each answer.
+fn share_of_experts_used(scenario: &Scenario<'_>) -> f64 {
+    let Some(experts) = scenario.model.outline.dimensions().and_then(|sizes| sizes.experts) else { return 0.0 };
+    let answers =
+        scenario.generation_shape.and_then(|shape| shape.sequences).filter(|_| scenario.job.task == Task::Inference);
+    let tokens = answers.map_or(scenario.shape.tokens, |answers| answers.count);
+    (tokens as f64 * experts.active as f64 / experts.count as f64).min(1.0)
 }
 
 /// The bytes of one tensor of each group.

@@ -43,6 +43,7 @@ struct LayoutKey {
     layers: Option<usize>,
     targets: Vec<String>,
     rank_pattern: Vec<(String, usize)>,
+    is_dora: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -252,8 +253,12 @@ impl<'a> Planner<'a> {
         if !job.has_adapters() {
             return Ok(Arc::default());
         }
-        let key =
-            LayoutKey { layers: job.layers, targets: job.targets.clone(), rank_pattern: job.rank_pattern.clone() };
+        let key = LayoutKey {
+            layers: job.layers,
+            targets: job.targets.clone(),
+            rank_pattern: job.rank_pattern.clone(),
+            is_dora: job.method == Method::Dora,
+        };
         // A panic on another thread cannot leave a wrong entry in the cache.
         let mut layouts = self.adapter_layouts.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(layout) = layouts.get(&key) {

@@ -44,14 +44,15 @@ impl fmt::Display for MlxFormat {
 }
 
 impl Quantization {
-    /// The scheme that these settings give with `quant` as the code, or `None` for [`Quant::None`].
+    /// The scheme that these settings give with `quant` as the code, or `None` for [`Quant::None`] and
+    /// [`Quant::Gguf`].
     ///
     /// # Errors
     ///
     /// Returns [`Error::Format`] if the code cannot have this block size or this symmetry.
     pub fn scheme(&self, quant: Quant) -> Result<Option<Scheme>, Error> {
         let usual = match quant {
-            Quant::None => return Ok(None),
+            Quant::None | Quant::Gguf => return Ok(None),
             Quant::Nf4 => Scheme::new(Code::Nf4),
             Quant::Fp4 => Scheme::new(Code::Fp4),
             Quant::Int4 => Scheme::new(Code::Int4).with_symmetry(Symmetry::Affine),
@@ -72,20 +73,30 @@ impl Quantization {
     /// A model that is stored quantized is loaded as it is. The result is then `None`, and settings that ask for
     /// another scheme than the stored one are refused.
     pub(crate) fn scheme_for_loading(&self, model: &Outline, quant: Quant) -> Result<Option<Scheme>, Error> {
-        let Some(stored) = model.quantization() else { return self.scheme(quant) };
-        let agrees = quant == stored.code().into()
-            && self.block_size.is_none_or(|grouping| grouping == stored.grouping())
-            && self.symmetry.is_none_or(|symmetry| symmetry == stored.symmetry())
-            && !(self.no_double_quant && stored.double_quant());
+        let is_plain = self.block_size.is_none() && self.symmetry.is_none() && !self.no_double_quant;
+        let (stored, agrees) = match model.quantization() {
+            Some(stored) => {
+                let agrees = quant == stored.code().into()
+                    && self.block_size.is_none_or(|grouping| grouping == stored.grouping())
+                    && self.symmetry.is_none_or(|symmetry| symmetry == stored.symmetry())
+                    && !(self.no_double_quant && stored.double_quant());
+                (Format::from(stored).to_string(), agrees)
+            }
+            None if model.is_quantized() => ("GGUF's blocks".into(), quant == Quant::Gguf && is_plain),
+            None => return self.scheme(quant),
+        };
         if agrees {
             return Ok(None);
         }
-        let problem = format!("and its options cannot change a model that is stored as {}", Format::from(stored));
+        let problem = format!("and its options cannot change a model that is stored as {stored}");
         refuse("quant", format!("{problem}. Leave them out, or use the unquantized model"))
     }
 
     /// Refuses a format that the runtime does not have.
     pub(crate) fn check_runtime(&self, runtime: Runtime, quant: Quant) -> Result<(), Error> {
+        if quant == Quant::Gguf {
+            return refuse("quant", "gguf applies only to a model that is a quantized GGUF file");
+        }
         let Some(scheme) = self.scheme(quant)? else { return Ok(()) };
         if self.bits.is_some() && runtime != Runtime::Mlx {
             return refuse("bits", message!("applies only to {}", Setting::with_value("runtime", Runtime::Mlx)));

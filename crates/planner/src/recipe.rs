@@ -19,7 +19,7 @@ pub struct Recipe<'a> {
     pub tactics: Tactics,
     /// The formats that the weights take in memory.
     pub storage: Storage,
-    /// The weights that get adapters, in the model's order, each with its adapter's rank and alpha.
+    /// The weights that get adapters, in the order of their slots, each with its adapter's rank and alpha.
     pub adapted: Vec<(&'a TensorSpec, usize, f64)>,
     /// The weights that are trained themselves: all of them in full fine-tuning, and otherwise none.
     pub trained: &'a [TensorSpec],
@@ -49,7 +49,7 @@ impl<'a> Recipe<'a> {
         let mut layout = AdapterLayout::default();
         if job.has_adapters() {
             let targets = Targets::new(job, model.outline)?;
-            for spec in architecture.tensors().iter().filter(|spec| targets.contains(spec)) {
+            for spec in architecture.adaptable().into_iter().filter(|spec| targets.contains(spec)) {
                 let rank = targets.pattern_rank(spec).unwrap_or(job.rank);
                 let alpha = targets.pattern_alpha(spec).unwrap_or(job.alpha());
                 adapted.push((spec, rank, alpha));

@@ -111,7 +111,7 @@ fn smaller_bases(job: &Job) -> Vec<Vec<Change>> {
     let smaller = match job.quantization.quant {
         None | Some(Quant::None) => vec![Quant::Int8, job.four_bit_quant()],
         Some(Quant::Int8) => vec![job.four_bit_quant()],
-        Some(Quant::Nf4 | Quant::Fp4 | Quant::Int4) => vec![],
+        Some(Quant::Nf4 | Quant::Fp4 | Quant::Int4 | Quant::Gguf) => vec![],
     };
     let method = if job.method == Method::Dora { Method::Dora } else { Method::Qlora };
     let level = |quant| match job.task {

@@ -96,6 +96,9 @@ impl<'a> Scenario<'a> {
         if self.job.runtime == Runtime::Mlx && storage.quantization.is_some() {
             return Ok(self.job.quantization.mlx_format().to_string());
         }
+        if let Some(block_type) = self.model.outline.block_type() {
+            return Ok(format!("GGUF's blocks, mostly {block_type}"));
+        }
         // A model that is stored quantized may have left its first layers in floats, so those are not typical of it.
         let quantized = self.model.specs().find(|spec| spec.stored.scheme().is_some());
         let projection = self.model.specs().find(|spec| spec.is_projection());
@@ -121,11 +124,11 @@ impl<'a> Scenario<'a> {
             let spec = self.model.groups[group.tensor_group].spec;
             let rank = group.rank(self.job.rank);
             // An adapter is B [outputs, rank] and A [rank, inputs].
-            for side in spec.adapter_sides.into_iter().flatten() {
+            for side in spec.adapter_sides.into_iter().flatten().filter(|&side| side > 0) {
                 tensors.push(TrainedTensors { len: side.saturating_mul(rank), count: group.count });
             }
             // DoRA adds the magnitudes [outputs].
-            if self.job.method == Method::Dora {
+            if self.job.method == Method::Dora && !spec.slot.is_table() {
                 let (outputs, _) = spec.matrix_shape();
                 tensors.push(TrainedTensors { len: outputs, count: group.count });
             }

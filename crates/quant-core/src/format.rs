@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use crate::Error;
 use crate::layout::Layout;
+use crate::{BlockType, Blocks, Error};
 
 const MAX_BLOCK_SIZE: usize = 1 << 24;
 
@@ -23,6 +23,8 @@ pub enum Format {
     Bf16,
     /// Codes of 4 or 8 bits, with a scale for each group of them.
     Quantized(Scheme),
+    /// llama.cpp's blocks, exactly as a GGUF file has them.
+    Blocks(Blocks),
 }
 
 /// The set of levels that values are rounded to. Each value is stored as a code, which names one of the levels.
@@ -81,7 +83,7 @@ pub struct Scheme {
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Part {
-    /// The floats, or the codes. Two 4-bit codes share a byte, with the first in the high nibble.
+    /// The floats, the whole blocks, or the codes. Two 4-bit codes share a byte, with the first in the high nibble.
     #[strum(to_string = "values")]
     Codes,
     /// The scale of each group. It is an f32, or a bf16 in an affine scheme. Under double quantization it is a byte
@@ -187,7 +189,8 @@ impl Format {
     ///
     /// # Errors
     /// [`Error::ShapeOverflow`] if the size overflows, [`Error::BlockSize`] if the scheme's block size is impossible,
-    /// and [`Error::Unsupported`] if the scheme's settings cannot be combined.
+    /// and [`Error::Unsupported`] if the scheme's settings cannot be combined, or rows are not whole
+    /// [`Blocks`].
     pub fn footprint(self, shape: &[usize]) -> Result<usize, Error> {
         let layout = Layout::new(self, shape)?;
         Ok(Part::ALL.iter().map(|&part| layout.bytes(part)).sum())
@@ -210,12 +213,33 @@ impl Format {
         Ok(Layout::new(self, shape)?.group_len)
     }
 
-    /// The scheme of a quantized format, or `None` for a float format.
+    /// The scheme, if it is [`Quantized`](Self::Quantized).
     pub const fn scheme(self) -> Option<Scheme> {
         if let Format::Quantized(scheme) = self { Some(scheme) } else { None }
     }
 
-    /// The bits that one value takes, without its share of the scales.
+    /// The type of its blocks, if it is llama.cpp's.
+    pub const fn block_type(self) -> Option<BlockType> {
+        if let Format::Blocks(blocks) = self { Some(blocks.block_type()) } else { None }
+    }
+
+    /// Whether it holds each value as a float.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Format::F32 | Format::F16 | Format::Bf16)
+    }
+
+    /// The bytes of [`Part::Codes`] that this many values from its start take.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn code_bytes(self, values: usize) -> usize {
+        match self.block_type() {
+            // Every block's length is a power of two, and this is in the product's inner loops.
+            Some(block) => ((values + block.values() - 1) >> block.values().trailing_zeros()) * block.bytes(),
+            None => (values * self.bits()).div_ceil(8),
+        }
+    }
+
+    /// The bits that one value takes, without its share of the scales. That of a block has its share, rounded up.
     #[doc(hidden)]
     #[inline(always)]
     pub fn bits(self) -> usize {
@@ -223,6 +247,7 @@ impl Format {
             Format::F32 => 32,
             Format::F16 | Format::Bf16 => 16,
             Format::Quantized(scheme) => scheme.code.bits(),
+            Format::Blocks(blocks) => (8 * blocks.block_type().bytes()).div_ceil(blocks.block_type().values()),
         }
     }
 }
@@ -233,12 +258,19 @@ impl From<Scheme> for Format {
     }
 }
 
+impl From<BlockType> for Format {
+    fn from(block_type: BlockType) -> Self {
+        Format::Blocks(block_type.into())
+    }
+}
+
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scheme = match self {
             Format::F32 => return f.pad("f32"),
             Format::F16 => return f.pad("f16"),
             Format::Bf16 => return f.pad("bf16"),
+            Format::Blocks(blocks) => return blocks.block_type().fmt(f),
             Format::Quantized(scheme) => scheme,
         };
         let symmetry = match scheme.symmetry {

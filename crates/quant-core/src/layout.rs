@@ -13,7 +13,7 @@ pub(crate) struct Layout {
     pub len: usize,
     /// The number of values that share a scale. It is at least 1, and the last group may be shorter.
     pub group_len: usize,
-    /// The number of groups, which is 0 in a float format.
+    /// The number of groups, which is 0 in a format without a scheme.
     pub groups: usize,
 }
 
@@ -25,6 +25,13 @@ impl Layout {
             return Err(Error::ShapeOverflow { shape: shape.to_vec() });
         }
         let len: usize = shape.iter().product();
+        if let Format::Blocks(blocks) = format
+            && !blocks.holds(shape.last().copied().unwrap_or(1))
+        {
+            return Err(Error::Unsupported {
+                reason: "the rows of a tensor in llama.cpp's formats must be whole blocks",
+            });
+        }
         let Some(scheme) = format.scheme() else {
             return Ok(Self { format, len, group_len: len.max(1), groups: 0 });
         };
@@ -41,7 +48,7 @@ impl Layout {
     /// The bytes of one part. The map of double quantization counts as empty, since it is optional.
     pub fn bytes(&self, part: Part) -> usize {
         if part == Part::Codes {
-            return (self.len * self.format.bits()).div_ceil(8);
+            return self.format.code_bytes(self.len);
         }
         let Some(scheme) = self.format.scheme() else { return 0 };
         match part {

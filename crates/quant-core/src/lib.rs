@@ -3,6 +3,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("tightfit reads packed bytes as little-endian");
 
+mod block_type;
 mod convert;
 mod error;
 mod format;
@@ -17,6 +18,7 @@ mod recorder;
 mod simd;
 mod tensor;
 
+pub use block_type::{BlockType, Blocks};
 pub use convert::{Conversion, Float, convert};
 pub use error::Error;
 pub use format::{Code, Format, Grouping, Part, Scheme, Symmetry};
@@ -32,6 +34,7 @@ pub(crate) use internal::*;
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::block_type::HeadOrder;
     pub use crate::dispatch;
     pub use crate::matmul::{SumOrder, Worker};
     pub use crate::pages::zero_matrix;

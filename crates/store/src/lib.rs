@@ -8,6 +8,7 @@ mod json;
 mod reader;
 mod stream_writer;
 mod temporary;
+mod watched;
 
 pub use error::Error;
 
@@ -20,7 +21,8 @@ pub mod internal {
     pub use crate::file_writer::TensorFileWriter;
     pub use crate::header::{Dtype, Header, TensorInfo};
     pub use crate::json::{read_json, write_json};
-    pub use crate::reader::{TensorFile, read_exact_at};
+    pub use crate::reader::TensorFile;
     pub use crate::stream_writer::TensorWriter;
     pub use crate::temporary::TemporaryFile;
+    pub use crate::watched::{WatchedFile, read_exact_at};
 }

@@ -1,19 +1,26 @@
 //! Checks that work on any device.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use tightfit_lora::Adapter;
+use tightfit_model::internal::{LayerSlot, Projection, Slot, TableAdapter};
+use tightfit_quant_core::Precision;
+use tightfit_quant_core::ndarray::{ArrayView1, ArrayViewD, Axis};
 use tightfit_testkit::{Tensors, assert_close, assert_relative, fixture, max_difference};
 use tightfit_transformer::internal::{
     Batch, Capacity, Decoder, NO_TARGET, NextTokenLoss, Ops, Outputs, Purpose, Train, Update,
 };
 
-use crate::model::{Model, Outcome, Row, VOCABULARY, batch, forward_capacity, logits, rows};
+use crate::model::{Model, Outcome, Row, VOCABULARY, batch, forward_capacity, logits, module_in_transformers, rows};
 
 /// Checks a device against the results that the fixture has under the name `run`.
 pub fn check_against_python<D: Train>(model: &Model, run: &str, decoder: &mut Decoder<'_, D>, micro_batch: usize) {
     let tensors = Tensors::open(fixture(&format!("{}-expected.safetensors", model.name)));
-    let expected = |key: &str| tensors.floats(&format!("{run}.{key}"));
+    let architecture = model.architecture();
+    let own_key = |name: String| Some((architecture.own_module_name(name.strip_prefix(run)?.strip_prefix('.')?), name));
+    let keys: HashMap<_, _> = tensors.names().into_iter().filter_map(own_key).collect();
+    let expected = |key: &str| tensors.floats(keys.get(key).unwrap_or_else(|| panic!("the fixture has no {key}")));
 
     // The fixture has the logits of the last row.
     let rows = rows();
@@ -23,23 +30,51 @@ pub fn check_against_python<D: Train>(model: &Model, run: &str, decoder: &mut De
 
     let Outcome { loss, gradients } = Outcome::of_rows(decoder, micro_batch);
     assert_close("loss", &[loss as f32], &expected("loss"), 1e-5);
-    for spec in model.architecture().tensors() {
+    let mut compared = 0;
+    let mut compare = |key: &str, ours: ArrayViewD<'_, f32>| {
+        compared += 1;
+        assert_relative(key, &Vec::from_iter(ours.iter().copied()), &Vec::from_iter(expected(key)), 1e-4);
+    };
+    for spec in architecture.tensors() {
+        let module = module_in_transformers(spec);
         if run == "full" {
-            let theirs = expected(&spec.name);
-            let is_transposed = spec.transposing_bytes() > 0;
-            let theirs = if is_transposed { theirs.t() } else { theirs.view() };
-            assert_relative(&spec.name, gradients.of_weight(spec.slot).unwrap(), theirs, 1e-4);
-        } else if spec.is_projection() {
-            let ours = gradients.of_adapter(spec.slot).unwrap();
-            let module = spec.module();
-            assert_relative(module, ours.a(), &expected(&format!("{module}.lora_A.weight")), 1e-4);
-            assert_relative(module, ours.b(), &expected(&format!("{module}.lora_B.weight")), 1e-4);
-            if run.ends_with("dora") {
-                let theirs = expected(&format!("{module}.lora_magnitude_vector.weight"));
-                assert_relative(module, ours.magnitudes().unwrap(), &theirs, 1e-4);
+            // Gemma 4's `layer_scalar` is no parameter.
+            if !spec.name.ends_with("layer_scalar") {
+                let ours = gradients.of_weight(spec.slot).unwrap();
+                let ours = if spec.transposing_bytes() > 0 { ours.t() } else { ours.view() };
+                compare(&spec.name.replace(spec.module(), &module), ours.into_dyn());
+            }
+            continue;
+        }
+        let Some(ours) = gradients.of_adapter(spec.slot) else { continue };
+        match architecture.as_ref().table_adapter(spec.slot) {
+            Some(TableAdapter::Whole) => compare(&format!("{module}.modules_to_save.weight"), ours.a().into_dyn()),
+            Some(TableAdapter::Rows(_)) => {
+                // The fixture names the last of these tokens first.
+                let rows = ours.a().select(Axis(0), &[3, 0, 1, 2]);
+                compare(&format!("{module}.token_adapter.trainable_tokens_delta"), rows.view().into_dyn());
+            }
+            Some(TableAdapter::LowRank) | None => {
+                // In PEFT an expert's gate and up projections have one `A`.
+                let of_a = |slot| gradients.of_adapter(slot).unwrap().a().to_owned();
+                let a = match spec.slot {
+                    Slot::Layer(layer, LayerSlot::Expert(expert, Projection::Gate | Projection::Up)) => {
+                        let [gate, up] = [Projection::Gate, Projection::Up]
+                            .map(|own| Slot::Layer(layer, LayerSlot::Expert(expert, own)));
+                        of_a(gate) + of_a(up)
+                    }
+                    slot => of_a(slot),
+                };
+                compare(&format!("{module}.lora_A.weight"), a.view().into_dyn());
+                compare(&format!("{module}.lora_B.weight"), ours.b().into_dyn());
             }
         }
+        if let Some(magnitudes) = ours.magnitudes() {
+            compare(&format!("{module}.lora_magnitude_vector.weight"), ArrayView1::from(magnitudes).into_dyn());
+        }
     }
+    let is_gradient = |key: &&String| key.contains('.') && !architecture.leaves_out(key);
+    assert_eq!(compared, keys.keys().filter(is_gradient).count(), "every gradient of {} is compared", model.name);
 }
 
 /// Every trained value, end to end.
@@ -137,6 +172,10 @@ pub fn whole_and_in_pieces() -> [Vec<SequenceRows>; 2] {
     [whole, in_pieces]
 }
 
+fn token_at(sequence: usize, position: usize) -> u32 {
+    if position < SHARED { 9 } else { (7 * position + 50 * sequence) as u32 % 300 }
+}
+
 /// Runs each batch, and returns the logits of sequence 0.
 pub fn logits_of_first<D: Ops>(decoder: &mut Decoder<'_, D>, purpose: Purpose, batches: &[SequenceRows]) -> Vec<f32> {
     let mut of_first = Vec::new();
@@ -144,11 +183,10 @@ pub fn logits_of_first<D: Ops>(decoder: &mut Decoder<'_, D>, purpose: Purpose, b
         let mut batch = Batch::default();
         batch.clear_for(purpose);
         for (sequence, positions) in rows {
-            let token = |position| if position < SHARED { 9 } else { (7 * position + 50 * sequence) as u32 % 300 };
             batch.push_row_in(
                 *sequence,
                 positions.start,
-                positions.clone().map(|position| (token(position), NO_TARGET)),
+                positions.clone().map(|position| (token_at(*sequence, position), NO_TARGET)),
             );
         }
         let mut logits = vec![0.0; batch.tokens() * VOCABULARY];
@@ -162,4 +200,33 @@ pub fn logits_of_first<D: Ops>(decoder: &mut Decoder<'_, D>, purpose: Purpose, b
         }
     }
     of_first
+}
+
+/// Checks that generation gives the logits of a plain pass, and the same bits however a sequence is cut and whatever is
+/// beside it.
+pub fn check_cached_generation<'a, D: Ops>(model: &'a Model, on_device: impl Fn(Capacity) -> Decoder<'a, D>) {
+    let [whole, mut in_pieces] = whole_and_in_pieces();
+    // No prefix is shared here, so the other sequences run their own.
+    in_pieces.insert(1, vec![(2, 0..SHARED), (1, 0..SHARED)]);
+    let capacity = Capacity::new(70, 70, 1).with_adapters(model.adapter_room()).with_context(100);
+    let mut decoder = on_device(capacity.with_sequences(3, 0));
+    let among_others = logits_of_first(&mut decoder, Purpose::Answers, &in_pieces);
+    // The cache now holds what an earlier sequence left.
+    assert_close(model.name, &among_others, &logits_of_first(&mut decoder, Purpose::Answers, &whole), 0.0);
+    let row = (0..70).map(|position| (token_at(0, position), NO_TARGET)).collect();
+    assert_close(model.name, &among_others, &logits(&mut on_device(capacity), &[row]), 1e-4);
+}
+
+/// Checks that neither recomputing layers nor taking batches through them together changes a bit.
+pub fn check_orders_of_work<'a, D: Train>(
+    model: &'a Model,
+    precision: Precision,
+    on_device: impl Fn(Capacity) -> Decoder<'a, D>,
+) {
+    let capacity = |recomputed| model.capacity(2, recomputed).with_slice(29).with_precision(precision);
+    let run = |capacity| Outcome::of_rows(&mut on_device(capacity), 1);
+    let plain = run(capacity(0));
+    assert!(plain.loss.is_finite());
+    let leanest = capacity(usize::MAX).with_sweep(3, 200).with_inputs_on_disk();
+    assert!(run(leanest) == plain, "{} in {precision}", model.name);
 }

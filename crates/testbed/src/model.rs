@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use tightfit_lora::PeftAdapter;
-use tightfit_model::internal::{Base, Slot, Storage};
+use tightfit_lora::{Adapter, PeftAdapter};
+use tightfit_model::internal::{Base, Slot, Storage, TableAdapter, TableChanges, TensorSpec};
 use tightfit_model::{Architecture, Checkpoint, Streamed};
 use tightfit_optim4bit::Precision;
 use tightfit_quant_core::{Code, Format, Random, Scheme};
-use tightfit_testkit::{assert_relative, fixture, read_json};
+use tightfit_testkit::{assert_relative, fixture, read_json, values};
 use tightfit_transformer::internal::{
     AdapterRoom, AdapterStore, Adapters, Batch, Capacity, Cpu, Decoder, Generator, NO_TARGET, NextTokenLoss, Objective,
     OnePrompt, Ops, OptimizerSettings, Outputs, Train,
@@ -18,6 +18,26 @@ use tightfit_transformer::{Error, Gradients, Sampling};
 use crate::naive::Naive;
 
 pub const FAMILIES: [&str; 7] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "gemma3", "gpt2"];
+/// The fixtures that have four layers, and no tokenizer.
+pub const FOUR_LAYER_FAMILIES: [&str; 17] = [
+    "qwen3_5_text",
+    "qwen3_5",
+    "gemma3-images",
+    "mistral3",
+    "gemma4_text",
+    "gemma4",
+    "gemma4_unified",
+    "phi3",
+    "lfm2",
+    "smollm3",
+    "granite",
+    "gemma2",
+    "ministral3",
+    "olmo2",
+    "olmo3",
+    "qwen3_moe",
+    "mixtral",
+];
 pub const VOCABULARY: usize = 300;
 pub const WEIGHT_DECAY: f64 = 0.1;
 
@@ -65,6 +85,11 @@ pub fn training_capacity(threads: usize, recomputed: usize) -> Capacity {
     forward_capacity(threads).with_backward(2, recomputed)
 }
 
+/// The path of a tensor's module in the Python results.
+pub fn module_in_transformers(spec: &TensorSpec) -> String {
+    spec.routed_module().unwrap_or(spec.module().into())
+}
+
 /// A fixture's model, and what of it is trained.
 pub struct Model {
     pub name: &'static str,
@@ -83,13 +108,61 @@ impl Model {
         Self::open(name, &fixture(name))
     }
 
-    /// Like [`new`](Self::new), for a model that is no fixture.
+    /// The fixtures' models in other formats than safetensors of floats, each with the LoRA of its original.
+    pub fn in_other_formats() -> [Self; 3] {
+        [
+            ("llama-gguf", "llama-gguf/tiny.gguf", "llama"),
+            ("llama-gguf", "llama-gguf/split-00002-of-00002.gguf", "llama"),
+            ("ministral3-fp8", "ministral3-fp8", "ministral3"),
+        ]
+        .map(|(name, path, original)| {
+            Self::open(name, &fixture(path)).with_adapters_in(&format!("{original}-adapter"), |_| true)
+        })
+    }
+
+    /// The fixtures' models with each kind of adapter on their embedding and their head, and the name of each kind.
+    pub fn with_adapted_tables() -> Vec<(Self, &'static str)> {
+        let rows = TableAdapter::Rows([0, 1, 261, 299].into());
+        let mut models = Vec::new();
+        for (name, is_tied) in [("gemma2", true), ("phi3", false)] {
+            for (kind, adapter) in [
+                ("table-lora", TableAdapter::LowRank),
+                ("table-whole", TableAdapter::Whole),
+                ("table-rows", rows.clone()),
+            ] {
+                let head = Some(adapter.clone()).filter(|head| !is_tied || *head != rows);
+                let changes = TableChanges { embedding: Some(adapter), head, ..TableChanges::default() };
+                let checkpoint = Checkpoint::open(&fixture(name)).unwrap().with_tables(&changes).unwrap();
+                models.push((Self::of(name, checkpoint).with_adapters(kind, |_| true), kind));
+            }
+        }
+        models
+    }
+
+    /// Like [`new`](Self::new), for a model that lies elsewhere.
     pub fn open(name: &'static str, folder: &Path) -> Self {
-        let checkpoint = Checkpoint::open(folder).unwrap();
+        Self::of(name, Checkpoint::open(folder).unwrap())
+    }
+
+    fn of(name: &'static str, checkpoint: Checkpoint) -> Self {
         let adapters = Adapters::new(checkpoint.architecture());
         let optimizer = OptimizerSettings { precision: Precision::BITS_32, weight_decay: WEIGHT_DECAY, seed: 0 };
         let storage = Storage::default();
         Self { name, checkpoint, storage, adapters, trains_weights: false, optimizer, streams_adapters: false }
+    }
+
+    /// Adds adapters of this rank to every projection, none of whose values is zero.
+    pub fn with_random_adapters(mut self, rank: usize) -> Self {
+        let projections = self.checkpoint.architecture().tensors().iter().filter(|spec| spec.is_projection());
+        for (spec, seed) in projections.zip(0..) {
+            let (outputs, inputs) = spec.matrix_shape();
+            let mut adapter = Adapter::new(inputs, outputs, rank, rank as f64, Random::new(seed)).unwrap();
+            for tensor in adapter.tensors_mut() {
+                tensor.copy_from_slice(&Vec::from_iter(values(tensor.len(), seed).iter().map(|value| 0.2 * value)));
+            }
+            self.adapters.insert(spec.slot, adapter);
+        }
+        self
     }
 
     pub fn with_lora(self) -> Self {
@@ -101,19 +174,32 @@ impl Model {
     }
 
     /// Puts the adapters of the fixture `NAME-kind` on the slots that `is_adapted` chooses.
-    pub fn with_adapters(mut self, kind: &str, is_adapted: impl Fn(Slot) -> bool) -> Self {
-        let peft = PeftAdapter::open(&fixture(&format!("{}-{kind}", self.name))).unwrap();
-        for spec in self.checkpoint.architecture().tensors() {
-            if spec.is_projection() && is_adapted(spec.slot) {
-                self.adapters.insert(spec.slot, peft.read(spec.module()).unwrap());
+    pub fn with_adapters(self, kind: &str, is_adapted: impl Fn(Slot) -> bool) -> Self {
+        let folder = format!("{}-{kind}", self.name);
+        self.with_adapters_in(&folder, is_adapted)
+    }
+
+    fn with_adapters_in(mut self, folder: &str, is_adapted: impl Fn(Slot) -> bool) -> Self {
+        let peft = PeftAdapter::open_whole(&fixture(folder)).unwrap();
+        let architecture = self.checkpoint.architecture();
+        for spec in architecture.adaptable().into_iter().filter(|spec| is_adapted(spec.slot)) {
+            let is_own = |name: &str| architecture.own_module_name(name) == module_in_transformers(spec);
+            if let Some(module) = peft.modules().iter().find(|module| is_own(&module.name)) {
+                self.adapters.insert(spec.slot, peft.read(&module.name).unwrap());
+            } else if let Some(table) = peft.tables().iter().find(|table| is_own(&table.module)) {
+                self.adapters.insert(spec.slot, peft.read_table(table).unwrap());
             }
         }
         self
     }
 
     pub fn with_dropout(mut self, rate: f64) -> Self {
-        for adapter in self.adapters.values_mut() {
-            *adapter = adapter.clone().with_dropout(rate).unwrap();
+        for spec in
+            self.checkpoint.architecture().tensors().iter().filter(|spec| spec.is_projection() && !spec.is_routed())
+        {
+            if let Some(adapter) = self.adapters.get_mut(spec.slot) {
+                *adapter = adapter.clone().with_dropout(rate).unwrap();
+            }
         }
         self
     }
@@ -143,13 +229,19 @@ impl Model {
         AdapterRoom::of(&self.adapters)
     }
 
+    /// Room to train all of its layers on [`rows`], with the lowest of them `recomputed`.
+    pub fn capacity(&self, threads: usize, recomputed: usize) -> Capacity {
+        let capacity = forward_capacity(threads).with_adapters(self.adapter_room());
+        capacity.with_backward(self.architecture().layers().len(), recomputed)
+    }
+
     pub fn on_cpu(&self, capacity: Capacity) -> Decoder<'_, Cpu<Base>> {
         let architecture = self.architecture();
         let folder = std::env::temp_dir();
         let mut adapters = AdapterStore::from(self.adapters.clone());
         if self.streams_adapters {
             adapters = AdapterStore::streamed(architecture, &folder);
-            for spec in architecture.tensors() {
+            for spec in architecture.adaptable() {
                 if let Some(adapter) = self.adapters.get(spec.slot) {
                     adapters.push(spec.slot, adapter.clone()).unwrap();
                 }

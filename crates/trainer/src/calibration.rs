@@ -13,7 +13,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use tightfit_model::Checkpoint;
+use tightfit_model::Dimensions;
 use tightfit_model::internal::{Base, Storage, Tensor, TensorSpec, WeightSource, Weights};
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
 use tightfit_quant_core::ndarray::{Array2, ArrayView2};
 use tightfit_quant_core::{Calibration, Output, PackedTensor, Product, Quantizer, Scheme, Scratch, matmul};
 use tightfit_transformer::internal::{Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Ops, Outputs};
@@ -71,6 +74,7 @@ pub(crate) fn run(
     on_quantized: &mut OnQuantized<'_>,
 ) -> Result<(), Error> {
     let sizes = checkpoint.architecture().dimensions();
+    check_family(sizes)?;
     let micro_batches = micro_batches(data);
     let capacity = capacity(&micro_batches, rayon::current_num_threads())?;
     let mut calibrator = Calibrator {
@@ -89,6 +93,18 @@ pub(crate) fn run(
         }
     }
     Ok(())
+}
+
+/// Calibration gives a layer nothing but the residual stream, and each projection every token.
+fn check_family(sizes: &Dimensions) -> Result<(), Error> {
+    if sizes.has_plain_layers() {
+        return Ok(());
+    }
+    let calibrate = Setting::named("calibrate");
+    Err(Error::Usage(message!(
+        "{} does not work for a model with experts, shared keys or an input for each layer. Leave it out",
+        calibrate
+    )))
 }
 
 /// Packs the rows into micro-batches, in their order.

@@ -60,7 +60,7 @@ pub(crate) use internal::*;
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::adapters::load_adapters;
+    pub use crate::adapters::{load_adapters, stored_table_changes};
     pub use crate::data::Prompt;
     pub use crate::engine::Inference;
     pub use crate::export::{FineTuned, GgufText};

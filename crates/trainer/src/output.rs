@@ -15,7 +15,7 @@ pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
 pub struct BaseModel {
     /// The hub id or the folder as the user typed it, which is what PEFT loads.
     pub name: String,
-    /// Its folder, unless it is a hub id.
+    /// Its folder or its GGUF file, unless it is a hub id.
     pub folder: Option<PathBuf>,
     /// The commit of a hub id.
     pub revision: Option<String>,
@@ -24,11 +24,11 @@ pub struct BaseModel {
     pub amended_files: Arc<[(&'static str, String)]>,
 }
 
-/// The name is taken for a folder if there is such a folder, and otherwise for a hub id.
+/// The name is taken for a path if there is such a folder or file, and otherwise for a hub id.
 impl<Name: AsRef<str> + ?Sized> From<&Name> for BaseModel {
     fn from(name: &Name) -> Self {
         let name = name.as_ref();
-        let folder = if Path::new(name).is_dir() { Some(name.into()) } else { None };
+        let folder = if Path::new(name).exists() { Some(name.into()) } else { None };
         Self { name: name.into(), folder, revision: None, amended_files: Arc::default() }
     }
 }

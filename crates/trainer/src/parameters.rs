@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use bytemuck::cast_slice_mut;
-use tightfit_lora::internal::{AdapterShape, PeftWriter};
-use tightfit_model::Checkpoint;
-use tightfit_model::internal::{CheckpointWriter, Tensor, Weights};
+use tightfit_lora::internal::{PeftEntry, PeftKind, PeftWriter};
+use tightfit_model::internal::{CheckpointWriter, Slot, TableAdapter, Tensor, TensorSpec, Weights};
+use tightfit_model::{Architecture, Checkpoint};
 use tightfit_optim4bit::half::bf16;
 use tightfit_planner::internal::Recipe;
 use tightfit_store::internal::Dtype;
-use tightfit_transformer::internal::AdapterPart;
+use tightfit_transformer::internal::{AdapterPart, AdapterStore};
 
 use crate::engine::{Access, Engine};
 use crate::{BaseModel, Error};
@@ -39,17 +39,32 @@ fn weight_bytes(weight: &mut Tensor) -> Option<(Dtype, &mut [u8])> {
     }
 }
 
-/// Writes the engine's adapters, which have these paths and shapes, into `folder` as PEFT does, with the base's tokenizer
+/// How PEFT knows each of the `adapters`, in the order of their slots.
+pub(crate) fn peft_entries<'a>(architecture: &'a Architecture, adapters: &AdapterStore) -> Vec<PeftEntry<'a>> {
+    let kind = |spec: &TensorSpec| match architecture.as_ref().table_adapter(spec.slot) {
+        Some(TableAdapter::Rows(tokens)) => PeftKind::Rows(tokens),
+        Some(TableAdapter::Whole) => PeftKind::Whole,
+        _ if spec.slot == Slot::Embedding => PeftKind::Embedding,
+        _ if spec.is_routed() => PeftKind::Routed,
+        _ => PeftKind::Linear,
+    };
+    let entry = |spec: &'a TensorSpec| {
+        Some(PeftEntry { module: spec.module(), shape: adapters.shape(spec.slot)?, kind: kind(spec) })
+    };
+    architecture.adaptable().into_iter().filter_map(entry).collect()
+}
+
+/// Writes the engine's adapters, which are these `entries`, into `folder` as PEFT does, with the base's tokenizer
 /// beside them.
 pub(crate) fn save_adapters(
     engine: &mut dyn Engine,
-    modules: &[(&str, AdapterShape)],
+    entries: &[PeftEntry<'_>],
     checkpoint: &Checkpoint,
     folder: &Path,
     base: &BaseModel,
 ) -> Result<(), Error> {
     let companions = checkpoint.companions(folder, &base.amended_files)?.keeping_other_formats();
-    let mut writer = PeftWriter::create(folder, &base.name, modules)?;
+    let mut writer = PeftWriter::create(folder, &base.name, entries)?;
     engine.visit_adapters(AdapterPart::Values, Access::Read, &mut |tensors| {
         Ok(tensors.iter().try_for_each(|tensor| writer.write(tensor))?)
     })?;

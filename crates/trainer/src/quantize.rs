@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tightfit_model::internal::{CheckpointWriter, Storage, TensorSpec};
+use tightfit_model::internal::{CheckpointWriter, GgufModel, Storage, TensorSpec, is_gguf};
 use tightfit_model::{Architecture, Checkpoint};
 use tightfit_quant_core::{Deviation, Format, PackedTensor, Part, Scheme};
 
@@ -115,5 +115,7 @@ pub fn quantize(
             write_projection(spec, &checkpoint.read_packed(spec, scheme.into())?)?;
         }
     }
-    Ok(writer.finish()?)
+    let source = checkpoint.path();
+    let tokenizer_files = if is_gguf(source) { GgufModel::open(source)?.tokenizer_files()? } else { Vec::new() };
+    Ok(writer.finish_with(&tokenizer_files)?)
 }

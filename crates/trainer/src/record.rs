@@ -86,7 +86,7 @@ impl Record {
             settings: Some(curriculum.settings),
             is_chat: curriculum.data.is_chat(),
             fields: curriculum.fields.cloned().unwrap_or_default(),
-            prompting: curriculum.prompting.cloned().unwrap_or_default(),
+            prompting: curriculum.prompting.cloned().unwrap_or_default().without_files(),
             unpacked_modules: Vec::new(),
         }
     }
@@ -181,8 +181,8 @@ impl Record {
     /// The base as the file in `folder` names it: by its hub id, or by a relative path that starts with a dot.
     fn base_model_seen_from(&self, folder: &Path) -> String {
         let base = Path::new(&self.base_model);
-        let is_folder = base.is_dir() || base.is_absolute();
-        if !is_folder {
+        let is_path = base.exists() || base.is_absolute();
+        if !is_path {
             return self.base_model.clone();
         }
         let path = match relative_path(base, folder) {

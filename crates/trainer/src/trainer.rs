@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use tightfit_lora::Adapter;
-use tightfit_lora::internal::AdapterShape;
-use tightfit_model::internal::{Base, TensorSpec};
+use tightfit_lora::internal::PeftEntry;
+use tightfit_model::internal::Base;
 use tightfit_model::{Checkpoint, Fingerprint};
 use tightfit_optim4bit::clip_factor;
 use tightfit_planner::internal::Recipe;
@@ -18,7 +18,7 @@ use crate::adapters::starting_adapters;
 use crate::engine::{self, Access, Engine, Model};
 use crate::gpu::{Gpu, GpuWork};
 use crate::order::Order;
-use crate::parameters::{save_adapters, save_weights};
+use crate::parameters::{peft_entries, save_adapters, save_weights};
 use crate::saved_run::{Fingerprints, State};
 use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Peers, Record, SavedRun, StopSignal, evaluation};
 
@@ -86,7 +86,7 @@ pub struct Trainer<'a> {
     order: Order<'a>,
     engine: Box<dyn Engine + 'a>,
     /// Each adapter's path in the model, and its shape.
-    adapted_modules: Vec<(&'a str, AdapterShape)>,
+    adapted_modules: Vec<PeftEntry<'a>>,
     /// The memory of the micro-batches that go through the model together. It is empty unless the engine has the memory
     /// for training, which is freed for evaluating and saving.
     batches: Vec<Batch>,
@@ -130,8 +130,7 @@ impl<'a> Trainer<'a> {
             Base::load_with_progress(checkpoint, &recipe.storage, recipe.tactics.streamed, folder, curriculum.loading)?;
         let adapters =
             starting_adapters(checkpoint, &recipe, settings.seed, &mut weights, curriculum.starting_adapter, folder)?;
-        let with_shape = |spec: &'a TensorSpec| Some((spec.module(), adapters.shape(spec.slot)?));
-        let adapted_modules = architecture.tensors().iter().filter_map(with_shape).collect();
+        let adapted_modules = peft_entries(architecture, &adapters);
 
         let mut base_fingerprints =
             vec![checkpoint.weights_fingerprint()?, checkpoint.quantized_fingerprint(&recipe.storage, &mut weights)?];

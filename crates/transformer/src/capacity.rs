@@ -2,7 +2,7 @@
 
 use tightfit_lora::internal::{AdapterShape, STAMP_LEN};
 use tightfit_model::Dimensions;
-use tightfit_model::internal::Projection;
+use tightfit_model::internal::{Projection, Slot, Slots, TABLE_ROWS};
 use tightfit_quant_core::Precision;
 
 use crate::error::check_at_most;
@@ -69,33 +69,50 @@ pub struct AdapterRoom {
     pub magnitudes: usize,
     /// Whether any has dropout.
     pub has_dropout: bool,
+    /// If the embedding or the head has an adapter, the highest rank of LoRA there. It is zero where rows are only replaced.
+    pub table_rank: Option<usize>,
 }
 
 impl AdapterRoom {
     /// Room for these sums.
     pub fn new(ranks: usize, magnitudes: usize, has_dropout: bool) -> Self {
-        Self { ranks, magnitudes, has_dropout }
+        Self { ranks, magnitudes, has_dropout, table_rank: None }
+    }
+
+    /// Sets the [`table_rank`](Self::table_rank).
+    pub fn with_table_rank(self, table_rank: Option<usize>) -> Self {
+        Self { table_rank, ..self }
     }
 
     /// The room that these adapters need.
     pub fn of(adapters: &Adapters) -> Self {
-        Self::of_layers(adapters.layers().iter().map(|layer| layer.values().map(AdapterShape::from)))
+        Self::of_shapes(adapters, |adapter| adapter.into())
     }
 
-    pub(crate) fn of_layers(layers: impl Iterator<Item = impl Iterator<Item = AdapterShape>>) -> Self {
+    pub(crate) fn of_shapes<T>(adapters: &Slots<T>, shape: impl Fn(&T) -> AdapterShape + Copy) -> Self {
         let mut room = Self::default();
-        for layer in layers {
-            let mut ranks = 0;
-            let mut magnitudes = 0;
-            for adapter in layer {
-                ranks += adapter.rank;
-                magnitudes += adapter.magnitudes();
-                room.has_dropout |= adapter.dropout > 0.0;
-            }
-            room.ranks = room.ranks.max(ranks);
-            room.magnitudes = room.magnitudes.max(magnitudes);
+        for layer in adapters.layers() {
+            // One expert runs at a time.
+            let largest_expert = layer.expert_values().map(shape).max_by_key(|adapter| adapter.rank);
+            let of_an_expert = Projection::OF_EXPERT.iter().filter_map(|_| largest_expert);
+            room.widen_for(layer.own_values().map(shape).chain(of_an_expert));
         }
-        room
+        room.widen_for(adapters.get(Slot::LayerInputProjection).map(shape).into_iter());
+        let of_tables = [Slot::Embedding, Slot::Head].into_iter().filter_map(|slot| adapters.get(slot)).map(shape);
+        room.with_table_rank(of_tables.map(|adapter| if adapter.replaces_rows() { 0 } else { adapter.rank }).max())
+    }
+
+    /// Makes room for adapters that save their values side by side.
+    fn widen_for(&mut self, adapters: impl Iterator<Item = AdapterShape>) {
+        let mut ranks = 0;
+        let mut magnitudes = 0;
+        for adapter in adapters {
+            ranks += adapter.rank;
+            magnitudes += adapter.magnitudes();
+            self.has_dropout |= adapter.dropout > 0.0;
+        }
+        self.ranks = self.ranks.max(ranks);
+        self.magnitudes = self.magnitudes.max(magnitudes);
     }
 
     /// A bound on the values that a layer's adapters save for `tokens`, which are cut into this many `slices`.
@@ -202,9 +219,12 @@ impl Capacity {
     }
 
     /// The longest prefix that rows of up to `seq_len` tokens share in training: as many tokens as can be cached, with
-    /// their gradients, in the memory of one layer's activations.
+    /// their gradients, in the memory of one layer's activations. A model with recurrent layers shares none.
     pub fn longest_prefix(sizes: &Dimensions, seq_len: usize) -> usize {
-        let layer = LayerSizes::widest(sizes);
+        if sizes.recurrence.is_some() {
+            return 0;
+        }
+        let layer = LayerSizes::with_attention(sizes);
         let one_layers_activations = seq_len.saturating_mul(layer.tape_width_in_training());
         let cached_for_a_token = sizes.layers * layer.cache_width_in_training();
         (one_layers_activations / cached_for_a_token).min(seq_len.saturating_sub(2))
@@ -257,6 +277,7 @@ impl Capacity {
         }
         check_at_most("the sum of a layer's ranks", self.adapters.ranks, 1 << 20)?;
         check_at_most("the number of a layer's magnitudes", self.adapters.magnitudes, 1 << 24)?;
+        check_at_most("the rank of a table's adapter", self.adapters.table_rank.unwrap_or(0), TABLE_ROWS)?;
         check_at_most("the number of threads", self.threads, 1 << 12)?;
         check_at_most("the number of trained layers", self.backward.unwrap_or_default().layers, sizes.layers)
     }

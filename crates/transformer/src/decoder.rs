@@ -135,6 +135,9 @@ impl<'a, D: Ops> Decoder<'a, D> {
         let room = memory.capacity.adapters;
         check_at_most("the sum of a layer's ranks", needed.ranks, room.ranks)?;
         check_at_most("the number of a layer's magnitudes", needed.magnitudes, room.magnitudes)?;
+        if needed.table_rank > room.table_rank {
+            return Err(Error::NotAllocated { what: "memory for the adapters of the embedding and the head" });
+        }
         for batch in batches {
             check_batch(batch, self.architecture, &memory.capacity)?;
             self.device.set_sum_order(batch.purpose.sum_order());
@@ -178,6 +181,14 @@ fn check_batch(batch: &Batch, architecture: &Architecture, capacity: &Capacity) 
                 check_at_most("a sequence's length", row.tokens_with_past(), capacity.context)?;
             }
         }
+    }
+    // A recurrent state cannot be taken back to the end of a prefix.
+    let is_recurrent = architecture.dimensions().recurrence.is_some();
+    if is_recurrent && batch.purpose == Purpose::Loss {
+        batch.rows.iter().try_for_each(|row| check_at_most("a row's past in a recurrent model", row.past(), 0))?;
+    }
+    if let Some(sequences) = capacity.sequences.filter(|_| is_recurrent) {
+        check_at_most("the shared prefix of a recurrent model", sequences.shared, 0)?;
     }
     let cacheable = match batch.rows.first() {
         Some(row) => row.tokens().min(capacity.context - row.past()),

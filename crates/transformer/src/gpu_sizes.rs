@@ -4,6 +4,7 @@ use tightfit_model::internal::TABLE_ROWS;
 use tightfit_model::{Architecture, Dimensions};
 
 use crate::layout::{Kept, LayerSizes, Layout};
+use crate::routing::Routing;
 use crate::{Capacity, Error, Footprint};
 
 const F32: usize = size_of::<f32>();
@@ -57,18 +58,19 @@ impl Workspace {
     /// The workspace for passes of this capacity.
     pub fn of(architecture: &Architecture, capacity: &Capacity) -> Self {
         let sizes = architecture.dimensions();
-        let layout = Layout::new(sizes, architecture.layers().iter().map(LayerSizes::of), capacity, ALIGNMENT);
+        let layers = architecture.layers().iter().map(|layer| LayerSizes::of(layer, sizes.hidden));
+        let layout = Layout::new(sizes, layers, capacity, ALIGNMENT);
         Self::new(sizes, capacity, &layout)
     }
 
     fn new(sizes: &Dimensions, capacity: &Capacity, layout: &Layout) -> Self {
         let backward_tokens = if capacity.is_for_training() { capacity.tokens } else { 0 };
-        let widest_input = (sizes.heads * sizes.head_size).max(sizes.hidden).max(sizes.intermediate);
         let dropped_tokens = if capacity.adapters.has_dropout { backward_tokens.min(capacity.slice) } else { 0 };
         let sequences = capacity.sequences.filter(|_| capacity.tokens <= capacity.slice);
+        let widest_qkv = sizes.kinds_of_heads().map(|sizes| LayerSizes::with_attention(&sizes).width(Kept::Qkv));
         Self {
-            dropped: dropped_tokens * widest_input,
-            d_qkv: backward_tokens * LayerSizes::widest(sizes).width(Kept::Qkv),
+            dropped: dropped_tokens * sizes.widest_input(),
+            d_qkv: backward_tokens * widest_qkv.max().unwrap_or(0),
             query_statistics: backward_tokens * 2 * sizes.heads,
             logits: sequences.map_or(0, |sequences| sequences.count * sizes.vocabulary),
             cache_starts: layout.cache_starts().collect(),
@@ -98,7 +100,7 @@ impl GpuFootprint {
         let bytes = |values: usize| F32 * values.next_multiple_of(ALIGNMENT);
         let chunk_logits = bytes(capacity.slice_tokens() * TABLE_ROWS.min(sizes.vocabulary));
         let stash = layout.stash_bytes();
-        let rotary_tables = sizes.rotations * bytes(capacity.longest_row * sizes.head_size);
+        let rotary_tables: usize = sizes.rotated_sizes().map(|size| bytes(capacity.longest_row * size)).sum();
         let device = Footprint {
             activations: bytes(layout.activations_len()) - chunk_logits
                 + stash.memory.next_multiple_of(ALIGNMENT_BYTES),
@@ -112,7 +114,10 @@ impl GpuFootprint {
             reads: layout.reads(),
         };
         // The host has the targets' log-probabilities, and lists of a few words for each token.
-        let scratch = 64 * capacity.tokens + 2 * Layout::footprint(sizes.layers) + 2 * TRANSFER_BYTES;
+        let scratch = 64 * capacity.tokens
+            + Routing::footprint(sizes, capacity)
+            + 2 * Layout::footprint(sizes.layers)
+            + 2 * TRANSFER_BYTES;
         Ok(Self { device, host: Footprint { activations: 0, logits: 0, cache: 0, scratch, disk: 0, ..device } })
     }
 }

@@ -9,17 +9,15 @@ use std::ops::Range;
 use tightfit_model::Architecture;
 use tightfit_model::internal::TABLE_ROWS;
 use tightfit_quant_core::Error as TensorError;
+use tightfit_quant_core::internal::dispatch;
 
+use crate::cpu::softmax::soft_cap;
 use crate::ops::STATISTICS;
-use crate::{Error, Ops, Targets, View};
+use crate::table::Table;
+use crate::{Error, Head, Ops, Targets, View, pieces};
 
 /// The statistics of this many targets are downloaded at a time, onto the stack.
 const TARGETS_PER_DOWNLOAD: usize = 1024;
-
-/// The numbers below `len`, in pieces of up to `piece`.
-fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(piece.max(1)).map(move |first| first..len.min(first + piece))
-}
 
 /// The vocabulary, in the pieces that the head is read in.
 fn chunks(vocabulary: usize) -> impl Iterator<Item = Range<usize>> {
@@ -36,18 +34,23 @@ fn slices<B>(targets: &Targets<'_, B>) -> impl Iterator<Item = Range<usize>> + u
 pub(crate) fn logits<D: Ops>(
     device: &mut D,
     architecture: &Architecture,
+    table: &Table<'_, D::Buffer>,
     hidden: View<D::Buffer>,
     room: View<D::Buffer>,
     out: &mut [f32],
 ) -> Result<(), Error> {
     let vocabulary = architecture.dimensions().vocabulary;
     TensorError::check_shape("the output", &[out.len()], &[hidden.rows * vocabulary])?;
-    for chunk in chunks(vocabulary) {
+    for chunk in chunks(vocabulary).filter(|_| hidden.rows > 0) {
+        let head = table.chunk(device, chunk.clone())?;
         for rows in pieces(hidden.rows, room.rows) {
             let room = room.slice_rows(0..rows.len()).with_width(chunk.len()); // [slice, chunk]
             let out = &mut out[rows.start * vocabulary..rows.end * vocabulary];
-            device.download_logits(architecture.head_slot(), chunk.clone(), hidden.slice_rows(rows), room, out)?;
+            device.download_logits(head, chunk.clone(), hidden.slice_rows(rows), room, out)?;
         }
+    }
+    if let Some(cap) = architecture.maths().logit_cap {
+        dispatch!(soft_cap(out, cap));
     }
     Ok(())
 }
@@ -56,6 +59,7 @@ pub(crate) fn logits<D: Ops>(
 /// weighted sum, which is filled too.
 pub(crate) fn softmax<'a, D: Ops>(
     device: &mut D,
+    table: &Table<'_, D::Buffer>,
     batches: impl Iterator<Item = (Targets<'a, D::Buffer>, Option<View<D::Buffer>>)> + Clone,
     vocabulary: usize,
 ) -> Result<(), Error> {
@@ -68,10 +72,11 @@ pub(crate) fn softmax<'a, D: Ops>(
         }
     }
     for chunk in chunks(vocabulary) {
+        let head = table.chunk(device, chunk.clone())?;
         for (targets, weighted_sum) in batches.clone() {
             for rows in slices(&targets) {
                 let weighted_sum = weighted_sum.map(|sum| sum.slice_rows(rows.clone()));
-                device.softmax_chunk(&targets.slice(rows), chunk.clone(), weighted_sum)?;
+                device.softmax_chunk(&Targets { head, ..targets.slice(rows) }, chunk.clone(), weighted_sum)?;
             }
         }
     }
@@ -101,6 +106,7 @@ pub(crate) fn log_probabilities<D: Ops>(
 /// gradient if it is trained. The targets' hidden states are used up.
 pub(crate) fn backward<D: Ops>(
     device: &mut D,
+    table: &Table<'_, D::Buffer>,
     targets: &Targets<'_, D::Buffer>,
     vocabulary: usize,
     weight: f32,
@@ -109,13 +115,34 @@ pub(crate) fn backward<D: Ops>(
     if targets.labels.is_empty() {
         return Ok(());
     }
-    if device.is_trained(targets.head) {
-        // This needs the final statistics, and so computes the logits a second time.
-        for chunk in chunks(vocabulary) {
-            for rows in slices(targets) {
-                device.head_weight_backward(&targets.slice(rows), chunk.clone(), weight)?; // [chunk, hidden]
-            }
+    for chunk in chunks(vocabulary) {
+        if table.is_trained_in(device, &chunk) {
+            chunk_backward(device, table, targets, chunk, weight)?;
         }
     }
-    device.head_input_backward(targets, weight, weighted_sum) // [targets, hidden]
+    device.fill(0.0, targets.hidden);
+    table.add_rows(device, targets.labels, 1.0, targets.hidden)?;
+    device.head_input_backward(targets, weight, weighted_sum); // [targets, hidden]
+    Ok(())
+}
+
+/// Adds to the gradient of one chunk of the head. This needs the final statistics, and so computes the logits a second time.
+fn chunk_backward<D: Ops>(
+    device: &mut D,
+    table: &Table<'_, D::Buffer>,
+    targets: &Targets<'_, D::Buffer>,
+    chunk: Range<usize>,
+    weight: f32,
+) -> Result<(), Error> {
+    let head = table.chunk(device, chunk.clone())?;
+    if let Head::Adapted { gradient, .. } = head {
+        device.fill(0.0, gradient);
+    }
+    for rows in slices(targets) {
+        device.head_weight_backward(&Targets { head, ..targets.slice(rows) }, chunk.clone(), weight)?; // [chunk, hidden]
+    }
+    match head {
+        Head::Adapted { gradient, .. } => table.chunk_backward(device, chunk, gradient),
+        Head::Stored(_) => Ok(()),
+    }
 }

@@ -4,6 +4,7 @@ mod batch;
 mod capacity;
 mod cpu;
 mod decoder;
+mod embedding;
 mod error;
 mod generator;
 mod gpu_sizes;
@@ -16,8 +17,11 @@ mod objective;
 mod ops;
 mod optimizer;
 mod pass;
+mod pieces;
+mod routing;
 mod sampling;
 mod sweep;
+mod table;
 
 pub use error::Error;
 pub use gradients::Gradients;
@@ -37,11 +41,13 @@ pub mod internal {
     pub use crate::layer::Layer;
     pub use crate::objective::{LogProbabilities, NextTokenLoss, Objective};
     pub use crate::ops::{
-        AdapterPart, Attention, Buffers, Cache, Destination, Dropout, HostParameters, Linear, Lookup, Ops, Place,
-        Rotation, SequencePlaces, StashBytes, StashFormat, Store, StoreMoments, Targets, Train, Update, View,
+        AdapterPart, Attention, Buffers, Cache, Convolution, DeltaRule, Destination, Dropout, Head, HostParameters,
+        Linear, Lookup, NO_ROW, Operand, Ops, Place, Rotation, RowSource, STATE_STRIP, SequencePlaces, StashBytes,
+        StashFormat, Store, StoreMoments, Targets, Train, Update, View,
     };
     pub use crate::optimizer::{Groups, OptimizerSettings, TrainedTensor};
     pub use crate::pass::{Outputs, Pass};
+    pub use crate::pieces::pieces;
     pub use crate::sweep::OnProgress;
 
     /// The sizes that a GPU allocates, which plans need without the GPU's crate.

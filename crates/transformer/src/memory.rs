@@ -1,9 +1,12 @@
 //! The memory that a decoder has allocated on its device.
 
+use std::cell::RefCell;
+
 use tightfit_model::Architecture;
-use tightfit_model::internal::{Mixer, Rope};
+use tightfit_model::internal::Rope;
 
 use crate::layout::{LayerSizes, Layout};
+use crate::routing::Routing;
 use crate::{Buffers, Capacity, Error, Ops, View};
 
 /// The handles of a decoder's buffers, and where everything lies in them.
@@ -12,6 +15,8 @@ pub(crate) struct Memory<B> {
     pub capacity: Capacity,
     pub buffers: Buffers<B>,
     pub layout: Layout,
+    /// The one layer that is running borrows it.
+    pub routing: RefCell<Routing>,
     rotary_tables: Vec<RotaryTable>,
 }
 
@@ -19,7 +24,6 @@ pub(crate) struct Memory<B> {
 #[derive(Debug)]
 struct RotaryTable {
     rope: Rope,
-    head_size: usize,
     offset: usize,
 }
 
@@ -32,45 +36,43 @@ impl<B: Copy> Memory<B> {
     ) -> Result<Self, Error> {
         let dimensions = architecture.dimensions();
         capacity.check_limits(dimensions)?;
-        let layers = architecture.layers().iter().map(LayerSizes::of);
+        let layers = architecture.layers().iter().map(|layer| LayerSizes::of(layer, dimensions.hidden));
         let layout = Layout::new(dimensions, layers, &capacity, D::ALIGNMENT);
 
         let mut rotary_tables: Vec<RotaryTable> = Vec::new();
         let mut rotary_len: usize = 0;
-        for layer in architecture.layers() {
-            let Mixer::Attention(attention) = &layer.mixer;
-            let Some(rope) = attention.rope else { continue };
-            if rotary_tables.iter().all(|table| table.rope != rope) {
-                let offset = rotary_len.next_multiple_of(D::ALIGNMENT);
-                rotary_tables.push(RotaryTable { rope, head_size: attention.head_size, offset });
-                rotary_len = offset + capacity.longest_row * attention.head_size;
+        let attentions = architecture.layers().iter().filter_map(|layer| layer.mixer.attention());
+        for rope in attentions.flat_map(|attention| attention.rope.iter().chain(&attention.query_rope)) {
+            if rotary_tables.iter().all(|table| table.rope != *rope) {
+                rotary_tables.push(RotaryTable { rope: rope.clone(), offset: rotary_len });
+                rotary_len += (capacity.longest_row * rope.size()).next_multiple_of(D::ALIGNMENT);
             }
         }
 
         let lengths =
             Buffers { activations: layout.activations_len(), caches: layout.caches_len(), rotary_tables: rotary_len };
         let buffers = device.allocate(architecture, &capacity, lengths, layout.stash_bytes())?;
-        let memory = Self { capacity, buffers, layout, rotary_tables };
+        let routing = RefCell::new(Routing::new(dimensions, &capacity));
+        let memory = Self { capacity, buffers, layout, routing, rotary_tables };
         for table in &memory.rotary_tables {
             upload_angles(device, &table.rope, memory.rotary_table(&table.rope));
         }
         Ok(memory)
     }
 
-    /// The `[positions, head_size]` table of one of the model's sets of frequencies.
+    /// The `[positions, rotated size]` table of one of the model's sets of frequencies.
     pub fn rotary_table(&self, rope: &Rope) -> View<B> {
         let table = self.rotary_tables.iter().find(|table| table.rope == *rope).expect("every layer's has a table");
-        View::new(self.buffers.rotary_tables, table.offset, self.capacity.longest_row, table.head_size)
+        View::new(self.buffers.rotary_tables, table.offset, self.capacity.longest_row, rope.size())
     }
 }
 
 /// Fills a rotary table, a position at a time so that the host holds no second copy of it.
 fn upload_angles<D: Ops>(device: &mut D, rope: &Rope, table: View<D::Buffer>) {
     let frequencies: Vec<f32> = rope.frequencies().collect();
-    let gain = rope.gain();
     let mut angles = vec![0.0; table.columns];
     for position in 0..table.rows {
-        write_angles(&frequencies, gain, position, &mut angles);
+        write_angles(&frequencies, rope.gain(position), position, &mut angles);
         device.upload(&angles, table.slice_rows(position..position + 1));
     }
 }

@@ -65,7 +65,7 @@ impl Groups {
         is_trained: impl Fn(Slot) -> bool,
     ) -> impl Iterator<Item = TrainedTensor> {
         let kinds = [("lora_A", Group::FIRST), ("lora_B", self.lora_b), ("lora_magnitude_vector", Group::FIRST)];
-        let of_adapters = architecture.tensors().iter().flat_map(move |spec| {
+        let of_adapters = architecture.adaptable().into_iter().flat_map(move |spec| {
             let lens = shape_of(spec.slot).into_iter().flat_map(|shape| shape.tensor_lens());
             lens.zip(kinds).enumerate().map(move |(index, (len, (kind, group)))| {
                 let name = format!("{}.{kind}", spec.module());

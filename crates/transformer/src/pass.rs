@@ -1,12 +1,11 @@
 //! One batch at the ends of the model and between its layers.
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::Slot;
 
 use crate::error::check_at_most;
 use crate::layout::{Position, Stashed, Work};
 use crate::memory::Memory;
-use crate::{Batch, Error, Layer, Lookup, Ops, View};
+use crate::{Batch, Error, Layer, Ops, View};
 
 /// Which tokens come out of the last layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,29 +43,7 @@ pub struct Pass<'a, D: Ops> {
     pub(crate) takes_turns: bool,
 }
 
-impl<'a, D: Ops> Pass<'a, D> {
-    /// Writes each token's first vector to the residual stream.
-    ///
-    /// # Errors
-    /// If a table is not loaded or cannot be read.
-    pub fn embed(&mut self) -> Result<(), Error> {
-        let work = self.work_before(0);
-        self.device.fill(0.0, work.stream);
-        for lookup in self.lookups() {
-            self.device.embed(lookup, work.stream)?; // [tokens, hidden]
-        }
-        Ok(())
-    }
-
-    /// Adds the gradient that has come back through the first layer to that of any trained table.
-    pub(crate) fn embed_backward(&mut self) {
-        for lookup in self.lookups() {
-            if self.device.is_trained(lookup.table) {
-                self.device.embed_backward(lookup, self.work_before(0).d_stream); // [tokens, hidden]
-            }
-        }
-    }
-
+impl<D: Ops> Pass<'_, D> {
     /// Fetches the weights of layer `index`, and returns the layer ready to run. `next` is the layer that will be
     /// wanted after it, if that is known. The batch must have a token.
     ///
@@ -132,15 +109,5 @@ impl<'a, D: Ops> Pass<'a, D> {
             return Ok(());
         }
         self.device.unstash(self.memory.layout.waiting_stream().at(self.position), self.work_before(layer).d_stream)
-    }
-
-    /// The rows that a token's first vector is the sum of.
-    fn lookups(&self) -> impl Iterator<Item = Lookup<'a>> + use<'a, D> {
-        let scale = self.architecture.maths().embedding_scale;
-        let tokens = Lookup { table: Slot::Embedding, indices: &self.batch.tokens, scale };
-        let positions = Lookup { table: Slot::Positions, indices: &self.batch.positions, scale: 1.0 };
-        let has_learned_positions = self.architecture.position_limit().is_some();
-        let tables = if has_learned_positions { 2 } else { 1 };
-        [tokens, positions].into_iter().take(tables)
     }
 }

@@ -6,11 +6,12 @@
 use std::ops::{ControlFlow, Range};
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::Slot;
 
+use crate::embedding::is_trained_before_layers;
 use crate::layout::{HeadWork, Position};
 use crate::memory::Memory;
-use crate::{Batch, Error, LogProbabilities, Objective, Ops, Outputs, Pass, Targets, View, head};
+use crate::table::Table;
+use crate::{Batch, Error, Head, LogProbabilities, Objective, Ops, Outputs, Pass, Targets, View, head};
 
 /// Is told how many of a sweep's runs through a layer are done, and how many there are. It may end the sweep.
 pub type OnProgress<'a> = dyn FnMut(usize, usize) -> ControlFlow<()> + 'a;
@@ -40,9 +41,10 @@ struct AtHead<'a, B> {
 }
 
 impl<'a, B: Copy> AtHead<'a, B> {
-    fn new(member: Member<'a>, head: Slot, work: &HeadWork<B>, rows: Range<usize>) -> Self {
+    fn new(member: Member<'a>, architecture: &Architecture, work: &HeadWork<B>, rows: Range<usize>) -> Self {
         let targets = Targets {
-            head,
+            head: Head::Stored(architecture.head_slot()),
+            cap: architecture.maths().logit_cap,
             labels: &member.batch.labels,
             hidden: work.hidden.slice_rows(rows.clone()),
             logits: work.logits,
@@ -79,7 +81,8 @@ impl<'a, D: Ops> Sweep<'a, D> {
         let work = self.head_work();
         let hidden = work.hidden.slice_rows(0..self.outputs.count(member.batch));
         self.final_norm(member, hidden)?;
-        head::logits(self.device, self.architecture, hidden, work.logits, out)
+        let table = self.head();
+        head::logits(self.device, self.architecture, &table, hidden, work.logits, out)
     }
 
     /// The cross-entropy, summed over the targets of all batches. `log_probabilities` is room for those of one.
@@ -147,7 +150,7 @@ impl<'a, D: Ops> Sweep<'a, D> {
 
     /// The batches, in groups whose targets fit in the head's matrices together. The head is read once for each group.
     fn head_groups(&self) -> impl Iterator<Item = impl Group<'a, D::Buffer> + use<'a, D>> + use<'a, D> {
-        let head = self.architecture.head_slot();
+        let architecture = self.architecture;
         let work = self.head_work();
         let mut remaining = self.members().peekable();
         std::iter::from_fn(move || {
@@ -161,7 +164,7 @@ impl<'a, D: Ops> Sweep<'a, D> {
             let placed = group.take(count).scan(0, move |end, member| {
                 let rows = *end..*end + member.batch.targets.len();
                 *end = rows.end;
-                Some(AtHead::new(member, head, &work, rows))
+                Some(AtHead::new(member, architecture, &work, rows))
             });
             (count > 0).then_some(placed)
         })
@@ -173,7 +176,8 @@ impl<'a, D: Ops> Sweep<'a, D> {
             self.final_norm(member, targets.hidden)?;
         }
         let batches = group.map(|at_head| (at_head.targets, is_for_backward.then_some(at_head.weighted_sum)));
-        head::softmax(self.device, batches, self.architecture.dimensions().vocabulary)
+        let table = self.head();
+        head::softmax(self.device, &table, batches, self.architecture.dimensions().vocabulary)
     }
 
     /// Goes back through the head, with each row weighted as `objective` says, and through the final norm.
@@ -181,10 +185,12 @@ impl<'a, D: Ops> Sweep<'a, D> {
         let AtHead { member, targets, weighted_sum } = at_head;
         let architecture = self.architecture;
         let vocabulary = architecture.dimensions().vocabulary;
+        let table = self.head();
         for (rows, weight) in weighted_targets(member.batch, objective) {
             let d_hidden = weighted_sum.slice_rows(rows.clone());
-            head::backward(self.device, &targets.slice(rows), vocabulary, weight, d_hidden)?;
+            head::backward(self.device, &table, &targets.slice(rows), vocabulary, weight, d_hidden)?;
         }
+        self.scale_like_logits(weighted_sum);
         let layers = self.layers();
         let mut pass = self.pass(member);
         let last = pass.work_before(layers);
@@ -200,12 +206,22 @@ impl<'a, D: Ops> Sweep<'a, D> {
         let mut pass = self.pass(member);
         pass.take_stream_before(layers)?;
         let stream = pass.work_before(layers).stream;
-        self.device.norm(self.architecture.final_norm(), stream, hidden) // [outputs, hidden]
+        self.device.norm(self.architecture.final_norm(), stream, hidden)?; // [outputs, hidden]
+        self.scale_like_logits(hidden);
+        Ok(())
+    }
+
+    /// The head is linear, so any factor on the logits can go on its input, or on that input's gradient.
+    fn scale_like_logits(&mut self, matrix: View<D::Buffer>) {
+        let factor = self.architecture.maths().logit_scale;
+        if factor != 1.0 {
+            self.device.scale(factor, matrix);
+        }
     }
 
     /// Goes back through the layers, down to the lowest that is trained.
     fn backward(&mut self, progress: &mut Progress<'_, '_>) -> Result<(), Error> {
-        let trains_tables = self.trains_tables();
+        let goes_past_layers = is_trained_before_layers(self.device);
         let trained = self.trained_layers();
         let lowest = trained.start;
         for index in trained.rev() {
@@ -216,11 +232,11 @@ impl<'a, D: Ops> Sweep<'a, D> {
             for member in self.with_tokens() {
                 let mut pass = self.pass(member);
                 pass.take_gradient_before(index + 1)?;
-                pass.layer(index, next)?.backward(index > lowest || trains_tables)?;
+                pass.layer(index, next)?.backward(index > lowest || goes_past_layers)?;
                 if index > lowest {
                     pass.leave_gradient_before(index)?;
                 } else {
-                    pass.embed_backward();
+                    pass.embed_backward()?;
                 }
                 progress.advance()?;
             }
@@ -236,16 +252,11 @@ impl<'a, D: Ops> Sweep<'a, D> {
 
     /// The layers that the backward pass goes through.
     pub fn trained_layers(&self) -> Range<usize> {
-        if self.trains_tables() {
+        if is_trained_before_layers(self.device) {
             return 0..self.layers();
         }
         let trained = self.architecture.tensors().iter().filter(|spec| self.device.is_trained(spec.slot));
         trained.filter_map(|spec| spec.layer()).min().unwrap_or(self.layers() - 1)..self.layers()
-    }
-
-    /// Whether anything before the first layer is trained.
-    fn trains_tables(&self) -> bool {
-        self.device.is_trained(Slot::Embedding) || self.device.is_trained(Slot::Positions)
     }
 
     /// The layer to read ahead while layer `index` runs forward.
@@ -276,6 +287,10 @@ impl<'a, D: Ops> Sweep<'a, D> {
 
     fn layers(&self) -> usize {
         self.architecture.layers().len()
+    }
+
+    fn head(&self) -> Table<'a, D::Buffer> {
+        Table::new(self.device, self.architecture, self.architecture.head_slot(), self.head_work().table)
     }
 
     fn head_work(&self) -> HeadWork<D::Buffer> {

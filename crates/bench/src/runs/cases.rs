@@ -105,6 +105,13 @@ const LADDER: &[Case] = &[
         .with_tactics(|tactics| tactics.repeats_prefix),
 ];
 
+/// Each way to train the embedding and the head beside adapters.
+const TABLES: &[Case] = &[
+    case("LoRA on both tables", "--quant nf4 --targets q_proj,embed_tokens,lm_head"),
+    case("both tables whole, streamed", "--quant nf4 --modules-to-save embed_tokens,lm_head --streaming on"),
+    case("the rows of two tokens", "--quant nf4 --new-tokens w1,w2").at_smallest_budget(),
+];
+
 /// The cases that run only on a CPU that has bf16.
 const IN_BF16: &[Case] =
     &[case("NF4 in bf16", "--quant nf4 --precision bf16"), case("full in bf16", "--method full --precision bf16")];
@@ -113,7 +120,7 @@ const IN_BF16: &[Case] =
 const FOR_EVERY_FAMILY: &[Case] = &[
     case(
         "rsLoRA, dropout, ranks by module",
-        "--method lora --rslora --dropout 0.1 --rank-pattern mlp.*=40 --lora-plus 4",
+        "--method lora --rslora --dropout 0.1 --rank-pattern (mlp|feed_forward|block_sparse_moe).*=40 --lora-plus 4",
     ),
     case("DoRA with LoftQ and dropout, streamed", "--method dora --loftq --dropout 0.1 --streaming on --checkpointing"),
     case("the smallest budget", "--method qlora --rank 256 --data long.jsonl --batch-size 2")
@@ -129,6 +136,7 @@ const ON_A_GPU: &[Case] = &[
         "DoRA on f16 with dropout, 8-bit moments",
         "--method dora --dtype f16 --dropout 0.1 --optimizer adamw8 --batch-size 1",
     ),
+    case("LoRA on both tables", "--quant nf4 --targets q_proj,embed_tokens,lm_head --batch-size 1"),
     case("full in bf16 weights", "--method full --dtype bf16 --batch-size 1"),
     case("INT8, streamed and recomputed", "--quant int8 --streaming on --checkpointing --batch-size 1")
         .with_tactics(|tactics| tactics.streamed_to_gpu == Some(Streamed::Everything)),
@@ -150,12 +158,23 @@ impl Model {
     fn new(name: &str, config: Value, cases: &[Case]) -> Self {
         Self { name: name.into(), config, cases: cases.into(), runs_other_commands: false }
     }
+
+    /// Keeps only two cases of a family whose layers are made of the same parts as another's.
+    fn abridged(self) -> Self {
+        const WITH_OWN_PARTS: [&str; 7] =
+            ["llama", "gemma3_text", "gpt2", "qwen3_5_text", "gemma4_text", "lfm2", "qwen3_moe"];
+        if WITH_OWN_PARTS.iter().any(|family| self.config["model_type"] == *family) {
+            return self;
+        }
+        let cases = vec![case("NF4", "--quant nf4"), case("streamed", "--streaming on --checkpointing")];
+        Self { cases, runs_other_commands: false, ..self }
+    }
 }
 
 /// The models in the order in which they run. The report's chart is of the last.
 pub(super) fn models(quick: bool) -> Vec<Model> {
     let in_bf16 = if Precision::Bf16.is_available() { IN_BF16 } else { &[] };
-    let all_cases = [TECHNIQUES, VARIANTS, in_bf16].concat();
+    let all_cases = [TECHNIQUES, VARIANTS, TABLES, in_bf16].concat();
     let small = LlamaSizes { vocabulary: 4000, hidden: 256, intermediate: 680, layers: 6, heads: 8, kv_heads: 2 };
     let narrow = LlamaSizes { vocabulary: 32000, hidden: 64, intermediate: 170, layers: 1, heads: 2, kv_heads: 2 };
     let mut mostly_embeddings = narrow.untied_config();
@@ -166,7 +185,7 @@ pub(super) fn models(quick: bool) -> Vec<Model> {
     ];
     if quick {
         let tiny = LlamaSizes { vocabulary: 2000, hidden: 128, intermediate: 320, layers: 2, heads: 2, kv_heads: 1 };
-        models.extend(families(tiny));
+        models.extend(families(tiny).into_iter().map(Model::abridged));
         return models;
     }
 
@@ -199,6 +218,8 @@ pub(super) fn models_for_gpu(quick: bool) -> Vec<Model> {
 /// A model of each family, all in the same sizes.
 fn families(sizes: LlamaSizes) -> Vec<Model> {
     let LlamaSizes { hidden, layers, heads, .. } = sizes;
+    let head_size = hidden / heads;
+    let in_turn = |layers| Vec::from_iter(["sliding_attention", "full_attention"].into_iter().cycle().take(layers));
     let differences_from_llama = [
         ("llama", json!({})),
         ("mistral", json!({"sliding_window": 48, "tie_word_embeddings": false})),
@@ -206,6 +227,30 @@ fn families(sizes: LlamaSizes) -> Vec<Model> {
         ("qwen3", json!({})),
         ("gemma3_text", json!({"sliding_window": 48, "sliding_window_pattern": 2})),
         ("gpt2", json!({"n_embd": hidden, "n_layer": layers, "n_head": heads, "num_key_value_heads": null})),
+        (
+            "qwen3_5_text",
+            json!({
+                "full_attention_interval": 2, "head_dim": head_size, "linear_num_key_heads": heads, "linear_num_value_heads": 2 * heads,
+                "linear_key_head_dim": head_size, "linear_value_head_dim": head_size,
+            }),
+        ),
+        (
+            "gemma4_text",
+            json!({
+                "num_hidden_layers": 4, "layer_types": in_turn(4), "num_kv_shared_layers": 2, "sliding_window": 48, "head_dim": head_size,
+                "global_head_dim": 2 * head_size, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": sizes.vocabulary,
+            }),
+        ),
+        ("lfm2", json!({"full_attn_idxs": [1]})),
+        ("qwen3_moe", json!({"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": hidden / 2})),
+        ("mixtral", json!({"num_local_experts": 3, "num_experts_per_tok": 2})),
+        ("phi3", json!({})),
+        ("smollm3", json!({"no_rope_layer_interval": 2})),
+        ("granite", json!({"residual_multiplier": 0.5, "logits_scaling": 4.0})),
+        ("gemma2", json!({"sliding_window": 48, "head_dim": head_size})),
+        ("ministral3", json!({"head_dim": head_size})),
+        ("olmo2", json!({})),
+        ("olmo3", json!({"sliding_window": 48, "layer_types": in_turn(layers)})),
     ];
     let mut models = Vec::new();
     for (family, fields) in differences_from_llama {

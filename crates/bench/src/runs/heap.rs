@@ -63,6 +63,8 @@ impl Run<'_> {
 
         let (step, whole) = allocator.measure(|| {
             let checkpoint = Checkpoint::open(&model)?;
+            let changes = job.table_changes(checkpoint.architecture())?;
+            let checkpoint = checkpoint.with_tables(&changes)?;
             let mut trainer = Trainer::new(&checkpoint, self.plan, curriculum, &out)?;
             // The first step allocates the memory for all of them.
             trainer.step()?;

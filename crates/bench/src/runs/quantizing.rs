@@ -1,7 +1,8 @@
 //! `tightfit quantize` against its plan.
 
 use anyhow::{Context, Result};
-use tightfit_model::Checkpoint;
+use tightfit_model::internal::CONFIG_FILE;
+use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::Phase;
 use tightfit_trainer::{Dataset, QuantizeFootprint, Reading, Tokenizer, quantize};
 
@@ -22,7 +23,8 @@ pub(super) fn measure(workspace: &Workspace<'_>) -> Result<Vec<Row>> {
     let out = folder.join("quantized");
     let tokenizer = Tokenizer::load(&source, synthetic::WORDS)?;
     let mut rows = Vec::new();
-    for (case, flags) in CASES {
+    let can_calibrate = Architecture::read(&source.join(CONFIG_FILE))?.dimensions().has_plain_layers();
+    for (case, flags) in CASES.into_iter().filter(|(_, flags)| can_calibrate || !flags.contains("--calibrate")) {
         let result = workspace.run_command(&format!("quantize model --out quantized --overwrite {flags}"))?;
         let scheme = serde_json::from_value(result["scheme"].clone())?;
         let data = match flags.split_once("--calibrate ") {

@@ -44,6 +44,12 @@ pub struct JobArgs {
     /// Adapt only the last N layers
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
+    /// Train all of the embedding or of the head beside the adapters, such as embed_tokens,lm_head
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    modules_to_save: Vec<String>,
+    /// Add tokens to the vocabulary, and train only their rows of the embedding and the head
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    new_tokens: Vec<String>,
     /// adamw4, adamw8 or adamw32, by the bits in a moment [default: adamw4; adamw32 on other runtimes]
     #[arg(long)]
     optimizer: Option<Optimizer>,
@@ -80,6 +86,8 @@ impl From<JobArgs> for JobOptions {
         options.dropout = args.dropout;
         options.loftq = args.loftq;
         options.layers = args.layers;
+        options.modules_to_save = args.modules_to_save;
+        options.new_tokens = args.new_tokens;
         options.optimizer = args.optimizer;
         options.batch_size = args.batch_size;
         options.micro_batch = args.micro_batch;

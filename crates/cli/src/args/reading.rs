@@ -55,6 +55,9 @@ pub struct PromptingArgs {
     /// A variable for the chat template, such as enable_thinking=false. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_template_option)]
     template_option: Vec<(String, Value)>,
+    /// Another chat template: a Jinja file, a tokenizer_config.json, or any model that has one
+    #[arg(long, value_name = "FILE|MODEL")]
+    chat_template: Option<String>,
 }
 
 impl From<PromptingArgs> for PromptingOptions {
@@ -62,6 +65,7 @@ impl From<PromptingArgs> for PromptingOptions {
         let mut options = Self::default();
         options.special_tokens = args.special_tokens;
         options.template_option = args.template_option;
+        options.chat_template = args.chat_template;
         options
     }
 }

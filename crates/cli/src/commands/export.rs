@@ -20,6 +20,9 @@ pub fn run(options: &ExportOptions, console: &Console<'_>) -> Result<()> {
     let (title, commands) = match (outcome.floats, &outcome.adapter_base) {
         (Some(floats), _) => (format!("{out} is a model in {floats} that transformers and tightfit load"), Vec::new()),
         (None, None) => (format!("{out} is written. Run it with"), model_commands(&outcome)),
+        (None, Some(AdapterBase { file: Some(file), adapter, .. })) => {
+            (format!("{out} is written. Run it on its base with"), commands_on_file(&outcome, file, adapter))
+        }
         (None, Some(base)) => (
             format!("{out} is written. It belongs on the base as it was in training:"),
             adapter_commands(&outcome, base),
@@ -35,12 +38,26 @@ pub fn run(options: &ExportOptions, console: &Console<'_>) -> Result<()> {
 }
 
 fn model_commands(outcome: &ExportOutcome) -> Vec<String> {
-    let mut commands = vec![llama_command(&outcome.prompt_style, &shell_word(&outcome.out))];
-    if let Some(modelfile) = &outcome.modelfile {
-        let name = ollama_name(&outcome.out);
-        commands.push(format!("ollama create {name} -f {} && ollama run {name}", shell_word(modelfile)));
+    [llama_command(&outcome.prompt_style, &shell_word(&outcome.out))]
+        .into_iter()
+        .chain(ollama_command(outcome))
+        .collect()
+}
+
+/// The commands for an adapter whose `base` is a GGUF file. That may have another chat template than the one in `folder`.
+fn commands_on_file(outcome: &ExportOutcome, base: &Path, folder: &Path) -> Vec<String> {
+    let mut command =
+        llama_command(&outcome.prompt_style, &format!("{} --lora {}", shell_word(base), shell_word(&outcome.out)));
+    let template = folder.join("chat_template.jinja");
+    if outcome.prompt_style.is_chat && template.exists() {
+        command += &format!(" --chat-template-file {}", shell_word(template));
     }
-    commands
+    [command].into_iter().chain(ollama_command(outcome)).collect()
+}
+
+fn ollama_command(outcome: &ExportOutcome) -> Option<String> {
+    let name = ollama_name(&outcome.out);
+    Some(format!("ollama create {name} -f {} && ollama run {name}", shell_word(outcome.modelfile.as_ref()?)))
 }
 
 fn adapter_commands(outcome: &ExportOutcome, base: &AdapterBase) -> Vec<String> {

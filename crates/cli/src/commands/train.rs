@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tightfit_planner::Method;
-use tightfit_trainer::internal::{bytes, count};
+use tightfit_trainer::internal::{bytes, count, shell_word};
 use tightfit_trainer::options::TrainOptions;
 use tightfit_trainer::{DryRun, TrainOutcome};
 
@@ -77,5 +77,9 @@ fn summary(outcome: &TrainOutcome) -> String {
     }
     let output = if outcome.plan.plan.job.method == Method::Full { "model" } else { "adapter" };
     lines.push(format!("The {output} is in {}", outcome.out.display()));
+    if outcome.fits_gguf_base {
+        let [folder, file] = [&outcome.out, &outcome.out.with_extension("lora.gguf")].map(shell_word);
+        lines.push(format!("To put it on its base in llama.cpp or Ollama, run\n  tightfit export {folder} --to gguf-adapter --out {file}"));
+    }
     lines.join("\n")
 }

@@ -68,6 +68,20 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// Where the header of a GGUF file is kept, which is all that a plan needs.
+    pub fn header(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".headers").join(commit).join(file)
+    }
+
+    /// The names of a snapshot's files, to one folder down.
+    pub fn files(&self, commit: &str) -> Vec<String> {
+        let snapshot = self.snapshot(commit);
+        let paths_in = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = paths_in(&snapshot).flat_map(|path| paths_in(&path).chain([path]).collect::<Vec<_>>());
+        let name = |path: PathBuf| Some(path.strip_prefix(&snapshot).ok()?.to_str()?.replace('\\', "/"));
+        paths.filter(|path| path.is_file()).filter_map(name).collect()
+    }
+
     pub fn blob(&self, etag: &str) -> PathBuf {
         self.folder.join("blobs").join(etag)
     }

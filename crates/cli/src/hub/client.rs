@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use serde_json::Value;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -13,6 +14,8 @@ use super::retry::{Failure, requested_pause, with_retries};
 use super::{cache, environment, proxy, url};
 
 const MOST_REDIRECTS: usize = 10;
+/// Stands for a file where the request is for a revision's [`Listing`].
+const LISTING: &str = "the list of files";
 const CHECK_ENDPOINT: &str = "Check HF_ENDPOINT and any proxy";
 
 pub(super) struct Client {
@@ -33,6 +36,12 @@ pub(super) struct RemoteFile {
     pub commit: String,
     pub etag: String,
     pub size: Option<u64>,
+}
+
+/// A revision's commit, and the names of its files.
+pub(super) struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
 }
 
 pub(super) enum Lookup {
@@ -131,8 +140,12 @@ impl Client {
         timeout: Option<Duration>,
     ) -> Result<Response<Body>, Failure> {
         let permanent = |message: &str| Failure::Permanent(anyhow!("{message}"));
-        let mut address: Uri = url::of_file(&self.endpoint, name.id, name.revision, name.file)
-            .ok_or_else(|| permanent("HF_ENDPOINT is not an address that starts with https:// or http://"))?;
+        let address = match name.file {
+            LISTING => url::of_listing(&self.endpoint, name.id, name.revision),
+            file => url::of_file(&self.endpoint, name.id, name.revision, file),
+        };
+        let mut address: Uri =
+            address.ok_or_else(|| permanent("HF_ENDPOINT is not an address that starts with https:// or http://"))?;
         let hub = url::origin(&address);
         for _ in 0..MOST_REDIRECTS {
             let server = url::origin(&address);
@@ -179,6 +192,23 @@ impl Client {
 
     pub fn look_up(&self, name: FileName<'_>) -> Result<Lookup> {
         with_retries(&|| 0, || self.try_look_up(name, None))
+    }
+
+    pub fn list(&self, id: &str, revision: &str) -> Result<Listing> {
+        with_retries(&|| 0, || {
+            let mut response = self.request(Method::GET, FileName { id, revision, file: LISTING }, 0, None)?;
+            let body = response.body_mut().read_to_vec().map_err(|error| Failure::Transient(error.into(), None))?;
+            let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+            let commit = answer["sha"].as_str().filter(|commit| cache::is_hash(commit));
+            let Some((commit, files)) = commit.zip(answer["siblings"].as_array()) else {
+                return Err(Failure::Permanent(anyhow!(
+                    "the hub lists no files for {id}. Check the name. {CHECK_ENDPOINT}"
+                )));
+            };
+            let names =
+                files.iter().filter_map(|file| file["rfilename"].as_str()).filter(|name| cache::is_inner_path(name));
+            Ok(Listing { commit: commit.into(), files: names.map(String::from).collect() })
+        })
     }
 
     /// One brief try, for a caller that can do without the answer.

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod environment;
+mod gguf;
 mod proxy;
 mod retry;
 mod snapshot;
@@ -38,12 +39,17 @@ impl Hub for HuggingFaceHub {
     }
 
     fn open(&self, id: &str, revision: Option<&str>) -> Result<Box<dyn Repository>, Error> {
-        let revision = revision.unwrap_or(DEFAULT_REVISION);
-        if !cache::is_inner_path(revision) {
-            let given = Setting::with_value("revision", format!("{revision:?}"));
-            return Err(Error::Usage(message!("{} is not the name of a branch, a tag or a commit", given)));
-        }
-        Ok(Box::new(Snapshot::open(id, revision).map_err(unavailable)?))
+        Ok(Box::new(Snapshot::open(id, checked_revision(revision)?).map_err(unavailable)?))
+    }
+
+    fn open_gguf(
+        &self,
+        id: &str,
+        revision: Option<&str>,
+        choice: &str,
+    ) -> Result<(Box<dyn Repository>, String), Error> {
+        let (snapshot, file) = Snapshot::open_gguf(id, checked_revision(revision)?, choice).map_err(unavailable)?;
+        Ok((Box::new(snapshot), file))
     }
 
     fn cached_folder(&self, id: &str, revision: Option<&str>) -> Option<PathBuf> {
@@ -54,6 +60,15 @@ impl Hub for HuggingFaceHub {
         let cache = Cache::new(id).ok()?;
         Some(cache.snapshot(&cache.commit_of(revision)?))
     }
+}
+
+fn checked_revision(revision: Option<&str>) -> Result<&str, Error> {
+    let revision = revision.unwrap_or(DEFAULT_REVISION);
+    if !cache::is_inner_path(revision) {
+        let given = Setting::with_value("revision", format!("{revision:?}"));
+        return Err(Error::Usage(message!("{} is not the name of a branch, a tag or a commit", given)));
+    }
+    Ok(revision)
 }
 
 /// The library's error for a model that could not be had.

@@ -1,15 +1,20 @@
 //! One commit of a model, and the fetching of its files.
 
+use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use tightfit_model::internal::{CONFIG_FILE, has_weights};
+use tightfit_model::Error as ModelError;
+use tightfit_model::internal::{CONFIG_FILE, has_weights, read_gguf_header};
+use tightfit_store::Error as FileError;
+use tightfit_store::internal::AtomicFile;
 use tightfit_trainer::{Error, Repository};
 
 use super::cache::{self, Cache};
-use super::client::{Client, FileName, KnownModelError, Lookup, RemoteFile};
-use super::{DEFAULT_REVISION, download, environment, unavailable};
+use super::client::{Client, FileName, KnownModelError, Listing, Lookup, RemoteFile};
+use super::retry::{Failure, with_retries};
+use super::{DEFAULT_REVISION, download, environment, gguf, unavailable};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 
@@ -24,6 +29,20 @@ pub struct Snapshot {
     is_fully_cached: bool,
     /// Why the hub is not asked, and what to do about that.
     offline_reason: OnceLock<String>,
+}
+
+/// Keeps a copy of what is read.
+struct Recorded<'a, R> {
+    reader: R,
+    bytes: &'a mut Vec<u8>,
+}
+
+impl<R: Read> Read for Recorded<'_, R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let len = self.reader.read(out)?;
+        self.bytes.extend(&out[..len]);
+        Ok(len)
+    }
 }
 
 /// Why the hub may not be asked, if the environment forbids it.
@@ -46,7 +65,9 @@ fn resolve(id: &str, revision: &str, cache: &Cache, client: &Client) -> Result<S
             Ok(remote.commit)
         }
         Lookup::Absent { .. } if revision == DEFAULT_REVISION => {
-            bail!("the hub has no model of that name with a {CONFIG_FILE}. Check the name")
+            bail!(
+                "the hub has no model of that name with a {CONFIG_FILE}. Check the name or, for a GGUF file, add its quantization, as in {id}:Q4_K_M"
+            )
         }
         Lookup::Absent { .. } => {
             bail!("the hub has no {CONFIG_FILE} in revision {revision} of {id}. Check the name and the revision")
@@ -67,6 +88,42 @@ impl Snapshot {
                 anyhow!("there is no folder {id}, and {error:#}")
             }
         })
+    }
+
+    /// Settles the commit in the same way, and finds the GGUF file that `choice` names in it.
+    pub fn open_gguf(id: &str, revision: &str, choice: &str) -> Result<(Self, String)> {
+        let cache = Cache::new(id)?;
+        let client = Client::new();
+        let cached = |commit: String| Some((gguf::choose(id, &cache.files(&commit), choice).ok()?, commit));
+        let (file, commit) = match (cache.commit_of(revision).and_then(cached), forbidden_reason()) {
+            (Some(found), _) => found,
+            (None, Some(reason)) => bail!("{choice} of {id} is not in the Hugging Face cache, and {reason}"),
+            (None, None) => {
+                let Listing { commit, files } =
+                    client.list(id, cache.commit_of(revision).as_deref().unwrap_or(revision))?;
+                cache.note_commit(revision, &commit);
+                (gguf::choose(id, &files, choice)?, commit)
+            }
+        };
+        let offline_reason = forbidden_reason().map(OnceLock::from).unwrap_or_default();
+        let folder = cache.snapshot(&commit);
+        Ok((Self { id: id.into(), is_fully_cached: false, offline_reason, commit, folder, cache, client }, file))
+    }
+
+    /// Downloads a GGUF file up to the end of its header, as `path`.
+    fn download_header(&self, file: &str, path: &Path) -> Result<()> {
+        let header = with_retries(&|| 0, || {
+            let (body, _) = self.client.get(FileName { id: &self.id, revision: &self.commit, file }, 0)?;
+            let mut header = Vec::new();
+            match read_gguf_header(Recorded { reader: BufReader::new(body), bytes: &mut header }, file.as_ref()) {
+                Ok(()) => Ok(header),
+                Err(error @ ModelError::File(FileError::Read { .. })) => Err(Failure::Transient(error.into(), None)),
+                Err(error) => Err(Failure::Permanent(error.into())),
+            }
+        })?;
+        let mut out = AtomicFile::create(path)?;
+        out.write_all(&header).map_err(FileError::writing(path))?;
+        Ok(out.commit()?)
     }
 
     fn open_in(cache: Cache, id: &str, revision: &str) -> Result<Self> {
@@ -162,6 +219,17 @@ impl Repository for Snapshot {
             return Ok(false);
         }
         self.download(file).map_err(unavailable)
+    }
+
+    fn fetch_gguf_header(&self, file: &str) -> Result<PathBuf, Error> {
+        let path = self.cache.header(&self.commit, file);
+        if !path.exists() && self.offline_reason.get().is_some() {
+            return Err(self.missing(file));
+        }
+        if !path.exists() {
+            self.download_header(file, &path).map_err(unavailable)?;
+        }
+        Ok(path)
     }
 
     fn missing(&self, file: &str) -> Error {

@@ -18,6 +18,11 @@ pub(super) fn of_file(endpoint: &str, id: &str, revision: &str, file: &str) -> O
     parse(&format!("{endpoint}/{id}/resolve/{revision}/{file}"))
 }
 
+/// The address that tells a revision's commit and lists its files.
+pub(super) fn of_listing(endpoint: &str, id: &str, revision: &str) -> Option<Uri> {
+    parse(&format!("{endpoint}/api/models/{id}/revision/{}", utf8_percent_encode(revision, RESERVED)))
+}
+
 /// Where a redirect from `base` to `location` leads.
 pub(super) fn join(base: &Uri, location: &str) -> Option<Uri> {
     let scheme = base.scheme_str()?;

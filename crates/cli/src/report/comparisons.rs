@@ -21,6 +21,9 @@ pub fn comparisons_text(plan: &Plan, grid: &[Plan]) -> String {
 }
 
 fn method_lines(plan: &Plan) -> Vec<String> {
+    if plan.methods.is_empty() {
+        return Vec::new();
+    }
     let mut lines = vec![format!("\nSide by side{}:", reserve_remark(plan))];
     for other in &plan.methods {
         // Only our own runtime chooses tactics by itself.

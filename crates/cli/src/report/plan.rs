@@ -118,10 +118,16 @@ fn adapters_text(job: &Job) -> String {
         text += &format!(", dropout {}", job.dropout);
     }
     if job.targets.len() > MOST_TARGETS_NAMED {
-        format!("{text}, on {} modules", job.targets.len())
+        text += &format!(", on {} modules", job.targets.len());
     } else {
-        format!("{text}, on {}", job.targets.join(","))
+        text += &format!(", on {}", job.targets.join(","));
     }
+    if !job.modules_to_save.is_empty() {
+        text += &format!("; all of {}", job.modules_to_save.join(" and "));
+    } else if !job.trained_tokens.is_empty() {
+        text += &format!("; the rows of {}", counted(job.trained_tokens.len(), "token"));
+    }
+    text
 }
 
 fn optimizer_text(plan: &Plan) -> String {

@@ -83,7 +83,7 @@ fn the_command_names_a_model_as_the_hub_does() {
         let plan = sandbox.json(&format!("plan {name} --budget 8GB"));
         assert_eq!(plan["command"], format!("tightfit train {id} --data data.jsonl --out out --budget 8GB"));
     }
-    for other in ["Mixtral-8x7B-v0.1 --budget 1000GB", "Qwen3-0.6B --device a100-80gb", "64x32"] {
+    for other in ["gpt-oss-20b --budget 1000GB", "Qwen3-0.6B --device a100-80gb", "64x32"] {
         let plan = sandbox.json(&format!("plan {other}"));
         assert!(plan["command"].is_null() && plan["tokens_per_second"].is_null(), "{other}");
     }

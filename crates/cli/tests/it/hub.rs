@@ -299,3 +299,21 @@ fn a_fully_cached_model_runs_when_the_hub_is_down_and_a_partly_cached_one_does_n
     }
     sandbox.fails("data org/tiny --data chats.jsonl", 1, &["org/tiny"]);
 }
+
+#[test]
+fn a_gguf_file_is_chosen_by_a_word_or_by_its_name_and_planned_from_its_header() {
+    let server = Server::start(hub);
+    let mut sandbox = Sandbox::online(&server);
+    let snapshot = sandbox.path(format!("hf/hub/models--org--tiny-GGUF/snapshots/{MAIN}"));
+    sandbox.succeeds("plan org/tiny-GGUF:split");
+    assert!(!snapshot.join("split-00001-of-00002.gguf").exists());
+
+    let expected = crate::sandbox::loss_in_python("llama-gguf", "base");
+    for model in ["org/tiny-GGUF:split", "org/tiny-GGUF/tiny.gguf"] {
+        crate::assert_near(model, &sandbox.loss_of(model), &expected, 1e-5);
+    }
+    sandbox.fails("plan org/tiny-GGUF:Q4_K_M", 1, &["no GGUF file for Q4_K_M", "tiny.gguf"]);
+    sandbox.succeeds("train org/tiny-GGUF:split --data chats.jsonl --steps 1 --out run");
+    sandbox.set("HF_HUB_OFFLINE", "1");
+    sandbox.loss_of("run");
+}

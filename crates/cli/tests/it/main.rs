@@ -9,9 +9,11 @@ mod data;
 #[cfg(target_os = "linux")]
 mod disk;
 mod export;
+mod families;
 mod first_release;
 #[cfg(unix)]
 mod forecast;
+mod gguf;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod held_out;
@@ -30,6 +32,7 @@ mod refusals;
 mod released_manual;
 mod runs;
 mod sandbox;
+mod tokens;
 mod train;
 mod using;
 
@@ -40,6 +43,11 @@ use sandbox::Sandbox;
 #[track_caller]
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[track_caller]
+fn assert_near(what: &str, ours: &Value, expected: &Value, tolerance: f64) {
+    assert!((number(ours) - number(expected)).abs() <= tolerance, "{what}: {ours} against {expected}");
 }
 
 #[track_caller]

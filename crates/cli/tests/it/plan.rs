@@ -102,9 +102,9 @@ fn advice_for_a_card_counts_the_reserve_and_stays_within_the_card() {
 #[test]
 fn the_verdict_says_when_tightfit_cannot_train_the_family() {
     let sandbox = Sandbox::new();
-    let job = "plan Mixtral-8x7B-v0.1 --budget 1000GB";
+    let job = "plan gpt-oss-20b --budget 1000GB";
     assert_contains(&sandbox.run(job).stdout, "Verdict    tightfit cannot train this model");
-    assert!(sandbox.json(job)["cannot_run"].as_str().unwrap().contains("mixtral"));
+    assert!(sandbox.json(job)["cannot_run"].as_str().unwrap().contains("gpt_oss"));
     assert!(sandbox.json("plan model")["cannot_run"].is_null());
 }
 

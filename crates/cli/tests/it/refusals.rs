@@ -53,7 +53,7 @@ fn a_length_that_cuts_the_stop_token_from_most_rows_is_refused() {
 }
 
 #[test]
-fn adapters_are_refused_for_a_stop_token_that_the_model_never_trained() {
+fn a_stop_token_that_the_model_never_learnt_is_trained_or_else_refused() {
     // The embeddings have 300 rows, and the stop token's is the second. Untrained rows are all alike, or all zero.
     fn copy_the_last_row(embeddings: &mut [u8]) {
         let row_bytes = embeddings.len() / 300;
@@ -67,8 +67,16 @@ fn adapters_are_refused_for_a_stop_token_that_the_model_never_trained() {
         let sandbox = Sandbox::new();
         sandbox.edit_tensor("model", "model.embed_tokens.weight", edit);
         let job = "train model --data chats.jsonl --steps 1";
-        sandbox.fails(&format!("{job} --out out"), 1, &["<|end|>", "never trained", "--method full"]);
-        sandbox.fails(&format!("{job} --dry-run"), 1, &["never trained"]);
+        crate::assert_contains(&sandbox.succeeds(&format!("{job} --out rows")).stderr, "The base never learnt <|end|>");
+        crate::assert_contains(&sandbox.text("rows/adapter_config.json"), "trainable_token_indices");
+
+        sandbox.succeeds(&format!("{job} --out plain --allow-no-stop"));
+        sandbox.fails(
+            &format!("{job} --adapter plain --out out"),
+            1,
+            &["<|end|>", "never trained", "--modules-to-save"],
+        );
+        sandbox.fails(&format!("{job} --adapter plain --dry-run"), 1, &["never trained"]);
         sandbox.json(&format!("{job} --out out --method full"));
     }
 }

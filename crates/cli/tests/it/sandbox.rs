@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
-use tightfit_testkit::{copy_fixture, fixture};
+use tightfit_testkit::{Tensors, copy_fixture, fixture};
 
 use crate::{assert_contains, number};
 
@@ -59,6 +59,20 @@ impl Sandbox {
         let hub_home = folder.path().join("hf").display().to_string();
         let environment = BTreeMap::from([("HF_HOME", hub_home), ("HF_HUB_OFFLINE", "1".into())]);
         Self { folder, environment }
+    }
+
+    /// Copies a fixture's model here under its own name, with the Llama's tokenizer.
+    pub fn add_model(&self, name: &str) {
+        copy_fixture(name, &self.path(name));
+        for file in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
+            fs::copy(self.path("model").join(file), self.path(name).join(file)).unwrap();
+        }
+    }
+
+    /// The loss on `chats.jsonl` of the model that these arguments name.
+    #[track_caller]
+    pub fn loss_of(&self, model: &str) -> Value {
+        self.json(&format!("eval {model} --data chats.jsonl"))["loss"].take()
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -148,4 +162,10 @@ impl Sandbox {
         }
         outcome
     }
+}
+
+/// The loss that the Python stack gives for a fixture's model in one of its runs.
+pub fn loss_in_python(model: &str, run: &str) -> Value {
+    let expected = Tensors::open(fixture(&format!("{model}-expected.safetensors")));
+    expected.floats(&format!("{run}.loss")).sum().into()
 }

@@ -2,10 +2,10 @@
 
 use tightfit_transformer::internal::{Attention, Row, SequencePlaces};
 
-use super::BLOCKS;
+use super::{BLOCKS, CURVES};
 use crate::context::{Call, Gpu, Kernel, MOST_LISTED, Matrix, has_aligned_rows};
 
-static ATTENTION: Kernel = Kernel::new("attention", &[BLOCKS, include_str!("../wgsl/attention.wgsl")]);
+static ATTENTION: Kernel = Kernel::new("attention", &[BLOCKS, CURVES, include_str!("../wgsl/attention.wgsl")]);
 
 /// The queries or the keys that a workgroup owns.
 const BLOCK: usize = 32;
@@ -107,6 +107,7 @@ impl Gpu {
                     .constant("STAGE", stage as u32)
                     .constant("HEAD_SIZE", shape.head_size)
                     .constant("IS_ALIGNED", is_aligned)
+                    .constant("CAP", shape.cap.unwrap_or(0.0))
                     .vectors("qkv", matrices.qkv)
                     .vectors("cache", matrices.cache)
                     .matrix("d_cache", matrices.d_cache)

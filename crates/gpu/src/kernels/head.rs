@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{EACH_VALUE, MOST_VALUES, PACKED, REDUCE, WORK_OF_A_VALUE, pieces, row_pieces};
+use super::{CURVES, EACH_VALUE, MOST_VALUES, PACKED, REDUCE, WORK_OF_A_VALUE, pieces, row_pieces};
 use crate::context::{Call, Gpu, Kernel, Matrix, Region};
 use crate::packed::Packed;
 
@@ -23,27 +23,33 @@ static ADD_TABLE_ROWS: Kernel = Kernel::new(
     ],
 );
 
-static SOFTMAX: Kernel = Kernel::new("softmax", &[REDUCE, include_str!("../wgsl/softmax.wgsl")]);
+static SOFTMAX: Kernel = Kernel::new("softmax", &[REDUCE, CURVES, include_str!("../wgsl/softmax.wgsl")]);
 
-/// A logit's gradient is its probability, less one for the label.
+/// A logit's gradient is its probability, less one for the label, times the slope of any cap.
 static LOGIT_GRADIENTS: Kernel = Kernel::new(
     "gradients of logits",
     &[
         EACH_VALUE,
+        CURVES,
         "fn apply(row: u32, column: u32) {
             let at = logits_at(row, column);
-            let probability = exp(logits[at] - statistics[statistics_at(row, 0u)]) / statistics[statistics_at(row, 1u)];
-            logits[at] = (probability - f32(column == list(row))) * args.scale;
+            let logit = capped(vec4f(logits[at]), args.cap);
+            let probability = exp(logit.x - statistics[statistics_at(row, 0u)]) / statistics[statistics_at(row, 1u)];
+            logits[at] = (probability - f32(column == list(row))) * cap_slopes(logit, args.cap).x * args.scale;
         }",
     ],
 );
 
-static WEIGHTED_MEANS: Kernel = Kernel::new(
-    "weighted means",
+static HIDDEN_GRADIENTS: Kernel = Kernel::new(
+    "gradients of hidden states",
     &[
         EACH_VALUE,
+        CURVES,
         "fn apply(row: u32, column: u32) {
-            sums[sums_at(row, column)] *= args.scale / statistics[statistics_at(row, 1u)];
+            let at = sums_at(row, column);
+            let slope = cap_slopes(vec4f(statistics[statistics_at(row, 2u)]), args.cap).x;
+            let mean = sums[at] / statistics[statistics_at(row, 1u)];
+            sums[at] = (mean - slope * label_rows[label_rows_at(row, column)]) * args.scale;
         }",
     ],
 );
@@ -114,6 +120,7 @@ impl Gpu {
         chunk: &Range<usize>,
         [logits, statistics]: [Matrix; 2],
         weighted_sums: Option<Matrix>,
+        cap: Option<f32>,
     ) {
         let weighted_sums = weighted_sums.unwrap_or(self.spare.matrix(logits.rows, 0));
         for rows in row_pieces(&[logits, weighted_sums]) {
@@ -122,6 +129,7 @@ impl Gpu {
                 .matrix("statistics", statistics.slice_rows(rows.clone()))
                 .matrix("weighted_sums", weighted_sums.slice_rows(rows.clone()))
                 .number("columns", logits.columns)
+                .number("cap", cap.unwrap_or(0.0))
                 .number("summed_columns", weighted_sums.columns)
                 .list(columns_of(&labels[rows.clone()], chunk));
             self.run(call, [rows.len(), 1], WORK_OF_A_VALUE * rows.len() * (logits.columns + weighted_sums.columns));
@@ -135,16 +143,26 @@ impl Gpu {
         chunk: &Range<usize>,
         [logits, statistics]: [Matrix; 2],
         scale: f32,
+        cap: Option<f32>,
     ) {
         self.for_each_value([("logits", logits), ("statistics", statistics)], |rows| {
-            Call::new(&LOGIT_GRADIENTS).number("scale", scale).list(columns_of(&labels[rows], chunk))
+            Call::new(&LOGIT_GRADIENTS)
+                .number("scale", scale)
+                .number("cap", cap.unwrap_or(0.0))
+                .list(columns_of(&labels[rows], chunk))
         });
     }
 
-    /// Turns each target's weighted sum into `scale` times its weighted mean.
-    pub(crate) fn weighted_means(&mut self, statistics: Matrix, scale: f32, sums: Matrix) {
-        let call = |_| Call::new(&WEIGHTED_MEANS).number("scale", scale);
-        self.for_each_value([("sums", sums), ("statistics", statistics)], call);
+    /// Turns each target's weighted sum into the gradient of `scale` times its cross-entropy. `label_rows` has its label's row
+    /// of the head.
+    pub(crate) fn hidden_gradients(
+        &mut self,
+        [statistics, label_rows, sums]: [Matrix; 3],
+        scale: f32,
+        cap: Option<f32>,
+    ) {
+        let call = |_| Call::new(&HIDDEN_GRADIENTS).number("scale", scale).number("cap", cap.unwrap_or(0.0));
+        self.for_each_value([("sums", sums), ("statistics", statistics), ("label_rows", label_rows)], call);
     }
 
     /// Adds the targets' cross-entropy to the last of the [`TOTALS`].

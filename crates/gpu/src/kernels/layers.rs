@@ -2,14 +2,15 @@
 
 use tightfit_model::internal::{Activation, NormKind, NormSpec};
 
-use super::{EACH_VALUE, REDUCE, WORK_OF_A_VALUE, row_pieces};
+use super::{CURVES, EACH_VALUE, FUNCTION, REDUCE, WORK_OF_A_VALUE, function_number, row_pieces};
 use crate::context::{Call, Gpu, Kernel, Matrix};
 
 static NORM: Kernel = Kernel::new("norm", &[REDUCE, include_str!("../wgsl/norm.wgsl")]);
 
-static ACTIVATION: Kernel = Kernel::new("activation", &[EACH_VALUE, include_str!("../wgsl/activation.wgsl")]);
+static ACTIVATION: Kernel =
+    Kernel::new("activation", &[EACH_VALUE, CURVES, FUNCTION, include_str!("../wgsl/activation.wgsl")]);
 
-/// A thread turns one pair, whose values are half a head apart. The list has each row's position.
+/// A thread turns one pair, whose values are half of a head's turned part apart. The list has each row's position.
 static ROPE: Kernel = Kernel::new(
     "rotary positions",
     &[
@@ -18,7 +19,7 @@ static ROPE: Kernel = Kernel::new(
             let pair = index % args.pairs;
             let cosine = table[table_at(list(row), pair)];
             let sine = table[table_at(list(row), args.pairs + pair)] * args.direction;
-            let at = heads_at(row, 2u * (index - pair) + pair);
+            let at = heads_at(row, index / args.pairs * args.head_size + pair);
             let first = heads[at];
             let second = heads[at + args.pairs];
             heads[at] = first * cosine - second * sine;
@@ -31,7 +32,7 @@ static ROPE: Kernel = Kernel::new(
 #[derive(Clone, Copy)]
 pub(crate) struct Norm<'a> {
     pub spec: &'a NormSpec,
-    pub weight: Matrix,
+    pub weight: Option<Matrix>,
     pub bias: Option<Matrix>,
 }
 
@@ -50,10 +51,11 @@ impl Gpu {
             let call = Call::new(&NORM)
                 .constant("IS_BACKWARD", is_backward)
                 .constant("CENTRES", spec.kind == NormKind::Layer)
+                .constant("HAS_GAINS", weight.is_some())
                 .constant("HAS_BIAS", bias.is_some())
                 .matrix("x", x.slice_rows(rows.clone()))
                 .matrix("out", out.slice_rows(rows.clone()))
-                .matrix("gains", weight)
+                .matrix("gains", weight.unwrap_or(self.no_matrix()))
                 .matrix("bias", bias.unwrap_or(self.no_matrix()))
                 .number("width", spec.width)
                 .number("epsilon", spec.epsilon)
@@ -63,15 +65,16 @@ impl Gpu {
     }
 
     /// Turns each head by its token's position or, with a `direction` of -1, back.
-    pub(crate) fn rope(&mut self, table: Matrix, positions: &[u32], heads: Matrix, direction: f32) {
+    pub(crate) fn rope(&mut self, table: Matrix, positions: &[u32], head_size: usize, heads: Matrix, direction: f32) {
         for rows in row_pieces(&[heads]) {
             let call = Call::new(&ROPE)
                 .matrix("table", table)
                 .matrix("heads", heads.slice_rows(rows.clone()))
                 .number("pairs", table.columns / 2)
+                .number("head_size", head_size)
                 .number("direction", direction)
                 .list(positions[rows.clone()].iter().copied());
-            self.run_on_each(call, rows.len(), heads.columns / 2);
+            self.run_on_each(call, rows.len(), heads.columns / head_size * table.columns / 2);
         }
     }
 
@@ -85,14 +88,9 @@ impl Gpu {
         out: Matrix,
         is_backward: bool,
     ) {
-        let is_gelu = match function {
-            Activation::Silu => false,
-            Activation::Gelu => true,
-            other => unimplemented!("the GPU has no kernel for {other:?}"),
-        };
         let no_gate = self.spare.matrix(up.rows, 0);
         self.for_each_value([("out", out), ("up", up), ("gate", gate.unwrap_or(no_gate))], |_| {
-            let call = Call::new(&ACTIVATION).constant("IS_GELU", is_gelu);
+            let call = Call::new(&ACTIVATION).constant("FUNCTION", function_number(function));
             call.constant("IS_GATED", gate.is_some()).constant("IS_BACKWARD", is_backward)
         });
     }

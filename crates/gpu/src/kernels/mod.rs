@@ -8,8 +8,13 @@ mod head;
 mod layers;
 mod moves;
 mod product;
+mod recurrent;
+mod rows;
 
 use std::ops::Range;
+
+use tightfit_model::internal::Activation;
+pub(crate) use tightfit_transformer::internal::pieces;
 
 pub(crate) use adam::AdamPart;
 pub(crate) use adapters::{Dropping, Rescaling};
@@ -18,13 +23,16 @@ pub(crate) use head::TOTALS;
 pub(crate) use layers::Norm;
 pub use product::Tile;
 pub(crate) use product::{Arithmetic, Direction, Operand, Product};
+pub(crate) use recurrent::{ConvolutionMatrices, RuleMatrices};
 
 use crate::context::{Call, Gpu, MOST_LISTED, Matrix};
 
 pub(crate) const EACH_VALUE: &str = include_str!("../wgsl/each_value.wgsl");
 pub(crate) const BITS: &str = include_str!("../wgsl/bits.wgsl");
-pub(crate) const PACKED: &str = include_str!("../wgsl/packed.wgsl");
+pub(crate) const PACKED: &str = concat!(include_str!("../wgsl/gguf.wgsl"), include_str!("../wgsl/packed.wgsl"));
 const BLOCKS: &str = include_str!("../wgsl/blocks.wgsl");
+const CURVES: &str = include_str!("../wgsl/curves.wgsl");
+const FUNCTION: &str = include_str!("../wgsl/function.wgsl");
 const REDUCE: &str = include_str!("../wgsl/reduce.wgsl");
 
 /// The most values of a matrix in one call. They fit any binding, and the workgroups of one axis.
@@ -34,9 +42,15 @@ const MOST_ROWS: usize = MOST_LISTED / 2;
 /// A product does about this many operations in the time that a value takes to come from memory.
 pub(crate) const WORK_OF_A_VALUE: usize = 100;
 
-/// The numbers below `len`, in pieces of up to `piece`.
-pub(crate) fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(piece.max(1)).map(move |first| first..len.min(first + piece.max(1)))
+/// The number that `function.wgsl` has for a function.
+fn function_number(function: Activation) -> u32 {
+    match function {
+        Activation::Identity => 0,
+        Activation::Sigmoid => 1,
+        Activation::Silu => 2,
+        Activation::Gelu => 3,
+        other => unimplemented!("the GPU has no kernel for {other:?}"),
+    }
 }
 
 /// The rows of the first of some matrices, in pieces that one call can take of them all.

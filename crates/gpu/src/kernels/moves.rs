@@ -21,6 +21,11 @@ static COMBINE: Kernel = Kernel::new(
     ],
 );
 
+static SCALE: Kernel = Kernel::new(
+    "scale",
+    &[EACH_VALUE, "fn apply(row: u32, column: u32) { values[values_at(row, column)] *= args.factor; }"],
+);
+
 static ROUND: Kernel = Kernel::new(
     "round to bf16",
     &[
@@ -108,6 +113,10 @@ impl Gpu {
             let call = Call::new(&COMBINE).constant("KEEPS_OUT", of_out != 0.0);
             call.number("of_source", of_source).number("of_out", of_out)
         });
+    }
+
+    pub(crate) fn scale(&mut self, factor: f32, values: Matrix) {
+        self.for_each_value([("values", values)], |_| Call::new(&SCALE).number("factor", factor));
     }
 
     pub(crate) fn round_to_bf16(&mut self, values: Matrix) {

@@ -16,7 +16,7 @@ const F32: usize = size_of::<f32>();
 #[derive(Debug)]
 pub(super) struct DeviceAdapters {
     adapters: Slots<DeviceAdapter>,
-    /// The values and the gradients of each layer. Without training, the gradients are empty.
+    /// The values and the gradients outside the layers, and then those of each layer. Without training, the gradients are empty.
     layers: Vec<[Region; 2]>,
     room: AdapterRoom,
     /// The host's copy of one layer's values or gradients.
@@ -44,6 +44,11 @@ pub(super) struct AdapterMatrices {
     pub magnitudes: Matrix,
 }
 
+/// The index in [`DeviceAdapters::layers`] of a layer, or of what lies outside the layers.
+fn index_of(layer: Option<usize>) -> usize {
+    layer.map_or(0, |layer| layer + 1)
+}
+
 fn region_of(layer: [Region; 2], part: AdapterPart) -> Region {
     layer[usize::from(part == AdapterPart::Gradients)]
 }
@@ -64,7 +69,7 @@ impl DeviceAdapter {
         let AdapterShape { inputs, outputs, rank, .. } = self.shape;
         let mut regions = self.regions(part);
         let a = regions.next().expect("it has A").matrix(rank, inputs);
-        let b = regions.next().expect("it has B").matrix(outputs, rank);
+        let b = regions.next().unwrap_or(a.buffer).matrix(outputs, rank);
         AdapterMatrices { a, b, magnitudes: regions.next().map_or(b.buffer.matrix(1, 0), Region::row) }
     }
 }
@@ -72,16 +77,15 @@ impl DeviceAdapter {
 impl DeviceAdapters {
     pub fn place(architecture: &Architecture, host: &Adapters, has_gradients: bool, plan: &mut HeapPlan) -> Self {
         let mut layers = Vec::new();
-        for layer in host.layers() {
-            let len: usize = layer.values().map(|adapter| AdapterShape::from(adapter).values()).sum();
+        for layer in host.groups() {
+            let len: usize = host.in_group(layer).map(|adapter| AdapterShape::from(adapter).values()).sum();
             layers.push([plan.take_floats(len), plan.take_floats(if has_gradients { len } else { 0 })]);
         }
-        let mut specs = Slots::new(architecture);
-        architecture.tensors().iter().for_each(|spec| specs.insert(spec.slot, spec));
         let mut adapters = Slots::new(architecture);
         let mut ends = vec![0; layers.len()];
-        for spec in specs.values() {
-            let (Some(adapter), Some(layer)) = (host.get(spec.slot), spec.layer()) else { continue };
+        for spec in architecture.adaptable() {
+            let Some(adapter) = host.get(spec.slot) else { continue };
+            let layer = index_of(spec.layer());
             let shape = AdapterShape::from(adapter);
             let inverse_lengths = plan.take_floats(shape.magnitudes()).row();
             let (slot, start) = (spec.slot, ends[layer]);
@@ -130,20 +134,25 @@ impl DeviceAdapters {
     }
 
     /// Copies one layer's tensors to the host, or their gradients.
-    pub fn download_layer(&mut self, gpu: &mut Gpu, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
+    pub fn download_layer(
+        &mut self,
+        gpu: &mut Gpu,
+        layer: Option<usize>,
+        part: AdapterPart,
+    ) -> Result<Vec<&mut [f32]>, Error> {
         if self.page.is_empty() {
             self.page = vec![0.0; self.layers.iter().map(|[values, _]| values.len / F32).max().unwrap_or(0)];
         }
-        let region = region_of(self.layers[layer], part);
+        let region = region_of(self.layers[index_of(layer)], part);
         let mut page = &mut self.page[..region.len / F32];
         gpu.read(region, cast_slice_mut(page))?;
-        let lens = self.adapters.layers()[layer].values().flat_map(|adapter| adapter.shape.tensor_lens());
+        let lens = self.adapters.in_group(layer).flat_map(|adapter| adapter.shape.tensor_lens());
         Ok(lens.map(|len| page.split_off_mut(..len).expect("the page holds the layer's adapters")).collect())
     }
 
     /// Copies what [`download_layer`](Self::download_layer) gave back.
-    pub fn upload_layer(&mut self, gpu: &mut Gpu, layer: usize, part: AdapterPart) {
-        let region = region_of(self.layers[layer], part);
+    pub fn upload_layer(&mut self, gpu: &mut Gpu, layer: Option<usize>, part: AdapterPart) {
+        let region = region_of(self.layers[index_of(layer)], part);
         gpu.write(cast_slice(&self.page[..region.len / F32]), region);
         if part == AdapterPart::Values {
             self.forget_lengths();

@@ -3,22 +3,24 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use tightfit_lora::internal::AdapterShape;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormSpec, Slot};
 use tightfit_quant_core::internal::SumOrder;
 use tightfit_transformer::Error;
 use tightfit_transformer::internal::gpu_sizes::{ALIGNMENT, Workspace};
 use tightfit_transformer::internal::{
-    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Place, Rotation,
-    SequencePlaces, StashBytes, Targets,
+    AdapterPart, AdapterRoom, Attention, Buffers, Cache, Capacity, Convolution, DeltaRule, Destination, Head, Linear,
+    Lookup, Ops, Place, Rotation, RowSource, SequencePlaces, StashBytes, Targets,
 };
 
 use super::memory::{PassMemory, PassRegions};
 use super::{GpuBuffer, GpuModel, linear};
 use crate::context::{HeapPlan, Matrix, Region};
-use crate::kernels::{AttentionMatrices, Direction, Norm, Operand, Product, pieces};
+use crate::kernels::{AttentionMatrices, ConvolutionMatrices, Direction, Norm, Operand, Product, RuleMatrices, pieces};
 use crate::packed::Packed;
 
+type ViewOperand = tightfit_transformer::internal::Operand<GpuBuffer>;
 type View = tightfit_transformer::internal::View<GpuBuffer>;
 
 impl GpuModel<'_> {
@@ -42,8 +44,28 @@ impl GpuModel<'_> {
     }
 
     fn find_norm<'s>(&self, spec: &'s NormSpec) -> Result<Norm<'s>, Error> {
-        let bias = spec.bias.map(|bias| self.weights.vector(bias)).transpose()?;
-        Ok(Norm { spec, weight: self.weights.vector(spec.weight)?, bias })
+        let vector = |slot: Option<Slot>| slot.map(|slot| self.weights.vector(slot)).transpose();
+        Ok(Norm { spec, weight: vector(spec.weight)?, bias: vector(spec.bias)? })
+    }
+
+    fn find_convolution<'s>(&self, convolution: Convolution<'s, GpuBuffer>) -> Result<ConvolutionMatrices<'s>, Error> {
+        let Convolution { spec, rows, states } = convolution;
+        let weights = self.weights.vector(spec.weight)?;
+        Ok(ConvolutionMatrices { spec, rows, weights, states: states.map(|states| self.matrix(states)) })
+    }
+
+    fn find_rule<'s>(&self, rule: DeltaRule<'s, GpuBuffer>) -> Result<RuleMatrices<'s>, Error> {
+        let [features, controls, room] = self.matrices([rule.features, rule.controls, rule.room]);
+        Ok(RuleMatrices {
+            sizes: rule.spec.sizes,
+            rows: rule.rows,
+            log_rates: self.weights.vector(rule.spec.log_rates)?,
+            decay_biases: self.weights.vector(rule.spec.decay_biases)?,
+            features,
+            controls,
+            room,
+            states: rule.states.map(|states| self.matrix(states)),
+        })
     }
 
     /// The gradient of the weight in `slot`, if it is trained.
@@ -71,15 +93,30 @@ impl GpuModel<'_> {
         }
     }
 
+    /// One matrix of the adapter in `slot`, as `table` says, or its gradient.
+    fn adapter_matrix(&self, slot: Slot, table: RowSource, part: AdapterPart) -> Result<Matrix, Error> {
+        let matrices = self.adapters.get(slot).ok_or(Error::Missing { what: "adapter", slot })?.matrices(part);
+        Ok(if table == RowSource::AdapterA(slot) { matrices.a } else { matrices.b })
+    }
+
     /// Multiplies by one `chunk` of the head.
     fn through_head(
         &mut self,
         direction: Direction,
         left: Matrix,
-        (head, chunk): (Slot, &Range<usize>),
+        (head, chunk): (Head<GpuBuffer>, &Range<usize>),
         out: Destination<Region>,
     ) -> Result<(), Error> {
-        let (weight, weight_rows) = self.weights.chunk(&mut self.gpu, head, chunk.clone())?;
+        let (weight, weight_rows) = match head {
+            Head::Stored(slot) => self.weights.chunk(&mut self.gpu, slot, chunk.clone())?,
+            Head::Adapted { rows, .. } => {
+                let rows = self.matrix(rows);
+                let right =
+                    if direction == Direction::Forward { Operand::Transposed(rows) } else { Operand::Plain(rows) };
+                self.gpu.multiply_dense([Operand::Plain(left), right], 1.0, usize::MAX, out);
+                return Ok(());
+            }
+        };
         self.gpu.multiply(Product { weight_rows, ..Product::new(direction, left, weight) }, out, self.arithmetic);
         Ok(())
     }
@@ -173,6 +210,14 @@ impl Ops for GpuModel<'_> {
         self.weights.fetch_layer(&mut self.gpu, index, next)
     }
 
+    fn fetch_expert(&mut self, layer: usize, expert: usize, next: Option<usize>) -> Result<(), Error> {
+        self.weights.fetch_expert(&mut self.gpu, layer, expert, next)
+    }
+
+    fn adapter_shape(&self, slot: Slot) -> Option<AdapterShape> {
+        Some(self.adapters.get(slot)?.shape)
+    }
+
     fn is_trained(&self, slot: Slot) -> bool {
         let Some(training) = &self.training else { return false };
         training.weight_gradients.get(slot).is_some() || self.adapters.get(slot).is_some()
@@ -203,6 +248,42 @@ impl Ops for GpuModel<'_> {
         self.gpu.add(self.matrix(from), self.matrix(to));
     }
 
+    fn scale(&mut self, factor: f32, matrix: View) {
+        self.gpu.scale(factor, self.matrix(matrix));
+    }
+
+    fn scale_by(&mut self, slot: Slot, matrix: View) -> Result<(), Error> {
+        self.gpu.scale_by(self.weights.vector(slot)?, self.matrix(matrix));
+        Ok(())
+    }
+
+    fn scale_rows(&mut self, factors: &[f32], matrix: View) {
+        self.gpu.scale_rows(factors, self.matrix(matrix));
+    }
+
+    fn row_dots(&mut self, left: View, right: View, out: View) {
+        self.gpu.row_dots(self.matrix(left), self.matrix(right), self.matrix(out));
+    }
+
+    fn multiply(&mut self, operands: [ViewOperand; 2], scale: f32, out: Destination<GpuBuffer>) -> Result<(), Error> {
+        let operands = operands.map(|operand| match operand {
+            ViewOperand::Plain(view) => Operand::Plain(self.matrix(view)),
+            ViewOperand::Transposed(view) => Operand::Transposed(self.matrix(view)),
+        });
+        self.gpu.multiply_dense(operands, scale, usize::MAX, self.destination(out));
+        Ok(())
+    }
+
+    fn pick_rows(&mut self, indices: &[u32], from: View, to: View) {
+        let pairs = indices.iter().map(|&index| index as usize).enumerate();
+        self.gpu.route_rows(pairs, self.matrix(from), self.matrix(to), None);
+    }
+
+    fn add_to_rows(&mut self, indices: &[u32], from: View, to: View) {
+        let pairs = indices.iter().map(|&index| index as usize).zip(0..);
+        self.gpu.route_rows(pairs, self.matrix(from), self.matrix(to), Some(1.0));
+    }
+
     fn gather_rows(&mut self, indices: &[u32], matrix: View) {
         self.gpu.gather_rows(indices, self.matrix(matrix));
     }
@@ -213,17 +294,31 @@ impl Ops for GpuModel<'_> {
 
     fn embed(&mut self, lookup: Lookup<'_>, out: View) -> Result<(), Error> {
         let out = self.matrix(out);
-        self.weights.add_rows(&mut self.gpu, lookup.table, lookup.indices, lookup.scale, out)
+        match lookup.table {
+            RowSource::Weight(slot) => self.weights.add_rows(&mut self.gpu, slot, lookup.indices, lookup.scale, out)?,
+            RowSource::AdapterA(slot) | RowSource::AdapterB(slot) => {
+                let table = self.adapter_matrix(slot, lookup.table, AdapterPart::Values)?;
+                let pairs = lookup.indices.iter().map(|&index| index as usize).enumerate();
+                self.gpu.route_rows(pairs, table, out, Some(lookup.scale));
+            }
+        }
+        Ok(())
     }
 
-    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) {
-        let Some(gradient) = self.weight_gradient(Some(lookup.table)) else { return };
-        for (rows, piece) in gradient.matrices() {
-            let indices = lookup.indices.iter().map(|&index| index as usize).zip(0..);
-            let pairs =
-                indices.filter(|(index, _)| rows.contains(index)).map(|(index, token)| (index - rows.start, token));
-            self.gpu.copy_rows(pairs, self.matrix(d_out), piece, Some(lookup.scale));
+    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) -> Result<(), Error> {
+        let d_out = self.matrix(d_out);
+        match lookup.table {
+            RowSource::Weight(slot) => {
+                for (rows, piece) in self.weight_gradient(Some(slot)).iter().flat_map(Packed::matrices) {
+                    self.gpu.add_to_rows(lookup.indices, lookup.scale, d_out, (rows.start, piece));
+                }
+            }
+            RowSource::AdapterA(slot) | RowSource::AdapterB(slot) => {
+                let gradient = self.adapter_matrix(slot, lookup.table, AdapterPart::Gradients)?;
+                self.gpu.add_to_rows(lookup.indices, lookup.scale, d_out, (0, gradient));
+            }
         }
+        Ok(())
     }
 
     fn norm(&mut self, spec: &NormSpec, x: View, out: View) -> Result<(), Error> {
@@ -237,7 +332,7 @@ impl Ops for GpuModel<'_> {
         self.gpu.norm_backward(self.find_norm(spec)?, x, gradient);
         // Each vector of `x` now holds its share of the weight's gradient.
         let shares = Region::of(x).matrix(x.rows * x.columns / spec.width, spec.width);
-        self.add_to_vector_gradient(Some(spec.weight), shares)
+        self.add_to_vector_gradient(spec.weight, shares)
     }
 
     fn linear(&mut self, linear: Linear<'_, GpuBuffer>, x: View, y: Destination<GpuBuffer>) -> Result<(), Error> {
@@ -270,11 +365,11 @@ impl Ops for GpuModel<'_> {
     }
 
     fn rope(&mut self, rotation: Rotation<'_, GpuBuffer>, heads: View) {
-        self.gpu.rope(self.matrix(rotation.table), rotation.positions, self.matrix(heads), 1.0);
+        self.gpu.rope(self.matrix(rotation.table), rotation.positions, rotation.head_size, self.matrix(heads), 1.0);
     }
 
     fn rope_backward(&mut self, rotation: Rotation<'_, GpuBuffer>, d_heads: View) {
-        self.gpu.rope(self.matrix(rotation.table), rotation.positions, self.matrix(d_heads), -1.0);
+        self.gpu.rope(self.matrix(rotation.table), rotation.positions, rotation.head_size, self.matrix(d_heads), -1.0);
     }
 
     fn attention(&mut self, attention: Attention<'_>, qkv: View, cache: Cache<GpuBuffer>, out: View) {
@@ -312,6 +407,34 @@ impl Ops for GpuModel<'_> {
         self.gpu.fill(0.0, waiting);
     }
 
+    fn convolve(&mut self, convolution: Convolution<'_, GpuBuffer>, x: View, out: View) -> Result<(), Error> {
+        self.gpu.convolve(self.find_convolution(convolution)?, self.matrix(x), self.matrix(out));
+        Ok(())
+    }
+
+    fn convolve_backward(
+        &mut self,
+        convolution: Convolution<'_, GpuBuffer>,
+        x: View,
+        d_out: View,
+    ) -> Result<(), Error> {
+        let d_weights =
+            self.weight_gradient(Some(convolution.spec.weight)).map(|gradient| gradient.matrix()).transpose()?;
+        self.gpu.convolve_backward(self.find_convolution(convolution)?, self.matrix(x), self.matrix(d_out), d_weights);
+        Ok(())
+    }
+
+    fn delta_rule(&mut self, rule: DeltaRule<'_, GpuBuffer>, out: View) -> Result<(), Error> {
+        self.gpu.delta_rule(self.find_rule(rule)?, self.matrix(out));
+        Ok(())
+    }
+
+    fn delta_rule_backward(&mut self, rule: DeltaRule<'_, GpuBuffer>, d_out: View) -> Result<(), Error> {
+        let [of_log_rates, of_biases] = self.gpu.delta_rule_backward(self.find_rule(rule)?, self.matrix(d_out));
+        self.add_to_vector_gradient(Some(rule.spec.log_rates), of_log_rates)?;
+        self.add_to_vector_gradient(Some(rule.spec.decay_biases), of_biases)
+    }
+
     fn activation(&mut self, function: Activation, gate: Option<View>, up: View, out: View) {
         self.gpu.activate(function, gate.map(|gate| self.matrix(gate)), self.matrix(up), self.matrix(out), false);
     }
@@ -322,7 +445,7 @@ impl Ops for GpuModel<'_> {
 
     fn download_logits(
         &mut self,
-        head: Slot,
+        head: Head<GpuBuffer>,
         chunk: Range<usize>,
         hidden: View,
         room: View,
@@ -354,7 +477,7 @@ impl Ops for GpuModel<'_> {
     ) -> Result<(), Error> {
         let weighted_sum = weighted_sum.map(|sum| self.matrix(sum));
         let [logits, statistics] = self.chunk_logits(targets, &chunk)?;
-        self.gpu.softmax(targets.labels, &chunk, [logits, statistics], weighted_sum);
+        self.gpu.softmax(targets.labels, &chunk, [logits, statistics], weighted_sum, targets.cap);
         let Some(weighted_sum) = weighted_sum else { return Ok(()) };
         self.through_head(Direction::Backward, logits, (targets.head, &chunk), Destination::Add(weighted_sum))
     }
@@ -375,25 +498,31 @@ impl Ops for GpuModel<'_> {
         chunk: Range<usize>,
         scale: f32,
     ) -> Result<(), Error> {
-        let Some(gradient) = self.weight_gradient(Some(targets.head)) else { return Ok(()) };
         let [logits, statistics] = self.chunk_logits(targets, &chunk)?;
-        self.gpu.logit_gradients(targets.labels, &chunk, [logits, statistics], scale);
-        self.add_to_matrix_gradient(&gradient, chunk, logits, self.matrix(targets.hidden));
+        self.gpu.logit_gradients(targets.labels, &chunk, [logits, statistics], scale, targets.cap);
+        let hidden = self.matrix(targets.hidden);
+        match targets.head {
+            Head::Stored(slot) => {
+                let gradient = self.weight_gradient(Some(slot)).ok_or(Error::Missing { what: "gradient", slot })?;
+                self.add_to_matrix_gradient(&gradient, chunk, logits, hidden);
+            }
+            Head::Adapted { gradient, .. } => {
+                let out = Destination::Add(self.matrix(gradient));
+                self.gpu.multiply_dense([Operand::Transposed(logits), Operand::Plain(hidden)], 1.0, usize::MAX, out);
+            }
+        }
         Ok(())
     }
 
-    fn head_input_backward(
-        &mut self,
-        targets: &Targets<'_, GpuBuffer>,
-        scale: f32,
-        weighted_sum: View,
-    ) -> Result<(), Error> {
+    fn head_input_backward(&mut self, targets: &Targets<'_, GpuBuffer>, scale: f32, weighted_sum: View) {
         // Every backward pass starts here.
         if let Some(training) = &mut self.training {
             training.forget_norm();
         }
-        let [statistics, weighted_sum] = self.matrices([targets.statistics, weighted_sum]);
-        self.gpu.weighted_means(statistics, scale, weighted_sum);
-        self.weights.add_rows(&mut self.gpu, targets.head, targets.labels, -scale, weighted_sum)
+        self.gpu.hidden_gradients(
+            self.matrices([targets.statistics, targets.hidden, weighted_sum]),
+            scale,
+            targets.cap,
+        );
     }
 }

@@ -1,5 +1,5 @@
 //! Layers that come from the host as they are needed. Even and odd layers have a place each, so one can arrive while the
-//! other runs.
+//! other runs. All experts share a third.
 
 use rustc_hash::FxHashMap;
 use tightfit_model::Architecture;
@@ -12,7 +12,7 @@ use crate::packed::Packed;
 
 #[derive(Debug)]
 pub(super) struct LayerStream {
-    /// The slots of each layer's tensors.
+    /// The slots of each layer's tensors, without its experts'.
     layers: Vec<Vec<LayerSlot>>,
     /// The whole layer that each place holds.
     held: [Option<usize>; 2],
@@ -44,7 +44,7 @@ impl LayerStream {
         let mut lens: FxHashMap<LayerSlot, Vec<usize>> = FxHashMap::default();
         for (_, slot, spec) in in_layers.clone() {
             let own = Packed::region_lens(storage.format_of(spec), &spec.shape)?;
-            let largest = lens.entry(slot).or_default();
+            let largest = lens.entry(slot.in_first_expert()).or_default();
             largest.resize(largest.len().max(own.len()), 0);
             largest.iter_mut().zip(own).for_each(|(largest, own)| *largest = own.max(*largest));
         }
@@ -52,11 +52,17 @@ impl LayerStream {
         let mut layers = vec![Vec::new(); architecture.layers().len()];
         let mut places: FxHashMap<(usize, LayerSlot), Vec<Region>> = FxHashMap::default();
         for (layer, slot, spec) in in_layers {
-            let new_regions = || lens[&slot].iter().map(|&len| plan.take(len)).collect();
-            let mut regions = places.entry((layer % 2, slot)).or_insert_with(new_regions).iter();
+            let is_experts = spec.slot.expert().is_some();
+            let new_regions = || lens[&slot.in_first_expert()].iter().map(|&len| plan.take(len)).collect();
+            let mut regions = places
+                .entry((if is_experts { 0 } else { layer % 2 }, slot.in_first_expert()))
+                .or_insert_with(new_regions)
+                .iter();
             let mut take = |len| regions.next().expect("the slot has room for it").slice(0..len);
             tensors.insert(spec.slot, Packed::new(storage.format_of(spec), &spec.shape, &mut take)?);
-            layers[layer].push(slot);
+            if !is_experts {
+                layers[layer].push(slot);
+            }
         }
         Ok(Self { layers, held: [None; 2], arriving: None })
     }

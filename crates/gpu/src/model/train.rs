@@ -202,14 +202,14 @@ impl Train for GpuModel<'_> {
         Ok(self.gpu.check()?)
     }
 
-    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
+    fn download_adapters(&mut self, layer: Option<usize>, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
         if part == AdapterPart::Gradients && self.training.is_none() {
             return Err(NO_GRADIENTS);
         }
         Ok(self.adapters.download_layer(&mut self.gpu, layer, part)?)
     }
 
-    fn upload_adapters(&mut self, layer: usize, part: AdapterPart) {
+    fn upload_adapters(&mut self, layer: Option<usize>, part: AdapterPart) {
         self.adapters.upload_layer(&mut self.gpu, layer, part);
         if let Some(training) = &mut self.training {
             training.forget_norm();

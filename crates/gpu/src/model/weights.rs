@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use tightfit_model::internal::{Base, Slot, Slots, TABLE_ROWS, Tensor, WeightSource, Weights};
+use tightfit_model::internal::{Base, LayerSlot, Projection, Slot, Slots, TABLE_ROWS, Tensor, WeightSource, Weights};
 use tightfit_model::{Architecture, Streamed};
 use tightfit_transformer::Error;
+use tightfit_transformer::internal::NO_ROW;
 use tightfit_transformer::internal::gpu_sizes::TRANSFER_BYTES;
 
 use super::Placement;
@@ -59,13 +60,10 @@ impl DeviceWeights {
         let layers = architecture.layers().len();
         for spec in architecture.tensors().iter().filter(|spec| !self.streamed.covers(spec)) {
             let packed = self.tensors.get(spec.slot).expect("every weight has a place");
-            let tensor = match spec.slot {
-                Slot::Layer(layer, slot) => {
-                    self.host.layer(layer, Some(layer + 1).filter(|&next| next < layers))?.get(slot)
-                }
-                slot => self.host.resident().get(slot),
-            };
-            match tensor {
+            if let Some(layer) = spec.layer() {
+                self.host.layer(layer, Some(layer + 1).filter(|&next| next < layers))?;
+            }
+            match self.host.tensor(spec.slot)? {
                 Some(tensor) => upload_tensor(gpu, tensor, packed),
                 // It is a table that the host reads from disk.
                 None => {
@@ -112,6 +110,26 @@ impl DeviceWeights {
         stream.fetch(gpu, &mut self.host, &self.tensors, index, next)
     }
 
+    /// Sends an expert to the one place that all of them share, if they are streamed.
+    pub fn fetch_expert(
+        &mut self,
+        gpu: &mut Gpu,
+        layer: usize,
+        expert: usize,
+        next: Option<usize>,
+    ) -> Result<(), Error> {
+        if self.layer_stream.is_none() {
+            return Ok(());
+        }
+        self.host.fetch_expert(layer, expert, next)?;
+        for projection in Projection::OF_EXPERT {
+            let slot = Slot::Layer(layer, LayerSlot::Expert(expert, projection));
+            let tensor = self.host.tensor(slot)?.ok_or(Error::Missing { what: "weight", slot })?;
+            upload_tensor(gpu, tensor, self.tensors.get(slot).expect("every weight has a place"));
+        }
+        Ok(())
+    }
+
     /// Sends a part of the next layer, while the GPU has work queued.
     pub fn send_ahead(&mut self, gpu: &mut Gpu) -> Result<(), Error> {
         let Some(stream) = &mut self.layer_stream else { return Ok(()) };
@@ -148,9 +166,11 @@ impl DeviceWeights {
         }
         self.chunk_held = None;
         for tokens in pieces(indices.len(), packed.rows) {
-            let rows = indices[tokens.clone()].iter().map(|&index| index as usize);
-            upload_rows(gpu, &mut self.host, table, rows, packed, 0..tokens.len())?;
-            let in_order: Vec<u32> = (0..tokens.len() as u32).collect();
+            let wanted = indices[tokens.clone()].iter().filter(|&&index| index != NO_ROW).map(|&index| index as usize);
+            upload_rows(gpu, &mut self.host, table, wanted, packed, 0..tokens.len())?;
+            let mut places = 0..;
+            let place = |&index| if index == NO_ROW { NO_ROW } else { places.next().expect("it has no end") };
+            let in_order: Vec<u32> = indices[tokens.clone()].iter().map(place).collect();
             gpu.add_table_rows(packed, &in_order, scale, out.slice_rows(tokens));
         }
         Ok(())

@@ -1,19 +1,4 @@
-// The MLP's function, and its backward pass in place. SiLU and the tanh form of GELU are both `x * sigmoid(u(x))`.
-
-// The function's value and its slope.
-fn function_and_slope(x: f32) -> vec2f {
-    var inner = x;
-    var inner_slope = 1.0;
-    if IS_GELU {
-        // This is twice the root of 2 / pi.
-        const FACTOR = 1.5957691216057308;
-        inner = FACTOR * (x + 0.044715 * x * x * x);
-        inner_slope = FACTOR * (1.0 + 3.0 * 0.044715 * x * x);
-    }
-    // The limit keeps the exponential finite.
-    let sigmoid = 1.0 / (1.0 + exp(min(-inner, 80.0)));
-    return vec2f(x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * inner_slope);
-}
+// The function of an MLP or of a gate, and its backward pass in place.
 
 // In the backward pass, `out` holds the output's gradient.
 fn apply(row: u32, column: u32) {

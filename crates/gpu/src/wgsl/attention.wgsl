@@ -221,7 +221,7 @@ fn meet(row: Row, own: Line, first_own: u32, first_other: u32, key_end: u32) {
     for (var index = 0u; index < 4u; index++) {
         let one = vec4u(others[index]);
         is_seen[index] = sees(row, select(owns, one, OWNS_KEYS), select(one, owns, OWNS_KEYS), key_end);
-        scores[index] = select(vec4f(LOWEST), scores[index], is_seen[index]);
+        scores[index] = select(vec4f(LOWEST), capped(scores[index], CAP), is_seen[index]);
     }
 
     var weights = mat4x4f();
@@ -258,7 +258,7 @@ fn meet(row: Row, own: Line, first_own: u32, first_other: u32, key_end: u32) {
         let mean = select(known[1], vec4f(known[1][index]), OWNS_KEYS);
         weights[index] = select(vec4f(), exp(scores[index] - log_total), is_seen[index]);
         if STAGE != D_VALUES {
-            weights[index] *= (d_weights[index] - mean) * args.scale;
+            weights[index] *= (d_weights[index] - mean) * args.scale * cap_slopes(scores[index], CAP);
         }
     }
     add_weighted(weights, select(OTHER, D_OUT, STAGE == D_VALUES), other);

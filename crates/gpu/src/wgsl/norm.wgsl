@@ -4,6 +4,9 @@
 // the weight's gradient.
 
 fn gain(column: u32) -> f32 {
+    if !HAS_GAINS {
+        return 1.0;
+    }
     return gains[gains_at(0u, column)] + args.added_to_gains;
 }
 

@@ -96,6 +96,9 @@ const CODES_IN_A_WORD = 32u / CODE_BITS;
 
 fn weight(row: u32, column: u32) -> f32 {
     let position = row * args.weight_stride + column;
+    if HAS_BLOCKS {
+        return block_values(position - position % 4u)[position % 4u];
+    }
     let index = args.first_code + position;
     let level = level_in(codes[codes_at(index / CODES_IN_A_WORD)], index);
     if CODE_BITS > 8u {
@@ -122,7 +125,11 @@ fn words_of_codes(word: u32, first: u32) -> vec4u {
 // `column` is a multiple of eight.
 fn fetch_weights(row: u32, column: u32) -> FetchedWeights {
     let is_inside = row < args.weight_rows && column < args.weight_columns;
-    if !IS_ALIGNED {
+    if HAS_BLOCKS {
+        let position = select(0u, row * args.weight_stride + column, is_inside);
+        let octet = zero_unless(is_inside, mat2x4f(block_values(position), block_values(position + 4u)));
+        return FetchedWeights(is_inside, bitcast<vec4u>(octet[0]), bitcast<vec4u>(octet[1]), FetchedGroup());
+    } else if !IS_ALIGNED {
         var octet = mat2x4f();
         for (var index = 0u; is_inside && index < min(8u, args.weight_columns - column); index++) {
             octet[index / 4u][index % 4u] = weight(row, column + index);

@@ -2,32 +2,21 @@
 //! vocabulary.
 
 use tightfit_bench::internal::{LlamaSizes, write_model};
-use tightfit_lora::Adapter;
 use tightfit_model::Streamed;
-use tightfit_quant_core::Random;
 use tightfit_testbed::model::{Model, Outcome, Row, batch};
-use tightfit_testkit::{assert_relative, values};
+use tightfit_testkit::assert_relative;
 use tightfit_transformer::internal::{Capacity, NO_TARGET, NextTokenLoss};
 
 use crate::Rig;
 
-/// A model with adapters of this rank on every projection, none of whose values is zero.
+/// A model with adapters of this rank on every projection.
 fn model(sizes: LlamaSizes, sliding_window: Option<usize>, rank: usize) -> (Model, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let mut config = sizes.untied_config();
     config["model_type"] = "mistral".into();
     config["sliding_window"] = sliding_window.into();
     write_model(folder.path(), &config, 0).unwrap();
-    let mut model = Model::open("a random model", folder.path());
-    for (spec, seed) in model.architecture().tensors().to_vec().iter().filter(|spec| spec.is_projection()).zip(0..) {
-        let (outputs, inputs) = spec.matrix_shape();
-        let mut adapter = Adapter::new(inputs, outputs, rank, rank as f64, Random::new(seed)).unwrap();
-        for tensor in adapter.tensors_mut() {
-            tensor.copy_from_slice(&Vec::from_iter(values(tensor.len(), seed).iter().map(|value| 0.2 * value)));
-        }
-        model.adapters.insert(spec.slot, adapter);
-    }
-    (model, folder)
+    (Model::open("a random model", folder.path()).with_random_adapters(rank), folder)
 }
 
 fn row(len: u32, vocabulary: usize) -> Row {

@@ -3,8 +3,8 @@
 use tightfit_gpu::Gpu;
 use tightfit_gpu::internal::Tile;
 use tightfit_quant_core::ndarray::{Array2, Ix2, s};
-use tightfit_quant_core::{Code, Format, Grouping, PackedTensor, Precision, Scheme, Symmetry};
-use tightfit_testkit::{assert_close, assert_relative, matrix, naive_product};
+use tightfit_quant_core::{BlockType, Code, Format, Grouping, PackedTensor, Part, Precision, Scheme, Symmetry};
+use tightfit_testkit::{Tensors, assert_close, assert_relative, fixture, matrix, naive_product};
 
 use crate::Rig;
 
@@ -47,10 +47,19 @@ fn check_products(
     [rows, inputs, outputs]: [usize; 3],
     precision: Precision,
 ) -> [Array2<f32>; 2] {
-    let weight = PackedTensor::pack(&matrix(outputs, inputs, 1), format).unwrap();
+    check_products_with(gpu, &PackedTensor::pack(&matrix(outputs, inputs, 1), format).unwrap(), rows, precision)
+}
+
+fn check_products_with(
+    gpu: &mut Gpu,
+    weight: &PackedTensor<'_>,
+    rows: usize,
+    precision: Precision,
+) -> [Array2<f32>; 2] {
+    let (format, outputs, inputs) = (weight.format(), weight.shape()[0], weight.shape()[1]);
     let dense = weight.to_array().into_dimensionality::<Ix2>().unwrap();
     let (x, dy) = (matrix(rows, inputs, 2), matrix(rows, outputs, 3));
-    let [y, dx] = products(gpu, &weight, [&x, &dy], precision);
+    let [y, dx] = products(gpu, weight, [&x, &dy], precision);
     let what = format!("{format} in {precision}, {rows} x {inputs} x {outputs}");
     let tolerance = if precision == Precision::F16 { 2e-3 } else { 1e-5 };
     assert_relative(&what, &y, &naive_product(x.view(), dense.t()), tolerance);
@@ -184,4 +193,19 @@ fn the_choice_of_tiles_is_kept_and_a_damaged_one_is_made_again() {
     let file = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
     std::fs::write(file, "{").unwrap();
     assert!(rig.open().counters().dispatches > 0);
+}
+
+#[test]
+fn every_gguf_block_decodes_as_the_gguf_package_has_it_and_multiplies() {
+    let Some(rig) = Rig::find() else { return };
+    let mut gpu = rig.open();
+    let tensors = Tensors::open(fixture("gguf-blocks.safetensors"));
+    for &block_type in BlockType::ALL {
+        let bytes = tensors.bytes(&format!("{block_type}.bytes"));
+        let packed = PackedTensor::from_parts(&[3, 512], block_type, [(Part::Codes, bytes)]).unwrap();
+        let uploaded = gpu.upload(&packed).unwrap();
+        let expected = tensors.floats(&format!("{block_type}.values"));
+        assert_close(&block_type.to_string(), &gpu.download_array(&uploaded).unwrap(), &expected, 0.0);
+        check_products_with(&mut gpu, &packed, 21, Precision::F32);
+    }
 }

@@ -1,17 +1,18 @@
 //! Reading `adapter_config.json`. A field that would change the result and is not implemented is refused.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::experts::{name_in_fused_model, parameter_in_fused_model};
 use super::pattern::{Pattern, TooSlow};
 use crate::Error;
 use crate::adapter::check_dropout;
 
-const REQUIRED: [&str; 2] = ["peft_type", "target_modules"];
-
 /// Fields that do not change what a trained adapter computes. An initialisation's own settings count only if
-/// `init_lora_weights` chooses it. Weight tying acts only on embeddings and saved modules, whose tensors are refused.
+/// `init_lora_weights` chooses it. Tied adapters are saved as if they were not.
 const HARMLESS: [&str; 16] = [
     "astra_config",
     "auto_mapping",
@@ -44,14 +45,25 @@ pub(super) struct Config {
     excluded: Modules,
     /// The numbers of the layers that have adapters, unless all do.
     layers: Option<Vec<usize>>,
+    /// The ends of the paths of bare parameters that have adapters.
+    parameters: Vec<String>,
+    /// The ends of the paths of modules that are trained whole.
+    saved: Vec<String>,
+    /// The tokens whose rows are trained, for the tables whose paths end in each name. An empty name stands for any.
+    tokens: Vec<(String, Vec<u32>)>,
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self, Error> {
+    /// Only if the caller reads the `whole` adapter may that have more than LoRA on linear layers.
+    pub fn read(path: &Path, whole: bool) -> Result<Self, Error> {
         let fields: Map<String, Value> = tightfit_store::internal::read_json(path)?;
         let mut config = Self::with_peft_defaults(path);
-        for field in REQUIRED {
-            if fields.get(field).is_none_or(is_unset) {
+        let is_set = |field| fields.get(field).is_some_and(|value| !is_unset(value));
+        let has_parameters = whole && is_set("target_parameters");
+        for (field, is_there) in
+            [("peft_type", is_set("peft_type")), ("target_modules", is_set("target_modules") || has_parameters)]
+        {
+            if !is_there {
                 return Err(config.error(field, "is missing".into()));
             }
         }
@@ -59,7 +71,9 @@ impl Config {
             if is_unset(value) || HARMLESS.contains(&field.as_str()) {
                 continue;
             }
-            if config.set(field, value).is_none() {
+            let is_taken =
+                config.set(field, value).is_some() || whole && config.set_beyond_linear_layers(field, value).is_some();
+            if !is_taken {
                 let problem = format!("is {value}, which tightfit does not support. Use this adapter with PEFT");
                 return Err(config.error(field, problem));
             }
@@ -79,6 +93,9 @@ impl Config {
             targets: Modules::Names(Vec::new()),
             excluded: Modules::Names(Vec::new()),
             layers: None,
+            parameters: Vec::new(),
+            saved: Vec::new(),
+            tokens: Vec::new(),
         }
     }
 
@@ -104,6 +121,33 @@ impl Config {
         Some(())
     }
 
+    /// Like [`set`](Self::set), for the fields about tables and experts.
+    fn set_beyond_linear_layers(&mut self, field: &str, value: &Value) -> Option<()> {
+        match (field, value) {
+            ("target_parameters", _) => self.parameters = parse(value)?,
+            ("modules_to_save", _) => self.saved = parse(value)?,
+            ("trainable_token_indices", Value::Array(_)) => self.tokens = vec![(String::new(), parse(value)?)],
+            ("trainable_token_indices", _) => self.tokens = parse::<BTreeMap<_, _>>(value)?.into_iter().collect(),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// Whether the config has the module trained whole.
+    pub fn saves(&self, module: &str) -> bool {
+        self.saved.iter().any(|name| module.ends_with(name))
+    }
+
+    /// The tokens whose rows are trained in the table at `module`, in the order of those rows.
+    pub fn tokens(&self, module: &str) -> Option<&[u32]> {
+        self.tokens.iter().find(|(name, _)| module.ends_with(name)).map(|(_, tokens)| tokens.as_slice())
+    }
+
+    /// Whether the config calls for an adapter on the bare parameter at `path`.
+    pub fn targets_parameter(&self, path: &str) -> bool {
+        self.parameters.iter().any(|name| ends_in_name(path, name))
+    }
+
     pub fn rank(&self, module: &str) -> Result<usize, Error> {
         self.rank.get(module).map_err(|TooSlow| self.too_slow("rank_pattern", module))
     }
@@ -114,6 +158,13 @@ impl Config {
 
     /// Whether the config calls for an adapter on `module`.
     pub fn targets(&self, module: &str) -> Result<bool, Error> {
+        if self.targets_parameter(&format!("{module}.weight")) || self.targets_module(module)? {
+            return Ok(true);
+        }
+        name_in_fused_model(module).map_or(Ok(false), |name| self.targets_module(&name))
+    }
+
+    fn targets_module(&self, module: &str) -> Result<bool, Error> {
         if !self.is_in_chosen_layers(module) {
             return Ok(false);
         }
@@ -155,9 +206,15 @@ struct PerModule<T> {
 
 impl<T: Copy> PerModule<T> {
     fn get(&self, module: &str) -> Result<T, TooSlow> {
+        if self.overrides.is_empty() {
+            return Ok(self.default);
+        }
+        let other_name = parameter_in_fused_model(module);
         for (pattern, value) in &self.overrides {
-            if pattern.matches(module)? {
-                return Ok(*value);
+            for name in [module].into_iter().chain(other_name.as_deref()) {
+                if pattern.matches(name)? {
+                    return Ok(*value);
+                }
             }
         }
         Ok(self.default)
@@ -178,7 +235,7 @@ impl Modules {
         match value {
             Value::String(pattern) if pattern.eq_ignore_ascii_case("all-linear") => Some(Self::AllLinear),
             Value::String(pattern) => Pattern::new(pattern).map(Self::Pattern),
-            _ => serde_json::from_value(value.clone()).ok().map(Self::Names),
+            _ => parse(value).map(Self::Names),
         }
     }
 
@@ -209,6 +266,10 @@ fn is_unset(value: &Value) -> bool {
 /// The other initialisations, LoftQ's among them, rewrite the base whenever PEFT loads the adapter.
 fn leaves_base_unchanged(initialisation: &Value) -> bool {
     matches!(initialisation.as_str(), None | Some("gaussian" | "eva" | "nora" | "orthogonal"))
+}
+
+fn parse<T: DeserializeOwned>(value: &Value) -> Option<T> {
+    T::deserialize(value).ok()
 }
 
 fn parse_count(value: &Value) -> Option<usize> {

@@ -1,14 +1,19 @@
 //! Model families as data: what each `model_type` is made of, and what it calls its parts.
 
+mod constants;
+mod gemma4;
 mod parts;
 mod table;
+mod wrappers;
 
 use serde_json::{Map, Value};
 
-use crate::Error;
 use crate::config::Fields;
 use crate::outline::Builder;
-pub(crate) use table::FAMILIES;
+use crate::{Error, Maths};
+use table::FAMILIES;
+use wrappers::WRAPPERS;
+pub(crate) use wrappers::Wrapper;
 
 /// When a model of some family has an optional part, such as a bias.
 #[derive(Clone, Copy, Debug)]
@@ -65,12 +70,12 @@ pub(crate) enum Attention {
     Latent,
 }
 
-/// Whether the queries and keys have norms, and what each norm spans.
+/// Whether the queries and keys have norms, what each norm spans, and the names of their modules.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum QueryNorms {
     None,
-    EachHead,
-    AllHeads,
+    EachHead([&'static str; 2]),
+    AllHeads([&'static str; 2]),
 }
 
 /// The kind of MLP, with the names of its modules.
@@ -91,6 +96,10 @@ pub(crate) struct Experts {
     pub count: &'static str,
     /// The config's field for the width inside one expert.
     pub width: &'static str,
+    /// The module that holds them and their router in a checkpoint.
+    pub module: &'static str,
+    /// The names that each one's gate, up and down projections have there.
+    pub projections: [&'static str; 3],
     pub shared: SharedExperts,
     pub has_biases: bool,
     /// Whether PEFT's `all-linear` reaches the experts and the router.
@@ -116,6 +125,25 @@ pub(crate) enum Windows {
     Pattern,
     /// If `use_sliding_window` is true, the layers from `max_window_layers` on.
     Later,
+    /// If `use_sliding_window` is true, all.
+    IfAsked,
+    /// If `use_sliding_window` is true, the layers that have no rotary positions.
+    Unrotated,
+}
+
+/// What a family assumes of its rotary positions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rotary {
+    /// The base of the frequencies, where a config gives none.
+    pub base: f64,
+    /// The same for the layers with a sliding window, if those have settings of their own.
+    pub window_base: Option<f64>,
+    /// The share of a head that is turned where a config gives none, if the family lets a config give one.
+    pub share: Option<f64>,
+    /// Whether `yarn` and `su` are older names for `longrope`, as they are in Phi-3.
+    pub has_only_longrope: bool,
+    /// Whether `no_rope_layers` may leave layers without positions.
+    pub skips_layers: bool,
 }
 
 /// The kind of norms, positions and constants in a family that tightfit's decoder runs.
@@ -123,7 +151,7 @@ pub(crate) enum Windows {
 pub(crate) enum Style {
     /// RMS norms and rotary positions.
     Llama,
-    /// RMS norms that add one to their weight, a scaled embedding, and rotary positions for each type of layer.
+    /// RMS norms that add one to their weight, a scaled embedding, and rotary positions.
     Gemma,
     /// Layer norms and learned positions. Its files have the layers' matrices transposed.
     Gpt2,
@@ -150,6 +178,8 @@ pub(crate) struct Family {
     /// The modules of a layer's norms on the residual stream, in the order of the forward pass. Two names are taken for
     /// the norms before attention and before the MLP, and four add one after each.
     pub norms: &'static [&'static str],
+    /// Whether its two norms stand after attention and after the MLP instead.
+    pub norms_follow: bool,
     /// The module of the norm before the head.
     pub final_norm: Option<&'static str>,
     pub norms_have_biases: bool,
@@ -159,12 +189,19 @@ pub(crate) struct Family {
     /// When all query heads share one key head and one value head.
     pub multi_query: When,
     pub query_norms: QueryNorms,
+    /// Whether the projection for the queries also gives a gate on attention's result.
+    pub has_attention_gate: bool,
+    pub rotary: Rotary,
     pub biases: Biases,
     pub mlp: Mlp,
     pub experts: Option<Experts>,
     pub windows: Windows,
     /// Changes the family for one config, in ways that the fields above cannot express.
     pub variant: fn(Family, Fields<'_>) -> Result<Family, Error>,
+    /// The width inside the MLP, from the one that a config states.
+    pub mlp_width: fn(usize, Fields<'_>) -> Result<usize, Error>,
+    /// Reads the constants that only this family has.
+    pub constants: fn(&mut Maths, Fields<'_>) -> Result<(), Error>,
     /// Adds the tensors of one layer.
     pub layer: fn(&mut Builder<'_>) -> Result<(), Error>,
     /// Adds the tensors outside the layers that no field above names.
@@ -176,10 +213,14 @@ impl Family {
         FAMILIES.iter().find(|family| family.model_type == model_type)
     }
 
-    /// The `model_type`s that pass `filter`, for a message.
-    pub fn names(filter: impl Fn(&Self) -> bool) -> String {
-        let names: Vec<_> = FAMILIES.iter().filter(|family| filter(family)).map(|family| family.model_type).collect();
-        names.join(", ")
+    /// Every known `model_type`.
+    pub fn model_types() -> impl Iterator<Item = &'static str> {
+        FAMILIES.iter().map(|family| family.model_type).chain(WRAPPERS.iter().map(|wrapper| wrapper.model_type))
+    }
+
+    /// Whether tightfit's decoder runs this `model_type`.
+    pub fn runs(model_type: &str) -> bool {
+        Self::find(model_type).is_some_and(|family| family.style.is_some()) || Wrapper::find(model_type).is_some()
     }
 
     pub fn default_fields(&self) -> Map<String, Value> {

@@ -1,11 +1,13 @@
 //! The parts that only one family has. The table of families points to these functions.
 
+use serde_json::Value;
+
 use super::{Family, When};
 use crate::Error;
 use crate::config::Fields;
 use crate::outline::{Builder, MAX_COUNT, MAX_WIDTH};
 
-/// The attention modules of OPT, and of the SigLIP image encoder.
+/// The attention modules of OPT, of LFM2 and of the SigLIP image encoder.
 pub(super) const OPT_ATTENTION: [&str; 4] =
     ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.out_proj"];
 
@@ -53,6 +55,50 @@ pub(super) fn bert_pooler(builder: &mut Builder<'_>) -> Result<(), Error> {
     builder.linear("pooler.dense", [hidden, hidden], true);
     builder.note("It is planned as a bare encoder: a task's head and its logits are left out.");
     Ok(())
+}
+
+/// LFM2's config states a width from which that of its MLP is worked out.
+pub(super) fn lfm2_mlp_width(stated: usize, config: Fields<'_>) -> Result<usize, Error> {
+    let stated = config.count("block_ff_dim", MAX_WIDTH)?.unwrap_or(stated);
+    if !config.is_true("block_auto_adjust_ff_dim")? {
+        return Ok(stated);
+    }
+    let mut width = 2 * stated / 3;
+    if let Some(multiplier) = config.positive("block_ffn_dim_multiplier")? {
+        let multiplied = ((multiplier * width as f64) as usize).min(MAX_WIDTH);
+        width = multiplied.next_multiple_of(config.required_count("block_multiple_of", MAX_WIDTH)?);
+    }
+    if (1..MAX_WIDTH).contains(&width) {
+        Ok(width)
+    } else {
+        Err(config.error("block_ff_dim", format!("comes to {width}")))
+    }
+}
+
+/// Adds one of LFM2's layers, which has attention or a short convolution.
+pub(super) fn lfm2_layer(builder: &mut Builder<'_>) -> Result<(), Error> {
+    let listed = builder.config.get("full_attn_idxs").and_then(Value::as_array);
+    let has_attention = listed.is_none_or(|layers| layers.contains(&builder.layer_index().into()));
+    builder.norms();
+    if builder.is_of_type("conv")?.unwrap_or(!has_attention) {
+        builder.short_convolution()?
+    } else {
+        builder.attention()?
+    }
+    builder.mlp()
+}
+
+/// Adds one of Qwen3.5's layers, which has attention or Gated DeltaNet.
+pub(super) fn qwen3_5_layer(builder: &mut Builder<'_>) -> Result<(), Error> {
+    let interval = builder.config.required_count("full_attention_interval", MAX_COUNT)?;
+    let has_attention = (builder.layer_index() + 1).is_multiple_of(interval);
+    builder.norms();
+    if builder.is_of_type("linear_attention")?.unwrap_or(!has_attention) {
+        builder.delta_net()?
+    } else {
+        builder.attention()?
+    }
+    builder.mlp()
 }
 
 /// Adds one of gpt-oss's layers, which has an attention sink for each head.

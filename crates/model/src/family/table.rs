@@ -1,7 +1,14 @@
 //! The table of families. Each is written as its differences from another.
 
 use super::When::{Always, Flag, Never};
-use super::{Attention, Biases, Experts, Family, Mlp, Positions, QueryNorms, SharedExperts, Style, Windows, parts};
+use super::{
+    Attention, Biases, Experts, Family, Mlp, Positions, QueryNorms, Rotary, SharedExperts, Style, Windows, constants,
+    gemma4, parts,
+};
+
+const QUERY_NORMS: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
+const ROTARY: Rotary =
+    Rotary { base: 1e4, window_base: None, share: None, has_only_longrope: false, skips_layers: false };
 
 const LLAMA: Family = Family {
     model_type: "llama",
@@ -13,17 +20,22 @@ const LLAMA: Family = Family {
     positions: None,
     layers: "layers",
     norms: &["input_layernorm", "post_attention_layernorm"],
+    norms_follow: false,
     final_norm: Some("norm"),
     norms_have_biases: false,
     has_head: true,
     attention: Attention::Separate(["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]),
     multi_query: Never,
     query_norms: QueryNorms::None,
+    has_attention_gate: false,
+    rotary: ROTARY,
     biases: Biases { qkv: Flag("attention_bias"), output: Flag("attention_bias"), mlp: Flag("mlp_bias") },
     mlp: Mlp::Gated(["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]),
     experts: None,
     windows: Windows::None,
     variant: |family, _| Ok(family),
+    mlp_width: |stated, _| Ok(stated),
+    constants: |_, _| Ok(()),
     layer: |builder| builder.decoder_layer(),
     extra: |_| Ok(()),
 };
@@ -47,7 +59,7 @@ const QWEN2: Family = Family {
 const QWEN3: Family = Family {
     model_type: "qwen3",
     defaults: r#"{"head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}"#,
-    query_norms: QueryNorms::EachHead,
+    query_norms: QueryNorms::EachHead(QUERY_NORMS),
     biases: Biases { qkv: Flag("attention_bias"), output: Flag("attention_bias"), mlp: Never },
     windows: Windows::Later,
     ..LLAMA
@@ -55,8 +67,13 @@ const QWEN3: Family = Family {
 
 const GEMMA2: Family = Family {
     model_type: "gemma2",
+    style: Some(Style::Gemma),
     defaults: r#"{"head_dim": 256, "num_key_value_heads": 4, "tie_word_embeddings": true, "sliding_window": 4096,
-        "sliding_window_pattern": 2}"#,
+        "sliding_window_pattern": 2, "query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0}"#,
+    spellings: &[("hidden_act", "hidden_activation")],
+    biases: QWEN3.biases,
+    constants: constants::gemma2,
     norms: &["input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"],
     windows: Windows::Pattern,
     ..LLAMA
@@ -68,9 +85,34 @@ const GEMMA3: Family = Family {
     defaults: r#"{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
         "sliding_window": 4096, "sliding_window_pattern": 6, "query_pre_attn_scalar": 256}"#,
-    spellings: &[("hidden_act", "hidden_activation")],
-    query_norms: QueryNorms::EachHead,
+    query_norms: QueryNorms::EachHead(QUERY_NORMS),
+    rotary: Rotary { base: 1e6, window_base: Some(1e4), ..ROTARY },
+    constants: constants::gemma3,
     ..GEMMA2
+};
+
+const GEMMA4: Family = Family {
+    model_type: "gemma4_text",
+    defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+        "tie_word_embeddings": true, "sliding_window": 512, "sliding_window_pattern": 6,
+        "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256, "rope_parameters":
+        {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}}"#,
+    constants: constants::gemma4,
+    layer: gemma4::layer,
+    extra: gemma4::layer_inputs,
+    ..GEMMA3
+};
+
+const OLMO2: Family = Family {
+    model_type: "olmo2",
+    style: Some(Style::Llama),
+    defaults: r#"{"rms_norm_eps": 1e-5}"#,
+    norms: &["post_attention_layernorm", "post_feedforward_layernorm"],
+    norms_follow: true,
+    query_norms: QueryNorms::AllHeads(QUERY_NORMS),
+    biases: QWEN3.biases,
+    ..LLAMA
 };
 
 const GPT2: Family = Family {
@@ -114,11 +156,19 @@ const NEOX: Family = Family {
 const MIXTRAL_EXPERTS: Experts = Experts {
     count: "num_local_experts",
     width: "intermediate_size",
+    module: "block_sparse_moe",
+    projections: ["w1", "w3", "w2"],
     shared: SharedExperts::None,
     has_biases: false,
     is_adapted: true,
 };
-const QWEN_EXPERTS: Experts = Experts { count: "num_experts", width: "moe_intermediate_size", ..MIXTRAL_EXPERTS };
+const QWEN_EXPERTS: Experts = Experts {
+    count: "num_experts",
+    width: "moe_intermediate_size",
+    module: "mlp",
+    projections: ["gate_proj", "up_proj", "down_proj"],
+    ..MIXTRAL_EXPERTS
+};
 
 const DEEPSEEK: Family = Family {
     model_type: "deepseek_v2",
@@ -135,12 +185,31 @@ const DEEPSEEK: Family = Family {
 /// Every known family. Those with a `style` can be run, and the others only planned.
 pub(crate) const FAMILIES: &[Family] = &[
     Family { style: Some(Style::Llama), ..LLAMA },
-    Family { model_type: "granite", ..LLAMA },
-    Family { model_type: "smollm3", defaults: r#"{"tie_word_embeddings": true, "num_key_value_heads": 4}"#, ..LLAMA },
+    Family { model_type: "granite", style: Some(Style::Llama), constants: constants::granite, ..LLAMA },
+    Family {
+        model_type: "smollm3",
+        style: Some(Style::Llama),
+        defaults: r#"{"tie_word_embeddings": true, "num_key_value_heads": 4, "no_rope_layer_interval": 4}"#,
+        rotary: Rotary { base: 2e6, skips_layers: true, ..ROTARY },
+        windows: Windows::Unrotated,
+        ..LLAMA
+    },
+    Family {
+        model_type: "ministral3",
+        style: Some(Style::Llama),
+        defaults: r#"{"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "rope_parameters": {"type": "yarn",
+            "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384, "mscale": 1.0,
+            "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}}"#,
+        constants: constants::ministral3,
+        ..MISTRAL
+    },
     Family { style: Some(Style::Llama), ..MISTRAL },
     Family {
         model_type: "mixtral",
-        defaults: r#"{"num_key_value_heads": 8}"#,
+        style: Some(Style::Llama),
+        defaults: r#"{"num_key_value_heads": 8, "rms_norm_eps": 1e-5}"#,
+        rotary: Rotary { base: 1e6, ..ROTARY },
+        constants: constants::mixtral,
         experts: Some(MIXTRAL_EXPERTS),
         ..MISTRAL
     },
@@ -151,15 +220,63 @@ pub(crate) const FAMILIES: &[Family] = &[
         ..QWEN2
     },
     Family { style: Some(Style::Llama), ..QWEN3 },
-    Family { model_type: "qwen3_moe", defaults: r#"{"num_key_value_heads": 4}"#, experts: Some(QWEN_EXPERTS), ..QWEN3 },
+    Family {
+        model_type: "qwen3_moe",
+        style: Some(Style::Llama),
+        defaults: r#"{"num_key_value_heads": 4, "sliding_window": 4096}"#,
+        experts: Some(QWEN_EXPERTS),
+        windows: Windows::IfAsked,
+        constants: constants::qwen3_moe,
+        ..QWEN3
+    },
     Family { model_type: "gemma", defaults: r#"{"head_dim": 256, "tie_word_embeddings": true}"#, ..LLAMA },
     GEMMA2,
-    Family { style: Some(Style::Gemma), ..GEMMA3 },
-    Family { model_type: "gemma3", prefix: "model.language_model.", extra: parts::siglip_tower, ..GEMMA3 },
+    GEMMA3,
+    GEMMA4,
     Family {
-        model_type: "olmo2",
-        norms: &["post_attention_layernorm", "post_feedforward_layernorm"],
-        query_norms: QueryNorms::AllHeads,
+        model_type: "gemma4_unified_text",
+        defaults: r#"{"vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+            "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+            "tie_word_embeddings": true, "sliding_window": 1024, "sliding_window_pattern": 6,
+            "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}}"#,
+        ..GEMMA4
+    },
+    OLMO2,
+    Family {
+        model_type: "olmo3",
+        defaults: r#"{"rms_norm_eps": 1e-5, "sliding_window": 4096, "sliding_window_pattern": 4}"#,
+        rotary: Rotary { base: 5e5, window_base: Some(5e5), ..ROTARY },
+        windows: Windows::Pattern,
+        ..OLMO2
+    },
+    Family {
+        model_type: "qwen3_5_text",
+        style: Some(Style::Llama),
+        defaults: r#"{"num_key_value_heads": 4, "head_dim": 256, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+            "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32}"#,
+        has_attention_gate: true,
+        rotary: Rotary { share: Some(0.25), ..ROTARY },
+        windows: Windows::None,
+        constants: constants::qwen3_5,
+        layer: parts::qwen3_5_layer,
+        ..QWEN3
+    },
+    Family {
+        model_type: "lfm2",
+        style: Some(Style::Llama),
+        defaults: r#"{"intermediate_size": 12288, "num_key_value_heads": 8, "norm_eps": 1e-5, "tie_word_embeddings": true,
+            "conv_L_cache": 3, "block_auto_adjust_ff_dim": true, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256}"#,
+        spellings: &[("rms_norm_eps", "norm_eps"), ("tie_word_embeddings", "tie_embedding")],
+        norms: &["operator_norm", "ffn_norm"],
+        final_norm: Some("embedding_norm"),
+        attention: Attention::Separate(parts::OPT_ATTENTION),
+        query_norms: QueryNorms::EachHead(["self_attn.q_layernorm", "self_attn.k_layernorm"]),
+        rotary: Rotary { base: 1e6, ..ROTARY },
+        biases: Biases::everywhere(Never),
+        mlp: Mlp::Gated(["feed_forward.w1", "feed_forward.w3", "feed_forward.w2"]),
+        mlp_width: parts::lfm2_mlp_width,
+        layer: parts::lfm2_layer,
         ..LLAMA
     },
     Family {
@@ -175,7 +292,9 @@ pub(crate) const FAMILIES: &[Family] = &[
     },
     Family {
         model_type: "phi3",
-        defaults: "{}",
+        style: Some(Style::Llama),
+        defaults: r#"{"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}"#,
+        rotary: Rotary { share: Some(1.0), has_only_longrope: true, ..ROTARY },
         attention: Attention::Fused(["self_attn.qkv_proj", "self_attn.o_proj"]),
         mlp: Mlp::FusedGate(["mlp.gate_up_proj", "mlp.down_proj"]),
         ..MISTRAL

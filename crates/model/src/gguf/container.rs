@@ -7,35 +7,35 @@ use tightfit_quant_core::{Format, PackedTensor, Part};
 use tightfit_store::Error as FileError;
 use tightfit_store::internal::AtomicFile;
 
+use super::GgufMetadata;
 use super::metadata::MetadataValue;
-use super::types::encode_q8_block;
-use super::{GgufMetadata, GgufType};
+use super::types::type_id;
 use crate::Error;
 
 const VERSION: u32 = 3;
 /// Each tensor's data starts at a multiple of this many bytes.
-const ALIGNMENT: usize = 32;
+pub(super) const ALIGNMENT: usize = 32;
 
 /// One tensor in a file's list.
 pub(super) struct TensorEntry {
     pub name: String,
     pub shape: Vec<usize>,
-    pub dtype: GgufType,
+    pub format: Format,
 }
 
 fn encode_tensor_list(entries: &[TensorEntry]) -> Vec<u8> {
     let mut list = Vec::new();
     let mut offset = 0;
-    for TensorEntry { name, shape, dtype } in entries {
+    for TensorEntry { name, shape, format } in entries {
         name.as_str().encode(&mut list);
         (shape.len() as u32).encode(&mut list);
         // GGUF lists the innermost axis first.
         for &side in shape.iter().rev() {
             (side as u64).encode(&mut list);
         }
-        dtype.tensor_type_id().encode(&mut list);
+        type_id(*format).encode(&mut list);
         (offset as u64).encode(&mut list);
-        offset += dtype.bytes(shape.iter().product()).next_multiple_of(ALIGNMENT);
+        offset += format.code_bytes(shape.iter().product()).next_multiple_of(ALIGNMENT);
     }
     list
 }
@@ -79,31 +79,18 @@ impl Container {
     }
 
     /// Appends whole rows of a tensor. `name` is for errors.
-    pub fn append_rows(&mut self, name: &str, dtype: GgufType, values: &[f32]) -> Result<(), Error> {
-        let format = match dtype {
-            GgufType::F32 => Format::F32,
-            GgufType::Bf16 => Format::Bf16,
-            // For Q8_0, packing only checks that the values are in the range of f16, as its scales must be.
-            GgufType::F16 | GgufType::Q8_0 => Format::F16,
-        };
+    pub fn append_rows(&mut self, name: &str, format: Format, values: &[f32]) -> Result<(), Error> {
         let packed = PackedTensor::pack(values, format).map_err(|cause| FileError::Tensor {
             path: self.path.clone(),
             tensor: name.into(),
             problem: format!("cannot be written: in one piece, {cause}"),
         })?;
-        if dtype != GgufType::Q8_0 {
-            return self.write(packed.part(Part::Codes));
-        }
-        let (blocks, _) = values.as_chunks();
-        for block in blocks {
-            self.write(&encode_q8_block(block))?;
-        }
-        Ok(())
+        self.write(packed.part(Part::Codes))
     }
 
     /// Appends the whole of a tensor, and its padding.
-    pub fn append_tensor(&mut self, name: &str, dtype: GgufType, values: &[f32]) -> Result<(), Error> {
-        self.append_rows(name, dtype, values)?;
+    pub fn append_tensor(&mut self, name: &str, format: Format, values: &[f32]) -> Result<(), Error> {
+        self.append_rows(name, format, values)?;
         self.align()
     }
 

@@ -1,15 +1,17 @@
 //! From a config and its family to the list of tensors.
 
+use serde_json::{Map, Value};
 use tightfit_quant_core::Format;
 
 use super::{HEAD_NAME, LayerShape, MAX_COUNT, MAX_WIDTH, Outline};
 use crate::config::Fields;
-use crate::family::{Family, Mlp, QueryNorms, Style};
-use crate::{Dimensions, Error, LayerSlot, Slot, TensorSpec};
+use crate::family::{Family, Mlp, QueryNorms, Style, Wrapper};
+use crate::{Dimensions, Error, LayerSet, LayerSlot, Slot, TensorSpec};
 
 /// The most rows of the embedding, or of a table of positions.
 const MAX_TABLE_ROWS: usize = 1 << 24;
-/// GPT-2's own dropout rates, which tightfit does not apply.
+const TIED_FIELD: &str = "tie_word_embeddings";
+/// The dropout rates of GPT-2 and Phi-3, which tightfit does not apply.
 const DROPOUT_FIELDS: [&str; 3] = ["attn_pdrop", "embd_pdrop", "resid_pdrop"];
 
 /// Lists a model's tensors, from the embedding to the head.
@@ -19,7 +21,9 @@ pub(crate) struct Builder<'a> {
     /// The fields of the text model, with the family's defaults for those that are absent.
     pub config: Fields<'a>,
     pub sizes: Dimensions,
-    pub(super) family: Family,
+    pub family: Family,
+    /// Whether the outline is for tightfit's own runtime, which loads only the text model, and each expert by itself.
+    pub(super) is_native: bool,
     /// The format that the config gives for its floats.
     stored: Format,
     outline: Outline,
@@ -27,21 +31,48 @@ pub(crate) struct Builder<'a> {
     layer: Option<usize>,
 }
 
-/// The config's family, and the object that describes its text model.
-fn identify(top_level: Fields<'_>) -> Result<(&'static Family, Fields<'_>), Error> {
-    let model_type = top_level.required("model_type", Fields::text)?;
-    let text_model = top_level.object("text_config")?.unwrap_or(top_level);
-    let text_model_type = text_model.text("model_type")?;
-    match Family::find(model_type).or(text_model_type.and_then(Family::find)) {
-        Some(family) => Ok((family, text_model)),
-        None => {
-            let problem = format!(
-                "is \"{model_type}\", which is not a known family ({}). For an approximate plan, name a size such as \
-                 7B, the model's .safetensors file, or a count such as params:130M",
-                Family::names(|_| true)
-            );
-            Err(top_level.error("model_type", problem))
-        }
+/// The text model that a config describes.
+pub(crate) struct TextModel<'a> {
+    /// The fields of the whole file.
+    top_level: Fields<'a>,
+    /// The object that describes the text model, which may be the whole file.
+    own: Fields<'a>,
+    /// That object's fields, with the family's defaults for those that are absent.
+    fields: Map<String, Value>,
+    pub family: Family,
+    pub wrapper: Option<&'static Wrapper>,
+}
+
+impl<'a> TextModel<'a> {
+    pub fn identify(top_level: Fields<'a>) -> Result<Self, Error> {
+        let model_type = top_level.required("model_type", Fields::text)?;
+        let own = top_level.object("text_config")?.unwrap_or(top_level);
+        let wrapper = Wrapper::find(model_type);
+        let family = match (wrapper, Family::find(model_type).or(own.text("model_type")?.and_then(Family::find))) {
+            (Some(wrapper), _) => {
+                wrapper.text_family(top_level.required("text_config", |_, _| top_level.object("text_config"))?)?
+            }
+            (None, Some(family)) => *family,
+            (None, None) => {
+                let problem = format!(
+                    "is \"{model_type}\", which is not a known family ({}). For an approximate plan, name a size such \
+                     as 7B, the model's .safetensors file, or a count such as params:130M",
+                    Vec::from_iter(Family::model_types()).join(", ")
+                );
+                return Err(top_level.error("model_type", problem));
+            }
+        };
+        let mut fields = family.default_fields();
+        let is_tied = top_level.map.get(TIED_FIELD).cloned().or(wrapper.map(|wrapper| wrapper.is_tied.into()));
+        fields.extend(is_tied.map(|is_tied| (TIED_FIELD.into(), is_tied)));
+        fields.extend(own.map.clone());
+        let family = (family.variant)(family, Fields { map: &fields, ..own })?;
+        Ok(Self { top_level, own, fields, family, wrapper })
+    }
+
+    /// Its fields, with the family's defaults for those that are absent.
+    pub fn config(&self) -> Fields<'_> {
+        Fields { map: &self.fields, ..self.own }
     }
 }
 
@@ -63,12 +94,12 @@ fn read_dimensions(family: &Family, config: Fields<'_>) -> Result<Dimensions, Er
 
     let is_gated = !matches!(family.mlp, Mlp::Plain(_));
     let intermediate = if is_gated {
-        size("intermediate_size", MAX_WIDTH)?
+        (family.mlp_width)(size("intermediate_size", MAX_WIDTH)?, config)?
     } else {
         config.count(family.spell("intermediate_size"), MAX_WIDTH)?.unwrap_or(4 * hidden)
     };
     let has_rope = family.positions.is_none();
-    let has_window_rope = family.style == Some(Style::Gemma);
+    let has_window_rope = family.rotary.window_base.is_some();
     Ok(Dimensions {
         vocabulary: size("vocab_size", MAX_TABLE_ROWS)?,
         hidden,
@@ -79,10 +110,19 @@ fn read_dimensions(family: &Family, config: Fields<'_>) -> Result<Dimensions, Er
         head_size,
         is_gated,
         has_head_norms: family.query_norms != QueryNorms::None,
-        has_output_norms: family.norms.len() == 4,
+        has_output_norms: family.norms.len() == 4 || family.norms_follow,
         window: None,
         windowed_layers: 0,
         rotations: usize::from(has_rope) + usize::from(has_window_rope),
+        rotated_size: head_size,
+        has_attention_gate: family.has_attention_gate,
+        has_fused_gate: matches!(family.mlp, Mlp::FusedGate(_)),
+        recurrence: None,
+        recurrent_layers: LayerSet::default(),
+        layers_with_windows: LayerSet::default(),
+        experts: None,
+        layers_with_experts: LayerSet::default(),
+        variety: None,
     })
 }
 
@@ -101,42 +141,40 @@ fn stored_format(configs: [Fields<'_>; 2]) -> Result<Format, Error> {
 }
 
 impl Builder<'_> {
-    /// The outline of a config, with every tensor in floats.
-    pub fn build(top_level: Fields<'_>) -> Result<Outline, Error> {
-        let (family, text_model) = identify(top_level)?;
-        let mut fields = family.default_fields();
-        if let Some(is_tied) = top_level.map.get("tie_word_embeddings") {
-            fields.insert("tie_word_embeddings".into(), is_tied.clone());
-        }
-        fields.extend(text_model.map.clone());
-        let config = Fields { map: &fields, ..text_model };
-
-        let family = (family.variant)(*family, config)?;
+    /// The outline of a model with every tensor in floats. It covers any image encoder too, unless it `is_native`.
+    pub fn build(model: &TextModel<'_>, is_native: bool) -> Result<Outline, Error> {
+        let TextModel { top_level, own, family, wrapper, .. } = *model;
+        let name = wrapper.map_or(family.model_type, |wrapper| wrapper.model_type);
         let mut builder = Builder {
             top_level,
-            config,
-            sizes: read_dimensions(&family, config)?,
+            config: model.config(),
+            sizes: read_dimensions(&family, model.config())?,
             family,
-            stored: stored_format([top_level, text_model])?,
-            outline: Outline { family: family.model_type, ..Outline::default() },
+            is_native,
+            stored: stored_format([top_level, own])?,
+            outline: Outline { family: name, has_head: family.has_head, ..Outline::default() },
             layer: None,
         };
-        builder.note_what_is_left_out()?;
+        match wrapper.and_then(|wrapper| wrapper.encoder) {
+            _ if is_native || top_level.text("model_type")? == Some(family.model_type) => {}
+            Some(encoder) => builder.family.extra = encoder,
+            None => {
+                builder.note(
+                    "Only the text model is counted: the config's other parts, such as an image encoder, are not.",
+                );
+                builder.outline.is_approximate = true;
+            }
+        }
+        builder.note_dropout();
         builder.list_tensors()?;
         builder.finish()
     }
 
-    fn note_what_is_left_out(&mut self) -> Result<(), Error> {
-        let is_only_text_model_known = self.top_level.text("model_type")? != Some(self.family.model_type);
-        if is_only_text_model_known {
-            self.note("Only the text model is counted: the config's other parts, such as an image encoder, are not.");
-            self.outline.is_approximate = true;
-        }
+    fn note_dropout(&mut self) {
         let mut dropout_rates = DROPOUT_FIELDS.iter().filter_map(|field| self.config.get(field));
         if dropout_rates.any(|rate| *rate != 0.0) {
             self.note("The config's own dropout is left out. Adapters have a dropout setting of their own.");
         }
-        Ok(())
     }
 
     fn list_tensors(&mut self) -> Result<(), Error> {
@@ -164,7 +202,8 @@ impl Builder<'_> {
         if let Some(module) = family.final_norm {
             self.norm(Slot::FinalNorm, Slot::FinalNormBias, &format!("{prefix}{module}"), hidden);
         }
-        if family.has_head && !self.config.is_true("tie_word_embeddings")? {
+        let is_tied = self.config.flag(family.spell(TIED_FIELD))?.or(self.config.flag(TIED_FIELD)?) == Some(true);
+        if family.has_head && !is_tied {
             self.add(Slot::Head, HEAD_NAME, &table_shape);
         }
         Ok(())
@@ -178,6 +217,9 @@ impl Builder<'_> {
         }
         let window = layers.iter().find_map(|layer| layer.window);
         let windowed_layers = layers.iter().filter(|layer| layer.window.is_some()).count();
+        for (index, _) in layers.iter().enumerate().filter(|(_, layer)| layer.window.is_some()) {
+            self.sizes.layers_with_windows.insert(index);
+        }
         self.outline.dimensions = Some(Dimensions { intermediate, window, windowed_layers, ..self.sizes });
         self.outline.check_size()?;
         Ok(self.outline)
@@ -203,6 +245,14 @@ impl Builder<'_> {
         self.outline.tensors.iter_mut().rfind(|spec| spec.shape.len() == 2).expect("one was just added")
     }
 
+    /// Takes back the tensors of the layer that is being listed whose slots `is_absent` accepts.
+    pub fn remove(&mut self, is_absent: impl Fn(LayerSlot) -> bool) {
+        let current = self.layer_index();
+        self.outline
+            .tensors
+            .retain(|spec| !matches!(spec.slot, Slot::Layer(layer, slot) if layer == current && is_absent(slot)));
+    }
+
     /// Adds a note, unless the outline already has it.
     pub fn note(&mut self, note: &str) {
         if !self.outline.notes.iter().any(|earlier| earlier == note) {
@@ -211,7 +261,7 @@ impl Builder<'_> {
     }
 
     /// This slot of the layer that is being listed. Outside the layers, it is [`Slot::Other`].
-    pub(super) fn slot(&self, slot: LayerSlot) -> Slot {
+    pub fn slot(&self, slot: LayerSlot) -> Slot {
         match self.layer {
             Some(layer) => Slot::Layer(layer, slot),
             None => Slot::Other,
@@ -226,7 +276,7 @@ impl Builder<'_> {
         }
     }
 
-    fn add(&mut self, slot: Slot, name: &str, shape: &[usize]) {
+    pub fn add(&mut self, slot: Slot, name: &str, shape: &[usize]) {
         self.outline.tensors.push(TensorSpec::plain(slot, self.full_name(name), shape, self.stored));
     }
 

@@ -7,13 +7,19 @@ use serde_json::Value;
 use super::{Builder, MAX_COUNT, MAX_WIDTH};
 use crate::family::{Attention, Experts, Mlp, QueryNorms, SharedExperts, Windows};
 use crate::spec::Role;
-use crate::{Dimensions, Error, LayerSlot, Projection};
+use crate::{Dimensions, Error, ExpertSizes, LayerSlot, Projection};
 
 const MAX_EXPERTS: usize = 1 << 14;
+/// The most experts in a model that is run, each of which has tensors of its own.
+const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
 
 /// The slots of the weight and the bias of each norm, in a layer with a norm before attention and one before the MLP.
 const TWO_NORMS: [(LayerSlot, LayerSlot); 2] =
     [(LayerSlot::AttentionNorm, LayerSlot::AttentionNormBias), (LayerSlot::MlpNorm, LayerSlot::MlpNormBias)];
+
+/// The same where they stand after attention and after the MLP.
+const FOLLOWING_NORMS: [(LayerSlot, LayerSlot); 2] =
+    [(LayerSlot::AttentionOutputNorm, LayerSlot::Other), (LayerSlot::MlpOutputNorm, LayerSlot::Other)];
 
 /// The same in a layer that also has a norm after each.
 const FOUR_NORMS: [(LayerSlot, LayerSlot); 4] = [
@@ -37,15 +43,19 @@ impl Builder<'_> {
     /// Adds the layer's norms on the residual stream.
     pub fn norms(&mut self) {
         let hidden = self.sizes.hidden;
-        let slots: &[_] = if self.sizes.has_output_norms { &FOUR_NORMS } else { &TWO_NORMS };
+        let slots: &[_] = match (self.family.norms_follow, self.sizes.has_output_norms) {
+            (true, _) => &FOLLOWING_NORMS,
+            (false, true) => &FOUR_NORMS,
+            (false, false) => &TWO_NORMS,
+        };
         for (module, &(weight, bias)) in self.family.norms.iter().zip(slots) {
             self.norm(self.slot(weight), self.slot(bias), module, hidden);
             self.layer_shape().normed += hidden;
         }
     }
 
-    /// Adds a norm inside attention. Its weight has `weight_len` values, and it normalises `width` values of a token.
-    fn inner_norm(&mut self, slot: LayerSlot, module: &str, weight_len: usize, width: usize) {
+    /// Adds a norm inside the mixer. Its weight has `weight_len` values, and it normalises `width` values of a token.
+    pub fn inner_norm(&mut self, slot: LayerSlot, module: &str, weight_len: usize, width: usize) {
         self.norm(self.slot(slot), self.slot(LayerSlot::Other), module, weight_len);
         self.layer_shape().normed += width;
     }
@@ -77,10 +87,10 @@ impl Builder<'_> {
         let Dimensions { heads, kv_heads, head_size, .. } = self.sizes;
         let query_width = heads * head_size;
         let key_width = kv_heads * head_size;
-        self.query_norm(LayerSlot::QueryNorm, "self_attn.q_norm", query_width);
-        self.query_norm(LayerSlot::KeyNorm, "self_attn.k_norm", key_width);
+        self.query_norms([query_width, key_width]);
 
         let window = self.window()?;
+        let is_unrotated = self.is_unrotated()?;
         let shape = self.layer_shape();
         shape.heads = heads;
         shape.queries = query_width;
@@ -89,16 +99,36 @@ impl Builder<'_> {
         shape.attended = query_width;
         shape.cached = 2 * key_width;
         shape.window = window;
+        shape.is_unrotated = is_unrotated;
         Ok(())
     }
 
-    /// Adds the norm on the queries or on the keys, if the family has those. `width` is that of all their heads.
-    fn query_norm(&mut self, slot: LayerSlot, module: &str, width: usize) {
-        match self.family.query_norms {
-            QueryNorms::None => {}
-            QueryNorms::EachHead => self.inner_norm(slot, module, self.sizes.head_size, width),
-            QueryNorms::AllHeads => self.inner_norm(slot, module, width, width),
+    /// Adds the norms on the queries and on the keys, if the family has those. The `widths` are those of all their heads.
+    fn query_norms(&mut self, widths: [usize; 2]) {
+        let (modules, weight_lens) = match self.family.query_norms {
+            QueryNorms::None => return,
+            QueryNorms::EachHead(modules) => (modules, [self.sizes.head_size; 2]),
+            QueryNorms::AllHeads(modules) => (modules, widths),
+        };
+        for (index, slot) in [LayerSlot::QueryNorm, LayerSlot::KeyNorm].into_iter().enumerate() {
+            self.inner_norm(slot, modules[index], weight_lens[index], widths[index]);
         }
+    }
+
+    /// Whether the layer goes without the rotary positions that the others have.
+    fn is_unrotated(&self) -> Result<bool, Error> {
+        const FIELD: &str = "no_rope_layers";
+        if !self.family.rotary.skips_layers {
+            return Ok(false);
+        }
+        let Some(listed) = self.config.get(FIELD) else {
+            let interval = self.config.required_count("no_rope_layer_interval", MAX_COUNT)?;
+            return Ok((self.layer_index() + 1).is_multiple_of(interval));
+        };
+        // In spite of its name, the list has a one for each layer that does have positions.
+        let entry = &listed[self.layer_index()];
+        let is_rotated = entry.as_bool().or(entry.as_u64().map(|number| number != 0));
+        Ok(!is_rotated.ok_or_else(|| self.config.error(FIELD, "must have 0 or 1 for every layer"))?)
     }
 
     /// Adds DeepSeek's multi-head latent attention.
@@ -140,18 +170,21 @@ impl Builder<'_> {
 
     /// The layer's sliding window, if it has one.
     fn window(&self) -> Result<Option<usize>, Error> {
-        if self.has_window()? { self.config.count("sliding_window", usize::MAX) } else { Ok(None) }
+        if self.has_window(self.layer_index())? { self.config.count("sliding_window", usize::MAX) } else { Ok(None) }
     }
 
-    fn has_window(&self) -> Result<bool, Error> {
+    /// Whether the config gives the layer with this index a sliding window.
+    pub fn has_window(&self, index: usize) -> Result<bool, Error> {
         let config = self.config;
-        let index = self.layer_index();
         let listed_type = config.get("layer_types").and_then(|types| types.get(index));
         Ok(match (self.family.windows, listed_type) {
             (Windows::None, _) => false,
-            (Windows::Later, _) if !config.is_true("use_sliding_window")? => false,
+            (Windows::Later | Windows::Unrotated | Windows::IfAsked, _) if !config.is_true("use_sliding_window")? => {
+                false
+            }
             (_, Some(layer_type)) => layer_type == "sliding_attention",
-            (Windows::All, None) => true,
+            (Windows::All | Windows::IfAsked, None) => true,
+            (Windows::Unrotated, None) => self.is_unrotated()?,
             (Windows::Pattern, None) => {
                 let period = config.required_count("sliding_window_pattern", MAX_COUNT)?;
                 !(index + 1).is_multiple_of(period)
@@ -163,7 +196,7 @@ impl Builder<'_> {
     /// Adds the layer's dense MLP.
     pub fn mlp(&mut self) -> Result<(), Error> {
         let has_bias = self.family.biases.mlp.holds(self.config)?;
-        let Dimensions { hidden, intermediate, is_gated, .. } = self.sizes;
+        let Dimensions { intermediate, is_gated, .. } = self.sizes;
         match self.family.mlp {
             Mlp::Gated([gate, up, down]) => {
                 self.projection(Projection::Gate, gate, has_bias);
@@ -171,7 +204,7 @@ impl Builder<'_> {
                 self.projection(Projection::Down, down, has_bias);
             }
             Mlp::FusedGate([gate_and_up, down]) => {
-                self.linear(gate_and_up, [2 * intermediate, hidden], has_bias);
+                self.projection(Projection::GateAndUp, gate_and_up, has_bias);
                 self.projection(Projection::Down, down, has_bias);
             }
             Mlp::Plain([up, down]) => {
@@ -207,6 +240,9 @@ impl Builder<'_> {
         let count = config.required_count(count_field, MAX_EXPERTS)?;
         let width = config.required_count(experts.width, MAX_WIDTH)?;
         let active = config.required_count("num_experts_per_tok", count)?;
+        if self.is_native {
+            return self.each_expert(experts, ExpertSizes { count, active, width });
+        }
 
         self.linear("mlp.gate", [count, hidden], experts.has_biases);
         let router = self.last_matrix();
@@ -232,6 +268,28 @@ impl Builder<'_> {
         shape.mlp = active * width + shared_width;
         shape.is_gated = true;
         shape.routed = active;
+        Ok(())
+    }
+
+    /// Adds a router and each expert's matrices, as a checkpoint has them.
+    fn each_expert(&mut self, experts: Experts, sizes: ExpertSizes) -> Result<(), Error> {
+        if sizes.count * self.sizes.layers > MAX_EXPERTS_IN_ALL {
+            return Err(self
+                .config
+                .error(experts.count, format!("comes to more than {MAX_EXPERTS_IN_ALL} in all layers")));
+        }
+        let hidden = self.sizes.hidden;
+        self.unbiased(Projection::Router, &format!("{}.gate", experts.module), [sizes.count, hidden]);
+        self.last_matrix().role = Role::Other;
+        for (projection, name) in Projection::OF_EXPERT.into_iter().zip(experts.projections) {
+            let shape = if projection == Projection::Down { [hidden, sizes.width] } else { [sizes.width, hidden] };
+            for expert in 0..sizes.count {
+                let module = format!("{}.experts.{expert}.{name}", experts.module);
+                self.linear_in_slots(LayerSlot::Expert(expert, projection), LayerSlot::Other, &module, shape, false);
+            }
+        }
+        self.sizes.experts = Some(sizes);
+        self.sizes.layers_with_experts.insert(self.layer_index());
         Ok(())
     }
 

@@ -4,17 +4,18 @@ mod bare;
 mod builder;
 mod catalog;
 mod layer;
+mod recurrent;
 
 use std::path::Path;
 
 use serde_json::{Map, Value};
-use tightfit_quant_core::Scheme;
+use tightfit_quant_core::{BlockType, Scheme};
 
 use crate::config::{Fields, read_config};
-use crate::family::{FAMILIES, Family};
+use crate::family::Family;
 use crate::source::{SafetensorsFiles, has_weights};
-use crate::{Architecture, CONFIG_FILE, Checkpoint, Dimensions, Error, Slot, TensorSpec, quantized};
-pub(crate) use builder::Builder;
+use crate::{Architecture, CONFIG_FILE, Checkpoint, Dimensions, Error, Slot, TableChanges, TensorSpec, quantized};
+pub(crate) use builder::{Builder, TextModel};
 
 // With these limits, no product of a config's sizes overflows.
 /// The most values in a vector.
@@ -47,6 +48,8 @@ pub struct LayerShape {
     pub cached: usize,
     /// The most tokens that attention looks back over, if the layer has a sliding window.
     pub window: Option<usize>,
+    /// Whether its attention goes without the rotary positions that other layers have.
+    pub is_unrotated: bool,
     /// The widths of the inputs of all its norms, summed.
     pub normed: usize,
     /// The width inside the MLP, or inside all the experts that a token goes through.
@@ -65,11 +68,16 @@ pub struct Outline {
     family: &'static str,
     pub(crate) tensors: Vec<TensorSpec>,
     layers: Vec<LayerShape>,
-    dimensions: Option<Dimensions>,
+    pub(crate) dimensions: Option<Dimensions>,
+    has_head: bool,
+    /// What has been done to its embedding and its head.
+    pub(crate) tables: TableChanges,
     max_positions: Option<usize>,
     is_approximate: bool,
     notes: Vec<String>,
     obstacle: Option<String>,
+    /// The model as tightfit runs it, if it has an image encoder too, or experts that other runtimes stack.
+    text_model: Option<Box<Outline>>,
 }
 
 impl Outline {
@@ -87,21 +95,23 @@ impl Outline {
     /// If the family is not known, or a field that decides a size is missing or out of range.
     pub fn from_config(config: &Map<String, Value>, path: &Path) -> Result<Self, Error> {
         // A model that tightfit cannot run can still be planned, and its outline keeps the reason.
-        let obstacle = match Architecture::from_config(config, path) {
-            Ok(architecture) => return Ok(architecture.outline),
-            Err(Error::Config { field, problem, .. }) => format!("`{field}` {problem}"),
+        let (text_model, obstacle) = match Architecture::from_config(config, path) {
+            Ok(architecture) if architecture.wrapper.is_none() && architecture.dimensions().experts.is_none() => {
+                return Ok(architecture.outline);
+            }
+            Ok(architecture) => (Some(architecture.outline.into()), None),
+            Err(Error::Config { field, problem, .. }) => (None, Some(format!("`{field}` {problem}"))),
             Err(other) => return Err(other),
         };
         let config = Fields { path, parent: None, map: config };
-        let mut outline = Builder::build(config)?;
+        let mut outline = Builder::build(&TextModel::identify(config)?, false)?;
         if let Some(approximation) = quantized::approximate_foreign(config)? {
             outline.store_as(approximation.scheme, config)?;
             outline.notes.push(approximation.note);
         } else {
             outline.store_as(quantized::configured(config)?, config)?;
         }
-        outline.obstacle = Some(obstacle);
-        Ok(outline)
+        Ok(Self { obstacle, text_model, ..outline })
     }
 
     /// Reads a model's folder. If its weights are there, their headers give each tensor's true format.
@@ -124,7 +134,9 @@ impl Outline {
         }
         let mut outline = Self::from_config(&config, &config_path)?;
         if outline.obstacle.is_none() {
-            return Ok(Checkpoint::open(folder)?.architecture().outline.clone());
+            let runnable = Checkpoint::open(folder)?.architecture().outline.clone();
+            let Some(text_model) = &mut outline.text_model else { return Ok(runnable) };
+            **text_model = runnable;
         }
         outline.take_formats_from(&SafetensorsFiles::open(folder)?)?;
         Ok(outline)
@@ -166,12 +178,17 @@ impl Outline {
 
     /// The `model_type`s that a config may have.
     pub fn families() -> impl Iterator<Item = &'static str> {
-        FAMILIES.iter().map(|family| family.model_type)
+        Family::model_types()
     }
 
     /// The config's `model_type`, or the kind of description that it came from if there was no config.
     pub fn family(&self) -> &'static str {
         self.family
+    }
+
+    /// The part that tightfit's own runtime loads, which is all but any image encoder.
+    pub fn text_model(&self) -> &Self {
+        self.text_model.as_deref().unwrap_or(self)
     }
 
     /// Its tensors, from the embedding to the head.
@@ -194,7 +211,7 @@ impl Outline {
     /// Whether it ends in logits over the vocabulary.
     #[doc(hidden)]
     pub fn has_head(&self) -> bool {
-        Family::find(self.family).is_some_and(|family| family.has_head)
+        self.has_head
     }
 
     /// The slot of the output matrix: the embedding's, if they are tied.
@@ -213,9 +230,23 @@ impl Outline {
         self.tensors.iter().map(TensorSpec::parameters).sum()
     }
 
-    /// The scheme of its first quantized tensor, if it is stored quantized.
+    /// The scheme of its first tensor that is stored in one.
     pub fn quantization(&self) -> Option<Scheme> {
         self.tensors.iter().find_map(|spec| spec.stored.scheme())
+    }
+
+    /// The type of block that most of its weights have, if it is a quantized GGUF file.
+    pub fn block_type(&self) -> Option<BlockType> {
+        let weights_in = |block_type: &BlockType| -> usize {
+            let own = self.tensors.iter().filter(|spec| spec.stored.block_type() == Some(*block_type));
+            own.map(|spec| if spec.is_projection() { spec.parameters() } else { 1 }).sum()
+        };
+        BlockType::ALL.iter().copied().max_by_key(weights_in).filter(|commonest| weights_in(commonest) > 0)
+    }
+
+    /// Whether it is stored quantized, in a scheme or in blocks.
+    pub fn is_quantized(&self) -> bool {
+        self.tensors.iter().any(|spec| !spec.stored.is_float())
     }
 
     /// Whether its shapes were guessed, or some are unknown.

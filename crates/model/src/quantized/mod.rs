@@ -2,6 +2,7 @@
 
 mod bnb_4bit;
 mod bnb_8bit;
+mod fp8;
 mod native;
 mod scheme_writer;
 mod skipped;
@@ -14,6 +15,7 @@ use tightfit_store::internal::{TensorFileWriter, TensorInfo};
 use crate::config::Fields;
 use crate::source::SafetensorsFiles;
 use crate::{Error, TensorSpec};
+pub(crate) use fp8::Fp8Weight;
 pub use scheme_writer::SchemeWriter;
 pub(crate) use skipped::SkippedModules;
 use weight::PartSource;
@@ -84,6 +86,7 @@ pub(crate) fn configured(config: Fields<'_>) -> Result<Option<Scheme>, Error> {
     let Some(fields) = config.object(CONFIG_FIELD)? else { return Ok(None) };
     match fields.text("quant_method")?.unwrap_or(BITSANDBYTES) {
         BITSANDBYTES => bitsandbytes_scheme(fields).map(Some),
+        fp8::METHOD => Ok(None),
         native::METHOD => native::configured(fields).map(Some),
         other => {
             let problem = format!("is \"{other}\", which is not supported. Use a bitsandbytes or an unquantized model");

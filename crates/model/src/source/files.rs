@@ -61,6 +61,16 @@ fn weight_files(folder: &Path) -> Result<Vec<String>, Error> {
     Err(Error::Folder { path: folder.into(), problem })
 }
 
+/// The format of a tensor of this type, if that is a type of float that tightfit reads.
+pub(crate) fn float_format(dtype: Dtype) -> Option<Format> {
+    match dtype {
+        Dtype::F32 => Some(Format::F32),
+        Dtype::F16 => Some(Format::F16),
+        Dtype::Bf16 => Some(Format::Bf16),
+        _ => None,
+    }
+}
+
 /// Which file a tensor is in, and its place in that file's header.
 #[derive(Clone, Copy, Debug)]
 struct Position {
@@ -85,8 +95,8 @@ impl Position {
 pub(crate) struct SafetensorsFiles {
     /// Their folder, or the file itself if it was opened alone.
     pub path: PathBuf,
-    /// The start of every name, which the files leave out if the model was saved without its head.
-    pub omitted_prefix: &'static str,
+    /// Starts of our names for tensors, each with what the files have in its place.
+    spellings: Vec<(&'static str, &'static str)>,
     files: Vec<TensorFile>,
     /// Every tensor, sorted by name. Each read looks one up, so the search must not grow with the number of shards.
     by_name: Vec<Position>,
@@ -114,7 +124,7 @@ impl SafetensorsFiles {
             by_name.extend(tensors.map(|tensor| Position { file: index, tensor }));
         }
         by_name.sort_unstable_by_key(|position| (position.name(&files), position.file));
-        Self { path: path.into(), omitted_prefix: "", files, by_name }
+        Self { path: path.into(), spellings: Vec::new(), files, by_name }
     }
 
     /// A text entry of the first file that has it.
@@ -127,12 +137,24 @@ impl SafetensorsFiles {
         self.files.iter().flat_map(|file| file.header().tensors().iter().map(move |info| (file, info)))
     }
 
-    /// The tensor called `name`, from the first file that has it.
+    /// Has our names that start with `ours` stand for those that start with `theirs`.
+    pub fn respell(&mut self, ours: &'static str, theirs: &'static str) {
+        self.spellings.push((ours, theirs));
+    }
+
+    /// What the files call one of our tensors, in two pieces.
+    pub fn stored_name<'n>(&self, name: &'n str) -> [&'n str; 2] {
+        let respelled = self.spellings.iter().find_map(|&(ours, theirs)| Some([theirs, name.strip_prefix(ours)?]));
+        respelled.unwrap_or(["", name])
+    }
+
+    /// The tensor that we call `name`, from the first file that has it.
     pub fn find(&self, name: &str) -> Option<(&TensorFile, &TensorInfo)> {
-        let name = name.strip_prefix(self.omitted_prefix).unwrap_or(name);
-        let index = self.by_name.partition_point(|position| position.name(&self.files) < name);
+        let [start, rest] = self.stored_name(name);
+        let compare = |other: &str| other.bytes().cmp(start.bytes().chain(rest.bytes()));
+        let index = self.by_name.partition_point(|position| compare(position.name(&self.files)).is_lt());
         let (file, info) = self.by_name.get(index)?.get(&self.files);
-        if info.name() == name { Some((file, info)) } else { None }
+        compare(info.name()).is_eq().then_some((file, info))
     }
 
     pub fn contains(&self, name: &str) -> bool {
@@ -155,12 +177,7 @@ impl SafetensorsFiles {
     /// The format of a tensor, if it is there and holds floats of a type that tightfit reads.
     pub fn float_format(&self, name: &str) -> Option<Format> {
         let (_, info) = self.find(name)?;
-        match info.dtype() {
-            Dtype::F32 => Some(Format::F32),
-            Dtype::F16 => Some(Format::F16),
-            Dtype::Bf16 => Some(Format::Bf16),
-            _ => None,
-        }
+        float_format(info.dtype())
     }
 
     pub fn require_dtype(&self, name: &str, expected: Dtype) -> Result<(), Error> {

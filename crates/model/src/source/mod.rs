@@ -7,11 +7,14 @@ mod values;
 use std::fmt::Debug;
 use std::path::Path;
 
+use serde_json::{Map, Value};
 use tightfit_quant_core::{Format, PackedTensor};
+use tightfit_store::internal::{TensorFile, TensorInfo};
 
+use crate::config::read_config;
 use crate::{Architecture, Error, TensorSpec};
-pub(crate) use files::SafetensorsFiles;
 pub use files::{INDEX_FILE, WEIGHTS_FILE, has_weights, shard_names};
+pub(crate) use files::{SafetensorsFiles, float_format};
 pub(crate) use safetensors::SafetensorsSource;
 pub use values::Values;
 pub(crate) use values::{read_all_floats, read_transposed};
@@ -25,8 +28,16 @@ pub(crate) use values::{read_all_floats, read_transposed};
 /// Every read says where it starts and takes `&self`, so that several threads can read at once. Streaming calls
 /// [`read_bytes`](Self::read_bytes) and [`read_floats`](Self::read_floats) during a step, so those must not allocate.
 pub trait TensorSource: Debug + Send + Sync {
-    /// The file or folder that errors name. A model's config and tokenizer are copied from it, if it is a folder.
+    /// The file or folder that errors name. A model's tokenizer is copied from it, if it is a folder.
     fn path(&self) -> &Path;
+
+    /// The config for a copy of the model.
+    ///
+    /// # Errors
+    /// If it cannot be read.
+    fn config(&self) -> Result<Map<String, Value>, Error> {
+        read_config(&self.path().join(crate::CONFIG_FILE))
+    }
 
     /// How a tensor is stored, or `None` if the source lacks it. The other methods are given specs whose
     /// [`stored`](TensorSpec::stored) is the format that this returned.
@@ -44,7 +55,7 @@ pub trait TensorSource: Debug + Send + Sync {
     /// If they cannot be read, or the range goes beyond them.
     fn read_bytes(&self, spec: &TensorSpec, start: usize, out: &mut [u8]) -> Result<(), Error>;
 
-    /// Fills `out` with the values of a tensor that is stored as floats, in the order of its bytes and from its value
+    /// Fills `out` with the values of a tensor that is stored as floats or in blocks, in the order of its bytes and from its value
     /// `start`.
     ///
     /// # Errors
@@ -62,6 +73,16 @@ pub trait TensorSource: Debug + Send + Sync {
     /// # Errors
     /// If it holds one, since ignoring it could change what the model computes.
     fn refuse_unknown_tensors(&self, architecture: &Architecture) -> Result<(), Error>;
+
+    /// The name that a tensor should have in a copy of the model.
+    fn published_name(&self, spec: &TensorSpec) -> String {
+        spec.name.clone()
+    }
+
+    /// The tensors beside the text model, such as an image encoder's, which only a copy of the model reads.
+    fn left_out(&self) -> Vec<(&TensorFile, &TensorInfo)> {
+        Vec::new()
+    }
 
     /// A text entry that is stored with the tensors.
     fn metadata(&self, _key: &str) -> Option<&str> {

@@ -15,7 +15,10 @@ use tightfit_store::internal::TemporaryFile;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::progress::TensorCounter;
-use crate::{ByteLayout, Checkpoint, Error, Layer, Slot, Storage, Streamed, Tensor, TensorSource, TensorSpec};
+use crate::{
+    ByteLayout, Checkpoint, Error, Layer, LayerSlot, Projection, Slot, Slots, Storage, Streamed, Tensor, TensorSource,
+    TensorSpec,
+};
 pub(crate) use read_ahead::ReadAhead;
 
 /// The number of floats that are converted or checked at a time.
@@ -47,8 +50,9 @@ struct StreamedTensor {
 pub(crate) struct StreamedTensors {
     source: Arc<dyn TensorSource>,
     spill: TemporaryFile,
-    /// In the architecture's order, so the embedding is the first and any head is the last.
-    tensors: Vec<StreamedTensor>,
+    tensors: Slots<Box<StreamedTensor>>,
+    /// The slot of the gate projection of every expert of the model, in order.
+    experts: Vec<Slot>,
 }
 
 impl StreamedTensors {
@@ -66,7 +70,8 @@ impl StreamedTensors {
     ) -> Result<Self, Error> {
         let source = checkpoint.source.clone();
         let mut spill = TemporaryFile::new(folder);
-        let mut tensors = Vec::new();
+        let mut tensors = Slots::new(checkpoint.architecture());
+        let mut experts = Vec::new();
         let specs = checkpoint.architecture().tensors().iter().enumerate();
         for (index, spec) in specs.filter(|(_, spec)| streamed.covers(spec)) {
             let format = storage.format_of(spec);
@@ -76,31 +81,56 @@ impl StreamedTensors {
             if !is_ready && !spec.is_vector() {
                 location = spill_tensor(checkpoint, spec, format, &mut spill)?;
             } else if !checkpoint.is_known_to_be_sound(index) {
-                pack_in_pieces(checkpoint, spec, format, |_| Ok(()))?;
+                // Decoding blocks checks them, and packing them again would take far longer.
+                let checked = if format.block_type().is_some() { Format::F32 } else { format };
+                pack_in_pieces(checkpoint, spec, checked, |_| Ok(()))?;
             }
-            tensors.push(StreamedTensor { spec: spec.clone(), format, location });
+            tensors.insert(spec.slot, Box::new(StreamedTensor { spec: spec.clone(), format, location }));
+            if matches!(spec.slot.expert(), Some((_, Projection::Gate))) {
+                experts.push(spec.slot);
+            }
             counter.advance()?;
         }
-        Ok(Self { source, spill, tensors })
+        Ok(Self { source, spill, tensors, experts })
     }
 
     /// The hash of a tensor's bytes, if it is in the temporary file.
     pub fn spilled_hash(&self, slot: Slot) -> Option<u64> {
-        match self.tensors.iter().find(|tensor| tensor.spec.slot == slot)?.location {
+        match self.tensors.get(slot)?.location {
             Location::Spill { hash, .. } => Some(hash),
             Location::Source => None,
         }
     }
 
-    /// Reads layer `index` over what `layer` holds. Only a tensor whose format or shape differs is allocated anew.
+    /// Reads layer `index`, without its experts, over what `layer` holds. Only a tensor whose format or shape differs is
+    /// allocated anew.
     pub fn read_layer(&self, index: usize, layer: &mut Layer<Tensor>) -> Result<(), Error> {
-        for tensor in &self.tensors {
-            if let Slot::Layer(its_layer, slot) = tensor.spec.slot
-                && its_layer == index
-            {
-                let buffer = layer.entry(slot).expect("a decoder's tensors have slots");
-                self.read_tensor(tensor, buffer)?;
-            }
+        for tensor in self.tensors.layers()[index].own_values() {
+            let Slot::Layer(_, slot) = tensor.spec.slot else { unreachable!("it is in a layer") };
+            self.read_tensor(tensor, layer.entry(slot).expect("a decoder's tensors have slots"))?;
+        }
+        Ok(())
+    }
+
+    pub fn has_experts(&self) -> bool {
+        !self.experts.is_empty()
+    }
+
+    /// The index of a layer's expert among all of the model's.
+    pub fn expert_index(&self, layer: usize, expert: usize) -> Option<usize> {
+        let place = |slot: &Slot| (slot.layer(), slot.expert().map(|(own, _)| own));
+        self.experts.binary_search_by_key(&(Some(layer), Some(expert)), place).ok()
+    }
+
+    /// Reads the expert with such an index as if it were the MLP of `layer`.
+    pub fn read_expert(&self, index: usize, layer: &mut Layer<Tensor>) -> Result<(), Error> {
+        let Slot::Layer(its_layer, LayerSlot::Expert(expert, _)) = self.experts[index] else {
+            unreachable!("it is an expert's")
+        };
+        for projection in Projection::OF_EXPERT {
+            let tensor = self.tensors.get(Slot::Layer(its_layer, LayerSlot::Expert(expert, projection)));
+            let buffer = layer.entry(LayerSlot::Weight(projection)).expect("a layer has that slot");
+            self.read_tensor(tensor.expect("an expert has all three"), buffer)?;
         }
         Ok(())
     }
@@ -130,16 +160,16 @@ impl StreamedTensors {
         }
     }
 
-    /// A buffer for `rows` rows of the embedding or the head, if that table is streamed.
+    /// A buffer for `rows` rows of a table, if that is streamed.
     pub fn table_buffer(&self, slot: Slot, rows: usize) -> Result<Option<PackedTensor<'static>>, Error> {
-        let Some(table) = self.table(slot) else { return Ok(None) };
+        let Some(table) = self.tensors.get(slot) else { return Ok(None) };
         let (all_rows, columns) = table.spec.matrix_shape();
         Ok(Some(PackedTensor::blank(&[rows.min(all_rows), columns], table.format, 0)?))
     }
 
     /// Reads rows of a table into the `buffer` that [`table_buffer`](Self::table_buffer) gave for it.
     pub fn read_rows(&self, slot: Slot, rows: Range<usize>, buffer: &mut PackedTensor<'static>) -> Result<(), Error> {
-        let table = self.table(slot).expect("only a streamed table has a buffer");
+        let table = self.tensors.get(slot).expect("only a streamed table has a buffer");
         let (all_rows, columns) = table.spec.matrix_shape();
         if rows.end > all_rows || rows.len() > buffer.shape()[0] {
             let beyond = tightfit_quant_core::Error::OutOfRange { start: rows.start, end: rows.end, len: all_rows };
@@ -154,11 +184,6 @@ impl StreamedTensors {
             part_start += all_rows * row_bytes;
         }
         Ok(())
-    }
-
-    fn table(&self, slot: Slot) -> Option<&StreamedTensor> {
-        let ends = [self.tensors.first(), self.tensors.last()];
-        ends.into_iter().flatten().find(|tensor| tensor.spec.slot == slot)
     }
 
     fn read_bytes(&self, tensor: &StreamedTensor, start: usize, out: &mut [u8]) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! A thread that reads the next layer while a pass works on the current one.
+//! A thread that reads the next layer while a pass works on the current one. An expert is read as a layer of its own.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -6,6 +6,9 @@ use std::thread::JoinHandle;
 
 use super::StreamedTensors;
 use crate::{Error, Layer, Tensor};
+
+/// Reads the layer or the expert with some index into a buffer.
+pub(crate) type ReadLayer = fn(&StreamedTensors, usize, &mut Layer<Tensor>) -> Result<(), Error>;
 
 /// The memory for one layer's weights.
 #[derive(Debug)]
@@ -17,15 +20,15 @@ struct LayerBuffer {
 
 impl LayerBuffer {
     /// Allocates a buffer by reading the first layer into it.
-    fn new(tensors: &StreamedTensors) -> Result<Self, Error> {
+    fn new(tensors: &StreamedTensors, read: ReadLayer) -> Result<Self, Error> {
         let mut buffer = Self { weights: Box::default(), index: None };
-        buffer.read(tensors, 0)?;
+        buffer.read(tensors, read, 0)?;
         Ok(buffer)
     }
 
-    fn read(&mut self, tensors: &StreamedTensors, index: usize) -> Result<(), Error> {
+    fn read(&mut self, tensors: &StreamedTensors, read: ReadLayer, index: usize) -> Result<(), Error> {
         self.index = None;
-        tensors.read_layer(index, &mut self.weights)?;
+        read(tensors, index, &mut self.weights)?;
         self.index = Some(index);
         Ok(())
     }
@@ -58,14 +61,14 @@ pub(crate) struct ReadAhead {
 }
 
 impl ReadAhead {
-    pub fn new(tensors: Arc<StreamedTensors>) -> Result<Self, Error> {
-        let current = LayerBuffer::new(&tensors)?;
-        let spare = LayerBuffer::new(&tensors)?;
+    pub fn new(tensors: Arc<StreamedTensors>, read: ReadLayer) -> Result<Self, Error> {
+        let current = LayerBuffer::new(&tensors, read)?;
+        let spare = LayerBuffer::new(&tensors, read)?;
         let (request_sender, request_receiver) = sync_channel(1);
         let (response_sender, response_receiver) = sync_channel(1);
         let serve = move || {
             for Request { mut buffer, index } in request_receiver {
-                let result = buffer.read(&tensors, index);
+                let result = buffer.read(&tensors, read, index);
                 // The channel has room for the one buffer that can be on its way, so this never waits.
                 let _ = response_sender.send(Response { buffer, result });
             }

@@ -5,7 +5,7 @@ use tightfit_quant_core::Part;
 
 use super::setup::{Setup, ZeroStage};
 use crate::ledger::Entry;
-use crate::model::is_embedding_or_head;
+use crate::model::is_table;
 use crate::quantization::MlxFormat;
 use crate::{Component, Error};
 
@@ -29,7 +29,7 @@ impl<'a> Weights<'a> {
             let values = spec.parameters() as f64;
             let value_bytes;
             let all_bytes;
-            if mlx_quantizes && (spec.is_projection() || is_embedding_or_head(spec)) {
+            if mlx_quantizes && (spec.is_projection() || is_table(spec)) {
                 let MlxFormat { bits, group_size } = setup.job.quantization.mlx_format();
                 value_bytes = values * bits as f64 / 8.0;
                 // Each group of values has a scale and an offset.
@@ -87,7 +87,7 @@ impl<'a> Weights<'a> {
 
     /// The bytes of the embeddings or the head in floats, whichever is larger.
     pub fn vocabulary_matrix_bytes(&self) -> f64 {
-        self.largest_float_matrix(is_embedding_or_head)
+        self.largest_float_matrix(is_table)
     }
 
     /// The bytes, in floats, of the largest matrix that `include` accepts. Each expert is a matrix of its own.

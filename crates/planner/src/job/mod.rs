@@ -2,6 +2,7 @@
 
 mod base;
 mod precision;
+mod tables;
 mod validate;
 
 use serde::{Deserialize, Serialize};
@@ -66,6 +67,12 @@ pub struct Job {
     pub targets: Vec<String>,
     /// If it is set, only this many of the last layers get adapters.
     pub layers: Option<usize>,
+    /// The tables that are trained whole beside the adapters: the embedding or the head, by the ends of their paths.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub modules_to_save: Vec<String>,
+    /// The ids of the tokens whose rows of the embedding and the head are trained beside the adapters.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trained_tokens: Vec<u32>,
     /// The optimizer. See [`optimizer`](Self::optimizer()) for the default.
     pub optimizer: Option<Optimizer>,
     /// The number of rows in an update, on each GPU, or of answers that are generated at once. See
@@ -114,6 +121,8 @@ impl Default for Job {
             loftq: false,
             targets: vec![ALL_LINEAR.into()],
             layers: None,
+            modules_to_save: Vec::new(),
+            trained_tokens: Vec::new(),
             optimizer: None,
             batch_size: None,
             micro_batch: None,

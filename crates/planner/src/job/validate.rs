@@ -40,9 +40,17 @@ impl Job {
         if self.on_gpu && (self.runtime != Runtime::Tightfit || !has_passes) {
             return refuse("device", "can be a GPU only where tightfit trains or runs a language model");
         }
+        if stored == Some(Quant::Gguf) && self.runtime != Runtime::Tightfit {
+            return refuse(
+                "runtime",
+                "must be tightfit for a quantized GGUF file. For another, plan the original model",
+            );
+        }
         self.validate_precision()?;
         if self.trains_weights() {
             self.validate_full_fine_tuning()?;
+        } else if self.has_adapters() {
+            self.validate_tables(outline)?;
         }
         for quant in self.bases(stored)? {
             if stored.is_some() {
@@ -100,7 +108,7 @@ impl Job {
         if !(0.0..1.0).contains(&(self.dropout as f32)) {
             return refuse("dropout", format!("is {}, but must be from 0 to below 1", self.dropout));
         }
-        if self.dtype.is_some_and(|dtype| dtype.scheme().is_some()) {
+        if self.dtype.is_some_and(|dtype| !dtype.is_float()) {
             return refuse("dtype", "must be a float format");
         }
         Ok(())
@@ -145,6 +153,7 @@ impl Job {
             ("loftq", self.loftq),
             ("targets", self.targets != [ALL_LINEAR]),
             ("layers", self.layers.is_some()),
+            ("modules_to_save", !self.modules_to_save.is_empty()),
         ];
         refuse_if_set(&adapter_options, message!("applies to adapters, and {} has none", full()))
     }

@@ -15,7 +15,7 @@ use crate::Component;
 use crate::ledger::Entry;
 
 pub(crate) use adapters::{AdapterLayout, LayerAdapters};
-pub(crate) use targets::Targets;
+pub(crate) use targets::{Targets, ends_in_name};
 
 /// How many of the latest groups are searched for a tensor's own. A layer has fewer tensors than this.
 const GROUPS_SEARCHED: usize = 64;
@@ -89,8 +89,8 @@ impl<'a> ModelSummary<'a> {
     /// Divides the model's bytes among the components for the weights, the embeddings and the head.
     pub fn weight_entries(&self, bytes_per_group: &[f64]) -> [Entry; 3] {
         [
-            (Component::Weights, self.sum(bytes_per_group, |spec| !is_embedding_or_head(spec))),
-            (Component::Embeddings, self.sum(bytes_per_group, |spec| spec.slot == Slot::Embedding)),
+            (Component::Weights, self.sum(bytes_per_group, |spec| !is_table(spec))),
+            (Component::Embeddings, self.sum(bytes_per_group, |spec| is_table(spec) && spec.slot != Slot::Head)),
             (Component::Head, self.sum(bytes_per_group, |spec| spec.slot == Slot::Head)),
         ]
     }
@@ -125,7 +125,7 @@ impl<'a> ModelSummary<'a> {
     }
 }
 
-/// Whether the tensor is one of the two matrices that have a row for each token of the vocabulary.
-pub(crate) fn is_embedding_or_head(spec: &TensorSpec) -> bool {
-    matches!(spec.slot, Slot::Embedding | Slot::Head)
+/// Whether the tensor is a matrix that has a row for each token of the vocabulary.
+pub(crate) fn is_table(spec: &TensorSpec) -> bool {
+    spec.slot.is_table()
 }

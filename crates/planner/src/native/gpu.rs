@@ -5,10 +5,10 @@ use tightfit_quant_core::Part;
 use tightfit_transformer::internal::gpu_sizes::{ALIGNMENT_BYTES, FIXED_BYTES, TENSOR_BYTES, TRANSFER_BYTES};
 
 use super::passes::Pass;
-use super::weights::{LAYER_BUFFERS, layer_buffer_bytes};
+use super::weights::{LAYER_BUFFERS, buffer_bytes};
 use super::{state, weights};
 use crate::ledger::{Entry, F32_BYTES, Ledger, total};
-use crate::model::is_embedding_or_head;
+use crate::model::is_table;
 use crate::scenario::Scenario;
 use crate::{Component, Error, Phase, Task};
 
@@ -55,7 +55,7 @@ fn weights_on_gpu(scenario: &Scenario<'_>, storage: &Storage) -> Result<[Entry; 
         let bytes = storage.footprint(spec)? as f64;
         if !scenario.tactics.fetched().covers(spec) {
             staying[group] = bytes;
-        } else if is_embedding_or_head(spec) {
+        } else if is_table(spec) {
             let (vocabulary, hidden) = spec.matrix_shape();
             staying[group] = format.footprint(&[TABLE_ROWS.min(vocabulary), hidden])? as f64;
         } else {
@@ -64,8 +64,9 @@ fn weights_on_gpu(scenario: &Scenario<'_>, storage: &Storage) -> Result<[Entry; 
         }
     }
     let [(weights, weight_bytes), embeddings, head] = model.weight_entries(&staying);
-    let layer_bytes = layer_buffer_bytes(model, &streamed_codes) + layer_buffer_bytes(model, &streamed_scales);
-    Ok([(weights, weight_bytes + LAYER_BUFFERS * layer_bytes), embeddings, head])
+    let places = [streamed_codes, streamed_scales].map(|bytes| buffer_bytes(model, &bytes));
+    let place_bytes: f64 = places.iter().map(|[layer, expert]| LAYER_BUFFERS * layer + expert).sum();
+    Ok([(weights, weight_bytes + place_bytes), embeddings, head])
 }
 
 /// What the host has beside the weights, until the model is on the GPU. LoftQ's adapters are counted with its work.

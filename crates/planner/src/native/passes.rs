@@ -1,6 +1,7 @@
 //! What a pass through the model takes in tightfit, beside the weights.
 
 use tightfit_model::Dimensions;
+use tightfit_model::internal::TableAdapter;
 use tightfit_transformer::internal::gpu_sizes::GpuFootprint;
 use tightfit_transformer::internal::{AdapterRoom, Batch, Capacity, Footprint, Generator};
 
@@ -49,11 +50,16 @@ fn adapter_room(scenario: &Scenario<'_>) -> AdapterRoom {
     if job.task != Task::Train {
         return scenario.loaded_adapters.room;
     }
-    let layers = &scenario.adapters.layers;
-    let ranks = layers.iter().map(|layer| layer.ranks(job.rank)).max().unwrap_or(0);
-    let outputs = layers.iter().map(|layer| layer.outputs).max().unwrap_or(0);
+    let adapters = scenario.adapters;
+    let ranks = adapters.sets().map(|set| set.ranks(job.rank)).max().unwrap_or(0);
+    let outputs = adapters.sets().map(|set| set.outputs).max().unwrap_or(0);
     let magnitudes = if job.method == Method::Dora { outputs } else { 0 };
-    AdapterRoom::new(ranks, magnitudes, job.dropout > 0.0)
+    let table_rank = adapters.groups.iter().filter_map(|group| {
+        let slot = scenario.model.groups[group.tensor_group].spec.slot;
+        let is_low_rank = *scenario.model.outline.table_adapter(slot)? == TableAdapter::LowRank;
+        Some(if is_low_rank { group.rank(job.rank) } else { 0 })
+    });
+    AdapterRoom::new(ranks, magnitudes, job.dropout > 0.0).with_table_rank(table_rank.max())
 }
 
 /// What a pass holds in each memory.

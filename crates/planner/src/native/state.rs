@@ -49,7 +49,7 @@ pub(super) fn adapter_bytes(scenario: &Scenario<'_>) -> f64 {
     let mut bytes = if is_streamed { largest_layer_bytes(scenario) } else { F32_BYTES * scenario.trained_values() };
     if scenario.job.method == Method::Dora {
         // DoRA caches the norm of each row of each adapted weight.
-        let rows: usize = scenario.adapters.layers.iter().map(|layer| layer.outputs).sum();
+        let rows: usize = scenario.adapters.sets().map(|layer| layer.outputs).sum();
         bytes += F32_BYTES * rows as f64;
     }
     bytes
@@ -58,6 +58,6 @@ pub(super) fn adapter_bytes(scenario: &Scenario<'_>) -> f64 {
 /// The bytes of the adapters in the layer that has the largest.
 pub(super) fn largest_layer_bytes(scenario: &Scenario<'_>) -> f64 {
     let job = scenario.job;
-    let values = scenario.adapters.layers.iter().map(|layer| layer.values(job.rank, job.method == Method::Dora));
+    let values = scenario.adapters.sets().map(|layer| layer.values(job.rank, job.method == Method::Dora));
     F32_BYTES * values.fold(0.0, f64::max)
 }

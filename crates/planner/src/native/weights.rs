@@ -8,7 +8,7 @@ use tightfit_quant_core::ndarray::Array2;
 
 use crate::Error;
 use crate::ledger::Entry;
-use crate::model::{ModelSummary, is_embedding_or_head};
+use crate::model::{ModelSummary, is_table};
 use crate::scenario::Scenario;
 
 /// A bound on what describes one tensor: its name and shape in file headers, in the architecture and in the optimizer.
@@ -33,7 +33,7 @@ pub(super) fn resident(
         let bytes = storage.footprint(spec)? as f64;
         if !scenario.tactics.streamed.covers(spec) {
             resident_bytes[group] = bytes;
-        } else if is_embedding_or_head(spec) {
+        } else if is_table(spec) {
             // The matrix is [vocabulary, hidden], and only a slice of its rows is in memory.
             let (vocabulary, hidden) = spec.matrix_shape();
             let rows = Streamed::table_rows(spec.slot, model.outline.head_slot()).min(vocabulary);
@@ -43,24 +43,35 @@ pub(super) fn resident(
         }
     }
     let [(weights, weight_bytes), embeddings, head] = model.weight_entries(&resident_bytes);
-    let buffer_bytes = LAYER_BUFFERS * layer_buffer_bytes(model, &streamed_layer_bytes);
+    let [layer, expert] = buffer_bytes(model, &streamed_layer_bytes);
+    let buffer_bytes = LAYER_BUFFERS * (layer + expert);
     Ok([(weights, weight_bytes + buffer_bytes), embeddings, head])
 }
 
-/// The size of a buffer that layers are read into.
+/// The size of a buffer that layers are read into without their experts, and of one that an expert is read into.
 ///
-/// Reading a layer replaces one tensor at a time, so the buffer may hold the largest tensor of every slot at once.
-pub(super) fn layer_buffer_bytes(model: &ModelSummary<'_>, bytes_per_group: &[f64]) -> f64 {
+/// Reading replaces one tensor at a time, so a buffer may hold the largest tensor of every slot at once.
+pub(super) fn buffer_bytes(model: &ModelSummary<'_>, bytes_per_group: &[f64]) -> [f64; 2] {
     let mut largest_in_slot: Vec<(LayerSlot, f64)> = Vec::new();
-    for (spec, &bytes) in model.specs().zip(bytes_per_group) {
+    let mut outside_experts = bytes_per_group.to_vec();
+    for (spec, bytes) in model.specs().zip(&mut outside_experts) {
         let Slot::Layer(_, slot) = spec.slot else { continue };
-        match largest_in_slot.iter_mut().find(|(seen, _)| *seen == slot) {
-            Some((_, largest)) => *largest = largest.max(bytes),
-            None => largest_in_slot.push((slot, bytes)),
+        match largest_in_slot.iter_mut().find(|(seen, _)| *seen == slot.in_first_expert()) {
+            Some((_, largest)) => *largest = largest.max(*bytes),
+            None => largest_in_slot.push((slot.in_first_expert(), *bytes)),
+        }
+        if spec.slot.expert().is_some() {
+            *bytes = 0.0;
         }
     }
-    let all_slots = largest_in_slot.iter().map(|(_, bytes)| bytes).sum();
-    model.largest_layer(bytes_per_group).max(all_slots)
+    let all_slots = |of_expert: bool| -> f64 {
+        largest_in_slot
+            .iter()
+            .filter(|(slot, _)| matches!(slot, LayerSlot::Expert(..)) == of_expert)
+            .map(|(_, bytes)| bytes)
+            .sum()
+    };
+    [model.largest_layer(&outside_experts).max(all_slots(false)), all_slots(true)]
 }
 
 /// The streamed weights that are first written to a temporary file.
@@ -77,17 +88,16 @@ pub(super) fn in_temporary_file(scenario: &Scenario<'_>, storage: &Storage) -> R
 /// Vectors are read from the model's own files, and so are matrices that are stored as they are needed.
 fn streams_from_checkpoint(spec: &TensorSpec, storage: &Storage) -> bool {
     let is_ready = storage.format_of(spec) == spec.stored && spec.transposing_bytes() == 0;
-    spec.shape.len() == 1 || spec.stored.scheme().is_some() || is_ready
+    spec.is_vector() || spec.stored.scheme().is_some() || is_ready
 }
 
 /// The names, shapes and containers of all tensors.
 pub(super) fn bookkeeping_bytes(scenario: &Scenario<'_>) -> f64 {
     let outline = scenario.model.outline;
-    let layers = outline.layers().len();
-    let containers = Slots::<Tensor>::footprint(layers)
-        + Slots::<Adapter>::footprint(layers)
-        + Slots::<tightfit_lora::Gradients>::footprint(layers)
-        + Slots::<Array2<f32>>::footprint(layers);
+    let containers = Slots::<Tensor>::footprint(outline)
+        + Slots::<Adapter>::footprint(outline)
+        + Slots::<tightfit_lora::Gradients>::footprint(outline)
+        + Slots::<Array2<f32>>::footprint(outline);
     let trained_tensors: usize = scenario.trained_tensors().iter().map(|tensors| tensors.count).sum();
     let descriptions = DESCRIPTION_BYTES * (outline.tensors().len() + trained_tensors);
     let quantized = scenario.model.groups.iter().filter(|group| group.spec.stored.scheme().is_some());
@@ -119,6 +129,9 @@ pub(super) fn loftq_bytes(scenario: &Scenario<'_>) -> Result<f64, Error> {
     let mut largest = 0;
     for group in &scenario.adapters.groups {
         let spec = scenario.model.groups[group.tensor_group].spec;
+        if !spec.is_projection() {
+            continue;
+        }
         let (outputs, inputs) = spec.matrix_shape();
         let adapter = size_of::<f32>() * (outputs + inputs) * group.rank(scenario.job.rank);
         // The buffer that the weight is read through is freed before the second adapter is made.

@@ -77,8 +77,8 @@ fn a_config_alone_knows_which_modules_were_left_in_floats() {
 #[test]
 fn a_plan_for_tightfit_says_when_it_cannot_run_the_model() {
     let cannot_run = |model, runtime| plan_of(model, &json!({"runtime": runtime}), usize::MAX).unwrap().cannot_run;
-    assert!(cannot_run("Mixtral-8x7B-v0.1", "tightfit").unwrap().contains("mixtral"));
-    assert_eq!([cannot_run("Mixtral-8x7B-v0.1", "pytorch"), cannot_run("Llama-3.2-1B", "tightfit")], [None, None]);
+    assert!(cannot_run("gpt-oss-20b", "tightfit").unwrap().contains("gpt_oss"));
+    assert_eq!([cannot_run("gpt-oss-20b", "pytorch"), cannot_run("Llama-3.2-1B", "tightfit")], [None, None]);
 }
 
 #[test]

@@ -70,7 +70,7 @@ fn assert_names<T: FromStr<Err = String> + Display + Debug + PartialEq + Seriali
 #[test]
 fn each_choice_has_one_name_for_parsing_display_and_json() {
     assert_names::<Method>("auto, lora, qlora, dora, full");
-    assert_names::<Quant>("none, nf4, fp4, int4, int8");
+    assert_names::<Quant>("none, nf4, fp4, int4, int8, gguf");
     assert_names::<Optimizer>("adamw4, adamw8, adamw32");
     assert_names::<Precision>("auto, f32, bf16, f16, int8");
     assert_names::<Runtime>("tightfit, pytorch, mlx");

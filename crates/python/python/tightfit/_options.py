@@ -55,6 +55,7 @@ class _Prompting(TypedDict, total=False):
     system: str | None
     special_tokens: Literal["text", "control"] | None
     template_option: Mapping[str, object] | str | Iterable[str] | None
+    chat_template: Path | None
 
 
 class _Reading(_Prompting, total=False):
@@ -75,6 +76,8 @@ class _Job(_Base, _Machine, _Running, total=False):
     dropout: float | None
     loftq: bool
     layers: int | None
+    modules_to_save: str | Iterable[str] | None
+    new_tokens: str | Iterable[str] | None
     optimizer: Literal["adamw4", "adamw8", "adamw32"] | None
     batch_size: int | None
     checkpointing: bool

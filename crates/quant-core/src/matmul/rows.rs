@@ -2,6 +2,7 @@
 
 use ndarray::{ArrayView2, Axis};
 
+use super::kernel::PANEL_DEPTH;
 use super::matrix::Window;
 use crate::Part;
 use crate::simd::{Floats, LANES, Line, Simd};
@@ -50,15 +51,16 @@ impl Rows for Window<'_> {
 
     #[inline(always)]
     fn read<S: Simd>(&self, s: S, row: usize, mut sink: impl FnMut(usize, Floats<S>)) {
-        let bits = self.tensor.format().bits();
-        let ahead = self.tensor.part(Part::Codes).as_ptr().addr() + self.row_start(row + ROWS_AHEAD) * bits / 8;
+        let format = self.tensor.format();
+        let ahead = self.tensor.part(Part::Codes).as_ptr().addr() + format.code_bytes(self.row_start(row + ROWS_AHEAD));
+        let line_bytes = format.code_bytes(PANEL_DEPTH) * LANES / PANEL_DEPTH;
         self.tensor.decode(
             s,
             self.row_start(row),
             self.columns,
             #[inline(always)]
             |line, values| {
-                s.prefetch(ahead + line * LANES * bits / 8);
+                s.prefetch(ahead + line * line_bytes);
                 sink(line, values);
             },
         );

@@ -1,6 +1,6 @@
 //! Decoding packed bytes into vectors of floats, in any format.
 
-use super::PackedTensor;
+use super::{PackedTensor, blocks};
 use crate::levels::{FP4, INT4, NF4, UINT4};
 use crate::simd::{Floats, Ints, LANES, Levels, Line, Simd, padded};
 use crate::{Code, Format, Part, Scheme, Symmetry};
@@ -49,6 +49,7 @@ impl PackedTensor<'_> {
             Format::F16 => decode_floats!(2, Floats::from_f16),
             Format::Bf16 => decode_floats!(2, Floats::from_bf16),
             Format::Quantized(scheme) => self.decode_codes(s, scheme, start, len, sink),
+            Format::Blocks(format) => blocks::decode(s, format, self.part(Part::Codes), start, len, sink),
         }
     }
 

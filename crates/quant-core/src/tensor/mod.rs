@@ -1,5 +1,6 @@
 //! The packed tensor: its buffers, and what can be read from them.
 
+mod blocks;
 mod bytes;
 mod calibration;
 mod decode;
@@ -178,7 +179,7 @@ impl<'a> PackedTensor<'a> {
     fn decode_span(&self, start: usize, out: &mut [f32]) {
         // The tasks are large, since threads that share a fresh huge page wait for each other while it is cleared.
         const MOST_TASKS: usize = 16;
-        let task_len = (out.len() / MOST_TASKS).next_multiple_of(LANES).max(TASK_LEN);
+        let task_len = (out.len() / MOST_TASKS).next_multiple_of(CHUNK_LEN).max(TASK_LEN);
         parallel::for_each(out.chunks_mut(task_len).enumerate(), |(task, out)| {
             dispatch!(decode_slice(self, start + task * task_len, out));
         });

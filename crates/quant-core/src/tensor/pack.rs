@@ -1,5 +1,6 @@
 //! Packing a tensor a chunk at a time. A quantized one takes two passes: one for the scales, and one for the codes.
 
+use super::blocks::encode_blocks;
 use super::dense::unravel_index;
 use super::encode::{encode_codes, encode_floats, first_unrepresentable};
 use super::group::Group;
@@ -28,12 +29,12 @@ pub(super) fn pack<E: From<Error> + Send>(
     };
 
     let Some(scheme) = format.scheme() else {
-        let floats = encode_chunks(layout, |start, values, out| {
+        let bytes = encode_chunks(layout, |start, values, out| {
             read_checked(start, values)?;
-            encode_float_chunk(format, values, out);
+            encode_whole_chunk(format, values, out);
             Ok::<(), E>(())
         })?;
-        tensor.set_part(Part::Codes, floats);
+        tensor.set_part(Part::Codes, bytes);
         return Ok(tensor);
     };
 
@@ -129,12 +130,14 @@ pub(super) fn encode_chunks<E: From<Error> + Send>(
     layout: Layout,
     encode: impl Fn(usize, &mut [f32], &mut [u8]) -> Result<(), E> + Sync,
 ) -> Result<Vec<u8>, E> {
-    let bits = layout.format.bits();
+    let format = layout.format;
+    // Fitting blocks takes so long that even a chunk of them repays a task.
+    let task_len = if format.block_type().is_some() { CHUNK_LEN } else { TASK_LEN };
     let mut codes = try_zeros_on_huge_pages(layout.bytes(Part::Codes))?;
-    parallel::try_for_each(codes.chunks_mut(TASK_LEN * bits / 8).enumerate(), |(task, codes)| {
+    parallel::try_for_each(codes.chunks_mut(format.code_bytes(task_len)).enumerate(), |(task, codes)| {
         let mut buffer = [0.0; CHUNK_LEN];
-        for (chunk, out) in codes.chunks_mut(CHUNK_LEN * bits / 8).enumerate() {
-            let start = task * TASK_LEN + chunk * CHUNK_LEN;
+        for (chunk, out) in codes.chunks_mut(format.code_bytes(CHUNK_LEN)).enumerate() {
+            let start = task * task_len + chunk * CHUNK_LEN;
             encode(start, &mut buffer[..CHUNK_LEN.min(layout.len - start)], out)?;
         }
         Ok::<(), E>(())
@@ -147,6 +150,8 @@ pub(super) fn encode_chunks<E: From<Error> + Send>(
 
 /// Checks that `values`, which lie at `start` in a tensor of `shape`, are finite and stay so in `format`.
 fn check_representable(format: Format, shape: &[usize], start: usize, values: &[f32]) -> Result<(), Error> {
+    // A block's scales are in f16.
+    let format = if format.block_type().is_some() { Format::F16 } else { format };
     let Some(index) = dispatch!(first_unrepresentable(format, values)) else { return Ok(()) };
     let position = unravel_index(shape, start + index);
     let value = values[index];
@@ -157,8 +162,12 @@ fn check_representable(format: Format, shape: &[usize], start: usize, values: &[
     Err(Error::TooLarge { position, value, format })
 }
 
-fn encode_float_chunk(format: Format, values: &[f32], out: &mut [u8]) {
-    dispatch!(encode_floats(format, values, out));
+/// Encodes values in a format that has no other part than its codes.
+fn encode_whole_chunk(format: Format, values: &[f32], out: &mut [u8]) {
+    match format.block_type() {
+        Some(block_type) => dispatch!(encode_blocks(block_type, values, out)),
+        None => dispatch!(encode_floats(format, values, out)),
+    }
 }
 
 pub(super) fn encode_code_chunk(

@@ -81,7 +81,7 @@ impl Quantizer {
     /// # Errors
     /// - Those of [`Format::footprint`].
     /// - [`Error::NotFinite`] if a value is NaN or infinite, and [`Error::TooLarge`] if it overflows f16 or bf16.
-    /// - [`Error::Unsupported`] if ranges or scale limits are set for a float format.
+    /// - [`Error::Unsupported`] if ranges or scale limits are set for a format without a scheme.
     /// - [`Error::Shape`] if there are several ranges, but not one for each group.
     /// - [`Error::PartValue`] if a double-quantized scale would make a value near the largest float infinite.
     /// - [`Error::OutOfMemory`] if the result cannot be allocated.
@@ -140,7 +140,12 @@ impl Quantizer {
         let layout = Layout::new(self.format, shape)?;
         let has_scale_settings = !self.ranges.is_empty() || self.scale_limits != ScaleLimits::NONE;
         if has_scale_settings && self.format.scheme().is_none() {
-            return Err(Error::Unsupported { reason: "a float format has no ranges or scales to set" });
+            return Err(Error::Unsupported {
+                reason: "a float format has no ranges or scales to set, and nor do llama.cpp's blocks",
+            });
+        }
+        if matches!(self.format, Format::Blocks(blocks) if blocks.head_order().is_some()) {
+            return Err(Error::Unsupported { reason: "blocks with their heads in another order can only be read" });
         }
         if self.ranges.len() > 1 {
             Error::check_shape("the list of ranges", &[self.ranges.len()], &[layout.groups])?;

@@ -1,6 +1,7 @@
 //! Checking a tensor's buffers, so that reading them later needs no checks.
 
 use super::PackedTensor;
+use super::blocks::first_invalid_block;
 use super::dense::unravel_index;
 use crate::convert::first_not_finite;
 use crate::simd::LANES;
@@ -25,6 +26,10 @@ impl PackedTensor<'_> {
     pub(super) fn check_values(&self) -> Result<(), Error> {
         if let Some(scheme) = self.format().scheme() {
             return self.check_groups(scheme);
+        }
+        if let Some(block_type) = self.format().block_type() {
+            let invalid = first_invalid_block(block_type, self.part(Part::Codes));
+            return invalid.map_or(Ok(()), |index| Err(Error::PartValue { part: Part::Scales, index }));
         }
         match first_not_finite(self.format(), self.part(Part::Codes)) {
             Some((index, value)) => Err(Error::NotFinite { position: unravel_index(self.shape(), index), value }),

@@ -4,6 +4,7 @@ mod bitsandbytes;
 mod calibration;
 mod conversion;
 mod extremes;
+mod gguf;
 mod packing;
 mod precision;
 mod product;

@@ -14,7 +14,7 @@ use crate::{NF4, any_format, seeded};
 
 const INT8_BLOCKS: Scheme = Scheme::new(Code::Int8).with_grouping(Grouping::Block(64));
 
-fn multiply(lhs: ArrayView2<'_, f32>, rhs: Matrix<'_>, precision: Precision, scratch: &mut Scratch) -> Array2<f32> {
+pub fn multiply(lhs: ArrayView2<'_, f32>, rhs: Matrix<'_>, precision: Precision, scratch: &mut Scratch) -> Array2<f32> {
     let mut out = Array2::from_elem((lhs.nrows(), rhs.dim().1), f32::NAN);
     matmul(&[Product::new(lhs, rhs).with_precision(precision)], Output::Set(out.view_mut()), scratch).unwrap();
     out

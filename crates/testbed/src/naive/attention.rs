@@ -6,7 +6,7 @@ use tightfit_quant_core::ndarray::s;
 use tightfit_transformer::internal::Attention;
 
 use super::Matrix;
-use super::maths::{product, row_sums};
+use super::maths::{capped, product, row_sums};
 
 /// One row's inputs to attention.
 pub struct AttentionInputs<'a> {
@@ -47,12 +47,17 @@ impl AttentionInputs<'_> {
         result
     }
 
-    /// The `[tokens, past + tokens]` weights of one head.
-    pub fn weights(&self, head: &HeadColumns) -> Matrix {
+    /// The `[tokens, past + tokens]` scores of one head, after any cap.
+    pub fn scores(&self, head: &HeadColumns) -> Matrix {
         let queries = self.queries.slice(s![.., head.queries.clone()]);
         let keys = self.keys_and_values.slice(s![.., head.keys.clone()]);
-        let past = keys.nrows() - queries.nrows();
-        let mut exponentials = (product(&queries, &keys.t()) * f64::from(self.attention.scale)).exp();
+        capped(product(&queries, &keys.t()) * f64::from(self.attention.scale), self.attention.cap)
+    }
+
+    /// The weights that those scores give.
+    pub fn weights(&self, head: &HeadColumns) -> Matrix {
+        let past = self.keys_and_values.nrows() - self.queries.nrows();
+        let mut exponentials = self.scores(head).exp();
         for ((token, key_position), exponential) in exponentials.indexed_iter_mut() {
             let position = past + token;
             if key_position > position || position - key_position >= self.attention.window {

@@ -7,6 +7,7 @@ use tightfit_quant_core::Random;
 use tightfit_quant_core::internal::dispatch;
 use tightfit_quant_core::internal::simd::{LANES, Simd};
 use tightfit_quant_core::ndarray::{Array1, ArrayRef2, Axis};
+use tightfit_transformer::internal::NO_ROW;
 
 use super::Matrix;
 
@@ -31,8 +32,24 @@ pub fn activate(function: Activation, x: &Matrix) -> Matrix {
     x.mapv(|x| match function {
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Gelu => x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Identity => x,
         other => panic!("the naive device lacks {other:?}"),
     })
+}
+
+pub fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// `x` under any cap.
+pub fn capped(x: Matrix, cap: Option<f32>) -> Matrix {
+    x.mapv(|x| cap.map_or(x, |cap| f64::from(cap) * (x / f64::from(cap)).tanh()))
+}
+
+/// The slope of any cap, where it has given `y`.
+pub fn cap_slopes(y: &Matrix, cap: Option<f32>) -> Matrix {
+    y.mapv(|y| cap.map_or(1.0, |cap| 1.0 - (y / f64::from(cap)).powi(2)))
 }
 
 /// The function's derivative, by central differences.
@@ -63,11 +80,14 @@ pub fn one_hot(labels: &[u32], chunk: Range<usize>) -> Matrix {
 }
 
 pub fn select_rows(matrix: &Matrix, indices: &[u32]) -> Matrix {
-    Matrix::from_shape_fn((indices.len(), matrix.ncols()), |(row, column)| matrix[[indices[row] as usize, column]])
+    Matrix::from_shape_fn((indices.len(), matrix.ncols()), |(row, column)| match indices[row] {
+        NO_ROW => 0.0,
+        index => matrix[[index as usize, column]],
+    })
 }
 
 pub fn add_to_rows(matrix: &mut Matrix, indices: &[u32], rows: &Matrix) {
-    for (&index, row) in indices.iter().zip(rows.rows()) {
+    for (&index, row) in indices.iter().zip(rows.rows()).filter(|&(&index, _)| index != NO_ROW) {
         matrix.row_mut(index as usize).scaled_add(1.0, &row);
     }
 }

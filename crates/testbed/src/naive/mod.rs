@@ -8,6 +8,7 @@ mod maths;
 mod memory;
 mod model;
 mod ops;
+mod recurrent;
 
 use tightfit_model::Architecture;
 use tightfit_model::internal::Weights;

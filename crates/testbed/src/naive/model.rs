@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tightfit_lora::Adapter;
 use tightfit_model::Architecture;
-use tightfit_model::internal::{Layer, Slot, Slots, Weights};
+use tightfit_model::internal::{Slot, Slots, Weights};
 use tightfit_transformer::internal::{AdapterPart, Adapters, HostParameters, Train, Update};
 use tightfit_transformer::{Error, Gradients};
 
@@ -35,6 +35,8 @@ pub struct Model {
     steps: i32,
     /// The only layer whose weights may be used.
     pub fetched_layer: Option<usize>,
+    /// The only expert whose weights may be used, with its layer.
+    pub fetched_expert: Option<(usize, usize)>,
     /// The host's copy of the adapters. Their scales and dropout rates are read from here.
     pub host_adapters: Adapters,
     host_weights: Weights,
@@ -83,7 +85,9 @@ impl Model {
         for spec in specs.values() {
             let Some(adapter) = adapters.get(spec.slot) else { continue };
             add(Key::LoraA(spec.slot), adapter.a().mapv(f64::from), Some(weight_decay));
-            add(Key::LoraB(spec.slot), adapter.b().mapv(f64::from), Some(weight_decay));
+            if !adapter.b().is_empty() {
+                add(Key::LoraB(spec.slot), adapter.b().mapv(f64::from), Some(weight_decay));
+            }
             if let Some(magnitudes) = adapter.magnitudes() {
                 add(Key::Magnitudes(spec.slot), to_device(magnitudes, (1, magnitudes.len())), Some(weight_decay));
             }
@@ -100,6 +104,7 @@ impl Model {
             trained,
             steps: 0,
             fetched_layer: None,
+            fetched_expert: None,
             host_gradients: Gradients::zeros(architecture, &adapters, trains_weights),
             host_adapters: adapters,
             host_weights: weights,
@@ -110,6 +115,10 @@ impl Model {
     pub fn weight(&self, slot: Slot) -> &Matrix {
         if let Slot::Layer(layer, _) = slot {
             assert_eq!(Some(layer), self.fetched_layer, "a layer is fetched before it is used");
+            assert!(
+                slot.expert().is_none_or(|(expert, _)| self.fetched_expert == Some((layer, expert))),
+                "so is an expert"
+            );
         }
         self.tensor(Key::Weight(slot))
     }
@@ -208,19 +217,19 @@ impl Train for Naive {
         Ok(())
     }
 
-    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
-        let count = |layer: &Layer<Adapter>| layer.values().flat_map(Adapter::tensors).count();
-        let layers = self.model.host_adapters.layers();
-        let (before, own) = (layers[..layer].iter().map(count).sum(), count(&layers[layer]));
+    fn download_adapters(&mut self, layer: Option<usize>, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
+        let adapters = &self.model.host_adapters;
+        let count = |layer| adapters.in_group(layer).flat_map(Adapter::tensors).count();
+        let (before, own) = (adapters.groups().take_while(|&group| group != layer).map(count).sum(), count(layer));
         Ok(match part {
             AdapterPart::Values => {
-                self.download_parameters()?.adapters.in_layer_mut(layer).flat_map(Adapter::tensors_mut).collect()
+                self.download_parameters()?.adapters.in_group_mut(layer).flat_map(Adapter::tensors_mut).collect()
             }
             AdapterPart::Gradients => self.download_gradients()?.tensors_mut().skip(before).take(own).collect(),
         })
     }
 
-    fn upload_adapters(&mut self, _: usize, part: AdapterPart) {
+    fn upload_adapters(&mut self, _: Option<usize>, part: AdapterPart) {
         let uploaded = if part == AdapterPart::Values { self.upload_parameters() } else { self.upload_gradients() };
         uploaded.unwrap();
     }

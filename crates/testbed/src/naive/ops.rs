@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use tightfit_lora::internal::AdapterShape;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormKind, NormSpec, Slot};
 use tightfit_quant_core::half::bf16;
@@ -9,14 +10,14 @@ use tightfit_quant_core::internal::SumOrder;
 use tightfit_quant_core::ndarray::{Axis, concatenate, s};
 use tightfit_transformer::Error;
 use tightfit_transformer::internal::{
-    AdapterRoom, Attention, Buffers, Cache, Capacity, Destination, Linear, Lookup, Ops, Place, Rotation,
-    SequencePlaces, StashBytes, StashFormat, Targets,
+    AdapterRoom, Attention, Buffers, Cache, Capacity, Convolution, DeltaRule, Destination, Head, Linear, Lookup,
+    Operand, Ops, Place, Rotation, RowSource, SequencePlaces, StashBytes, StashFormat, Targets,
 };
 
 use super::attention::AttentionInputs;
 use super::maths::{
-    activate, add_to_rows, dropout_mask, normalize, one_hot, product, reshape, row_lengths, row_means, row_sums,
-    select_rows, slopes, sum_of_rows,
+    activate, add_to_rows, cap_slopes, capped, dropout_mask, normalize, one_hot, product, reshape, row_lengths,
+    row_means, row_sums, select_rows, slopes, sum_of_rows,
 };
 use super::memory::{Handle, Memory, View};
 use super::model::Key;
@@ -90,6 +91,15 @@ impl Ops for Naive {
         Ok(())
     }
 
+    fn fetch_expert(&mut self, layer: usize, expert: usize, _next: Option<usize>) -> Result<(), Error> {
+        self.model.fetched_expert = Some((layer, expert));
+        Ok(())
+    }
+
+    fn adapter_shape(&self, slot: Slot) -> Option<AdapterShape> {
+        self.model.host_adapters.get(slot).map(AdapterShape::from)
+    }
+
     fn is_trained(&self, slot: Slot) -> bool {
         self.model.is_trained(Key::Weight(slot)) || self.model.is_trained(Key::LoraA(slot))
     }
@@ -115,6 +125,43 @@ impl Ops for Naive {
         self.memory.put(Destination::Add(to), &self.memory.read(from));
     }
 
+    fn scale(&mut self, factor: f32, matrix: View) {
+        self.memory.write(matrix, &(self.memory.read(matrix) * f64::from(factor)));
+    }
+
+    fn scale_by(&mut self, slot: Slot, matrix: View) -> Result<(), Error> {
+        self.memory.write(matrix, &(self.memory.read(matrix) * self.model.weight(slot)));
+        Ok(())
+    }
+
+    fn scale_rows(&mut self, factors: &[f32], matrix: View) {
+        let factors = Matrix::from_shape_fn((factors.len(), 1), |(row, _)| factors[row].into());
+        self.memory.write(matrix, &(self.memory.read(matrix) * factors));
+    }
+
+    fn row_dots(&mut self, left: View, right: View, out: View) {
+        self.memory.write(out, &row_sums(&(self.memory.read(left) * self.memory.read(right))));
+    }
+
+    fn multiply(&mut self, operands: [Operand<Handle>; 2], scale: f32, out: Destination<Handle>) -> Result<(), Error> {
+        let [left, right] = operands.map(|operand| match operand {
+            Operand::Plain(view) => self.memory.read(view),
+            Operand::Transposed(view) => self.memory.read(view).reversed_axes(),
+        });
+        self.memory.put(out, &(product(&left, &right) * f64::from(scale)));
+        Ok(())
+    }
+
+    fn pick_rows(&mut self, indices: &[u32], from: View, to: View) {
+        self.memory.write(to, &select_rows(&self.memory.read(from), indices));
+    }
+
+    fn add_to_rows(&mut self, indices: &[u32], from: View, to: View) {
+        let mut sums = self.memory.read(to);
+        add_to_rows(&mut sums, indices, &self.memory.read(from));
+        self.memory.write(to, &sums);
+    }
+
     fn gather_rows(&mut self, indices: &[u32], matrix: View) {
         let gathered = select_rows(&self.memory.read(matrix), indices);
         self.memory.spoil(matrix);
@@ -128,14 +175,15 @@ impl Ops for Naive {
     }
 
     fn embed(&mut self, lookup: Lookup<'_>, out: View) -> Result<(), Error> {
-        let rows = select_rows(self.model.weight(lookup.table), lookup.indices);
+        let rows = select_rows(self.model.tensor(key_of(lookup.table)), lookup.indices);
         self.memory.put(Destination::Add(out), &(rows * f64::from(lookup.scale)));
         Ok(())
     }
 
-    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) {
-        let d_table = self.model.gradient_mut(Key::Weight(lookup.table)).unwrap();
+    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View) -> Result<(), Error> {
+        let d_table = self.model.gradient_mut(key_of(lookup.table)).unwrap();
         add_to_rows(d_table, lookup.indices, &(self.memory.read(d_out) * f64::from(lookup.scale)));
+        Ok(())
     }
 
     fn norm(&mut self, norm: &NormSpec, x: View, out: View) -> Result<(), Error> {
@@ -151,7 +199,9 @@ impl Ops for Naive {
     fn norm_backward(&mut self, norm: &NormSpec, x: View, gradient: View) -> Result<(), Error> {
         let (normalized, deviation) = normalize(norm, &reshape(&self.memory.read(x), norm.width));
         let d_out = reshape(&self.memory.read(gradient), norm.width);
-        self.model.add_gradient(Key::Weight(norm.weight), &sum_of_rows(&(&d_out * &normalized)));
+        if let Some(weight) = norm.weight {
+            self.model.add_gradient(Key::Weight(weight), &sum_of_rows(&(&d_out * &normalized)));
+        }
         if let Some(bias) = norm.bias {
             self.model.add_gradient(Key::Weight(bias), &sum_of_rows(&d_out));
         }
@@ -283,7 +333,8 @@ impl Ops for Naive {
                 let weights = inputs.weights(&head);
                 let d_weights = product(&d_out, &values.t());
                 let mean = row_sums(&(&d_weights * &weights));
-                let d_scores = (d_weights - mean) * &weights * f64::from(attention.scale);
+                let slopes = cap_slopes(&inputs.scores(&head), attention.cap);
+                let d_scores = (d_weights - mean) * &weights * slopes * f64::from(attention.scale);
                 d_queries.slice_mut(s![.., head.queries]).assign(&product(&d_scores, &keys));
                 d_keys_and_values.slice_mut(s![.., head.keys]).scaled_add(1.0, &product(&d_scores.t(), &queries));
                 d_keys_and_values.slice_mut(s![.., head.values]).scaled_add(1.0, &product(&weights.t(), &d_out));
@@ -296,6 +347,27 @@ impl Ops for Naive {
         let d_cached = qkv.slice_rows(0..attention.tokens_to_cache).slice_columns(d_out.columns..qkv.columns);
         self.add(waiting, d_cached);
         self.memory.fill(waiting, 0.0);
+    }
+
+    fn convolve(&mut self, convolution: Convolution<'_, Handle>, x: View, out: View) -> Result<(), Error> {
+        self.convolve_rows(convolution, x, out);
+        Ok(())
+    }
+
+    fn convolve_backward(&mut self, convolution: Convolution<'_, Handle>, x: View, d_out: View) -> Result<(), Error> {
+        self.convolve_rows_backward(convolution, x, d_out);
+        self.memory.spoil(d_out);
+        Ok(())
+    }
+
+    fn delta_rule(&mut self, rule: DeltaRule<'_, Handle>, out: View) -> Result<(), Error> {
+        self.apply_delta_rule(rule, out);
+        Ok(())
+    }
+
+    fn delta_rule_backward(&mut self, rule: DeltaRule<'_, Handle>, d_out: View) -> Result<(), Error> {
+        self.apply_delta_rule_backward(rule, d_out);
+        Ok(())
     }
 
     fn activation(&mut self, function: Activation, gate: Option<View>, up: View, out: View) {
@@ -322,7 +394,7 @@ impl Ops for Naive {
 
     fn download_logits(
         &mut self,
-        head: Slot,
+        head: Head<Handle>,
         chunk: Range<usize>,
         hidden: View,
         room: View,
@@ -342,15 +414,16 @@ impl Ops for Naive {
         chunk: Range<usize>,
         weighted_sum: Option<View>,
     ) -> Result<(), Error> {
-        let logits = self.logits(targets.head, chunk.clone(), targets.hidden);
+        let logits = capped(self.logits(targets.head, chunk.clone(), targets.hidden), targets.cap);
         let [largest, sum, label_logit] = self.statistics(targets);
         let largest_in_chunk = logits.map_axis(Axis(1), |row| row.fold(f64::NEG_INFINITY, |most, &x| most.max(x)));
         let new_largest = Matrix::from_shape_fn(largest.dim(), |place| largest[place].max(largest_in_chunk[place.0]));
         let shrink = (largest - &new_largest).exp();
         let exponentials = (&logits - &new_largest).exp();
         if let Some(weighted_sum) = weighted_sum {
-            let head_rows = self.model.weight(targets.head).slice(s![chunk.clone(), ..]);
-            let new_sum = self.memory.read(weighted_sum) * &shrink + product(&exponentials, &head_rows);
+            let head_rows = self.head_rows(targets.head, chunk.clone());
+            let weights = &exponentials * cap_slopes(&logits, targets.cap);
+            let new_sum = self.memory.read(weighted_sum) * &shrink + product(&weights, &head_rows);
             self.memory.write(weighted_sum, &new_sum);
         }
         let sum = sum * shrink + row_sums(&exponentials);
@@ -366,26 +439,33 @@ impl Ops for Naive {
         scale: f32,
     ) -> Result<(), Error> {
         let [largest, sum, _] = self.statistics(targets);
-        let probabilities = (self.logits(targets.head, chunk.clone(), targets.hidden) - largest).exp() / sum;
-        let d_logits = probabilities - one_hot(targets.labels, chunk.clone());
+        let logits = capped(self.logits(targets.head, chunk.clone(), targets.hidden), targets.cap);
+        let probabilities = (&logits - largest).exp() / sum;
+        let d_logits = (probabilities - one_hot(targets.labels, chunk.clone())) * cap_slopes(&logits, targets.cap);
         let d_rows = product(&d_logits.t(), &self.memory.read(targets.hidden));
-        let d_head = self.model.gradient_mut(Key::Weight(targets.head)).unwrap();
-        d_head.slice_mut(s![chunk, ..]).scaled_add(scale.into(), &d_rows);
+        match targets.head {
+            Head::Stored(slot) => {
+                let d_head = self.model.gradient_mut(Key::Weight(slot)).unwrap();
+                d_head.slice_mut(s![chunk, ..]).scaled_add(scale.into(), &d_rows);
+            }
+            Head::Adapted { gradient, .. } => self.memory.put(Destination::Add(gradient), &(d_rows * f64::from(scale))),
+        }
         Ok(())
     }
 
-    fn head_input_backward(
-        &mut self,
-        targets: &Targets<'_, Handle>,
-        scale: f32,
-        weighted_sum: View,
-    ) -> Result<(), Error> {
-        let [_, sum, _] = self.statistics(targets);
-        let label_rows = select_rows(self.model.weight(targets.head), targets.labels);
+    fn head_input_backward(&mut self, targets: &Targets<'_, Handle>, scale: f32, weighted_sum: View) {
+        let [_, sum, label_logit] = self.statistics(targets);
+        let label_rows = self.memory.read(targets.hidden) * cap_slopes(&label_logit, targets.cap);
         let d_hidden = (self.memory.read(weighted_sum) / sum - label_rows) * f64::from(scale);
         self.memory.write(weighted_sum, &d_hidden);
-        self.memory.spoil(targets.hidden);
-        Ok(())
+    }
+}
+
+fn key_of(table: RowSource) -> Key {
+    match table {
+        RowSource::Weight(slot) => Key::Weight(slot),
+        RowSource::AdapterA(slot) => Key::LoraA(slot),
+        RowSource::AdapterB(slot) => Key::LoraB(slot),
     }
 }
 
@@ -407,7 +487,7 @@ impl Naive {
     /// What a norm multiplies its normalised vectors by.
     fn gain(&self, norm: &NormSpec) -> Matrix {
         let offset = if norm.kind == NormKind::RmsPlusOne { 1.0 } else { 0.0 };
-        self.model.weight(norm.weight) + offset
+        norm.weight.map_or(Matrix::ones((1, norm.width)), |weight| self.model.weight(weight) + offset)
     }
 
     fn adapted(&self, linear: Linear<'_, Handle>, x: &Matrix) -> Option<Adapted> {
@@ -432,14 +512,16 @@ impl Naive {
 
     fn rotate(&mut self, rotation: Rotation<'_, Handle>, heads: View, direction: f64) {
         let angles = select_rows(&self.memory.read(rotation.table), rotation.positions);
-        let head_size = angles.ncols();
-        let pairs = head_size / 2;
+        let pairs = angles.ncols() / 2;
         let x = self.memory.read(heads);
         let rotated = Matrix::from_shape_fn(x.dim(), |(token, column)| {
-            let cos = angles[[token, column % pairs]];
-            let sin = angles[[token, pairs + column % pairs]] * direction;
-            let is_first_half = column % head_size < pairs;
-            let partner = if is_first_half { -x[[token, column + pairs]] } else { x[[token, column - pairs]] };
+            let place = column % rotation.head_size;
+            if place >= 2 * pairs {
+                return x[[token, column]];
+            }
+            let cos = angles[[token, place % pairs]];
+            let sin = angles[[token, pairs + place % pairs]] * direction;
+            let partner = if place < pairs { -x[[token, column + pairs]] } else { x[[token, column - pairs]] };
             x[[token, column]] * cos + partner * sin
         });
         self.memory.write(heads, &rotated);
@@ -465,8 +547,15 @@ impl Naive {
     }
 
     /// The `[tokens, chunk]` logits.
-    fn logits(&self, head: Slot, chunk: Range<usize>, hidden: View) -> Matrix {
-        product(&self.memory.read(hidden), &self.model.weight(head).slice(s![chunk, ..]).t())
+    fn logits(&self, head: Head<Handle>, chunk: Range<usize>, hidden: View) -> Matrix {
+        product(&self.memory.read(hidden), &self.head_rows(head, chunk).t())
+    }
+
+    fn head_rows(&self, head: Head<Handle>, chunk: Range<usize>) -> Matrix {
+        match head {
+            Head::Stored(slot) => self.model.weight(slot).slice(s![chunk, ..]).to_owned(),
+            Head::Adapted { rows, .. } => self.memory.read(rows),
+        }
     }
 
     /// The columns of the targets' statistics.

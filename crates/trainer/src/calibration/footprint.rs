@@ -36,6 +36,7 @@ pub(crate) fn footprint(
     threads: usize,
 ) -> Result<(usize, usize), Error> {
     let dimensions = architecture.dimensions();
+    super::check_family(dimensions)?;
     let micro_batches = micro_batches(data);
     let capacity = capacity(&micro_batches, threads)?;
     let tokens = capacity.tokens();
@@ -54,7 +55,7 @@ pub(crate) fn footprint(
         + Scratch::footprint(threads)
         + Streams::bytes(tokens, dimensions.hidden)
         // Both models' containers, and the empty one for adapters.
-        + 3 * Slots::<Tensor>::footprint(dimensions.layers);
+        + 3 * Slots::<Tensor>::footprint(architecture.as_ref());
     Ok((throughout + most, Streams::bytes(data.tokens(), dimensions.hidden)))
 }
 

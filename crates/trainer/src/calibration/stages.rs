@@ -55,9 +55,17 @@ impl Sublayer {
 impl Stage {
     fn projections(self) -> &'static [Projection] {
         match self {
-            Self::QueryKeyValue => &[Projection::Query, Projection::Key, Projection::Value, Projection::QueryKeyValue],
+            Self::QueryKeyValue => &[
+                Projection::Query,
+                Projection::Key,
+                Projection::Value,
+                Projection::QueryKeyValue,
+                Projection::OutputGate,
+                Projection::Strength,
+                Projection::Decay,
+            ],
             Self::AttentionOutput => &[Projection::Output],
-            Self::GateAndUp => &[Projection::Gate, Projection::Up],
+            Self::GateAndUp => &[Projection::Gate, Projection::Up, Projection::GateAndUp],
             Self::Down => &[Projection::Down],
         }
     }
@@ -72,11 +80,12 @@ impl Stage {
         architecture.tensors().iter().filter(|spec| self.has(layer, spec)).collect()
     }
 
-    /// Whether its output is added to the residual stream as it is, with no norm between them.
+    /// Whether its output is added to the residual stream as it is, with no norm or factor between them.
     pub fn adds_to_stream(self, architecture: &Architecture, layer: usize) -> bool {
         let spec = &architecture.layers()[layer];
         match self {
             Self::QueryKeyValue | Self::GateAndUp => false,
+            _ if spec.residual_scale != 1.0 => false,
             Self::AttentionOutput => spec.mixer_norms.after.is_none(),
             Self::Down => spec.feed_forward_norms.after.is_none(),
         }

@@ -139,7 +139,7 @@ impl<D: Device> Engine for DeviceEngine<'_, D> {
     fn visit_adapters(&mut self, part: AdapterPart, access: Access, visit: &mut VisitLayer<'_>) -> Result<(), Error> {
         let layers = self.decoder.architecture().layers().len();
         let device = self.device()?;
-        for layer in 0..layers {
+        for layer in [None].into_iter().chain((0..layers).map(Some)) {
             let mut tensors = device.download_adapters(layer, part)?;
             if tensors.is_empty() {
                 continue;

@@ -42,6 +42,12 @@ impl GgufText {
         let modelfile = self.modelfile.clone().and_then(|modelfile| modelfile.for_file(file_name));
         modelfile.map_err(|problem| Error::Export(problem.into()))
     }
+
+    /// Like [`modelfile`](Self::modelfile), for an adapter on `base`, which is a path or the name of one of Ollama's models.
+    pub(crate) fn adapter_modelfile(&self, base: &str, file_name: &str) -> Result<Modelfile, Error> {
+        let modelfile = self.modelfile.clone().and_then(|modelfile| modelfile.for_adapter(base, file_name));
+        modelfile.map_err(|problem| Error::Export(problem.into()))
+    }
 }
 
 /// Writes adapters as the GGUF file that llama.cpp puts on a base model. The base's weights are not needed.
@@ -60,8 +66,14 @@ pub fn write_gguf_adapter(
             Setting::with_value("to", "gguf")
         )));
     }
+    if !architecture.as_ref().table_changes().are_none_for(0) {
+        return Err(Error::Export(message!(
+            "a GGUF adapter cannot hold what was trained of the embedding and the head. Use {}, which merges that",
+            Setting::with_value("to", "gguf")
+        )));
+    }
     let mut tensors = Vec::new();
-    for spec in architecture.tensors() {
+    for spec in architecture.adaptable() {
         if let Some(adapter) = adapters.get(spec.slot) {
             tensors.push(GgufAdapter { spec, a: adapter.a(), b: adapter.b(), scale: adapter.scale() });
         }

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use tightfit_lora::{Adapter, LoraLinear};
+use tightfit_lora::Adapter;
 use tightfit_model::Checkpoint;
-use tightfit_model::internal::{CheckpointWriter, GgufType, GgufWriter, Storage, TensorSpec, Values};
+use tightfit_model::internal::{CheckpointWriter, GgufType, GgufWriter, Storage, TableAdapter, TensorSpec, Values};
+use tightfit_quant_core::ndarray::{ArrayViewMut2, s};
 use tightfit_quant_core::{Format, PackedTensor, Scratch};
 use tightfit_transformer::internal::Adapters;
 
@@ -22,32 +23,51 @@ pub struct FineTuned<'a> {
 }
 
 /// Gives the values of one tensor of the merged model.
-enum MergedTensor<'a> {
-    /// A float tensor with no adapter, which is read from the base's file a piece at a time.
+struct MergedTensor<'a> {
+    base: BaseTensor<'a>,
+    adapter: Option<&'a Adapter>,
+    /// The kind of that adapter, if it is on a table.
+    kind: Option<&'a TableAdapter>,
+}
+
+enum BaseTensor<'a> {
+    /// A float tensor, which is read from the base's file a piece at a time.
     Streamed {
         values: Values<'a>,
         /// The format that training rounded it to, unless that is the stored one.
         rounded_to: Option<Format>,
     },
     /// A projection or a quantized tensor, which is held whole in the format that it had in training.
-    Packed { base: PackedTensor<'static>, adapter: Option<&'a Adapter> },
+    Packed(PackedTensor<'static>),
 }
 
 impl MergedTensor<'_> {
     /// Fills `out` with the values from index `start` on. With an adapter, those must be whole rows.
     fn read(&self, start: usize, out: &mut [f32], scratch: &mut Scratch) -> Result<(), Error> {
-        match self {
-            Self::Streamed { values, rounded_to } => {
+        match &self.base {
+            BaseTensor::Packed(base) => base.decode_into(start, out)?,
+            BaseTensor::Streamed { values, rounded_to } => {
                 values.read(start, out)?;
                 if let Some(format) = rounded_to {
                     PackedTensor::pack(&*out, *format)?.decode_into(0, out)?;
                 }
             }
-            Self::Packed { base, adapter: None } => base.decode_into(start, out)?,
-            Self::Packed { base, adapter: Some(adapter) } => {
-                // The base is [outputs, inputs].
-                let first_row = start / base.shape()[1];
-                LoraLinear::new(base, *adapter)?.merge_rows(first_row, out, scratch)?;
+        }
+        let Some(adapter) = self.adapter else { return Ok(()) };
+        let width = adapter.a().ncols();
+        let first = start / width;
+        let mut rows =
+            ArrayViewMut2::from_shape((out.len() / width, width), out).expect("the writers ask for whole rows");
+        let here = first..first + rows.nrows();
+        match self.kind {
+            None | Some(TableAdapter::LowRank) => adapter.merge_into_rows(first, rows, scratch)?,
+            Some(TableAdapter::Whole) => rows.assign(&adapter.a().slice(s![here, ..])),
+            Some(TableAdapter::Rows(tokens)) => {
+                for (&token, row) in
+                    tokens.iter().zip(adapter.a().outer_iter()).filter(|(token, _)| here.contains(&(**token as usize)))
+                {
+                    rows.row_mut(token as usize - first).assign(&row);
+                }
             }
         }
         Ok(())
@@ -107,11 +127,13 @@ impl<'a> FineTuned<'a> {
 
     fn tensor(self, spec: &TensorSpec) -> Result<MergedTensor<'a>, Error> {
         let format = self.storage.format_of(spec);
-        if spec.is_projection() || format.scheme().is_some() {
-            let base = self.checkpoint.read_packed(spec, format)?;
-            return Ok(MergedTensor::Packed { base, adapter: self.adapters.get(spec.slot) });
-        }
-        let rounded_to = if format == spec.stored { None } else { Some(format) };
-        Ok(MergedTensor::Streamed { values: self.checkpoint.values(spec)?, rounded_to })
+        let base = if spec.is_projection() || format.scheme().is_some() {
+            BaseTensor::Packed(self.checkpoint.read_packed(spec, format)?)
+        } else {
+            let rounded_to = if format == spec.stored || format == Format::F32 { None } else { Some(format) };
+            BaseTensor::Streamed { values: self.checkpoint.values(spec)?, rounded_to }
+        };
+        let kind = self.checkpoint.architecture().as_ref().table_adapter(spec.slot);
+        Ok(MergedTensor { base, adapter: self.adapters.get(spec.slot), kind })
     }
 }

@@ -184,7 +184,7 @@ fn is_overruled(field: &Field<'_>, fields: &[Field<'_>], given: &[&str]) -> bool
 
 /// A model may be a Hugging Face id, so it counts as a path only if it starts with a dot or lies beside the file.
 fn names_a_path(field: &Field<'_>, text: &OsStr, folder: &Path) -> bool {
-    if field.name == "model" {
+    if field.may_name_a_path() {
         return text.as_encoded_bytes().starts_with(b".") || folder.join(text).exists();
     }
     field.slot.holds_paths()

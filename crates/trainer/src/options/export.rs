@@ -79,7 +79,9 @@ impl ExportOptions {
         if self.out.as_os_str().is_empty() {
             return Err(missing("out"));
         }
-        if self.target() != ExportFormat::Gguf && (self.no_merge || self.no_modelfile) {
+        if self.no_merge && self.target() != ExportFormat::Gguf
+            || self.no_modelfile && self.target() == ExportFormat::Merged
+        {
             return Err(Error::Usage(message!(
                 "{} and {} are for {}",
                 Setting::named("no_merge"),

@@ -34,6 +34,10 @@ pub struct JobOptions {
     pub loftq: bool,
     /// Adapts only this many layers, counted from the last.
     pub layers: Option<usize>,
+    /// Trains all of the embedding or of the head beside the adapters, named as in `embed_tokens` and `lm_head`.
+    pub modules_to_save: Vec<String>,
+    /// Adds these tokens to the vocabulary, and trains their rows of the embedding and the head beside the adapters.
+    pub new_tokens: Vec<String>,
     /// The optimizer. The default is 4-bit AdamW, or 32-bit AdamW in plans for other runtimes.
     pub optimizer: Option<Optimizer>,
     /// The rows in an update. The default is 4, or 1 in plans for inference.
@@ -62,6 +66,8 @@ impl Default for JobOptions {
             dropout: None,
             loftq: false,
             layers: None,
+            modules_to_save: Vec::new(),
+            new_tokens: Vec::new(),
             optimizer: None,
             batch_size: None,
             micro_batch: Vec::new(),
@@ -84,8 +90,15 @@ impl JobOptions {
             ("rslora", self.rslora),
             ("loftq", self.loftq),
             ("layers", self.layers.is_some()),
+            ("modules_to_save", !self.modules_to_save.is_empty()),
+            ("new_tokens", !self.new_tokens.is_empty()),
         ];
         options.into_iter().find(|(_, is_set)| *is_set).map(|(name, _)| name)
+    }
+
+    /// The new tokens, without the spaces that may follow commas.
+    pub(crate) fn new_tokens(&self) -> Vec<String> {
+        self.new_tokens.iter().map(|text| text.trim()).filter(|text| !text.is_empty()).map(String::from).collect()
     }
 
     /// The first length that is given.
@@ -127,6 +140,7 @@ impl JobOptions {
         job.dropout = self.dropout.unwrap_or(job.dropout);
         job.loftq = self.loftq;
         job.layers = self.layers;
+        job.modules_to_save = self.modules_to_save.iter().map(|name| name.trim().into()).collect();
         job.optimizer = self.optimizer;
         job.batch_size = self.batch_size;
         job.checkpointing = self.checkpointing;
@@ -150,6 +164,8 @@ impl NamedOptions for JobOptions {
             Field::new("dropout", &mut self.dropout),
             Field::new("loftq", &mut self.loftq),
             Field::new("layers", &mut self.layers),
+            Field::new("modules_to_save", &mut self.modules_to_save),
+            Field::new("new_tokens", &mut self.new_tokens),
             Field::new("optimizer", &mut self.optimizer),
             Field::new("batch_size", &mut self.batch_size),
             Field::new("micro_batch", &mut self.micro_batch),

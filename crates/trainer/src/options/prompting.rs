@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::named::{Field, NamedOptions};
-use crate::{Prompting, Record, SpecialTokens};
+use crate::{Prompting, SpecialTokens};
 
 /// How a conversation becomes a prompt. What is unset is as it was in training.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,6 +13,8 @@ pub struct PromptingOptions {
     pub special_tokens: Option<SpecialTokens>,
     /// Variables for the chat template, such as `enable_thinking`, with their values.
     pub template_option: Vec<(String, Value)>,
+    /// Another chat template: a Jinja file, a `tokenizer_config.json`, or any model that has one.
+    pub chat_template: Option<String>,
 }
 
 impl PromptingOptions {
@@ -20,13 +22,7 @@ impl PromptingOptions {
         *self != Self::default()
     }
 
-    /// What these options set, and otherwise what training recorded.
-    pub(crate) fn prompting(&self, record: Option<&Record>) -> Prompting {
-        let recorded = record.map(|record| record.prompting.clone());
-        self.applied_to(recorded.unwrap_or_default())
-    }
-
-    /// What these options set, and otherwise what `prompting` has.
+    /// What these options set, and otherwise what `prompting` has. The caller reads any chat template.
     pub(crate) fn applied_to(&self, mut prompting: Prompting) -> Prompting {
         if let Some(special_tokens) = self.special_tokens {
             prompting.special_tokens = special_tokens;
@@ -41,6 +37,7 @@ impl NamedOptions for PromptingOptions {
         vec![
             Field::new("special_tokens", &mut self.special_tokens),
             Field::new("template_option", &mut self.template_option),
+            Field::new("chat_template", &mut self.chat_template),
         ]
     }
 }

@@ -38,7 +38,7 @@ fn saved_value(field: &Field<'_>, folder: &Path) -> Option<Value> {
         let path = Path::new(&word);
         if field.slot.is_flag() {
             values.push(Value::Boolean(true));
-        } else if field.slot.holds_paths() || field.name == "model" && path.exists() {
+        } else if field.slot.holds_paths() || field.may_name_a_path() && path.exists() {
             values.push(Value::String(relative_path(path, folder)?));
         } else {
             values.push(number_or_text(&word));

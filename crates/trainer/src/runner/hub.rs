@@ -15,6 +15,22 @@ pub trait Hub: Sync {
     /// If there is no such model or revision, or the hub cannot be reached.
     fn open(&self, id: &str, revision: Option<&str>) -> Result<Box<dyn Repository>, Error>;
 
+    /// Like [`open`](Self::open), for a model that is published as GGUF files, and has no config. `choice` is the name of
+    /// a file, or a quantization such as `Q4_K_M`. It also returns that file's name.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open), and if no file or several match the choice. By default a hub has no such models.
+    fn open_gguf(
+        &self,
+        id: &str,
+        _revision: Option<&str>,
+        choice: &str,
+    ) -> Result<(Box<dyn Repository>, String), Error> {
+        Err(Error::ModelSource(
+            format!("this hub cannot look for {choice} in {id}. Name a file on this machine").into(),
+        ))
+    }
+
     /// The folder of whatever files of that revision are on this machine. It takes no network.
     fn cached_folder(&self, id: &str, revision: Option<&str>) -> Option<PathBuf>;
 }
@@ -41,6 +57,15 @@ pub trait Repository: Send + Sync {
     /// # Errors
     /// If it cannot be downloaded.
     fn fetch_if_present(&self, file: &str) -> Result<bool, Error>;
+
+    /// Brings at least the header of a GGUF file to this machine, and returns its path. The headers of a model's parts must
+    /// lie side by side, under the parts' own names. By default it fetches the whole file.
+    ///
+    /// # Errors
+    /// As for [`fetch`](Self::fetch).
+    fn fetch_gguf_header(&self, file: &str) -> Result<PathBuf, Error> {
+        self.fetch(file).map(|()| self.folder().join(file))
+    }
 
     /// The error for a needed file that [`fetch_if_present`](Self::fetch_if_present) did not find.
     fn missing(&self, file: &str) -> Error;

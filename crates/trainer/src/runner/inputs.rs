@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_model::internal::{COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
+use tightfit_model::internal::{COMPANION_FILES, CONFIG_FILE, GgufModel, INDEX_FILE, WEIGHTS_FILE, shard_names};
 use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
 
@@ -28,8 +28,12 @@ impl Inputs {
         self
     }
 
-    /// Adds a model's or an adapter's files. Those that it lacks count too, as a new one would be read as part of it.
+    /// Adds a model's or an adapter's files. Those that a folder lacks count too, as a new one would be read as part of it.
     pub fn with_model(mut self, folder: &Path) -> Self {
+        if !folder.is_dir() {
+            self.paths.extend(GgufModel::paths(folder));
+            return self;
+        }
         self.paths.extend(model_files().map(|name| folder.join(name)));
         let shards = shard_names(&folder.join(INDEX_FILE)).unwrap_or_default();
         self.paths.extend(shards.iter().map(|name| folder.join(name)));

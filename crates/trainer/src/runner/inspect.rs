@@ -75,7 +75,8 @@ pub struct Span {
 pub fn inspect(options: &DataOptions, context: &Context<'_>) -> Result<DataOutcome, Error> {
     let model = ResolvedModel::resolve(&options.model_options(), context)?;
     let record = model.record.as_ref();
-    let tokenizer = model.tokenizer(&options.reading.prompting.prompting(record), context)?;
+    let recorded = record.map(|record| record.prompting.clone()).unwrap_or_default();
+    let tokenizer = model.tokenizer(&context.prompting_for_training(&options.reading.prompting, recorded)?, context)?;
     let mut reading = data_files::reading(&options.reading, options.seq_len, options.reading.fields(record));
     reading.allows_overlong_rows = true;
 

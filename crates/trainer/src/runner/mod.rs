@@ -16,6 +16,7 @@ mod memory;
 mod model;
 mod plan;
 mod process_group;
+mod prompting;
 mod quantize;
 mod row_file;
 mod timing;

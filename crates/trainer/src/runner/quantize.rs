@@ -99,10 +99,13 @@ pub fn quantize(options: &QuantizeOptions, context: &Context<'_>) -> Result<Quan
         return Err(Error::Usage(message!("{} leaves nothing to do. Choose nf4, fp4, int4 or int8", none)));
     };
     let source = ModelSource::resolve(&options.model, options.revision.as_deref(), context.hub)?;
-    let inputs = Inputs::default().with_model(source.folder()?).with_files(&options.calibrate);
+    let inputs = Inputs::default().with_model(source.path()?).with_files(&options.calibrate);
     let out = OutputFolder::claim(&options.out, options.overwrite, &inputs)?;
     let architecture = source.architecture()?;
     let data = calibration_data(options, &source, &architecture, context)?;
+
+    // They are made again for the output. Making them now puts what that takes into the process's measured peak.
+    let _tokenizer_files = if matches!(source, ModelSource::Gguf(_)) { source.text_files()? } else { Vec::new() };
 
     // Plan once so that nothing is downloaded in vain, and again for the weights as they turn out to be stored.
     fitting_plan(&architecture, scheme, data.as_ref(), context)?;
@@ -175,7 +178,7 @@ fn calibration_data(
     let Some(path) = &options.calibrate else { return Ok(None) };
     let reading = data_files::reading(&options.reading, Some(options.seq_len), options.reading.fields(None));
     let tokenizer =
-        source.tokenizer(architecture, None, &options.reading.prompting.prompting(None), &context.memory)?;
+        source.tokenizer(architecture, None, &context.prompting(&options.reading.prompting, None)?, &context.memory)?;
     let files = DataFiles::find(std::slice::from_ref(path))?;
     let (data, _) = read_dataset(&files.training, &tokenizer, architecture, &reading, context)?;
     drop(tokenizer);

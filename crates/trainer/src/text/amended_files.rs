@@ -61,7 +61,7 @@ impl Tokenizer {
         if is_chat || !self.template.is_plain {
             files.push((TEMPLATE_FILE, self.template.standalone(system)));
         }
-        if let Some(text) = &self.adapter_tokenizer_file {
+        if let Some(text) = &self.own_tokenizer_file {
             files.push((TOKENIZER_FILE, text.clone()));
         }
         files

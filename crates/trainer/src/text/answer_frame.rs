@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::thoughts::split_thoughts;
-use super::{ChatMessage, Conversation, PLACEHOLDER, THOUGHT_START, Tokenizer};
+use super::thoughts::{find_thoughts, split_thoughts};
+use super::{ChatMessage, Conversation, PLACEHOLDER, Tokenizer};
 
 /// Stands in for the user's turn before an answer.
 const QUESTION: &str = "\u{E001}";
@@ -24,6 +24,8 @@ pub struct AnswerFrame<'a> {
     header: String,
     /// What follows an answer only if it ends the conversation.
     closing: String,
+    /// The token that ends an earlier answer, if a last answer ends in another way altogether, as in Olmo 3.
+    earlier_stop: String,
 }
 
 impl<'a> AnswerFrame<'a> {
@@ -39,7 +41,7 @@ impl<'a> AnswerFrame<'a> {
 
         // A generation prompt may go on past the header, into thoughts or other text that answers are written without.
         let header_start = common_prefix_len(&with_prompt, &without_prompt);
-        let thoughts_start = with_prompt[header_start..].find(THOUGHT_START).map(|at| header_start + at);
+        let thoughts_start = find_thoughts(&with_prompt[header_start..]).map(|at| header_start + at);
         let header_end = thoughts_start.unwrap_or(with_prompt.len()).min(before_placeholder.len());
         let before_answer = with_prompt.get(..header_end)?;
         if !with_answer.starts_with(before_answer) {
@@ -54,6 +56,9 @@ impl<'a> AnswerFrame<'a> {
         let token_ends = tokens.iter().map(|token| token.end).chain([after_last_answer.len()]);
         let shared_ends = token_ends.filter(|&end| after_earlier_answer.starts_with(&after_last_answer[..end]));
         let closing = &after_last_answer[shared_ends.max().unwrap_or(0)..];
+        let first_after = tokenizer.encode(after_earlier_answer).ok()?.into_iter().next();
+        let own_stop = first_after
+            .filter(|token| !closing.is_empty() && closing == after_last_answer && tokenizer.is_added(token.id));
 
         Some(Self {
             tokenizer,
@@ -61,6 +66,7 @@ impl<'a> AnswerFrame<'a> {
             before_answer: before_answer.into(),
             header: header.into(),
             closing: closing.into(),
+            earlier_stop: own_stop.map_or("", |token| &after_earlier_answer[..token.end]).into(),
         })
     }
 
@@ -84,7 +90,9 @@ impl<'a> AnswerFrame<'a> {
         let before_body = &text[from..body_start];
         let before_thoughts = before_body.strip_suffix(thoughts).unwrap_or(before_body);
         let start = from + before_thoughts.rfind(&self.header)? + self.header.len();
-        Some(start..body_start + body.len())
+        let body_end = body_start + body.len();
+        let stop_len = if text[body_end..].starts_with(&self.earlier_stop) { self.earlier_stop.len() } else { 0 };
+        Some(start..body_end + stop_len)
     }
 }
 

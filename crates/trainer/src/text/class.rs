@@ -5,6 +5,7 @@
 //! given there.
 
 use serde_json::Value;
+use tightfit_model::internal::{QWEN_WORDS, QWEN3_5_WORDS};
 use tokenizers::normalizers::{NFC, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
@@ -23,11 +24,8 @@ const GENERIC_CLASS: &str = "PreTrainedTokenizerFast";
 const GPT2_CLASS: &str = "GPT2Tokenizer";
 const LLAMA_CLASS: &str = "LlamaTokenizer";
 const QWEN_CLASS: &str = "Qwen2Tokenizer";
+const QWEN3_5_CLASS: &str = "Qwen3_5Tokenizer";
 const GEMMA_CLASS: &str = "GemmaTokenizer";
-
-/// How Qwen's tokenizers split text into words.
-pub const QWEN_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// Changes the tokenizer as transformers would, and names in `config` the class that it would choose.
 pub fn apply(tokenizer: &mut Tokenizer, config: &mut Object, model_config: &Object) -> Result<()> {
@@ -46,12 +44,16 @@ pub fn apply(tokenizer: &mut Tokenizer, config: &mut Object, model_config: &Obje
 fn choose_class<'a>(declared: Option<&'a str>, model_type: &str, is_byte_level: bool) -> &'a str {
     match (model_type, declared) {
         ("qwen2", _) => QWEN_CLASS,
-        ("mistral", _) => GENERIC_CLASS,
+        ("qwen3_5", _) => QWEN3_5_CLASS,
+        ("mistral" | "mixtral" | "mistral3" | "ministral3" | "granite" | "olmo2" | "olmo3" | "phi3", _) => {
+            GENERIC_CLASS
+        }
         (_, Some(class)) if class.starts_with(LLAMA_CLASS) && is_byte_level => GENERIC_CLASS,
         (_, Some(class)) => class,
         ("gpt2", None) => GPT2_CLASS,
-        ("qwen3", None) => QWEN_CLASS,
-        ("gemma3" | "gemma3_text", None) => GEMMA_CLASS,
+        ("qwen3" | "qwen3_moe", None) => QWEN_CLASS,
+        ("qwen3_5_text", None) => QWEN3_5_CLASS,
+        (family, None) if family.starts_with("gemma") => GEMMA_CLASS,
         (_, None) => GENERIC_CLASS,
     }
 }
@@ -65,9 +67,10 @@ fn split_like_class(class: &str, tokenizer: &mut Tokenizer, config: &Object) -> 
         GPT2_CLASS => {
             tokenizer.with_pre_tokenizer(Some(byte_level(true)));
         }
-        QWEN_CLASS => {
+        QWEN_CLASS | QWEN3_5_CLASS => {
+            let pattern = if class == QWEN_CLASS { QWEN_WORDS } else { QWEN3_5_WORDS };
             normalizer = Some(NFC.into());
-            let words = Split::new(SplitPattern::Regex(QWEN_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
+            let words = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?;
             tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), byte_level(false).into()])));
         }
         LLAMA_CLASS => {

@@ -22,6 +22,18 @@ impl ChatMessage {
         self.role == "assistant"
     }
 
+    /// A copy in which each call's arguments are an object, if they were the JSON text of one.
+    pub fn with_parsed_arguments(&self) -> Self {
+        let mut copy = self.clone();
+        let calls = copy.other_fields.get_mut("tool_calls").and_then(Value::as_array_mut);
+        for arguments in calls.into_iter().flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {
+            if let Some(Ok(object @ Value::Object(_))) = arguments.as_str().map(serde_json::from_str) {
+                *arguments = object;
+            }
+        }
+        copy
+    }
+
     /// Whether its tokens are targets.
     pub fn is_trained_answer(&self) -> bool {
         self.is_assistant() && self.is_trained

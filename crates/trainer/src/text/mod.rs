@@ -3,6 +3,7 @@
 //! | To | See |
 //! |---|---|
 //! | load them from a model's folder | [`files`], [`class`], [`template`], [`stops`] |
+//! | give the model more tokens | [`new_tokens`] |
 //! | tokenize text | [`encoding`], [`escaping`] |
 //! | make a row to train on | [`marking`], [`answer_frame`], [`thoughts`] |
 //! | make a prompt, and read its answer | [`prompts`], [`vocabulary`] |
@@ -20,6 +21,7 @@ mod escaping;
 mod files;
 mod gguf;
 mod marking;
+mod new_tokens;
 mod prompting;
 mod prompts;
 mod stops;
@@ -30,13 +32,15 @@ mod vocabulary;
 use std::path::Path;
 
 use serde_json::{Map, Value};
+use tightfit_model::internal::{GgufModel, is_gguf};
 use tokenizers::AddedToken;
 
 use crate::Error;
 pub(crate) use conversation::{ChatMessage, Conversation};
 use escaping::Escaper;
 pub use files::TEXT_FILES;
-use files::{Folders, token_text};
+use files::token_text;
+pub(crate) use files::{Folders, TOKENIZER_FILE, TextFiles, configured_template, normalized};
 pub(crate) use gguf::Spacing;
 pub use prompting::{Prompting, SpecialTokens};
 pub(crate) use template::JsonStyle;
@@ -61,6 +65,8 @@ pub struct Tokenizer {
     escaper: Escaper,
     /// The number of the model's embeddings, which token ids must stay below.
     embeddings: usize,
+    /// The ids that [`Prompting::new_tokens`] added.
+    added_ids: Vec<u32>,
     /// What the tokenizer puts before plain text.
     start_tokens: Vec<u32>,
     bos: Option<u32>,
@@ -73,13 +79,13 @@ pub struct Tokenizer {
     config: Object,
     /// `generation_config.json`, or what stands in for it.
     generation_settings: Object,
-    /// The text of an adapter's `tokenizer.json`, if that differs from the base's.
-    adapter_tokenizer_file: Option<String>,
+    /// The text of `tokenizer.json`, unless copying that file from the base's folder would give it.
+    own_tokenizer_file: Option<String>,
     prompting: Prompting,
 }
 
 impl Tokenizer {
-    /// Reads a model's folder. Token ids must stay below `vocabulary`, the number of the model's embeddings.
+    /// Reads a model's folder or GGUF file. Token ids must stay below `vocabulary`, the number of the model's embeddings.
     ///
     /// # Errors
     /// If `tokenizer.json` is missing, or one of the files or the chat template is not valid.
@@ -98,16 +104,25 @@ impl Tokenizer {
         vocabulary: usize,
         prompting: &Prompting,
     ) -> Result<Self, Error> {
-        let folders = Folders { base: folder, adapter };
-        let path = folders.tokenizer_file()?;
-        let adapter_tokenizer_file = folders.adapter_tokenizer_text()?;
-        let mut inner: tokenizers::Tokenizer = tightfit_store::internal::read_json(&path)?;
+        let embedded = if is_gguf(folder) { GgufModel::open(folder)?.tokenizer_files()? } else { Vec::new() };
+        Self::load_from(Folders { base: folder, embedded: &embedded, adapter }, vocabulary, prompting)
+    }
+
+    pub(crate) fn load_from(folders: Folders<'_>, vocabulary: usize, prompting: &Prompting) -> Result<Self, Error> {
+        let (path, _) = folders.find(TOKENIZER_FILE);
+        let mut inner = folders.tokenizer()?;
+        let mut own_tokenizer_file = folders.own_tokenizer_text()?;
         let mut config = folders.tokenizer_config()?;
         let generation_settings = folders.generation_settings()?;
 
         let unusable = |error| Error::content(&path, format!("it cannot be used: {error}"));
         inner.with_padding(None).with_truncation(None).map_err(unusable)?;
         class::apply(&mut inner, &mut config, &folders.model_config()).map_err(unusable)?;
+        let added_ids = new_tokens::add(&mut inner, prompting)?;
+        let vocabulary = added_ids.iter().map(|&id| id as usize + 1).fold(vocabulary, usize::max);
+        if !added_ids.is_empty() {
+            own_tokenizer_file = Some(inner.to_string(false).map_err(unusable)?);
+        }
         let start_tokens = find_start_tokens(&inner).map_err(unusable)?;
         // Templates write their own special tokens, and post-processing would also trim the offsets that mark targets.
         inner.with_post_processor(None::<tokenizers::PostProcessorWrapper>);
@@ -120,6 +135,7 @@ impl Tokenizer {
             template,
             escaper: Escaper::default(),
             embeddings: vocabulary,
+            added_ids,
             start_tokens,
             bos: id_of("bos_token"),
             eos: id_of("eos_token"),
@@ -128,7 +144,7 @@ impl Tokenizer {
             inner,
             config,
             generation_settings,
-            adapter_tokenizer_file,
+            own_tokenizer_file,
         };
         // Each of these is found by using the tokenizer, and depends on the one before it.
         tokenizer.end_of_turn = tokenizer.find_end_of_turn();

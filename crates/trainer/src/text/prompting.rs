@@ -30,6 +30,12 @@ pub struct Prompting {
     pub template_options: Map<String, Value>,
     /// The local date and time that a template is told, as in `2026-12-29T22:30:00`. Unset, it is now.
     pub date: Option<String>,
+    /// The source of a chat template that takes the place of the model's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<String>,
+    /// Tokens to add to the vocabulary, unless it has them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub new_tokens: Vec<String>,
 }
 
 impl Prompting {
@@ -37,7 +43,12 @@ impl Prompting {
     pub(crate) fn of_first_release(started: Option<SystemTime>) -> Self {
         let started = started.and_then(|time| jiff::Timestamp::try_from(time).ok());
         let date = started.map(|time| jiff::tz::TimeZone::UTC.to_datetime(time).to_string());
-        Self { special_tokens: SpecialTokens::Control, template_options: Map::new(), date }
+        Self { special_tokens: SpecialTokens::Control, date, ..Self::default() }
+    }
+
+    /// Without what a trained model's own tokenizer files have.
+    pub(crate) fn without_files(self) -> Self {
+        Self { chat_template: None, new_tokens: Vec::new(), ..self }
     }
 
     /// The date and time that templates are told.

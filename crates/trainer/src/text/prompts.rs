@@ -40,7 +40,11 @@ impl Tokenizer {
         tools: Option<&Value>,
         add_prompt: bool,
     ) -> Result<String, String> {
-        self.template.render(messages, tools, add_prompt)
+        self.template.render(messages, tools, add_prompt).or_else(|problem| {
+            // OpenAI's format has a call's arguments as text. Some templates take that, and others only an object.
+            let parsed = Vec::from_iter(messages.iter().map(ChatMessage::with_parsed_arguments));
+            if parsed == messages { Err(problem) } else { self.template.render(&parsed, tools, add_prompt) }
+        })
     }
 
     /// Like [`render`](Self::render), for `texts` that are the user's and the assistant's by turns.

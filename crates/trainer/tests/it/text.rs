@@ -408,3 +408,29 @@ fn a_token_that_the_model_lacks_and_a_cut_off_tokenizer_are_named() {
     std::fs::write(folder.path().join("tokenizer.json"), "{\"version\": \"1.0\",").unwrap();
     assert_error(Tokenizer::load(folder.path(), 300), &["tokenizer.json", "cut off"]);
 }
+
+#[test]
+fn an_earlier_answer_has_its_stop_token_where_the_last_has_another() {
+    let folder = Folder::with_template(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{% if loop.last and m.role == 'assistant' %}<|start|>\
+         {% else %}<|end|> {% endif %}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}",
+    );
+    let tokens = trained(&load(&folder, &prompting()), &chat(&["a", "b", "c", "d"])).unwrap();
+    let special_targets = tokens.iter().filter(|&&(id, is_target)| is_target && id <= END);
+    assert_eq!(Vec::from_iter(special_targets.map(|(id, _)| *id)), [END, START]);
+}
+
+#[test]
+fn a_calls_arguments_may_be_text_where_the_template_needs_an_object() {
+    let folder = Folder::with_template(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function.name }}\
+         {% for name, value in call.function.arguments | items %} {{ name }}={{ value }}{% endfor %}{% endfor %}<|end|>\
+         {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}",
+    );
+    let tokenizer = load(&folder, &prompting());
+    let with = |arguments: Value| {
+        let call = json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
+        trained(&tokenizer, &json!({"messages": [{"role": "user", "content": "a"}, call]})).unwrap()
+    };
+    assert_eq!(with(json!(r#"{"x": "y"}"#)), with(json!({"x": "y"})));
+}

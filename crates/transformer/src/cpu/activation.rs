@@ -1,4 +1,4 @@
-//! The MLP's activation function. All matrices are `[tokens, intermediate]`.
+//! The function of an MLP or of a gate. All of a call's matrices have one shape.
 
 use tightfit_model::internal::Activation;
 use tightfit_quant_core::internal::simd::{Floats, LANES, Simd};
@@ -42,11 +42,20 @@ pub(super) fn gated_backward(
     parallel::for_each(tasks, |((gate, up), d_out)| dispatch!(activate_backward(function, gate, Some(up), d_out)));
 }
 
-/// The function's value and its slope. Both functions have the form `x · sigmoid(a·x + b·x³)`.
+/// The function's value and its slope.
 #[inline(always)]
-fn value_and_slope<S: Simd>(function: Activation, x: Floats<S>) -> (Floats<S>, Floats<S>) {
+pub(super) fn value_and_slope<S: Simd>(s: S, function: Activation, x: Floats<S>) -> (Floats<S>, Floats<S>) {
     const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-    let (a, b) = if function == Activation::Gelu { (GELU, 0.044_715 * GELU) } else { (1.0, 0.0) };
+    // The other two have the form `x · sigmoid(a·x + b·x³)`.
+    let (a, b) = match function {
+        Activation::Identity => return (x, s.splat(1.0)),
+        Activation::Sigmoid => {
+            let sigmoid = x.sigmoid();
+            return (sigmoid, sigmoid - sigmoid * sigmoid);
+        }
+        Activation::Gelu => (GELU, 0.044_715 * GELU),
+        _ => (1.0, 0.0),
+    };
     // The sigmoid is flat long before these bounds, and beyond them the cube could overflow.
     let clamped = x.clamp(-1e4, 1e4);
     let sigmoid = (clamped * (clamped * clamped * b + a)).sigmoid();
@@ -59,7 +68,7 @@ fn value_and_slope<S: Simd>(function: Activation, x: Floats<S>) -> (Floats<S>, F
 #[inline(always)]
 fn activate<S: Simd>(s: S, function: Activation, x: &[f32], factors: Option<&[f32]>, out: &mut [f32]) {
     for (line, (x, out)) in x.chunks(LANES).zip(out.chunks_mut(LANES)).enumerate() {
-        let (mut value, _) = value_and_slope(function, s.read(x));
+        let (mut value, _) = value_and_slope(s, function, s.read(x));
         if let Some(factors) = factors {
             value = value * s.read(&factors[line * LANES..]);
         }
@@ -77,7 +86,7 @@ fn activate_backward<S: Simd>(
     d_out: &[f32],
 ) {
     for (line, (x, d_out)) in x.chunks_mut(LANES).zip(d_out.chunks(LANES)).enumerate() {
-        let (value, mut slope) = value_and_slope(function, s.read(x));
+        let (value, mut slope) = value_and_slope(s, function, s.read(x));
         if let Some(factors) = &mut factors {
             let factors = &mut factors[line * LANES..];
             slope = slope * s.read(factors);

@@ -13,6 +13,7 @@ use super::View;
 use super::attention::AttentionRoom;
 use super::stash::Stash;
 use crate::layout::{LayerSizes, Layout};
+use crate::routing::Routing;
 use crate::{Buffers, Capacity, Footprint};
 
 /// Every matrix starts on a cache line.
@@ -64,16 +65,15 @@ struct WorkspaceLengths {
 
 impl WorkspaceLengths {
     fn new(sizes: &Dimensions, capacity: &Capacity) -> Self {
-        let AttentionRoom { scores, key_sums } = AttentionRoom::new(sizes, capacity);
+        let [full, windowed] = [*sizes, sizes.in_windowed_layers()].map(|sizes| AttentionRoom::new(&sizes, capacity));
+        let (scores, key_sums) = (full.scores.max(windowed.scores), full.key_sums.max(windowed.key_sums));
         if !capacity.is_for_training() {
             return Self { scores, key_sums, dropped: 0 };
         }
-        let queries = sizes.heads * sizes.head_size;
-        let widest_input = queries.max(sizes.hidden).max(sizes.intermediate);
         Self {
             scores,
             key_sums,
-            dropped: if capacity.adapters.has_dropout { slice_len(capacity, widest_input) } else { 0 },
+            dropped: if capacity.adapters.has_dropout { slice_len(capacity, sizes.widest_input()) } else { 0 },
         }
     }
 
@@ -93,7 +93,8 @@ pub(crate) fn footprint(sizes: &Dimensions, capacity: &Capacity) -> Footprint {
     let layout = Layout::new(sizes, LayerSizes::for_plan(sizes), capacity, ALIGNMENT);
     let workspace = WorkspaceLengths::new(sizes, capacity);
     let logits = F32 * slice_len(capacity, TABLE_ROWS.min(sizes.vocabulary));
-    let rotary_tables = F32 * capacity.longest_row * sizes.head_size * sizes.rotations;
+    let rotary_tables: usize =
+        sizes.rotated_sizes().map(|size| F32 * (capacity.longest_row * size).next_multiple_of(ALIGNMENT)).sum();
     let log_probabilities = size_of::<f64>() * capacity.tokens;
     let places = Layout::footprint(sizes.layers);
     let threads = Scratch::footprint(capacity.threads) + AlignedFloats::footprint(workspace.scores);
@@ -104,7 +105,7 @@ pub(crate) fn footprint(sizes: &Dimensions, capacity: &Capacity) -> Footprint {
         reads: layout.reads(),
         logits,
         cache: F32 * layout.caches_len(),
-        scratch: threads + rotary_tables + log_probabilities + places,
+        scratch: threads + rotary_tables + log_probabilities + places + Routing::footprint(sizes, capacity),
     }
 }
 

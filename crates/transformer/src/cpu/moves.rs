@@ -4,6 +4,7 @@ use tightfit_quant_core::internal::{parallel, recorder};
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s};
 
 use super::rows::{tasks, tasks_mut};
+use crate::NO_ROW;
 
 const PHASE: &str = "Copies and sums";
 
@@ -32,6 +33,52 @@ pub(super) fn copy(from: &ArrayRef2<f32>, to: &mut ArrayRef2<f32>) {
 pub(super) fn add(from: &ArrayRef2<f32>, to: &mut ArrayRef2<f32>) {
     let _phase = recorder::phase(PHASE);
     parallel::add(to, from);
+}
+
+pub(super) fn scale(factor: f32, matrix: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
+    parallel::for_each(tasks_mut(matrix), |mut matrix| matrix *= factor);
+}
+
+pub(super) fn scale_rows(factors: &[f32], matrix: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
+    let factors = factors.chunks(parallel::rows_per_task(matrix.dim()));
+    parallel::for_each(tasks_mut(matrix).zip(factors), |(mut matrix, factors)| {
+        matrix.outer_iter_mut().zip(factors).for_each(|(mut row, &factor)| row *= factor);
+    });
+}
+
+/// Writes the dot product of each row of `left` with that of `right` to `out`, which is one column.
+pub(super) fn row_dots(left: &ArrayRef2<f32>, right: &ArrayRef2<f32>, out: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
+    let outs = out.axis_chunks_iter_mut(Axis(0), parallel::rows_per_task(left.dim()));
+    parallel::for_each(tasks(left).zip(tasks(right)).zip(outs), |((left, right), mut out)| {
+        for ((left, right), out) in left.outer_iter().zip(right.outer_iter()).zip(&mut out) {
+            *out = left.dot(&right);
+        }
+    });
+}
+
+/// Copies the rows of `from` at `indices` to `to`.
+pub(super) fn pick_rows(indices: &[u32], from: &ArrayRef2<f32>, to: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
+    let indices = indices.chunks(parallel::rows_per_task(to.dim()));
+    parallel::for_each(tasks_mut(to).zip(indices), |(mut to, indices)| {
+        to.outer_iter_mut().zip(indices).for_each(|(mut row, &index)| row.assign(&from.row(index as usize)));
+    });
+}
+
+/// Adds `scale` times each row of `from` to the row of `to` at its index, unless that is [`NO_ROW`].
+pub(super) fn add_to_rows(indices: &[u32], scale: f32, from: &ArrayRef2<f32>, to: &mut ArrayRef2<f32>) {
+    let _phase = recorder::phase(PHASE);
+    // Several may name the same row, so a task has some columns of all of them.
+    let width = parallel::columns_per_task(from.dim());
+    let tasks = from.axis_chunks_iter(Axis(1), width).zip(to.axis_chunks_iter_mut(Axis(1), width));
+    parallel::for_each(tasks, |(from, mut to)| {
+        for (row, &index) in from.outer_iter().zip(indices).filter(|&(_, &index)| index != NO_ROW) {
+            to.row_mut(index as usize).scaled_add(scale, &row);
+        }
+    });
 }
 
 /// Moves the rows at `indices`, which ascend, to the front.
@@ -90,4 +137,17 @@ fn rows_move_whole_in_a_matrix_of_several_tasks() {
         let kept = if indices.contains(&index) { 1.0 } else { 0.0 };
         assert_eq!(row, &before * kept, "row {index}");
     }
+}
+
+#[test]
+fn a_row_takes_the_sum_of_all_that_name_it() {
+    let indices = [4, 0, 4, NO_ROW, 1, 3, 3, 0, 2, 4, 1, 1, 0, 3, 2, 4, NO_ROW, 0, 1];
+    let from = tightfit_testkit::matrix(indices.len(), 2078, 2);
+    let mut sums = tightfit_quant_core::ndarray::Array2::zeros((5, from.ncols()));
+    let mut expected = sums.clone();
+    add_to_rows(&indices, 0.5, &from, &mut sums);
+    for ((row, column), value) in from.indexed_iter().filter(|&((row, _), _)| indices[row] != NO_ROW) {
+        expected[[indices[row] as usize, column]] += 0.5 * value;
+    }
+    assert_eq!(sums, expected);
 }

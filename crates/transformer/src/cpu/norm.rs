@@ -1,6 +1,6 @@
 //! RMS normalisation and layer normalisation.
 
-use tightfit_model::internal::NormKind;
+use tightfit_model::internal::{NormKind, NormSpec};
 use tightfit_quant_core::internal::simd::{Floats, LANES, Simd};
 use tightfit_quant_core::internal::{dispatch, parallel, recorder};
 use tightfit_quant_core::ndarray::ArrayRef2;
@@ -9,16 +9,22 @@ use super::rows::{rows, rows_mut, tasks, tasks_mut};
 
 const PHASE: &str = "Norms";
 
-/// A norm with its tensors. A row may hold several vectors of the weight's length, which are normalised one by one.
+/// A norm with its tensors. A row may hold several vectors of its width, which are normalised one by one.
 #[derive(Clone, Copy)]
 pub(super) struct Norm<'a> {
     pub kind: NormKind,
+    pub width: usize,
+    /// If it is shorter than the width, its one line repeats.
     pub weight: &'a [f32],
     pub bias: Option<&'a [f32]>,
     pub epsilon: f32,
 }
 
 impl Norm<'_> {
+    pub fn without_weight(spec: &NormSpec) -> Self {
+        Self { kind: spec.kind, width: spec.width, weight: &[1.0; LANES], bias: None, epsilon: spec.epsilon }
+    }
+
     pub fn forward(self, x: &ArrayRef2<f32>, out: &mut ArrayRef2<f32>) {
         let _phase = recorder::phase(PHASE);
         parallel::for_each(tasks(x).zip(tasks_mut(out)), |(x, mut out)| {
@@ -68,10 +74,10 @@ impl Norm<'_> {
 
 #[inline(always)]
 fn normalize<S: Simd>(s: S, norm: Norm<'_>, row: &[f32], out: &mut [f32]) {
-    let width = norm.weight.len();
+    let width = norm.width;
     for (x, out) in row.chunks(width).zip(out.chunks_mut(width)) {
         let (mean, scale) = norm.mean_and_scale(s, x);
-        for ((x, weight), out) in x.chunks(LANES).zip(norm.weight.chunks(LANES)).zip(out.chunks_mut(LANES)) {
+        for ((x, weight), out) in x.chunks(LANES).zip(norm.weight.chunks(LANES).cycle()).zip(out.chunks_mut(LANES)) {
             ((s.read(x) - mean) * scale * norm.gain(s, weight)).write(out);
         }
         if let Some(bias) = norm.bias {
@@ -86,12 +92,12 @@ fn normalize<S: Simd>(s: S, norm: Norm<'_>, row: &[f32], out: &mut [f32]) {
 /// lie along itself and along the vector of ones.
 #[inline(always)]
 fn normalize_backward<S: Simd>(s: S, norm: Norm<'_>, row: &mut [f32], gradient: &mut [f32]) {
-    let width = norm.weight.len();
+    let width = norm.width;
     for (x, gradient) in row.chunks_mut(width).zip(gradient.chunks_mut(width)) {
         let (mean, scale) = norm.mean_and_scale(s, x);
         let mut along_x = s.splat(0.0);
         let mut along_ones = s.splat(0.0);
-        for ((x, weight), d_out) in x.chunks(LANES).zip(norm.weight.chunks(LANES)).zip(gradient.chunks(LANES)) {
+        for ((x, weight), d_out) in x.chunks(LANES).zip(norm.weight.chunks(LANES).cycle()).zip(gradient.chunks(LANES)) {
             let d_normalized = s.read(d_out) * norm.gain(s, weight);
             along_x = d_normalized.mul_add(s.read(x) - mean, along_x);
             along_ones = along_ones + d_normalized;
@@ -99,7 +105,7 @@ fn normalize_backward<S: Simd>(s: S, norm: Norm<'_>, row: &mut [f32], gradient: 
         let along_x = along_x.sum() * scale / width as f32;
         let along_ones = if norm.kind == NormKind::Layer { along_ones.sum() / width as f32 } else { 0.0 };
 
-        let lines = x.chunks_mut(LANES).zip(norm.weight.chunks(LANES)).zip(gradient.chunks_mut(LANES));
+        let lines = x.chunks_mut(LANES).zip(norm.weight.chunks(LANES).cycle()).zip(gradient.chunks_mut(LANES));
         for ((x, weight), gradient) in lines {
             let normalized = (s.read(x) - mean) * scale;
             let d_out = s.read(gradient);

@@ -31,10 +31,10 @@ pub(super) fn tasks_mut(matrix: &mut ArrayRef2<f32>) -> impl Iterator<Item = Arr
 }
 
 /// Any matrix, a row at a time.
-pub(super) fn rows(matrix: &ArrayRef2<f32>) -> impl Iterator<Item = &[f32]> {
+pub(super) fn rows(matrix: &ArrayRef2<f32>) -> impl DoubleEndedIterator<Item = &[f32]> {
     matrix.outer_iter().map(|row| row.to_slice().expect("a row has no gaps"))
 }
 
-pub(super) fn rows_mut(matrix: &mut ArrayRef2<f32>) -> impl Iterator<Item = &mut [f32]> {
+pub(super) fn rows_mut(matrix: &mut ArrayRef2<f32>) -> impl DoubleEndedIterator<Item = &mut [f32]> {
     matrix.outer_iter_mut().map(|row| row.into_slice().expect("a row has no gaps"))
 }

@@ -140,7 +140,7 @@ impl Context<'_> {
         let columns = visible.start - origin..visible.end - origin;
         let mut scores = padded_rows(scores, (vectors.nrows(), columns.end));
         keys.dot_products(worker, vectors, self.attention.scale, scores.slice_mut(s![.., columns.clone()]));
-        dispatch!(causal_softmax(&mut scores, ends.map(|end| end - origin), self.attention.window));
+        dispatch!(causal_softmax(&mut scores, ends.map(|end| end - origin), &self.attention));
         dispatch!(weighted_sums(scores.slice(s![.., columns]), values, &mut out, worker.lines_mut()));
     }
 

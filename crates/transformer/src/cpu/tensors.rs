@@ -2,7 +2,6 @@
 
 use tightfit_lora::AdapterView;
 use tightfit_model::internal::{NormSpec, Slot, Tensor, WeightSource};
-use tightfit_quant_core::Matrix;
 use tightfit_quant_core::ndarray::Array2;
 
 use super::CpuBuffer;
@@ -12,11 +11,7 @@ use crate::{Error, Gradients, Linear};
 
 /// A norm, a projection or a bias. If it is in a layer, that layer has been fetched, so nothing is read.
 pub(super) fn tensor(weights: &mut impl WeightSource, slot: Slot) -> Result<&Tensor, Error> {
-    let tensor = match slot {
-        Slot::Layer(layer, slot) => weights.layer(layer, None)?.get(slot),
-        _ => weights.resident().get(slot),
-    };
-    tensor.ok_or(Error::Missing { what: "weight", slot })
+    weights.tensor(slot)?.ok_or(Error::Missing { what: "weight", slot })
 }
 
 /// A weight and its bias, which lie in the same layer or both outside the layers.
@@ -38,11 +33,28 @@ fn weight_and_bias(
     Ok((weight_tensor, Some(bias_values)))
 }
 
+/// Some vectors of one layer, such as a convolution's taps.
+pub(super) fn find_vectors<const N: usize>(
+    weights: &mut impl WeightSource,
+    slots: [Slot; N],
+) -> Result<[&[f32]; N], Error> {
+    let Slot::Layer(index, _) = slots[0] else { unreachable!("they are a mixer's") };
+    let layer = weights.layer(index, None)?;
+    let mut vectors = [&[][..]; N];
+    for (vector, slot) in vectors.iter_mut().zip(slots) {
+        let Slot::Layer(_, place) = slot else { unreachable!("they are a mixer's") };
+        *vector = layer.get(place).and_then(Tensor::floats).ok_or(Error::Missing { what: "weight", slot })?;
+    }
+    Ok(vectors)
+}
+
 pub(super) fn find_norm<'a>(weights: &'a mut impl WeightSource, spec: &NormSpec) -> Result<Norm<'a>, Error> {
-    let (weight, bias) = weight_and_bias(weights, spec.weight, spec.bias)?;
+    let weightless = Norm::without_weight(spec);
+    let Some(slot) = spec.weight else { return Ok(weightless) };
+    let (weight, bias) = weight_and_bias(weights, slot, spec.bias)?;
     match weight.floats() {
-        Some(weight) if weight.len() == spec.width => Ok(Norm { kind: spec.kind, weight, bias, epsilon: spec.epsilon }),
-        _ => Err(Error::Missing { what: "norm weight", slot: spec.weight }),
+        Some(weight) if weight.len() == spec.width => Ok(Norm { weight, bias, ..weightless }),
+        _ => Err(Error::Missing { what: "norm weight", slot }),
     }
 }
 
@@ -58,10 +70,4 @@ pub(super) fn find_linear<'a>(
 /// The gradient of the weight in `slot`, if it is trained.
 pub(super) fn weight_gradient(gradients: &mut Option<Gradients>, slot: Option<Slot>) -> Option<&mut Array2<f32>> {
     gradients.as_mut()?.weights.get_mut(slot?)
-}
-
-/// One row of the embedding, the positions or the head.
-pub(super) fn table_row(weights: &mut impl WeightSource, table: Slot, index: u32) -> Result<Matrix<'_>, Error> {
-    let index = index as usize;
-    Ok(weights.rows(table, index..index + 1)?)
 }

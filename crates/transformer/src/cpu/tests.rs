@@ -13,9 +13,11 @@ use super::arena::Workspace;
 use super::attention::{self, AttentionRoom, CacheMatrices};
 use super::norm::Norm;
 use super::{Cpu, View, activation, rope};
+use crate::layout::TableWork;
 use crate::memory::write_angles;
 use crate::ops::STATISTICS;
-use crate::{Adapters, Attention, Buffers, Capacity, Gradients, Ops, Row, Targets, head};
+use crate::table::Table;
+use crate::{Adapters, Attention, Buffers, Capacity, Gradients, Head, Ops, Row, Targets, head};
 
 type Exact = Array2<f64>;
 
@@ -59,7 +61,7 @@ fn check_norm(rows: usize, width: usize, kind: NormKind) {
     let weight = matrix(1, width, 2);
     let bias = matrix(1, width, 4);
     let d_out = matrix(rows, width, 3);
-    let norm = Norm { kind, weight: weight.as_slice().unwrap(), bias: bias.as_slice(), epsilon: 0.01 };
+    let norm = Norm { kind, width, weight: weight.as_slice().unwrap(), bias: bias.as_slice(), epsilon: 0.01 };
 
     let mut out = x.clone();
     norm.forward(&x, &mut out);
@@ -111,9 +113,9 @@ fn check_rope(positions: &[u32], pairs: usize, heads: usize) {
     let x = matrix(positions.len(), heads * head_size, 2);
     let d_out = matrix(positions.len(), heads * head_size, 3);
     let mut out = x.clone();
-    rope::forward(&table, positions, &mut out);
+    rope::forward(&table, positions, head_size, &mut out);
     let mut d_x = d_out.clone();
-    rope::backward(&table, positions, &mut d_x);
+    rope::backward(&table, positions, head_size, &mut d_x);
 
     Observed { inputs: [&x], out: &out, d_out: &d_out, d_inputs: [&d_x] }.check(|[x]| {
         Exact::from_shape_fn(x.dim(), |(row, column)| {
@@ -217,14 +219,20 @@ fn check_attention(attention: Attention<'_>, key_heads: usize) {
 fn attention_takes_a_key_head_with_more_query_heads_than_a_band_has_vectors() {
     let rows = [Row::new(0, 21), Row::new(5, 9)];
     let group = attention::BAND + 5;
-    check_attention(Attention { rows: &rows, tokens_to_cache: 5, head_size: 4, group, scale: 0.2, window: 12 }, 1);
+    check_attention(
+        Attention { rows: &rows, tokens_to_cache: 5, head_size: 4, group, scale: 0.2, cap: None, window: 12 },
+        1,
+    );
 }
 
 #[test]
 fn attention_takes_its_key_heads_in_uneven_groups() {
     let rows = [Row::new(0, 130), Row::new(40, 60)];
     let window = usize::MAX;
-    check_attention(Attention { rows: &rows, tokens_to_cache: 40, head_size: 10, group: 1, scale: 0.2, window }, 5);
+    check_attention(
+        Attention { rows: &rows, tokens_to_cache: 40, head_size: 10, group: 1, scale: 0.2, cap: None, window },
+        5,
+    );
 }
 
 #[test]
@@ -233,7 +241,8 @@ fn attention_on_one_row_has_tasks_for_64_threads() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(64).build().unwrap();
     // These are the heads of Llama-3.2-1B and of SmolLM2-135M.
     for (key_heads, group) in [(8, 4), (3, 3)] {
-        let attention = Attention { rows: &rows, tokens_to_cache: 0, head_size: 64, group, scale: 0.1, window: 512 };
+        let attention =
+            Attention { rows: &rows, tokens_to_cache: 0, head_size: 64, group, scale: 0.1, cap: None, window: 512 };
         let qkv = matrix(512, (group + 2) * key_heads * 64, 1);
         let d_out = matrix(512, group * key_heads * 64, 2);
         let (_, recording) = pool.install(|| recorder::record(|| run_attention(attention, &qkv, &d_out, 64)));
@@ -284,11 +293,20 @@ fn check_cross_entropy(labels: &[u32], vocabulary: usize, width: usize) {
     });
     cpu.upload(hidden.as_slice().unwrap(), hidden_view);
 
-    let targets = Targets { head: Slot::Head, labels, hidden: hidden_view, logits, statistics };
+    // Only an adapter needs room to work in.
+    let none = View::new(buffer, 0, 0, 0);
+    let table = Table::new(
+        &cpu,
+        &architecture,
+        Slot::Head,
+        TableWork { rows: none, d_rows: none, b: none, d_b: none, a: none },
+    );
+    let targets =
+        Targets { head: Head::Stored(Slot::Head), cap: None, labels, hidden: hidden_view, logits, statistics };
     let mut log_probabilities = Vec::new();
-    head::softmax(&mut cpu, [(targets, Some(weighted_sum))].into_iter(), vocabulary).unwrap();
+    head::softmax(&mut cpu, &table, [(targets, Some(weighted_sum))].into_iter(), vocabulary).unwrap();
     head::log_probabilities(&mut cpu, &targets, &mut log_probabilities).unwrap();
-    head::backward(&mut cpu, &targets, vocabulary, SCALE, weighted_sum).unwrap();
+    head::backward(&mut cpu, &table, &targets, vocabulary, SCALE, weighted_sum).unwrap();
     let mut d_hidden = Array2::zeros(hidden.dim());
     cpu.download(weighted_sum, d_hidden.as_slice_mut().unwrap()).unwrap();
     let d_head = cpu.gradients.as_ref().unwrap().of_weight(Slot::Head).unwrap();
@@ -352,7 +370,7 @@ proptest! {
             rows.push(Row::new(past, len));
         }
         let tokens_to_cache = rows.iter().map(|row| row.past()).max().unwrap();
-        check_attention(Attention { rows: &rows, tokens_to_cache, head_size, group, scale: 0.2, window }, key_heads);
+        check_attention(Attention { rows: &rows, tokens_to_cache, head_size, group, scale: 0.2, cap: None, window }, key_heads);
     }
 
     #[test]

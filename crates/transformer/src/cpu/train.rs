@@ -49,7 +49,7 @@ impl Train for Cpu<Base> {
         let gradients = self.gradients.as_mut().ok_or(NO_GRADIENTS)?;
         let mut sum_of_squares = 0.0;
         if let Some(streamed) = &mut self.adapters.streamed {
-            for layer in 0..streamed.layers() {
+            for layer in streamed.groups() {
                 let tensors = streamed.tensors(layer, AdapterPart::Gradients)?;
                 sum_of_squares = add_squared_norms(sum_of_squares, tensors.map(|gradient| &*gradient));
             }
@@ -105,20 +105,20 @@ impl Train for Cpu<Base> {
         Ok(())
     }
 
-    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
+    fn download_adapters(&mut self, layer: Option<usize>, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error> {
         if let Some(streamed) = &mut self.adapters.streamed {
             return Ok(streamed.tensors(layer, part)?.collect());
         }
         Ok(match part {
-            AdapterPart::Values => self.adapters.in_memory.in_layer_mut(layer).flat_map(Adapter::tensors_mut).collect(),
+            AdapterPart::Values => self.adapters.in_memory.in_group_mut(layer).flat_map(Adapter::tensors_mut).collect(),
             AdapterPart::Gradients => {
                 let gradients = self.gradients.as_mut().ok_or(NO_GRADIENTS)?;
-                gradients.adapters.in_layer_mut(layer).flat_map(tightfit_lora::Gradients::tensors_mut).collect()
+                gradients.adapters.in_group_mut(layer).flat_map(tightfit_lora::Gradients::tensors_mut).collect()
             }
         })
     }
 
-    fn upload_adapters(&mut self, _layer: usize, part: AdapterPart) {
+    fn upload_adapters(&mut self, _layer: Option<usize>, part: AdapterPart) {
         if let Some(streamed) = &mut self.adapters.streamed {
             streamed.mark_changed(part);
         }

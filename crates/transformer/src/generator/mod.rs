@@ -25,7 +25,7 @@ pub struct Generator {
     capacity: Capacity,
     /// The number of tokens that every prompt starts with.
     shared: usize,
-    /// The most tokens that a sequence can have before a layer's ring overwrites its oldest.
+    /// The most tokens that a sequence can have before a layer's ring, or a recurrent state, has lost its oldest.
     most_unwrapped: usize,
     sequences: Vec<Sequence>,
     /// Between steps, it holds the pieces of prompts that wait to be run.
@@ -60,9 +60,13 @@ impl Sequence {
     }
 }
 
-/// `capacity` with a cache for generation, which is for one sequence unless it says otherwise.
-fn for_generation(capacity: Capacity) -> (Capacity, Sequences) {
-    let sequences = capacity.sequences.unwrap_or(Sequences { count: 1, shared: 0 });
+/// `capacity` with a cache for generation, which is for one sequence unless it says otherwise. Each sequence of a recurrent
+/// model has a state of its own from the first token on, and so shares nothing.
+fn for_generation(sizes: &Dimensions, capacity: Capacity) -> (Capacity, Sequences) {
+    let mut sequences = capacity.sequences.unwrap_or(Sequences { count: 1, shared: 0 });
+    if sizes.recurrence.is_some() {
+        sequences.shared = 0;
+    }
     (capacity.with_sequences(sequences.count, sequences.shared), sequences)
 }
 
@@ -72,7 +76,7 @@ impl Generator {
     /// # Errors
     /// As [`Capacity::footprint`].
     pub fn footprint(sizes: &Dimensions, capacity: Capacity) -> Result<Footprint, Error> {
-        let (capacity, _) = for_generation(capacity);
+        let (capacity, _) = for_generation(sizes, capacity);
         Ok(Self::add_own_bytes(capacity.footprint(sizes)?, sizes, capacity))
     }
 
@@ -81,13 +85,13 @@ impl Generator {
     /// # Errors
     /// As there.
     pub fn gpu_footprint(sizes: &Dimensions, capacity: Capacity) -> Result<GpuFootprint, Error> {
-        let (capacity, _) = for_generation(capacity);
+        let (capacity, _) = for_generation(sizes, capacity);
         let footprint = GpuFootprint::of(sizes, &capacity)?;
         Ok(GpuFootprint { host: Self::add_own_bytes(footprint.host, sizes, capacity), ..footprint })
     }
 
     fn add_own_bytes(mut footprint: Footprint, sizes: &Dimensions, capacity: Capacity) -> Footprint {
-        let (_, Sequences { count, .. }) = for_generation(capacity);
+        let (_, Sequences { count, .. }) = for_generation(sizes, capacity);
         footprint.logits += count * size_of::<f32>() * sizes.vocabulary + Sampler::footprint(sizes.vocabulary);
         footprint.scratch += count * (size_of::<Sequence>() + size_of::<u32>() * capacity.context);
         footprint
@@ -99,16 +103,20 @@ impl Generator {
     /// # Errors
     /// As [`Decoder::allocate`].
     pub fn new<D: Ops>(decoder: &mut Decoder<'_, D>, capacity: Capacity) -> Result<Self, Error> {
-        let (capacity, Sequences { count, shared }) = for_generation(capacity);
-        decoder.allocate(capacity)?;
         let sizes = decoder.architecture().dimensions();
+        let (capacity, Sequences { count, shared }) = for_generation(sizes, capacity);
+        decoder.allocate(capacity)?;
         let new_sequence = |_| Sequence { prompt: Vec::with_capacity(capacity.context), cached: 0, answer: None };
         let mut batch = Batch::with_capacity(capacity.tokens);
         batch.clear_for(Purpose::Prompts);
         Ok(Self {
             capacity,
             shared,
-            most_unwrapped: shared.saturating_add(sizes.window.unwrap_or(usize::MAX)),
+            most_unwrapped: if sizes.recurrence.is_some() {
+                0
+            } else {
+                shared.saturating_add(sizes.window.unwrap_or(usize::MAX))
+            },
             sequences: (0..count).map(new_sequence).collect(),
             batch,
             logits: vec![0.0; count * sizes.vocabulary],
@@ -180,7 +188,8 @@ impl Generator {
         self.cache_shared_prefix(decoder, prompt)?;
 
         let most_common = self.sequences.iter().map(|sequence| sequence.common(prompt)).max().unwrap_or(0);
-        if most_common >= self.reusable(self.best_source(prompt, |_| true), prompt) + WORTH_A_BATCH {
+        let can_reuse = self.most_unwrapped > self.shared;
+        if can_reuse && most_common >= self.reusable(self.best_source(prompt, |_| true), prompt) + WORTH_A_BATCH {
             self.run_prompts(decoder)?;
         }
         let index = self.best_source(prompt, |sequence| sequence.answer.is_none());

@@ -3,10 +3,10 @@
 //! Before each step it brings back the matrices that the forward pass had there: from the tape or, in a layer that has
 //! none, by running forward again from the layer's input.
 
-use tightfit_model::internal::{AttentionSpec, FeedForward, Mixer, MlpSpec, NormSpec, QkvSpec};
+use tightfit_model::internal::{ExpertsSpec, FeedForward, Mixer, MlpSpec, NormSpec};
 
-use super::{Layer, QkvColumns, TokenRows};
-use crate::Destination::{Add, Set};
+use super::{Layer, TokenRows};
+use crate::Destination::Set;
 use crate::layout::{Kept, Work};
 use crate::{Error, Ops, Outputs, View};
 
@@ -14,58 +14,82 @@ impl<'a, D: Ops> Layer<'a, D> {
     /// Adds to the gradients of what is trained in the layer. If `needs_input_gradient`, it also turns the residual
     /// stream's gradient from that of the layer's output into that of its input.
     pub(crate) fn backward(&mut self, needs_input_gradient: bool) -> Result<(), Error> {
-        let Mixer::Attention(attention) = &self.spec.mixer;
-        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
         let capacity = &self.memory.capacity;
 
-        self.bring_back_attention(attention)?;
-        for slice in self.output_tokens.slices(capacity) {
-            self.bring_back_feed_forward(attention, mlp, &slice)?;
-            self.feed_forward_backward(mlp, &slice)?;
-            self.output_projection_backward(attention, &slice)?;
+        self.bring_back_mixing()?;
+        match &self.spec.feed_forward {
+            FeedForward::Dense(mlp) => self.back_to_mixing_through_mlp(mlp)?,
+            FeedForward::Experts(experts) => self.back_to_mixing_through_experts(experts)?,
         }
-        self.attention_backward(attention);
+        self.mixing_backward()?;
         for slice in self.all_tokens.slices(capacity) {
-            self.bring_back_projections(attention, &slice)?;
-            self.projections_backward(attention, &slice, needs_input_gradient)?;
+            self.bring_back_projections(&slice)?;
+            self.projections_backward(&slice, needs_input_gradient)?;
         }
         Ok(())
     }
 
-    /// Brings back `qkv` and `attended`.
-    fn bring_back_attention(&mut self, attention: &AttentionSpec) -> Result<(), Error> {
+    fn back_to_mixing_through_mlp(&mut self, mlp: &MlpSpec) -> Result<(), Error> {
+        self.fetch_own_input()?;
+        for slice in self.output_tokens.slices(&self.memory.capacity) {
+            self.bring_back_feed_forward(mlp, &slice)?;
+            self.finish_slice_backward(&slice)?;
+            self.feed_forward_backward(mlp, &slice)?;
+            self.output_projection_backward(&slice)?;
+        }
+        self.leave_own_input_gradient()
+    }
+
+    /// The experts need all tokens at once, so the output projection has turns of its own before and after them.
+    fn back_to_mixing_through_experts(&mut self, experts: &ExpertsSpec) -> Result<(), Error> {
+        let tokens = self.output_tokens;
+        if self.has_tape() {
+            self.restore(&tokens, &[Kept::MlpInput])?;
+        } else {
+            for slice in tokens.slices(&self.memory.capacity) {
+                self.add_attended(&slice)?;
+            }
+        }
+        self.experts_backward(experts)?;
+        for slice in tokens.slices(&self.memory.capacity) {
+            let input = self.gate_result(&slice.work)?;
+            if !self.has_tape() {
+                self.linear_save(&slice, self.spec.mixer.output(), input)?;
+            }
+            self.output_projection_backward(&slice)?;
+        }
+        Ok(())
+    }
+
+    /// Brings back all that the mixing had, with its result and any gate.
+    fn bring_back_mixing(&mut self) -> Result<(), Error> {
         let tokens = self.all_tokens;
         if !self.has_tape() {
             self.restore_input(&tokens)?;
-            return self.attend(attention);
+            return self.mix();
         }
         let outputs = self.output_tokens;
         self.restore(&tokens, &[Kept::Qkv])?;
-        self.restore(&outputs, &[Kept::Attended])?;
-
-        // A later batch of the sweep may have cached the same prefix, rounded in its own way.
-        let positions = self.attention_shape(attention).positions_to_cache();
-        let prefix = QkvColumns::new(attention, tokens.work.qkv).keys_and_values.slice_rows(0..positions.len());
-        self.device.copy(prefix, self.cache.keys_and_values.slice_rows(positions));
+        self.restore(&outputs, &[Kept::Attended, Kept::OutputGate])?;
+        match &self.spec.mixer {
+            Mixer::Attention(attention) => self.cache_prefix_again(attention),
+            Mixer::ShortConvolution(_) => {}
+            Mixer::DeltaNet(mixer) => self.compute_features(mixer)?,
+        }
         Ok(())
     }
 
-    /// Brings back all that a slice had from attention's output projection on. The residual stream is then the MLP's
-    /// input.
-    fn bring_back_feed_forward(
-        &mut self,
-        attention: &AttentionSpec,
-        mlp: &MlpSpec,
-        slice: &TokenRows<'a, D::Buffer>,
-    ) -> Result<(), Error> {
+    /// Brings back all that a slice had from the mixer's result on. The residual stream is then the MLP's input.
+    fn bring_back_feed_forward(&mut self, mlp: &MlpSpec, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
         let work = slice.work;
         let norms = self.spec.feed_forward_norms;
         if self.has_tape() {
             self.restore(slice, &[Kept::AttentionOutput, Kept::MlpInput, Kept::Gate, Kept::Up, Kept::MlpOutput])?;
-            self.device.activation(mlp.activation, mlp.gate.map(|_| work.gate), work.up, work.activated);
-            return self.device.norm(&norms.before, work.stream, work.normed); // [slice, hidden]
+            self.gate_result(&work)?;
+            self.apply_function(mlp, &work);
+            return self.normalize_stream(norms.before, &work);
         }
-        self.add_attended(attention, slice)?;
+        self.add_attended(slice)?;
         self.activate(mlp, slice)?;
         // The last product is needed only by a norm after it.
         if norms.after.is_none() {
@@ -80,121 +104,118 @@ impl<'a, D: Ops> Layer<'a, D> {
         let norms = self.spec.feed_forward_norms;
         let d_output = self.output_gradient(&work, norms.after, work.mlp_output)?; // [slice, hidden]
         self.linear_backward(slice, mlp.down, work.activated, d_output, Some(Set(work.d_activated)))?;
-
-        // From here on, `gate` and `up` hold their gradients.
-        self.device.activation_backward(mlp.activation, mlp.gate.map(|_| work.gate), work.up, work.d_activated);
-        self.linear_backward(slice, mlp.up, work.normed, work.up, Some(Set(work.d_normed)))?;
-        if let Some(gate) = mlp.gate {
-            self.linear_backward(slice, gate, work.normed, work.gate, Some(Add(work.d_normed)))?;
-        }
-        self.device.norm_backward(&norms.before, work.stream, work.d_normed)?; // [slice, hidden]
-        self.device.add(work.d_normed, work.d_stream);
-        Ok(())
+        self.activate_backward(mlp, slice)?;
+        self.add_to_stream_gradient(norms.before, &work)
     }
 
-    /// Replaces a slice of `attended` with its gradient.
-    fn output_projection_backward(
-        &mut self,
-        attention: &AttentionSpec,
-        slice: &TokenRows<'a, D::Buffer>,
-    ) -> Result<(), Error> {
+    /// Replaces a slice of `attended`, and of any gate, with its gradient.
+    fn output_projection_backward(&mut self, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
         let work = slice.work;
+        let gate = self.spec.mixer.output_gate();
+        let input = if gate.is_some() { work.gated_result } else { work.attended };
         let d_output = self.output_gradient(&work, self.spec.mixer_norms.after, work.attention_output)?;
-        self.linear_backward(slice, attention.output, work.attended, d_output, Some(Set(work.d_attended)))?;
-        self.device.copy(work.d_attended, work.attended); // [slice, queries]
+        self.linear_backward(slice, self.spec.mixer.output(), input, d_output, Some(Set(work.d_attended)))?;
+        match gate.map(|gate| (gate.function, gate.norm)) {
+            None => self.device.copy(work.d_attended, work.attended), // [slice, queries]
+            Some((function, None)) => {
+                self.device.activation_backward(function, Some(work.output_gate), work.attended, work.d_attended);
+            }
+            Some((function, Some(norm))) => {
+                self.device.activation_backward(function, Some(work.output_gate), work.normed_result, work.d_attended);
+                self.device.norm_backward(&norm, work.attended, work.normed_result)?;
+                self.device.copy(work.normed_result, work.attended);
+            }
+        }
         Ok(())
     }
 
     /// Replaces `qkv` with its gradient, from the gradient in `attended`.
-    fn attention_backward(&mut self, attention: &AttentionSpec) {
+    fn mixing_backward(&mut self) -> Result<(), Error> {
         let work = self.all_tokens.work;
         if self.outputs == Outputs::Targets {
-            self.device.scatter_rows(&self.batch.targets, work.d_stream); // [tokens, hidden]
-            self.device.scatter_rows(&self.batch.targets, work.attended); // [tokens, queries]
+            for matrix in
+                [work.d_stream, work.attended, work.output_gate].into_iter().filter(|matrix| matrix.columns > 0)
+            {
+                self.device.scatter_rows(&self.batch.targets, matrix);
+            }
         }
-        self.device.attention_backward(self.attention_shape(attention), work.qkv, self.cache, work.attended);
-        if let Some(rotation) = self.rotation(attention) {
-            let d_heads = QkvColumns::new(attention, work.qkv).queries_and_keys; // [tokens, queries + keys]
-            self.device.rope_backward(rotation, d_heads);
+        match &self.spec.mixer {
+            Mixer::Attention(attention) => self.attend_backward(attention)?,
+            Mixer::ShortConvolution(mixer) => self.convolve_backward(mixer)?,
+            Mixer::DeltaNet(mixer) => self.delta_rule_backward(mixer)?,
         }
+        Ok(())
     }
 
-    /// Brings back all that a slice had before attention. The residual stream is then the layer's input.
-    fn bring_back_projections(
-        &mut self,
-        attention: &AttentionSpec,
-        slice: &TokenRows<'a, D::Buffer>,
-    ) -> Result<(), Error> {
+    /// Brings back all that a slice had before the mixing. The residual stream is then the layer's input.
+    fn bring_back_projections(&mut self, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
         let work = slice.work;
         self.restore_input(slice)?;
-        self.device.norm(&self.spec.mixer_norms.before, work.stream, work.normed)?; // [slice, hidden]
+        self.normalize_stream(self.spec.mixer_norms.before, &work)?;
         if self.has_tape() {
-            return self.restore(slice, &[Kept::RawQueries, Kept::RawKeys]);
+            return self.restore(slice, &[Kept::RawQueries, Kept::RawKeys, Kept::RawValues]);
         }
-        // What a batch's only slice had is still there from bringing back attention.
+        // What a batch's only slice had is still there from bringing back the mixing.
         if work.stream.rows == self.batch.tokens() {
             return Ok(());
         }
-        match attention.qkv {
-            QkvSpec::Fused(fused) => self.linear_save(slice, fused, work.normed),
-            QkvSpec::Separate { query, key, value, head_norms } => {
-                if head_norms.is_some() {
-                    self.project_raw(slice, query, key)?;
-                } else {
-                    self.linear_save(slice, query, work.normed)?;
-                    self.linear_save(slice, key, work.normed)?;
-                }
-                self.linear_save(slice, value, work.normed)
-            }
+        match &self.spec.mixer {
+            Mixer::Attention(attention) => self.project_qkv_again(attention, slice),
+            Mixer::ShortConvolution(mixer) => self.project_factors(mixer, slice),
+            Mixer::DeltaNet(mixer) => self.project_for_delta_rule_again(mixer, slice),
         }
     }
 
-    /// Goes back from the gradient in a slice of `qkv` through the projections and their norm.
+    /// Goes back from the gradients in a slice of `qkv` and of any gate, through the projections and their norm.
     fn projections_backward(
         &mut self,
-        attention: &AttentionSpec,
         slice: &TokenRows<'a, D::Buffer>,
         needs_input_gradient: bool,
     ) -> Result<(), Error> {
-        let work = slice.work;
         let norm = self.spec.mixer_norms.before;
         // The lowest trained layer skips the products that lead only to frozen weights.
-        let d_normed = (needs_input_gradient || self.is_trained(&norm)).then_some(work.d_normed);
-        match attention.qkv {
-            QkvSpec::Fused(fused) => self.linear_backward(slice, fused, work.normed, work.qkv, d_normed.map(Set))?,
-            QkvSpec::Separate { query, key, value, head_norms } => {
-                let QkvColumns { queries: d_queries, keys: d_keys, values: d_values, .. } =
-                    QkvColumns::new(attention, work.qkv);
-                if let Some(norms) = head_norms {
-                    self.device.norm_backward(&norms.query, work.raw_queries, d_queries)?; // [slice, queries]
-                    self.device.norm_backward(&norms.key, work.raw_keys, d_keys)?; // [slice, keys]
-                }
-                self.linear_backward(slice, query, work.normed, d_queries, d_normed.map(Set))?;
-                self.linear_backward(slice, key, work.normed, d_keys, d_normed.map(Add))?;
-                self.linear_backward(slice, value, work.normed, d_values, d_normed.map(Add))?;
-            }
+        let is_needed = needs_input_gradient || norm.is_some_and(|norm| self.is_trained(&norm));
+        let d_normed = is_needed.then_some(slice.work.d_normed);
+        match &self.spec.mixer {
+            Mixer::Attention(attention) => self.project_qkv_backward(attention, slice, d_normed)?,
+            Mixer::ShortConvolution(mixer) => self.project_for_convolution_backward(mixer, slice, d_normed)?,
+            Mixer::DeltaNet(mixer) => self.project_for_delta_rule_backward(mixer, slice, d_normed)?,
         }
-        let Some(d_normed) = d_normed else { return Ok(()) };
-        self.device.norm_backward(&norm, work.stream, d_normed)?; // [slice, hidden]
-        self.device.add(d_normed, work.d_stream);
+        if is_needed { self.add_to_stream_gradient(norm, &slice.work) } else { Ok(()) }
+    }
+
+    /// Takes the gradient in `d_normed` back through any `norm` on a part's input, and adds it to the residual stream's.
+    fn add_to_stream_gradient(&mut self, norm: Option<NormSpec>, work: &Work<D::Buffer>) -> Result<(), Error> {
+        if let Some(norm) = norm {
+            self.device.norm_backward(&norm, work.stream, work.d_normed)?; // [slice, hidden]
+        }
+        self.device.add(work.d_normed, work.d_stream);
         Ok(())
     }
 
     /// The `[slice, hidden]` gradient of a projection that adds to the residual stream. It is the stream's own,
-    /// unless a `norm` stands between the two.
+    /// unless a `norm` or a factor stands between the two.
     fn output_gradient(
         &mut self,
         work: &Work<D::Buffer>,
         norm: Option<NormSpec>,
         before_norm: View<D::Buffer>,
     ) -> Result<View<D::Buffer>, Error> {
-        let Some(norm) = norm else { return Ok(work.d_stream) };
+        let is_scaled = self.spec.residual_scale != 1.0;
+        if norm.is_none() && !is_scaled {
+            return Ok(work.d_stream);
+        }
         self.device.copy(work.d_stream, work.d_normed);
-        self.device.norm_backward(&norm, before_norm, work.d_normed)?;
+        if is_scaled {
+            self.device.scale(self.spec.residual_scale, work.d_normed);
+        }
+        if let Some(norm) = norm {
+            self.device.norm_backward(&norm, before_norm, work.d_normed)?;
+        }
         Ok(work.d_normed)
     }
 
     fn is_trained(&self, norm: &NormSpec) -> bool {
-        self.device.is_trained(norm.weight) || norm.bias.is_some_and(|bias| self.device.is_trained(bias))
+        norm.weight.into_iter().chain(norm.bias).any(|slot| self.device.is_trained(slot))
     }
 }

@@ -1,11 +1,12 @@
 //! A layer's forward pass.
 
-use tightfit_model::internal::{AttentionSpec, FeedForward, LinearSpec, Mixer, MlpSpec, NormSpec, Projection, QkvSpec};
+use tightfit_model::internal::{FeedForward, LinearSpec, Mixer, NormSpec, Projection};
+use tightfit_quant_core::Error as TensorError;
 
-use super::{Layer, QkvColumns, TokenRows};
+use super::{Layer, TokenRows};
 use crate::Destination::{Add, Set};
 use crate::error::check_at_most;
-use crate::layout::Kept;
+use crate::layout::{Kept, Work};
 use crate::{Error, Ops, Outputs, View};
 
 impl<'a, D: Ops> Layer<'a, D> {
@@ -23,10 +24,9 @@ impl<'a, D: Ops> Layer<'a, D> {
     /// # Errors
     /// If a weight is not loaded.
     pub fn mixer(&mut self) -> Result<(), Error> {
-        let Mixer::Attention(attention) = &self.spec.mixer;
-        self.attend(attention)?;
+        self.mix()?;
         for slice in self.output_tokens.slices(&self.memory.capacity) {
-            self.add_attended(attention, &slice)?;
+            self.add_attended(&slice)?;
         }
         Ok(())
     }
@@ -36,11 +36,16 @@ impl<'a, D: Ops> Layer<'a, D> {
     /// # Errors
     /// If a weight is not loaded.
     pub fn feed_forward(&mut self) -> Result<(), Error> {
-        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
+        let mlp = match &self.spec.feed_forward {
+            FeedForward::Dense(mlp) => mlp,
+            FeedForward::Experts(experts) => return self.add_experts(experts),
+        };
+        self.fetch_own_input()?;
         for slice in self.output_tokens.slices(&self.memory.capacity) {
             self.activate(mlp, &slice)?;
             let norm = self.spec.feed_forward_norms.after;
             self.add_to_stream(&slice, mlp.down, slice.work.activated, norm, Kept::MlpOutput)?;
+            self.finish_slice(&slice)?;
         }
         Ok(())
     }
@@ -49,108 +54,68 @@ impl<'a, D: Ops> Layer<'a, D> {
     /// input.
     ///
     /// # Errors
-    /// If a weight is not loaded, or the batch is longer than one slice.
+    /// If a weight is not loaded, the batch is longer than one slice, or the layer has experts.
     pub fn input_of(&mut self, projection: Projection) -> Result<View<D::Buffer>, Error> {
         check_at_most("the batch's length", self.batch.tokens(), self.memory.capacity.slice)?;
-        let Mixer::Attention(attention) = &self.spec.mixer;
-        let FeedForward::Dense(mlp) = &self.spec.feed_forward;
+        let FeedForward::Dense(mlp) = &self.spec.feed_forward else {
+            return Err(TensorError::Unsupported { reason: "each expert has an input of its own" }.into());
+        };
         let tokens = self.output_tokens;
         let work = tokens.work;
-        let norm = match projection {
-            Projection::Output => return self.attend(attention).map(|()| work.attended),
+        let norms = match projection {
+            Projection::Output => return self.mix().and_then(|()| self.gate_result(&work)),
             Projection::Down => return self.activate(mlp, &tokens).map(|()| work.activated),
-            Projection::Gate | Projection::Up => &self.spec.feed_forward_norms.before,
-            _ => &self.spec.mixer_norms.before,
+            Projection::Gate | Projection::Up | Projection::GateAndUp => self.spec.feed_forward_norms,
+            _ => self.spec.mixer_norms,
         };
-        self.device.norm(norm, work.stream, work.normed)?;
+        self.normalize_stream(norms.before, &work)?;
         Ok(work.normed)
     }
 
-    /// Runs attention up to its output projection, whose input it leaves in `attended`.
-    pub(super) fn attend(&mut self, attention: &AttentionSpec) -> Result<(), Error> {
+    /// Runs the mixer up to its result, which it leaves in `attended`, with any gate in `output_gate`.
+    pub(super) fn mix(&mut self) -> Result<(), Error> {
         let tokens = self.all_tokens;
         let work = tokens.work;
         for slice in tokens.slices(&self.memory.capacity) {
-            self.project_qkv(attention, &slice)?;
-        }
-        if let Some(rotation) = self.rotation(attention) {
-            self.device.rope(rotation, QkvColumns::new(attention, work.qkv).queries_and_keys); // [tokens, queries + keys]
-        }
-        self.keep(&tokens, Kept::Qkv)?;
-
-        let shape = self.attention_shape(attention);
-        match self.memory.capacity.sequence_places(attention.window) {
-            Some(places) => {
-                self.device.attention_in_sequences(shape, places, work.qkv, self.cache.keys_and_values, work.attended);
+            self.normalize_stream(self.spec.mixer_norms.before, &slice.work)?;
+            match &self.spec.mixer {
+                Mixer::Attention(attention) => self.project_qkv(attention, &slice)?,
+                Mixer::ShortConvolution(mixer) => self.project_for_convolution(mixer, &slice)?,
+                Mixer::DeltaNet(mixer) => self.project_for_delta_rule(mixer, &slice)?,
             }
-            None => self.device.attention(shape, work.qkv, self.cache, work.attended),
+        }
+        match &self.spec.mixer {
+            Mixer::Attention(attention) => self.attend(attention)?,
+            Mixer::ShortConvolution(mixer) => self.convolve(mixer)?,
+            Mixer::DeltaNet(mixer) => self.apply_delta_rule(mixer)?,
         }
         if self.outputs == Outputs::Targets {
-            self.device.gather_rows(&self.batch.targets, work.stream); // [targets, hidden]
-            self.device.gather_rows(&self.batch.targets, work.attended); // [targets, queries]
+            for matrix in [work.stream, work.attended, work.output_gate].into_iter().filter(|matrix| matrix.columns > 0)
+            {
+                self.device.gather_rows(&self.batch.targets, matrix);
+            }
         }
         let outputs = self.output_tokens;
-        self.keep(&outputs, Kept::Attended)
+        self.keep(&outputs, Kept::Attended)?;
+        self.keep(&outputs, Kept::OutputGate)
     }
 
-    /// Computes a slice's queries, keys and values from the residual stream.
-    fn project_qkv(&mut self, attention: &AttentionSpec, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
-        let work = slice.work;
-        let columns = QkvColumns::new(attention, work.qkv);
-        self.device.norm(&self.spec.mixer_norms.before, work.stream, work.normed)?; // [slice, hidden]
-        match attention.qkv {
-            QkvSpec::Fused(fused) => self.linear(slice, fused, work.normed, Set(work.qkv)),
-            QkvSpec::Separate { query, key, value, head_norms: None } => {
-                self.linear(slice, query, work.normed, Set(columns.queries))?; // [slice, queries]
-                self.linear(slice, key, work.normed, Set(columns.keys))?; // [slice, keys]
-                self.linear(slice, value, work.normed, Set(columns.values)) // [slice, keys]
-            }
-            QkvSpec::Separate { query, key, value, head_norms: Some(norms) } => {
-                self.project_raw(slice, query, key)?;
-                self.device.norm(&norms.query, work.raw_queries, columns.queries)?; // [slice, queries]
-                self.device.norm(&norms.key, work.raw_keys, columns.keys)?; // [slice, keys]
-                self.linear(slice, value, work.normed, Set(columns.values)) // [slice, keys]
-            }
+    /// Takes a slice of `attended` through any norm and gate, and returns the input of the output projection.
+    pub(super) fn gate_result(&mut self, work: &Work<D::Buffer>) -> Result<View<D::Buffer>, Error> {
+        let Some(gate) = self.spec.mixer.output_gate() else { return Ok(work.attended) };
+        let mut result = work.attended;
+        if let Some(norm) = gate.norm {
+            self.device.norm(&norm, work.attended, work.normed_result)?;
+            result = work.normed_result;
         }
+        self.device.activation(gate.function, Some(work.output_gate), result, work.gated_result);
+        Ok(work.gated_result)
     }
 
-    /// Computes a slice's queries and keys from `normed`, up to their norms.
-    pub(super) fn project_raw(
-        &mut self,
-        slice: &TokenRows<'a, D::Buffer>,
-        query: LinearSpec,
-        key: LinearSpec,
-    ) -> Result<(), Error> {
-        let work = slice.work;
-        self.linear(slice, query, work.normed, Set(work.raw_queries))?; // [slice, queries]
-        self.keep(slice, Kept::RawQueries)?;
-        self.linear(slice, key, work.normed, Set(work.raw_keys))?; // [slice, keys]
-        self.keep(slice, Kept::RawKeys)
-    }
-
-    /// Adds the output projection of a slice of `attended` to the residual stream.
-    pub(super) fn add_attended(
-        &mut self,
-        attention: &AttentionSpec,
-        slice: &TokenRows<'a, D::Buffer>,
-    ) -> Result<(), Error> {
-        let norm = self.spec.mixer_norms.after;
-        self.add_to_stream(slice, attention.output, slice.work.attended, norm, Kept::AttentionOutput)
-    }
-
-    /// Runs a slice through the MLP up to its down projection, whose input it leaves in `activated`.
-    pub(super) fn activate(&mut self, mlp: &MlpSpec, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
-        let work = slice.work;
-        self.keep(slice, Kept::MlpInput)?;
-        self.device.norm(&self.spec.feed_forward_norms.before, work.stream, work.normed)?; // [slice, hidden]
-        if let Some(gate) = mlp.gate {
-            self.linear(slice, gate, work.normed, Set(work.gate))?; // [slice, intermediate]
-            self.keep(slice, Kept::Gate)?;
-        }
-        self.linear(slice, mlp.up, work.normed, Set(work.up))?; // [slice, intermediate]
-        self.keep(slice, Kept::Up)?;
-        self.device.activation(mlp.activation, mlp.gate.map(|_| work.gate), work.up, work.activated);
-        Ok(())
+    /// Adds the output projection of a slice of the mixer's result to the residual stream.
+    pub(super) fn add_attended(&mut self, slice: &TokenRows<'a, D::Buffer>) -> Result<(), Error> {
+        let input = self.gate_result(&slice.work)?;
+        self.add_to_stream(slice, self.spec.mixer.output(), input, self.spec.mixer_norms.after, Kept::AttentionOutput)
     }
 
     /// Adds a projection of `input` to the residual stream. If a `norm` stands between the two, the projection's result
@@ -164,13 +129,20 @@ impl<'a, D: Ops> Layer<'a, D> {
         before_norm: Kept,
     ) -> Result<(), Error> {
         let work = slice.work;
-        let Some(norm) = norm else {
-            return self.linear(slice, projection, input, Add(work.stream)); // [slice, hidden]
-        };
-        let output = slice.matrix(before_norm);
-        self.linear(slice, projection, input, Set(output))?; // [slice, hidden]
-        self.keep(slice, before_norm)?;
-        self.device.norm(&norm, output, work.normed)?;
+        let is_scaled = self.spec.residual_scale != 1.0;
+        match norm {
+            None if !is_scaled => return self.linear(slice, projection, input, Add(work.stream)), // [slice, hidden]
+            None => self.linear(slice, projection, input, Set(work.normed))?,
+            Some(norm) => {
+                let output = slice.matrix(before_norm);
+                self.linear(slice, projection, input, Set(output))?; // [slice, hidden]
+                self.keep(slice, before_norm)?;
+                self.device.norm(&norm, output, work.normed)?;
+            }
+        }
+        if is_scaled {
+            self.device.scale(self.spec.residual_scale, work.normed);
+        }
         self.device.add(work.normed, work.stream);
         Ok(())
     }

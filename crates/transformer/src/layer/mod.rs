@@ -1,31 +1,39 @@
 //! One decoder layer, run as its [`LayerSpec`] says.
 //!
-//! Attention works on all of a batch's tokens at once. Everything else works on one slice of them after another.
+//! Every mixer has three parts: projections of its input, the mixing itself, and the way back to the residual stream. The
+//! mixing works on all of a batch's tokens at once. Everything else works on one slice of them after another.
 
+mod attention;
 mod backward;
+mod experts;
 mod forward;
+mod mlp;
+mod own_input;
+mod recurrent;
+mod shared_keys;
 mod tape;
 
-use tightfit_model::internal::{AttentionSpec, LayerSpec};
+use tightfit_model::internal::{LayerSpec, NormSpec};
 
-use crate::layout::{LayerStash, Position, Work};
+use crate::layout::{LayerCache, LayerStash, Position, Work};
 use crate::memory::Memory;
-use crate::{Attention, Batch, Cache, Capacity, Ops, Outputs, Pass, Rotation, View};
+use crate::{Batch, Capacity, Error, Ops, Outputs, Pass, View, pieces};
 
 /// One layer of a [`Pass`], with its weights fetched.
 #[derive(Debug)]
 pub struct Layer<'a, D: Ops> {
     device: &'a mut D,
     memory: &'a Memory<D::Buffer>,
+    index: usize,
     spec: &'a LayerSpec,
     batch: &'a Batch,
-    cache: Cache<D::Buffer>,
+    cache: LayerCache<D::Buffer>,
     /// What it has in the stash, if a backward pass will go through it.
     stash: Option<&'a LayerStash>,
     outputs: Outputs,
-    /// The rows of every token, which attention works on.
+    /// The rows of every token, which the mixing works on.
     all_tokens: TokenRows<'a, D::Buffer>,
-    /// The rows of the tokens that go on after attention. If those are only the targets, they are moved to the front.
+    /// The rows of the tokens that go on after it. If those are only the targets, they are moved to the front.
     output_tokens: TokenRows<'a, D::Buffer>,
 }
 
@@ -57,39 +65,19 @@ impl<'a, B: Copy> TokenRows<'a, B> {
     /// One slice of the tokens after another.
     fn slices(self, capacity: &'a Capacity) -> impl Iterator<Item = Self> {
         let tokens = self.work.stream.rows;
-        (0..tokens).step_by(capacity.slice).map(move |first| {
-            let slice = first..tokens.min(first + capacity.slice);
-            Self {
-                work: self.work.of_tokens(slice.clone()),
-                position: self.position.after(first, capacity),
-                dropout_keys: self.dropout_keys.map(|keys| &keys[slice]),
-                room: (self.room - first).min(capacity.slice),
-            }
+        pieces(tokens, capacity.slice).map(move |slice| Self {
+            work: self.work.of_tokens(slice.clone()),
+            position: self.position.after(slice.start, capacity),
+            room: (self.room - slice.start).min(capacity.slice),
+            dropout_keys: self.dropout_keys.map(|keys| &keys[slice]),
         })
     }
 }
 
-/// The parts of a matrix whose rows are a token's queries, keys and values.
-struct QkvColumns<B> {
-    queries: View<B>,
-    keys: View<B>,
-    values: View<B>,
-    queries_and_keys: View<B>,
-    keys_and_values: View<B>,
-}
-
-impl<B: Copy> QkvColumns<B> {
-    fn new(attention: &AttentionSpec, qkv: View<B>) -> Self {
-        let keys_start = attention.query_width();
-        let values_start = keys_start + attention.key_width();
-        Self {
-            queries: qkv.slice_columns(0..keys_start),
-            keys: qkv.slice_columns(keys_start..values_start),
-            values: qkv.slice_columns(values_start..qkv.columns),
-            queries_and_keys: qkv.slice_columns(0..values_start),
-            keys_and_values: qkv.slice_columns(keys_start..qkv.columns),
-        }
-    }
+/// A matrix, cut into `N` of the same width.
+fn side_by_side<B: Copy, const N: usize>(matrix: View<B>) -> [View<B>; N] {
+    let width = matrix.columns / N;
+    std::array::from_fn(|index| matrix.slice_columns(index * width..(index + 1) * width))
 }
 
 impl<'a, D: Ops> Layer<'a, D> {
@@ -100,6 +88,7 @@ impl<'a, D: Ops> Layer<'a, D> {
             output_tokens: TokenRows::new(pass, index, outputs),
             device: pass.device,
             memory,
+            index,
             spec: &pass.architecture.layers()[index],
             batch: pass.batch,
             cache: memory.layout.cache(memory.buffers.caches, index),
@@ -108,20 +97,26 @@ impl<'a, D: Ops> Layer<'a, D> {
         }
     }
 
-    /// The angles of the batch's tokens, if the layer has rotary positions.
-    fn rotation(&self, attention: &AttentionSpec) -> Option<Rotation<'a, D::Buffer>> {
-        let table = self.memory.rotary_table(attention.rope.as_ref()?);
-        Some(Rotation { table, positions: &self.batch.positions })
+    /// Puts a slice's residual stream in `normed`, through any norm.
+    fn normalize_stream(&mut self, norm: Option<NormSpec>, work: &Work<D::Buffer>) -> Result<(), Error> {
+        match norm {
+            Some(norm) => self.device.norm(&norm, work.stream, work.normed)?, // [slice, hidden]
+            None => self.device.copy(work.stream, work.normed),
+        }
+        Ok(())
     }
 
-    fn attention_shape(&self, attention: &AttentionSpec) -> Attention<'a> {
-        Attention {
-            rows: &self.batch.rows,
-            tokens_to_cache: self.batch.tokens_to_cache,
-            head_size: attention.head_size,
-            group: attention.heads / attention.kv_heads,
-            scale: attention.scale,
-            window: attention.window.unwrap_or(usize::MAX),
+    /// Copies the columns of `fused` to some matrices of the same width.
+    fn split<const N: usize>(&mut self, fused: View<D::Buffer>, parts: [View<D::Buffer>; N]) {
+        for (columns, part) in side_by_side::<_, N>(fused).into_iter().zip(parts) {
+            self.device.copy(columns, part);
+        }
+    }
+
+    /// The reverse of [`split`](Self::split).
+    fn join<const N: usize>(&mut self, parts: [View<D::Buffer>; N], fused: View<D::Buffer>) {
+        for (part, columns) in parts.into_iter().zip(side_by_side::<_, N>(fused)) {
+            self.device.copy(part, columns);
         }
     }
 }

@@ -3,8 +3,7 @@
 //! A layer that is recomputed keeps nothing here, but rounds each matrix as keeping it would. So both kinds of layer give
 //! the same bits.
 
-use tightfit_model::internal::{LinearSpec, Projection};
-use tightfit_quant_core::Random;
+use tightfit_model::internal::{LayerSlot, LinearSpec, Projection, Slot};
 
 use super::{Layer, TokenRows};
 use crate::layout::Kept;
@@ -15,8 +14,10 @@ impl<B: Copy> TokenRows<'_, B> {
         match kept {
             Kept::RawQueries => self.work.raw_queries,
             Kept::RawKeys => self.work.raw_keys,
+            Kept::RawValues => self.work.raw_values,
             Kept::Qkv => self.work.qkv,
             Kept::Attended => self.work.attended,
+            Kept::OutputGate => self.work.output_gate,
             Kept::AttentionOutput => self.work.attention_output,
             Kept::MlpInput => self.work.stream,
             Kept::Gate => self.work.gate,
@@ -33,8 +34,8 @@ impl<'a, D: Ops> Layer<'a, D> {
 
     /// Keeps these tokens' rows of a matrix, if there will be a backward pass.
     pub(super) fn keep(&mut self, tokens: &TokenRows<'a, D::Buffer>, kept: Kept) -> Result<(), Error> {
-        let Some(stash) = self.stash else { return Ok(()) };
         let matrix = tokens.matrix(kept);
+        let Some(stash) = self.stash.filter(|_| matrix.columns > 0) else { return Ok(()) };
         if let Some(tape) = &stash.tape {
             self.device.stash(matrix, tape.matrix(kept).at(tokens.position))?;
         } else if self.memory.capacity.kept_format() == StashFormat::Bf16 {
@@ -105,15 +106,19 @@ impl<'a, D: Ops> Layer<'a, D> {
         slice: &TokenRows<'a, D::Buffer>,
         spec: LinearSpec,
     ) -> (Linear<'a, D::Buffer>, Option<Place>) {
-        let saved_len = |projection, tokens| self.device.saved_len(LinearSpec { projection, ..spec }.weight(), tokens);
-        let earlier = Projection::ALL.iter().take_while(|&&projection| projection != spec.projection);
-        let start: usize = earlier.map(|&projection| saved_len(projection, slice.room)).sum();
-        let saved =
-            slice.work.adapters.slice_columns(start..start + saved_len(spec.projection, slice.work.stream.rows));
-
-        let random = Random::new(spec.layer as u64).fork(spec.projection as u64);
-        let dropout = slice.dropout_keys.map(|keys| Dropout { random, keys });
+        let earlier = self.projections().take_while(|&slot| slot != spec.weight());
+        let start: usize = earlier.map(|slot| self.device.saved_len(slot, slice.room)).sum();
+        let saved = slice
+            .work
+            .adapters
+            .slice_columns(start..start + self.device.saved_len(spec.weight(), slice.work.stream.rows));
+        let dropout = slice.dropout_keys.map(|keys| Dropout::new(spec, keys));
         let tape = self.stash.and_then(|stash| stash.tape.as_ref());
         (Linear { spec, saved, dropout }, tape.map(|tape| tape.adapters_at(slice.position).after(start)))
+    }
+
+    /// The slots that the layer may have projections in, outside any experts.
+    pub(super) fn projections(&self) -> impl Iterator<Item = Slot> {
+        Projection::ALL.iter().map(|&projection| Slot::Layer(self.index, LayerSlot::Weight(projection)))
     }
 }

@@ -2,6 +2,10 @@
 //!
 //! Each has a row for every token of a sweep, and the batches of the sweep follow each other in it.
 
+use tightfit_model::internal::KeySharing;
+
+use super::sizes::only_if;
+use super::work::in_training;
 use super::{Kept, LayerSizes};
 use crate::{AdapterRoom, Capacity, Place, StashBytes, StashFormat, Store};
 
@@ -66,6 +70,14 @@ pub(crate) struct LayerStash {
     pub tape: Option<Tape>,
 }
 
+/// What a layer lends to later ones.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lent {
+    pub keys_and_values: Stashed,
+    /// In training, the sum of what those layers give back.
+    pub gradient: Stashed,
+}
+
 /// Hands out the stash's places, and counts its bytes.
 pub(super) struct StashCursor<'a> {
     capacity: &'a Capacity,
@@ -92,6 +104,20 @@ impl<'a> StashCursor<'a> {
         let most_slices = sweep.tokens / slice + sweep.batches;
         let adapters = self.take(Store::Memory, StashFormat::F32, adapter_room.saved_len(sweep.tokens, most_slices));
         LayerStash { input, tape: Some(Tape { matrices, adapters, adapter_room }) }
+    }
+
+    /// The place of any input that a layer has beside the residual stream.
+    pub fn own_input(&mut self, sizes: &LayerSizes) -> Stashed {
+        self.matrix(self.store_of_inputs(), StashFormat::F32, sizes.own_input)
+    }
+
+    /// The places of anything that a layer lends.
+    pub fn lent(&mut self, sizes: &LayerSizes) -> Lent {
+        let width = only_if(sizes.mixer.sharing == KeySharing::Lends, sizes.shared_width());
+        let widths = [width, in_training(self.capacity, width)];
+        let [keys_and_values, gradient] =
+            widths.map(|width| self.matrix(self.store_of_inputs(), StashFormat::F32, width));
+        Lent { keys_and_values, gradient }
     }
 
     /// Where a batch's residual stream, or its gradient, waits while the other batches of a sweep run.

@@ -2,20 +2,34 @@
 
 use std::ops::Range;
 
-use tightfit_model::internal::{LinearSpec, Slot};
+use tightfit_model::internal::{ConvolutionSpec, DeltaRuleSpec, LayerSlot, LinearSpec, Projection, Slot};
 use tightfit_quant_core::Random;
 
 use crate::{Row, View};
 
-/// Rows of the table of token vectors, or of position vectors.
+/// The index in a [`Lookup`] of a token that takes no row.
+pub const NO_ROW: u32 = u32::MAX;
+
+/// Some rows of a table.
 #[derive(Clone, Copy, Debug)]
 pub struct Lookup<'a> {
-    /// The table's slot.
-    pub table: Slot,
-    /// The row of the table for each token.
+    /// The table.
+    pub table: RowSource,
+    /// The row of the table for each token, or [`NO_ROW`].
     pub indices: &'a [u32],
     /// What the rows are multiplied by.
     pub scale: f32,
+}
+
+/// A matrix of the model whose rows can be looked up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowSource {
+    /// The weight in this slot, without its adapter.
+    Weight(Slot),
+    /// The matrix `A` of the adapter on that weight.
+    AdapterA(Slot),
+    /// Its matrix `B`.
+    AdapterB(Slot),
 }
 
 /// A linear layer in one pass, with any adapter that the device has on its weight.
@@ -39,11 +53,28 @@ pub struct Dropout<'a> {
     pub keys: &'a [u64],
 }
 
+impl<'a> Dropout<'a> {
+    /// The masks of this linear layer, for rows that have these keys.
+    pub(crate) fn new(linear: LinearSpec, keys: &'a [u64]) -> Self {
+        let of_projection = |layer: usize, projection: Projection| Random::new(layer as u64).fork(projection as u64);
+        let random = match linear.weight() {
+            Slot::Layer(layer, LayerSlot::Weight(projection)) => of_projection(layer, projection),
+            Slot::Layer(layer, LayerSlot::Expert(expert, projection)) => {
+                of_projection(layer, projection).fork(expert as u64)
+            }
+            _ => Random::new(u64::MAX),
+        };
+        Self { random, keys }
+    }
+}
+
 /// The angles that rotary positions turn each token by.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotation<'a, B> {
-    /// `[positions, head_size]`: for each position, a head's cosines and then its sines.
+    /// `[positions, rotated size]`: for each position, a head's cosines and then its sines.
     pub table: View<B>,
+    /// The width of one head. Its values past the table's width stay as they are.
+    pub head_size: usize,
     /// Each token's position.
     pub positions: &'a [u32],
 }
@@ -61,6 +92,8 @@ pub struct Attention<'a> {
     pub group: usize,
     /// What the scores are multiplied by.
     pub scale: f32,
+    /// The `c` that limits the scores, each of which then becomes `c · tanh(score / c)`.
+    pub cap: Option<f32>,
     /// The most keys that a query sees, its own included.
     pub window: usize,
 }
@@ -116,11 +149,59 @@ pub struct Cache<B> {
     pub gradient: View<B>,
 }
 
+/// A causal convolution over each row of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution<'a, B> {
+    /// Its taps.
+    pub spec: &'a ConvolutionSpec,
+    /// The batch's rows. Only in generation may one have a past.
+    pub rows: &'a [Row],
+    /// In generation, `[sequences · (taps − 1), channels]`: each sequence's latest inputs, from the oldest on. A row with no
+    /// past starts from zeros, whatever is there.
+    pub states: Option<View<B>>,
+}
+
+/// The delta rule over each row of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaRule<'a, B> {
+    /// Its sizes and its parameters.
+    pub spec: &'a DeltaRuleSpec,
+    /// The batch's rows. Only in generation may one have a past.
+    pub rows: &'a [Row],
+    /// `[tokens, channels]`: the queries and the keys before they are normalised, and the values.
+    pub features: View<B>,
+    /// `[tokens, 2 · value heads]`: each head's `b`, and then each head's `a`.
+    pub controls: View<B>,
+    /// Some values for each token, which a device may use as it likes. `layout/sizes.rs` says how many.
+    pub room: View<B>,
+    /// In generation, a row for each sequence, in which the device keeps its states. A row with no past starts from zeros.
+    pub states: Option<View<B>>,
+}
+
+/// A device may lengthen the rows of the delta rule's states to a multiple of this many values.
+pub const STATE_STRIP: usize = 64;
+
+/// Where one chunk of the head's matrix is.
+#[derive(Clone, Copy, Debug)]
+pub enum Head<B> {
+    /// It is some rows of the `[vocabulary, hidden]` weight in this slot.
+    Stored(Slot),
+    /// An adapter changes it, and it has been worked out in a buffer.
+    Adapted {
+        /// `[chunk, hidden]`.
+        rows: View<B>,
+        /// In training, their gradient.
+        gradient: View<B>,
+    },
+}
+
 /// The tokens that have a loss, on their way through the head.
 #[derive(Clone, Copy, Debug)]
 pub struct Targets<'a, B> {
-    /// The slot of the head's matrix, which is `[vocabulary, hidden]`.
-    pub head: Slot,
+    /// Where the chunk of the head is that an operation is given.
+    pub head: Head<B>,
+    /// The `c` that limits the logits, each of which then becomes `c · tanh(logit / c)`.
+    pub cap: Option<f32>,
     /// The token that should follow each target.
     pub labels: &'a [u32],
     /// `[targets, hidden]`: the output of the final norm.
@@ -140,6 +221,7 @@ impl<B: Copy> Targets<'_, B> {
     pub(crate) fn slice(&self, targets: Range<usize>) -> Self {
         Self {
             head: self.head,
+            cap: self.cap,
             labels: &self.labels[targets.clone()],
             hidden: self.hidden.slice_rows(targets.clone()),
             logits: self.logits.slice_rows(0..targets.len().min(self.logits.rows)),

@@ -8,15 +8,19 @@ mod view;
 use std::fmt::Debug;
 use std::ops::Range;
 
+use tightfit_lora::internal::AdapterShape;
 use tightfit_model::Architecture;
 use tightfit_model::internal::{Activation, NormSpec, Slot};
 use tightfit_quant_core::internal::SumOrder;
 
 pub(crate) use arguments::STATISTICS;
-pub use arguments::{Attention, Cache, Dropout, Linear, Lookup, Rotation, SequencePlaces, Targets};
+pub use arguments::{
+    Attention, Cache, Convolution, DeltaRule, Dropout, Head, Linear, Lookup, NO_ROW, Rotation, RowSource, STATE_STRIP,
+    SequencePlaces, Targets,
+};
 pub use stash::{Place, StashBytes, StashFormat, Store};
 pub use train::{AdapterPart, HostParameters, StoreMoments, Train, Update};
-pub use view::{Buffers, Destination, View};
+pub use view::{Buffers, Destination, Operand, View};
 
 use crate::{AdapterRoom, Capacity, Error};
 
@@ -96,6 +100,15 @@ pub trait Ops {
     /// If streamed weights cannot be read.
     fn fetch_layer(&mut self, index: usize, next: Option<usize>) -> Result<(), Error>;
 
+    /// Makes the weights of one of the fetched layer's experts ready, until another expert is fetched. `next` is as for layers.
+    ///
+    /// # Errors
+    /// If streamed weights cannot be read.
+    fn fetch_expert(&mut self, layer: usize, expert: usize, next: Option<usize>) -> Result<(), Error>;
+
+    /// The shape of the adapter on the weight in `slot`, if that has one.
+    fn adapter_shape(&self, slot: Slot) -> Option<AdapterShape>;
+
     /// Whether the weight in `slot`, or an adapter on it, has a gradient.
     fn is_trained(&self, slot: Slot) -> bool;
 
@@ -121,6 +134,38 @@ pub trait Ops {
     /// Adds `from` to `to`.
     fn add(&mut self, from: View<Self::Buffer>, to: View<Self::Buffer>);
 
+    /// Multiplies each value of a matrix by `factor`.
+    fn scale(&mut self, factor: f32, matrix: View<Self::Buffer>);
+
+    /// Multiplies each value of a matrix by the one value of the weight in `slot`, which gets no gradient.
+    ///
+    /// # Errors
+    /// If the weight is not loaded.
+    fn scale_by(&mut self, slot: Slot, matrix: View<Self::Buffer>) -> Result<(), Error>;
+
+    /// Multiplies each row of a matrix by its own factor.
+    fn scale_rows(&mut self, factors: &[f32], matrix: View<Self::Buffer>);
+
+    /// Writes the dot product of each row of `left` with that of `right` to `out`, which is one column.
+    fn row_dots(&mut self, left: View<Self::Buffer>, right: View<Self::Buffer>, out: View<Self::Buffer>);
+
+    /// Computes `scale` times the product of two matrices, in f32.
+    ///
+    /// # Errors
+    /// If their shapes do not fit.
+    fn multiply(
+        &mut self,
+        operands: [Operand<Self::Buffer>; 2],
+        scale: f32,
+        out: Destination<Self::Buffer>,
+    ) -> Result<(), Error>;
+
+    /// Copies the rows of `from` at `indices` to `to`.
+    fn pick_rows(&mut self, indices: &[u32], from: View<Self::Buffer>, to: View<Self::Buffer>);
+
+    /// Adds the rows of `from` to those of `to` at `indices`, which all differ.
+    fn add_to_rows(&mut self, indices: &[u32], from: View<Self::Buffer>, to: View<Self::Buffer>);
+
     /// Moves the rows at `indices`, which ascend, to the front of `matrix`.
     fn gather_rows(&mut self, indices: &[u32], matrix: View<Self::Buffer>);
 
@@ -134,7 +179,10 @@ pub trait Ops {
     fn embed(&mut self, lookup: Lookup<'_>, out: View<Self::Buffer>) -> Result<(), Error>;
 
     /// The backward pass of [`embed`](Self::embed).
-    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View<Self::Buffer>);
+    ///
+    /// # Errors
+    /// If streamed adapters cannot be read.
+    fn embed_backward(&mut self, lookup: Lookup<'_>, d_out: View<Self::Buffer>) -> Result<(), Error>;
 
     /// Normalises `x` into `out`. A row may hold several vectors of the norm's width, such as a token's heads.
     ///
@@ -218,6 +266,44 @@ pub trait Ops {
         d_out: View<Self::Buffer>,
     );
 
+    /// Writes the convolution of `x` to `out`, and brings any states up to date.
+    ///
+    /// # Errors
+    /// If the taps are not loaded.
+    fn convolve(
+        &mut self,
+        convolution: Convolution<'_, Self::Buffer>,
+        x: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    ) -> Result<(), Error>;
+
+    /// Replaces `x` with its gradient. It may overwrite `d_out`.
+    ///
+    /// # Errors
+    /// If the taps are not loaded.
+    fn convolve_backward(
+        &mut self,
+        convolution: Convolution<'_, Self::Buffer>,
+        x: View<Self::Buffer>,
+        d_out: View<Self::Buffer>,
+    ) -> Result<(), Error>;
+
+    /// Writes the rule's `[tokens, values]` result to `out`, and brings any states up to date.
+    ///
+    /// # Errors
+    /// If its parameters are not loaded.
+    fn delta_rule(&mut self, rule: DeltaRule<'_, Self::Buffer>, out: View<Self::Buffer>) -> Result<(), Error>;
+
+    /// Replaces the rule's features and controls with their gradients.
+    ///
+    /// # Errors
+    /// If its parameters are not loaded.
+    fn delta_rule_backward(
+        &mut self,
+        rule: DeltaRule<'_, Self::Buffer>,
+        d_out: View<Self::Buffer>,
+    ) -> Result<(), Error>;
+
     /// Writes `function(gate) · up` to `out`, or `function(up)` if there is no gate.
     fn activation(
         &mut self,
@@ -237,7 +323,7 @@ pub trait Ops {
     );
 
     /// Computes the logits of one `chunk` of the vocabulary, and writes them to their columns of `out`, which is a
-    /// row-major `[rows, vocabulary]` on the host. They may pass through `room`, which is `[rows, chunk]`.
+    /// row-major `[rows, vocabulary]` on the host. They have no cap yet, and may pass through `room`, which is `[rows, chunk]`.
     ///
     /// The chunks come in order. If a batch is no longer than one slice, `out` need not be written until the last.
     ///
@@ -245,7 +331,7 @@ pub trait Ops {
     /// If the head cannot be read, or the device failed.
     fn download_logits(
         &mut self,
-        head: Slot,
+        head: Head<Self::Buffer>,
         chunk: Range<usize>,
         hidden: View<Self::Buffer>,
         room: View<Self::Buffer>,
@@ -253,7 +339,8 @@ pub trait Ops {
     ) -> Result<(), Error>;
 
     /// Brings the targets' statistics up to date with one more `chunk` of the vocabulary. `weighted_sum`, which is
-    /// `[targets, hidden]`, is likewise kept as the sum of the head's rows so far, each times `exp(logit − largest)`.
+    /// `[targets, hidden]`, is likewise kept as the sum of the head's rows so far, each times `exp(logit − largest)`
+    /// and the slope of any cap at that logit.
     ///
     /// # Errors
     /// If the head cannot be read.
@@ -291,14 +378,11 @@ pub trait Ops {
     ) -> Result<(), Error>;
 
     /// Turns the finished `weighted_sum` into the gradient of `scale` times the cross-entropy with respect to the
-    /// targets' hidden states. It may overwrite those states.
-    ///
-    /// # Errors
-    /// If the head cannot be read.
+    /// targets' hidden states. In place of those states, each target now has its label's row of the head.
     fn head_input_backward(
         &mut self,
         targets: &Targets<'_, Self::Buffer>,
         scale: f32,
         weighted_sum: View<Self::Buffer>,
-    ) -> Result<(), Error>;
+    );
 }

@@ -79,15 +79,15 @@ pub trait Train: Ops {
     /// If streamed adapters cannot be written.
     fn upload_parameters(&mut self) -> Result<(), Error>;
 
-    /// Copies the tensors of one layer's adapters to the host, or their gradients. Changes to the copy count once it has
+    /// Copies the tensors of one layer's adapters to the host, or their gradients. `None` stands for those outside the layers. Changes to the copy count once it has
     /// been uploaded, which must be before the device does anything else.
     ///
     /// # Errors
     /// If the device failed, or has no gradients.
-    fn download_adapters(&mut self, layer: usize, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error>;
+    fn download_adapters(&mut self, layer: Option<usize>, part: AdapterPart) -> Result<Vec<&mut [f32]>, Error>;
 
     /// Copies what [`download_adapters`](Self::download_adapters) gave back to the device.
-    fn upload_adapters(&mut self, layer: usize, part: AdapterPart);
+    fn upload_adapters(&mut self, layer: Option<usize>, part: AdapterPart);
 }
 
 /// A device whose optimizer can be saved and resumed, in the file format of [`tightfit_optim4bit::Adam`].

@@ -46,6 +46,15 @@ impl<B> View<B> {
         Self { offset: self.offset + columns.start, columns: columns.len(), ..self }
     }
 
+    /// The same values in rows of `columns`.
+    ///
+    /// # Panics
+    /// If its rows have gaps between them, or cannot be cut into such rows.
+    pub fn reshaped(self, columns: usize) -> Self {
+        assert!(self.stride == self.columns && self.columns.is_multiple_of(columns), "a row is some whole new ones");
+        Self::new(self.buffer, self.offset, self.rows * self.columns / columns, columns)
+    }
+
     /// The front of the same memory as a matrix with shorter rows, and no gaps between them.
     ///
     /// # Panics
@@ -53,6 +62,23 @@ impl<B> View<B> {
     pub fn with_width(self, columns: usize) -> Self {
         assert!(self.stride == self.columns && columns <= self.columns, "the narrower matrix fits in the view");
         Self::new(self.buffer, self.offset, self.rows, columns)
+    }
+}
+
+/// A matrix in a product.
+#[derive(Clone, Copy, Debug)]
+pub enum Operand<B> {
+    /// It is taken as it is.
+    Plain(View<B>),
+    /// Its transpose is taken.
+    Transposed(View<B>),
+}
+
+impl<B> Operand<B> {
+    /// The matrix as it lies in its buffer.
+    pub fn stored(self) -> View<B> {
+        let (Self::Plain(view) | Self::Transposed(view)) = self;
+        view
     }
 }
 
@@ -79,7 +105,7 @@ impl<B> Destination<B> {
 pub struct Buffers<T> {
     /// What the layers work in, and what they keep for the backward pass. It may start with any values.
     pub activations: T,
-    /// The cached keys and values, and their gradients. It must start as zeros, and much of it may never be used.
+    /// The cached keys and values with their gradients, and the recurrent states. It must start as zeros, and much of it may never be used.
     pub caches: T,
     /// The cosines and sines of the rotary positions. It is written once.
     pub rotary_tables: T,

@@ -114,8 +114,8 @@ fn after_updates<D: Train + StoreMoments>(decoder: &mut Decoder<'_, D>) -> (Vec<
         let device = decoder.device_mut();
         if step == 1 {
             for part in [AdapterPart::Gradients, AdapterPart::Values] {
-                device.download_adapters(0, part).unwrap()[1][0] += 0.25;
-                device.upload_adapters(0, part);
+                device.download_adapters(Some(0), part).unwrap()[1][0] += 0.25;
+                device.upload_adapters(Some(0), part);
             }
             device.read_moments(&mut moments.as_slice()).unwrap();
         }
@@ -126,7 +126,7 @@ fn after_updates<D: Train + StoreMoments>(decoder: &mut Decoder<'_, D>) -> (Vec<
     }
     let mut tensors = Vec::new();
     for layer in 0..layers {
-        let of_layer = decoder.device_mut().download_adapters(layer, AdapterPart::Values).unwrap();
+        let of_layer = decoder.device_mut().download_adapters(Some(layer), AdapterPart::Values).unwrap();
         tensors.extend(of_layer.into_iter().map(|tensor| tensor.to_vec()));
     }
     (figures, tensors, moments)
@@ -153,11 +153,11 @@ fn an_update_that_fails_half_way_leaves_streamed_adapters_that_cannot_be_saved()
     let model = Model::new("llama").with_lora().with_streamed_adapters();
     let mut decoder = model.on_cpu(training_capacity(2, 0));
     let device = decoder.device_mut();
-    device.download_adapters(1, AdapterPart::Gradients).unwrap()[0][0] = f32::NAN;
-    device.upload_adapters(1, AdapterPart::Gradients);
+    device.download_adapters(Some(1), AdapterPart::Gradients).unwrap()[0][0] = f32::NAN;
+    device.upload_adapters(Some(1), AdapterPart::Gradients);
     let update = Update { learning_rate: 0.01, lora_b_learning_rate: 0.01, gradient_scale: 1.0 };
     assert_error(device.update(update), &["NaN"]);
-    assert_error(device.download_adapters(0, AdapterPart::Values), &["unfinished"]);
+    assert_error(device.download_adapters(Some(0), AdapterPart::Values), &["unfinished"]);
 }
 
 #[test]

@@ -137,18 +137,25 @@ pub fn etag(file: &str, content: &[u8]) -> String {
     digest.as_ref()[..bytes].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Answers as the hub does, and serves the sharded fixture under any name except `org/absent`.
+/// Answers as the hub does, and serves the sharded fixture under any name except `org/absent` and `org/tiny-GGUF`.
 ///
 /// Every file is first redirected to a path under `/moved`. As on the real hub, only the redirect for weights gives
 /// the file's size.
 pub fn hub(request: &Request) -> Response {
     let path = &request.path;
+    if path.starts_with("/api/models/org/tiny-GGUF/revision/") {
+        let files = ["README.md", "tiny.gguf", "split-00001-of-00002.gguf", "split-00002-of-00002.gguf"];
+        let listing =
+            serde_json::json!({"sha": MAIN, "siblings": files.map(|file| serde_json::json!({"rfilename": file}))});
+        return Response::new(200).with_body(listing.to_string().as_bytes());
+    }
     let (id, rest) = path.split_once("/resolve/").unwrap();
     let (revision, file) = rest.split_once('/').unwrap();
     if id.ends_with("/org/absent") {
         return Response::new(404).with("X-Error-Code", "RepoNotFound");
     }
     let (commit, model) = match revision {
+        MAIN if id.ends_with("-GGUF") => (MAIN, "llama-gguf"),
         "main" | MAIN => (MAIN, "llama-biased"),
         "v1.0" | "refs%2Fpr%2F1" | "2222222" | OTHER => (OTHER, "qwen2"),
         _ => return Response::new(404).with("X-Error-Code", "RevisionNotFound"),

@@ -59,16 +59,28 @@ impl Modelfile {
 
     /// Adds the first line, for the GGUF file of this `name` in the same folder.
     pub(super) fn for_file(self, name: &str) -> Result<Self, String> {
-        if !can_be_quoted(name) {
-            return Err(format!("a Modelfile cannot name the file {name:?}"));
-        }
-        let from = if name.contains(' ') { format!("\"./{name}\"") } else { format!("./{name}") };
-        Ok(Self { text: format!("FROM {from}\n{}", self.text), ..self })
+        Ok(Self { text: format!("FROM {}\n{}", path_word(&format!("./{name}"))?, self.text), ..self })
+    }
+
+    /// Adds the first line, for a `base` that is a path or the name of one of Ollama's models, and then the adapter of this
+    /// `name` in the same folder.
+    pub(super) fn for_adapter(self, base: &str, name: &str) -> Result<Self, String> {
+        let rest = self.text.strip_prefix(SIGNATURE).unwrap_or(&self.text);
+        let adapter = path_word(&format!("./{name}"))?;
+        Ok(Self { text: format!("FROM {}\n{SIGNATURE}\nADAPTER {adapter}{rest}", path_word(base)?), ..self })
     }
 
     /// Whether `other` is the text of a Modelfile that an earlier export wrote for the same GGUF file, so that this one
     /// may replace it.
     pub fn succeeds(&self, other: &str) -> bool {
-        self.text.lines().take(2).eq(other.lines().take(2))
+        let names_files = |line: &&str| !line.starts_with("TEMPLATE ");
+        self.text.lines().take_while(names_files).eq(other.lines().take_while(names_files))
     }
+}
+
+fn path_word(path: &str) -> Result<String, String> {
+    if !can_be_quoted(path) {
+        return Err(format!("a Modelfile cannot name the file {path:?}"));
+    }
+    Ok(if path.contains(' ') { format!("\"{path}\"") } else { path.into() })
 }

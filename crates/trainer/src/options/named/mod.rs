@@ -41,6 +41,11 @@ impl<'a> Field<'a> {
         Self { is_saved: false, ..self }
     }
 
+    /// Whether its value is either a path or a Hugging Face id.
+    pub(crate) fn may_name_a_path(&self) -> bool {
+        matches!(self.name, "model" | "chat_template")
+    }
+
     pub(super) fn also_named(self, alias: &'static str) -> Self {
         Self { alias: Some(alias), ..self }
     }

@@ -122,8 +122,16 @@ impl Choice for Dtype {
 }
 
 impl Choice for GgufType {
-    const CHOICES: &[(&str, Self)] =
-        &[("f32", Self::F32), ("f16", Self::F16), ("bf16", Self::Bf16), ("q8_0", Self::Q8_0)];
+    const CHOICES: &[(&str, Self)] = &[
+        ("f32", Self::F32),
+        ("f16", Self::F16),
+        ("bf16", Self::Bf16),
+        ("q8_0", Self::Q8_0),
+        ("q6_k", Self::Q6_K),
+        ("q5_k_m", Self::Q5_K_M),
+        ("q4_k_m", Self::Q4_K_M),
+        ("q4_0", Self::Q4_0),
+    ];
 }
 
 impl Choice for ExportFormat {

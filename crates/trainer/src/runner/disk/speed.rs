@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use tightfit_quant_core::Random;
@@ -22,9 +22,14 @@ pub fn measure_reading(folder: &Path) -> Option<f64> {
 }
 
 fn large_weights_file(folder: &Path) -> Option<File> {
+    let is_large = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() >= SAMPLE_BYTES);
+    // A model in GGUF is a file itself.
+    if is_large(&folder.into()) {
+        return File::open(folder).ok();
+    }
     let paths = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
     let mut weights = paths.filter(|path| path.extension().is_some_and(|ending| ending == "safetensors"));
-    File::open(weights.find(|path| path.metadata().is_ok_and(|file| file.len() >= SAMPLE_BYTES))?).ok()
+    File::open(weights.find(is_large)?).ok()
 }
 
 fn write_sample(folder: &Path) -> io::Result<File> {

@@ -90,7 +90,7 @@ pub fn evaluate(options: &EvalOptions, context: &Context<'_>) -> Result<EvalOutc
     job.validate(&model.architecture)?;
 
     let source = RowSource::find(options, &model, context)?;
-    let tokenizer = model.tokenizer(&options.reading.prompting.prompting(model.record.as_ref()), context)?;
+    let tokenizer = model.tokenizer(&context.prompting(&options.reading.prompting, model.record.as_ref())?, context)?;
     let (data, report) = source.read(options, &model, &tokenizer, context)?;
     let vocabulary = if data.is_chat() && !options.no_accuracy { Some(tokenizer.vocabulary()) } else { None };
     // The tokenizer goes before the weights come, so that their memory does not add up.

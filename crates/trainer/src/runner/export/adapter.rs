@@ -3,15 +3,17 @@
 use std::path::Path;
 
 use tightfit_lora::{PeftAdapter, PeftModule};
-use tightfit_model::internal::GgufType;
+use tightfit_model::internal::{GgufModel, GgufType};
 use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
 
+use super::modelfile::PendingModelfile;
 use super::{AdapterBase, Export, ExportOutcome};
-use crate::Error;
 use crate::export::write_gguf_adapter;
 use crate::runner::memory::resident_bytes;
+use crate::runner::model::ModelSource;
 use crate::units::bytes;
+use crate::{Error, GgufText};
 
 /// Beside an adapter's own matrices: the code that first runs to write them, and what a reading of the memory misses.
 const WRITING_BYTES: usize = 4 << 20;
@@ -34,6 +36,12 @@ impl Export<'_> {
         }
         let path = self.output_file("adapter.gguf")?;
         let (tokenizer, style) = self.tokenizer()?;
+        let gguf = if let ModelSource::Gguf(gguf) = &model.source { Some(gguf) } else { None };
+        let mut modelfile = None;
+        if let Some(gguf) = gguf.filter(|_| !options.no_modelfile) {
+            let text = GgufText::new("tightfit", &tokenizer, style.is_chat)?;
+            modelfile = Some(PendingModelfile::new(self, &text, &path, Some(&gguf.name_in_ollama()))?);
+        }
         drop(tokenizer);
 
         let planned_peak_bytes = self.require_room_for(adapter)?;
@@ -46,9 +54,16 @@ impl Export<'_> {
         context.check_stop()?;
         write_gguf_adapter(&model.architecture, &model.load_adapters()?, &path, options.output_type(GgufType::F32))?;
 
-        let base =
-            AdapterBase { model: model.source.name(), quantization: self.job.quantization, adapter: adapter.clone() };
-        Ok(ExportOutcome { adapter_base: Some(base), ..self.outcome(&path, planned_peak_bytes, style) })
+        let modelfile = modelfile.map(PendingModelfile::write).transpose()?;
+
+        let file = gguf.map(|gguf| GgufModel::paths(&gguf.path).swap_remove(0));
+        let base = AdapterBase {
+            model: model.source.name(),
+            quantization: self.job.quantization,
+            adapter: adapter.clone(),
+            file,
+        };
+        Ok(ExportOutcome { adapter_base: Some(base), modelfile, ..self.outcome(&path, planned_peak_bytes, style) })
     }
 
     /// Returns the peak of writing the adapter in `folder`, which its file's header tells, unless that is too high.
@@ -56,7 +71,7 @@ impl Export<'_> {
         let module_bytes = |module: &PeftModule| {
             size_of::<f32>() * (module.rank * (module.inputs + module.outputs) + module.outputs) + 2 * PAGE_BYTES
         };
-        let sizes: Vec<usize> = PeftAdapter::open(folder)?.modules().iter().map(module_bytes).collect();
+        let sizes: Vec<usize> = PeftAdapter::open_whole(folder)?.modules().iter().map(module_bytes).collect();
         // One module at a time is copied in llama.cpp's order, and then packed.
         let in_progress = 2 * sizes.iter().max().unwrap_or(&0);
         let writing = resident_bytes().unwrap_or(0) + sizes.iter().sum::<usize>() + in_progress;

@@ -76,6 +76,8 @@ pub struct AdapterBase {
     pub quantization: Quantization,
     /// The PEFT adapter's folder, which has the prompt of training.
     pub adapter: PathBuf,
+    /// Its file, if it is in GGUF already. It then needs no export.
+    pub file: Option<PathBuf>,
 }
 
 pub fn export(options: &ExportOptions, context: &Context<'_>) -> Result<ExportOutcome, Error> {
@@ -99,18 +101,14 @@ struct Export<'a> {
 
 impl Export<'_> {
     fn merged(&self) -> Result<ExportOutcome, Error> {
-        let floats = match self.options.output_type(GgufType::F32) {
-            GgufType::F32 => Format::F32,
-            GgufType::F16 => Format::F16,
-            GgufType::Bf16 => Format::Bf16,
-            _ => {
-                return Err(Error::Usage(message!(
-                    "{} is for {}. For a merged folder choose f32, f16 or bf16",
-                    Setting::with_value("dtype", "q8_0"),
-                    Setting::with_value("to", "gguf")
-                )));
-            }
-        };
+        let floats = self.options.output_type(GgufType::F32).usual_format();
+        if !floats.is_float() {
+            return Err(Error::Usage(message!(
+                "a quantized {} is for {}. For a merged folder choose f32, f16 or bf16",
+                Setting::named("dtype"),
+                Setting::with_value("to", "gguf")
+            )));
+        }
         let out = OutputFolder::claim(&self.options.out, self.options.overwrite, &self.model.inputs()?)?;
         let (tokenizer, style) = self.tokenizer()?;
         let files = tokenizer.amended_files(style.is_chat, style.system.as_deref());
@@ -131,14 +129,14 @@ impl Export<'_> {
         }
         let path = self.output_file("model.gguf")?;
         let (tokenizer, style) = self.tokenizer()?;
-        // llama.cpp changes its tokenizer if it finds a family such as `phi3` in this name, so the user has no say.
-        let text = GgufText::new(&format!("{} from tightfit", architecture.family()), &tokenizer, style.is_chat)?;
+        // llama.cpp changes its tokenizer if it finds a family such as `phi3` in this name, so it is always the same.
+        let text = GgufText::new("tightfit", &tokenizer, style.is_chat)?;
         drop(tokenizer);
 
         // Ollama could not add the adapter to an unmerged base.
         let mut modelfile = None;
         if !self.options.no_modelfile && !self.options.no_merge {
-            modelfile = Some(PendingModelfile::new(self, &text, &path)?);
+            modelfile = Some(PendingModelfile::new(self, &text, &path, None)?);
         }
         let kind = self.options.output_type(GgufType::F16);
         let plan = self.write_weights(|model, progress| model.write_gguf(&path, kind, &text, progress))?;
@@ -151,7 +149,7 @@ impl Export<'_> {
     fn tokenizer(&self) -> Result<(Tokenizer, PromptStyle), Error> {
         let record = self.model.record.as_ref();
         let system = self.options.system.as_deref().or_else(|| record?.fields.system.as_deref());
-        let prompting = self.options.prompting.prompting(record);
+        let prompting = self.context.prompting(&self.options.prompting, record)?;
         let tokenizer = self.model.tokenizer(&prompting, self.context)?.for_export(system)?;
         let is_chat = system.is_some() || self.model.is_chat(&tokenizer);
         let opens_thoughts = is_chat && tokenizer.prompt_opens_thoughts();

@@ -19,9 +19,14 @@ pub struct PendingModelfile {
 
 impl PendingModelfile {
     /// It will be `Modelfile` beside the `model` or, if that is another model's, a file that is named after the model.
-    pub fn new(export: &Export<'_>, text: &GgufText, model: &Path) -> Result<Self, Error> {
+    /// That is an adapter if it has a `base`.
+    pub fn new(export: &Export<'_>, text: &GgufText, model: &Path, base: Option<&str>) -> Result<Self, Error> {
         let file_name = model.file_name().unwrap_or_default().to_string_lossy();
-        let modelfile = text.modelfile(&file_name).map_err(|problem| {
+        let modelfile = match base {
+            Some(base) => text.adapter_modelfile(base, &file_name),
+            None => text.modelfile(&file_name),
+        };
+        let modelfile = modelfile.map_err(|problem| {
             Error::Export(message!(
                 "no Modelfile could run this model in Ollama as it was trained: {}. Pass {} to export it for llama.cpp \
                  alone",

@@ -106,7 +106,7 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
     }
 
     let record = model.record.as_ref();
-    let tokenizer = model.tokenizer(&options.reading.prompting.prompting(record), context)?;
+    let tokenizer = model.tokenizer(&context.prompting(&options.reading.prompting, record)?, context)?;
     let reading = data_files::reading(&options.reading, None, options.reading.fields(record));
     let system = reading.fields.system.as_deref();
     let is_chat = !options.raw && (options.chat || system.is_some() || model.is_chat(&tokenizer));
@@ -171,7 +171,7 @@ fn context_len(
     }
     let problem =
         format!("a prompt has {} tokens, but the model was made for at most {}", count(prompt_len), count(limit));
-    // A table of positions ends at the limit, but rotary positions go on.
+    // A table of positions ends at the limit, but most rotary positions go on.
     if architecture.position_limit().is_some() {
         return Err(Error::PromptTooLong(message!("{problem}. Shorten it")));
     }

@@ -1,6 +1,5 @@
 //! The process's own memory, which the planner's footprints leave out.
 
-use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tightfit_planner::internal::message;
@@ -9,6 +8,7 @@ use tightfit_planner::{Ceiling, Component, Outline, Phase, Planner};
 use super::fit::budget_for;
 use super::{peak_resident_bytes, resident_bytes, system, tokenizer};
 use crate::Error;
+use crate::text::{Folders, TOKENIZER_FILE};
 use crate::units::bytes;
 
 /// The least that is allowed for the program's code, its libraries, and what the allocator keeps after tokenizing and
@@ -50,14 +50,15 @@ impl ProcessMemory {
     }
 
     /// Refuses to load the tokenizer in a model's folder if that alone would exceed the ceiling.
-    pub fn require_room_for_tokenizer(&self, folder: &Path, model: &Outline) -> Result<(), Error> {
+    pub fn require_room_for_tokenizer(&self, folders: Folders<'_>, model: &Outline) -> Result<(), Error> {
         // Loading says what is missing.
-        if !folder.join(tokenizer::FILE).exists() {
+        if !folders.find(TOKENIZER_FILE).0.exists() && folders.embedded.is_empty() {
             return Ok(());
         }
+        system::release_free_memory();
         let ceiling = &self.ceiling;
         let resident = resident_bytes().unwrap_or_else(program_bytes);
-        let needed = resident + tokenizer::loading_bytes(Some(folder), model);
+        let needed = resident + tokenizer::loading_bytes(Some(folders), model);
         self.room_for_tokenizer.store(needed, Ordering::Relaxed);
         // A budget that the bare program exceeds cannot be kept. It serves to ask for the smallest one that works, which
         // only the whole plan can say.
@@ -111,21 +112,23 @@ impl ProcessMemory {
     }
 }
 
-/// Adds bounds for a process that has not started. `folder` is where the tokenizer of `model` is, if it is at hand,
+/// Adds bounds for a process that has not started. `folders` are where the tokenizer of `model` is, if it is at hand,
 /// and `host_bytes` are those of an interpreter that the process runs in.
 pub fn with_new_process<'a>(
     planner: Planner<'a>,
     model: &'a Outline,
-    folder: Option<&Path>,
+    folders: Option<Folders<'_>>,
     threads: usize,
     host_bytes: usize,
 ) -> Planner<'a> {
-    let own_tokenizer = tokenizer_bytes(folder, model, threads);
+    let own_tokenizer = tokenizer_bytes(folders, model, threads);
+    // A run keeps the tokenizer's files of a GGUF base for its output, and has a copy while it makes them.
+    let kept_files: usize = folders.iter().flat_map(|folders| folders.embedded).map(|(_, text)| 2 * text.len()).sum();
     // A remedy may plan another model, which has another tokenizer.
     let tokenizer = move |planned: &Outline| {
         if std::ptr::eq(planned, model) { own_tokenizer } else { tokenizer_bytes(None, planned, threads) }
     };
-    let program = host_bytes + program_bytes();
+    let program = host_bytes + program_bytes() + kept_files;
     let process = move |planned: &Outline| program + vocabulary_bytes(planned) + overhead_to_come(planned, threads);
     let planner = planner.with_component_of(Component::Tokenizer, tokenizer, Some(Phase::Prepare));
     planner.with_component_of(Component::Process, process, None)
@@ -150,6 +153,6 @@ fn vocabulary_bytes(model: &Outline) -> usize {
     model.dimensions().map_or(0, |sizes| sizes.vocabulary * VOCABULARY_BYTES_PER_TOKEN)
 }
 
-fn tokenizer_bytes(folder: Option<&Path>, model: &Outline, threads: usize) -> usize {
-    model.dimensions().map_or(0, |_| tokenizer::loading_bytes(folder, model) + threads * TOKENIZER_BYTES_PER_THREAD)
+fn tokenizer_bytes(folders: Option<Folders<'_>>, model: &Outline, threads: usize) -> usize {
+    model.dimensions().map_or(0, |_| tokenizer::loading_bytes(folders, model) + threads * TOKENIZER_BYTES_PER_THREAD)
 }

@@ -6,13 +6,12 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 
 use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use tightfit_planner::Outline;
 
-pub const FILE: &str = "tokenizer.json";
+use crate::text::{Folders, TOKENIZER_FILE};
 
 /// The code that first runs, the compiled regular expressions and the chat template.
 const FIXED_BYTES: usize = 8 << 20;
@@ -36,18 +35,18 @@ const SCORE_BYTES: usize = 135;
 /// Mistral, Qwen and Gemma have from 1 to 2.3.
 const BOUND_BYTES_PER_TOKEN: usize = 2300;
 
-/// From the tokenizer in `folder` if there is one that can be read, and otherwise a bound from the model's vocabulary.
-pub fn loading_bytes(folder: Option<&Path>, model: &Outline) -> usize {
+/// From the tokenizer in `folders` if there is one that can be read, and otherwise a bound from the model's vocabulary.
+pub fn loading_bytes(folders: Option<Folders<'_>>, model: &Outline) -> usize {
     let Some(sizes) = model.dimensions() else { return 0 };
-    let counted = folder.and_then(|folder| count(&folder.join(FILE)));
+    let counted = folders.and_then(|folders| match folders.find(TOKENIZER_FILE) {
+        (_, Some(text)) => count(text.as_bytes(), text.len()),
+        (path, None) => count(BufReader::new(File::open(&path).ok()?), path.metadata().ok()?.len().try_into().ok()?),
+    });
     FIXED_BYTES + counted.unwrap_or(sizes.vocabulary * BOUND_BYTES_PER_TOKEN)
 }
 
-fn count(path: &Path) -> Option<usize> {
+fn count(mut reader: impl BufRead, file_bytes: usize) -> Option<usize> {
     const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
-    let file = File::open(path).ok()?;
-    let file_bytes = usize::try_from(file.metadata().ok()?.len()).ok()?;
-    let mut reader = BufReader::new(file);
     if reader.fill_buf().ok()?.starts_with(BYTE_ORDER_MARK) {
         reader.consume(BYTE_ORDER_MARK.len());
     }

@@ -64,7 +64,7 @@ impl ResolvedModel {
         let adapter = self.run_folder().display();
         let base = &self.base_name;
         let allow = Setting::named("allow_other_base");
-        if checkpoint.architecture().quantization().is_some() && checkpoint.original_fingerprint().is_none() {
+        if checkpoint.architecture().is_quantized() && checkpoint.original_fingerprint().is_none() {
             return Error::OtherBase(message!(
                 "{adapter} was trained on {trained_on}, and the quantized model {base} does not say what it was made \
                  from. Make the copy again with tightfit quantize or, if you know that it is one, pass {}",
@@ -82,7 +82,7 @@ impl ResolvedModel {
 
 /// The fingerprint of a model's float weights. Another tool's quantized copy does not say what it was made from.
 fn unquantized_fingerprint(model: &Checkpoint) -> Result<Option<Fingerprint>, Error> {
-    if model.architecture().quantization().is_some() {
+    if model.architecture().is_quantized() {
         return Ok(model.original_fingerprint());
     }
     Ok(Some(model.weights_fingerprint()?))

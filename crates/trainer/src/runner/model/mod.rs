@@ -1,6 +1,8 @@
 //! The model that a job works on: a base, any adapter, and what training recorded.
 
 mod base_check;
+mod gguf_source;
+mod ollama;
 mod planning;
 mod recorded_base;
 mod source;
@@ -8,19 +10,21 @@ mod source;
 use std::path::{Path, PathBuf};
 
 use tightfit_model::Architecture;
-use tightfit_model::internal::CONFIG_FILE;
+use tightfit_model::internal::{CONFIG_FILE, TableChanges};
 use tightfit_planner::internal::message;
 use tightfit_planner::{Job, Precision, Quantization, Setting, Task};
 use tightfit_transformer::internal::Adapters;
 
 use super::context::Context;
 use super::inputs::Inputs;
+use crate::adapters::stored_table_changes;
 use crate::options::{ModelOptions, RunOptions};
 use crate::output::ADAPTER_CONFIG_FILE;
 use crate::paths::relative_path;
 use crate::{Error, Prompting, Record, Tokenizer, load_adapters};
 use recorded_base::RecordedBase;
 
+pub use gguf_source::GgufSource;
 pub use planning::{PlannedData, PlannedModel, load_for_inference};
 pub use source::ModelSource;
 
@@ -32,8 +36,10 @@ pub struct ResolvedModel {
     pub source: ModelSource,
     /// The base, as the user would name it in the working folder.
     pub base_name: String,
-    /// The base, as far as is known without its weights.
+    /// The base, as far as is known without its weights, with any changes to its tables.
     pub architecture: Architecture,
+    /// The base without those changes, if there are any.
+    unchanged: Option<Architecture>,
     pub adapter: Option<PathBuf>,
     /// What tightfit recorded, if it trained the adapter or the model.
     pub record: Option<Record>,
@@ -62,16 +68,38 @@ impl ResolvedModel {
         } else {
             (named_base(options, recorded_base.as_ref(), context)?, name.clone())
         };
-        Ok(Self {
+        let mut model = Self {
             name: name.clone(),
             architecture: source.architecture()?,
+            unchanged: None,
             source,
             base_name,
             adapter,
             record,
             recorded_base,
             allows_other_base: options.allow_other_base,
-        })
+        };
+        model.change_tables(&model.tables_of_adapter(&model.architecture)?)?;
+        Ok(model)
+    }
+
+    /// What any adapter does to the embedding and the head of `base`.
+    pub fn tables_of_adapter(&self, base: &Architecture) -> Result<TableChanges, Error> {
+        self.adapter.as_deref().map_or(Ok(TableChanges::default()), |adapter| stored_table_changes(adapter, base))
+    }
+
+    /// The base as its files have it.
+    pub fn base_architecture(&self) -> &Architecture {
+        self.unchanged.as_ref().unwrap_or(&self.architecture)
+    }
+
+    /// Gives the base these changes, in place of any earlier ones.
+    pub fn change_tables(&mut self, changes: &TableChanges) -> Result<(), Error> {
+        if self.unchanged.is_some() || !changes.are_none_for(self.architecture.dimensions().vocabulary) {
+            let base = self.unchanged.get_or_insert_with(|| self.architecture.clone());
+            self.architecture = base.clone().with_tables(changes)?;
+        }
+        Ok(())
     }
 
     /// The folder that training wrote, if the model is a run's output.
@@ -81,7 +109,7 @@ impl ResolvedModel {
 
     /// The files of the base and of any adapter.
     pub fn inputs(&self) -> Result<Inputs, Error> {
-        let mut inputs = Inputs::default().with_model(self.source.folder()?);
+        let mut inputs = Inputs::default().with_model(self.source.path()?);
         if let Some(adapter) = &self.adapter {
             inputs = inputs.with_model(adapter);
         }
@@ -115,7 +143,7 @@ impl ResolvedModel {
     /// The quantization that is asked for or, if none is, that which the adapter was trained on.
     pub fn quantization(&self, asked: Quantization) -> Result<Quantization, Error> {
         let Some(record) = &self.record else { return Ok(asked) };
-        let is_settled = asked != Quantization::default() || self.architecture.quantization().is_some();
+        let is_settled = asked != Quantization::default() || self.architecture.is_quantized();
         if is_settled || record.storage().quantization.is_none() {
             return Ok(asked);
         }

@@ -76,6 +76,8 @@ impl ResolvedModel {
         plan_for(&self.architecture)?;
         let checkpoint =
             if job.task == Task::Export { self.source.whole_checkpoint()? } else { self.source.checkpoint()? };
+        let changes = self.tables_of_adapter(checkpoint.architecture())?;
+        let checkpoint = checkpoint.with_tables(&changes)?;
         let plan = plan_for(checkpoint.architecture())?;
         self.require_same_base(&checkpoint, context)?;
         Ok(PlannedModel { checkpoint, adapters, plan })

@@ -1,4 +1,4 @@
-//! Where a model's files are: in a folder, in a config file alone, or on a hub.
+//! Where a model's files are: in a folder, in a config file alone, on a hub, or in GGUF.
 
 use std::path::{Path, PathBuf};
 
@@ -6,10 +6,11 @@ use tightfit_model::internal::{COMPANION_FILES, CONFIG_FILE, INDEX_FILE, WEIGHTS
 use tightfit_model::{Architecture, Checkpoint};
 use tightfit_planner::internal::message;
 
+use super::GgufSource;
 use crate::output::ADAPTER_CONFIG_FILE;
 use crate::runner::memory::ProcessMemory;
 use crate::runner::{Hub, Repository};
-use crate::text::TEXT_FILES;
+use crate::text::{Folders, TEXT_FILES, TextFiles};
 use crate::{BaseModel, Error, Prompting, Tokenizer};
 
 /// A hub's files are downloaded only when they are asked for.
@@ -17,10 +18,14 @@ pub enum ModelSource {
     Folder(PathBuf),
     Config(PathBuf),
     Hub(Box<dyn Repository>),
+    Gguf(GgufSource),
 }
 
 impl ModelSource {
     pub fn resolve(name: &str, revision: Option<&str>, hub: Option<&dyn Hub>) -> Result<Self, Error> {
+        if let Some(gguf) = GgufSource::resolve(name, revision, hub)? {
+            return Ok(Self::Gguf(gguf));
+        }
         let path = Path::new(name);
         if path.is_file() {
             return Ok(Self::Config(path.into()));
@@ -32,7 +37,7 @@ impl ModelSource {
             let hint = if path.join(ADAPTER_CONFIG_FILE).exists() {
                 "It is an adapter: name its base model, or merge the two with tightfit export"
             } else {
-                "Name a folder that transformers saved, or a Hugging Face id"
+                "Name a folder that transformers saved, a GGUF file, or a Hugging Face id"
             };
             return Err(Error::ModelSource(message!("{name} has no {CONFIG_FILE}. {hint}")));
         }
@@ -47,16 +52,17 @@ impl ModelSource {
         }
     }
 
-    /// The folder of a model, if finding it takes no network.
+    /// The folder or the file of a model, if finding it takes no network.
     pub fn local_folder(name: &str, revision: Option<&str>, hub: Option<&dyn Hub>) -> Option<PathBuf> {
-        if Path::new(name).is_dir() { Some(name.into()) } else { hub?.cached_folder(name, revision) }
+        if Path::new(name).exists() { Some(name.into()) } else { hub?.cached_folder(name, revision) }
     }
 
     /// The id, or a path that works from anywhere.
     pub fn name(&self) -> String {
         match self {
             Self::Hub(repository) => repository.id().into(),
-            Self::Folder(path) | Self::Config(path) => {
+            Self::Gguf(GgufSource { id: Some(id), .. }) => id.clone(),
+            Self::Folder(path) | Self::Config(path) | Self::Gguf(GgufSource { path, .. }) => {
                 std::path::absolute(path).unwrap_or(path.clone()).display().to_string()
             }
         }
@@ -68,16 +74,19 @@ impl ModelSource {
             return true;
         }
         let Ok(named) = Path::new(name).canonicalize() else { return false };
-        self.folder().is_ok_and(|folder| folder.canonicalize().is_ok_and(|folder| folder == named))
+        self.path().is_ok_and(|folder| folder.canonicalize().is_ok_and(|folder| folder == named))
     }
 
-    pub fn folder(&self) -> Result<&Path, Error> {
+    /// Its folder, or its GGUF file.
+    pub fn path(&self) -> Result<&Path, Error> {
         match self {
-            Self::Folder(path) => Ok(path),
+            Self::Folder(path) | Self::Gguf(GgufSource { path, .. }) => Ok(path),
             Self::Hub(repository) => Ok(repository.folder()),
             Self::Config(path) => {
                 let name = path.display();
-                Err(Error::ModelSource(message!("{name} is a file. Name the model's folder, or a Hugging Face id")))
+                Err(Error::ModelSource(message!(
+                    "{name} is a file, but not a GGUF one. Name the model's folder, or a Hugging Face id"
+                )))
             }
         }
     }
@@ -87,9 +96,10 @@ impl ModelSource {
         if let Self::Config(path) = self {
             return Ok(Architecture::read(path)?);
         }
-        match self.local_checkpoint()? {
-            Some(checkpoint) => Ok(checkpoint.architecture().clone()),
-            None => Ok(Architecture::read(&self.folder()?.join(CONFIG_FILE))?),
+        match (self.local_checkpoint()?, self) {
+            (Some(checkpoint), _) => Ok(checkpoint.architecture().clone()),
+            (None, Self::Gguf(gguf)) => Ok(gguf.headers()?.architecture()?),
+            (None, _) => Ok(Architecture::read(&self.path()?.join(CONFIG_FILE))?),
         }
     }
 
@@ -101,23 +111,33 @@ impl ModelSource {
         prompting: &Prompting,
         memory: &ProcessMemory,
     ) -> Result<Tokenizer, Error> {
+        let embedded = self.text_files()?;
+        let folders = Folders { base: self.path()?, embedded: &embedded, adapter };
+        memory.require_room_for_tokenizer(folders, architecture.as_ref())?;
+        Tokenizer::load_from(folders, architecture.dimensions().vocabulary, prompting)
+    }
+
+    /// Fetches the files that describe its tokenizer. Those of a GGUF file lie in no folder, and are returned.
+    pub fn text_files(&self) -> Result<TextFiles, Error> {
         self.fetch_if_present(TEXT_FILES)?;
-        memory.require_room_for_tokenizer(self.folder()?, architecture.as_ref())?;
-        Tokenizer::load_with(self.folder()?, adapter, architecture.dimensions().vocabulary, prompting)
+        Ok(if let Self::Gguf(gguf) = self { gguf.headers()?.tokenizer_files()? } else { Vec::new() })
     }
 
     /// The checkpoint, if its weights need no download.
     pub fn local_checkpoint(&self) -> Result<Option<Checkpoint>, Error> {
-        let folder = self.folder()?;
-        if has_weights(folder) { Ok(Some(Checkpoint::open(folder)?)) } else { Ok(None) }
+        let path = self.path()?;
+        let is_local = if let Self::Gguf(gguf) = self { gguf.is_local() } else { has_weights(path) };
+        if is_local { Ok(Some(Checkpoint::open(path)?)) } else { Ok(None) }
     }
 
     /// The checkpoint, whose weights are downloaded if need be.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
-        if let Self::Hub(repository) = self {
-            fetch_weights(repository.as_ref())?;
+        match self {
+            Self::Hub(repository) => fetch_weights(repository.as_ref())?,
+            Self::Gguf(gguf) => gguf.fetch()?,
+            Self::Folder(_) | Self::Config(_) => {}
         }
-        Ok(Checkpoint::open(self.folder()?)?)
+        Ok(Checkpoint::open(self.path()?)?)
     }
 
     /// The checkpoint with every other file that a copy of it should have.
@@ -130,9 +150,11 @@ impl ModelSource {
     pub fn as_base(&self, name: &str) -> BaseModel {
         let mut base = BaseModel { name: name.into(), folder: None, revision: None, amended_files: Default::default() };
         match self {
-            Self::Folder(path) => base.folder = Some(path.clone()),
-            Self::Hub(repository) => base.revision = Some(repository.commit().into()),
-            Self::Config(_) => {}
+            Self::Folder(path) | Self::Gguf(GgufSource { path, id: None, .. }) => base.folder = Some(path.clone()),
+            Self::Hub(repository) | Self::Gguf(GgufSource { remote: Some((repository, _)), .. }) => {
+                base.revision = Some(repository.commit().into());
+            }
+            Self::Config(_) | Self::Gguf(_) => {}
         }
         base
     }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tightfit_model::internal::{CONFIG_FILE, has_weights};
+use tightfit_model::internal::{CONFIG_FILE, has_weights, is_gguf};
 use tightfit_planner::{Outline, Quant, Verdict};
 
 use super::Forecast;
@@ -22,7 +22,7 @@ pub fn command(options: &PlanOptions, model: &Outline, planned: &ModelPlan) -> R
     }
     // `generate` has no method, so the base that a method implies must be named.
     let quant = plan.job.quantization.quant;
-    if options.inference && model.quantization().is_none() && quant != Some(Quant::None) {
+    if options.inference && !model.is_quantized() && quant != Some(Quant::None) {
         options.job.base.quant.quant = quant;
     }
     if plan.verdict == Verdict::WontFit {
@@ -95,6 +95,9 @@ fn name_to_run(name: &str) -> String {
     if !path.exists() {
         return hub_id(name).unwrap_or(Forecast::ANY_MODEL.into());
     }
+    if is_gguf(path) {
+        return if name.starts_with('-') { format!("./{name}") } else { name.into() };
+    }
     let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
     let is_part_of_folder = path.is_dir() || path.ends_with(CONFIG_FILE);
     if !is_part_of_folder || !has_weights(folder) {
@@ -107,7 +110,7 @@ fn name_to_run(name: &str) -> String {
 
 /// The hub id for an id or a built-in name. A size has none.
 pub fn hub_id(name: &str) -> Option<String> {
-    if name.contains('/') {
+    if name.contains(['/', ':']) {
         return Some(name.into());
     }
     let (id, _) = Outline::built_in_config(name)?;

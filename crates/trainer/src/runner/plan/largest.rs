@@ -15,6 +15,7 @@ use crate::options::PlanOptions;
 use crate::runner::Hub;
 use crate::runner::memory::ModelPlan;
 use crate::runner::model::ModelSource;
+use crate::text::Folders;
 use crate::units::bytes;
 
 /// What [`Runner::largest_models`](crate::Runner::largest_models) found.
@@ -72,13 +73,15 @@ pub fn largest_models(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: 
     let mut models = Vec::new();
     let mut first_error = None;
     let mut suits_any_model = false;
-    for (id, outline) in runnable_models(target.runtime) {
+    for (id, whole) in runnable_models(target.runtime) {
+        let outline = target.loaded_part(&whole);
         if outline.max_positions().is_some_and(|most| most < job.seq_len) {
             continue;
         }
         let folder = ModelSource::local_folder(id, None, hub);
+        let folders = folder.as_deref().map(|base| Folders { base, embedded: &[], adapter: None });
         // Options such as the targets may suit only some models.
-        let plan = match plan_to_fit(&target.planner(&outline, folder.as_deref(), job), job) {
+        let plan = match plan_to_fit(&target.planner(outline, folders, job), job) {
             Ok(plan) => plan,
             Err(error) => {
                 first_error.get_or_insert(error);
@@ -89,9 +92,9 @@ pub fn largest_models(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: 
         if plan.verdict == Verdict::WontFit || free_disk_bytes.is_some_and(|free| free < plan.disk_bytes) {
             continue;
         }
-        let plan = ModelPlan::new(id, &outline, plan);
-        let forecast = forecaster.forecast(&outline, &plan)?;
-        let download_bytes = download_bytes(&outline, folder.as_deref())?;
+        let plan = ModelPlan::new(id, outline, plan);
+        let forecast = forecaster.forecast(outline, &plan)?;
+        let download_bytes = download_bytes(&whole, folder.as_deref())?;
         models.push(KnownModel { plan, forecast, download_bytes });
     }
     if let Some(error) = first_error.filter(|_| !suits_any_model) {

@@ -11,13 +11,14 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 use tightfit_model::internal::{CONFIG_FILE, has_weights};
 use tightfit_planner::internal::message;
-use tightfit_planner::{Job, Message, Outline, Plan, Precision, Task, Verdict};
+use tightfit_planner::{Job, Message, Outline, Plan, Precision, Runtime, Task, Verdict};
 
 use super::Hub;
 use super::memory::ModelPlan;
-use super::model::ModelSource;
+use super::model::{GgufSource, ModelSource};
 use crate::Error;
 use crate::options::PlanOptions;
+use crate::text::Folders;
 use forecast::Forecaster;
 use target::Target;
 
@@ -70,21 +71,42 @@ fn summarize_cells<S: Serializer>(grid: &[Plan], serializer: S) -> Result<S::Ok,
 }
 
 pub fn plan(options: &PlanOptions, hub: Option<&dyn Hub>, host_bytes: usize) -> Result<PlanOutcome, Error> {
+    let gguf = GgufSource::resolve(&options.model, options.revision.as_deref(), hub)?;
+    // No other runtime trains on such a file.
+    let options =
+        &PlanOptions { runtime: options.runtime.or(gguf.as_ref().map(|_| Runtime::Tightfit)), ..options.clone() };
     let target = Target::new(options, host_bytes)?;
-    let (outline, folder) = find_model(options, hub)?;
-    let jobs = jobs(options, &target)?;
+    let (whole, folder, embedded) = match &gguf {
+        Some(gguf) => {
+            let headers = gguf.headers()?;
+            let embedded = headers.tokenizer_files()?;
+            (headers.architecture()?.as_ref().clone(), Some(gguf.path.clone()), embedded)
+        }
+        None => find_model(options, hub).map(|(outline, folder)| (outline, folder, Vec::new()))?,
+    };
+    let base = target.loaded_part(&whole);
+    let mut jobs = jobs(options, &target)?;
+    // The new tokens' ids are not known without the tokenizer, and any rows take the same memory.
+    let vocabulary = base.dimensions().map_or(0, |sizes| sizes.vocabulary as u32);
+    jobs.iter_mut()
+        .for_each(|job| job.trained_tokens = (0..vocabulary).rev().take(options.job.new_tokens().len()).collect());
+    let outline = &base.clone().with_tables(&jobs[0].table_changes(base)?)?;
 
-    let planner = target.planner(&outline, folder.as_deref(), &jobs[0]);
-    let first = ModelPlan::new(&options.model, &outline, planner.plan(&jobs[0])?);
+    let folders = folder.as_deref().map(|base| Folders { base, embedded: &embedded, adapter: None });
+    let planner = target.planner(outline, folders, &jobs[0]);
+    let first = ModelPlan::new(&options.model, outline, planner.plan(&jobs[0])?);
     let mut grid = Vec::new();
     if jobs.len() > 1 {
         for job in &jobs {
             grid.push(planner.plan_alone(job)?);
         }
     }
-    let forecast = Forecaster::new(options, &target).forecast(&outline, &first)?;
-    let is_on_hub = !Path::new(&options.model).exists() && command::hub_id(&options.model).is_some();
-    let download_bytes = if is_on_hub { largest::download_bytes(&outline, folder.as_deref())? } else { 0 };
+    let forecast = Forecaster::new(options, &target).forecast(outline, &first)?;
+    let is_on_hub = match gguf {
+        Some(gguf) => !gguf.is_local(),
+        None => !Path::new(&options.model).exists() && command::hub_id(&options.model).is_some(),
+    };
+    let download_bytes = if is_on_hub { largest::download_bytes(&whole, folder.as_deref())? } else { 0 };
     Ok(PlanOutcome { first, forecast, download_bytes, grid })
 }
 
@@ -107,7 +129,7 @@ fn find_model(options: &PlanOptions, hub: Option<&dyn Hub>) -> Result<(Outline, 
         return Ok((outline, ModelSource::local_folder(name, revision, hub)));
     }
     let source = ModelSource::resolve(name, revision, hub)?;
-    let folder = source.folder()?;
+    let folder = source.path()?;
     Ok((Outline::open(folder)?, Some(folder.into())))
 }
 

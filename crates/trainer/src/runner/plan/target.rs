@@ -1,7 +1,5 @@
 //! The machine that a plan is for.
 
-use std::path::Path;
-
 use tightfit_planner::internal::message;
 use tightfit_planner::{Ceiling, Device as NamedDevice, GpuMemory, Job, Outline, Planner, Runtime, Setting};
 
@@ -12,6 +10,7 @@ use crate::runner::device::{ChosenGpu, OPENED_DRIVER_BYTES, with_gpu};
 use crate::runner::disk::Volume;
 use crate::runner::memory;
 use crate::runner::process_group::ProcessGroup;
+use crate::text::Folders;
 
 /// This machine or a named device, and the software that runs the job there.
 pub struct Target {
@@ -42,6 +41,11 @@ impl Target {
         }
         target.host_bytes = host_bytes;
         Ok(target)
+    }
+
+    /// The part of a model that the runtime loads. Ours leaves an image encoder on disk.
+    pub fn loaded_part<'a>(&self, model: &'a Outline) -> &'a Outline {
+        if self.runtime == Runtime::Tightfit { model.text_model() } else { model }
     }
 
     fn on(runtime: Runtime, ceiling: Ceiling) -> Self {
@@ -89,8 +93,8 @@ impl Target {
         }
     }
 
-    /// A planner for jobs with the threads of `job`. `folder` has the model's tokenizer, if that is on this machine.
-    pub fn planner<'a>(&self, model: &'a Outline, folder: Option<&Path>, job: &Job) -> Planner<'a> {
+    /// A planner for jobs with the threads of `job`. `folders` have the model's tokenizer, if that is on this machine.
+    pub fn planner<'a>(&self, model: &'a Outline, folders: Option<Folders<'_>>, job: &Job) -> Planner<'a> {
         let is_ram = self.volume.as_ref().is_some_and(|volume| volume.is_ram);
         let mut planner = Planner::new(model, self.ceiling.clone()).with_temporary_files_in_ram(is_ram);
         if self.runtime != Runtime::Tightfit {
@@ -99,7 +103,7 @@ impl Target {
         if let Some(memory) = &self.gpu_memory {
             planner = with_gpu(planner, memory, OPENED_DRIVER_BYTES);
         }
-        memory::with_new_process(planner, model, folder, job.threads, self.host_bytes)
+        memory::with_new_process(planner, model, folders, job.threads, self.host_bytes)
     }
 
     /// The room for temporary files, if that is known.

@@ -1,6 +1,7 @@
 //! The multiply-adds of a job, and the time that they take.
 
 use tightfit_model::Dimensions;
+use tightfit_model::internal::TensorSpec;
 use tightfit_planner::{Method, Outline, Plan};
 use tightfit_quant_core::Precision;
 
@@ -59,8 +60,14 @@ pub fn seconds_per_generated_token(
     Ok((weights as f64 + attention) / SHARE_IN_PRODUCTS / rate)
 }
 
+/// The weights in the projections that one token goes through.
 fn projection_weights(model: &Outline) -> usize {
-    model.tensors().iter().filter(|spec| spec.is_projection()).map(|spec| spec.parameters()).sum()
+    let experts = model.dimensions().and_then(|sizes| sizes.experts);
+    let used = |spec: &TensorSpec| match experts.zip(spec.slot.expert()) {
+        Some((experts, (index, _))) => index < experts.active,
+        None => spec.is_projection(),
+    };
+    model.tensors().iter().filter(|spec| used(spec)).map(|spec| spec.parameters()).sum()
 }
 
 /// Some multiply-adds.
@@ -78,8 +85,13 @@ fn work_per_token(model: &Outline, sizes: &Dimensions, plan: &Plan, row_len: f64
     // Going back through a layer takes one product for its input's gradient, and another if its weights are trained.
     let is_full = plan.job.method == Method::Full;
     let backward = plan.job.layers.unwrap_or(sizes.layers) * if is_full { 2 } else { 1 };
-    let layer_passes = sizes.layers + backward + plan.tactics.recomputed_layers;
-    let adapters = if is_full { 0 } else { 3 * plan.trainable_params };
+    // Experts always run forward again, and a token meets the adapters of only a few.
+    let recomputed =
+        if sizes.experts.is_some() { plan.job.layers.unwrap_or(sizes.layers) } else { plan.tactics.recomputed_layers };
+    let layer_passes = sizes.layers + backward + recomputed;
+    let used_params =
+        sizes.experts.map_or(plan.trainable_params, |experts| plan.trainable_params / experts.count * experts.active);
+    let adapters = if is_full { 0 } else { 3 * used_params };
     Work {
         with_weights: projection_weights(model) as f64 / sizes.layers as f64 * layer_passes as f64,
         other: attention * layer_passes as f64 + adapters as f64,

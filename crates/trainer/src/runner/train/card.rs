@@ -52,6 +52,9 @@ pub fn text(run: &Run<'_>, plan: &Plan, after: Option<&Metrics>) -> String {
     let (base_line, base_name) = match &run.base.folder {
         // The hub takes only its own ids as a base.
         Some(folder) => (String::new(), last_name(folder)),
+        None if run.base.name.contains(':') || run.base.name.ends_with(".gguf") => {
+            (String::new(), escaped(&run.base.name))
+        }
         // A JSON string is a YAML one.
         None => (format!("base_model: {}\n", Value::from(run.base.name.as_str())), escaped(&run.base.name)),
     };

@@ -32,7 +32,7 @@ pub fn estimate(
     // Processes divide the rows among themselves, but each reads all of the weights.
     let computing_seconds = run.epochs * rows * per_row / run.processes as f64;
 
-    let folder = if plan.disk_bytes > 0 { &volume.existing_folder } else { setup.model.source.folder()? };
+    let folder = if plan.disk_bytes > 0 { &volume.existing_folder } else { setup.model.source.path()? };
     let speed = reading_speed(architecture.as_ref(), plan, || measure_reading(folder).unwrap_or(ASSUMED_DISK_SPEED))?;
     let reading_seconds = run.steps as f64 * plan.bytes_read_per_update as f64 / speed;
     Ok(DryRun {

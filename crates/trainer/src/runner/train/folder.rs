@@ -29,7 +29,7 @@ pub fn model_inputs(options: &TrainOptions, model: &ResolvedModel) -> Result<Inp
         && is_same_file(adapter, out)
         && out.join(SavedRun::FILE).exists()
     {
-        return Ok(Inputs::default().with_model(model.source.folder()?));
+        return Ok(Inputs::default().with_model(model.source.path()?));
     }
     model.inputs()
 }

@@ -19,6 +19,7 @@ mod run;
 mod saving;
 mod setup;
 mod stopping;
+mod tokens;
 
 use std::path::Path;
 use std::time::Instant;
@@ -51,17 +52,16 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
     let mut resumed = Resumed::open(options, folder, context.group)?;
 
     // Tokenize the data, and refuse what will not work before any weight is downloaded.
-    let setup = Setup::new(options, sources, resumed.as_ref(), context)?;
-    let accuracy = setup.accuracy_choice()?;
-    let curriculum = setup.curriculum(&accuracy)?;
-    setup.plan(&setup.model.architecture, &curriculum, &Volume::of(folder))?;
+    let mut setup = Setup::new(options, sources, resumed.as_ref(), context)?;
+    setup.plan(&setup.model.architecture, &setup.curriculum(&setup.accuracy_choice()?)?, &Volume::of(folder))?;
     context.check_stop()?;
 
     // Plan again for the weights as they turn out to be stored, and check them.
     let checkpoint = setup.fetch_base(folder)?;
+    let accuracy = setup.accuracy_choice()?;
+    let curriculum = setup.curriculum(&accuracy)?;
     let plan = setup.plan(checkpoint.architecture(), &curriculum, &Volume::of(folder))?;
     setup.model.require_same_base(&checkpoint, context)?;
-    setup.require_trained_stop(&checkpoint)?;
     let listener = context.reading_listener();
     let progress = ReadingProgress::new(&listener);
     if let Some(resumed) = &mut resumed {
@@ -112,13 +112,13 @@ pub fn dry_run(options: &TrainOptions, context: &Context<'_>) -> Result<DryRun, 
         Some(folder) if context.group.count() == 1 => Resumed::open(options, folder, context.group)?,
         _ => None,
     };
-    let setup = Setup::new(options, sources, resumed.as_ref(), context)?;
+    let mut setup = Setup::new(options, sources, resumed.as_ref(), context)?;
+    if let Some(checkpoint) = setup.model.source.local_checkpoint()? {
+        setup.with_trained_tables(checkpoint)?;
+    }
     let accuracy = setup.accuracy_choice()?;
     let curriculum = setup.curriculum(&accuracy)?;
     let volume = Volume::of(options.out.as_deref().unwrap_or(Path::new(".")));
     let plan = setup.plan(&setup.model.architecture, &curriculum, &volume)?;
-    if let Some(checkpoint) = setup.model.source.local_checkpoint()? {
-        setup.require_trained_stop(&checkpoint)?;
-    }
     estimate::estimate(&setup, plan, &curriculum, &volume)
 }

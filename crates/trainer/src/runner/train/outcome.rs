@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
-use tightfit_planner::Precision;
+use tightfit_planner::{Method, Precision};
 
 use super::planning::TrainingPlan;
 use super::run::Run;
@@ -12,6 +12,7 @@ use super::setup::Setup;
 use crate::runner::Metrics;
 use crate::runner::destination::lossy_path;
 use crate::runner::memory::{ModelPlan, peak_resident_bytes};
+use crate::runner::model::ModelSource;
 use crate::{Accuracy, GpuWork, Settings, Trainer};
 
 /// What [`Runner::dry_run`](crate::Runner::dry_run) found.
@@ -95,6 +96,9 @@ pub struct TrainOutcome {
     pub settings: Settings,
     /// The job, with every choice made, and its memory in detail.
     pub plan: ModelPlan,
+    /// Whether the base is a GGUF file, on which llama.cpp can put the adapter once that is exported.
+    #[serde(skip)]
+    pub fits_gguf_base: bool,
     /// The tokens of this call's steps.
     #[serde(skip)]
     pub tokens_in_call: usize,
@@ -108,6 +112,9 @@ impl TrainOutcome {
     pub(super) fn new(setup: &Setup<'_>, plan: TrainingPlan, trainer: &mut Trainer<'_>) -> Self {
         let report = &setup.prepared.report;
         let evaluation = setup.prepared.evaluation.as_ref();
+        let is_plain_lora = matches!(plan.memory.plan.job.method, Method::Lora | Method::Qlora)
+            && !setup.model.architecture.as_ref().table_changes().has_adapters();
+        let fits_gguf_base = is_plain_lora && matches!(setup.model.source, ModelSource::Gguf(_));
         Self {
             out: setup.options.out.clone().unwrap_or_default(),
             steps: trainer.steps_done(),
@@ -139,6 +146,7 @@ impl TrainOutcome {
             seconds_before_first_step: None,
             settings: plan.settings,
             plan: plan.memory,
+            fits_gguf_base,
             tokens_in_call: 0,
             seconds_in_steps: 0.0,
         }

@@ -3,6 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
+
 use super::first_release::guess_encoding;
 use super::resuming::Inherited;
 use super::setup::Sources;
@@ -26,6 +29,10 @@ pub struct Prepared {
     pub prompting: Prompting,
     /// How the rows end, if the run is to check that the model can learn to stop.
     pub stop_tokens: Option<StopTokens>,
+    /// The ids of the tokens that were added or that the options name as new.
+    pub new_tokens: Vec<u32>,
+    /// The special tokens that the chat template writes, with their texts, if the rows are conversations.
+    pub template_tokens: Vec<(u32, String)>,
     /// The tokenizer's files that the output needs in place of the base's.
     pub amended_files: Arc<[(&'static str, String)]>,
 }
@@ -72,8 +79,10 @@ pub fn prepare(
     let mut reading = data_files::reading(&options.reading, seq_len, options.reading.fields(record));
     let (mut data, report) = read(&sources.files.training, &mut reading)?;
     if data.is_chat() && tokenizer.uses_plain_format() {
-        context
-            .note("The model has no chat template, so conversations are written as \"User:\" and \"Assistant:\" turns");
+        context.note(message!(
+            "The model has no chat template, so conversations are written as \"User:\" and \"Assistant:\" turns. {} takes another",
+            Setting::named("chat_template")
+        ));
     }
     let mut lengths = RowLengths::default();
     lengths.add(&report);
@@ -113,6 +122,8 @@ pub fn prepare(
     Ok(Prepared {
         amended_files: tokenizer.amended_files(data.is_chat(), reading.fields.system.as_deref()).into(),
         prompting: tokenizer.prompting().clone(),
+        new_tokens: tokenizer.new_token_ids(&options.job.new_tokens()),
+        template_tokens: if data.is_chat() { tokenizer.template_tokens() } else { Vec::new() },
         whole_rows: reading.keeps_rows_whole.then_some(lengths),
         data,
         report,
@@ -129,10 +140,13 @@ fn load_tokenizer(
     context: &Context<'_>,
 ) -> Result<Tokenizer, Error> {
     let model = &sources.model;
-    let mut prompting = match &inherited.prompting {
-        Some(saved) => options.reading.prompting.applied_to(saved.clone()),
-        None => options.reading.prompting.prompting(model.record.as_ref()),
-    };
+    let earlier = inherited.prompting.clone().or_else(|| Some(model.record.as_ref()?.prompting.clone()));
+    let mut prompting = context.prompting_for_training(&options.reading.prompting, earlier.unwrap_or_default())?;
+    for token in options.job.new_tokens() {
+        if !prompting.new_tokens.contains(&token) {
+            prompting.new_tokens.push(token);
+        }
+    }
     // The leader settles the date that templates show, which may differ from one machine to another.
     if context.group.is_leader() {
         let tokenizer = model.tokenizer(&prompting, context)?;

@@ -26,6 +26,8 @@ pub struct Inherited {
     /// How conversations became prompts.
     pub prompting: Option<Prompting>,
     pub micro_batch: Option<usize>,
+    /// The tokens whose rows it trains.
+    pub trained_tokens: Vec<u32>,
     /// Whether every row has run the prefix that all rows share.
     pub repeats_prefix: bool,
     /// The length that rows are cut to, if they are even when the options give none.
@@ -59,6 +61,7 @@ impl Resumed {
             has_begun: true,
             prompting: Some(saved.prompting().cloned().unwrap_or_default()),
             micro_batch: saved.job().micro_batch,
+            trained_tokens: saved.job().trained_tokens.clone(),
             repeats_prefix: state.repeats_prefix,
             ..Inherited::default()
         };

@@ -10,6 +10,7 @@ use tightfit_planner::{Job, Method, Precision, Setting};
 use super::folder;
 use super::prepare::{Prepared, prepare};
 use super::resuming::{Inherited, Resumed};
+use super::tokens::ready_tables;
 use crate::options::TrainOptions;
 use crate::runner::context::Context;
 use crate::runner::data_files::note_passed_over;
@@ -101,7 +102,7 @@ pub struct Setup<'a> {
 impl<'a> Setup<'a> {
     pub fn new(
         options: &'a TrainOptions,
-        sources: Sources,
+        mut sources: Sources,
         resumed: Option<&Resumed>,
         context: &'a Context<'a>,
     ) -> Result<Self, Error> {
@@ -115,7 +116,7 @@ impl<'a> Setup<'a> {
         }
         follow_leaders_precision(&mut job, context)?;
         let settings = options.settings.settings(&sources.model.architecture, job.method);
-        job.validate(&sources.model.architecture)?;
+        ready_tables(&mut sources.model, &job)?;
         context.require_precisions(&job)?;
         settings.validate()?;
         if job.method == Method::Full && settings.lora_plus != 1.0 {
@@ -131,7 +132,8 @@ impl<'a> Setup<'a> {
         let prepared = prepare(options, &sources, &inherited, settings.seed, context)?;
         job.seq_len = prepared.seq_len();
         let Sources { model, files, inputs, .. } = sources;
-        let setup = Self { options, context, model, files, inputs, job, settings, inherited, prepared };
+        let mut setup = Self { options, context, model, files, inputs, job, settings, inherited, prepared };
+        setup.train_tokens([setup.prepared.new_tokens.as_slice(), &setup.inherited.trained_tokens].concat())?;
         setup.require_stops_in_rows()?;
         Ok(setup)
     }
@@ -169,9 +171,9 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Downloads the base if need be. For full fine-tuning, it also checks that a copy can be written to `folder`.
-    pub fn fetch_base(&self, folder: &Path) -> Result<Checkpoint, Error> {
-        let checkpoint = self.model.source.whole_checkpoint()?;
+    /// Downloads the base if need be, and readies its tables for the job. For full fine-tuning, it also checks that a copy can be written to `folder`.
+    pub fn fetch_base(&mut self, folder: &Path) -> Result<Checkpoint, Error> {
+        let checkpoint = self.with_trained_tables(self.model.source.whole_checkpoint()?)?;
         if self.job.method == Method::Full {
             CheckpointWriter::check_destination(&checkpoint, folder)?;
         }

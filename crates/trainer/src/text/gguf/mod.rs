@@ -32,6 +32,7 @@ enum TokenType {
 struct Bpe {
     merges: Vec<(String, String)>,
     byte_fallback: bool,
+    ignore_merges: bool,
     unk_token: Option<String>,
 }
 
@@ -79,7 +80,7 @@ impl Tokenizer {
         if is_byte_level {
             let merges: Vec<_> = bpe.merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
             metadata.add("tokenizer.ggml.model", "gpt2");
-            metadata.add("tokenizer.ggml.pre", pipeline.splitter_name()?);
+            metadata.add("tokenizer.ggml.pre", pipeline.splitter_name(bpe.ignore_merges)?);
             metadata.add("tokenizer.ggml.merges", as_strs(&merges));
         } else if bpe.byte_fallback {
             metadata.add("tokenizer.ggml.model", "llama");

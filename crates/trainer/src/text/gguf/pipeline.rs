@@ -4,22 +4,7 @@
 //! llama.cpp has no such steps, but a list of named ways to split.
 
 use serde_json::{Value, json};
-
-use crate::text::class::QWEN_WORDS;
-
-const GPT2_WORDS: &str = "ByteLevel";
-const LLAMA_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN_WORDS: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// llama.cpp's name for each way to split, with the steps that it takes. A step is a pre-tokenizer's type or its
-/// regular expression.
-const SPLITTERS: [(&str, &[&str]); 5] = [
-    ("gpt-2", &[GPT2_WORDS]),
-    ("smollm", &["Digits", GPT2_WORDS]),
-    ("llama-bpe", &[LLAMA_WORDS]),
-    ("qwen2", &[QWEN_WORDS]),
-    ("tekken", &[TEKKEN_WORDS]),
-];
+use tightfit_model::internal::SPLITTERS;
 
 /// A tokenizer's steps, each as it is written in `tokenizer.json`.
 pub struct Pipeline {
@@ -60,7 +45,7 @@ impl Pipeline {
     }
 
     /// llama.cpp's name for the way in which it splits text.
-    pub fn splitter_name(&self) -> Result<&'static str, String> {
+    pub fn splitter_name(&self, ignores_merges: bool) -> Result<&'static str, String> {
         let mut splits = Vec::new();
         for step in &self.pre_tokenizers {
             let adds_space = step["add_prefix_space"] == true;
@@ -75,8 +60,9 @@ impl Pipeline {
                 _ => step.to_string(),
             });
         }
-        match SPLITTERS.into_iter().find(|(_, steps)| splits == *steps) {
-            Some((name, _)) => Ok(name),
+        let with_same_steps = SPLITTERS.iter().filter(|splitter| splits == splitter.steps);
+        match with_same_steps.min_by_key(|splitter| splitter.ignores_merges != ignores_merges) {
+            Some(splitter) => Ok(splitter.names[0]),
             None => {
                 Err(format!("it splits text in a way that has no known name in llama.cpp: {}", splits.join(", then ")))
             }

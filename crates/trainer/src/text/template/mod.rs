@@ -57,11 +57,14 @@ pub struct Template {
 impl Template {
     /// `adds_bos` is whether the tokenizer starts plain text with its start token.
     pub fn load(folders: Folders<'_>, config: &Object, adds_bos: bool, prompting: &Prompting) -> Result<Self, Error> {
-        let found = folders.template()?;
+        let found = match &prompting.chat_template {
+            Some(source) => Some((source.clone(), "the given chat template".into())),
+            None => folders.template()?,
+        };
         let is_plain = found.is_none();
         let (source, path) = found.unwrap_or_else(|| {
             let start = if adds_bos { "{{ bos_token }}" } else { "" };
-            (format!("{start}{PLAIN_FORMAT}"), folders.path(CONFIG_FILE))
+            (format!("{start}{PLAIN_FORMAT}"), folders.find(CONFIG_FILE).0)
         });
         if is_plain && token_text(config, "eos_token").is_none() {
             return Err(Error::content(&path, "it has neither a `chat_template` nor an `eos_token`. Add one of them"));

@@ -35,7 +35,7 @@ impl AdapterStore {
         Self { in_memory: Adapters::new(architecture), streamed: Some(StreamedAdapters::new(architecture, folder)) }
     }
 
-    /// Adds an adapter. They must come in the order of the model's tensors.
+    /// Adds an adapter. They must come in the order of their slots.
     ///
     /// # Errors
     /// If it is streamed, and the disk has no room for it.
@@ -66,14 +66,24 @@ impl AdapterStore {
 
     /// Makes a layer's adapters ready, until another layer's are fetched.
     pub(super) fn fetch(&mut self, layer: usize, next: Option<usize>) -> Result<(), Error> {
-        self.streamed.as_mut().map_or(Ok(()), |streamed| streamed.fetch(layer, next))
+        self.streamed.as_mut().map_or(Ok(()), |streamed| streamed.fetch(Some(layer), next))
     }
 
-    pub(super) fn view(&self, slot: Slot) -> Option<AdapterView<'_>> {
-        match &self.streamed {
+    /// Does so for the adapters outside the layers, if `slot` is there. They are used only between layers.
+    pub(super) fn fetch_if_outer(&mut self, slot: Slot) -> Result<(), Error> {
+        match &mut self.streamed {
+            Some(streamed) if slot.layer().is_none() && streamed.shape(slot).is_some() => streamed.fetch(None, None),
+            _ => Ok(()),
+        }
+    }
+
+    /// The adapter in `slot`. If that is in a layer, the layer has been fetched.
+    pub(super) fn fetched_view(&mut self, slot: Slot) -> Result<Option<AdapterView<'_>>, Error> {
+        self.fetch_if_outer(slot)?;
+        Ok(match &self.streamed {
             Some(streamed) => streamed.view(slot),
             None => self.in_memory.get(slot).map(AdapterView::from),
-        }
+        })
     }
 
     /// The adapter in `slot` with its gradients, which are among `gradients` unless they are streamed.
@@ -82,6 +92,7 @@ impl AdapterStore {
         slot: Slot,
         gradients: Option<&'a mut Gradients>,
     ) -> Result<Option<(AdapterView<'a>, GradientsMut<'a>)>, Error> {
+        self.fetch_if_outer(slot)?;
         if let Some(streamed) = &mut self.streamed {
             return streamed.view_and_gradients(slot);
         }

@@ -1,4 +1,4 @@
-//! Adapters and their gradients in temporary files. One layer's are in memory at a time.
+//! Adapters and their gradients in temporary files. One layer's are in memory at a time, or those outside the layers.
 
 use std::ops::Range;
 use std::path::Path;
@@ -44,9 +44,9 @@ impl Entry {
     }
 }
 
-fn layer_of(slot: Slot) -> usize {
-    let Slot::Layer(layer, _) = slot else { panic!("only layers have adapters") };
-    layer
+/// The number of the page that has a layer's adapters. The first has those outside the layers.
+fn page_of(layer: Option<usize>) -> usize {
+    layer.map_or(0, |layer| layer + 1)
 }
 
 /// Cuts a layer's page into the tensors of these adapters.
@@ -57,25 +57,26 @@ fn tensors<'a>(entries: impl Iterator<Item = &'a Entry>, mut page: &mut [f32]) -
 
 impl StreamedAdapters {
     pub fn new(architecture: &Architecture, folder: &Path) -> Self {
-        let pager = || Pager::new(architecture.layers().len(), folder);
+        let pager = || Pager::new(architecture.layers().len() + 1, folder);
         Self { entries: Slots::new(architecture), values: pager(), gradients: pager(), is_mid_update: false }
     }
 
     /// Adds an adapter with gradients of zero. They must come in the order of their slots.
     pub fn push(&mut self, slot: Slot, adapter: &Adapter) -> Result<(), Error> {
-        let layer = layer_of(slot);
+        let page = page_of(slot.layer());
         let shape = AdapterShape::from(adapter);
-        let start = self.entries.layers()[layer].values().map(|entry| entry.shape.values()).sum();
+        let start = self.entries.in_group(slot.layer()).map(|entry| entry.shape.values()).sum();
         for tensor in adapter.tensors() {
-            self.values.append(layer, tensor)?;
+            self.values.append(page, tensor)?;
         }
-        self.gradients.grow(layer, shape.values())?;
+        self.gradients.grow(page, shape.values())?;
         self.entries.insert(slot, Entry { slot, shape, start, inverse_lengths: None });
         Ok(())
     }
 
-    pub fn layers(&self) -> usize {
-        self.entries.layers().len()
+    /// As [`Slots::groups`].
+    pub fn groups(&self) -> impl Iterator<Item = Option<usize>> + use<> {
+        self.entries.groups()
     }
 
     pub fn shape(&self, slot: Slot) -> Option<AdapterShape> {
@@ -88,23 +89,23 @@ impl StreamedAdapters {
     }
 
     pub fn room(&self) -> AdapterRoom {
-        AdapterRoom::of_layers(self.entries.layers().iter().map(|layer| layer.values().map(|entry| entry.shape)))
+        AdapterRoom::of_shapes(&self.entries, |entry| entry.shape)
     }
 
     /// Brings a layer's adapters into memory, and has the disk fetch those of `next`.
-    pub fn fetch(&mut self, layer: usize, next: Option<usize>) -> Result<(), Error> {
-        self.fetch_part(layer, AdapterPart::Values, next)
+    pub fn fetch(&mut self, layer: Option<usize>, next: Option<usize>) -> Result<(), Error> {
+        self.fetch_part(page_of(layer), AdapterPart::Values, next.map(|next| page_of(Some(next))))
     }
 
-    fn fetch_part(&mut self, layer: usize, part: AdapterPart, next: Option<usize>) -> Result<(), Error> {
+    fn fetch_part(&mut self, page: usize, part: AdapterPart, next: Option<usize>) -> Result<(), Error> {
         if self.is_mid_update {
             return Err(Error::UnfinishedUpdate);
         }
         let pager = self.pager(part);
-        if let Some(next) = next.filter(|_| !pager.holds(layer)) {
+        if let Some(next) = next.filter(|_| !pager.holds(page)) {
             pager.read_ahead(next);
         }
-        Ok(pager.fetch(layer)?)
+        Ok(pager.fetch(page)?)
     }
 
     fn pager(&mut self, part: AdapterPart) -> &mut Pager {
@@ -117,18 +118,18 @@ impl StreamedAdapters {
     /// The adapter in `slot`, whose layer has been fetched.
     pub fn view(&self, slot: Slot) -> Option<AdapterView<'_>> {
         let entry = self.entries.get(slot)?;
-        let values = &self.values.page(layer_of(slot))[entry.in_page()];
+        let values = &self.values.page(page_of(slot.layer()))[entry.in_page()];
         Some(entry.shape.view(values, entry.inverse_lengths.as_deref()))
     }
 
     /// Like [`view`](Self::view), with the gradients that a backward pass adds to.
     pub fn view_and_gradients(&mut self, slot: Slot) -> Result<Option<(AdapterView<'_>, GradientsMut<'_>)>, Error> {
         let Some(entry) = self.entries.get(slot) else { return Ok(None) };
-        let layer = layer_of(slot);
-        self.gradients.fetch(layer)?;
+        let page = page_of(slot.layer());
+        self.gradients.fetch(page)?;
         self.gradients.mark_changed();
-        let view = entry.shape.view(&self.values.page(layer)[entry.in_page()], entry.inverse_lengths.as_deref());
-        Ok(Some((view, entry.shape.gradients(&mut self.gradients.page_mut(layer)[entry.in_page()]))))
+        let view = entry.shape.view(&self.values.page(page)[entry.in_page()], entry.inverse_lengths.as_deref());
+        Ok(Some((view, entry.shape.gradients(&mut self.gradients.page_mut(page)[entry.in_page()]))))
     }
 
     pub fn set_inverse_lengths(&mut self, slot: Slot, inverse_lengths: Option<Vec<f32>>) {
@@ -139,10 +140,15 @@ impl StreamedAdapters {
 
     /// Fetches the tensors of a layer's adapters, or their gradients, for a caller that goes through the layers in
     /// order. Changes are lost unless it is [told of them](Self::mark_changed).
-    pub fn tensors(&mut self, layer: usize, part: AdapterPart) -> Result<impl Iterator<Item = &mut [f32]>, Error> {
-        self.fetch_part(layer, part, Some(layer + 1))?;
+    pub fn tensors(
+        &mut self,
+        layer: Option<usize>,
+        part: AdapterPart,
+    ) -> Result<impl Iterator<Item = &mut [f32]>, Error> {
+        let page = page_of(layer);
+        self.fetch_part(page, part, Some(page + 1))?;
         let pager = if part == AdapterPart::Values { &mut self.values } else { &mut self.gradients };
-        Ok(tensors(self.entries.layers()[layer].values(), pager.page_mut(layer)))
+        Ok(tensors(self.entries.in_group(layer), pager.page_mut(page)))
     }
 
     /// Keeps the changes to what [`tensors`](Self::tensors) gave last.
@@ -160,7 +166,7 @@ impl StreamedAdapters {
         direction: Direction,
         mut copies: impl Iterator<Item = &'a mut [f32]>,
     ) -> Result<(), Error> {
-        for layer in 0..self.layers() {
+        for layer in self.groups() {
             for (tensor, copy) in self.tensors(layer, part)?.zip(&mut copies) {
                 match direction {
                     Direction::ToCopies => copy.copy_from_slice(tensor),
@@ -190,14 +196,14 @@ impl StreamedAdapters {
             return Err(Error::UnfinishedUpdate);
         }
         self.forget_lengths();
-        for (layer, entries) in self.entries.layers().iter().enumerate() {
+        for (page, layer) in self.groups().enumerate() {
             for pager in [&mut self.values, &mut self.gradients] {
-                pager.read_ahead(layer + 1);
-                pager.fetch(layer)?;
+                pager.read_ahead(page + 1);
+                pager.fetch(page)?;
             }
             self.values.mark_changed();
-            let values = tensors(entries.values(), self.values.page_mut(layer));
-            for (values, gradient) in values.zip(tensors(entries.values(), self.gradients.page_mut(layer))) {
+            let values = tensors(self.entries.in_group(layer), self.values.page_mut(page));
+            for (values, gradient) in values.zip(tensors(self.entries.in_group(layer), self.gradients.page_mut(page))) {
                 step(values, gradient)?;
             }
         }

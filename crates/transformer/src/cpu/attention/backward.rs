@@ -10,13 +10,13 @@
 
 use std::ops::Range;
 
-use tightfit_quant_core::internal::{dispatch, parallel, recorder};
+use tightfit_quant_core::internal::{parallel, recorder};
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s};
 use tightfit_quant_core::{Output, Product};
 
 use super::bands::{Band, Bands, matrix_len, stack, unstack};
 use super::key_sums::{self, Block, Half, KeySums};
-use super::scores::{HeadWorker, head_workers, softmax_backward};
+use super::scores::{HeadWorker, head_workers};
 use super::{precision_of_attention, sizes};
 use crate::Attention;
 use crate::cpu::arena::Workspace;
@@ -44,7 +44,7 @@ pub(in crate::cpu) fn backward(
     let memory = std::mem::take(&mut workspace.key_sums);
     for heads in all_heads.in_groups(group_size) {
         let mut sums = KeySums::zeros(heads, memory);
-        let inputs = Inputs { cached: &cache.keys_and_values, own: &own, d_out, scale: attention.scale };
+        let inputs = Inputs { cached: &cache.keys_and_values, own: &own, d_out };
         run_waves(heads, &inputs, &mut queries, &mut sums, &mut workspace);
         // These heads' keys and values are no longer needed, so their gradients replace them.
         sums.write_own(&mut own);
@@ -64,7 +64,6 @@ struct Inputs<'a> {
     own: &'a ArrayRef2<f32>,
     /// `[tokens, queries]`.
     d_out: &'a ArrayRef2<f32>,
-    scale: f32,
 }
 
 /// Replaces the queries of `heads` with their gradient, and adds the gradient of their keys and values to `sums`.
@@ -142,9 +141,8 @@ fn band_backward(
 
     stack(&queries, &mut stacked_queries); // [vectors, head_size]
     stack(&band.part_of(inputs.d_out), &mut d_out); // [vectors, head_size]
-    band.attention_weights(worker, stacked_queries.view(), keys, &mut weights); // [vectors, visible]
     values.dot_products(worker, d_out.view(), 1.0, d_scores.slice_mut(s![.., ..visible]));
-    dispatch!(softmax_backward(&weights, &mut d_scores, visible, inputs.scale)); // [vectors, visible]
+    band.attention_weights_backward(worker, stacked_queries.view(), keys, &mut weights, &mut d_scores); // [vectors, visible]
     keys.weighted_sums(worker, d_scores.slice(s![.., ..visible]), d_queries.view_mut()); // [vectors, head_size]
     unstack(&d_queries, &mut queries);
 }

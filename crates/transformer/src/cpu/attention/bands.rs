@@ -9,7 +9,7 @@ use tightfit_quant_core::internal::dispatch;
 use tightfit_quant_core::internal::simd::LANES;
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis, s};
 
-use super::scores::{HeadWorker, Pieces, causal_softmax, padded_rows};
+use super::scores::{HeadWorker, Pieces, capped_softmax_and_backward, causal_softmax, padded_rows, softmax_backward};
 use crate::cpu::moves;
 use crate::cpu::rows::flat;
 use crate::{Attention, Row};
@@ -190,11 +190,32 @@ impl Band<'_> {
         keys: Pieces<'_, 2>,
         weights: &mut ArrayRef2<f32>,
     ) {
-        let Attention { group, scale, window, .. } = self.attention;
+        keys.dot_products(worker, queries, self.attention.scale, weights.slice_mut(s![.., ..self.visible.len()]));
+        dispatch!(causal_softmax(weights, self.ends(), &self.attention));
+    }
+
+    /// Like [`attention_weights`](Self::attention_weights), and turns their `gradient` into that of the unscaled scores.
+    pub fn attention_weights_backward(
+        &self,
+        worker: &mut HeadWorker<'_>,
+        queries: ArrayView2<'_, f32>,
+        keys: Pieces<'_, 2>,
+        weights: &mut ArrayRef2<f32>,
+        gradient: &mut ArrayRef2<f32>,
+    ) {
+        let Attention { scale, cap, .. } = self.attention;
+        let Some(cap) = cap else {
+            self.attention_weights(worker, queries, keys, weights);
+            return dispatch!(softmax_backward(weights, gradient, self.visible.len(), scale));
+        };
         keys.dot_products(worker, queries, scale, weights.slice_mut(s![.., ..self.visible.len()]));
+        dispatch!(capped_softmax_and_backward(weights, gradient, self.ends(), &self.attention, cap));
+    }
+
+    /// For each of its stacked queries, the place after its own among the visible positions.
+    fn ends(&self) -> impl Iterator<Item = usize> {
         let first_end = self.visible.len() - self.tokens.len() + 1;
-        let ends = (first_end..).flat_map(|end| std::iter::repeat_n(end, group));
-        dispatch!(causal_softmax(weights, ends, window));
+        (first_end..).flat_map(|end| std::iter::repeat_n(end, self.attention.group))
     }
 }
 

@@ -5,6 +5,7 @@ use tightfit_quant_core::internal::{Worker, parallel};
 use tightfit_quant_core::ndarray::{ArrayRef2, ArrayView2, ArrayViewMut2, Axis};
 use tightfit_quant_core::{Output, Precision, Product, Scratch};
 
+use crate::Attention;
 use crate::cpu::rows::flat;
 use crate::cpu::softmax;
 
@@ -90,24 +91,74 @@ pub(in crate::cpu) fn padded_rows(memory: &mut [f32], (rows, columns): (usize, u
     ArrayViewMut2::from_shape((rows, columns.next_multiple_of(LANES)), memory).expect("it is sized for the longest row")
 }
 
-/// Replaces scores with their softmax. Each row sees the `window` keys before its entry in `ends`. All other keys get a
+/// Caps one query's scores if need be, and masks all keys but the `window` before `end`. Returns the whole vectors that
+/// may be seen, and the rest of the row.
+#[inline(always)]
+fn cap_and_mask<'r, S: Simd>(
+    s: S,
+    row: &'r mut [f32],
+    end: usize,
+    attention: &Attention<'_>,
+) -> (&'r mut [f32], &'r mut [f32]) {
+    let (lines, rest) = row.split_at_mut(end.next_multiple_of(LANES));
+    if let Some(cap) = attention.cap {
+        softmax::soft_cap(s, lines, cap);
+    }
+    lines[..end.saturating_sub(attention.window)].fill(f32::NEG_INFINITY);
+    lines[end..].fill(f32::NEG_INFINITY);
+    (lines, rest)
+}
+
+/// Replaces scores with their softmax. Each row sees the keys in the window before its entry in `ends`. All other keys get a
 /// weight of zero.
 #[inline(always)]
 pub(in crate::cpu) fn causal_softmax<S: Simd>(
     s: S,
     scores: &mut ArrayRef2<f32>,
     ends: impl Iterator<Item = usize>,
-    window: usize,
+    attention: &Attention<'_>,
 ) {
     let width = scores.ncols();
     for (row, end) in flat(scores).chunks_mut(width).zip(ends) {
-        let (lines, rest) = row.split_at_mut(end.next_multiple_of(LANES));
-        lines[..end.saturating_sub(window)].fill(f32::NEG_INFINITY);
-        lines[end..].fill(f32::NEG_INFINITY);
+        let (lines, rest) = cap_and_mask(s, row, end, attention);
         let largest = softmax::largest(s, lines);
         let sum = softmax::exponentiate(s, lines, largest);
         softmax::scale(s, lines, sum.recip());
         rest.fill(0.0);
+    }
+}
+
+/// Does what [`causal_softmax`] and then [`softmax_backward`] do, where the scores have a `cap`. Its slope needs a score,
+/// which the weight that replaces it no longer tells.
+#[inline(always)]
+pub(super) fn capped_softmax_and_backward<S: Simd>(
+    s: S,
+    scores: &mut ArrayRef2<f32>,
+    gradient: &mut ArrayRef2<f32>,
+    ends: impl Iterator<Item = usize>,
+    attention: &Attention<'_>,
+    cap: f32,
+) {
+    let width = scores.ncols();
+    for ((row, gradient), end) in flat(scores).chunks_mut(width).zip(flat(gradient).chunks_mut(width)).zip(ends) {
+        let (lines, rest) = cap_and_mask(s, row, end, attention);
+        rest.fill(0.0);
+        gradient[end..].fill(0.0);
+        let largest = softmax::largest(s, lines);
+        let mut sum = s.splat(0.0);
+        let mut weighted_sum = s.splat(0.0);
+        for (line, gradient) in lines.chunks(LANES).zip(gradient.chunks(LANES)) {
+            let power = softmax::power(s, line, largest);
+            sum = sum + power;
+            weighted_sum = power.mul_add(s.read(gradient), weighted_sum);
+        }
+        let inverse_sum = sum.sum().recip();
+        let mean = weighted_sum.sum() * inverse_sum;
+        for (line, gradient) in lines.chunks_mut(LANES).zip(gradient.chunks_mut(LANES)) {
+            let weights = softmax::power(s, line, largest) * inverse_sum;
+            ((s.read(gradient) - mean) * weights * softmax::cap_slopes(s, line, cap) * attention.scale).write(gradient);
+            weights.write(line);
+        }
     }
 }
 
