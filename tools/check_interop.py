@@ -9,6 +9,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import interop_blocks
 import interop_gguf
 import interop_prompts
 import interop_python
@@ -26,7 +27,10 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    all_checks = (*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_prompts.CHECKS)
+    all_checks = [*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_blocks.CHECKS, *interop_prompts.CHECKS]
+    # These take long, and differ little from the others.
+    if args.filter:
+        all_checks += interop_blocks.CHECKS_ON_REQUEST
     checks = [check for check in all_checks if args.filter in check.__name__]
     # A filter that matches nothing counts as a failure.
     failures = 0 if checks else 1

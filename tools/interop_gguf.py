@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import torch
-from families import MODELS, make
+from families import FOUR_LAYER_MODELS, MODELS, YARN, make
 from interop_tools import REPOSITORY, SMOL, Server, Tools, require_close, require_equal
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -21,6 +21,30 @@ CHANGES: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 256},
     "qwen2": {"use_sliding_window": False},
     "qwen3": {"attention_bias": False},
+    "qwen3_5_text": {
+        "attention_bias": False,
+        "layer_types": None,
+        "full_attention_interval": 3,
+        "linear_value_head_dim": 5,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+    },
+    "phi3": {"sliding_window": None, "original_max_position_embeddings": 512, "max_position_embeddings": 2048},
+    "olmo3": {
+        "rope_parameters": {
+            "full_attention": YARN | {"attention_factor": 1.3},
+            "sliding_attention": {"rope_theta": YARN["rope_theta"]},
+        }
+    },
+    "smollm3": {"no_rope_layer_interval": 4, "use_sliding_window": False},
+    "gemma2": {"query_pre_attn_scalar": 6},
+    "ministral3": {"sliding_window": None},
+    "olmo2": {"attention_bias": False},
+    "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "mixtral": {"sliding_window": None},
 }
 
 
@@ -68,11 +92,11 @@ def train_byte_level(name: str) -> Tokenizer:
 
 def make_tokenizer(name: str) -> Any:
     """A small tokenizer of the kind that the family `name` has."""
-    if name in ("mistral", "gemma3"):
-        core = train_sentencepiece(starts_with_space=name == "mistral")
+    if name in ("mistral", "mixtral") or name.startswith("gemma"):
+        core = train_sentencepiece(starts_with_space=not name.startswith("gemma"))
     else:
         core = train_byte_level(name)
-    if name not in ("qwen2", "qwen3", "gpt2"):
+    if not name.startswith(("qwen", "gpt2")):
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
 
@@ -88,30 +112,45 @@ def compare_log_probabilities(what: str, server: Server, tokens: list[int], logi
         for entry in answer["completion_probabilities"][0]["top_logprobs"]:
             ours.append(logits[end - 1].log_softmax(0)[entry["id"]].item())
             theirs.append(entry["logprob"])
-    require_close(what, ours, theirs, 0.02)
+    require_close(what, ours, theirs, 0.01)
+
+
+def check_family(tools: Tools, name: str, model_type: str, settings: dict[str, Any]) -> None:
+    """Compares a tiny model's exports in llama.cpp with the model itself, and reads one of them back."""
+    tokens = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    make(model_type, settings | CHANGES.get(name, {}), tokens).save_pretrained(tools.folder / name)
+    make_tokenizer(name).save_pretrained(tools.folder / name)
+    module = {"gpt2": "c_fc", "phi3": "qkv_proj"}.get(name, "q_proj")
+    flags = f"--steps 3 --lr 0.01 --seq-len 96 --rslora --rank 4 --rank-pattern {module}=2"
+    tools.tightfit(f"train {name} --out {name}-adapter {flags} --data", TICKETS)
+    tools.tightfit(f"export {name}-adapter --out {name}.gguf --dtype f32")
+    tools.tightfit(f"export {name}-adapter --out {name}-lora.gguf --to gguf-adapter")
+    tools.tightfit(f"export {name} --adapter {name}-adapter --no-merge --out {name}-base.gguf --dtype f32")
+    ids = tools.tightfit(f"generate {name} --raw --max-tokens 1 --prompt", TEXT)["prompt_token_ids"]
+    logits = tools.logits(name, f"{name}-adapter", ids)
+    with tools.llama_server("--model", f"{name}.gguf") as server:
+        their_ids = server.ask("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
+        require_equal(f"{name}, tokens", ids, their_ids)
+        compare_log_probabilities(f"{name}, merged", server, ids, logits)
+        ours = tools.tightfit(f"generate {name}-adapter --max-tokens 1 --prompt", "the work")["prompt_token_ids"]
+        require_equal(f"{name}, chat", ours, chat_tokens(server, [{"role": "user", "content": "the work"}]))
+    with tools.llama_server("--model", f"{name}-base.gguf", "--lora", f"{name}-lora.gguf") as server:
+        compare_log_probabilities(f"{name}, --lora", server, ids, logits)
+
+    require_close(f"{name}, read back", tools.logits(f"{name}-base.gguf", f"{name}-adapter", ids), logits, 1e-4)
+    read_back = tools.tightfit(f"generate {name}.gguf --raw --max-tokens 1 --prompt", TEXT)["prompt_token_ids"]
+    require_equal(f"{name}, tokens read back", read_back, ids)
 
 
 def every_family_runs_in_llama_cpp(tools: Tools) -> None:
-    for name, (model_type, settings) in MODELS.items():
-        tokens = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-        make(model_type, settings | CHANGES.get(name, {}) | tokens).save_pretrained(tools.folder / name)
-        make_tokenizer(name).save_pretrained(tools.folder / name)
-        module = "c_fc" if name == "gpt2" else "q_proj"
-        flags = f"--steps 3 --lr 0.01 --seq-len 96 --rslora --rank 4 --rank-pattern {module}=2"
-        tools.tightfit(f"train {name} --out {name}-adapter {flags} --data", TICKETS)
-        tools.tightfit(f"export {name}-adapter --out {name}.gguf")
-        tools.tightfit(f"export {name}-adapter --out {name}-lora.gguf --to gguf-adapter")
-        tools.tightfit(f"export {name} --adapter {name}-adapter --no-merge --out {name}-base.gguf")
-        ids = tools.tightfit(f"generate {name} --raw --max-tokens 1 --prompt", TEXT)["prompt_token_ids"]
-        logits = tools.logits(name, f"{name}-adapter", ids)
-        with tools.llama_server("--model", f"{name}.gguf") as server:
-            their_ids = server.ask("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
-            require_equal(f"{name}, tokens", ids, their_ids)
-            compare_log_probabilities(f"{name}, merged", server, ids, logits)
-            ours = tools.tightfit(f"generate {name}-adapter --max-tokens 1 --prompt", "the work")["prompt_token_ids"]
-            require_equal(f"{name}, chat", ours, chat_tokens(server, [{"role": "user", "content": "the work"}]))
-        with tools.llama_server("--model", f"{name}-base.gguf", "--lora", f"{name}-lora.gguf") as server:
-            compare_log_probabilities(f"{name}, --lora", server, ids, logits)
+    failed = []
+    for name, (model_type, settings) in (MODELS | FOUR_LAYER_MODELS).items():
+        try:
+            check_family(tools, name, model_type, settings)
+        except (AssertionError, RuntimeError) as error:
+            print(f"   {name}: {error}")
+            failed.append(name)
+    require_equal("families that failed", failed, [])
 
 
 def chat_tokens(server: Server, messages: list[dict[str, str]]) -> Any:

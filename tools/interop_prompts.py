@@ -93,7 +93,7 @@ def make_base(tools: Tools, name: str, tokenizer: Any) -> None:
     """Writes a tiny random Llama with this tokenizer to the folder `name`."""
     model_type, settings = MODELS["llama"]
     tokens = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    make(model_type, settings | tokens).save_pretrained(tools.folder / name)
+    make(model_type, settings, tokens).save_pretrained(tools.folder / name)
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|start|>", "<|end|>"]})
     tokenizer.save_pretrained(tools.folder / name)
 

@@ -84,7 +84,8 @@ class Tools:
 
     def tightfit(self, words: str, *more: object) -> Any:
         """Runs a tightfit command, and returns its JSON. `words` is split at spaces, and `more` is passed as it is."""
-        return json.loads(self.run(self.xtask, "tightfit", *words.split(), *more, "--json"))
+        store = str(self.folder / ".ollama/models")
+        return json.loads(self.run(self.xtask, "tightfit", *words.split(), *more, "--json", OLLAMA_MODELS=store))
 
     def logits(self, model: object, adapter: object, tokens: list[int]) -> torch.Tensor:
         """tightfit's logits for one row, with the shape [tokens, vocabulary]."""

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tightfit_model::Checkpoint;
 use tightfit_model::internal::Storage;
 use tightfit_trainer::Record;
-use tightfit_trainer::internal::load_adapters;
+use tightfit_trainer::internal::{load_adapters, stored_table_changes};
 use tightfit_transformer::internal::{AdapterRoom, Adapters, Batch, Capacity, Cpu, Decoder, NO_TARGET, Outputs};
 
 use crate::peers;
@@ -27,7 +27,7 @@ pub fn run(options: &Options) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct LogitsOptions {
-    /// The model's folder
+    /// The model's folder, or its GGUF file
     model: PathBuf,
     /// The folder of an adapter to apply
     #[arg(long)]
@@ -39,7 +39,11 @@ pub struct LogitsOptions {
 
 /// Prints each position's logits as JSON.
 pub fn print_logits(options: &LogitsOptions) -> Result<()> {
-    let checkpoint = Checkpoint::open(&options.model)?;
+    let mut checkpoint = Checkpoint::open(&options.model)?;
+    if let Some(folder) = &options.adapter {
+        let changes = stored_table_changes(folder, checkpoint.architecture())?;
+        checkpoint = checkpoint.with_tables(&changes)?;
+    }
     let architecture = checkpoint.architecture();
     let mut adapters = Adapters::new(architecture);
     let mut storage = Storage::default();

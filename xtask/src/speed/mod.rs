@@ -2,9 +2,11 @@
 
 mod answers;
 mod generation;
+mod gguf;
 mod gpu;
 mod kernels;
 mod machine;
+mod mixers;
 mod pytorch;
 mod rounds;
 mod streaming;
@@ -35,7 +37,7 @@ pub struct Options {
     /// How often each run is repeated, in turn with the others
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..=80))]
     rounds: u8,
-    /// Run only this part. All but the first download SmolLM2-135M-Instruct
+    /// Run only this part. All but the first two download SmolLM2-135M-Instruct
     #[arg(long)]
     only: Option<Part>,
     /// Instead, time a step with streamed and with resident weights, on a folder from make-model
@@ -52,7 +54,11 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Kernels,
+    /// Layers with Gated DeltaNet against layers with attention
+    Mixers,
     Training,
+    /// Training on GGUF files against NF4
+    Gguf,
     /// Each phase's tasks and serial share on 64 threads, and the speed on many threads against one
     Tasks,
     Generation,
@@ -85,8 +91,14 @@ pub fn run(options: &Options) -> Result<()> {
     if is_wanted(Part::Kernels) {
         kernels::run(options.peers)?;
     }
+    if is_wanted(Part::Mixers) {
+        mixers::run(options, folder.path())?;
+    }
     if is_wanted(Part::Training) {
         training::run(options, folder.path())?;
+    }
+    if is_wanted(Part::Gguf) {
+        gguf::run(options, folder.path())?;
     }
     if is_wanted(Part::Tasks) {
         tasks::run(options, folder.path())?;
