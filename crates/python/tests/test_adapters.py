@@ -86,7 +86,7 @@ def test_the_command_refuses_what_it_cannot_reproduce(fixtures, tmp_path):
     model = convert(load(fixtures / "llama"))
     model.model.norm.requires_grad_()
     save_adapter(model, tmp_path / "more")
-    assert_refused(export(tmp_path / "more", tmp_path / "merged"), "modules_to_save")
+    assert_refused(export(tmp_path / "more", tmp_path / "merged"), "all of `model.norm`")
 
 
 def test_an_adapter_loads_only_onto_the_base_that_it_was_trained_on(fixtures, tmp_path):

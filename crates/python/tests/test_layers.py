@@ -63,7 +63,7 @@ def test_int8_rounds_the_frozen_product_in_both_passes(options):
 
 def test_the_precision_is_checked_before_anything_changes():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
-    with pytest.raises(ValueError, match="f32, bf16 or int8"):
+    with pytest.raises(ValueError, match="must be f32, bf16, int8"):
         tightfit.torch.convert(model, precision="int4")
     assert [layer.precision for layer in tightfit.torch.convert(model, targets="0", precision="int8")] == ["int8"] * 2
 
