@@ -185,3 +185,22 @@ pub(crate) fn write_rows_with_prefix(path: &Path, rows: usize, longest: usize, s
     }
     Ok(std::fs::write(path, text)?)
 }
+
+/// Writes pairs whose prompt has about `prompt` tokens, and whose two answers have up to `answer` each.
+pub(crate) fn write_pairs(path: &Path, rows: usize, prompt: usize, answer: usize) -> Result<()> {
+    let mut text = String::new();
+    for row in 0..rows {
+        let words = |part: &str, count: usize| {
+            let random = Random::new(row as u64).named(part);
+            Vec::from_iter(
+                (0..count as u64).map(|position| format!("w{}", random.bits(position) % ORDINARY_WORDS as u64)),
+            )
+            .join(" ")
+        };
+        text += &format!(
+            "{}\n",
+            json!({"prompt": words("prompt", prompt), "chosen": words("chosen", answer - row), "rejected": words("rejected", answer)})
+        );
+    }
+    Ok(std::fs::write(path, text)?)
+}

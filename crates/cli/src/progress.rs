@@ -13,7 +13,7 @@ use crate::terminal::{duration, progress_bar};
 const BETWEEN_STEP_LINES: Duration = Duration::from_millis(500);
 /// Where no bar can be drawn, calibration prints about this many lines.
 const CALIBRATION_LINES: usize = 20;
-/// Where no bar can be drawn, hashing, loading and a long step print a line this often.
+/// Where no bar can be drawn, work that may be long prints a line this often.
 const BETWEEN_WAITING_LINES: Duration = Duration::from_secs(15);
 
 /// Turns events into lines and progress bars.
@@ -21,7 +21,7 @@ pub struct Progress {
     spell: fn(&Message) -> String,
     bar: Option<ProgressBar>,
     step_shown_at: Option<Instant>,
-    /// When hashing, loading or a long step began, or last printed a line.
+    /// When such work began, or last printed a line.
     waiting_shown_at: Instant,
 }
 
@@ -58,8 +58,9 @@ impl Progress {
         self.step_shown_at = Some(Instant::now());
         let width = steps.to_string().len();
         let left = duration(seconds_left);
+        let ranking = step.preferences.as_ref().map(report::preferences_line).unwrap_or_default();
         note!(
-            "step {:>width$}/{steps}  loss {:.4}  {tokens_per_second:.0} tokens/s  {left} left",
+            "step {:>width$}/{steps}  loss {:.4}{ranking}  {tokens_per_second:.0} tokens/s  {left} left",
             step.number,
             step.loss
         );
@@ -74,6 +75,7 @@ impl Progress {
             Activity::Loading => ("Loading", "tensors"),
             Activity::Stepping => ("This step", "runs through a layer"),
             Activity::Checking => ("Checking the weights", "runs through a layer"),
+            Activity::ScoringReference => ("Scoring with the reference", "rows"),
             Activity::Evaluating => ("Evaluating", "rows"),
             Activity::Answering => ("Answering", "rows"),
             Activity::Quantizing | Activity::Calibrating => ("Quantizing", "tensors"),
@@ -88,7 +90,15 @@ impl Progress {
         if activity == Activity::Calibrating && bar.is_hidden() && is_line_due {
             note!("{done} of {total} tensors, {} left", duration(bar.eta().as_secs_f64()));
         }
-        if matches!(activity, Activity::Hashing | Activity::Loading | Activity::Stepping | Activity::Checking) {
+        if matches!(
+            activity,
+            Activity::Hashing
+                | Activity::Loading
+                | Activity::Stepping
+                | Activity::Checking
+                | Activity::ScoringReference
+                | Activity::Answering
+        ) {
             self.show_waiting(done, total, items);
         }
     }
@@ -121,5 +131,6 @@ impl Drop for Progress {
 
 fn show_evaluation(metrics: &Metrics, is_on_training_rows: bool) {
     let when = if metrics.step == 0 { "before training".into() } else { format!("after step {}", metrics.step) };
-    note!("{} {when}: {:.4}", report::loss_name(is_on_training_rows), metrics.loss.unwrap_or(f64::NAN));
+    let ranking = metrics.preferences.as_ref().map(report::preferences_line).unwrap_or_default();
+    note!("{} {when}: {:.4}{ranking}", report::loss_name(is_on_training_rows), metrics.loss.unwrap_or(f64::NAN));
 }

@@ -29,7 +29,10 @@ impl Planner<'_> {
         largest_where(1, MOST_ROWS, |rows| {
             // An update has at least the rows of one pass. Outside training, a batch is one pass.
             let batch_size = if job.task == Task::Train { rows.max(job.batch_size()) } else { rows };
-            self.fits(&Job { micro_batch: Some(rows), batch_size: Some(batch_size), ..job.clone() })
+            let job = Job { micro_batch: Some(rows), batch_size: Some(batch_size), ..job.clone() };
+            // Where a pair's sides must run apart, a pass has one of them, whatever the micro-batch.
+            let has_whole_pairs = || self.plan_alone(&job).is_ok_and(|plan| plan.shape.has_whole_pairs);
+            self.fits(&job) && (rows == 1 || !job.objective.has_pairs() || has_whole_pairs())
         })
     }
 

@@ -13,6 +13,43 @@ fn unknown_name<T: VariantNames>(_name: &str) -> String {
     format!("choose one of {}", T::VARIANTS.join(", "))
 }
 
+/// What training minimises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = unknown_name::<Self>)]
+#[non_exhaustive]
+pub enum Objective {
+    /// Supervised training: the cross-entropy of the answers' tokens.
+    #[default]
+    Sft,
+    /// Direct preference optimisation, which makes the chosen answer gain on the rejected one against a reference.
+    Dpo,
+    /// Odds-ratio preference optimisation: supervised training on the chosen answer, and a penalty on the other's odds.
+    Orpo,
+    /// Simple preference optimisation, which compares the two answers' mean log-probabilities.
+    Simpo,
+    /// Kahneman-Tversky optimisation, for single answers that are marked as good or bad.
+    Kto,
+}
+
+impl Objective {
+    /// Whether each row is a prompt with two answers.
+    pub fn has_pairs(self) -> bool {
+        matches!(self, Self::Dpo | Self::Orpo | Self::Simpo)
+    }
+
+    /// Whether it measures an answer against what a reference model makes of it.
+    pub fn has_reference(self) -> bool {
+        matches!(self, Self::Dpo | Self::Kto)
+    }
+
+    /// Whether it is [`Sft`](Self::Sft).
+    pub fn is_supervised(&self) -> bool {
+        *self == Self::Sft
+    }
+}
+
 /// What is trained, and on what base.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
 #[serde(rename_all = "lowercase")]

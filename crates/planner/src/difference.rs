@@ -65,6 +65,7 @@ impl Job {
             on_gpu,
             task,
             method,
+            objective,
             quantization: Quantization { quant, block_size, symmetry, no_double_quant, bits },
             dtype,
             precision,
@@ -98,6 +99,7 @@ impl Job {
         differences.compare("device", Effect::Resources, on_gpu, &now.on_gpu);
         differences.compare("task", Effect::Result, task, &now.task);
         differences.compare("method", Effect::Result, method, &now.method);
+        differences.compare("objective", Effect::Result, objective, &now.objective);
         differences.compare("quant", Effect::Result, quant, &now.quantization.quant);
         differences.compare("block_size", Effect::Result, block_size, &now.quantization.block_size);
         differences.compare("symmetry", Effect::Result, symmetry, &now.quantization.symmetry);

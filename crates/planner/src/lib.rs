@@ -34,7 +34,7 @@ mod workload;
 pub use alternative::Alternative;
 pub use ceiling::{Ceiling, Verdict};
 pub use change::Change;
-pub use choices::{Method, Optimizer, Precision, Quant, Runtime, Sharding, Streaming, Task};
+pub use choices::{Method, Objective, Optimizer, Precision, Quant, Runtime, Sharding, Streaming, Task};
 pub use component::{Component, ComponentName, Components};
 pub use device::Device;
 pub use difference::{Difference, Effect};
@@ -49,7 +49,7 @@ pub use quantization::Quantization;
 pub use tactics::Tactics;
 pub use tightfit_model::{Architecture, Outline, Streamed};
 pub use tightfit_quant_core::{Format, Grouping, Symmetry, half, ndarray};
-pub use workload::{Extent, Sequences, Shape, Sweep, Workload};
+pub use workload::{Extent, Pairs, Sequences, Shape, Sweep, Workload};
 
 /// What the other tightfit crates use. It is no part of the public interface, and may change in any release.
 #[doc(hidden)]

@@ -24,7 +24,7 @@ pub struct Tactics {
     /// layer.
     pub streamed_adapters: bool,
     /// Whether every row runs the tokens that all rows start with, which would otherwise be cached. That changes the
-    /// rounding.
+    /// rounding. The two sides of a pair then run apart, and each runs forward twice.
     pub repeats_prefix: bool,
     /// If the job is on a GPU, which weights do not stay there. They come from RAM, or from disk if they are also
     /// [`streamed`](Self::streamed). Any others are on the host only while they are loaded.

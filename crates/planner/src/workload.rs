@@ -37,6 +37,9 @@ pub struct Shape {
     /// The passes that go through the model [together](Tactics::layer_by_layer), if more than one does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sweep: Option<Sweep>,
+    /// Whether both sides of a pair are in one pass. Only the prompt of one pair at a time is then `cached`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_whole_pairs: bool,
 }
 
 /// Micro-batches that all go through a layer before any goes through the next. They are those of an update, unless they
@@ -48,6 +51,14 @@ pub struct Sweep {
     pub micro_batches: usize,
     /// The most tokens in all of them.
     pub tokens: usize,
+}
+
+impl Sweep {
+    /// As many as can be of an update's `passes`, which have up to `pass_tokens` each and `update_tokens` together.
+    fn new(passes: usize, pass_tokens: usize, update_tokens: usize) -> Self {
+        let micro_batches = passes.min(Capacity::MOST_TOKENS / pass_tokens.max(1)).max(1);
+        Self { micro_batches, tokens: update_tokens.min(micro_batches * pass_tokens) }
+    }
 }
 
 /// Answers that are generated side by side.
@@ -96,7 +107,7 @@ impl Shape {
         let longest_row = extent.longest_row.min(seq_len);
         let tokens = EFFICIENT_TOKENS.min(seq_len).min(extent.tokens).max(longest_row);
         let cached = extent.prefix.min(longest_prefix(model, seq_len));
-        Self { tokens, longest_row, cached, sequences: None, sweep: None }
+        Self { tokens, longest_row, cached, sequences: None, sweep: None, has_whole_pairs: false }
     }
 
     /// The shape of generation, in which each piece of a prompt may attend to the whole context.
@@ -105,7 +116,7 @@ impl Shape {
         // A single sequence gains nothing from a shared prefix, and its sliding windows could not drop one.
         let shared = if sequences.count > 1 { sequences.shared.min(context - 1) } else { 0 };
         let sequences = Some(Sequences { shared, ..sequences });
-        Self { tokens, longest_row: context, cached: context, sequences, sweep: None }
+        Self { tokens, longest_row: context, cached: context, sequences, sweep: None, has_whole_pairs: false }
     }
 
     /// The same generation for `count` sequences.
@@ -119,6 +130,7 @@ impl Shape {
         let capacity = Capacity::new(self.tokens, self.longest_row, threads).with_context(self.cached);
         match self.sequences {
             Some(Sequences { count, shared }) => capacity.with_sequences(count, shared),
+            None if self.has_whole_pairs => capacity.with_branches(),
             None => capacity,
         }
     }
@@ -148,6 +160,23 @@ impl Extent {
     }
 }
 
+/// The size of rows that are a prompt with two answers, in tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pairs {
+    /// The length of the longest prompt with one of its answers.
+    pub longest_side: usize,
+    /// The most tokens that the two sides of a pair share.
+    pub longest_prompt: usize,
+}
+
+impl Pairs {
+    /// Describes pairs by the two fields of the same names.
+    pub fn new(longest_side: usize, longest_prompt: usize) -> Self {
+        Self { longest_side, longest_prompt }
+    }
+}
+
 /// What a plan needs to know of real data. Give it to [`Planner::with_workload`](crate::Planner::with_workload).
 pub trait Workload: Sync {
     /// The most tokens in any micro-batch of up to `rows` rows.
@@ -162,6 +191,11 @@ pub trait Workload: Sync {
     /// The number of tokens that every training row starts with, and that have no loss. An update runs them only once.
     fn prefix(&self) -> usize {
         0
+    }
+
+    /// The size of the training rows, if they are pairs. [`most_tokens`](Self::most_tokens) then counts each prompt once.
+    fn pairs(&self) -> Option<Pairs> {
+        None
     }
 
     /// The size of the evaluation data, if there is any.
@@ -187,6 +221,7 @@ pub(crate) struct DataSizes<'a> {
     /// The workload's answers for each number of rows. Each takes a look at all of the run's batches.
     most_tokens: Mutex<BTreeMap<usize, usize>>,
     prefix: usize,
+    pairs: Option<Pairs>,
     evaluation: Option<Extent>,
     generation: Option<usize>,
     prompts: Sequences,
@@ -200,6 +235,7 @@ impl<'a> DataSizes<'a> {
             workload: None,
             most_tokens: Mutex::default(),
             prefix: UNLIMITED,
+            pairs: None,
             evaluation: Some(Extent::new(UNLIMITED, UNLIMITED, UNLIMITED)),
             generation: Some(UNLIMITED),
             prompts: Sequences::ONE,
@@ -211,6 +247,7 @@ impl<'a> DataSizes<'a> {
             workload: Some(workload),
             most_tokens: Mutex::default(),
             prefix: workload.prefix(),
+            pairs: workload.pairs(),
             evaluation: workload.evaluation(),
             generation: workload.generation(),
             prompts: workload.prompts().unwrap_or(Sequences::ONE),
@@ -242,7 +279,11 @@ impl<'a> DataSizes<'a> {
     }
 
     /// The largest pass of the job's own task.
-    pub fn shape(&self, model: &Outline, job: &Job, Strategy { tactics, micro_batch }: Strategy) -> Shape {
+    pub fn shape(&self, model: &Outline, job: &Job, strategy: Strategy) -> Shape {
+        if let Some(pairs) = self.pairs(job) {
+            return self.shape_of_pairs(model, job, strategy, pairs);
+        }
+        let Strategy { tactics, micro_batch } = strategy;
         let longest_row = self.longest_row(job);
         let tokens_of = |rows: usize| self.most_tokens(rows).min(rows * longest_row);
         let tokens = tokens_of(micro_batch);
@@ -251,12 +292,44 @@ impl<'a> DataSizes<'a> {
             job.runtime == Runtime::Tightfit && job.task == Task::Train && job.batch_size() > 1 && job.dropout == 0.0;
         let prefix = if shares_prefix { self.prefix(tactics) } else { 0 };
 
-        let sweep = tactics.layer_by_layer.then(|| {
-            let rows = self.update_rows(job);
-            let micro_batches = rows.div_ceil(micro_batch).min(Capacity::MOST_TOKENS / tokens.max(1)).max(1);
-            Sweep { micro_batches, tokens: tokens_of(rows).min(micro_batches * tokens) }
-        });
-        Shape { tokens, longest_row, cached: prefix.min(longest_prefix(model, job.seq_len)), sequences: None, sweep }
+        let rows = self.update_rows(job);
+        let sweep = tactics.layer_by_layer.then(|| Sweep::new(rows.div_ceil(micro_batch), tokens, tokens_of(rows)));
+        Shape {
+            tokens,
+            longest_row,
+            cached: prefix.min(longest_prefix(model, job.seq_len)),
+            sequences: None,
+            sweep,
+            has_whole_pairs: false,
+        }
+    }
+
+    /// The size of the job's pairs, if it trains on any.
+    fn pairs(&self, job: &Job) -> Option<Pairs> {
+        let of_full_rows = job.objective.has_pairs() && job.task == Task::Train && !self.is_real();
+        let pairs = self.pairs.or(of_full_rows.then_some(Pairs::new(usize::MAX, usize::MAX)))?;
+        let longest_side = pairs.longest_side.clamp(1, job.seq_len);
+        Some(Pairs::new(longest_side, pairs.longest_prompt.min(longest_side - 1)))
+    }
+
+    /// A pass has whole pairs. Where memory is too short to share a prefix, it has one side of one.
+    fn shape_of_pairs(&self, model: &Outline, job: &Job, strategy: Strategy, pairs: Pairs) -> Shape {
+        let Strategy { tactics, micro_batch } = strategy;
+        let has_whole_pairs = !tactics.repeats_prefix;
+        let is_recurrent = model.dimensions().is_some_and(|sizes| sizes.recurrence.is_some());
+        let cached = if has_whole_pairs && !is_recurrent { pairs.longest_prompt } else { 0 };
+        let repeated = pairs.longest_prompt - cached;
+        let tokens_of =
+            |rows: usize| self.most_tokens(rows).saturating_add(rows * repeated).min(2 * rows * pairs.longest_side);
+
+        let rows = self.update_rows(job);
+        let (passes, tokens) = if has_whole_pairs {
+            (rows.div_ceil(micro_batch), tokens_of(micro_batch))
+        } else {
+            (2 * rows, pairs.longest_side)
+        };
+        let sweep = tactics.layer_by_layer.then(|| Sweep::new(passes, tokens, tokens_of(rows)));
+        Shape { tokens, longest_row: pairs.longest_side, cached, sequences: None, sweep, has_whole_pairs }
     }
 
     fn prefix(&self, tactics: Tactics) -> usize {
@@ -298,7 +371,8 @@ impl<'a> DataSizes<'a> {
     }
 
     fn longest_row(&self, job: &Job) -> usize {
-        self.most_tokens(1).clamp(1, job.seq_len)
+        let sides = if self.pairs(job).is_some() { 2 } else { 1 };
+        self.most_tokens(1).clamp(1, sides * job.seq_len)
     }
 
     fn most_tokens(&self, rows: usize) -> usize {

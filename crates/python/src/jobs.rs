@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tightfit::HuggingFaceHub;
 use tightfit::internal::{Progress, StopOnSignal};
 use tightfit_planner::Message;
+use tightfit_trainer::options::EvalOptions;
 use tightfit_trainer::{Error, ErrorKind, Event, Peers, Runner};
 
 use crate::group::Group;
@@ -76,7 +77,10 @@ fn run(runner: &Runner<'_>, name: &str, keywords: &Keywords) -> Result<Value, Er
             let options = keywords.train_options()?;
             if options.dry_run { json!(runner.dry_run(&options)?) } else { json!(runner.train(&options)?) }
         }
-        "evaluate" => json!(runner.evaluate(&keywords.options()?)?),
+        "evaluate" => {
+            let options: EvalOptions = keywords.options()?;
+            if options.others.is_empty() { json!(runner.evaluate(&options)?) } else { json!(runner.compare(&options)?) }
+        }
         "generate" => json!(runner.generate(&keywords.options()?)?),
         "export" => json!(runner.export(&keywords.options()?)?),
         "quantize" => json!(runner.quantize(&keywords.options()?)?),

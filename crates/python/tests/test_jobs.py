@@ -3,6 +3,7 @@
 import fcntl
 import inspect
 import json
+import math
 import os
 import shutil
 import signal
@@ -257,3 +258,13 @@ tightfit.train(*sys.argv[1:], steps=10**6, on_event=fork_and_end, stop=stop)
             assert time.monotonic() < deadline, "the run has not saved"
             time.sleep(0.05)
     assert (tmp_path / "checkpoint.tightfit").exists()
+
+
+def test_pairs_are_trained_on_and_the_result_is_compared_with_its_base(fixtures, tmp_path):
+    pairs = fixtures / "pairs.jsonl"
+    run = tightfit.train(fixtures / "llama", pairs, tmp_path / "out", beta=0.5, steps=10, lr=0.01, precision="f32")
+    assert run["objective"] == "dpo" and run["losses"][0] == pytest.approx(math.log(2), abs=1e-6)
+    tuned, base = tightfit.evaluate(tmp_path / "out", pairs, others=["base"])["models"]
+    assert (tuned["preference_accuracy"], base["preference_accuracy"]) == (1, 0.5)
+    simpo = tightfit.evaluate(tmp_path / "out", pairs, objective="simpo", simpo_gamma=0)
+    assert simpo["chosen_reward"] < 0, "its reward is a log-probability"

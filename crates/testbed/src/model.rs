@@ -276,9 +276,20 @@ pub struct Outcome {
     pub gradients: Gradients,
 }
 
+/// An objective that can tell its loss.
+pub trait Measured: Objective {
+    fn loss(&self) -> f64;
+}
+
+impl Measured for NextTokenLoss {
+    fn loss(&self) -> f64 {
+        self.loss()
+    }
+}
+
 impl Outcome {
     /// What `objective` makes of these batches, in sweeps of as many as the decoder has room for.
-    pub fn of<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], objective: &mut dyn Objective) -> Self {
+    pub fn of<D: Train>(decoder: &mut Decoder<'_, D>, batches: &[Batch], objective: &mut impl Measured) -> Self {
         decoder.device_mut().clear_gradients();
         for sweep in batches.chunks(decoder.capacity().unwrap().batches()) {
             decoder.accumulate(sweep, objective, &mut go_on).unwrap();

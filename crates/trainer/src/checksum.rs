@@ -36,6 +36,13 @@ impl<W: Write> Write for ChecksumWriter<W> {
     }
 }
 
+/// The hash of a whole file.
+pub(crate) fn of_file(path: &Path) -> io::Result<u64> {
+    let mut writer = ChecksumWriter::new(io::sink());
+    io::copy(&mut File::open(path)?, &mut writer)?;
+    Ok(writer.hasher.digest())
+}
+
 /// Whether the file ends in the hash that [`ChecksumWriter`] would give it.
 pub(crate) fn is_intact(path: &Path) -> io::Result<bool> {
     let mut file = File::open(path)?;

@@ -1,27 +1,33 @@
 //! The loss and the accuracy on held-out data.
 
+use std::ops::ControlFlow;
+
 use tightfit_planner::{Extent, Workload};
 use tightfit_transformer::internal::{Batch, Capacity};
 
+use crate::accuracy::Answers;
 use crate::engine::Engine;
-use crate::{Accuracy, AccuracyTest, Dataset, Error};
+use crate::preference::{Loss, Passes, Score};
+use crate::{AccuracyTest, Dataset, Error, PreferenceSettings, Preferences};
 
 /// The result of an evaluation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean cross-entropy over target tokens, in nats.
+    /// The mean cross-entropy over target tokens, in nats. For ranked rows, it is their objective's loss.
     pub loss: f64,
     /// The number of tokens in all rows.
     pub tokens: usize,
     /// The number of tokens that the loss is over.
     pub target_tokens: usize,
+    /// How the model ranks the answers, if the rows rank them.
+    pub preferences: Option<Preferences>,
 }
 
 /// A plan for a bare data set is a plan to evaluate it.
 impl Workload for Dataset {
     fn most_tokens(&self, rows: usize) -> usize {
-        rows.saturating_mul(self.extent().longest_row)
+        rows.saturating_mul((0..self.rows()).map(|row| self.inputs(row)).max().unwrap_or(0))
     }
 
     fn evaluation(&self) -> Option<Extent> {
@@ -45,7 +51,12 @@ pub(crate) fn mean_loss(
     if target_tokens == 0 {
         return Err(Error::NoTargets);
     }
-    Ok(Evaluation { loss: cross_entropy / target_tokens as f64, tokens: data.tokens(), target_tokens })
+    Ok(Evaluation {
+        loss: cross_entropy / target_tokens as f64,
+        tokens: data.tokens(),
+        target_tokens,
+        preferences: None,
+    })
 }
 
 fn summed_cross_entropy(
@@ -73,15 +84,65 @@ fn summed_cross_entropy(
     Ok(total)
 }
 
-/// Scores the greedy answers to the test's questions, and then frees the memory of generation. `progress` is told how
-/// many rows are done.
-pub(crate) fn accuracy(
+/// The bytes that evaluating `data` takes beside the model's. A ranked row has its number, two scores and two rewards.
+pub(crate) fn working_bytes(data: &Dataset) -> usize {
+    if data.is_ranked() { data.rows() * size_of::<(usize, [Score; 2], [f64; 2])>() } else { 0 }
+}
+
+/// Like [`mean_loss`], for ranked rows, of which it returns the scores.
+pub(crate) fn scores(
     engine: &mut dyn Engine,
     capacity: Capacity,
-    test: &AccuracyTest<'_>,
+    data: &Dataset,
+    settings: PreferenceSettings,
     progress: &mut dyn FnMut(usize) -> Result<(), Error>,
-) -> Result<Accuracy, Error> {
-    let accuracy = test.score(|requests| engine.generate(capacity, requests), progress);
+) -> Result<Vec<Score>, Error> {
+    engine.allocate(capacity)?;
+    let rows = Vec::from_iter(0..data.rows());
+    let mut scores = vec![Score::default(); rows.len()];
+    let batches = &mut [Batch::with_capacity(capacity.tokens())];
+    let mut passes = Passes {
+        engine,
+        capacity,
+        batches,
+        parts_per_batch: usize::MAX,
+        data,
+        objective: settings.objective,
+        dropout: None,
+    };
+    let mut rows_done = 0;
+    let mut reported = Ok(());
+    let scored = passes.score(&rows, &mut scores, &mut |done, total| {
+        let now_done = rows.len() * done / total;
+        if std::mem::replace(&mut rows_done, now_done) < now_done {
+            reported = progress(now_done);
+        }
+        if reported.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
     engine.release();
-    accuracy
+    scored.and(reported).map(|()| scores)
+}
+
+/// The evaluation of ranked rows that have these `scores`, and these of any `reference`.
+pub(crate) fn of_scores(
+    data: &Dataset,
+    settings: PreferenceSettings,
+    scores: &[Score],
+    reference: &[Score],
+) -> Evaluation {
+    let rows = Vec::from_iter(0..data.rows());
+    let (loss, preferences) = Loss::new(settings, data, reference, &rows, scores).of(scores);
+    Evaluation { loss, tokens: data.tokens(), target_tokens: data.target_tokens(), preferences: Some(preferences) }
+}
+
+/// Answers the test's questions greedily, and then frees the memory of generation. `progress` is told how many rows are done.
+pub(crate) fn answers<'t>(
+    engine: &mut dyn Engine,
+    capacity: Capacity,
+    test: &'t AccuracyTest<'t>,
+    progress: &mut dyn FnMut(usize) -> Result<(), Error>,
+) -> Result<Answers<'t>, Error> {
+    let answers = Answers::ask(test, |requests| engine.generate(capacity, requests), progress);
+    engine.release();
+    answers
 }

@@ -17,6 +17,7 @@ mod output;
 mod parameters;
 mod paths;
 mod peers;
+mod preference;
 mod quantize;
 mod record;
 mod runner;
@@ -30,7 +31,7 @@ mod text;
 mod trainer;
 mod units;
 
-pub use accuracy::{Accuracy, AccuracyTest, LabelAccuracy, NoAccuracy};
+pub use accuracy::{Accuracy, AccuracyTest, JsonAccuracy, LabelAccuracy, NoAccuracy, Prediction};
 pub use adapters::adopt_adapters;
 pub use data::{BadRow, DataFiles, DataReport, Dataset, Fields, Reading};
 pub use error::{Error, ErrorKind, Place};
@@ -39,13 +40,14 @@ pub use gpu::{GpuInfo, GpuWork};
 pub use order::Curriculum;
 pub use output::BaseModel;
 pub use peers::Peers;
+pub use preference::{PreferenceSettings, Preferences, Reference};
 pub use quantize::{QuantizeFootprint, QuantizedTensor, quantize};
 pub use record::Record;
 pub use runner::{
-    Activity, AdapterBase, Answer, DataOutcome, DryRun, EvalOutcome, Event, ExportOutcome, FinishReason, Forecast,
-    GenerateOutcome, Generated, Hub, KnownModel, LargestModels, LengthBin, Metrics, ModelPlan, PlanOutcome,
-    PromptStyle, QuantizeOutcome, QuantizePlan, QuantizedLayout, RefusedPlan, Repository, Runner, Span, StepProgress,
-    TensorReport, TrainOutcome, TrainingPlan,
+    Activity, AdapterBase, Answer, ChatOutcome, Compared, Comparison, DataOutcome, DataRepository, DryRun, EvalOutcome,
+    Event, ExportOutcome, FinishReason, Forecast, GenerateOutcome, Generated, Hub, KnownModel, LargestModels,
+    LengthBin, Metrics, ModelPlan, PlanOutcome, PromptStyle, QuantizeOutcome, QuantizePlan, QuantizedLayout,
+    RefusedPlan, Repository, Runner, Span, StepProgress, TensorReport, TrainOutcome, TrainingPlan, Turn,
 };
 pub use saved_run::SavedRun;
 pub use settings::{Length, Schedule, Settings};

@@ -1,12 +1,16 @@
 //! Which rows each update sees.
 
+use std::ops::Range;
 use std::path::Path;
 
 use tightfit_model::internal::ReadingProgress;
-use tightfit_planner::{Extent, Sequences, Workload};
+use tightfit_planner::{Extent, Pairs, Sequences, Workload};
 use tightfit_quant_core::Random;
 
-use crate::{AccuracyTest, Dataset, Error, Fields, Length, Peers, Prompting, Reading, Settings, StopSignal};
+use crate::preference::Score;
+use crate::{
+    AccuracyTest, Dataset, Error, Fields, Length, Peers, PreferenceSettings, Prompting, Reading, Settings, StopSignal,
+};
 
 /// Beyond this many rows in a run, its largest pass is bounded rather than searched for.
 const MOST_ROWS_SEARCHED: usize = 1 << 22;
@@ -28,23 +32,29 @@ pub struct Curriculum<'a> {
     pub(crate) starting_adapter: Option<&'a Path>,
     pub(crate) stop: Option<&'a StopSignal>,
     pub(crate) settings: Settings,
-    batch_size: usize,
+    pub(crate) batch_size: usize,
 }
 
 impl<'a> Curriculum<'a> {
     /// Each update takes `batch_size` rows, except that the last of an epoch may take fewer.
     ///
     /// # Errors
-    /// If a setting is out of range, `batch_size` is 0, or the data has no rows.
+    /// If a setting is out of range, `batch_size` is 0, or the data has no rows or does not suit the objective.
     pub fn new(
         data: &'a Dataset,
         evaluation: Option<&'a Dataset>,
-        settings: Settings,
+        mut settings: Settings,
         batch_size: usize,
     ) -> Result<Self, Error> {
         settings.validate()?;
         if data.rows() == 0 {
             return Err(Error::NoTargets);
+        }
+        if data.is_ranked() || evaluation.is_some_and(Dataset::is_ranked) {
+            settings.preference.get_or_insert(PreferenceSettings::new(data.usual_objective()));
+        }
+        if let Some(preference) = settings.preference {
+            std::iter::once(data).chain(evaluation).try_for_each(|rows| preference.require_suited(rows))?;
         }
         if batch_size == 0 {
             return Err(Error::Setting { option: "batch_size", value: "0".into(), needed: "at least 1" });
@@ -115,10 +125,13 @@ impl<'a> Curriculum<'a> {
 
     /// This process's part of an update's rows.
     pub(crate) fn own<'r>(&self, rows: &'r [usize]) -> &'r [usize] {
-        let Some(peers) = self.peers else { return rows };
-        let start = peers.rank() * rows.len() / peers.count();
-        let end = (peers.rank() + 1) * rows.len() / peers.count();
-        &rows[start..end]
+        &rows[self.own_range(rows.len())]
+    }
+
+    /// Where that part lies in an update of this many `rows`.
+    pub(crate) fn own_range(&self, rows: usize) -> Range<usize> {
+        let Some(peers) = self.peers else { return 0..rows };
+        peers.rank() * rows / peers.count()..(peers.rank() + 1) * rows / peers.count()
     }
 
     /// The number of updates in one pass over the data.
@@ -134,9 +147,13 @@ impl<'a> Curriculum<'a> {
         }
     }
 
-    /// The bytes of heap that the data and its order take.
+    /// The bytes of heap that the data and its order take, with any scores of ranked rows and any answers to the test.
     pub fn bytes(&self) -> usize {
-        self.data.bytes() + self.evaluation.map_or(0, Dataset::bytes) + size_of::<usize>() * self.data.rows()
+        let rows =
+            self.data.bytes() + self.evaluation.map_or(0, Dataset::bytes) + size_of::<usize>() * self.data.rows();
+        let scores = if self.data.is_ranked() { size_of::<Score>() * self.data.rows() } else { 0 };
+        let evaluation = self.evaluation.map_or(0, crate::evaluation::working_bytes);
+        rows + scores + evaluation + self.accuracy_test.map_or(0, AccuracyTest::bytes)
     }
 
     pub(crate) fn order(&self) -> Order<'a> {
@@ -161,9 +178,15 @@ impl Workload for Curriculum<'_> {
     fn most_tokens(&self, rows: usize) -> usize {
         let rows_in_run = self.steps().saturating_mul(self.batch_size.min(self.data.rows()));
         if rows_in_run > MOST_ROWS_SEARCHED {
-            return rows.saturating_mul(self.data.extent().longest_row);
+            return self.data.most_tokens(rows);
         }
-        self.search_largest_pass(rows.max(1))
+        // One row's prompt with another's answer may be as long as any row, even one that the run does not reach.
+        let longest_mismatch = if self.data.is_ranked() { self.data.extent().longest_row } else { 0 };
+        self.search_largest_pass(rows.max(1)).max(longest_mismatch)
+    }
+
+    fn pairs(&self) -> Option<Pairs> {
+        self.data.pairs()
     }
 
     fn most_rows(&self) -> usize {

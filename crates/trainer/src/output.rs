@@ -9,6 +9,8 @@ use crate::Error;
 
 /// PEFT's name for an adapter's settings.
 pub const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+/// The file with its tensors.
+pub const ADAPTER_WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
 /// How an output names the model that it was trained from, so that this can be found again.
 #[derive(Clone, Debug, PartialEq, Eq)]

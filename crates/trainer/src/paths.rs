@@ -30,3 +30,11 @@ fn resolved(path: &Path) -> Option<PathBuf> {
     let parent = absolute.parent()?.canonicalize().ok()?;
     Some(parent.join(path.file_name()?))
 }
+
+/// The path that [`relative_path`] wrote into `folder`, without the detour through that folder if it leads to a file.
+pub fn followed(relative: &str, folder: &Path) -> PathBuf {
+    let joined = folder.join(relative);
+    let Some(direct) = resolved(&joined).filter(|path| path.is_file()) else { return joined };
+    let here = Path::new(".").canonicalize().unwrap_or_default();
+    direct.strip_prefix(here).unwrap_or(&direct).to_owned()
+}

@@ -1,6 +1,6 @@
 //! `tightfit.json`: what an output was trained on, and how.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tightfit_model::internal::{ReadingProgress, Storage};
@@ -38,6 +38,12 @@ pub struct Record {
     /// The format that the base's floats were converted to, if they were.
     #[serde(default)]
     dtype: Option<Format>,
+    /// The adapter that the run trained further, if it did. In the file, it is relative to the output's folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub starting_adapter: Option<PathBuf>,
+    /// What that adapter is recognised by, if the run ranked answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) starting_fingerprint: Option<String>,
     /// The job, with every choice made.
     pub job: Job,
     /// The other settings, unless another framework trained it.
@@ -82,6 +88,8 @@ impl Record {
             keeps_rows_whole: curriculum.keeps_rows_whole,
             quantization: recipe.storage.quantization,
             dtype: recipe.storage.floats,
+            starting_adapter: curriculum.starting_adapter.map(PathBuf::from),
+            starting_fingerprint: None,
             job: recipe.job.clone(),
             settings: Some(curriculum.settings),
             is_chat: curriculum.data.is_chat(),
@@ -111,6 +119,8 @@ impl Record {
             keeps_rows_whole: true,
             quantization: quantization.scheme(quantization.quant.unwrap_or(Quant::None))?,
             dtype: None,
+            starting_adapter: None,
+            starting_fingerprint: None,
             job,
             settings: None,
             is_chat: false,
@@ -141,6 +151,7 @@ impl Record {
         if is_relative_to_output {
             record.base_model = folder.join(&record.base_model).to_string_lossy().into();
         }
+        record.starting_adapter = record.starting_adapter.map(|adapter| folder.join(adapter));
         Ok(Some(record))
     }
 
@@ -174,7 +185,17 @@ impl Record {
     /// If the file cannot be written.
     pub fn write(&self, folder: &Path) -> Result<(), Error> {
         std::fs::create_dir_all(folder).map_err(tightfit_store::Error::writing(folder))?;
-        let stored = Self { format_version: VERSION, base_model: self.base_model_seen_from(folder), ..self.clone() };
+        // With no path to it, its name still tells the user what to look for.
+        let seen_from_folder = |adapter: &PathBuf| {
+            relative_path(adapter, folder).map_or(adapter.file_name().unwrap_or_default().into(), PathBuf::from)
+        };
+        let starting_adapter = self.starting_adapter.as_ref().map(seen_from_folder);
+        let stored = Self {
+            format_version: VERSION,
+            starting_adapter,
+            base_model: self.base_model_seen_from(folder),
+            ..self.clone()
+        };
         Ok(tightfit_store::internal::write_json(&folder.join(Self::FILE), &stored)?)
     }
 

@@ -1,6 +1,7 @@
 //! A checkpoint of a run, in one file, so that one rename replaces it whole.
 //!
 //! It is two safetensors files end to end: the trained tensors, with the run's state as metadata, and the optimizer.
+//! The first starts with the reference's scores, if the objective has a reference.
 //! Eight bytes follow, the XXH3 hash of all before them, which version 1 lacks.
 //! The order of the rows and the schedule follow from the step.
 
@@ -21,10 +22,12 @@ use tightfit_transformer::Error as DecoderError;
 use crate::checksum::{self, ChecksumWriter};
 use crate::engine::{Access, Engine};
 use crate::parameters::visit_trained_bytes;
+use crate::preference::Score;
 use crate::{Curriculum, Dataset, Error, Peers, Prompting, Settings};
 
 const VERSION: &str = "2";
 const VERSION_KEY: &str = "tightfit.checkpoint.format_version";
+const REFERENCE_TENSOR: &str = "reference";
 const STATE_KEY: &str = "tightfit.checkpoint";
 
 /// What a run's base and data are recognised by.
@@ -36,12 +39,15 @@ pub(crate) struct Fingerprints {
     #[serde(default)]
     weights: Option<Fingerprint>,
     data: u64,
+    /// Of the adapter that the run started from, if it ranks answers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reference: Option<u64>,
 }
 
 impl Fingerprints {
     pub fn of(checkpoint: &Checkpoint, data: &Dataset) -> Result<Self, Error> {
         let weights = Some(checkpoint.weights_fingerprint()?);
-        Ok(Self { base: checkpoint.fingerprint()?, weights, data: data.fingerprint() })
+        Ok(Self { base: checkpoint.fingerprint()?, weights, data: data.fingerprint(), reference: None })
     }
 }
 
@@ -198,10 +204,22 @@ impl SavedRun {
         Err(Error::in_file(&self.path, problem))
     }
 
-    /// Writes the engine's trained tensors and its optimizer, with `state`.
-    pub(crate) fn write(folder: &Path, state: &State, engine: &mut dyn Engine) -> Result<(), Error> {
+    /// Writes the engine's trained tensors and its optimizer, with `state` and any scores of the `reference`.
+    pub(crate) fn write(
+        folder: &Path,
+        state: &State,
+        reference: &[Score],
+        engine: &mut dyn Engine,
+    ) -> Result<(), Error> {
         let path = folder.join(Self::FILE);
         let mut tensors = Vec::new();
+        if !reference.is_empty() {
+            tensors.push(TensorInfo::new(
+                REFERENCE_TENSOR,
+                Dtype::F32,
+                &[reference.len(), size_of::<Score>() / size_of::<f32>()],
+            ));
+        }
         visit_trained_bytes(engine, Access::Read, |dtype, bytes| {
             if !is_finite(dtype, bytes) {
                 let lr = Setting::named("lr");
@@ -217,23 +235,44 @@ impl SavedRun {
         let state = json!(state).to_string();
         let metadata = [(VERSION_KEY, VERSION), (STATE_KEY, &state)];
         let mut writer = TensorWriter::new(file, tensors, &metadata).map_err(failed)?;
+        writer.write_all(bytemuck::cast_slice(reference)).map_err(failed)?;
         visit_trained_bytes(engine, Access::Read, |_, bytes| Ok(writer.write_all(bytes).map_err(failed)?))?;
         let mut file = writer.finish().map_err(failed)?;
         engine.write_moments(&mut file).map_err(failed)?;
         Ok(file.finish().map_err(failed)?.commit()?)
     }
 
+    /// Opens the file at its first tensor.
+    fn tensors(&self) -> Result<(Header, BufReader<File>), Error> {
+        let mut file = BufReader::new(File::open(&self.path).map_err(FileError::reading(&self.path))?);
+        Ok((Header::read(&mut file, &self.path)?, file))
+    }
+
+    /// Replaces `scores` with the reference's scores for the training rows.
+    pub(crate) fn read_reference(&self, scores: &mut [Score]) -> Result<(), Error> {
+        let (header, mut file) = self.tensors()?;
+        let first = header.tensors().first().map(|tensor| (tensor.name(), tensor.bytes()));
+        if first != Some((REFERENCE_TENSOR, size_of_val(scores))) {
+            return Err(damaged(&self.path, "it lacks the reference's scores"));
+        }
+        file.read_exact(bytemuck::cast_slice_mut(scores)).map_err(|error| damaged(&self.path, error))
+    }
+
     /// Replaces the engine's trained tensors and its optimizer with the checkpoint's.
     pub(crate) fn read_into(&self, engine: &mut dyn Engine) -> Result<(), Error> {
         let path = &self.path;
-        let mut file = BufReader::new(File::open(path).map_err(FileError::reading(path))?);
-        let header = Header::read(&mut file, path)?;
+        let (header, mut file) = self.tensors()?;
+        let mut trained = header.tensors();
+        if let Some((reference, rest)) = trained.split_first().filter(|(first, _)| first.name() == REFERENCE_TENSOR) {
+            file.seek_relative(reference.bytes() as i64).map_err(|error| damaged(path, error))?;
+            trained = rest;
+        }
         let mut expected = Vec::new();
         visit_trained_bytes(engine, Access::Read, |dtype, bytes| {
             expected.push((dtype, bytes.len()));
             Ok(())
         })?;
-        if !header.tensors().iter().map(|tensor| (tensor.dtype(), tensor.bytes())).eq(expected) {
+        if !trained.iter().map(|tensor| (tensor.dtype(), tensor.bytes())).eq(expected) {
             return Err(damaged(path, "its tensors are not this job's"));
         }
         visit_trained_bytes(engine, Access::Write, |dtype, bytes| {

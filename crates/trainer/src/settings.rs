@@ -7,7 +7,7 @@ use tightfit_model::Architecture;
 use tightfit_planner::internal::Differences;
 use tightfit_planner::{Difference, Effect, Method};
 
-use crate::Error;
+use crate::{Error, PreferenceSettings};
 
 /// How long to train.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +57,9 @@ pub struct Settings {
     pub seed: u64,
     /// Whether each epoch has a new order, rather than the file's.
     pub shuffle: bool,
+    /// How it learns from ranked answers. If that is unset, pairs take DPO's defaults, and marked answers KTO's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preference: Option<PreferenceSettings>,
 }
 
 /// The defaults for adapters on a model of width 4,096. A stored run that lacks a field takes it from here.
@@ -72,6 +75,7 @@ impl Default for Settings {
             max_grad_norm: 1.0,
             seed: 0,
             shuffle: true,
+            preference: None,
         }
     }
 }
@@ -87,6 +91,13 @@ impl Settings {
         Self { learning_rate, ..Self::default() }
     }
 
+    /// These settings for preference tuning, at a tenth of their rate.
+    pub fn with_preference(self, preference: PreferenceSettings) -> Self {
+        // Dividing by ten would leave digits that no user would type.
+        let learning_rate = (self.learning_rate * 1e12).round() / 1e13;
+        Self { learning_rate, preference: Some(preference), ..self }
+    }
+
     /// Checks that every value is in its range.
     ///
     /// # Errors
@@ -96,6 +107,7 @@ impl Settings {
             Length::Steps(steps) => check_positive("steps", steps as f64)?,
             Length::Epochs(epochs) => check_positive("epochs", epochs)?,
         }
+        self.preference.iter().try_for_each(PreferenceSettings::validate)?;
         check_positive("lr", self.learning_rate)?;
         check_positive("lora_plus", self.lora_plus)?;
         check_not_negative("weight_decay", self.weight_decay)?;
@@ -136,6 +148,7 @@ impl Settings {
             max_grad_norm,
             seed,
             shuffle,
+            preference,
         } = self;
         let length_name = if matches!(now.length, Length::Steps(_)) { "steps" } else { "epochs" };
         let mut differences = Differences::default();
@@ -148,18 +161,21 @@ impl Settings {
         differences.compare("max_grad_norm", Effect::Result, max_grad_norm, &now.max_grad_norm);
         differences.compare("seed", Effect::Result, seed, &now.seed);
         differences.compare("no_shuffle", Effect::Result, &!shuffle, &!now.shuffle);
+        if let (Some(before), Some(now)) = (preference, &now.preference) {
+            before.compare(now, &mut differences);
+        }
         differences.into_vec()
     }
 }
 
-fn check_positive(option: &'static str, value: f64) -> Result<(), Error> {
+pub(crate) fn check_positive(option: &'static str, value: f64) -> Result<(), Error> {
     if value > 0.0 && value <= 1e9 {
         return Ok(());
     }
     Err(Error::Setting { option, value: value.to_string(), needed: "above 0 and at most 1e9" })
 }
 
-fn check_not_negative(option: &'static str, value: f64) -> Result<(), Error> {
+pub(crate) fn check_not_negative(option: &'static str, value: f64) -> Result<(), Error> {
     if (0.0..=1e9).contains(&value) {
         return Ok(());
     }

@@ -18,6 +18,11 @@ impl StopSignal {
         self.0.store(true, Ordering::SeqCst);
     }
 
+    /// Takes the request back, once it has ended the one piece of work that it was for.
+    pub(crate) fn withdraw(&self) {
+        self.0.store(false, Ordering::SeqCst);
+    }
+
     /// Whether a stop has been asked for.
     pub fn is_stopped(&self) -> bool {
         self.0.load(Ordering::SeqCst)

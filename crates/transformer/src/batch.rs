@@ -185,9 +185,9 @@ impl Batch {
         }
     }
 
-    /// The number of tokens in all rows, each row with its past.
-    pub(crate) fn tokens_with_past(&self) -> usize {
-        self.rows.iter().map(|row| row.tokens_with_past()).sum()
+    /// The rows that go through attention together. Where rows are branches, those are a row with its own branches.
+    pub(crate) fn row_groups(&self, has_branches: bool) -> impl Iterator<Item = &[Row]> {
+        self.rows.chunk_by(move |_, next| !has_branches || next.past > 0)
     }
 
     /// For each row, which of the batch's targets are its own.

@@ -30,6 +30,10 @@ pub struct Capacity {
     pub(crate) adapters: AdapterRoom,
     pub(crate) backward: Option<Backward>,
     pub(crate) sweep: SweepSize,
+    /// See [`with_branches`](Self::with_branches).
+    pub(crate) has_branches: bool,
+    /// See [`bypassing_adapters`](Self::bypassing_adapters).
+    pub(crate) bypasses_adapters: bool,
 }
 
 /// The most that goes through a layer before anything goes through the next.
@@ -170,12 +174,31 @@ impl Capacity {
             adapters: AdapterRoom::default(),
             backward: None,
             sweep: SweepSize { batches: 1, tokens },
+            has_branches: false,
+            bypasses_adapters: false,
         }
     }
 
     /// Adds room for adapters.
     pub fn with_adapters(self, adapters: AdapterRoom) -> Self {
         Self { adapters, ..self }
+    }
+
+    /// Has forward passes run the base alone, whatever adapters the device holds.
+    pub fn bypassing_adapters(self) -> Self {
+        Self { bypasses_adapters: true, ..self }
+    }
+
+    /// Makes every row that has a past a *branch*: it continues the first tokens of the latest row of its batch that has none.
+    ///
+    /// Nothing stays cached from one batch to the next, so all layers take turns with one cache.
+    pub fn with_branches(self) -> Self {
+        Self { has_branches: true, ..self }
+    }
+
+    /// The most tokens that attention goes back through at once, with each row's past.
+    pub(crate) fn tokens_with_past(&self) -> usize {
+        if self.has_branches { self.tokens + self.context } else { self.tokens }
     }
 
     /// Adds a cache for the keys and values of `context` tokens. A row's past counts towards the longest row, and in a
@@ -233,6 +256,11 @@ impl Capacity {
     /// The most tokens in a batch.
     pub fn tokens(&self) -> usize {
         self.tokens
+    }
+
+    /// Whether rows may be [branches](Self::with_branches).
+    pub fn has_branches(&self) -> bool {
+        self.has_branches
     }
 
     /// The most batches in a sweep.

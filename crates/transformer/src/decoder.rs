@@ -9,7 +9,7 @@ use crate::error::check_at_most;
 use crate::layout::Position;
 use crate::memory::Memory;
 use crate::sweep::Sweep;
-use crate::{Batch, Capacity, Error, Objective, OnProgress, Ops, Outputs, Pass, Purpose};
+use crate::{Batch, Capacity, Error, NextTokenLoss, Objective, OnProgress, Ops, Outputs, Pass, Purpose};
 
 const NO_MEMORY: Error = Error::NotAllocated { what: "memory for passes" };
 
@@ -77,8 +77,23 @@ impl<'a, D: Ops> Decoder<'a, D> {
     /// # Errors
     /// As [`accumulate`](Self::accumulate), except that it needs no room for a backward pass.
     pub fn cross_entropy(&mut self, batches: &[Batch], progress: &mut OnProgress<'_>) -> Result<f64, Error> {
+        let mut sum = NextTokenLoss::new(1);
+        self.observe(batches, &mut sum, progress)?;
+        Ok(sum.loss())
+    }
+
+    /// Shows each batch to `objective`, and computes no gradient.
+    ///
+    /// # Errors
+    /// As [`cross_entropy`](Self::cross_entropy).
+    pub fn observe(
+        &mut self,
+        batches: &[Batch],
+        objective: &mut dyn Objective,
+        progress: &mut OnProgress<'_>,
+    ) -> Result<(), Error> {
         let (mut sweep, log_probabilities) = self.sweep(batches, Outputs::Targets)?;
-        sweep.cross_entropy(log_probabilities, progress)
+        sweep.observe(objective, log_probabilities, progress)
     }
 
     /// Shows each batch to `objective`, and adds the gradient of its loss to the device's gradients. All of the batches
@@ -97,8 +112,9 @@ impl<'a, D: Ops> Decoder<'a, D> {
         let capacity = &sweep.memory.capacity;
         let depth = sweep.trained_layers().len();
         check_at_most("the depth of the backward pass", depth, capacity.backward.unwrap_or_default().layers)?;
-        for batch in batches {
-            check_at_most("the batch's length with each row's past", batch.tokens_with_past(), capacity.tokens)?;
+        for rows in batches.iter().flat_map(|batch| batch.row_groups(capacity.has_branches)) {
+            let tokens = rows.iter().map(|row| row.tokens_with_past()).sum();
+            check_at_most("the batch's length with each row's past", tokens, capacity.tokens_with_past())?;
         }
         sweep.accumulate(objective, log_probabilities, progress)
     }
@@ -189,6 +205,10 @@ fn check_batch(batch: &Batch, architecture: &Architecture, capacity: &Capacity) 
     }
     if let Some(sequences) = capacity.sequences.filter(|_| is_recurrent) {
         check_at_most("the shared prefix of a recurrent model", sequences.shared, 0)?;
+    }
+    for rows in batch.row_groups(true).filter(|_| capacity.has_branches) {
+        let stem = if rows[0].past() == 0 { rows[0].tokens() } else { 0 };
+        rows.iter().try_for_each(|row| check_at_most("a branch's past", row.past(), stem))?;
     }
     let cacheable = match batch.rows.first() {
         Some(row) => row.tokens().min(capacity.context - row.past()),

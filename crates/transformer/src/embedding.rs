@@ -72,7 +72,10 @@ impl<'a, D: Ops> Pass<'a, D> {
     /// The rows that a token's first vector is the sum of, each kind with its factor.
     fn lookups(&self) -> impl Iterator<Item = (Table<'a, D::Buffer>, &'a [u32], f32)> + use<'a, D> {
         let maths = self.architecture.maths();
-        let table = |slot| Table::new(&*self.device, self.architecture, slot, self.embedding_work().table);
+        let table = |slot| {
+            Table::new(&*self.device, self.architecture, slot, self.embedding_work().table)
+                .within(&self.memory.capacity)
+        };
         let tokens = (table(Slot::Embedding), self.batch.tokens.as_slice(), maths.embedding_scale);
         let positions = (table(Slot::Positions), self.batch.positions.as_slice(), 1.0);
         [tokens].into_iter().chain(maths.rope.is_none().then_some(positions))
@@ -94,7 +97,12 @@ impl<'a, D: Ops> Pass<'a, D> {
             position: self.position.after(tokens.start, &self.memory.capacity),
             stream: streams.stream,
             d_stream: streams.d_stream,
-            projection: Linear { spec: spec.projection, saved, dropout },
+            projection: Linear {
+                spec: spec.projection,
+                saved,
+                dropout,
+                bypasses_adapter: self.memory.capacity.bypasses_adapters,
+            },
             lookup: Lookup { table, indices: &batch.tokens[tokens], scale: (spec.norm.width as f32).sqrt() },
         }
     }

@@ -13,8 +13,10 @@ pub trait Objective {
     /// The derivative of the loss with respect to the negative log-probability of a row of the last batch observed.
     fn row_weight(&self, row: usize) -> f32;
 
-    /// The part of the loss that comes from the batches observed so far.
-    fn loss(&self) -> f64;
+    /// How many of that row's first targets have a weight of their own, and what that is.
+    fn leading_targets(&self, _row: usize) -> (usize, f32) {
+        (0, 0.0)
+    }
 
     /// The cross-entropy so far, if observing a batch does nothing but add to it. A device may then sum it on its own, and
     /// it is added here when the decoder [finishes](crate::Decoder::finish).
@@ -33,7 +35,12 @@ pub struct LogProbabilities<'a> {
 impl LogProbabilities<'_> {
     /// Each row's log-probability, which is the sum over its targets.
     pub fn of_rows(&self) -> impl Iterator<Item = f64> {
-        self.batch.target_ranges().map(|targets| self.of_targets[targets].iter().sum())
+        self.by_row().map(|targets| targets.iter().sum())
+    }
+
+    /// Those of each row's targets.
+    pub fn by_row(&self) -> impl Iterator<Item = &[f64]> {
+        self.batch.target_ranges().map(|targets| &self.of_targets[targets])
     }
 
     /// The cross-entropy, summed over all targets of the batch.
@@ -55,6 +62,11 @@ impl NextTokenLoss {
     pub fn new(targets: usize) -> Self {
         Self { scale: 1.0 / targets as f64, cross_entropy: 0.0 }
     }
+
+    /// The part of the loss that comes from the batches observed so far.
+    pub fn loss(&self) -> f64 {
+        self.cross_entropy * self.scale
+    }
 }
 
 impl Objective for NextTokenLoss {
@@ -64,10 +76,6 @@ impl Objective for NextTokenLoss {
 
     fn row_weight(&self, _row: usize) -> f32 {
         self.scale as f32
-    }
-
-    fn loss(&self) -> f64 {
-        self.cross_entropy * self.scale
     }
 
     fn summed_cross_entropy(&mut self) -> Option<&mut f64> {

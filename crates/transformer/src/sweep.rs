@@ -85,23 +85,23 @@ impl<'a, D: Ops> Sweep<'a, D> {
         head::logits(self.device, self.architecture, &table, hidden, work.logits, out)
     }
 
-    /// The cross-entropy, summed over the targets of all batches. `log_probabilities` is room for those of one.
-    pub fn cross_entropy(
+    /// Shows each batch to `objective`. `log_probabilities` is room for those of one.
+    pub fn observe(
         &mut self,
+        objective: &mut dyn Objective,
         log_probabilities: &mut Vec<f64>,
         report: &mut OnProgress<'_>,
-    ) -> Result<f64, Error> {
+    ) -> Result<(), Error> {
         let mut progress = Progress { done: 0, total: self.with_tokens().count() * self.layers(), report };
         self.forward(&mut || progress.advance())?;
-        let mut sum = 0.0;
         for group in self.head_groups() {
             self.softmax(group.clone(), false)?;
             for AtHead { member, targets, .. } in group {
                 head::log_probabilities(self.device, &targets, log_probabilities)?;
-                sum += LogProbabilities { batch: member.batch, of_targets: log_probabilities }.cross_entropy();
+                objective.observe(LogProbabilities { batch: member.batch, of_targets: log_probabilities });
             }
         }
-        Ok(sum)
+        Ok(())
     }
 
     /// Shows each batch to `objective`, and adds the gradient of its loss to the device's gradients.
@@ -291,6 +291,7 @@ impl<'a, D: Ops> Sweep<'a, D> {
 
     fn head(&self) -> Table<'a, D::Buffer> {
         Table::new(self.device, self.architecture, self.architecture.head_slot(), self.head_work().table)
+            .within(&self.memory.capacity)
     }
 
     fn head_work(&self) -> HeadWork<D::Buffer> {
@@ -327,11 +328,16 @@ impl<'a, D: Ops> Sweep<'a, D> {
 /// The targets of each row of `batch`, with the row's weight. Neighbouring rows of the same weight go together, so that
 /// next-token loss takes one product.
 fn weighted_targets(batch: &Batch, objective: &dyn Objective) -> impl Iterator<Item = (Range<usize>, f32)> {
-    let mut rows = batch.target_ranges().enumerate().peekable();
+    let parts_of_row = |(row, targets): (usize, Range<usize>)| {
+        let (leading, weight) = objective.leading_targets(row);
+        let middle = targets.start + leading;
+        [(targets.start..middle, weight), (middle..targets.end, objective.row_weight(row))]
+    };
+    let mut parts =
+        batch.target_ranges().enumerate().flat_map(parts_of_row).filter(|(targets, _)| !targets.is_empty()).peekable();
     std::iter::from_fn(move || {
-        let (row, mut targets) = rows.next()?;
-        let weight = objective.row_weight(row);
-        while let Some((_, more)) = rows.next_if(|(next, _)| objective.row_weight(*next) == weight) {
+        let (mut targets, weight) = parts.next()?;
+        while let Some((more, _)) = parts.next_if(|(_, next)| *next == weight) {
             targets.end = more.end;
         }
         Some((targets, weight))

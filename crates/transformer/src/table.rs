@@ -12,7 +12,7 @@ use crate::Operand::{Plain, Transposed};
 use crate::RowSource::{AdapterA, AdapterB, Weight};
 use crate::layout::TableWork;
 use crate::pieces::pieces;
-use crate::{Error, Head, Lookup, NO_ROW, Ops, View};
+use crate::{Capacity, Error, Head, Lookup, NO_ROW, Ops, View};
 
 /// Up to [`TABLE_ROWS`] indices, on the stack.
 struct Indices {
@@ -67,6 +67,11 @@ impl<'a, B: Copy> Table<'a, B> {
             Some((TableAdapter::Whole, _)) => Change::Whole,
         };
         Self { slot, change, work }
+    }
+
+    /// The table as passes of this `capacity` see it.
+    pub fn within(self, capacity: &Capacity) -> Self {
+        if capacity.bypasses_adapters { Self { change: Change::None, ..self } } else { self }
     }
 
     /// Adds `scale` times the row at each of `indices` to `out`.

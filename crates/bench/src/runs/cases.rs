@@ -112,6 +112,20 @@ const TABLES: &[Case] = &[
     case("the rows of two tokens", "--quant nf4 --new-tokens w1,w2").at_smallest_budget(),
 ];
 
+/// Each way in which ranked rows go through the model.
+const RANKED: &[Case] = &[
+    case("DPO", "--quant nf4 --data pairs.jsonl --eval-data pairs.jsonl"),
+    case(
+        "ORPO, layer by layer",
+        "--objective orpo --data pairs.jsonl --eval-data pairs.jsonl --micro-batch 1 --streaming on",
+    )
+    .with_tactics(|tactics| tactics.layer_by_layer),
+    case("KTO against the bare base", "--objective kto --reference base --data pairs.jsonl --eval-data pairs.jsonl"),
+    case("DPO, each side apart", "--quant nf4 --data long-pairs.jsonl --eval-data pairs.jsonl --batch-size 2")
+        .at_smallest_budget()
+        .with_tactics(|tactics| tactics.repeats_prefix),
+];
+
 /// The cases that run only on a CPU that has bf16.
 const IN_BF16: &[Case] =
     &[case("NF4 in bf16", "--quant nf4 --precision bf16"), case("full in bf16", "--method full --precision bf16")];
@@ -180,7 +194,7 @@ pub(super) fn models(quick: bool) -> Vec<Model> {
     let mut mostly_embeddings = narrow.untied_config();
     mostly_embeddings["attention_bias"] = true.into();
     let mut models = vec![
-        Model::new("a small model", small.tied_config(), &[&all_cases, LADDER].concat()),
+        Model::new("a small model", small.tied_config(), &[&all_cases, LADDER, RANKED].concat()),
         Model::new("a model that is mostly embeddings", mostly_embeddings, &all_cases),
     ];
     if quick {

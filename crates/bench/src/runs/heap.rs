@@ -52,6 +52,7 @@ impl Run<'_> {
         let out = self.path("--out")?;
         let tokenizer = Tokenizer::load(&model, synthetic::WORDS)?;
         let mut reading = Reading::new(job.seq_len);
+        reading.objective = Some(job.objective);
         let (data, _) = Dataset::read(&self.path("--data")?, &tokenizer, &reading)?;
         reading.max_rows = self.value("--eval-rows").map(str::parse).transpose()?;
         let (held_out, _) = Dataset::read(&self.path("--eval-data")?, &tokenizer, &reading)?;

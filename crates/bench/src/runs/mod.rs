@@ -66,6 +66,8 @@ impl Workspace<'_> {
         for (file, tokens, shared) in DATA_FILES {
             synthetic::write_rows_with_prefix(&self.folder.join(file), ROWS_IN_A_FILE, tokens, shared)?;
         }
+        synthetic::write_pairs(&self.folder.join("pairs.jsonl"), ROWS_IN_A_FILE, 60, 30)?;
+        synthetic::write_pairs(&self.folder.join("long-pairs.jsonl"), ROWS_IN_A_FILE, 300, 400)?;
         self.run_command("quantize model --out packed")?;
         Ok(())
     }

@@ -6,6 +6,7 @@ use clap::Args;
 use tightfit_trainer::options::DataOptions;
 
 use super::model::HubArgs;
+use super::objective::ObjectiveArgs;
 use super::reading::ReadingArgs;
 use super::resources::ThreadArgs;
 
@@ -13,7 +14,7 @@ use super::resources::ThreadArgs;
 pub struct DataArgs {
     /// A Hugging Face id, a model's folder, or the output of a training run. No weights are downloaded
     model: String,
-    /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
+    /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, a folder, or a Hugging Face id. May be repeated
     #[arg(long, value_name = "FILE", required = true)]
     data: Vec<PathBuf>,
     /// The most tokens in a row [default: rows stay whole]
@@ -28,6 +29,8 @@ pub struct DataArgs {
     threads: ThreadArgs,
     #[command(flatten)]
     reading: ReadingArgs,
+    #[command(flatten)]
+    loss: ObjectiveArgs,
 }
 
 impl From<DataArgs> for DataOptions {
@@ -39,6 +42,7 @@ impl From<DataArgs> for DataOptions {
         options.rows = args.rows;
         options.revision = args.hub.revision;
         options.threads = args.threads.count();
+        options.loss = args.loss.into();
         options.reading = args.reading.into();
         options
     }

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use tightfit_trainer::options::EvalOptions;
 
+use super::accuracy::AccuracyArgs;
 use super::model::{ModelArgs, RunArgs};
+use super::objective::ObjectiveArgs;
 use super::reading::ReadingArgs;
 use super::values::parse_non_zero;
 
@@ -13,7 +15,9 @@ use super::values::parse_non_zero;
 pub struct EvalArgs {
     #[command(flatten)]
     model: ModelArgs,
-    /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
+    /// More models to set beside it. `base` stands for the runs' base
+    others: Vec<PathBuf>,
+    /// JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, a folder, or a Hugging Face id. May be repeated
     /// [default: the rows that the run held out with --eval-split]
     #[arg(long, value_name = "FILE")]
     data: Vec<PathBuf>,
@@ -23,8 +27,11 @@ pub struct EvalArgs {
     /// Write the held-out rows to this JSONL, JSON, CSV or TSV file
     #[arg(long, value_name = "FILE")]
     save_rows: Option<PathBuf>,
-    /// Replace that file if it exists
-    #[arg(long, requires = "save_rows")]
+    /// Write every row to such a file, with the model's answer and whether that is right
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Replace those files if they exist
+    #[arg(long)]
     overwrite: bool,
     /// Evaluate only the first N rows
     #[arg(long, value_name = "N", value_parser = parse_non_zero)]
@@ -32,13 +39,14 @@ pub struct EvalArgs {
     /// The most tokens in a row [default: rows stay whole]
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
-    /// Do not generate answers to measure exact match
-    #[arg(long)]
-    no_accuracy: bool,
     #[command(flatten)]
     run: RunArgs,
     #[command(flatten)]
+    answers: AccuracyArgs,
+    #[command(flatten)]
     reading: ReadingArgs,
+    #[command(flatten)]
+    loss: ObjectiveArgs,
 }
 
 impl From<EvalArgs> for EvalOptions {
@@ -51,7 +59,10 @@ impl From<EvalArgs> for EvalOptions {
         options.overwrite = args.overwrite;
         options.eval_rows = args.eval_rows;
         options.seq_len = args.seq_len;
-        options.no_accuracy = args.no_accuracy;
+        options.others = args.others;
+        options.out = args.out;
+        options.answers = args.answers.into();
+        options.loss = args.loss.into();
         options.run = args.run.into();
         options.reading = args.reading.into();
         options

@@ -7,6 +7,7 @@ use tightfit_trainer::options::GenerateOptions;
 
 use super::model::{ModelArgs, RunArgs};
 use super::reading::ReadingArgs;
+use super::sampling::SamplingArgs;
 use super::values::parse_non_zero;
 
 #[derive(Args)]
@@ -34,21 +35,8 @@ pub struct GenerateArgs {
     /// Make the prompt a turn of a conversation [default for any other]
     #[arg(long)]
     chat: bool,
-    /// The most tokens in an answer
-    #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().max_tokens, value_parser = parse_non_zero)]
-    max_tokens: usize,
-    /// 0 takes the likeliest token; more draws at random
-    #[arg(long, value_name = "T", allow_negative_numbers = true, default_value_t = GenerateOptions::default().temperature)]
-    temperature: f32,
-    /// Draw from only the N likeliest tokens; 0 for all
-    #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().top_k)]
-    top_k: usize,
-    /// Draw from only the fewest tokens that hold this share of the probability
-    #[arg(long, value_name = "P", default_value_t = GenerateOptions::default().top_p)]
-    top_p: f32,
-    /// Decides the draws
-    #[arg(long, value_name = "N", default_value_t = GenerateOptions::default().seed)]
-    seed: u64,
+    #[command(flatten)]
+    sampling: SamplingArgs,
     #[command(flatten)]
     run: RunArgs,
     #[command(flatten)]
@@ -66,11 +54,7 @@ impl From<GenerateArgs> for GenerateOptions {
         options.overwrite = args.overwrite;
         options.raw = args.raw;
         options.chat = args.chat;
-        options.max_tokens = args.max_tokens;
-        options.temperature = args.temperature;
-        options.top_k = args.top_k;
-        options.top_p = args.top_p;
-        options.seed = args.seed;
+        options.sampling = args.sampling.into();
         options.run = args.run.into();
         options.reading = args.reading.into();
         options

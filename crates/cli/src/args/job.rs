@@ -6,6 +6,7 @@ use tightfit_trainer::internal::parse_pattern;
 use tightfit_trainer::options::JobOptions;
 
 use super::base::BaseArgs;
+use super::objective::ObjectiveArgs;
 use super::resources::ResourceArgs;
 
 #[derive(Args)]
@@ -70,6 +71,8 @@ pub struct JobArgs {
     checkpointing: bool,
     #[command(flatten)]
     resources: ResourceArgs,
+    #[command(flatten)]
+    loss: ObjectiveArgs,
 }
 
 impl From<JobArgs> for JobOptions {
@@ -93,6 +96,7 @@ impl From<JobArgs> for JobOptions {
         options.micro_batch = args.micro_batch;
         options.seq_len = args.seq_len;
         options.checkpointing = args.checkpointing;
+        options.loss = args.loss.into();
         options.resources = args.resources.into();
         options
     }

@@ -1,16 +1,20 @@
 //! Turns the command line into the library's options. The doc comments on the arguments are the text of `--help`.
 
+mod accuracy;
 mod base;
+mod chat;
 mod data;
 mod eval;
 mod export;
 mod generate;
 mod job;
 mod model;
+mod objective;
 mod plan;
 mod quantize;
 mod reading;
 mod resources;
+mod sampling;
 mod spellings;
 mod switches;
 mod train;
@@ -24,7 +28,7 @@ use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 use tightfit_trainer::internal::ConfigFile;
 use tightfit_trainer::options::{
-    DataOptions, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,
+    ChatOptions, DataOptions, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, TrainOptions,
 };
 
 use switches::{PlainFlags, plain_flags};
@@ -50,13 +54,15 @@ enum CommandArgs {
     /// Say how much memory, disk and time a run needs, or which models fit
     Plan(Box<plan::PlanArgs>),
     /// Show which tokens of a data file are trained, and how long its rows are
-    Data(data::DataArgs),
+    Data(Box<data::DataArgs>),
     /// Fine-tune a model and write a PEFT adapter or a whole model
     Train(Box<train::TrainArgs>),
-    /// Measure a model's loss on a data file, and its accuracy if the answers are short
+    /// Measure a model's loss and accuracy, show its wrong answers, or compare several models
     Eval(Box<eval::EvalArgs>),
     /// Answer a prompt, or every row of a file
     Generate(Box<generate::GenerateArgs>),
+    /// Talk to a model
+    Chat(Box<chat::ChatArgs>),
     /// Write a fine-tuned model for transformers, llama.cpp or Ollama
     Export(export::ExportArgs),
     /// Write a quantized copy of a model, by default in NF4 as bitsandbytes stores it
@@ -84,6 +90,7 @@ pub enum Command {
     Train(Box<TrainOptions>),
     Eval(Box<EvalOptions>),
     Generate(Box<GenerateOptions>),
+    Chat(Box<ChatOptions>),
     Export(Box<ExportOptions>),
     Quantize(Box<QuantizeOptions>),
     Devices,
@@ -97,10 +104,11 @@ impl From<CommandArgs> for Command {
             CommandArgs::Plan(args) if args.list_models => Self::ListModels,
             CommandArgs::Plan(args) if args.names_no_model() => Self::LargestModels(Box::new((*args).into())),
             CommandArgs::Plan(args) => Self::Plan(Box::new((*args).into())),
-            CommandArgs::Data(args) => Self::Data(Box::new(args.into())),
+            CommandArgs::Data(args) => Self::Data(Box::new((*args).into())),
             CommandArgs::Train(args) => Self::Train(Box::new((*args).into())),
             CommandArgs::Eval(args) => Self::Eval(Box::new((*args).into())),
             CommandArgs::Generate(args) => Self::Generate(Box::new((*args).into())),
+            CommandArgs::Chat(args) => Self::Chat(Box::new((*args).into())),
             CommandArgs::Export(args) => Self::Export(Box::new(args.into())),
             CommandArgs::Quantize(args) => Self::Quantize(Box::new(args.into())),
             CommandArgs::Devices => Self::Devices,
@@ -214,6 +222,7 @@ mod tests {
         assert_same_names::<TrainOptions>("train");
         assert_same_names::<EvalOptions>("eval");
         assert_same_names::<GenerateOptions>("generate");
+        assert_same_names::<ChatOptions>("chat");
         assert_same_names::<ExportOptions>("export");
         assert_same_names::<QuantizeOptions>("quantize");
     }

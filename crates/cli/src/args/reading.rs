@@ -29,6 +29,12 @@ pub struct ReadingArgs {
     /// The encoding of a text file that is not UTF-8, such as windows-1252, gbk or shift_jis
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
+    /// The split of a Hugging Face data set [default: train for training, otherwise validation or test]
+    #[arg(long, value_name = "NAME")]
+    split: Option<String>,
+    /// The subset of a Hugging Face data set [default: its default one]
+    #[arg(long, value_name = "NAME")]
+    subset: Option<String>,
     #[command(flatten)]
     prompting: PromptingArgs,
 }
@@ -42,6 +48,8 @@ impl From<ReadingArgs> for ReadingOptions {
         options.system = args.system;
         options.skip_bad_rows = args.skip_bad_rows;
         options.encoding = args.encoding;
+        options.split = args.split;
+        options.subset = args.subset;
         options.prompting = args.prompting.into();
         options
     }

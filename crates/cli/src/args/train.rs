@@ -8,6 +8,7 @@ use tightfit_trainer::Schedule;
 use tightfit_trainer::internal::parse_share_or_rows;
 use tightfit_trainer::options::{SavingOptions, SettingsOptions, TrainOptions};
 
+use super::accuracy::AccuracyArgs;
 use super::job::JobArgs;
 use super::model::HubArgs;
 use super::reading::ReadingArgs;
@@ -31,7 +32,7 @@ pub struct TrainArgs {
     /// Train the adapter further even on other weights than it was trained on
     #[arg(long)]
     allow_other_base: bool,
-    /// Training data: JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, or a folder. May be repeated
+    /// Training data: JSONL, JSON, CSV, TSV, Parquet, a spreadsheet, plain text in a .txt file, a folder, or a Hugging Face id. May be repeated
     #[arg(long, value_name = "FILE", required = true)]
     data: Vec<PathBuf>,
     /// The folder for the adapter, or with --method full for the model
@@ -55,9 +56,9 @@ pub struct TrainArgs {
     /// The arithmetic of evaluation, which takes the same names as --precision [default: f32]
     #[arg(long, value_name = "PRECISION")]
     eval_precision: Option<Precision>,
-    /// Do not generate answers to measure exact match
-    #[arg(long)]
-    no_accuracy: bool,
+    /// Write the evaluation rows to this JSONL, JSON, CSV or TSV file, with the result's answers
+    #[arg(long, value_name = "FILE")]
+    predictions: Option<PathBuf>,
     /// Train even if the model cannot learn to stop, as when --seq-len cuts the end off most rows
     #[arg(long)]
     allow_no_stop: bool,
@@ -67,6 +68,8 @@ pub struct TrainArgs {
     hub: HubArgs,
     #[command(flatten)]
     saving: SavingArgs,
+    #[command(flatten)]
+    answers: AccuracyArgs,
     #[command(flatten)]
     reading: ReadingArgs,
     #[command(flatten)]
@@ -90,7 +93,8 @@ impl From<TrainArgs> for TrainOptions {
         options.eval_rows = args.eval_rows;
         options.eval_split = args.eval_split;
         options.eval_precision = args.eval_precision;
-        options.no_accuracy = args.no_accuracy;
+        options.predictions = args.predictions;
+        options.answers = args.answers.into();
         options.allow_no_stop = args.allow_no_stop;
         options.device = args.device.device;
         options.revision = args.hub.revision;
@@ -147,7 +151,8 @@ pub struct SettingsArgs {
     /// Passes over the data [default: 1]
     #[arg(long, value_name = "N")]
     epochs: Option<f64>,
-    /// The highest learning rate [default: 0.8 / the model's width, from 1e-4 to 1e-3; a tenth of that for full]
+    /// The highest learning rate [default: 0.8 / the model's width, from 1e-4 to 1e-3; a tenth of that for full, and for
+    /// preference tuning]
     #[arg(long, value_name = "RATE", allow_negative_numbers = true)]
     lr: Option<f64>,
     /// LoRA+: train the adapters' B matrices at this many times the rate [default: 1]

@@ -18,8 +18,17 @@ pub fn run(options: &DataOptions, console: &Console<'_>) -> Result<()> {
 
 fn summary(outcome: &DataOutcome) -> String {
     let mut lines = Vec::new();
-    for (number, spans) in (1..).zip(&outcome.samples) {
-        lines.push(format!("Row {number}, with what is trained in ⟦ ⟧:\n{}\n", row_text(spans)));
+    for (index, spans) in outcome.samples.iter().enumerate() {
+        let rejected = outcome.rejected_samples.get(index);
+        let kind = match outcome.sample_labels.get(index) {
+            Some(true) => ", a good answer",
+            Some(false) => ", a bad answer",
+            None if rejected.is_some() => ", the chosen side",
+            None => "",
+        };
+        let number = index + 1;
+        lines.push(format!("Row {number}{kind}, with what is trained in ⟦ ⟧:\n{}\n", row_text(spans)));
+        lines.extend(rejected.map(|spans| format!("Row {number}, the rejected side:\n{}\n", row_text(spans))));
     }
 
     lines.push("Tokens      Rows".into());

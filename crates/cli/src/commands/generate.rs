@@ -36,19 +36,30 @@ pub fn run(options: &GenerateOptions, console: &Console<'_>) -> Result<()> {
     }
 }
 
-/// Prints an answer as it comes, and stops once that fails.
 fn generate(options: &GenerateOptions, console: &Console<'_>) -> Result<GenerateOutcome, Error> {
     let stop = StopSignal::new();
+    console.runner().with_stop(stop.clone()).on_event(showing_answers(console.json, stop)).generate(options)
+}
+
+/// Draws events, and prints an answer as it comes unless the result is `json`. Once that fails, it gives `stop`.
+pub(super) fn showing_answers(json: bool, stop: StopSignal) -> impl FnMut(Event) {
     let mut progress = Progress::new(flags::spelled);
-    let runner = console.runner().with_stop(stop.clone()).on_event(move |event| match event {
-        Event::Text { text } if !console.json => {
+    move |event| match event {
+        Event::Text { text } if !json => {
             if print_piece(&text).is_err() {
                 stop.stop();
             }
         }
+        Event::Answered(answer) if !json => {
+            let _ = print_piece("\n");
+            match answer.finish_reason {
+                FinishReason::Length => note!("(cut off by --max-tokens or the context)"),
+                FinishReason::Interrupted => note!("(stopped)"),
+                _ => {}
+            }
+        }
         other => progress.show(&other),
-    });
-    runner.generate(options)
+    }
 }
 
 fn print_piece(text: &str) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! The subcommands. Each calls the library, and prints what it returns.
 
+mod chat;
 mod data;
 mod devices;
 mod eval;
@@ -21,6 +22,8 @@ use crate::progress::Progress;
 use crate::signals::{StopOnSignal, leave_no_partial_files};
 use crate::terminal::print;
 use crate::{HuggingFaceHub, flags, report};
+
+pub use chat::HELP as CHAT_HELP;
 
 /// Where a command runs, and how it prints.
 pub struct Console<'a> {
@@ -48,6 +51,7 @@ impl<'a> Console<'a> {
             Command::Train(options) => train::run(options, self),
             Command::Eval(options) => eval::run(options, self),
             Command::Generate(options) => generate::run(options, self),
+            Command::Chat(options) => chat::run(options, self),
             Command::Export(options) => export::run(options, self),
             Command::Quantize(options) => quantize::run(options, self),
             Command::Devices => devices::run(self),

@@ -1,5 +1,7 @@
 //! `tightfit train`.
 
+use std::path::Path;
+
 use anyhow::Result;
 use tightfit_planner::Method;
 use tightfit_trainer::internal::{bytes, count, shell_word};
@@ -30,7 +32,7 @@ pub fn run(options: &TrainOptions, console: &Console<'_>) -> Result<()> {
         return if is_leader { console.print(&dry_run, dry_run_text) } else { Ok(()) };
     }
     let outcome = runner.train(options)?;
-    if is_leader { console.print(&outcome, summary) } else { Ok(()) }
+    if is_leader { console.print(&outcome, |outcome| summary(outcome, options)) } else { Ok(()) }
 }
 
 fn dry_run_text(dry_run: &DryRun) -> String {
@@ -43,7 +45,7 @@ fn dry_run_text(dry_run: &DryRun) -> String {
     text
 }
 
-fn summary(outcome: &TrainOutcome) -> String {
+fn summary(outcome: &TrainOutcome, options: &TrainOptions) -> String {
     let mut lines = Vec::new();
     if outcome.resumed_after_step == outcome.steps {
         lines.push("\nThe run had ended already".into());
@@ -66,8 +68,14 @@ fn summary(outcome: &TrainOutcome) -> String {
     if let Some(reason) = &outcome.no_accuracy_reason {
         lines.push(format!("Accuracy is not measured, as {reason}"));
     }
+    match (&outcome.preferences_before, &outcome.preferences) {
+        (Some(before), Some(after)) => lines.push(report::preferences_text(&[(" before", before), (" after", after)])),
+        (None, Some(recent)) => lines.push(report::preferences_text(&[(" in the last steps", recent)])),
+        _ => {}
+    }
     if let (Some(before), Some(after)) = (&outcome.accuracy_before, &outcome.accuracy_after) {
         lines.push(report::accuracy_text(&[(" before", before), (" after", after)]));
+        lines.extend(report::wrong_rows_text(&outcome.wrong_rows, after));
     }
 
     let measured = outcome.peak_rss_bytes.map_or("not".into(), bytes);
@@ -77,9 +85,61 @@ fn summary(outcome: &TrainOutcome) -> String {
     }
     let output = if outcome.plan.plan.job.method == Method::Full { "model" } else { "adapter" };
     lines.push(format!("The {output} is in {}", outcome.out.display()));
-    if outcome.fits_gguf_base {
-        let [folder, file] = [&outcome.out, &outcome.out.with_extension("lora.gguf")].map(shell_word);
-        lines.push(format!("To put it on its base in llama.cpp or Ollama, run\n  tightfit export {folder} --to gguf-adapter --out {file}"));
-    }
+    lines.push(next_commands(outcome, options));
     lines.join("\n")
+}
+
+/// The commands that try, judge and export the result.
+fn next_commands(outcome: &TrainOutcome, options: &TrainOptions) -> String {
+    let folder = shell_path(&outcome.out);
+    let trying = if outcome.is_chat { format!("chat {folder}") } else { format!("generate {folder} --prompt TEXT") };
+
+    let TrainOptions { answers, reading, job, .. } = options;
+    let mut judging = format!("eval {folder}");
+    let mut flags = vec![
+        ("answer-pattern", answers.answer_pattern.clone()),
+        ("max-tokens", answers.max_tokens.map(|tokens| tokens.to_string())),
+    ];
+    // Held-out rows are read as in training, and other rows as the flags say.
+    if options.eval_split.is_none() {
+        let files = outcome.eval_files.iter().map(shell_path).collect::<Vec<_>>();
+        judging += &format!(" --data {}", if files.is_empty() { "FILE".into() } else { files.join(" --data ") });
+        flags.extend([
+            ("objective", job.loss.objective.map(|objective| objective.to_string())),
+            ("encoding", reading.encoding.clone()),
+            ("seq-len", job.seq_len.first().map(usize::to_string)),
+            ("eval-rows", options.eval_rows.map(|rows| rows.to_string())),
+        ]);
+        judging += if reading.skip_bad_rows { " --skip-bad-rows" } else { "" };
+    }
+    for (flag, value) in flags {
+        judging.extend(value.map(|value| format!(" --{flag}={}", shell_word(value))));
+    }
+
+    // A name such as `run-0.5` keeps its last part.
+    let name = outcome
+        .out
+        .canonicalize()
+        .ok()
+        .filter(|_| outcome.out.file_name().is_none())
+        .unwrap_or(outcome.out.components().collect());
+    if outcome.accuracy_after.is_some() {
+        judging += &format!(" --out {}", shell_path(name.with_added_extension("predictions.csv")));
+    }
+    let exporting = if outcome.fits_gguf_base {
+        format!("export {folder} --to gguf-adapter --out {}", shell_path(name.with_added_extension("lora.gguf")))
+    } else {
+        format!("export {folder} --out {}", shell_path(name.with_added_extension("gguf")))
+    };
+    format!("\nTry it:     tightfit {trying}\nJudge it:   tightfit {judging}\nExport it:  tightfit {exporting}")
+}
+
+/// A path as a word that is not taken for a flag.
+fn shell_path(path: impl AsRef<Path>) -> String {
+    let path = path.as_ref();
+    if path.as_os_str().as_encoded_bytes().starts_with(b"-") {
+        shell_word(Path::new(".").join(path))
+    } else {
+        shell_word(path)
+    }
 }

@@ -1,4 +1,4 @@
-//! One model's folder in the Hugging Face cache.
+//! One model's or data set's folder in the Hugging Face cache.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -38,7 +38,8 @@ impl Cache {
     pub fn new(id: &str) -> Result<Self> {
         let root =
             environment::cache_root().context("there is no home folder for the Hugging Face cache. Set HF_HOME")?;
-        let name = format!("models--{}", id.replace('/', "--"));
+        let (kind, id) = super::kind_and_name(id);
+        let name = format!("{kind}s--{}", id.replace('/', "--"));
         Ok(Self { folder: root.join(&name), locks: root.join(".locks").join(&name) })
     }
 
@@ -71,6 +72,11 @@ impl Cache {
     /// Where the header of a GGUF file is kept, which is all that a plan needs.
     pub fn header(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".headers").join(commit).join(file)
+    }
+
+    /// Where a commit's list of files is kept, without which it is not known whether a split is whole.
+    pub fn listing(&self, commit: &str) -> PathBuf {
+        self.folder.join(".listings").join(commit)
     }
 
     /// The names of a snapshot's files, to one folder down.

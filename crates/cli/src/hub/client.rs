@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -39,9 +40,12 @@ pub(super) struct RemoteFile {
 }
 
 /// A revision's commit, and the names of its files.
+#[derive(Serialize, Deserialize)]
 pub(super) struct Listing {
     pub commit: String,
     pub files: Vec<String>,
+    /// The metadata at the top of its README.
+    pub card: Value,
 }
 
 pub(super) enum Lookup {
@@ -84,6 +88,7 @@ fn check_status(response: &Response<Body>, server: &str, name: FileName<'_>) -> 
     let known = |message| Failure::Permanent(KnownModelError(message).into());
     let answered = format!("{server} answered {status} for {file} of {id}");
     let token = environment::token_advice;
+    let (kind, name) = super::kind_and_name(id);
     Err(match (status, header(response, "x-error-code")) {
         (200..=399, _) | (404, None | Some("EntryNotFound")) => return Ok(()),
         (_, Some("RevisionNotFound")) => known(format!(
@@ -91,7 +96,7 @@ fn check_status(response: &Response<Body>, server: &str, name: FileName<'_>) -> 
         )),
         (_, Some("GatedRepo")) => known(format!("{id} is gated: accept its terms at {server}/{id}, and {}", token())),
         (401 | 403, _) | (_, Some("RepoNotFound")) => Failure::Permanent(anyhow!(
-            "{server} has no model {id} that you may read. Check the name; if it is private or gated, {}",
+            "{server} has no {kind} {name} that you may read. Check the name; if it is private or gated, {}",
             token()
         )),
         (408 | 429 | 500.., _) => {
@@ -207,7 +212,11 @@ impl Client {
             };
             let names =
                 files.iter().filter_map(|file| file["rfilename"].as_str()).filter(|name| cache::is_inner_path(name));
-            Ok(Listing { commit: commit.into(), files: names.map(String::from).collect() })
+            Ok(Listing {
+                commit: commit.into(),
+                files: names.map(String::from).collect(),
+                card: answer["cardData"].clone(),
+            })
         })
     }
 

@@ -1,4 +1,4 @@
-//! Models from the Hugging Face hub, kept in the cache that Python's tools use.
+//! Models and data sets from the Hugging Face hub, kept in the cache that Python's tools use.
 
 mod cache;
 mod client;
@@ -14,12 +14,19 @@ use std::path::PathBuf;
 
 use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
-use tightfit_trainer::{Error, Hub, Repository};
+use tightfit_trainer::{DataRepository, Error, Hub, Repository};
 
 use cache::Cache;
 use snapshot::Snapshot;
 
 const DEFAULT_REVISION: &str = "main";
+/// What stands before a data set's id in its addresses. In this module it is a part of the id.
+const DATA_SETS: &str = "datasets/";
+
+/// `model` or `dataset`, and the id as a user writes it.
+fn kind_and_name(id: &str) -> (&'static str, &str) {
+    id.strip_prefix(DATA_SETS).filter(|name| name.contains('/')).map_or(("model", id), |name| ("dataset", name))
+}
 
 /// The Hugging Face hub, for [`Runner::with_hub`](tightfit_trainer::Runner::with_hub).
 ///
@@ -50,6 +57,11 @@ impl Hub for HuggingFaceHub {
     ) -> Result<(Box<dyn Repository>, String), Error> {
         let (snapshot, file) = Snapshot::open_gguf(id, checked_revision(revision)?, choice).map_err(unavailable)?;
         Ok((Box::new(snapshot), file))
+    }
+
+    fn open_data(&self, id: &str, revision: Option<&str>) -> Result<DataRepository, Error> {
+        let opened = Snapshot::open_data(&format!("{DATA_SETS}{id}"), checked_revision(revision)?);
+        opened.map_err(|cause| Error::ModelSource(format!("there is no file or folder {id}, and {cause:#}").into()))
     }
 
     fn cached_folder(&self, id: &str, revision: Option<&str>) -> Option<PathBuf> {

@@ -1,4 +1,4 @@
-//! One commit of a model, and the fetching of its files.
+//! One commit of a model or a data set, and the fetching of its files.
 
 use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
@@ -8,13 +8,13 @@ use anyhow::{Result, anyhow, bail, ensure};
 use tightfit_model::Error as ModelError;
 use tightfit_model::internal::{CONFIG_FILE, has_weights, read_gguf_header};
 use tightfit_store::Error as FileError;
-use tightfit_store::internal::AtomicFile;
-use tightfit_trainer::{Error, Repository};
+use tightfit_store::internal::{AtomicFile, read_json, write_json};
+use tightfit_trainer::{DataRepository, Error, Repository};
 
 use super::cache::{self, Cache};
 use super::client::{Client, FileName, KnownModelError, Listing, Lookup, RemoteFile};
 use super::retry::{Failure, with_retries};
-use super::{DEFAULT_REVISION, download, environment, gguf, unavailable};
+use super::{DATA_SETS, DEFAULT_REVISION, download, environment, gguf, unavailable};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 
@@ -99,15 +99,39 @@ impl Snapshot {
             (Some(found), _) => found,
             (None, Some(reason)) => bail!("{choice} of {id} is not in the Hugging Face cache, and {reason}"),
             (None, None) => {
-                let Listing { commit, files } =
+                let Listing { commit, files, .. } =
                     client.list(id, cache.commit_of(revision).as_deref().unwrap_or(revision))?;
                 cache.note_commit(revision, &commit);
                 (gguf::choose(id, &files, choice)?, commit)
             }
         };
+        Ok((Self::of_commit(id, commit, cache, client), file))
+    }
+
+    /// Settles the commit of a data set in the same way, and lists its files.
+    pub fn open_data(id: &str, revision: &str) -> Result<DataRepository> {
+        let cache = Cache::new(id)?;
+        let client = Client::new();
+        let commit = cache.commit_of(revision);
+        let cached = commit.as_ref().and_then(|commit| read_json::<Listing>(&cache.listing(commit)).ok());
+        let Listing { commit, files, card } = match (cached, forbidden_reason()) {
+            (Some(listing), _) => listing,
+            (None, Some(reason)) => bail!("it is not in the Hugging Face cache, and {reason}"),
+            (None, None) => {
+                let listing = client.list(id, commit.as_deref().unwrap_or(revision))?;
+                cache.note_commit(revision, &listing.commit);
+                // A cache that cannot be written to works without it.
+                let _ = write_json(&cache.listing(&listing.commit), &listing);
+                listing
+            }
+        };
+        Ok(DataRepository { repository: Box::new(Self::of_commit(id, commit, cache, client)), files, card })
+    }
+
+    fn of_commit(id: &str, commit: String, cache: Cache, client: Client) -> Self {
         let offline_reason = forbidden_reason().map(OnceLock::from).unwrap_or_default();
         let folder = cache.snapshot(&commit);
-        Ok((Self { id: id.into(), is_fully_cached: false, offline_reason, commit, folder, cache, client }, file))
+        Self { id: id.into(), is_fully_cached: false, offline_reason, commit, folder, cache, client }
     }
 
     /// Downloads a GGUF file up to the end of its header, as `path`.
@@ -132,13 +156,8 @@ impl Snapshot {
         let folder = cache.snapshot(&commit);
         let has_tokenizer = folder.join(TOKENIZER_FILE).exists() || cache.is_known_absent(&commit, TOKENIZER_FILE);
         let snapshot = Self {
-            id: id.into(),
             is_fully_cached: has_tokenizer && has_weights(&folder),
-            offline_reason: forbidden_reason().map(OnceLock::from).unwrap_or_default(),
-            commit,
-            folder,
-            cache,
-            client,
+            ..Self::of_commit(id, commit, cache, client)
         };
         snapshot.fetch(CONFIG_FILE)?;
         Ok(snapshot)
@@ -236,6 +255,7 @@ impl Repository for Snapshot {
         let Self { id, commit, .. } = self;
         unavailable(match self.offline_reason.get() {
             Some(reason) => anyhow!("{file} of {id} at commit {commit} is not in the Hugging Face cache, and {reason}"),
+            None if id.starts_with(DATA_SETS) => anyhow!("the hub lists {file} of {id}, but does not have it"),
             None => anyhow!("{id} has no {file}. Choose a model that is published in transformers' safetensors layout"),
         })
     }

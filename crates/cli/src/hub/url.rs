@@ -20,7 +20,8 @@ pub(super) fn of_file(endpoint: &str, id: &str, revision: &str, file: &str) -> O
 
 /// The address that tells a revision's commit and lists its files.
 pub(super) fn of_listing(endpoint: &str, id: &str, revision: &str) -> Option<Uri> {
-    parse(&format!("{endpoint}/api/models/{id}/revision/{}", utf8_percent_encode(revision, RESERVED)))
+    let (kind, id) = super::kind_and_name(id);
+    parse(&format!("{endpoint}/api/{kind}s/{id}/revision/{}", utf8_percent_encode(revision, RESERVED)))
 }
 
 /// Where a redirect from `base` to `location` leads.

@@ -1,6 +1,6 @@
 //! A plan: the job, its memory, the verdict and any remedies.
 
-use tightfit_planner::{Ceiling, Components, Job, Method, Plan, Runtime, Task};
+use tightfit_planner::{Ceiling, Components, Job, Method, Objective, Plan, Runtime, Task};
 use tightfit_quant_core::Isa;
 use tightfit_trainer::internal::{bytes, count, counted};
 use tightfit_trainer::{ModelPlan, TrainingPlan};
@@ -39,8 +39,9 @@ pub fn training_plan_text(run: &TrainingPlan) -> String {
     let settings = &run.settings;
     let processes = if run.processes > 1 { format!("{} processes of ", run.processes) } else { String::new() };
     let hint = if run.memory.plan.job.on_gpu { "" } else { "; tightfit devices lists any GPUs for --device" };
+    let beta = settings.preference.map(|preference| format!("beta {}, ", preference.beta)).unwrap_or_default();
     format!(
-        "{}\n\nDevice     {}{hint}\nTraining   {} ({:.2} epochs), rate {:e}, {} schedule, {}, seed {}; {processes}{}, {}",
+        "{}\n\nDevice     {}{hint}\nTraining   {} ({:.2} epochs), rate {:e}, {beta}{} schedule, {}, seed {}; {processes}{}, {}",
         plan_text(&run.memory),
         run.device,
         counted(run.steps, "step"),
@@ -66,9 +67,16 @@ pub fn reserve_remark(plan: &Plan) -> &'static str {
 fn training_lines(plan: &Plan) -> [String; 4] {
     let job = &plan.job;
     let reason = plan.choice.as_ref().map(|reason| format!(" (auto: {reason})")).unwrap_or_default();
+    let objective = match job.objective {
+        Objective::Sft => String::new(),
+        other if other.has_pairs() && !plan.shape.has_whole_pairs => {
+            format!(" with {other}, each side of a pair apart")
+        }
+        other => format!(" with {other}"),
+    };
     let trained = if job.method == Method::Full { "every weight".into() } else { adapters_text(job) };
     [
-        format!("Method     {}, base in {}{reason}", job.method, plan.base_format),
+        format!("Method     {}{objective}, base in {}{reason}", job.method, plan.base_format),
         format!("Trained    {trained}: {} parameters", count(plan.trainable_params)),
         format!("Optimizer  {}", optimizer_text(plan)),
         format!(

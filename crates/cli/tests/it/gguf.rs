@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use serde_json::json;
-use tightfit_testkit::copy_fixture;
+use serde_json::{Value, json};
+use tightfit_testkit::{copy_fixture, read_json};
 
 use crate::sandbox::loss_in_python;
 use crate::{Sandbox, assert_contains, assert_near};
@@ -52,6 +52,12 @@ fn an_export_reads_back_as_the_model_that_it_was_made_from() {
     let sandbox = Sandbox::new();
     for name in ["qwen3_5", "gemma3-images", "gemma4_text", "gemma4", "lfm2", "granite", "mistral3", "mixtral"] {
         sandbox.add_model(name);
+        if name == "mixtral" {
+            // llama.cpp has no window for this family, so the export's context would be that short.
+            let mut config = read_json(sandbox.path("mixtral/config.json"));
+            config["sliding_window"] = Value::Null;
+            sandbox.write("mixtral/config.json", config.to_string());
+        }
         sandbox.succeeds(&format!("export {name} --out {name}.gguf --dtype f32 --no-modelfile"));
         assert_near(name, &sandbox.loss_of(&format!("{name}.gguf")), &sandbox.loss_of(name), 1e-4);
     }

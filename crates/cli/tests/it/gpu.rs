@@ -50,6 +50,22 @@ fn training_evaluation_and_generation_agree_with_the_cpu() {
 }
 
 #[test]
+fn preference_tuning_agrees_with_the_cpu() {
+    let Some(sandbox) = with_gpu().map(crate::preference::with_pairs) else { return };
+    for objective in ["dpo --micro-batch 3", "orpo --streaming on --micro-batch 1", "kto"] {
+        let job = format!("{} --objective {objective} --steps 3 --precision f32", TRAIN.replace("chats", "pairs"));
+        let [cpu, gpu] = ["cpu", "gpu"]
+            .map(|device| sandbox.json(&format!("{job} --device {device} --out {device}-{objective:.3}")));
+        assert_close(objective, &losses(&gpu), &losses(&cpu), 1e-3);
+        assert!(number(&gpu["peak_gpu_bytes"]) <= number(&gpu["planned_gpu_bytes"]));
+        assert_eq!(gpu["gpu_step"]["buffers"], 0);
+    }
+    let [cpu, gpu] =
+        ["cpu", "gpu"].map(|device| sandbox.json(&format!("eval base gpu-dpo --data pairs.jsonl --device {device}")));
+    assert!((number(&gpu["models"][1]["margin"]) - number(&cpu["models"][1]["margin"])).abs() < 1e-4);
+}
+
+#[test]
 fn killed_and_resumed_with_other_resources_a_run_ends_with_the_same_bytes() {
     let Some(sandbox) = with_gpu() else { return };
     let job = format!("{TRAIN} --method qlora --rank 40 --dropout 0.1 --save-every 1 --resume --steps 24 --device gpu");

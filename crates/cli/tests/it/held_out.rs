@@ -35,7 +35,7 @@ fn an_output_has_no_absolute_path_and_no_row_and_moves_with_its_inputs() {
     fs::rename(sandbox.path("project"), sandbox.path("moved")).unwrap();
     let again = sandbox.json("eval moved/runs/out --save-rows held.jsonl");
     assert_eq!(again["loss"], run["eval_loss_after"]);
-    assert_eq!(again["rows"], 5);
+    assert_eq!(again["rows"], run["eval_rows"]);
     assert_eq!(sandbox.json("eval moved/runs/out --data held.jsonl")["loss"], again["loss"]);
     assert!(sandbox.text("held.jsonl").lines().all(|row| row.contains("\"note\":\"n")));
     assert_eq!(sandbox.json("train --config moved/runs/out/train.toml --out repeated")["losses"], run["losses"]);

@@ -1,5 +1,6 @@
 //! Downloads, with local servers standing in for the hub, its storage and a proxy.
 
+mod data_sets;
 mod server;
 
 use std::fs;

@@ -3,6 +3,7 @@
 mod bases;
 #[cfg(target_os = "linux")]
 mod budget;
+mod chat;
 #[cfg(unix)]
 mod completions;
 mod data;
@@ -18,12 +19,14 @@ mod gguf;
 mod gpu;
 mod held_out;
 mod hub;
+mod judging;
 #[cfg(target_os = "linux")]
 mod ladder;
 mod messages;
 mod outputs;
 mod plan;
 mod precision;
+mod preference;
 mod prompts;
 mod quantize;
 #[cfg(target_os = "linux")]

@@ -155,7 +155,7 @@ fn the_best_evaluation_is_kept_and_the_split_is_saved() {
     let rows: String = (0..20).map(|row| format!("{row},{}\n", ["odd", "even"][row * row % 7 % 2])).collect();
     sandbox.write("rows.csv", format!("Number,Kind\n{rows}"));
     let fields = "--prompt-template Is_{number}? --response-field kind --system Guess.";
-    let evaluation = "--eval-split 0.25 --eval-every 5 --keep-best --precision f32";
+    let evaluation = "--eval-split 5 --eval-every 5 --keep-best --precision f32";
     let run =
         sandbox.json(&format!("train model --data rows.csv {fields} {evaluation} --steps 60 --lr 0.01 --out out"));
     let metrics = sandbox.json_lines("out/metrics.jsonl");

@@ -34,8 +34,12 @@ fn a_trained_model_answers_stops_and_is_scored() {
         "rows": 4, "exact_match": 0.75, "majority_baseline": 0.75, "invalid_answers": 0,
         "recall": {"blue": 2.0 / 3.0, "brûlée": 1.0},
     });
-    assert_eq!(sandbox.json("eval model --data test.jsonl")["accuracy"], before);
-    assert_eq!(sandbox.json("eval out --data test.jsonl")["accuracy"], after);
+    for (model, expected) in [("model", before), ("out", after)] {
+        let accuracy = sandbox.json(&format!("eval {model} --data test.jsonl"))["accuracy"].take();
+        for (key, value) in expected.as_object().unwrap() {
+            assert_eq!(&accuracy[key], value, "{key} of {model}");
+        }
+    }
     let evaluated = sandbox.json("eval out --data train.jsonl");
     assert_eq!(evaluated["accuracy"], result["accuracy_after"]);
     assert_eq!(evaluated["loss"], result["eval_loss_after"]);

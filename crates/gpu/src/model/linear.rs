@@ -49,7 +49,7 @@ impl GpuModel<'_> {
         let weight = self.weights.get(slot)?;
         let bias = linear.spec.bias().map(|bias| self.weights.vector(bias)).transpose()?;
         let mut layer = LinearLayer { gpu: &mut self.gpu, arithmetic: self.arithmetic, weight, bias, adapter: None };
-        let Some(adapter) = self.adapters.get_mut(slot) else { return Ok(layer) };
+        let Some(adapter) = self.adapters.get_mut(slot).filter(|_| !linear.bypasses_adapter) else { return Ok(layer) };
 
         let shape = adapter.shape;
         let AdapterMatrices { a, b, magnitudes } = adapter.matrices(AdapterPart::Values);

@@ -10,7 +10,8 @@ use tightfit_model::Outline;
 use tightfit_model::internal::Storage;
 
 use crate::{
-    Error, Format, MemoryKind, Method, Optimizer, Precision, Quant, Quantization, Runtime, Sharding, Streaming, Task,
+    Error, Format, MemoryKind, Method, Objective, Optimizer, Precision, Quant, Quantization, Runtime, Sharding,
+    Streaming, Task,
 };
 
 /// The target that stands for every linear layer but the head.
@@ -38,6 +39,9 @@ pub struct Job {
     pub task: Task,
     /// What is trained, and on what base.
     pub method: Method,
+    /// What training minimises. With pairs, a row is a prompt with both its answers, and `seq_len` is the length of one side.
+    #[serde(skip_serializing_if = "Objective::is_supervised")]
+    pub objective: Objective,
     /// How the base is quantized.
     pub quantization: Quantization,
     /// The format of the float matrices. If it is unset, tightfit keeps them as they are stored, and the other runtimes
@@ -108,6 +112,7 @@ impl Default for Job {
             on_gpu: false,
             task: Task::Train,
             method: Method::Auto,
+            objective: Objective::Sft,
             quantization: Quantization::default(),
             dtype: None,
             precision: Precision::F32,

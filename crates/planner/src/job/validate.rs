@@ -126,7 +126,11 @@ impl Job {
             if self.streaming == Streaming::On {
                 return refuse("streaming", message!("applies only to {}", runtime(Runtime::Tightfit)));
             }
-            let options = [("dropout", self.dropout > 0.0), ("loftq", self.loftq)];
+            let options = [
+                ("dropout", self.dropout > 0.0),
+                ("loftq", self.loftq),
+                ("objective", !self.objective.is_supervised()),
+            ];
             refuse_if_set(&options, message!("can be planned only for {}", runtime(Runtime::Tightfit)))?;
         }
         if self.runtime == Runtime::Mlx && self.optimizer() != Optimizer::Adamw32 {

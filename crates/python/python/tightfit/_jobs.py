@@ -75,7 +75,10 @@ def evaluate(
     stop: threading.Event | None = None,
     **options: Unpack[EvalOptions],
 ) -> dict[str, Any]:
-    """Measures a model's loss and accuracy on `data`, or else on the rows that its run held out."""
+    """Measures a model's loss and accuracy on `data`, or else on the rows that its run held out.
+
+    With `others`, the result's `models` are those of `model` and of each other one, with the rows that it won or lost.
+    """
     return run("evaluate", {"model": model, "data": data, **options}, on_event, stop)
 
 

@@ -64,9 +64,28 @@ class _Reading(_Prompting, total=False):
     response_field: str | None
     skip_bad_rows: bool
     encoding: str | None
+    split: str | None
+    subset: str | None
 
 
-class _Job(_Base, _Machine, _Running, total=False):
+class _Objective(TypedDict, total=False):
+    objective: Literal["sft", "dpo", "orpo", "simpo", "kto"] | None
+    beta: float | None
+    reference: Literal["start", "base"] | None
+    simpo_gamma: float | None
+    label_smoothing: float | None
+    desirable_weight: float | None
+    undesirable_weight: float | None
+
+
+class _Accuracy(TypedDict, total=False):
+    accuracy: bool
+    no_accuracy: bool
+    answer_pattern: str | None
+    max_tokens: int | None
+
+
+class _Job(_Objective, _Base, _Machine, _Running, total=False):
     method: Literal["auto", "lora", "qlora", "dora", "full"] | None
     alpha: float | None
     targets: str | Iterable[str] | None
@@ -99,7 +118,7 @@ class PlanOptions(_Job, _Revision, total=False):
     bits: int | None
 
 
-class TrainOptions(_Job, _Placed, _Model, _Reading, total=False):
+class TrainOptions(_Job, _Accuracy, _Placed, _Model, _Reading, total=False):
     """The options of `train`."""
 
     config: Path | None
@@ -127,15 +146,14 @@ class TrainOptions(_Job, _Placed, _Model, _Reading, total=False):
     eval_precision: Precision | Literal["f16", "auto"] | None
     eval_every: int | None
     keep_best: bool
-    no_accuracy: bool
-    accuracy: bool
+    predictions: Path | None
     save_every: int | None
     save_minutes: float | None
     no_checkpoints: bool
     checkpoints: bool
 
 
-class EvalOptions(_Model, _Base, _Machine, _Running, _Placed, _Reading, total=False):
+class EvalOptions(_Objective, _Accuracy, _Model, _Base, _Machine, _Running, _Placed, _Reading, total=False):
     """The options of `evaluate`."""
 
     held_out: bool
@@ -143,8 +161,8 @@ class EvalOptions(_Model, _Base, _Machine, _Running, _Placed, _Reading, total=Fa
     overwrite: bool
     eval_rows: int | None
     seq_len: int | None
-    no_accuracy: bool
-    accuracy: bool
+    others: Paths | None
+    out: Path | None
 
 
 class GenerateOptions(_Model, _Base, _Machine, _Running, _Placed, _Reading, total=False):
@@ -168,7 +186,7 @@ class ExportOptions(_Model, _Quantization, _Machine, _Prompting, total=False):
 
     overwrite: bool
     to: Literal["merged", "gguf", "gguf-adapter"] | None
-    dtype: Literal["f32", "f16", "bf16", "q8_0"] | None
+    dtype: Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None
     no_modelfile: bool
     modelfile: bool
     no_merge: bool

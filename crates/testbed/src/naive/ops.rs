@@ -492,7 +492,7 @@ impl Naive {
 
     fn adapted(&self, linear: Linear<'_, Handle>, x: &Matrix) -> Option<Adapted> {
         let slot = linear.spec.weight();
-        let adapter = self.model.host_adapters.get(slot)?;
+        let adapter = self.model.host_adapters.get(slot).filter(|_| !linear.bypasses_adapter)?;
         let mut masks = Matrix::ones(x.dim());
         if let Some(dropout) = linear.dropout {
             assert_eq!(dropout.keys.len(), x.nrows());

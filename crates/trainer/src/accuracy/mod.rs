@@ -1,33 +1,63 @@
 //! Measures how many greedy answers match the data's exactly. A loss can fall a long way with no answer right.
 
-mod scoring;
+mod answers;
+mod figures;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
+use regex_lite::Regex;
 use tightfit_planner::internal::PromptCounter;
 use tightfit_planner::{Extent, Sequences, Workload};
-use tightfit_transformer::internal::Requests;
 
 use crate::data::RowKind;
 use crate::text::MarkedToken;
 use crate::{Dataset, Error, Vocabulary};
-use scoring::Scoring;
+pub(crate) use answers::Answers;
+use answers::Given;
+pub use answers::Prediction;
+pub use figures::{Accuracy, JsonAccuracy, LabelAccuracy};
 
-/// Exact match is measured only if no answer has more tokens than this.
+/// Unless it is asked for, exact match is measured only if no answer has more tokens than this.
 const MOST_ANSWER_TOKENS: usize = 32;
-/// How many tokens a right answer may have beyond the data's longest, as the model may spell it in other pieces.
+/// An answer may be half as long again as the data's longest, or this many tokens longer if that is more.
 const SLACK_TOKENS: usize = 8;
 /// Answers that are more varied than this are not labels.
 const MOST_LABELS: usize = 256;
 /// Answers in a field that is not named like a label count as labels if each occurs this often, on average.
 const LEAST_ROWS_PER_LABEL: usize = 3;
 
+/// What the user asks of an [`AccuracyTest`].
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Judging {
+    /// Whether there is a test even if the answers are long or ranked.
+    pub is_requested: bool,
+    /// Whether the job has no point without one.
+    pub is_required: bool,
+    /// What finds the part of an answer that is compared.
+    pub pattern: Option<Regex>,
+    /// The most tokens in an answer.
+    pub max_tokens: Option<usize>,
+}
+
+impl Judging {
+    /// The first group of the pattern's first match in `text`, or all of that match if no group is in it.
+    fn part_in<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let groups = self.pattern.as_ref()?.captures(text)?;
+        Some(groups.iter().skip(1).flatten().next().or(groups.get(0))?.as_str().trim())
+    }
+
+    /// A row may have only the short answer that the pattern is to find in the model's.
+    fn expected_part(&self, answer: &str) -> String {
+        self.part_in(answer).unwrap_or(answer).into()
+    }
+}
+
 /// The rows of a data set as questions, each with its last answer.
 #[derive(Clone, Debug)]
 pub struct AccuracyTest<'a> {
     data: &'a Dataset,
     vocabulary: &'a Vocabulary,
+    judging: Judging,
     /// Every valid answer, sorted. It is empty if the answers are not labels.
     labels: Vec<String>,
     /// The most tokens that the model may generate for one answer.
@@ -53,48 +83,28 @@ pub enum NoAccuracy {
     /// Every answer was cut off before its end.
     #[error("no answer ends with a stop token")]
     NoWholeAnswer,
-}
-
-/// How many of an [`AccuracyTest`]'s answers were right.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Accuracy {
-    /// How many rows were asked.
-    pub rows: usize,
-    /// The share of them that were answered exactly, apart from spaces at the ends.
-    pub exact_match: f64,
-    /// Further figures, if the answers are labels.
-    #[serde(flatten)]
-    pub labels: Option<LabelAccuracy>,
-}
-
-/// What [`Accuracy`] adds for labels.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct LabelAccuracy {
-    /// The share that always giving the commonest label would get right.
-    pub majority_baseline: f64,
-    /// For each label that some row has, the share of those rows answered with it.
-    pub recall: BTreeMap<String, f64>,
-    /// How many answers were no label at all.
-    pub invalid_answers: usize,
+    /// The rows teach which answers are better, and not what to answer.
+    #[error("the rows rank answers")]
+    Ranked,
 }
 
 /// A row's last answer, without its stop token, and all the tokens before it.
 struct Question {
+    /// The row's number in its files.
+    row: usize,
     prompt: Vec<u32>,
     answer: Vec<u32>,
 }
 
 impl Question {
     /// It is `None` if the row's answer was cut off before its stop token.
-    fn of_row(row: &[MarkedToken], vocabulary: &Vocabulary) -> Option<Self> {
+    fn of_row(number: usize, row: &[MarkedToken], vocabulary: &Vocabulary) -> Option<Self> {
         let last_target = row.iter().rposition(|&(_, is_target)| is_target)?;
         let answer_start = row[..last_target].iter().rposition(|&(_, is_target)| !is_target)? + 1;
         let (prompt, rest) = row.split_at(answer_start);
         let answer_len = rest.iter().position(|&(id, _)| vocabulary.is_stop(id))?;
         let ids = |tokens: &[MarkedToken]| tokens.iter().map(|&(id, _)| id).collect();
-        Some(Self { prompt: ids(prompt), answer: ids(&rest[..answer_len]) })
+        Some(Self { row: number, prompt: ids(prompt), answer: ids(&rest[..answer_len]) })
     }
 
     /// The answer's length, without what the chat template writes before every answer.
@@ -103,10 +113,10 @@ impl Question {
     }
 }
 
-/// The questions of the rows that have a whole answer.
+/// The questions of the rows that have a whole answer, and a good one.
 fn questions(data: &Dataset, vocabulary: &Vocabulary) -> impl Iterator<Item = Result<Question, Error>> {
-    (0..data.rows()).filter_map(move |index| match data.row(index) {
-        Ok(row) => Question::of_row(&row, vocabulary).map(Ok),
+    (0..data.rows()).filter(|&index| data.is_desirable(index)).filter_map(move |index| match data.row(index) {
+        Ok(row) => Question::of_row(data.number(index) as usize, &row, vocabulary).map(Ok),
         Err(error) => Some(Err(error)),
     })
 }
@@ -117,20 +127,30 @@ fn answer_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
 }
 
 /// The different answers of both data sets, sorted. There are none if the answers are not labels.
-fn find_labels(data: &Dataset, training: Option<&Dataset>, vocabulary: &Vocabulary) -> Result<Vec<String>, Error> {
+fn find_labels(
+    data: &Dataset,
+    training: Option<&Dataset>,
+    vocabulary: &Vocabulary,
+    judging: &Judging,
+) -> Result<Vec<String>, Error> {
     let mut labels = BTreeSet::new();
     let mut rows = 0;
     for set in std::iter::once(data).chain(training) {
         rows += set.rows();
         for question in questions(set, vocabulary) {
             let question = question?;
-            labels.insert(answer_text(&question.answer, vocabulary));
-            if labels.len() > MOST_LABELS || question.own_answer_tokens(vocabulary) > MOST_ANSWER_TOKENS {
+            let answer = answer_text(&question.answer, vocabulary);
+            let label = judging.expected_part(&answer);
+            let tokens = question.own_answer_tokens(vocabulary) * label.len().max(1) / answer.len().max(1);
+            labels.insert(label);
+            if labels.len() > MOST_LABELS || tokens > MOST_ANSWER_TOKENS {
                 return Ok(Vec::new());
             }
         }
     }
-    let answers_repeat = rows >= LEAST_ROWS_PER_LABEL * labels.len();
+    // The results of sums repeat too, but a table of them would say nothing.
+    let are_found_numbers = judging.pattern.is_some() && labels.iter().any(|label| label.parse::<f64>().is_ok());
+    let answers_repeat = rows >= LEAST_ROWS_PER_LABEL * labels.len() && !are_found_numbers;
     if data.kind != RowKind::Labels && !answers_repeat {
         return Ok(Vec::new());
     }
@@ -162,8 +182,21 @@ impl<'a> AccuracyTest<'a> {
         training: Option<&Dataset>,
         vocabulary: &'a Vocabulary,
     ) -> Result<Result<Self, NoAccuracy>, Error> {
+        Self::judging(Judging::default(), data, training, vocabulary)
+    }
+
+    /// Like [`or_reason`](Self::or_reason), as the user asks for it.
+    pub(crate) fn judging(
+        judging: Judging,
+        data: &'a Dataset,
+        training: Option<&Dataset>,
+        vocabulary: &'a Vocabulary,
+    ) -> Result<Result<Self, NoAccuracy>, Error> {
         if !data.is_chat() {
             return Ok(Err(NoAccuracy::PlainText));
+        }
+        if data.is_ranked() && !judging.is_requested {
+            return Ok(Err(NoAccuracy::Ranked));
         }
         let mut longest_prompt = 0;
         let mut longest_answer = 0;
@@ -171,7 +204,7 @@ impl<'a> AccuracyTest<'a> {
         for question in questions(data, vocabulary) {
             let question = question?;
             let tokens = question.own_answer_tokens(vocabulary);
-            if tokens > MOST_ANSWER_TOKENS {
+            if tokens > MOST_ANSWER_TOKENS && !judging.is_requested {
                 return Ok(Err(NoAccuracy::LongAnswer { tokens }));
             }
             longest_prompt = longest_prompt.max(question.prompt.len());
@@ -181,20 +214,30 @@ impl<'a> AccuracyTest<'a> {
         if longest_prompt == 0 {
             return Ok(Err(NoAccuracy::NoWholeAnswer));
         }
-        let labels = find_labels(data, training, vocabulary)?;
-        let most_new_tokens = longest_answer + SLACK_TOKENS;
-        Ok(Ok(Self { data, vocabulary, labels, most_new_tokens, longest_prompt, prompts: prompts.sequences() }))
+        let labels = find_labels(data, training, vocabulary, &judging)?;
+        let most_new_tokens = judging.max_tokens.unwrap_or(longest_answer + SLACK_TOKENS.max(longest_answer / 2));
+        Ok(Ok(Self {
+            data,
+            vocabulary,
+            judging,
+            labels,
+            most_new_tokens,
+            longest_prompt,
+            prompts: prompts.sequences(),
+        }))
     }
 
-    /// Has `generate` answer every question, and scores the answers. `progress` is told how many rows are done.
-    pub(crate) fn score(
-        &self,
-        generate: impl FnOnce(&mut dyn Requests<Error>) -> Result<(), Error>,
-        progress: &mut dyn FnMut(usize) -> Result<(), Error>,
-    ) -> Result<Accuracy, Error> {
-        let mut scoring = Scoring::new(self, questions(self.data, self.vocabulary), progress);
-        generate(&mut scoring)?;
-        Ok(scoring.accuracy())
+    /// The most bytes that a model's answers take.
+    pub(crate) fn bytes(&self) -> usize {
+        /// What the allocator adds to an answer's tokens.
+        const ALLOCATION_BYTES: usize = 32;
+        self.prompts.count * (size_of::<Given>() + ALLOCATION_BYTES + size_of::<u32>() * self.most_new_tokens)
+    }
+
+    /// A job's length that leaves room for the answers that the user has allowed, within a model's `context`.
+    pub(crate) fn seq_len(&self, of_rows: usize, context: Option<usize>) -> usize {
+        let allowed = self.judging.max_tokens.map_or(0, |tokens| self.longest_prompt + tokens);
+        of_rows.max(allowed.min(context.unwrap_or(usize::MAX)))
     }
 }
 

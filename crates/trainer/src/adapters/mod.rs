@@ -5,5 +5,5 @@ mod starting;
 mod stored;
 
 pub use adopting::adopt_adapters;
-pub(crate) use starting::starting_adapters;
+pub(crate) use starting::{adapter_fingerprint, starting_adapters};
 pub use stored::{load_adapters, stored_table_changes};

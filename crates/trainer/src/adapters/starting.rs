@@ -12,7 +12,8 @@ use tightfit_quant_core::{Error as TensorError, Random, Scratch};
 use tightfit_transformer::internal::{AdapterStore, Adapters};
 
 use super::stored::StoredAdapters;
-use crate::Error;
+use crate::output::ADAPTER_WEIGHTS_FILE;
+use crate::{Error, checksum};
 
 /// The adapters in the folder `start` if there is one, and otherwise new ones. If the recipe streams them, they go into
 /// nameless files in `folder` one by one.
@@ -41,6 +42,12 @@ pub(crate) fn starting_adapters(
         adapters.push(spec.slot, adapter.with_dropout(recipe.job.dropout)?)?;
     }
     Ok(adapters)
+}
+
+/// What the adapters in `folder` are recognised by.
+pub(crate) fn adapter_fingerprint(folder: &Path) -> Result<u64, Error> {
+    let path = folder.join(ADAPTER_WEIGHTS_FILE);
+    Ok(checksum::of_file(&path).map_err(tightfit_store::Error::reading(&path))?)
 }
 
 /// Makes adapters that change nothing yet.

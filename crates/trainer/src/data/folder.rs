@@ -36,16 +36,24 @@ pub struct DataFiles {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Split {
+pub(crate) enum Split {
     Training,
     Validation,
     Test,
 }
 
 impl Split {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Training => "train",
+            Self::Validation => "validation",
+            Self::Test => "test",
+        }
+    }
+
     /// The split that a word in the path names. Training is tried last, so that a file which is named for two splits
     /// is not trained on.
-    fn named_in(relative: &Path) -> Option<Self> {
+    pub fn named_in(relative: &Path) -> Option<Self> {
         let path = relative.to_string_lossy().to_lowercase();
         let has_word =
             |words: &[&str]| path.split(|letter: char| !letter.is_alphabetic()).any(|word| words.contains(&word));
@@ -69,15 +77,18 @@ impl DataFiles {
     /// If a folder cannot be read or has no data, or if it is unclear which of its files are meant.
     pub fn find(paths: &[PathBuf]) -> Result<Self, Error> {
         let mut files = Self::default();
-        for path in paths {
-            if path.is_dir() {
-                files.add_folder(path)?;
-            } else {
-                files.training.push(path.clone());
-                files.to_evaluate.push(path.clone());
-            }
-        }
+        paths.iter().try_for_each(|path| files.add(path))?;
         Ok(files)
+    }
+
+    /// Adds a file, or those of a folder.
+    pub(crate) fn add(&mut self, path: &Path) -> Result<(), Error> {
+        if path.is_dir() {
+            return self.add_folder(path);
+        }
+        self.training.push(path.into());
+        self.to_evaluate.push(path.into());
+        Ok(())
     }
 
     /// The files for a command that only evaluates or answers. For a folder, these are its validation split, or else
@@ -135,10 +146,7 @@ fn list_data_files(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> 
     }
     for entry in std::fs::read_dir(&path).map_err(FileError::reading(&path))? {
         let entry = entry.map_err(FileError::reading(&path))?;
-        let name = entry.file_name().to_string_lossy().to_lowercase();
-        // These are hidden files, a spreadsheet's lock, and what macOS and Spark leave behind.
-        let is_hidden = name.starts_with(['.', '~', '_']);
-        if is_hidden || NOT_DATA.iter().any(|start| name.starts_with(start)) {
+        if is_passed_over(&entry.file_name().to_string_lossy()) {
             continue;
         }
         let file = relative.join(entry.file_name());
@@ -151,6 +159,13 @@ fn list_data_files(folder: &Path, relative: &Path, found: &mut Vec<PathBuf>) -> 
         }
     }
     Ok(())
+}
+
+/// Whether a file or a folder of this name holds no rows.
+pub(super) fn is_passed_over(name: &str) -> bool {
+    // These are hidden files, a spreadsheet's lock, and what macOS and Spark leave behind.
+    let is_hidden = name.starts_with(['.', '~', '_']);
+    is_hidden || NOT_DATA.iter().any(|start| name.to_lowercase().starts_with(start))
 }
 
 /// A run's settings and metrics are JSON too. They are passed over so that a run which is written inside its data's
@@ -173,7 +188,7 @@ fn training_split<'a>(named: Vec<&'a Path>, unnamed: Vec<&'a Path>) -> Result<Ve
 }
 
 /// Refuses a split that is there twice: in two formats, or in each of a data set's configurations.
-fn require_no_copies(files: &[&Path]) -> Result<(), String> {
+pub(crate) fn require_no_copies(files: &[&Path]) -> Result<(), String> {
     let mut by_identity: Vec<(String, &Path)> = files.iter().map(|&file| (identity(file), file)).collect();
     by_identity.sort();
     for pair in by_identity.windows(2) {

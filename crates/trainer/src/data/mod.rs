@@ -5,6 +5,7 @@
 //! | Stage | Takes | Gives |
 //! |---|---|---|
 //! | [`folder`] | the paths that the user names | the files of each split |
+//! | [`published`] | the files and the card of a data set on the hub | the same |
 //! | [`files`] | a file of JSON, CSV, Parquet or a spreadsheet | a [`Row`](row::Row) of named cells at a time |
 //! | [`shapes`] | a row | an [`Example`](shapes::Example): a conversation or a document |
 //! | [`tokenizing`] | an example | token ids, each marked as a target or not |
@@ -32,6 +33,7 @@ mod folder;
 mod json_text;
 mod memory_limit;
 mod prompts;
+mod published;
 mod reading;
 mod report;
 mod row;
@@ -39,10 +41,13 @@ mod shapes;
 mod tokenizing;
 
 pub use dataset::Dataset;
-pub(crate) use dataset::RowKind;
+pub(crate) use dataset::{Part, Ranking, RowKind};
 pub use folder::DataFiles;
+pub(crate) use folder::{Split, require_no_copies};
 pub use prompts::Prompt;
+pub(crate) use published::{DataSetId, Splits};
 pub use reading::Reading;
 pub(crate) use reading::for_each_numbered_row;
 pub use report::{BadRow, DataReport};
 pub use shapes::Fields;
+pub(crate) use tokenizing::TextSize;

@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use tightfit_planner::Objective;
+
 use super::builder::DatasetBuilder;
 use super::files::{Columns, ReadContext, for_each_row};
 use super::{DataReport, Dataset, Fields};
@@ -30,10 +32,14 @@ pub struct Reading {
     pub max_rows: Option<usize>,
     /// Which fields to use.
     pub fields: Fields,
+    /// What the rows are for. By default pairs stay pairs, and marked answers keep their marks.
+    pub objective: Option<Objective>,
     /// Counts bad rows, and those that are too large, and goes on instead of failing at the first.
     pub skip_bad_rows: bool,
     /// The folder for temporary files, such as the tokens of a large data set.
     pub folder: PathBuf,
+    /// Keeps a hash of each row's prompt, for [`Dataset::stable_split`].
+    pub(crate) hashes_prompts: bool,
 }
 
 impl Reading {
@@ -48,8 +54,10 @@ impl Reading {
             spare_bytes: None,
             max_rows: None,
             fields: Fields::default(),
+            objective: None,
             skip_bad_rows: false,
             folder: std::env::temp_dir(),
+            hashes_prompts: false,
         }
     }
 
@@ -117,7 +125,8 @@ pub(crate) fn for_each_numbered_row(
     for path in paths {
         let flow = for_each_row(path, &context, |_, row| {
             number += 1;
-            let is_chosen = remaining.next_if_eq(&&number).is_some();
+            // The two sides of a pair may have become rows of their own.
+            let is_chosen = std::iter::from_fn(|| remaining.next_if_eq(&&number)).count() > 0;
             if is_chosen && let Ok(row) = row {
                 take(&row.to_json())?;
             }

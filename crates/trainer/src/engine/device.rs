@@ -66,6 +66,15 @@ impl<'a, D: Train> DeviceEngine<'a, D> {
     }
 }
 
+/// Whether a sweep ran to its end, and was not told to stop.
+fn was_completed(sweep: Result<(), tightfit_transformer::Error>) -> Result<bool, Error> {
+    match sweep {
+        Ok(()) => Ok(true),
+        Err(tightfit_transformer::Error::Stopped) => Ok(false),
+        Err(other) => Err(other.into()),
+    }
+}
+
 impl<D: Device> Engine for DeviceEngine<'_, D> {
     fn allocate(&mut self, capacity: Capacity) -> Result<(), Error> {
         self.generator = None;
@@ -103,11 +112,17 @@ impl<D: Device> Engine for DeviceEngine<'_, D> {
         progress: &mut OnProgress<'_>,
     ) -> Result<bool, Error> {
         self.upload_changes()?;
-        match self.decoder.accumulate(batches, objective, progress) {
-            Ok(()) => Ok(true),
-            Err(tightfit_transformer::Error::Stopped) => Ok(false),
-            Err(other) => Err(other.into()),
-        }
+        was_completed(self.decoder.accumulate(batches, objective, progress))
+    }
+
+    fn observe(
+        &mut self,
+        batches: &[Batch],
+        objective: &mut dyn Objective,
+        progress: &mut OnProgress<'_>,
+    ) -> Result<bool, Error> {
+        self.upload_changes()?;
+        was_completed(self.decoder.observe(batches, objective, progress))
     }
 
     fn finish(&mut self, objective: &mut dyn Objective) -> Result<(), Error> {

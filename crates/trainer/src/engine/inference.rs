@@ -9,8 +9,10 @@ use tightfit_quant_core::Precision;
 use tightfit_transformer::internal::{AdapterRoom, Adapters, Capacity, Requests};
 
 use super::{Engine, Model};
+use crate::accuracy::Answers;
 use crate::gpu::Gpu;
-use crate::{Accuracy, AccuracyTest, Dataset, Error, Evaluation, evaluation};
+use crate::preference::Score;
+use crate::{AccuracyTest, Dataset, Error, Evaluation, PreferenceSettings, evaluation};
 
 /// A model and its adapters, loaded as a plan says.
 #[derive(Debug)]
@@ -23,6 +25,7 @@ pub struct Inference<'a> {
     /// Whether the plan has no room to cache the tokens that all rows start with.
     repeats_prefix: bool,
     generation_capacity: Option<Capacity>,
+    bypasses_adapters: bool,
 }
 
 impl<'a> Inference<'a> {
@@ -77,6 +80,7 @@ impl<'a> Inference<'a> {
             seq_len: plan.job.seq_len,
             repeats_prefix: plan.tactics.repeats_prefix,
             generation_capacity,
+            bypasses_adapters: false,
         })
     }
 
@@ -94,27 +98,54 @@ impl<'a> Inference<'a> {
         data: &Dataset,
         progress: &mut dyn FnMut(usize) -> Result<(), Error>,
     ) -> Result<Evaluation, Error> {
+        let capacity = self.evaluation_capacity(data);
+        evaluation::mean_loss(&mut *self.engine, capacity, data, progress)
+    }
+
+    /// Like [`evaluate`](Self::evaluate), for ranked rows, of which it returns the scores.
+    pub(crate) fn scores(
+        &mut self,
+        data: &Dataset,
+        settings: PreferenceSettings,
+        progress: &mut dyn FnMut(usize) -> Result<(), Error>,
+    ) -> Result<Vec<Score>, Error> {
+        let capacity = self.evaluation_capacity(data);
+        evaluation::scores(&mut *self.engine, capacity, data, settings, progress)
+    }
+
+    fn evaluation_capacity(&self, data: &Dataset) -> Capacity {
         let mut extent = data.extent();
         if self.repeats_prefix {
             extent.prefix = 0;
         }
         let shape = Shape::for_evaluation(self.architecture.as_ref(), extent, self.seq_len.max(extent.longest_row));
         let capacity = shape.capacity(rayon::current_num_threads()).with_adapters(self.adapter_room);
-        evaluation::mean_loss(&mut *self.engine, capacity.with_precision(self.precision), data, progress)
+        self.as_chosen(capacity.with_precision(self.precision))
+    }
+
+    /// Has `work` run the base alone, whatever adapters are loaded. Nothing stays cached across the change.
+    pub(crate) fn without_adapters<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.engine.release();
+        self.bypasses_adapters = true;
+        let result = work(self);
+        self.engine.release();
+        self.bypasses_adapters = false;
+        result
+    }
+
+    fn as_chosen(&self, capacity: Capacity) -> Capacity {
+        if self.bypasses_adapters { capacity.bypassing_adapters() } else { capacity }
     }
 
     /// Answers the test's questions, or returns `None` if the plan has no room for generation. `progress` is told how
     /// many rows are done, and an error from it ends the work.
-    ///
-    /// # Errors
-    /// As [`generate`](Self::generate).
-    pub fn accuracy(
+    pub(crate) fn answers<'t>(
         &mut self,
-        test: &AccuracyTest<'_>,
+        test: &'t AccuracyTest<'t>,
         progress: &mut dyn FnMut(usize) -> Result<(), Error>,
-    ) -> Result<Option<Accuracy>, Error> {
+    ) -> Result<Option<Answers<'t>>, Error> {
         let Some(capacity) = self.generation_capacity else { return Ok(None) };
-        evaluation::accuracy(&mut *self.engine, capacity, test, progress).map(Some)
+        evaluation::answers(&mut *self.engine, capacity, test, progress).map(Some)
     }
 
     /// Answers every request, as many at once as the plan says. What a prompt has in common with one that is still
@@ -127,6 +158,7 @@ impl<'a> Inference<'a> {
         let Some(capacity) = self.generation_capacity else {
             return Err(Error::Prompt("the plan has no room for generation".into()));
         };
+        let capacity = self.as_chosen(capacity);
         self.engine.generate(capacity, requests)
     }
 }

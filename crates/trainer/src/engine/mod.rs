@@ -49,6 +49,14 @@ pub(crate) trait Engine: Debug + Send {
     /// are done, and how many there are.
     fn cross_entropy(&mut self, batches: &[Batch], progress: &mut dyn FnMut(usize, usize)) -> Result<f64, Error>;
 
+    /// Runs the batches forward, and shows the results to `objective`. Returns false if `progress` ended the work before that.
+    fn observe(
+        &mut self,
+        batches: &[Batch],
+        objective: &mut dyn Objective,
+        progress: &mut OnProgress<'_>,
+    ) -> Result<bool, Error>;
+
     /// Whether it trains the weights themselves, and not adapters.
     fn trains_weights(&mut self) -> bool;
 

@@ -187,7 +187,7 @@ fn names_a_path(field: &Field<'_>, text: &OsStr, folder: &Path) -> bool {
     if field.may_name_a_path() {
         return text.as_encoded_bytes().starts_with(b".") || folder.join(text).exists();
     }
-    field.slot.holds_paths()
+    field.slot.holds_paths() && !field.names_data_set(text.as_ref(), folder)
 }
 
 /// A `path` that starts from `folder`, as the user would have typed it in the working folder.

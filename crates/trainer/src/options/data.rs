@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::checks::{check_model, check_threads, missing};
 use super::named::{Field, NamedOptions, check_combination};
 use super::resources::thread_count;
-use super::{ModelOptions, ReadingOptions};
+use super::{ModelOptions, ObjectiveOptions, ReadingOptions};
 use crate::Error;
 
 /// Which data to look at, through which model's tokenizer.
@@ -14,7 +14,7 @@ use crate::Error;
 pub struct DataOptions {
     /// A Hugging Face id, a model's folder, or the output of a training run. No weights are downloaded.
     pub model: String,
-    /// Files of JSONL, JSON, CSV, TSV, Parquet, spreadsheets or plain text, or folders of them.
+    /// Files of JSONL, JSON, CSV, TSV, Parquet, spreadsheets or plain text, folders of them, or the ids of data sets on the hub.
     pub data: Vec<PathBuf>,
     /// The most tokens in a row. By default rows stay whole.
     pub seq_len: Option<usize>,
@@ -24,6 +24,8 @@ pub struct DataOptions {
     pub revision: Option<String>,
     /// The number of worker threads. The default is one for each core.
     pub threads: Option<usize>,
+    /// What the rows are for.
+    pub loss: ObjectiveOptions,
     /// How rows become conversations.
     pub reading: ReadingOptions,
 }
@@ -37,6 +39,7 @@ impl Default for DataOptions {
             rows: 3,
             revision: None,
             threads: None,
+            loss: ObjectiveOptions::default(),
             reading: ReadingOptions::default(),
         }
     }
@@ -61,6 +64,7 @@ impl DataOptions {
         if self.data.is_empty() {
             return Err(missing("data"));
         }
+        self.loss.validate()?;
         check_threads(self.threads)?;
         check_combination(self)
     }
@@ -76,6 +80,7 @@ impl NamedOptions for DataOptions {
             Field::new("revision", &mut self.revision),
             Field::new("threads", &mut self.threads),
         ];
+        fields.extend(self.loss.named_fields());
         fields.extend(self.reading.named_fields());
         fields
     }

@@ -4,15 +4,14 @@ use std::path::PathBuf;
 
 use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
-use tightfit_transformer::Sampling;
 
 use super::checks::{check_model, check_not_zero, check_threads, missing};
 use super::named::{Field, NamedOptions, check_combination};
-use super::{ModelOptions, ReadingOptions, RunOptions};
+use super::{ModelOptions, ReadingOptions, RunOptions, SamplingOptions};
 use crate::Error;
 
 /// Which model answers, what it is asked, and how its tokens are chosen.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GenerateOptions {
     /// The model.
@@ -33,43 +32,12 @@ pub struct GenerateOptions {
     pub raw: bool,
     /// Makes the prompt a turn of a conversation. That is the default for any other model.
     pub chat: bool,
-    /// The most tokens in an answer. The default is 256.
-    pub max_tokens: usize,
-    /// The default of 0 takes the likeliest token, and a higher temperature draws at random.
-    pub temperature: f32,
-    /// Draws from only this many of the likeliest tokens. The default of 0 means all of them.
-    pub top_k: usize,
-    /// Draws from only the fewest tokens that hold this share of the probability. The default is 1.
-    pub top_p: f32,
-    /// The seed of the draws.
-    pub seed: u64,
+    /// How an answer's tokens are chosen.
+    pub sampling: SamplingOptions,
     /// How the model is held in memory.
     pub run: RunOptions,
     /// How the prompt or the rows become conversations.
     pub reading: ReadingOptions,
-}
-
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        let sampling = Sampling::default();
-        Self {
-            model: ModelOptions::default(),
-            prompt: None,
-            data: Vec::new(),
-            out: None,
-            batch_size: None,
-            overwrite: false,
-            raw: false,
-            chat: false,
-            max_tokens: 256,
-            temperature: sampling.temperature,
-            top_k: sampling.top_k,
-            top_p: sampling.top_p,
-            seed: sampling.seed,
-            run: RunOptions::default(),
-            reading: ReadingOptions::default(),
-        }
-    }
 }
 
 impl GenerateOptions {
@@ -78,18 +46,8 @@ impl GenerateOptions {
         Self { model: ModelOptions::new(model), prompt: Some(prompt.into()), ..Self::default() }
     }
 
-    pub(crate) fn sampling(&self) -> Sampling {
-        let mut sampling = Sampling::default();
-        sampling.temperature = self.temperature;
-        sampling.top_k = self.top_k;
-        sampling.top_p = self.top_p;
-        sampling.seed = self.seed;
-        sampling
-    }
-
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model.model)?;
-        check_not_zero("max_tokens", Some(self.max_tokens))?;
         check_not_zero("batch_size", self.batch_size)?;
         if self.prompt.is_none() && self.data.is_empty() {
             return Err(missing("prompt"));
@@ -98,12 +56,7 @@ impl GenerateOptions {
             let skip = Setting::named("skip_bad_rows");
             return Err(Error::Usage(message!("{} does not apply, as generate answers every row", skip)));
         }
-        self.sampling().validate().map_err(|error| match error {
-            tightfit_transformer::Error::Setting { name, value, needed } => {
-                Error::Setting { option: name, value: value.to_string(), needed }
-            }
-            other => other.into(),
-        })?;
+        self.sampling.validate()?;
         check_threads(self.run.resources.threads)?;
         check_combination(self)
     }
@@ -119,12 +72,8 @@ impl NamedOptions for GenerateOptions {
             Field::new("overwrite", &mut self.overwrite),
             Field::new("raw", &mut self.raw).conflicts_with(&["chat", "system"]),
             Field::new("chat", &mut self.chat),
-            Field::new("max_tokens", &mut self.max_tokens),
-            Field::new("temperature", &mut self.temperature),
-            Field::new("top_k", &mut self.top_k),
-            Field::new("top_p", &mut self.top_p),
-            Field::new("seed", &mut self.seed),
         ];
+        fields.extend(self.sampling.named_fields());
         fields.extend(self.model.named_fields());
         fields.extend(self.run.named_fields());
         fields.extend(self.reading.named_fields());

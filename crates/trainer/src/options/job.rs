@@ -3,7 +3,7 @@
 use tightfit_planner::{Job, Method, Optimizer, Precision};
 
 use super::named::{Field, NamedOptions};
-use super::{BaseOptions, Resources};
+use super::{BaseOptions, ObjectiveOptions, Resources};
 
 /// The options of training and planning that decide the memory.
 ///
@@ -14,6 +14,8 @@ use super::{BaseOptions, Resources};
 pub struct JobOptions {
     /// What is trained, on what base. The default is LoRA on the most accurate base that fits.
     pub method: Method,
+    /// What is minimised.
+    pub loss: ObjectiveOptions,
     /// How the base is stored in memory.
     pub base: BaseOptions,
     /// The adapters' rank. The default is 16.
@@ -56,6 +58,7 @@ impl Default for JobOptions {
     fn default() -> Self {
         Self {
             method: Method::Auto,
+            loss: ObjectiveOptions::default(),
             base: BaseOptions::default(),
             rank: Vec::new(),
             alpha: None,
@@ -127,6 +130,7 @@ impl JobOptions {
     fn job_without_lists(&self) -> Job {
         let mut job = Job::default();
         job.method = self.method;
+        job.objective = self.loss.objective.unwrap_or_default();
         job.quantization = self.base.quantization();
         job.dtype = self.base.floats(None);
         job.keep_floats = self.base.keeps_floats();
@@ -172,6 +176,7 @@ impl NamedOptions for JobOptions {
             Field::new("seq_len", &mut self.seq_len).also_named("context"),
             Field::new("checkpointing", &mut self.checkpointing).not_saved(),
         ];
+        fields.extend(self.loss.named_fields());
         fields.extend(self.base.named_fields());
         fields.extend(self.resources.named_fields());
         fields

@@ -10,7 +10,9 @@
 //! options.job.resources.budget = Some(2_000_000_000);
 //! ```
 
+mod accuracy;
 mod base;
+mod chat;
 mod checks;
 pub(crate) mod config_file;
 mod data;
@@ -22,11 +24,13 @@ mod generate;
 mod job;
 mod model;
 pub(crate) mod named;
+mod objective;
 mod plan;
 mod prompting;
 mod quantize;
 mod reading;
 mod resources;
+mod sampling;
 pub(crate) mod saved;
 mod saving;
 mod settings;
@@ -34,7 +38,9 @@ mod settings;
 mod tests;
 mod train;
 
+pub use accuracy::AccuracyOptions;
 pub use base::{BaseOptions, Dtype, QuantOptions};
+pub use chat::ChatOptions;
 pub use data::DataOptions;
 pub use device::Device;
 pub use evaluate::EvalOptions;
@@ -42,11 +48,13 @@ pub use export::{ExportFormat, ExportOptions};
 pub use generate::GenerateOptions;
 pub use job::JobOptions;
 pub use model::{ModelOptions, RunOptions};
+pub use objective::ObjectiveOptions;
 pub use plan::PlanOptions;
 pub use prompting::PromptingOptions;
 pub use quantize::QuantizeOptions;
 pub use reading::ReadingOptions;
 pub use resources::Resources;
+pub use sampling::SamplingOptions;
 pub use saving::SavingOptions;
 pub use settings::SettingsOptions;
 pub use train::TrainOptions;

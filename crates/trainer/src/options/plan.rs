@@ -61,6 +61,7 @@ impl PlanOptions {
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model)?;
+        self.job.loss.validate()?;
         check_threads(self.job.resources.threads)
     }
 

@@ -1,6 +1,6 @@
 //! The options that say how a data file is read.
 
-use tightfit_planner::Job;
+use tightfit_planner::{Job, Objective};
 
 use super::PromptingOptions;
 use super::named::{Field, NamedOptions};
@@ -22,6 +22,10 @@ pub struct ReadingOptions {
     pub skip_bad_rows: bool,
     /// The encoding of a text file that is not UTF-8, such as `windows-1252`, `gbk` or `shift_jis`.
     pub encoding: Option<String>,
+    /// The split of a data set on the hub. The default is `train` for training, and otherwise its validation or test split.
+    pub split: Option<String>,
+    /// The subset of a data set on the hub, which may be left out if it has a default one.
+    pub subset: Option<String>,
     /// How a conversation becomes a prompt.
     pub prompting: PromptingOptions,
 }
@@ -35,16 +39,19 @@ impl ReadingOptions {
             fields.prompt_field = self.prompt_field.clone();
             fields.prompt_template = self.prompt_template.clone();
         }
+        fields.yields_to_ranking = self.response_field.is_none() && fields.response_field.is_some();
         fields.response_field = self.response_field.clone().or(fields.response_field);
         fields.system = self.system.clone().or(fields.system).filter(|text| !text.is_empty());
         fields
     }
 
-    /// How to read the rows. Without a `seq_len`, they stay whole. The caller sets the folder for temporary files.
+    /// How to read the rows. Without a `seq_len`, they stay whole. The caller sets the folder for temporary files, and any
+    /// other objective than the supervised one.
     pub(crate) fn reading(&self, seq_len: Option<usize>, fields: Fields) -> Reading {
         let mut reading = Reading::new(seq_len.unwrap_or(Job::default().seq_len));
         reading.keeps_rows_whole = seq_len.is_none();
         reading.fields = fields;
+        reading.objective = Some(Objective::Sft);
         reading.skip_bad_rows = self.skip_bad_rows;
         reading.encoding = self.encoding.clone();
         reading
@@ -60,6 +67,8 @@ impl NamedOptions for ReadingOptions {
             Field::new("system", &mut self.system),
             Field::new("skip_bad_rows", &mut self.skip_bad_rows),
             Field::new("encoding", &mut self.encoding),
+            Field::new("split", &mut self.split),
+            Field::new("subset", &mut self.subset),
         ];
         fields.extend(self.prompting.named_fields());
         fields

@@ -38,6 +38,8 @@ fn saved_value(field: &Field<'_>, folder: &Path) -> Option<Value> {
         let path = Path::new(&word);
         if field.slot.is_flag() {
             values.push(Value::Boolean(true));
+        } else if field.names_data_set(path, Path::new("")) {
+            values.push(Value::String(word.to_string_lossy().into()));
         } else if field.slot.holds_paths() || field.may_name_a_path() && path.exists() {
             values.push(Value::String(relative_path(path, folder)?));
         } else {

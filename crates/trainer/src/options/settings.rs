@@ -4,7 +4,7 @@ use tightfit_model::Architecture;
 use tightfit_planner::Method;
 
 use super::named::{Field, NamedOptions};
-use crate::{Length, Schedule, Settings};
+use crate::{Length, PreferenceSettings, Schedule, Settings};
 
 /// How long and how fast a run learns. What is unset takes its value from [`Settings::for_model`].
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,7 +14,7 @@ pub struct SettingsOptions {
     pub steps: Option<usize>,
     /// The number of passes over the data. The default is 1.
     pub epochs: Option<f64>,
-    /// The highest learning rate. The default falls with the model's width.
+    /// The highest learning rate. The default falls with the model's width, and is a tenth as high for preference tuning.
     pub lr: Option<f64>,
     /// LoRA+: the adapters' `B` matrices learn at this many times the rate. The default is 1.
     pub lora_plus: Option<f64>,
@@ -33,9 +33,17 @@ pub struct SettingsOptions {
 }
 
 impl SettingsOptions {
-    /// The defaults for the model and the method, with these options applied.
-    pub(crate) fn settings(&self, architecture: &Architecture, method: Method) -> Settings {
+    /// The defaults for the model, the method and any `preference`, with these options applied.
+    pub(crate) fn settings(
+        &self,
+        architecture: &Architecture,
+        method: Method,
+        preference: Option<PreferenceSettings>,
+    ) -> Settings {
         let mut settings = Settings::for_model(architecture, method);
+        if let Some(preference) = preference {
+            settings = settings.with_preference(preference);
+        }
         if let Some(steps) = self.steps {
             settings.length = Length::Steps(steps);
         } else if let Some(epochs) = self.epochs {

@@ -7,8 +7,9 @@ use tightfit_planner::Precision;
 use super::checks::{check_model, check_not_zero, check_threads, missing};
 use super::config_file::ConfigFile;
 use super::named::{Field, NamedOptions, Parsed, check_combination, parse_share_or_rows};
-use super::{Device, JobOptions, ModelOptions, ReadingOptions, SavingOptions, SettingsOptions};
+use super::{AccuracyOptions, Device, JobOptions, ModelOptions, ReadingOptions, SavingOptions, SettingsOptions};
 use crate::Error;
+use crate::accuracy::Judging;
 
 /// What to fine-tune, on which data, and how.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,7 +26,7 @@ pub struct TrainOptions {
     pub allow_other_base: bool,
     /// The branch, tag or commit of a Hugging Face id. The default is the one used in training, or `main`.
     pub revision: Option<String>,
-    /// The training data: files of JSONL, JSON, CSV, TSV, Parquet, spreadsheets or plain text, or folders of them.
+    /// The training data: files of JSONL, JSON, CSV, TSV, Parquet, spreadsheets or plain text, folders of them, or the ids of data sets on the hub.
     pub data: Vec<PathBuf>,
     /// The folder for the adapter, or for the model in full fine-tuning. Only a dry run may go without one.
     pub out: Option<PathBuf>,
@@ -41,8 +42,10 @@ pub struct TrainOptions {
     pub eval_split: Option<f64>,
     /// The arithmetic of evaluation. The default is f32 at any precision of training, so that the figures match PEFT's.
     pub eval_precision: Option<Precision>,
-    /// Does not generate answers to measure exact match.
-    pub no_accuracy: bool,
+    /// Whether and how the answers to the evaluation rows are scored.
+    pub answers: AccuracyOptions,
+    /// A JSONL, JSON, CSV or TSV file to write those rows to, with the result's answers and whether they are right.
+    pub predictions: Option<PathBuf>,
     /// Trains even if the model cannot learn to stop, as when `seq_len` cuts the end off most rows.
     pub allow_no_stop: bool,
     /// Where the run trains. The default is the CPU.
@@ -84,6 +87,11 @@ impl TrainOptions {
         }
     }
 
+    /// How the answers to the evaluation rows are judged, unless that is declined.
+    pub(crate) fn judging(&self) -> Result<Option<Judging>, Error> {
+        self.answers.judging(self.predictions.is_some())
+    }
+
     pub(crate) fn validate(&self) -> Result<(), Error> {
         check_model(&self.model)?;
         if self.data.is_empty() {
@@ -94,6 +102,8 @@ impl TrainOptions {
         }
         check_not_zero("eval_rows", self.eval_rows)?;
         self.saving.validate()?;
+        self.job.loss.validate()?;
+        self.judging()?;
         check_threads(self.job.resources.threads)?;
         check_combination(self)
     }
@@ -116,10 +126,11 @@ impl NamedOptions for TrainOptions {
             Field::new("eval_split", Parsed::new(&mut self.eval_split, parse_share_or_rows))
                 .conflicts_with(&["eval_data", "eval_rows"]),
             Field::new("eval_precision", &mut self.eval_precision),
-            Field::new("no_accuracy", &mut self.no_accuracy),
+            Field::new("predictions", &mut self.predictions).not_saved().conflicts_with(&["no_accuracy"]),
             Field::new("allow_no_stop", &mut self.allow_no_stop),
             Field::new("device", &mut self.device).not_saved(),
         ];
+        fields.extend(self.answers.named_fields());
         fields.extend(self.saving.named_fields());
         fields.extend(self.reading.named_fields());
         fields.extend(self.settings.named_fields());

@@ -108,9 +108,14 @@ impl Drop for OutputFolder {
 
 /// Checks, before any work, that a file can be written and that nothing would be lost.
 pub fn check_file(path: &Path, overwrite: bool, inputs: &Inputs) -> Result<(), Error> {
-    inputs.protect(path)?;
+    check_file_named("out", path, overwrite, inputs)
+}
+
+/// The same for a file that another `setting` names.
+pub fn check_file_named(setting: &'static str, path: &Path, overwrite: bool, inputs: &Inputs) -> Result<(), Error> {
+    inputs.protect_named(setting, path)?;
     let name = path.display();
-    let out = Setting::named("out");
+    let out = Setting::named(setting);
     if path.is_dir() {
         return Err(Error::Output(message!("{name} is a folder, but {} must be a file. Choose another", out)));
     }

@@ -64,7 +64,13 @@ impl ChosenGpu {
     /// Refuses a precision of `job` that the GPU lacks, and readies the others. Returns any notes on its kernels.
     pub fn ready(&self, job: &Job) -> Result<Vec<String>, Error> {
         let mut gpu = self.gpu.lock().unwrap_or_else(PoisonError::into_inner);
-        let gpu = gpu.as_mut().expect("a job is checked before its model is loaded");
+        let gpu = match &mut *gpu {
+            Some(gpu) => gpu,
+            // An earlier model of the job took it, and has been dropped.
+            taken => {
+                taken.insert(Gpu::open(|_| Some(self.info.number))?.ok_or_else(|| Gpu::missing(self.info.number))?)
+            }
+        };
         let mut notes = Vec::new();
         for (option, precision) in [("precision", job.precision), ("eval_precision", job.eval_precision)] {
             if precision != Precision::Auto && !self.info.precisions.contains(&precision) {

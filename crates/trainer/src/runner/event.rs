@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize, Serializer};
 use tightfit_planner::Message;
 
-use super::TrainingPlan;
-use crate::{Accuracy, Step};
+use super::{Answer, TrainingPlan};
+use crate::{Accuracy, Preferences, Step};
 
 /// Something that a job has done or found. As JSON it is an object whose `event` is the variant's name in snake case.
 #[derive(Clone, Debug, Serialize)]
@@ -42,7 +42,7 @@ pub enum Event {
     Evaluated {
         /// What was measured.
         #[serde(flatten)]
-        metrics: Metrics,
+        metrics: Box<Metrics>,
         /// Whether every evaluation row is a training row too, so that the figures flatter the model.
         is_on_training_rows: bool,
     },
@@ -58,6 +58,8 @@ pub enum Event {
         /// Whole characters.
         text: String,
     },
+    /// An answer in a conversation has ended.
+    Answered(Answer),
 }
 
 fn as_text<S: Serializer>(message: &Message, serializer: S) -> Result<S::Ok, S::Error> {
@@ -77,6 +79,8 @@ pub enum Activity {
     Stepping,
     /// Running an update's rows again, to see that the weights are sound. It is reported as a step is.
     Checking,
+    /// Having the reference model score rows, before the first step.
+    ScoringReference,
     /// Measuring the loss of rows.
     Evaluating,
     /// Generating answers to rows.
@@ -110,8 +114,11 @@ pub struct StepProgress {
 pub struct Metrics {
     /// The steps that had been taken.
     pub step: usize,
-    /// The mean loss over the target tokens, or `None` if it was not finite.
+    /// The mean loss over the target tokens or the ranked rows, or `None` if it was not finite.
     pub loss: Option<f64>,
     /// How many answers were right, if that was measured.
     pub accuracy: Option<Accuracy>,
+    /// How the model ranked the answers, if the rows rank them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preferences: Option<Preferences>,
 }

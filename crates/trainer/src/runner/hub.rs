@@ -1,4 +1,4 @@
-//! Where models that are named by an id come from. The caller supplies the network.
+//! Where models and data sets that are named by an id come from. The caller supplies the network.
 
 use std::path::{Path, PathBuf};
 
@@ -31,11 +31,35 @@ pub trait Hub: Sync {
         ))
     }
 
+    /// Like [`open`](Self::open), for a data set, of which it fetches the list of files.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open). By default a hub has no data sets.
+    fn open_data(&self, id: &str, _revision: Option<&str>) -> Result<DataRepository, Error> {
+        Err(Error::ModelSource(format!("there is no file {id}, and this hub has no data sets").into()))
+    }
+
     /// The folder of whatever files of that revision are on this machine. It takes no network.
     fn cached_folder(&self, id: &str, revision: Option<&str>) -> Option<PathBuf>;
 }
 
-/// One commit of one model, whose files are fetched as a job needs them.
+/// One commit of a data set.
+pub struct DataRepository {
+    /// What fetches its files.
+    pub repository: Box<dyn Repository>,
+    /// The paths of all of them.
+    pub files: Vec<String>,
+    /// The metadata at the top of its README, or null.
+    pub card: serde_json::Value,
+}
+
+impl std::fmt::Debug for DataRepository {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DataRepository").field("files", &self.files).finish_non_exhaustive()
+    }
+}
+
+/// One commit of one model or data set, whose files are fetched as a job needs them.
 pub trait Repository: Send + Sync {
     /// The model's id.
     fn id(&self) -> &str;

@@ -6,10 +6,10 @@ use tightfit_model::internal::{COMPANION_FILES, CONFIG_FILE, GgufModel, INDEX_FI
 use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
 
-use crate::output::ADAPTER_CONFIG_FILE;
+use crate::output::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
 use crate::{Error, Record, SavedRun};
 
-const ADAPTER_FILES: [&str; 2] = [ADAPTER_CONFIG_FILE, "adapter_model.safetensors"];
+const ADAPTER_FILES: [&str; 2] = [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE];
 
 /// The names of the files that make up a model or an adapter.
 pub fn model_files() -> impl Iterator<Item = &'static str> {
@@ -42,12 +42,17 @@ impl Inputs {
 
     /// Fails if `output` is an input, by whatever path or link.
     pub fn protect(&self, output: &Path) -> Result<(), Error> {
+        self.protect_named("out", output)
+    }
+
+    /// The same for an output that another `setting` names.
+    pub fn protect_named(&self, setting: &'static str, output: &Path) -> Result<(), Error> {
         let Some(input) = self.paths.iter().find(|input| is_same_file(input, output)) else { return Ok(()) };
         let alias = if input == output { String::new() } else { format!(" as {}", input.display()) };
         let name = output.display();
         Err(Error::Output(message!(
             "the output would replace {name}, which is an input{alias}. Choose another {}",
-            Setting::named("out")
+            Setting::named(setting)
         )))
     }
 }

@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use tightfit_planner::Objective;
 
 use super::context::Context;
 use super::data_files::{self, files_in_words, note_passed_over, read_dataset};
+use super::data_sources::{self, Wanted};
 use super::model::ResolvedModel;
+use crate::data::Ranking;
 use crate::options::DataOptions;
-use crate::{DataFiles, Dataset, Error, Tokenizer};
+use crate::text::MarkedToken;
+use crate::{Error, Tokenizer};
 
 /// The share of rows that the suggested length holds whole.
 const SUGGESTED_SHARE: f64 = 0.99;
@@ -48,8 +52,14 @@ pub struct DataOutcome {
     pub rows_within_suggestion: usize,
     /// The rows by their length.
     pub histogram: Vec<LengthBin>,
-    /// The text of the first rows.
+    /// What training would minimise.
+    pub objective: Objective,
+    /// The text of the first rows, or of their chosen sides.
     pub samples: Vec<Vec<Span>>,
+    /// The text of their rejected sides, if the rows are pairs.
+    pub rejected_samples: Vec<Vec<Span>>,
+    /// Whether each one's answer is a good one, if the answers are marked.
+    pub sample_labels: Vec<bool>,
 }
 
 /// The rows whose length is at most a power of two, and above half of it.
@@ -79,8 +89,10 @@ pub fn inspect(options: &DataOptions, context: &Context<'_>) -> Result<DataOutco
     let tokenizer = model.tokenizer(&context.prompting_for_training(&options.reading.prompting, recorded)?, context)?;
     let mut reading = data_files::reading(&options.reading, options.seq_len, options.reading.fields(record));
     reading.allows_overlong_rows = true;
+    reading.objective = options.loss.objective;
 
-    let files = DataFiles::find(&options.data)?;
+    data_sources::require_used(&options.reading, &options.data, &[])?;
+    let files = data_sources::find(&options.data, &options.reading, Wanted::Training, context)?;
     note_passed_over(&files, &[&files.training], "data", context);
     let shown = if files.training.is_empty() { files.to_evaluate() } else { &files.training };
     let (data, report) = read_dataset(shown, &tokenizer, &model.architecture, &reading, context)?;
@@ -88,9 +100,17 @@ pub fn inspect(options: &DataOptions, context: &Context<'_>) -> Result<DataOutco
         context.note(format!("Training evaluates on {}", files_in_words(&files.evaluation)));
     }
 
-    let mut samples = Vec::new();
+    let objective = options.loss.objective.unwrap_or(data.usual_objective());
+    options.loss.settings(objective, None)?;
+
+    let (mut samples, mut rejected_samples, mut sample_labels) = (Vec::new(), Vec::new(), Vec::new());
     for row in 0..data.rows().min(options.rows) {
-        samples.push(spans(&data, row, &tokenizer)?);
+        samples.push(spans(&data.row(row)?, &tokenizer));
+        match data.ranking(row)? {
+            Ranking::None => {}
+            Ranking::Above(rejected) => rejected_samples.push(spans(&rejected, &tokenizer)),
+            Ranking::Marked(is_desirable) => sample_labels.push(is_desirable),
+        }
     }
     let lengths = &report.lengths;
     let context_len = model.architecture.max_positions().unwrap_or(usize::MAX);
@@ -110,7 +130,10 @@ pub fn inspect(options: &DataOptions, context: &Context<'_>) -> Result<DataOutco
         suggested_seq_len,
         rows_within_suggestion: lengths.range(..=suggested_seq_len).map(|(_, rows)| rows).sum(),
         histogram: histogram(lengths),
+        objective,
         samples,
+        rejected_samples,
+        sample_labels,
     })
 }
 
@@ -137,12 +160,12 @@ fn histogram(rows_by_length: &BTreeMap<usize, usize>) -> Vec<LengthBin> {
     (first_power..=last_power).map(bin).collect()
 }
 
-fn spans(data: &Dataset, row: usize, tokenizer: &Tokenizer) -> Result<Vec<Span>, Error> {
+fn spans(row: &[MarkedToken], tokenizer: &Tokenizer) -> Vec<Span> {
     let mut spans = Vec::new();
-    for tokens in data.row(row)?.chunk_by(|(_, one), (_, next)| one == next) {
+    for tokens in row.chunk_by(|(_, one), (_, next)| one == next) {
         let ids: Vec<u32> = tokens.iter().map(|&(id, _)| id).collect();
         let (_, trained) = tokens[0];
         spans.push(Span { text: tokenizer.decode(&ids), trained });
     }
-    Ok(spans)
+    spans
 }

@@ -2,6 +2,7 @@
 
 mod context;
 mod data_files;
+mod data_sources;
 mod destination;
 mod device;
 mod disk;
@@ -28,8 +29,8 @@ use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
 
 use crate::options::{
-    DataOptions, Device, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions, Resources,
-    TrainOptions,
+    ChatOptions, DataOptions, Device, EvalOptions, ExportOptions, GenerateOptions, PlanOptions, QuantizeOptions,
+    Resources, RunOptions, TrainOptions,
 };
 use crate::{Error, GpuInfo, Peers, StopSignal};
 use context::Context;
@@ -37,11 +38,11 @@ use device::ChosenGpu;
 use memory::ProcessMemory;
 use process_group::{PeerMessage, ProcessGroup};
 
-pub use evaluate::EvalOutcome;
+pub use evaluate::{Compared, Comparison, EvalOutcome};
 pub use event::{Activity, Event, Metrics, StepProgress};
 pub use export::{AdapterBase, ExportOutcome, PromptStyle};
-pub use generate::{Answer, FinishReason, GenerateOutcome, Generated};
-pub use hub::{Hub, Repository};
+pub use generate::{Answer, ChatOutcome, FinishReason, GenerateOutcome, Generated, Turn};
+pub use hub::{DataRepository, Hub, Repository};
 pub use inspect::{DataOutcome, LengthBin, Span};
 pub use memory::{ModelPlan, RefusedPlan, resident_bytes};
 pub use plan::{Forecast, KnownModel, LargestModels, PlanOutcome};
@@ -83,7 +84,7 @@ impl<'a> Runner<'a> {
         Self { stop, ..self }
     }
 
-    /// Lets a model be named by a hub id. The `tightfit` crate has the Hugging Face hub.
+    /// Lets a model or a data set be named by a hub id. The `tightfit` crate has the Hugging Face hub.
     pub fn with_hub(self, hub: &'a dyn Hub) -> Self {
         Self { hub: Some(hub), ..self }
     }
@@ -151,16 +152,24 @@ impl<'a> Runner<'a> {
         self.run_in_group(options, |context| train::dry_run(options, context))
     }
 
-    /// Measures a model's loss on some rows, and its accuracy if their answers are short.
+    /// Measures a model's loss on some rows, and its accuracy if their answers are short or that is asked for.
     ///
     /// # Errors
     /// If an input cannot be used, the job will not fit, or it is told to stop.
     pub fn evaluate(&self, options: &EvalOptions) -> Result<EvalOutcome, Error> {
+        if !options.others.is_empty() {
+            return Err(Error::Usage(message!("for {}, call `Runner::compare`", Setting::named("others"))));
+        }
+        Ok(self.compare(options)?.models.remove(0).outcome)
+    }
+
+    /// Evaluates the model and then each of the `others` on the same rows, and says which rows each won or lost against the first.
+    ///
+    /// # Errors
+    /// As [`evaluate`](Self::evaluate).
+    pub fn compare(&self, options: &EvalOptions) -> Result<Comparison, Error> {
         options.validate()?;
-        let resources = &options.run.resources;
-        self.run_on(options.run.device, resources, resources.thread_count(), ProcessGroup::default(), |context| {
-            evaluate::evaluate(options, context)
-        })
+        self.run_alone(&options.run, |context| evaluate::compare(options, context))
     }
 
     /// Answers a prompt, whose text also comes as [`Event::Text`], or every row of a file.
@@ -169,10 +178,23 @@ impl<'a> Runner<'a> {
     /// If an input or the output cannot be used, the job will not fit, or it is told to stop.
     pub fn generate(&self, options: &GenerateOptions) -> Result<GenerateOutcome, Error> {
         options.validate()?;
-        let resources = &options.run.resources;
-        self.run_on(options.run.device, resources, resources.thread_count(), ProcessGroup::default(), |context| {
-            generate::generate(options, context)
-        })
+        self.run_alone(&options.run, |context| generate::generate(options, context))
+    }
+
+    /// Loads a model, and takes one turn after another until `next_turn` gives none. Each answer comes as [`Event::Text`] and then
+    /// as [`Event::Answered`]. Once the model is loaded, the stop signal ends only the present answer, and is then taken back.
+    ///
+    /// # Errors
+    /// If the model cannot be used or will not fit. A turn that cannot be answered gets only a warning.
+    pub fn chat(
+        &self,
+        options: &ChatOptions,
+        next_turn: impl FnMut() -> Option<Turn> + Send,
+    ) -> Result<ChatOutcome, Error> {
+        options.validate()?;
+        let next_turn = Mutex::new(next_turn);
+        let next_turn = || next_turn.lock().unwrap_or_else(PoisonError::into_inner)();
+        self.run_alone(&options.run, |context| generate::chat(options, &next_turn, context))
     }
 
     /// Writes a fine-tuned model for transformers, llama.cpp or Ollama.
@@ -196,6 +218,14 @@ impl<'a> Runner<'a> {
         self.run(options.budget, options.thread_count(), ProcessGroup::default(), |context| {
             quantize::quantize(options, context)
         })
+    }
+
+    fn run_alone<T: Send>(
+        &self,
+        options: &RunOptions,
+        work: impl Fn(&Context<'_>) -> Result<T, Error> + Sync,
+    ) -> Result<T, Error> {
+        self.run_on(options.device, &options.resources, options.resources.thread_count(), ProcessGroup::default(), work)
     }
 
     fn run_in_group<T: Send>(

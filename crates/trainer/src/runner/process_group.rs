@@ -25,6 +25,8 @@ pub enum PeerMessage {
     /// Nothing yet. The leader is still at work, and says so in order that they do not time out.
     Wait,
     Step,
+    /// Take part in having the reference score one more update's rows.
+    ScoreReference,
     /// Take part in measuring the loss on the first update's rows.
     LossOnFirst,
     /// Take part in measuring the loss on the last update's rows.

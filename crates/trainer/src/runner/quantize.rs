@@ -12,13 +12,14 @@ use tightfit_quant_core::Scheme;
 use super::Activity;
 use super::context::Context;
 use super::data_files::{self, read_dataset};
+use super::data_sources::{self, Wanted};
 use super::destination::{OutputFolder, lossy_path};
 use super::inputs::Inputs;
 use super::memory::{RefusedPlan, VARIATION_BYTES, peak_resident_bytes, will_not_fit};
 use super::model::ModelSource;
 use crate::options::QuantizeOptions;
 use crate::units::{bytes, counted};
-use crate::{DataFiles, Dataset, Error, QuantizeFootprint, QuantizedTensor};
+use crate::{Dataset, Error, QuantizeFootprint, QuantizedTensor};
 
 /// What [`Runner::quantize`](super::Runner::quantize) wrote.
 #[derive(Clone, Debug, Serialize)]
@@ -179,7 +180,9 @@ fn calibration_data(
     let reading = data_files::reading(&options.reading, Some(options.seq_len), options.reading.fields(None));
     let tokenizer =
         source.tokenizer(architecture, None, &context.prompting(&options.reading.prompting, None)?, &context.memory)?;
-    let files = DataFiles::find(std::slice::from_ref(path))?;
+    let names = std::slice::from_ref(path);
+    data_sources::require_used(&options.reading, names, &[])?;
+    let files = data_sources::find(names, &options.reading, Wanted::Training, context)?;
     let (data, _) = read_dataset(&files.training, &tokenizer, architecture, &reading, context)?;
     drop(tokenizer);
     Ok(Some(data.sample(options.calibration_tokens)?))

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use indexmap::{IndexMap, IndexSet};
+use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use tightfit_planner::internal::message;
 use tightfit_store::Error as FileError;
@@ -67,14 +68,14 @@ impl<'a> RowFile<'a> {
     }
 
     /// Adds a JSON object, with the `added` fields in place of any that it has of those names.
-    pub fn push(&mut self, row: &str, added: &[(&str, &str)]) -> Result<(), FileError> {
+    pub fn push(&mut self, row: &str, added: &[(&str, Value)]) -> Result<(), FileError> {
         self.try_push(row, added).map_err(FileError::writing(&self.path))
     }
 
-    fn try_push(&mut self, row: &str, added: &[(&str, &str)]) -> io::Result<()> {
+    fn try_push(&mut self, row: &str, added: &[(&str, Value)]) -> io::Result<()> {
         let mut row: Row = serde_json::from_str(row)?;
-        for &(name, text) in added {
-            let replaced = row.insert(name.into(), to_raw_value(text)?);
+        for (name, value) in added {
+            let replaced = row.insert((*name).into(), to_raw_value(value)?);
             if replaced.is_some() && !self.has_warned_of_replacing {
                 self.context.warn(format!(
                     "the rows have a field `{name}` already, and the output has the new one in its place"

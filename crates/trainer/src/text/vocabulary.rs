@@ -2,8 +2,8 @@
 
 use tokenizers::{Decoder, DecoderWrapper};
 
-use super::Tokenizer;
 use super::thoughts::is_thought_tag;
+use super::{PLACEHOLDER, Tokenizer};
 
 /// Every token's text, and which tokens end an answer.
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub struct Vocabulary {
     /// What the chat template writes before every answer's own text.
     answer_prefix: String,
     answer_prefix_tokens: usize,
+    /// What can be seen of the text that the template writes before and after the user's last turn.
+    around_question: [String; 2],
 }
 
 impl Tokenizer {
@@ -44,8 +46,15 @@ impl Tokenizer {
             stops: self.stops.clone(),
             answer_prefix: String::new(),
             answer_prefix_tokens: prefix_ids.len(),
+            around_question: Default::default(),
         };
         vocabulary.answer_prefix = vocabulary.text_of(&prefix_ids);
+        let sample = self.render_turns(None, &["a", PLACEHOLDER, PLACEHOLDER], true).unwrap_or_default();
+        if let [_, before, after] = Vec::from_iter(sample.split(PLACEHOLDER))[..] {
+            vocabulary.around_question = [before, after].map(|text| {
+                vocabulary.text_of(&Vec::from_iter(self.encode(text).unwrap_or_default().iter().map(|token| token.id)))
+            });
+        }
         vocabulary
     }
 }
@@ -79,6 +88,19 @@ impl Vocabulary {
             Some(added) => added.into(),
             None => self.text_of(tokens),
         }
+    }
+
+    /// The user's last turn in a `prompt`, to show which row that is. It may have more if the template marks turns only with special
+    /// tokens.
+    pub(crate) fn last_question(&self, prompt: &[u32]) -> String {
+        let [before, after] = &self.around_question;
+        let text = self.text_of(prompt);
+        let text = text.strip_suffix(after).unwrap_or(&text);
+        let question = match text.rsplit_once(before.as_str()) {
+            Some((_, last)) if !before.trim().is_empty() => last,
+            _ => text.strip_prefix(before.trim_start()).unwrap_or(text),
+        };
+        question.trim().into()
     }
 
     /// The bytes that it holds on the heap.

@@ -3,6 +3,8 @@
 mod data;
 mod files;
 mod peers;
+mod preference;
+mod ranked_rows;
 mod record;
 mod runner;
 mod split;

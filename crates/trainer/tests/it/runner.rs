@@ -15,7 +15,7 @@ fn text(path: impl AsRef<Path>) -> String {
 fn six_steps(out: &Path) -> TrainOptions {
     let mut options = TrainOptions::new(text(fixture("llama")), fixture("chats.jsonl"), out);
     options.eval_data = vec![fixture("chats.jsonl")];
-    options.no_accuracy = true;
+    options.answers.no_accuracy = true;
     options.settings.steps = Some(6);
     options.settings.lr = Some(0.01);
     options.job.resources.threads = Some(1);
@@ -165,7 +165,7 @@ fn the_output_is_evaluated_exported_and_quantized() {
     let loss_of = |model: &Path| {
         let mut options = EvalOptions::new(text(model));
         options.data = vec![fixture("chats.jsonl")];
-        options.no_accuracy = true;
+        options.answers.no_accuracy = true;
         runner.evaluate(&options).unwrap().loss
     };
     assert!((loss_of(&adapter) - trained).abs() < 1e-5);
@@ -183,7 +183,7 @@ fn the_output_is_evaluated_exported_and_quantized() {
 #[test]
 fn an_answer_comes_in_pieces_that_make_up_its_text() {
     let mut options = GenerateOptions::new(text(fixture("llama")), "Hello");
-    options.max_tokens = 12;
+    options.sampling.max_tokens = 12;
     let mut pieces = Vec::new();
     let collect = |event| {
         if let Event::Text { text } = event {

@@ -70,7 +70,7 @@ fn held_out_rows_are_found_again_in_the_encoding_that_training_read_them_in() {
     reading.encoding = Some("windows-1252".into());
     let (data, _) = folder.read_with("a.csv", csv, &reading).unwrap();
     let [_, held_out] = data.split(1.0, 0).unwrap();
-    HeldOutRows::write(folder.path(), &held_out, &[folder.path().join("a.csv")], &reading).unwrap();
+    HeldOutRows::write(folder.path(), &held_out, &[folder.path().join("a.csv")], &reading, None).unwrap();
 
     let stored = HeldOutRows::read(folder.path()).unwrap().unwrap();
     let mut reading = Reading::new(512);

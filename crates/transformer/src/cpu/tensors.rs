@@ -64,6 +64,7 @@ pub(super) fn find_linear<'a>(
     linear: Linear<'a, CpuBuffer>,
 ) -> Result<LinearLayer<'a>, Error> {
     let (weight, bias) = weight_and_bias(weights, linear.spec.weight(), linear.spec.bias())?;
+    let adapter = adapter.filter(|_| !linear.bypasses_adapter);
     Ok(LinearLayer { weight: weight.matrix(), bias, adapter, dropout: linear.dropout })
 }
 

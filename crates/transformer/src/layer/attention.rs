@@ -1,5 +1,7 @@
 //! Attention and the projections before it, in both directions.
 
+use std::ops::Range;
+
 use tightfit_model::internal::{AttentionSpec, HeadNorms, LinearSpec, QkvSpec};
 
 use super::{Layer, TokenRows, side_by_side};
@@ -201,28 +203,31 @@ impl<'a, D: Ops> Layer<'a, D> {
         self.share_keys(attention)?;
         self.keep(&tokens, Kept::Qkv)?;
 
-        let shape = self.attention_shape(attention);
         let cache = self.cache.attention;
-        match self.memory.capacity.sequence_places(attention.window) {
-            Some(places) => {
-                self.device.attention_in_sequences(shape, places, work.qkv, cache.keys_and_values, work.attended)
+        for (shape, tokens) in self.attention_shapes(attention) {
+            let [qkv, attended] = [work.qkv, work.attended].map(|matrix| matrix.slice_rows(tokens.clone()));
+            match self.memory.capacity.sequence_places(attention.window) {
+                Some(places) => self.device.attention_in_sequences(shape, places, qkv, cache.keys_and_values, attended),
+                None => self.device.attention(shape, qkv, cache, attended),
             }
-            None => self.device.attention(shape, work.qkv, cache, work.attended),
         }
         Ok(())
     }
 
-    /// A later batch of the sweep may have cached the same prefix, rounded in its own way.
-    pub(super) fn cache_prefix_again(&mut self, attention: &AttentionSpec) {
-        let positions = self.attention_shape(attention).positions_to_cache();
-        let prefix =
-            QkvColumns::new(attention, self.all_tokens.work.qkv).keys_and_values.slice_rows(0..positions.len());
-        self.device.copy(prefix, self.cache.attention.keys_and_values.slice_rows(positions));
-    }
-
     pub(super) fn attend_backward(&mut self, attention: &AttentionSpec) -> Result<(), Error> {
         let work = self.all_tokens.work;
-        self.device.attention_backward(self.attention_shape(attention), work.qkv, self.cache.attention, work.attended);
+        let cache = self.cache.attention;
+        for (shape, tokens) in self.attention_shapes(attention) {
+            let [qkv, d_attended] = [work.qkv, work.attended].map(|matrix| matrix.slice_rows(tokens.clone()));
+            // Since the forward pass, the cache may have had another batch's tokens, or another layer's.
+            let positions = shape.positions_to_cache();
+            let prefix = QkvColumns::new(attention, qkv).keys_and_values.slice_rows(0..positions.len());
+            self.device.copy(prefix, cache.keys_and_values.slice_rows(positions.clone()));
+            if self.memory.capacity.has_branches {
+                self.device.fill(0.0, cache.gradient.slice_rows(positions));
+            }
+            self.device.attention_backward(shape, qkv, cache, d_attended);
+        }
         self.share_keys_backward(attention)?;
         for (rotation, d_heads) in self.rotations(attention).into_iter().flatten() {
             self.device.rope_backward(rotation, d_heads);
@@ -246,8 +251,13 @@ impl<'a, D: Ops> Layer<'a, D> {
         }
     }
 
-    fn attention_shape(&self, attention: &AttentionSpec) -> Attention<'a> {
-        Attention {
+    /// Each group of rows that goes through attention together, with its tokens.
+    fn attention_shapes(
+        &self,
+        attention: &AttentionSpec,
+    ) -> impl Iterator<Item = (Attention<'a>, Range<usize>)> + use<'a, D> {
+        let has_branches = self.memory.capacity.has_branches;
+        let whole = Attention {
             rows: &self.batch.rows,
             tokens_to_cache: self.batch.tokens_to_cache,
             head_size: attention.head_size,
@@ -255,7 +265,13 @@ impl<'a, D: Ops> Layer<'a, D> {
             scale: attention.scale,
             cap: attention.cap,
             window: attention.window.unwrap_or(usize::MAX),
-        }
+        };
+        self.batch.row_groups(has_branches).scan(0, move |end, rows| {
+            let start = *end;
+            *end += rows.iter().map(|row| row.tokens()).sum::<usize>();
+            let stem = rows.iter().map(|row| row.past()).max().filter(|_| has_branches);
+            Some((Attention { rows, tokens_to_cache: stem.unwrap_or(whole.tokens_to_cache), ..whole }, start..*end))
+        })
     }
 }
 

@@ -72,8 +72,7 @@ impl<'a, D: Ops> Layer<'a, D> {
         self.restore(&tokens, &[Kept::Qkv])?;
         self.restore(&outputs, &[Kept::Attended, Kept::OutputGate])?;
         match &self.spec.mixer {
-            Mixer::Attention(attention) => self.cache_prefix_again(attention),
-            Mixer::ShortConvolution(_) => {}
+            Mixer::Attention(_) | Mixer::ShortConvolution(_) => {}
             Mixer::DeltaNet(mixer) => self.compute_features(mixer)?,
         }
         Ok(())

@@ -113,7 +113,12 @@ impl<D: Ops> Layer<'_, D> {
                     let start = end;
                     end += self.device.saved_len(spec.weight(), routes.len());
                     let dropout = routing.dropout_keys.get(routes.clone()).map(|keys| Dropout::new(spec, keys));
-                    Linear { spec, saved: work.adapters.slice_columns(start..end), dropout }
+                    Linear {
+                        spec,
+                        saved: work.adapters.slice_columns(start..end),
+                        dropout,
+                        bypasses_adapter: self.memory.capacity.bypasses_adapters,
+                    }
                 });
                 let (tokens, shares) = (&routing.tokens[routes.clone()], &routing.shares[routes.clone()]);
                 run(self, &Piece { routes, tokens, shares, work, linears })?;

@@ -114,7 +114,11 @@ impl<'a, D: Ops> Layer<'a, D> {
             .slice_columns(start..start + self.device.saved_len(spec.weight(), slice.work.stream.rows));
         let dropout = slice.dropout_keys.map(|keys| Dropout::new(spec, keys));
         let tape = self.stash.and_then(|stash| stash.tape.as_ref());
-        (Linear { spec, saved, dropout }, tape.map(|tape| tape.adapters_at(slice.position).after(start)))
+        let bypasses_adapter = self.memory.capacity.bypasses_adapters;
+        (
+            Linear { spec, saved, dropout, bypasses_adapter },
+            tape.map(|tape| tape.adapters_at(slice.position).after(start)),
+        )
     }
 
     /// The slots that the layer may have projections in, outside any experts.

@@ -70,6 +70,7 @@ impl Layout {
         let mut places = Vec::with_capacity(dimensions.layers);
         let mut stash_cursor = StashCursor::new(capacity);
         let mut caches = counting();
+        let mut caches_len = 0;
         let mut layers_len = 0;
         for (index, sizes) in layers.enumerate() {
             let stash = match index {
@@ -80,6 +81,10 @@ impl Layout {
             let (own_input, lent) = (stash_cursor.own_input(&sizes), stash_cursor.lent(&sizes));
             places.push(LayerPlaces { sizes, stash, own_input, lent, cache: caches.offset });
             LayerCache::new(&sizes, capacity, &mut caches);
+            caches_len = caches_len.max(caches.offset);
+            if capacity.has_branches {
+                caches = counting();
+            }
             let mut work = counting();
             Work::new(&sizes, capacity, capacity.tokens, &mut work);
             layers_len = layers_len.max(work.offset);
@@ -109,7 +114,7 @@ impl Layout {
             waiting_stream: stash_cursor.waiting_stream(dimensions.hidden),
             room: capacity.tokens,
             activations_len: layers_len.max(head_len(ends)).max(embedding.offset),
-            caches_len: caches.offset,
+            caches_len,
             stash_bytes: stash_cursor.bytes,
         }
     }

@@ -42,6 +42,8 @@ pub struct Linear<'a, B> {
     pub saved: View<B>,
     /// What decides the adapter's dropout masks. Without it, nothing is dropped.
     pub dropout: Option<Dropout<'a>>,
+    /// Whether a forward pass leaves out any adapter.
+    pub bypasses_adapter: bool,
 }
 
 /// What decides an adapter's dropout masks, so that every pass over the same tokens draws the same ones.

@@ -5,7 +5,8 @@ use tightfit_quant_core::ndarray::Array1;
 use tightfit_quant_core::{Isa, Precision};
 use tightfit_testbed::checks::check_shared_prefix;
 use tightfit_testbed::model::{
-    FAMILIES, Model, Outcome, Row, VOCABULARY, batch, count_targets, forward_capacity, go_on, rows, training_capacity,
+    FAMILIES, Measured, Model, Outcome, Row, VOCABULARY, batch, count_targets, forward_capacity, go_on, rows,
+    training_capacity,
 };
 use tightfit_testkit::{assert_error, assert_relative};
 use tightfit_transformer::internal::{
@@ -108,6 +109,12 @@ impl PairLoss {
     }
 }
 
+impl Measured for PairLoss {
+    fn loss(&self) -> f64 {
+        (-Self::BETA * self.margin).exp().ln_1p()
+    }
+}
+
 impl Objective for PairLoss {
     fn observe(&mut self, log_probabilities: LogProbabilities<'_>) {
         let rows: Vec<f64> = log_probabilities.of_rows().collect();
@@ -116,10 +123,6 @@ impl Objective for PairLoss {
 
     fn row_weight(&self, row: usize) -> f32 {
         [self.slope(), 0.0, -self.slope()][row] as f32
-    }
-
-    fn loss(&self) -> f64 {
-        (-Self::BETA * self.margin).exp().ln_1p()
     }
 }
 

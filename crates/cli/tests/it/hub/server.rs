@@ -60,7 +60,7 @@ impl Response {
         self
     }
 
-    fn with_body(mut self, body: &[u8]) -> Self {
+    pub fn with_body(mut self, body: &[u8]) -> Self {
         self.body = body.into();
         self
     }

@@ -11,12 +11,13 @@ use std::path::Path;
 
 use indexmap::IndexSet;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Message, Setting};
+use tightfit_planner::{Message, Objective, Setting};
 
 use super::files::{ReadContext, is_plain_text, read_error};
 use super::tokenizing::TokenizedRow;
-use super::{BadRow, DataReport, Dataset, Reading, RowKind};
+use super::{BadRow, DataReport, Dataset, Ranking, Reading, RowKind};
 use crate::text::MarkedToken;
+use crate::units::counted;
 use crate::{Error, Place, Tokenizer};
 use labels::LabelSpellings;
 
@@ -37,6 +38,10 @@ pub struct DatasetBuilder<'a> {
     /// How many rows have been read, good or bad. It is also the number of the latest.
     rows_read: usize,
     first_overlong_row: Option<BadRow>,
+    /// The pairs that were left out, as their sides are the same.
+    equal_pairs: usize,
+    /// The answers that supervised training left out, as they are marked as bad.
+    undesirable_rows: usize,
 }
 
 impl<'a> DatasetBuilder<'a> {
@@ -55,12 +60,14 @@ impl<'a> DatasetBuilder<'a> {
             labels: LabelSpellings::default(),
             rows_read: 0,
             first_overlong_row: None,
+            equal_pairs: 0,
+            undesirable_rows: 0,
         }
     }
 
     /// How many more rows the data set may take.
     pub fn rows_wanted(&self) -> usize {
-        self.reading.max_rows.unwrap_or(usize::MAX) - self.dataset.rows()
+        self.reading.max_rows.unwrap_or(usize::MAX).saturating_sub(self.dataset.rows())
     }
 
     pub fn read_file(&mut self, path: &'a Path) -> Result<(), Error> {
@@ -81,6 +88,23 @@ impl<'a> DatasetBuilder<'a> {
         self.report.warnings = self.context.encoding.take_warnings();
         self.report.warnings.extend(self.warnings);
         self.report.warnings.extend(self.labels.into_warning().map(Message::from));
+        if self.equal_pairs > 0 {
+            let pairs = counted(self.equal_pairs, "pair");
+            self.report
+                .warnings
+                .push(message!("leaving out {pairs} whose sides are the same, as written or once they are cut"));
+        }
+        if self.undesirable_rows > 0 {
+            self.report
+                .warnings
+                .push(message!("leaving out {} marked as bad", counted(self.undesirable_rows, "answer")));
+        }
+        let is_marked = self.dataset.is_ranked() && !self.dataset.has_pairs();
+        if is_marked
+            && (1..self.dataset.rows()).all(|row| self.dataset.is_desirable(row) == self.dataset.is_desirable(0))
+        {
+            self.report.warnings.push("every answer has the same mark, so none can be ranked above another".into());
+        }
         Ok((self.dataset, self.report))
     }
 
@@ -101,6 +125,15 @@ impl<'a> DatasetBuilder<'a> {
     fn why_empty(self) -> Error {
         let rows = match (self.report.dropped_rows, self.report.first_skipped) {
             (0, Some(first)) => return first.into_error("No other row is good either"),
+            (0, None) if self.equal_pairs > 0 => {
+                return Error::content(
+                    self.path,
+                    "the two sides of every pair are the same, as written or once they are cut",
+                );
+            }
+            (0, None) if self.undesirable_rows > 0 => {
+                return Error::content(self.path, "every answer is marked as bad");
+            }
             (0, None) => return Error::content(self.path, "it has no rows"),
             (1, _) => "its one row".into(),
             (rows, _) => format!("all {rows} rows"),
@@ -130,8 +163,8 @@ impl<'a> DatasetBuilder<'a> {
     }
 
     /// Adds a row to the data set, or records why it is left out.
-    fn add_row(&mut self, number: usize, place: Place, row: TokenizedRow) -> Result<(), Error> {
-        let TokenizedRow { tokens, full_len } = row;
+    fn add_row(&mut self, number: usize, place: Place, row: TokenizedRow, prompt_hash: u64) -> Result<(), Error> {
+        let TokenizedRow { tokens, full_len, ranking } = row;
         if let Some(limit) = self.reading.whole_row_limit()
             && full_len > limit
         {
@@ -141,8 +174,20 @@ impl<'a> DatasetBuilder<'a> {
             }
         }
 
-        let was_cut = tokens.len() < full_len;
-        let has_target = self.push(number, tokens)?;
+        let was_cut = self.reading.cut_length().is_some_and(|length| full_len > length);
+        let has_target = match ranking {
+            Ranking::Above(rejected) if rejected == tokens && tokens.iter().any(|&(_, is_target)| is_target) => {
+                self.equal_pairs += 1;
+                return Ok(());
+            }
+            // Each side of a pair is an answer of its own.
+            Ranking::Above(rejected) if self.reading.objective == Some(Objective::Kto) => {
+                let has_chosen = self.push(number, tokens, Ranking::Marked(true), prompt_hash)?;
+                let has_rejected = self.push(number, rejected, Ranking::Marked(false), prompt_hash)?;
+                has_chosen || has_rejected
+            }
+            ranking => self.push(number, tokens, ranking, prompt_hash)?,
+        };
         match (has_target, was_cut) {
             (true, false) => {}
             (true, true) => self.report.truncated_rows += 1,
@@ -154,10 +199,22 @@ impl<'a> DatasetBuilder<'a> {
     }
 
     /// Returns whether the row has a target, without which the data set leaves it out.
-    fn push(&mut self, number: usize, tokens: Vec<MarkedToken>) -> Result<bool, Error> {
-        let room = self.context.memory.keep(Dataset::INDEX_BYTES_PER_ROW);
+    fn push(
+        &mut self,
+        number: usize,
+        tokens: Vec<MarkedToken>,
+        ranking: Ranking,
+        prompt_hash: u64,
+    ) -> Result<bool, Error> {
+        let rank_bytes = if matches!(ranking, Ranking::None) { 0 } else { Dataset::RANK_BYTES };
+        let hash_bytes = if self.reading.hashes_prompts { size_of_val(&prompt_hash) } else { 0 };
+        let room = self.context.memory.keep(Dataset::INDEX_BYTES_PER_ROW + rank_bytes + hash_bytes);
         room.map_err(|shortage| read_error(self.path, shortage.into()))?;
-        self.dataset.push_numbered(number, tokens)
+        let has_target = self.dataset.push_ranked(number, tokens, ranking)?;
+        if has_target && self.reading.hashes_prompts {
+            self.dataset.prompt_hashes.push(prompt_hash);
+        }
+        Ok(has_target)
     }
 
     /// Records a row that is longer than the model's context of `limit` tokens. `tokens` is its length in words.

@@ -1,9 +1,13 @@
 //! Cuts a text file into consecutive windows of tokens, of which each is a row.
 
+use tightfit_planner::Setting;
+use tightfit_planner::internal::message;
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::DatasetBuilder;
-use crate::data::RowKind;
 use crate::data::files::{Lines, open_text, read_error};
 use crate::data::tokenizing::pieces::{self, PieceBoundary};
+use crate::data::{Ranking, RowKind};
 use crate::{Error, Place};
 
 /// About how much text is tokenized at once.
@@ -13,6 +17,13 @@ const SHORTEST_LAST_WINDOW: usize = 2;
 
 /// Adds the windows of the builder's current file.
 pub fn read(builder: &mut DatasetBuilder<'_>) -> Result<(), Error> {
+    if let Some(objective) = builder.reading.objective.filter(|objective| !objective.is_supervised()) {
+        let objective = Setting::with_value("objective", objective);
+        return Err(Error::in_file(
+            builder.path,
+            message!("it is plain text, but {} needs rows that rank answers", objective),
+        ));
+    }
     builder.record_kind(RowKind::Text)?;
     builder.descriptions.insert("plain text, every token trained".into());
     let path = builder.path;
@@ -57,10 +68,11 @@ pub fn read(builder: &mut DatasetBuilder<'_>) -> Result<(), Error> {
 fn add_windows(builder: &mut DatasetBuilder<'_>, ids: &mut Vec<u32>, shortest: usize) -> Result<(), Error> {
     while builder.rows_wanted() > 0 && ids.len() >= shortest {
         let len = ids.len().min(builder.reading.seq_len);
+        let prompt_hash = xxh3_64(bytemuck::cast_slice(&ids[..len]));
         let window = ids.drain(..len).map(|id| (id, true)).collect();
         builder.rows_read += 1;
         builder.report.count_length(len);
-        builder.push(builder.rows_read, window)?;
+        builder.push(builder.rows_read, window, Ranking::None, prompt_hash)?;
     }
     Ok(())
 }

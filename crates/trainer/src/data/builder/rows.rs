@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use rayon::prelude::*;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Message, Setting};
+use tightfit_planner::{Message, Objective, Setting};
 
 use super::DatasetBuilder;
 use crate::data::RowKind;
@@ -66,6 +66,20 @@ impl RowReader<'_, '_> {
             Ok(row) => self.example_of(place, &row)?,
             Err(problem) => Err(problem),
         };
+        if reading.objective == Some(Objective::Sft) {
+            example = match example {
+                Ok(Example::Pair(sides)) => {
+                    let [chosen, _] = *sides;
+                    Ok(chosen)
+                }
+                Ok(Example::Marked(good, true)) => Ok(*good),
+                Ok(Example::Marked(_, false)) => {
+                    self.builder.undesirable_rows += 1;
+                    return Ok(());
+                }
+                other => other,
+            };
+        }
         if let Ok(example) = &mut example
             && let Some(seq_len) = reading.cut_length()
         {
@@ -102,8 +116,10 @@ impl RowReader<'_, '_> {
         let builder = &mut *self.builder;
         let mapping = match &mut self.mapping {
             Some(mapping) => mapping,
-            unknown => match Mapping::detect(row, &builder.reading.fields, Purpose::Training) {
+            unknown => match Mapping::detect(row, &builder.context.fields, Purpose::Training) {
                 Ok(mapping) => {
+                    let is_suited = mapping.require_suited_to(builder.reading.objective);
+                    is_suited.map_err(|problem| Error::row(builder.path, place, problem))?;
                     builder.record_kind(mapping.kind())?;
                     unknown.insert(mapping)
                 }
@@ -183,9 +199,15 @@ impl RowReader<'_, '_> {
     fn tokenize_queue(&mut self) -> Result<(), Error> {
         let tokenizer = self.builder.tokenizer;
         let cut_length = self.builder.reading.cut_length();
+        let default_system = self.builder.reading.fields.system.as_deref();
         let has_labels = self.mapping.as_ref().is_some_and(|mapping| mapping.kind() == RowKind::Labels);
         let tokenize = |QueuedRow { number, place, example }| {
-            let row = example.and_then(|example| tokenizing::tokenize(tokenizer, &example, cut_length, has_labels));
+            let row = example.and_then(|example| {
+                Ok((
+                    tokenizing::tokenize(tokenizer, &example, cut_length, has_labels)?,
+                    example.prompt_hash(default_system),
+                ))
+            });
             (number, place, row)
         };
         let rows: Vec<_> = std::mem::take(&mut self.queue).into_par_iter().map(tokenize).collect();
@@ -193,7 +215,7 @@ impl RowReader<'_, '_> {
 
         for (number, place, row) in rows {
             match row {
-                Ok(row) => self.builder.add_row(number, place, row)?,
+                Ok((row, prompt_hash)) => self.builder.add_row(number, place, row, prompt_hash)?,
                 Err(problem) => self.builder.skip_bad_row(place, problem)?,
             }
         }

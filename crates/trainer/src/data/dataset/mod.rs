@@ -1,5 +1,6 @@
 //! Rows of tokens, ready to be put into batches.
 
+mod ranking;
 mod split;
 mod token_store;
 
@@ -11,6 +12,8 @@ use tightfit_transformer::internal::{Batch, NO_TARGET};
 
 use crate::Error;
 use crate::text::MarkedToken;
+use ranking::Rank;
+pub(crate) use ranking::{Part, Ranking};
 use token_store::TokenStore;
 
 /// The bit of a stored token that marks it as a target. Token ids are far below it.
@@ -23,8 +26,14 @@ const TARGET_BIT: u32 = 1 << 31;
 pub struct Dataset {
     store: TokenStore,
     index: Vec<IndexEntry>,
+    /// What each row has beside its tokens, if the rows are ranked.
+    ranks: Vec<Rank>,
+    /// A hash of the text of each row's prompt, if it was read for a [stable split](Self::stable_split).
+    pub(super) prompt_hashes: Vec<u64>,
     /// The tokens that every row starts with, and that have no loss in any row.
     shared_prefix: Vec<u32>,
+    /// The most tokens that any row or side has go through the model.
+    most_inputs: usize,
     /// A running hash of all rows.
     fingerprint: Random,
     pub(crate) kind: RowKind,
@@ -72,6 +81,22 @@ fn is_target(token: u32) -> bool {
     token & TARGET_BIT != 0
 }
 
+/// Adds stored `tokens` to `batch` as a row after `cached` others. `has_loss` is given each one's position in the row.
+fn add_tokens(
+    batch: &mut Batch,
+    cached: usize,
+    mut tokens: impl Iterator<Item = u32>,
+    has_loss: impl Fn(usize, u32) -> bool,
+) {
+    let mut previous = tokens.next().map_or(0, |first| unpack(first).0);
+    let pairs = (cached + 1..).zip(tokens).map(|(position, token)| {
+        let (id, _) = unpack(token);
+        let input = std::mem::replace(&mut previous, id);
+        (input, if has_loss(position, token) { id } else { NO_TARGET })
+    });
+    batch.push_row_after(cached, pairs);
+}
+
 fn saturating_u32(value: usize) -> u32 {
     u32::try_from(value).unwrap_or(u32::MAX)
 }
@@ -85,7 +110,10 @@ impl Dataset {
         Self {
             store: TokenStore::new(folder),
             index: Vec::new(),
+            ranks: Vec::new(),
+            prompt_hashes: Vec::new(),
             shared_prefix: Vec::new(),
+            most_inputs: 0,
             fingerprint: Random::new(0),
             kind: RowKind::Text,
         }
@@ -97,43 +125,40 @@ impl Dataset {
     /// # Errors
     /// If the temporary file cannot be written.
     pub fn push_row(&mut self, row: impl IntoIterator<Item = (u32, bool)>) -> Result<bool, Error> {
-        self.push_numbered(self.rows() + 1, row)
+        self.push_ranked(self.rows() + 1, row.into_iter().collect(), Ranking::None)
     }
 
-    /// Like [`push_row`](Self::push_row), for the row that has this `number` in its files.
-    pub(super) fn push_numbered(
-        &mut self,
-        number: usize,
-        row: impl IntoIterator<Item = MarkedToken>,
-    ) -> Result<bool, Error> {
-        let row = row.into_iter().enumerate();
-        let tokens: Vec<u32> = row.map(|(position, (id, is_target))| pack(id, is_target && position > 0)).collect();
-        let Some(first_target) = tokens.iter().position(|&token| is_target(token)) else { return Ok(false) };
-        let last_target = tokens.iter().rposition(|&token| is_target(token)).unwrap_or(first_target);
+    /// Stores the tokens of a row that has a target, and adds them to the fingerprint.
+    fn store_row(&mut self, number: usize, row: &[MarkedToken]) -> Result<IndexEntry, Error> {
+        let row = row.iter().enumerate();
+        let tokens: Vec<u32> = row.map(|(position, &(id, is_target))| pack(id, is_target && position > 0)).collect();
+        let last_target = tokens.iter().rposition(|&token| is_target(token)).unwrap_or(0);
         let targets = tokens.iter().filter(|&&token| is_target(token)).count();
-
-        // The token before a target has a loss, so it cannot be shared with other rows.
-        self.narrow_shared_prefix(&tokens[..first_target - 1]);
+        self.most_inputs = self.most_inputs.max(last_target);
         self.fingerprint = self.fingerprint.fork(u64::MAX);
         for &token in &tokens {
             self.fingerprint = self.fingerprint.fork(token.into());
         }
-        self.index.push(IndexEntry {
+        Ok(IndexEntry {
             start: self.store.append(&tokens)?,
             len: saturating_u32(tokens.len()),
             inputs: saturating_u32(last_target),
             targets: saturating_u32(targets),
             number: saturating_u32(number),
-        });
-        Ok(true)
+        })
+    }
+
+    /// Every row, and every rejected side.
+    fn entries(&self) -> impl Iterator<Item = &IndexEntry> {
+        self.index.iter().chain(self.ranks.iter().filter_map(|rank| rank.rejected.as_ref()))
     }
 
     /// Keeps as much of the shared prefix as a new row has too. `start` is the part of that row which has no loss.
-    fn narrow_shared_prefix(&mut self, start: &[u32]) {
+    fn narrow_shared_prefix(&mut self, start: &[MarkedToken]) {
         if self.index.is_empty() {
-            self.shared_prefix = start.into();
+            self.shared_prefix = start.iter().map(|&(id, _)| id).collect();
         }
-        let common = self.shared_prefix.iter().zip(start).take_while(|(shared, own)| shared == own).count();
+        let common = self.shared_prefix.iter().zip(start).take_while(|(shared, own)| **shared == own.0).count();
         self.shared_prefix.truncate(common);
     }
 
@@ -141,6 +166,7 @@ impl Dataset {
     pub(super) fn shrink_to_fit(&mut self) {
         self.store.shrink_to_fit();
         self.index.shrink_to_fit();
+        self.ranks.shrink_to_fit();
     }
 
     /// Whether the rows are conversations, and not plain text.
@@ -155,17 +181,17 @@ impl Dataset {
 
     /// The number of tokens.
     pub fn tokens(&self) -> usize {
-        self.index.iter().map(|entry| entry.len as usize).sum()
+        self.entries().map(|entry| entry.len as usize).sum()
     }
 
     /// The number of targets.
     pub fn target_tokens(&self) -> usize {
-        self.index.iter().map(|entry| entry.targets as usize).sum()
+        self.entries().map(|entry| entry.targets as usize).sum()
     }
 
     /// The number of tokens in the longest row.
     pub fn longest_row(&self) -> usize {
-        self.index.iter().map(|entry| entry.len as usize).max().unwrap_or(0)
+        self.entries().map(|entry| entry.len as usize).max().unwrap_or(0)
     }
 
     /// A row's token ids, each with whether it is a target.
@@ -176,15 +202,18 @@ impl Dataset {
     /// # Panics
     /// If there is no such row.
     pub fn row(&self, index: usize) -> Result<Vec<(u32, bool)>, Error> {
-        let IndexEntry { start, len, .. } = self.index[index];
+        self.tokens_of(&self.index[index])
+    }
+
+    fn tokens_of(&self, &IndexEntry { start, len, .. }: &IndexEntry) -> Result<Vec<MarkedToken>, Error> {
         self.store.with_tokens(start..start + u64::from(len), |tokens| tokens.map(unpack).collect())
     }
 
     /// The bytes that it holds on the heap.
     pub fn bytes(&self) -> usize {
-        let index_bytes = Self::INDEX_BYTES_PER_ROW * self.index.capacity();
+        let index_bytes = Self::INDEX_BYTES_PER_ROW * self.index.capacity() + Self::RANK_BYTES * self.ranks.capacity();
         let prefix_bytes = size_of::<u32>() * self.shared_prefix.capacity();
-        self.store.bytes() + index_bytes + prefix_bytes
+        self.store.bytes() + index_bytes + prefix_bytes + size_of::<u64>() * self.prompt_hashes.capacity()
     }
 
     /// A hash of every row's tokens and targets.
@@ -194,36 +223,43 @@ impl Dataset {
 
     /// How many tokens a row has, and how many of them are targets.
     pub(crate) fn counts(&self, index: usize) -> (usize, usize) {
-        let entry = &self.index[index];
-        (entry.len as usize, entry.targets as usize)
+        let sides =
+            [Some(self.index[index]), self.ranks.get(index).and_then(|rank| rank.rejected)].into_iter().flatten();
+        sides.fold((0, 0), |(tokens, targets), side| (tokens + side.len as usize, targets + side.targets as usize))
     }
 
-    /// How many of a row's tokens go through the model, which are those before its last target.
+    /// A row's number in the files that it came from, counted from 1.
+    pub(crate) fn number(&self, index: usize) -> u32 {
+        self.index[index].number
+    }
+
+    /// How many of a row's tokens go through the model, which are those before its last target. A pair's prompt counts once.
     pub(crate) fn inputs(&self, index: usize) -> usize {
-        self.index[index].inputs as usize
+        if self.has_pairs() {
+            self.part_inputs(Part::Pair(index), usize::MAX)
+        } else {
+            self.index[index].inputs as usize
+        }
     }
 
     /// The size of the data for the planner, counted in tokens that go through the model.
     pub(crate) fn extent(&self) -> Extent {
-        let inputs = || self.index.iter().map(|entry| entry.inputs as usize);
-        let longest_row = inputs().max().unwrap_or(0);
-        let shared_prefix = if self.rows() > 1 { self.shared_prefix.len() } else { 0 };
-        Extent::new(longest_row, inputs().sum(), shared_prefix)
+        let inputs = self.entries().map(|entry| entry.inputs as usize).sum();
+        let shared_prefix = if self.rows() > 1 && !self.is_ranked() { self.shared_prefix.len() } else { 0 };
+        Extent::new(self.most_inputs, inputs, shared_prefix)
     }
 
     /// Adds a row to `batch`, apart from its first `cached` tokens, whose keys and values the model has already.
     pub(crate) fn add_to(&self, batch: &mut Batch, index: usize, cached: usize) -> Result<(), Error> {
-        let IndexEntry { start, inputs, .. } = self.index[index];
+        self.add_entry(batch, &self.index[index], cached, 0)
+    }
+
+    /// The first `scored` tokens are targets whatever their marks.
+    fn add_entry(&self, batch: &mut Batch, entry: &IndexEntry, cached: usize, scored: usize) -> Result<(), Error> {
         // Each input is paired with the token after it, so one more token is read than there are inputs.
-        let positions = start + cached as u64..start + u64::from(inputs) + 1;
+        let positions = entry.start + cached as u64..entry.start + u64::from(entry.inputs) + 1;
         self.store.with_tokens(positions, |tokens| {
-            let mut previous = tokens.next().map_or(0, |first| unpack(first).0);
-            let pairs = tokens.map(unpack).map(|(id, is_target)| {
-                let input = std::mem::replace(&mut previous, id);
-                let target = if is_target { id } else { NO_TARGET };
-                (input, target)
-            });
-            batch.push_row_after(cached, pairs);
+            add_tokens(batch, cached, tokens, |position, token| position < scored || is_target(token))
         })
     }
 }

@@ -42,6 +42,18 @@ fn prompts_to_hold_out(keys: &[SplitKey], share: f64) -> HashSet<u64> {
     held_out
 }
 
+/// The hashes of the prompts that fall in the lowest `share` of all hashes, whatever the other rows are. `keys` are sorted.
+fn prompts_below(keys: &[SplitKey], share: f64) -> HashSet<u64> {
+    let mut candidates = Vec::new();
+    for rows_of_label in keys.chunk_by(|a, b| a.label == b.label) {
+        // The last prompt of each label is left for training.
+        let last = rows_of_label[rows_of_label.len() - 1].prompt;
+        candidates.extend(rows_of_label.iter().map(|key| key.prompt).filter(|&prompt| prompt != last));
+    }
+    let limit = ((share * u64::MAX as f64) as u64).max(candidates.iter().copied().min().unwrap_or(0));
+    candidates.into_iter().filter(|&prompt| prompt <= limit).collect()
+}
+
 impl Dataset {
     /// Returns the rows to train on, and then the rows that are held out. `amount` is the number of rows to hold out
     /// or, if it is below 1, their share.
@@ -53,6 +65,21 @@ impl Dataset {
     /// If `amount` is neither such a share nor a whole number below the number of rows, if one side would be empty, or
     /// if a temporary file of tokens cannot be used.
     pub fn split(&self, amount: f64, seed: u64) -> Result<[Self; 2], Error> {
+        self.split_with(amount, seed, prompts_to_hold_out)
+    }
+
+    /// Like [`split`](Self::split), but each prompt decides its own side. A row then stays on its side when others are added, and the
+    /// `share` is met only on average. Data that was read with `hashes_prompts` is split by its text, and so alike for every model.
+    pub(crate) fn stable_split(&self, share: f64, seed: u64) -> Result<[Self; 2], Error> {
+        self.split_with(share, seed, prompts_below)
+    }
+
+    fn split_with(
+        &self,
+        amount: f64,
+        seed: u64,
+        choose: fn(&[SplitKey], f64) -> HashSet<u64>,
+    ) -> Result<[Self; 2], Error> {
         let refusal = |needed| Error::Setting { option: "eval_split", value: amount.to_string(), needed };
         let share = if amount < 1.0 { amount } else { amount / self.rows() as f64 };
         let is_share_valid = share > 0.0 && share < 1.0;
@@ -63,7 +90,7 @@ impl Dataset {
 
         let mut keys = self.split_keys(seed)?;
         keys.sort_unstable();
-        let prompts = prompts_to_hold_out(&keys, share);
+        let prompts = choose(&keys, share);
 
         // Each side keeps the order of the file.
         keys.sort_unstable_by_key(|key| key.row);
@@ -83,7 +110,11 @@ impl Dataset {
             let targets = tokens.iter().filter(|(_, is_target)| *is_target);
             let others = tokens.iter().filter(|(_, is_target)| !is_target);
             let label = if self.kind == RowKind::Labels { hash_ids(random, targets) } else { 0 };
-            let prompt = if self.is_chat() { hash_ids(random, others) } else { hash_ids(random, &tokens) };
+            let prompt = match self.prompt_hashes.get(row) {
+                Some(&of_text) => random.bits(of_text),
+                None if self.is_chat() => hash_ids(random, others),
+                None => hash_ids(random, &tokens),
+            };
             keys.push(SplitKey { label, prompt, row });
         }
         Ok(keys)
@@ -131,7 +162,7 @@ impl Dataset {
         let mut chosen = Self::in_folder(self.store.folder());
         chosen.kind = self.kind;
         for row in rows {
-            chosen.push_numbered(self.index[row].number as usize, self.row(row)?)?;
+            chosen.push_ranked(self.index[row].number as usize, self.row(row)?, self.ranking(row)?)?;
         }
         chosen.shrink_to_fit();
         Ok(chosen)

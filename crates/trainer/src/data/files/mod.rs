@@ -21,7 +21,7 @@ use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 use tightfit_planner::internal::message;
-use tightfit_planner::{Message, Setting};
+use tightfit_planner::{Message, Objective, Setting};
 use tightfit_store::Error as FileError;
 
 use super::memory_limit::MemoryLimit;
@@ -65,8 +65,9 @@ impl ReadContext {
                 message!("Split the row, or go on without such rows with {}", Setting::named("skip_bad_rows"))
             }
         };
+        let has_marks = reading.fields.has_marks || reading.objective == Some(Objective::Kto);
         Ok(Self {
-            fields: reading.fields.clone(),
+            fields: Fields { has_marks, ..reading.fields.clone() },
             columns,
             encoding: EncodingSetting::new(reading)?,
             memory: MemoryLimit::new(reading.spare_bytes, reading.skip_bad_rows, row_remedy),

@@ -4,7 +4,9 @@ use tightfit_planner::internal::message;
 use tightfit_planner::{Message, Setting};
 
 use super::names::{ABOUT_TEXT, AFTER_PROMPT, HISTORY};
+use super::ranked::Ranked;
 use super::{Mapping, PromptSource};
+use crate::data::RowKind;
 use crate::data::row::quoted;
 
 impl Mapping {
@@ -27,7 +29,7 @@ impl Mapping {
 
     /// An answer that is named without its prompt is trained as plain text, which is seldom meant if the row has more.
     fn forgotten_prompt(&self) -> Option<Message> {
-        let is_plain_text = matches!(self.prompt, PromptSource::None);
+        let is_plain_text = self.kind() == RowKind::Text;
         let has_other_fields = self.unused_keys.iter().any(|key| !ABOUT_TEXT.contains(&key.as_str()));
         if !is_plain_text || !has_other_fields || self.answer.as_deref() == Some("text") {
             return None;
@@ -41,8 +43,13 @@ impl Mapping {
     }
 
     pub(super) fn describe_used_fields(&self) -> String {
-        let answer = quoted(self.answer.as_deref());
+        let answer = match self.ranked {
+            None => quoted(self.answer.as_deref()),
+            Some(Ranked::Pair([chosen, rejected])) => format!("`{chosen}` over `{rejected}`"),
+            Some(marked) => format!("{}, marked by `{}`,", quoted(self.answer.as_deref()), marked.other_key()),
+        };
         let prompt = match &self.prompt {
+            PromptSource::None if self.ranked.is_some() => return format!("{answer} as the conversation"),
             PromptSource::None => return format!("{answer}, every token trained"),
             PromptSource::Turns(key) if self.answer.is_some() => {
                 return format!("`{key}` as the earlier turns and {answer} as the answer");

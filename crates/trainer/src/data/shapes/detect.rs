@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use tightfit_planner::internal::message;
 use tightfit_planner::{Message, Setting};
 
-use super::names::{self, ABOUT_TEXT, AFTER_PROMPT, ANSWERS, HISTORY, PROMPTS, SPEAKER, TURNS};
+use super::names::{self, ABOUT_TEXT, AFTER_PROMPT, ANSWERS, HISTORY, MARK, PROMPTS, SPEAKER, TURNS};
+use super::ranked::{Ranked, mark_of};
 use super::turns::{IgnoredInTurns, holds_turns};
 use super::{Fields, Mapping, PromptSource, Purpose};
 use crate::data::cell::Cell;
@@ -18,6 +19,11 @@ impl Mapping {
     /// The mapping for a file whose first row is `row`. The error says which options would settle it.
     pub fn detect(row: &Row, fields: &Fields, purpose: Purpose) -> Result<Self, Message> {
         let needs_answer = purpose == Purpose::Training;
+        let ranked = Ranked::detect(row, fields).filter(|_| needs_answer);
+        let ranked_answer = ranked.map(|ranked| ranked.answer_key(row, fields));
+        // Beside ranked answers, any other that is named is that of an earlier run, on other rows.
+        let fields =
+            &Fields { response_field: fields.response_field.clone().filter(|_| ranked.is_none()), ..fields.clone() };
         let mut prompt = find_prompt(row, fields)?;
 
         let mut named_keys = fields.prompt_keys();
@@ -28,11 +34,24 @@ impl Mapping {
             let missing = quoted([missing.as_str()]);
             return Err(message!("it has no field {missing}. Its fields are {}", quoted(row.keys())));
         }
-        if needs_answer && named_keys.is_empty() {
+        if needs_answer && named_keys.is_empty() && ranked.is_none() {
             refuse_single_turn(row)?;
         }
 
         let mut answer = fields.answer_key().or_else(|| find_answer(row, fields, &prompt).map(String::from));
+        answer = ranked_answer.or(answer);
+        // Some files of pairs have a copy of the chosen conversation, which is no prompt.
+        if ranked.is_some()
+            && named_keys.is_empty()
+            && row.declares("prompt")
+            && matches!(prompt, PromptSource::Turns(_))
+        {
+            prompt = find_prompt(row, &Fields { prompt_field: Some("prompt".into()), ..fields.clone() })?;
+        }
+        // A marked conversation has its prompt in it.
+        if ranked.is_some() && matches!(&prompt, PromptSource::Turns(key) if Some(key) == answer.as_ref()) {
+            prompt = PromptSource::None;
+        }
         // A `text` that has no answer is a document.
         if needs_answer && answer.is_none() && matches!(prompt, PromptSource::DetectedField("text")) {
             prompt = PromptSource::None;
@@ -51,8 +70,9 @@ impl Mapping {
         let mut mapping = Self {
             prompt,
             answer,
+            ranked,
             default_system: fields.system.clone(),
-            is_answer_certain: !needs_answer || fields.response_field.is_some() || has_named_turns,
+            is_answer_certain: !needs_answer || fields.response_field.is_some() || has_named_turns || ranked.is_some(),
             used_extras: BTreeSet::new(),
             unused_keys: BTreeSet::new(),
             ignored_in_turns: IgnoredInTurns::default(),
@@ -64,6 +84,7 @@ impl Mapping {
     /// Returns a test for whether the examples may depend on a column, judged from a table's `names` alone.
     pub fn columns_needed(names: &Row, fields: &Fields) -> impl Fn(&str) -> bool + use<> {
         let mapping = Self::detect(names, fields, Purpose::Answering).ok();
+        let has_ranks = fields.has_marks || Ranked::detect(names, fields).is_some();
         let named_answer = fields.answer_key();
         let has_named_turns = fields.prompt_field.as_deref().is_some_and(|name| TURNS.contains(&key_of(name).as_str()));
         move |key| {
@@ -71,7 +92,8 @@ impl Mapping {
                 Some(answer) => answer == key,
                 None => !has_named_turns && names::might_be_answer(key),
             };
-            may_be_answer || mapping.as_ref().is_some_and(|mapping| mapping.uses(key))
+            let may_be_ranked = has_ranks && names::is_usual(key);
+            may_be_answer || may_be_ranked || mapping.as_ref().is_some_and(|mapping| mapping.uses(key))
         }
     }
 
@@ -98,7 +120,7 @@ impl Mapping {
                 _ => names::might_be_answer(key) && *cell != Cell::Null,
             };
             if might_be_answer && !self.is_answer_certain {
-                return Err(self.doubt_about(key));
+                return Err(self.doubt_about(row, key));
             }
             if self.unused_keys.len() < MOST_UNUSED_KEYS {
                 self.unused_keys.insert(key.into());
@@ -108,17 +130,25 @@ impl Mapping {
     }
 
     /// Asks the user whether the unused field `key` is the answer.
-    fn doubt_about(&self, key: &str) -> Message {
+    fn doubt_about(&self, row: &Row, key: &str) -> Message {
         let confirmation = match (&self.prompt, &self.answer) {
             (PromptSource::Turns(name), None) => Setting::with_value("prompt_field", name),
             (_, answer) => Setting::with_value("response_field", answer.as_deref().unwrap_or_default()),
         };
-        message!(
+        let doubt = message!(
             "it would be read as {}, but {} might be the answer. Name the answer with {}, or confirm with {}",
             self.describe_used_fields(),
             quoted([key]),
             Setting::named("response_field"),
             confirmation
+        );
+        if key != MARK || mark_of(row).is_none() {
+            return doubt;
+        }
+        message!(
+            "{}. If it marks answers as good or bad, pass {} instead",
+            doubt,
+            Setting::with_value("objective", "kto")
         )
     }
 }

@@ -13,6 +13,9 @@ impl Mapping {
     /// The example to train on. The error says what is wrong with the row.
     pub fn example(&mut self, row: &Row) -> Result<Example, Message> {
         self.check_fields(row)?;
+        if let Some(ranked) = self.ranked {
+            return self.ranked_example(row, ranked);
+        }
         if let (PromptSource::None, Some(key)) = (&self.prompt, &self.answer) {
             row.require_no_list(key)?;
             return Ok(Example::Document(row.text(key)?));
@@ -34,7 +37,7 @@ impl Mapping {
     }
 
     /// All of the row's turns and tools, apart from any field that holds the answer.
-    fn conversation_before_answer(&mut self, row: &Row) -> Result<Conversation, Message> {
+    pub(super) fn conversation_before_answer(&mut self, row: &Row) -> Result<Conversation, Message> {
         let mut messages = Vec::new();
         if self.has_earlier_turns(row) {
             messages = read_history(row, HISTORY, &mut self.ignored_in_turns)?;
@@ -51,6 +54,14 @@ impl Mapping {
             PromptSource::Template(template) => messages.push(ChatMessage::new("user", template.fill(row)?)),
             PromptSource::None => {}
         }
+        self.with_system_and_tools(row, messages)
+    }
+
+    pub(super) fn with_system_and_tools(
+        &self,
+        row: &Row,
+        mut messages: Vec<ChatMessage>,
+    ) -> Result<Conversation, Message> {
         let has_system = messages.iter().any(|message| message.role == "system");
         if !has_system && let Some(system) = self.system_prompt(row)? {
             messages.insert(0, ChatMessage::new("system", system));
@@ -124,7 +135,7 @@ impl Mapping {
 }
 
 /// Refuses a conversation that has nothing to teach.
-fn require_trained_answer(messages: &[ChatMessage]) -> Result<(), Message> {
+pub(super) fn require_trained_answer(messages: &[ChatMessage]) -> Result<(), Message> {
     if !messages.iter().any(ChatMessage::is_assistant) {
         return Err("it has no assistant message, so there is nothing to learn. Add one, or remove the row".into());
     }

@@ -19,6 +19,12 @@ pub struct Fields {
     pub response_field: Option<String>,
     /// A system prompt for rows that have none.
     pub system: Option<String>,
+    /// Whether `response_field` is only an earlier run's, and so does not apply to rows that rank answers.
+    #[serde(skip)]
+    pub(crate) yields_to_ranking: bool,
+    /// Whether a true or false `label` marks any answer as good or bad, and not only a `completion`.
+    #[serde(skip)]
+    pub(crate) has_marks: bool,
 }
 
 impl Fields {

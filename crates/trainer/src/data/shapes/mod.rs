@@ -9,17 +9,21 @@ mod example;
 mod fields;
 pub mod names;
 mod prompt_template;
+mod ranked;
 pub mod turns;
 
 use std::collections::BTreeSet;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::RowKind;
 use super::cell::Cell;
 use super::row::Row;
-use crate::text::Conversation;
+use crate::text::{ChatMessage, Conversation};
 pub use fields::Fields;
 use names::{AFTER_PROMPT, HISTORY, LABELS, SYSTEM, TOOLS};
 use prompt_template::PromptTemplate;
+use ranked::Ranked;
 use turns::IgnoredInTurns;
 
 /// What a row means, whatever its shape.
@@ -28,6 +32,27 @@ pub enum Example {
     Chat(Conversation),
     /// A text, of which every token is trained.
     Document(String),
+    /// The chosen side and the rejected one.
+    Pair(Box<[Example; 2]>),
+    /// A conversation, and whether its answer is a good one.
+    Marked(Box<Example>, bool),
+}
+
+impl Example {
+    /// A hash of all but the assistant's turns, or of a whole document. No tokenizer, template or `default_system` changes it.
+    pub fn prompt_hash(&self, default_system: Option<&str>) -> u64 {
+        match self {
+            Self::Chat(conversation) => {
+                let is_default =
+                    |turn: &ChatMessage| turn.role == "system" && Some(turn.content.as_str()) == default_system;
+                let turns = conversation.messages.iter().filter(|turn| !turn.is_assistant() && !is_default(turn));
+                turns.fold(0, |hash, turn| xxh3_64_with_seed(turn.content.as_bytes(), hash))
+            }
+            Self::Document(text) => xxh3_64_with_seed(text.as_bytes(), 0),
+            Self::Pair(sides) => sides[0].prompt_hash(default_system),
+            Self::Marked(example, _) => example.prompt_hash(default_system),
+        }
+    }
 }
 
 /// What the rows are read for.
@@ -50,7 +75,7 @@ enum PromptSource {
     DetectedField(&'static str),
     /// Several fields, which the user's template joins.
     Template(PromptTemplate),
-    /// There is no prompt, and the answer's field is trained as plain text.
+    /// There is no prompt, and the answer's field is trained as plain text. Ranked answers must then have their prompts in them.
     None,
 }
 
@@ -60,6 +85,8 @@ pub struct Mapping {
     prompt: PromptSource,
     /// The key of the answer's field. There is none if the turns include their answers, or if none is needed.
     answer: Option<String>,
+    /// What ranks the answers, if anything does.
+    ranked: Option<Ranked>,
     /// The system prompt for rows that have none.
     default_system: Option<String>,
     /// Whether there is no doubt about the answer, as the user has named it or none is needed. Otherwise an unused
@@ -75,6 +102,7 @@ pub struct Mapping {
 impl Mapping {
     pub fn kind(&self) -> RowKind {
         match (&self.prompt, self.answer.as_deref()) {
+            _ if self.ranked.is_some() => RowKind::Chat,
             (PromptSource::None, _) => RowKind::Text,
             (PromptSource::Turns(_), _) => RowKind::Chat,
             (_, Some(answer)) if LABELS.contains(&answer) => RowKind::Labels,
@@ -89,7 +117,7 @@ impl Mapping {
 
     /// Whether an example depends on the field in any way.
     fn uses(&self, key: &str) -> bool {
-        let is_conversation = !matches!(self.prompt, PromptSource::None);
+        let is_conversation = self.kind() != RowKind::Text;
         let is_system_or_tools = SYSTEM.contains(&key) || key == TOOLS;
         (is_conversation && is_system_or_tools) || self.is_prompt_or_answer(key) || self.is_extra(key)
     }
@@ -102,7 +130,9 @@ impl Mapping {
             PromptSource::Template(template) => template.keys().any(|name| name == key),
             PromptSource::None => false,
         };
-        is_in_prompt || self.answer.as_deref() == Some(key)
+        is_in_prompt
+            || self.answer.as_deref() == Some(key)
+            || self.ranked.is_some_and(|ranked| ranked.other_key() == key)
     }
 
     /// Whether the field is optional, and adds to the prompt if a row has it.

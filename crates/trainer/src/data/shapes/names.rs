@@ -16,6 +16,15 @@ pub const SYSTEM: [&str; 2] = ["system", "system_prompt"];
 pub const TOOLS: &str = "tools";
 /// An answer that is one of a few classes.
 pub const LABELS: [&str; 4] = ["label", "label_text", "category", "class"];
+/// The chosen and the rejected side of a pair.
+pub const SIDES: [[&str; 2]; 3] =
+    [["chosen", "rejected"], ["preferred_output", "non_preferred_output"], ["chosen_response", "rejected_response"]];
+/// The object that has the turns before OpenAI's pairs.
+pub const OPENAI_INPUT: &str = "input";
+/// An answer that is marked as good or bad.
+pub const MARKED_ANSWER: &str = "completion";
+/// That mark.
+pub const MARK: &str = "label";
 /// Names that are not taken for the answer, but might be it.
 const LIKE_ANSWERS: [&str; 7] = ["answers", "labels", "label_text", "outputs", "responses", "solution", "chosen"];
 /// Fields that may stand beside a document's `text`, as they only describe it.
@@ -38,6 +47,7 @@ pub fn is_essential(key: &str) -> bool {
 
 /// Whether data sets often have a column of this name.
 pub fn is_usual(key: &str) -> bool {
-    let lists: [&[&str]; 6] = [&TURNS, &PROMPTS, &AFTER_PROMPT, &[HISTORY, TOOLS], &SYSTEM, &ABOUT_TEXT];
+    let lists: [&[&str]; 7] =
+        [SIDES.as_flattened(), &TURNS, &PROMPTS, &AFTER_PROMPT, &[HISTORY, TOOLS], &SYSTEM, &ABOUT_TEXT];
     might_be_answer(key) || lists.iter().any(|names| names.contains(&key))
 }

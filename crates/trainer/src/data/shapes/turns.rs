@@ -140,7 +140,7 @@ pub fn read_history(row: &Row, key: &str, ignored: &mut IgnoredInTurns) -> Resul
     Ok(messages)
 }
 
-fn read_turn(turn: &Row, ignored: &mut IgnoredInTurns) -> Result<ChatMessage, String> {
+pub(super) fn read_turn(turn: &Row, ignored: &mut IgnoredInTurns) -> Result<ChatMessage, String> {
     let role_key = usual_or_sharegpt_key(turn, "role", "from");
     let content_key = usual_or_sharegpt_key(turn, "content", "value");
     let speaker = turn.text(role_key)?.trim().to_lowercase();

@@ -9,6 +9,7 @@ mod size;
 
 use tightfit_planner::Message;
 
+use super::Ranking;
 use super::shapes::Example;
 use crate::Tokenizer;
 use crate::text::MarkedToken;
@@ -18,8 +19,9 @@ pub use size::{TextSize, conversation_bytes, example_bytes, measure, measure_con
 /// An example as tokens.
 pub struct TokenizedRow {
     pub tokens: Vec<MarkedToken>,
-    /// How many tokens it had before it was cut.
+    /// How many tokens it had before it was cut. Of a pair, it is the longer side's.
     pub full_len: usize,
+    pub ranking: Ranking,
 }
 
 /// Tokenizes an example, and cuts it to `cut_length` tokens if that is given.
@@ -35,11 +37,21 @@ pub fn tokenize(
     let mut tokens = match example {
         Example::Document(text) => tokenizer.encode_document(text)?,
         Example::Chat(conversation) => tokenizer.encode_chat(conversation)?,
+        Example::Marked(example, is_desirable) => {
+            let row = tokenize(tokenizer, example, cut_length, false)?;
+            return Ok(TokenizedRow { ranking: Ranking::Marked(*is_desirable), ..row });
+        }
+        Example::Pair(sides) => {
+            let chosen = tokenize(tokenizer, &sides[0], cut_length, false)?;
+            let rejected = tokenize(tokenizer, &sides[1], cut_length, false)?;
+            let full_len = chosen.full_len.max(rejected.full_len);
+            return Ok(TokenizedRow { tokens: chosen.tokens, full_len, ranking: Ranking::Above(rejected.tokens) });
+        }
     };
     let full_len = tokens.len();
     let excess = full_len.saturating_sub(cut_length.unwrap_or(usize::MAX));
     if excess == 0 {
-        return Ok(TokenizedRow { tokens, full_len });
+        return Ok(TokenizedRow { tokens, full_len, ranking: Ranking::None });
     }
 
     match example {
@@ -54,5 +66,5 @@ pub fn tokenize(
         }
         _ => tokens.truncate(full_len - excess),
     }
-    Ok(TokenizedRow { tokens, full_len })
+    Ok(TokenizedRow { tokens, full_len, ranking: Ranking::None })
 }

@@ -19,6 +19,8 @@ pub fn shorten_by_bytes(example: &mut Example, seq_len: usize) {
     let bytes = seq_len.saturating_mul(MOST_BYTES_PER_TOKEN).max(LEAST_BYTES_KEPT);
     match example {
         Example::Document(text) => truncate(text, bytes),
+        Example::Pair(sides) => sides.iter_mut().for_each(|side| shorten_by_bytes(side, seq_len)),
+        Example::Marked(example, _) => shorten_by_bytes(example, seq_len),
         Example::Chat(conversation) => {
             for message in &mut conversation.messages {
                 truncate(&mut message.content, bytes);
@@ -36,6 +38,10 @@ pub fn shorten_by_tokens(tokenizer: &Tokenizer, example: &mut Example, seq_len: 
             return Ok(());
         }
         Example::Chat(conversation) => &mut conversation.messages,
+        Example::Pair(sides) => {
+            return sides.iter_mut().try_for_each(|side| shorten_by_tokens(tokenizer, side, seq_len));
+        }
+        Example::Marked(example, _) => return shorten_by_tokens(tokenizer, example, seq_len),
     };
 
     // Templates write the last exchange in ways of their own, so one whole exchange beyond the limit is kept.

@@ -40,6 +40,8 @@ pub fn example_bytes(example: &Example) -> usize {
     match example {
         Example::Document(text) => text.len(),
         Example::Chat(conversation) => conversation_bytes(conversation),
+        Example::Pair(sides) => sides.iter().map(example_bytes).sum(),
+        Example::Marked(example, _) => example_bytes(example),
     }
 }
 
@@ -66,6 +68,13 @@ pub fn measure(tokenizer: &Tokenizer, example: &Example, most_tokens: usize) -> 
             Ok(TextSize { bytes: text.len(), tokens: start_and_stop + own_tokens })
         }
         Example::Chat(conversation) => measure_conversation(tokenizer, conversation, most_tokens),
+        // The sides are tokenized one after the other.
+        Example::Pair(sides) => {
+            let [chosen, rejected] =
+                [measure(tokenizer, &sides[0], most_tokens)?, measure(tokenizer, &sides[1], most_tokens)?];
+            Ok(TextSize { bytes: chosen.bytes + rejected.bytes, tokens: chosen.tokens.max(rejected.tokens) })
+        }
+        Example::Marked(example, _) => measure(tokenizer, example, most_tokens),
     }
 }
 

@@ -24,6 +24,10 @@ const OTHER_TOOLS_NAMES: &[(&str, &[&str])] = &[
     ("save_every", &["save_steps"]),
     ("out", &["output", "output_dir"]),
     ("resume", &["resume_from_checkpoint"]),
+    ("objective", &["loss_type", "pref_loss", "rl"]),
+    ("beta", &["pref_beta", "dpo_beta", "rl_beta"]),
+    ("subset", &["dataset_config"]),
+    ("split", &["dataset_train_split"]),
     ("max_tokens", &["max_new_tokens"]),
 ];
 

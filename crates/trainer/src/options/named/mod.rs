@@ -8,6 +8,7 @@ mod slots;
 mod syntax;
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use tightfit_planner::internal::message;
 use tightfit_planner::{Message, Setting};
@@ -19,6 +20,7 @@ pub(super) use slots::{OnOrOff, Parsed, Slot};
 pub use syntax::{Choice, parse_grouping, parse_pattern, parse_share_or_rows, parse_size, parse_template_option};
 
 use crate::Error;
+use crate::data::DataSetId;
 
 /// One option of a struct, with its name and its rules.
 pub struct Field<'a> {
@@ -44,6 +46,11 @@ impl<'a> Field<'a> {
     /// Whether its value is either a path or a Hugging Face id.
     pub(crate) fn may_name_a_path(&self) -> bool {
         matches!(self.name, "model" | "chat_template")
+    }
+
+    /// Whether `word` is the id of a data set on the hub, and no path from `folder`.
+    pub(super) fn names_data_set(&self, word: &Path, folder: &Path) -> bool {
+        matches!(self.name, "data" | "eval_data") && DataSetId::of(word, folder).is_some()
     }
 
     pub(super) fn also_named(self, alias: &'static str) -> Self {
@@ -114,12 +121,15 @@ pub(super) fn normalized(key: &str) -> String {
 /// Finds the field for `key`. A flag such as `no_shuffle` may also be given as its opposite, `shuffle`.
 pub(super) fn find(fields: &[Field<'_>], key: &str, value: &SettingValue) -> Option<Found> {
     let name = normalized(key);
-    if let Some(index) = fields.iter().position(|field| field.name == name || field.alias == Some(&name)) {
-        return Some(Found { index, value: value.clone() });
+    let own = fields.iter().position(|field| field.name == name || field.alias == Some(&name));
+    let opposite = fields.iter().position(|field| field.name.strip_prefix("no_") == Some(&name));
+    match (own, opposite, value) {
+        // Where there are both, as for `accuracy`, turning one off turns the other on.
+        (None, Some(index), SettingValue::Bool(is_on)) | (_, Some(index), SettingValue::Bool(is_on @ false)) => {
+            Some(Found { index, value: SettingValue::Bool(!is_on) })
+        }
+        (own, ..) => Some(Found { index: own?, value: value.clone() }),
     }
-    let SettingValue::Bool(is_on) = value else { return None };
-    let index = fields.iter().position(|field| field.name.strip_prefix("no_") == Some(&name))?;
-    Some(Found { index, value: SettingValue::Bool(!is_on) })
 }
 
 /// Refuses options that are set together although they conflict, and options that are set without one that they need.

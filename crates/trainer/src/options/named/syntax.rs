@@ -6,10 +6,12 @@ use std::str::FromStr;
 
 use serde_json::Value;
 use tightfit_model::internal::GgufType;
-use tightfit_planner::{Grouping, Method, Optimizer, Precision, Quant, Runtime, Sharding, Streaming, Symmetry};
+use tightfit_planner::{
+    Grouping, Method, Objective, Optimizer, Precision, Quant, Runtime, Sharding, Streaming, Symmetry,
+};
 
 use crate::options::{Dtype, ExportFormat};
-use crate::{Schedule, SpecialTokens};
+use crate::{Reference, Schedule, SpecialTokens};
 
 /// Reads a size in bytes, such as `600MB`, `4GiB` or `4000000000`.
 ///
@@ -144,6 +146,10 @@ impl Choice for Schedule {
         &[("constant", Self::Constant), ("linear", Self::Linear), ("cosine", Self::Cosine)];
 }
 
+impl Choice for Reference {
+    const CHOICES: &[(&str, Self)] = &[("start", Self::Start), ("base", Self::Base)];
+}
+
 impl Choice for SpecialTokens {
     const CHOICES: &[(&str, Self)] = &[("text", Self::Text), ("control", Self::Control)];
 }
@@ -226,6 +232,7 @@ impl_word!(
     f64,
     crate::options::Device,
     Method,
+    Objective,
     Optimizer,
     Precision,
     Quant,

@@ -1,30 +1,47 @@
-//! Measuring a model's loss and accuracy.
+//! Measuring models' losses and accuracies.
+//!
+//! [`compare`] goes through the models, of which there may be only one, and [`evaluate`] measures each.
 
+mod comparison;
+mod predictions;
+mod reference;
 mod rows;
 
 use serde::Serialize;
-use tightfit_planner::{Precision, Task, Workload};
+use tightfit_planner::internal::message;
+use tightfit_planner::{Objective, Precision, Setting, Task, Workload};
 
 use super::Activity;
 use super::context::Context;
 use super::memory::{RowLengths, peak_resident_bytes};
 use super::model::{PlannedData, PlannedModel, ResolvedModel, load_for_inference};
+use crate::accuracy::{Answers, Judging};
 use crate::options::EvalOptions;
-use crate::{Accuracy, AccuracyTest, Dataset, Error, NoAccuracy, Vocabulary};
+use crate::{Accuracy, AccuracyTest, Dataset, Error, NoAccuracy, Prediction, Preferences, Vocabulary, evaluation};
+use reference::ReferenceScores;
 use rows::RowSource;
 
+pub use comparison::{Compared, Comparison, compare};
+pub use predictions::{PredictionFile, first_wrong_rows};
 pub use rows::FIRST_RELEASES_ROWS;
 
 /// What [`Runner::evaluate`](super::Runner::evaluate) measured.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct EvalOutcome {
-    /// The mean loss over the target tokens.
+    /// The mean loss over the target tokens. For ranked rows, it is the loss of their objective.
     pub loss: f64,
-    /// The exponential of the loss.
+    /// The exponential of the loss. It is NaN for ranked rows.
     pub perplexity: f64,
+    /// What the loss is.
+    pub objective: Objective,
+    /// How the model ranks the answers, if the rows rank them.
+    #[serde(flatten)]
+    pub preferences: Option<Preferences>,
     /// How many answers were right, if that was measured.
     pub accuracy: Option<Accuracy>,
+    /// The first few of those that were wrong.
+    pub wrong_rows: Vec<Prediction>,
     /// Why accuracy was not measured, unless the options declined it.
     pub no_accuracy_reason: Option<String>,
     /// The rows that were evaluated.
@@ -57,71 +74,101 @@ pub struct EvalOutcome {
 #[derive(Default)]
 pub struct AccuracyChoice<'a> {
     pub test: Option<AccuracyTest<'a>>,
-    /// Why there is no test, unless the user `declined` one.
-    pub reason: Option<String>,
+    /// Why there is no test, unless the user declined one.
+    pub reason: Option<NoAccuracy>,
 }
 
 impl<'a> AccuracyChoice<'a> {
-    /// The answers in `training` count as labels too. `vocabulary` is `None` if the rows are plain text.
+    /// The answers in `training` count as labels too. `judging` is `None` if the user declined, and `vocabulary` may then be too.
     pub fn new(
         data: &'a Dataset,
         training: Option<&Dataset>,
         vocabulary: Option<&'a Vocabulary>,
-        declined: bool,
+        judging: Option<Judging>,
     ) -> Result<Self, Error> {
-        if declined {
-            return Ok(Self::default());
-        }
+        let Some(judging) = judging else { return Ok(Self::default()) };
+        let is_required = judging.is_required;
         let test = match vocabulary {
-            Some(vocabulary) if data.is_chat() => AccuracyTest::or_reason(data, training, vocabulary)?,
-            _ => Err(NoAccuracy::PlainText),
+            Some(vocabulary) => AccuracyTest::judging(judging, data, training, vocabulary)?,
+            None => Err(NoAccuracy::PlainText),
         };
-        Ok(match test {
-            Ok(test) => Self { test: Some(test), reason: None },
-            Err(reason) => Self { test: None, reason: Some(reason.to_string()) },
-        })
+        match test {
+            Ok(test) => Ok(Self { test: Some(test), reason: None }),
+            Err(reason) if is_required => Err(Error::Usage(message!("no answers can be scored, as {reason}"))),
+            // Ranked rows have a figure of their own.
+            Err(NoAccuracy::Ranked) => Ok(Self::default()),
+            Err(reason) => Ok(Self { test: None, reason: Some(reason) }),
+        }
+    }
+
+    /// Says how to ask for the accuracy of long answers, if those are why there is none.
+    pub fn note_how_to_ask(&self, context: &Context<'_>) {
+        if let Some(NoAccuracy::LongAnswer { .. }) = self.reason {
+            context.note(message!(
+                "The answers are long. To score them all the same, pass {} or {}",
+                Setting::named("accuracy"),
+                Setting::named("answer_pattern")
+            ));
+        }
     }
 }
 
-pub fn evaluate(options: &EvalOptions, context: &Context<'_>) -> Result<EvalOutcome, Error> {
-    let model = ResolvedModel::resolve(&options.model, context)?;
+/// Measures one model on the rows of `source`. `on_answers` is shown its answers, if it gives any.
+fn evaluate(
+    model: &ResolvedModel,
+    source: &RowSource,
+    options: &EvalOptions,
+    on_answers: &mut dyn FnMut(&Answers<'_>) -> Result<(), Error>,
+    context: &Context<'_>,
+) -> Result<EvalOutcome, Error> {
+    let judging = options.answers.judging(options.out.is_some())?;
     let mut job = model.inference_job(Task::Evaluate, &options.run, context)?;
     job.seq_len = options.seq_len.unwrap_or(job.seq_len);
     job.validate(&model.architecture)?;
 
-    let source = RowSource::find(options, &model, context)?;
     let tokenizer = model.tokenizer(&context.prompting(&options.reading.prompting, model.record.as_ref())?, context)?;
-    let (data, report) = source.read(options, &model, &tokenizer, context)?;
-    let vocabulary = if data.is_chat() && !options.no_accuracy { Some(tokenizer.vocabulary()) } else { None };
+    let (data, report) = source.read(options, model, &tokenizer, context)?;
+    let vocabulary = (data.is_chat() && judging.is_some()).then(|| tokenizer.vocabulary());
     // The tokenizer goes before the weights come, so that their memory does not add up.
     drop(tokenizer);
+    let preference = source.preference(options, &data)?;
 
     let mut lengths = RowLengths::default();
     lengths.add(&report);
     let whole_rows = source.reading.keeps_rows_whole.then_some(&lengths);
     job.seq_len = whole_rows.map_or(source.reading.seq_len, RowLengths::seq_len);
-    let choice = AccuracyChoice::new(&data, None, vocabulary.as_ref(), options.no_accuracy)?;
-    let workload: &dyn Workload = match &choice.test {
-        Some(test) => test,
-        None => &data,
-    };
-    let planned_data = PlannedData { workload: Some(workload), bytes: data.bytes(), whole_rows };
-    let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, planned_data, context)?;
+    let choice = AccuracyChoice::new(&data, None, vocabulary.as_ref(), judging)?;
+    choice.note_how_to_ask(context);
+    let later_bytes = evaluation::working_bytes(&data) + choice.test.as_ref().map_or(0, AccuracyTest::bytes);
+    let mut planned_data = PlannedData { workload: Some(&data), bytes: data.bytes(), later_bytes, whole_rows };
+    let reference = ReferenceScores::find(model, preference, &job, &data, planned_data, context)?;
 
+    if let Some(test) = &choice.test {
+        planned_data.workload = Some(test as &dyn Workload);
+        job.seq_len = test.seq_len(job.seq_len, model.architecture.max_positions());
+    }
+    let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, planned_data, context)?;
     let mut inference = load_for_inference(&checkpoint, &plan.plan, adapters, context)?;
-    let evaluation = inference.evaluate(&data, &mut context.begin(Activity::Evaluating, data.rows()))?;
+    let evaluation = match preference {
+        Some(preference) => reference.evaluate(&mut inference, &data, preference, context)?,
+        None => inference.evaluate(&data, &mut context.begin(Activity::Evaluating, data.rows()))?,
+    };
     if !evaluation.loss.is_finite() {
         return Err(Error::Overflow { loss: evaluation.loss });
     }
-    let accuracy = match &choice.test {
-        Some(test) => inference.accuracy(test, &mut context.begin(Activity::Answering, data.rows()))?,
+    let answers = match &choice.test {
+        Some(test) => inference.answers(test, &mut context.begin(Activity::Answering, data.rows()))?,
         None => None,
     };
+    answers.iter().try_for_each(on_answers)?;
     Ok(EvalOutcome {
         loss: evaluation.loss,
-        perplexity: evaluation.loss.exp(),
-        accuracy,
-        no_accuracy_reason: choice.reason,
+        perplexity: if preference.is_some() { f64::NAN } else { evaluation.loss.exp() },
+        objective: preference.map_or(Objective::Sft, |preference| preference.objective),
+        preferences: evaluation.preferences,
+        accuracy: answers.as_ref().map(Answers::accuracy).transpose()?,
+        wrong_rows: answers.as_ref().map_or(Ok(Vec::new()), first_wrong_rows)?,
+        no_accuracy_reason: choice.reason.map(|reason| reason.to_string()),
         rows: data.rows(),
         tokens: evaluation.tokens,
         target_tokens: evaluation.target_tokens,

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use strum::IntoStaticStr;
 use tightfit_transformer::internal::NextToken;
 
 use crate::Vocabulary;
@@ -23,15 +22,16 @@ pub struct Answer {
 }
 
 /// Why an answer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// The model gave a stop token.
     Stop,
     /// It reached the most tokens allowed, or the end of the model's context.
     Length,
+    /// The user stopped it.
+    Interrupted,
 }
 
 /// What turns generated tokens into answers.

@@ -1,6 +1,7 @@
-//! Answering a prompt, or every row of a file.
+//! Answering a prompt, every row of a file, or the turns of a conversation.
 
 mod answerer;
+mod chat;
 mod one_prompt;
 mod rows;
 
@@ -14,17 +15,19 @@ use tightfit_transformer::internal::Request;
 
 use super::context::Context;
 use super::data_files::{self, note_passed_over, read_within_ceiling};
+use super::data_sources::{self, Wanted};
 use super::destination::{check_file, lossy_path};
 use super::memory::{ModelPlan, peak_resident_bytes};
 use super::model::{PlannedData, PlannedModel, ResolvedModel, load_for_inference};
 use super::row_file::RowFormat;
 use crate::options::GenerateOptions;
 use crate::units::count;
-use crate::{DataFiles, Error, Prompt};
+use crate::{Error, Prompt};
 use answerer::Answerer;
 use rows::Rows;
 
 pub use answerer::{Answer, FinishReason};
+pub use chat::{ChatOutcome, Turn, chat};
 
 /// What [`Runner::generate`](super::Runner::generate) made.
 #[derive(Clone, Debug, Serialize)]
@@ -97,7 +100,8 @@ impl Prompts<'_> {
 
 pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<GenerateOutcome, Error> {
     let model = ResolvedModel::resolve(&options.model, context)?;
-    let files = DataFiles::find(&options.data)?;
+    data_sources::require_used(&options.reading, &options.data, &[])?;
+    let files = data_sources::find(&options.data, &options.reading, Wanted::Evaluation, context)?;
     note_passed_over(&files, &[files.to_evaluate()], "data", context);
     if let Some(out) = &options.out {
         let inputs = model.inputs()?.with_files(&files.training).with_files(files.to_evaluate());
@@ -126,7 +130,7 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
     drop(tokenizer);
 
     let mut job = model.inference_job(Task::Inference, &options.run, context)?;
-    job.seq_len = context_len(&model.architecture, prompts.longest(), options.max_tokens, context)?;
+    job.seq_len = context_len(&model.architecture, prompts.longest(), options.sampling.max_tokens, context)?;
     let mut data = PlannedData::default();
     if let Prompts::Rows(rows) = &prompts {
         job.batch_size = options.batch_size;
@@ -135,11 +139,12 @@ pub fn generate(options: &GenerateOptions, context: &Context<'_>) -> Result<Gene
     let PlannedModel { checkpoint, adapters, plan } = model.plan(&job, data, context)?;
     let mut inference = load_for_inference(&checkpoint, &plan.plan, adapters, context)?;
 
-    let answerer = Answerer { vocabulary, is_chat, max_tokens: options.max_tokens };
-    let sampling = options.sampling();
+    let answerer = Answerer { vocabulary, is_chat, max_tokens: options.sampling.max_tokens };
+    let sampling = options.sampling.sampling();
     let (generated, speed) = match &prompts {
         Prompts::One(prompt) => {
             let (answer, speed) = one_prompt::answer(&mut inference, &answerer, Request { prompt, sampling }, context)?;
+            context.check_stop()?;
             (Generated::Answer(answer), speed)
         }
         Prompts::Rows(rows) => rows.answer(&mut inference, &answerer, sampling, context)?,

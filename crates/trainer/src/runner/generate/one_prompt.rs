@@ -11,7 +11,7 @@ use crate::engine::Inference;
 use crate::runner::Event;
 use crate::runner::context::Context;
 
-/// Returns the answer, and the speed after its first token, whose time is mostly the prompt's.
+/// Returns the answer, and the speed after its first token, whose time is mostly the prompt's. A stop signal ends the answer.
 pub fn answer(
     inference: &mut Inference<'_>,
     answerer: &Answerer,
@@ -77,8 +77,8 @@ impl Requests<Error> for Stream<'_> {
         // A character whose bytes have not all come yet decodes as the replacement character.
         let text = self.answerer.text(self.prompt, &self.tokens);
         self.show(text.trim_end_matches(char::REPLACEMENT_CHARACTER));
-        self.context.check_stop()?;
 
+        let finish_reason = finish_reason.or(self.context.stop.is_stopped().then_some(FinishReason::Interrupted));
         let Some(finish_reason) = finish_reason else { return Ok(ControlFlow::Continue(())) };
         self.finish_reason = finish_reason;
         Ok(ControlFlow::Break(()))

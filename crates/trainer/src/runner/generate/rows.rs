@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Instant;
 
+use serde_json::json;
 use tightfit_planner::internal::{PromptCounter, message};
 use tightfit_planner::{Sequences, Setting, Workload};
 use tightfit_transformer::Sampling;
@@ -104,7 +105,7 @@ impl Queue<'_> {
         while let Some(Unwritten { tokens, finish_reason: Some(finish_reason) }) = self.unwritten.front() {
             let prompt = &self.prompts[self.written];
             let text = self.answerer.text(&prompt.tokens, tokens);
-            self.file.push(&prompt.row, &[("prediction", &text), ("finish_reason", finish_reason.into())])?;
+            self.file.push(&prompt.row, &[("prediction", text.into()), ("finish_reason", json!(finish_reason))])?;
             self.unwritten.pop_front();
             self.written += 1;
         }
@@ -131,7 +132,7 @@ impl Requests<Error> for Queue<'_> {
         match answer.finish_reason {
             None => return Ok(ControlFlow::Continue(())),
             Some(FinishReason::Length) => self.cut_off += 1,
-            Some(FinishReason::Stop) => {}
+            Some(_) => {}
         }
         self.ended += 1;
         self.write_ended_rows()?;

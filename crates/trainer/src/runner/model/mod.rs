@@ -43,6 +43,8 @@ pub struct ResolvedModel {
     pub adapter: Option<PathBuf>,
     /// What tightfit recorded, if it trained the adapter or the model.
     pub record: Option<Record>,
+    /// Whether it is only the base of the run that made that record.
+    pub is_bare_base: bool,
     recorded_base: Option<RecordedBase>,
     allows_other_base: bool,
 }
@@ -76,11 +78,32 @@ impl ResolvedModel {
             base_name,
             adapter,
             record,
+            is_bare_base: false,
             recorded_base,
             allows_other_base: options.allow_other_base,
         };
         model.change_tables(&model.tables_of_adapter(&model.architecture)?)?;
         Ok(model)
+    }
+
+    /// The base that this run's output was trained on, with `adapter` or with none. It is stored and prompted as in that training.
+    pub fn base_with(&self, adapter: Option<&Path>, context: &Context<'_>) -> Result<Self, Error> {
+        let mut options = ModelOptions {
+            adapter: adapter.map(PathBuf::from),
+            allow_other_base: self.allows_other_base,
+            ..ModelOptions::default()
+        };
+        (options.model, options.revision) = match (&self.adapter, &self.record) {
+            (Some(_), _) => (self.source.name(), self.source.as_base(&self.base_name).revision),
+            (None, Some(record)) => (record.base_model.clone(), record.base_revision.clone()),
+            (None, None) => {
+                return Err(Error::Usage(message!(
+                    "{} is not the output of a run, and so has no base",
+                    self.name.as_str()
+                )));
+            }
+        };
+        Ok(Self { record: self.record.clone(), is_bare_base: adapter.is_none(), ..Self::resolve(&options, context)? })
     }
 
     /// What any adapter does to the embedding and the head of `base`.

@@ -20,7 +20,9 @@ pub struct PlannedData<'a> {
     pub workload: Option<&'a dyn Workload>,
     /// The memory that the rows take.
     pub bytes: usize,
-    /// Their lengths, if none is cut.
+    /// The memory that the job will take beside the model's, such as that of answers.
+    pub later_bytes: usize,
+    /// The rows' lengths, if none is cut.
     pub whole_rows: Option<&'a RowLengths>,
 }
 
@@ -60,7 +62,7 @@ impl ResolvedModel {
                 .with_room_for(&adapters)
                 .with_temporary_files_in_ram(volume.is_ram)
                 .with_component(Component::Adapters, adapter_bytes + row_norm_bytes, None)
-                .with_component(Component::Data, data.bytes, None);
+                .with_component(Component::Data, data.bytes + data.later_bytes, None);
             let planner = context.add_to(planner, architecture.as_ref(), adapter_bytes + data.bytes);
             let plan = ModelPlan::new(&self.name, architecture.as_ref(), planner.plan(job)?);
             let plan = require_fit(plan, planner, job, data.whole_rows).map_err(|error| match job.task {

@@ -12,7 +12,8 @@ use crate::options::PlanOptions;
 use crate::runner::memory::ModelPlan;
 use crate::runner::thread_pool;
 use crate::runner::timing::{
-    ASSUMED_DISK_SPEED, ProductRates, RowSizes, overlapped, reading_speed, seconds_per_generated_token, seconds_per_row,
+    ASSUMED_DISK_SPEED, ProductRates, RowSizes, epochs_of_work, overlapped, reading_speed, seconds_per_generated_token,
+    seconds_per_row,
 };
 
 /// For each kind of product. It is shorter than a dry run's, as a plan should come at once.
@@ -79,7 +80,9 @@ impl<'a> Forecaster<'a> {
             (f64::NAN, f64::NAN)
         } else if trains {
             let rows = RowSizes { tokens: row_tokens, targets: row_tokens, shared: 0.0 };
-            (row_tokens, pool.install(|| seconds_per_row(model, sizes, plan, rows, rates))?)
+            let sides = if job.objective.has_pairs() { 2.0 } else { 1.0 };
+            let per_side = pool.install(|| seconds_per_row(model, sizes, plan, rows, rates))?;
+            (sides * row_tokens, sides * per_side * epochs_of_work(plan, 1.0))
         } else {
             (1.0, pool.install(|| seconds_per_generated_token(model, sizes, plan, rates))?)
         };
@@ -88,7 +91,7 @@ impl<'a> Forecaster<'a> {
         let tokens_per_second = rows * tokens_per_row / overlapped(rows * per_row / speedup(job), reading_seconds);
 
         let seconds_per_1000_rows =
-            (trains && !tokens_per_second.is_nan()).then(|| 1000.0 * row_tokens / tokens_per_second);
+            (trains && !tokens_per_second.is_nan()).then(|| 1000.0 * tokens_per_row / tokens_per_second);
         Ok(Some(Forecast {
             tokens_per_second,
             seconds_per_1000_rows,

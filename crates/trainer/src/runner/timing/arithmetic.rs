@@ -2,7 +2,7 @@
 
 use tightfit_model::Dimensions;
 use tightfit_model::internal::TensorSpec;
-use tightfit_planner::{Method, Outline, Plan};
+use tightfit_planner::{Method, Objective, Outline, Plan};
 use tightfit_quant_core::Precision;
 
 use super::products::{ProductRates, Sample};
@@ -42,6 +42,20 @@ pub fn seconds_per_row(
     let tokens_per_pass = run_tokens as usize * job.micro_batch.unwrap_or(1);
     let mut rate = |precision| rates.of(Sample::of_training(tokens_per_pass, precision));
     Ok(with_weights / rate(job.precision.arithmetic())? + in_f32 / rate(Precision::F32)?)
+}
+
+/// How many epochs of plain steps take as long as `epochs` of the plan's objective, whose other passes go only forward.
+pub fn epochs_of_work(plan: &Plan, epochs: f64) -> f64 {
+    const FORWARD_SHARE: f64 = 0.4;
+    let objective = plan.job.objective;
+    let (in_each_epoch, for_the_reference) = match objective {
+        // Each prompt is also scored with another row's answer.
+        Objective::Kto => (1.0, 2.0),
+        _ if objective.has_pairs() && !plan.shape.has_whole_pairs => (0.5, 1.0),
+        _ => (0.0, 1.0),
+    };
+    let reference_epochs = if objective.has_reference() { epochs.min(1.0) } else { 0.0 };
+    epochs + FORWARD_SHARE * (in_each_epoch * epochs + for_the_reference * reference_epochs)
 }
 
 /// The time that generation computes for each token of each answer, when the context is half full.

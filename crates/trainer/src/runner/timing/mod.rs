@@ -7,7 +7,7 @@ use tightfit_planner::{Ceiling, Outline, Plan};
 
 use crate::Error;
 
-pub use arithmetic::{RowSizes, seconds_per_generated_token, seconds_per_row};
+pub use arithmetic::{RowSizes, epochs_of_work, seconds_per_generated_token, seconds_per_row};
 pub use products::ProductRates;
 
 /// The bytes a second that are assumed of a disk that has not been measured. A SATA SSD reads this fast.

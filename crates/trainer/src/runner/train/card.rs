@@ -71,6 +71,9 @@ fn table(run: &Run<'_>, plan: &Plan, after: Option<&Metrics>) -> String {
     let mut table = String::new();
     let mut add_row = |name: &str, value: String| table += &format!("| {name} | {value} |\n");
     add_row("Method", format!("{}, on a base in {}", plan.job.method, plan.base_format));
+    if let Some(preference) = run.setup.settings.preference {
+        add_row("Objective", format!("{}, with beta {}", preference.objective, preference.beta));
+    }
     add_row("Trained parameters", count(plan.trainable_params));
 
     let files: Vec<String> = run.setup.options.data.iter().map(|path| last_name(path)).collect();
@@ -83,6 +86,9 @@ fn table(run: &Run<'_>, plan: &Plan, after: Option<&Metrics>) -> String {
         let from = before.loss.unwrap_or(f64::NAN);
         let to = after.loss.unwrap_or(f64::NAN);
         add_row(name, format!("{from:.4} before, {to:.4} after step {}", after.step));
+        if let [Some(from), Some(to)] = [before, after].map(|metrics| metrics.preferences?.preference_accuracy) {
+            add_row("Pairs ranked right", format!("{:.1}% before, {:.1}% after", 100.0 * from, 100.0 * to));
+        }
         if let (Some(before), Some(after)) = (&before.accuracy, &after.accuracy) {
             let from = 100.0 * before.exact_match;
             let to = 100.0 * after.exact_match;

@@ -1,11 +1,16 @@
-//! The chart of a run's losses, `loss.svg`.
+//! The chart of a run's losses, `loss.svg`. A run on ranked rows has two more panels below them.
 
 use tightfit_planner::internal::Svg;
+
+use super::metrics_log::LoggedEvaluation;
+use crate::Preferences;
 
 pub const FILE: &str = "loss.svg";
 
 const WIDTH: f64 = 640.0;
+/// The height of one panel.
 const HEIGHT: f64 = 360.0;
+const COLOURS: [&str; 3] = ["#1f77b4", "#d95f02", "#1b7837"];
 /// The space on each side of the plot, for the labels and the legend.
 const MARGIN: f64 = 56.0;
 /// The grid divides each axis into this many parts.
@@ -15,35 +20,58 @@ const MOST_POINTS: usize = 500;
 /// A curve with fewer points than this has a dot at each.
 const DOTTED_BELOW_POINTS: usize = 50;
 
-/// Draws the chart. `losses` are those of steps 1, 2 and so on, and each of `evaluations` is a step with its loss.
-pub fn svg(losses: &[f32], evaluations: &[(usize, f64)]) -> String {
-    let training = training_points(losses);
-    let axes = Axes {
-        last_step: losses.len().max(1).next_multiple_of(DIVISIONS),
-        highest_loss: training.iter().chain(evaluations).map(|(_, loss)| *loss).fold(1e-3, f64::max),
-    };
+/// A name, and pairs of a step and a value.
+type Curve = (&'static str, Vec<(usize, f64)>);
 
-    let mut svg = Svg::new(WIDTH, HEIGHT, 12);
+/// Draws the chart. `losses` and any `preferences` are those of steps 1, 2 and so on.
+pub fn svg(losses: &[f32], preferences: &[Preferences], evaluations: &[LoggedEvaluation]) -> String {
+    let of_steps =
+        |figure: fn(&Preferences) -> Option<f64>| means(preferences, |step| figure(step).unwrap_or(f64::NAN));
+    let of_evaluations = |figure: fn(&LoggedEvaluation) -> Option<f64>| {
+        evaluations.iter().filter_map(|evaluation| Some((evaluation.step, figure(evaluation)?))).collect()
+    };
+    let mut panels: Vec<Vec<Curve>> = vec![vec![
+        ("training loss", means(losses, |&loss| loss.into())),
+        ("evaluation loss", of_evaluations(|evaluation| Some(evaluation.loss))),
+    ]];
+    if !preferences.is_empty() {
+        panels.push(vec![
+            ("ranked right in training", of_steps(|step| step.preference_accuracy)),
+            ("in evaluation", of_evaluations(|evaluation| evaluation.preference_accuracy)),
+        ]);
+        panels.push(vec![
+            ("chosen reward", of_steps(|step| step.chosen_reward)),
+            ("rejected reward", of_steps(|step| step.rejected_reward)),
+            ("margin", of_steps(|step| step.margin)),
+        ]);
+    }
+
+    let mut svg = Svg::new(WIDTH, HEIGHT * panels.len() as f64, 12);
     svg.background("100%", "100%");
-    axes.draw(&mut svg);
-    let curves = [
-        Curve { name: "training loss", colour: "#1f77b4", legend_x: MARGIN, points: &training },
-        Curve { name: "evaluation loss", colour: "#d95f02", legend_x: WIDTH / 3.0, points: evaluations },
-    ];
-    for curve in curves {
-        curve.draw(&mut svg, &axes);
+    for (number, curves) in panels.iter().enumerate() {
+        let values = || curves.iter().flat_map(|(_, points)| points).map(|&(_, value)| value);
+        let panel = Panel {
+            top: HEIGHT * number as f64,
+            last_step: losses.len().max(1).next_multiple_of(DIVISIONS),
+            lowest: values().fold(0.0, f64::min),
+            highest: values().fold(1e-3, f64::max),
+        };
+        panel.draw_axes(&mut svg);
+        for (place, curve) in curves.iter().enumerate() {
+            panel.draw_curve(&mut svg, curve, place);
+        }
     }
     svg.finish()
 }
 
-/// Pairs of a step and the mean loss of the steps since the previous pair. Losses that are not finite are left out.
-fn training_points(losses: &[f32]) -> Vec<(usize, f64)> {
-    let steps_per_point = losses.len().div_ceil(MOST_POINTS).max(1);
+/// Pairs of a step and the mean `value` of the steps since the previous pair. Values that are not finite are left out.
+fn means<T>(steps: &[T], value: impl Fn(&T) -> f64) -> Vec<(usize, f64)> {
+    let steps_per_point = steps.len().div_ceil(MOST_POINTS).max(1);
     let mut points = Vec::new();
     let mut step = 0;
-    for group in losses.chunks(steps_per_point) {
+    for group in steps.chunks(steps_per_point) {
         step += group.len();
-        let finite: Vec<f64> = group.iter().filter(|loss| loss.is_finite()).map(|&loss| f64::from(loss)).collect();
+        let finite: Vec<f64> = group.iter().map(&value).filter(|value| value.is_finite()).collect();
         if !finite.is_empty() {
             points.push((step, finite.iter().sum::<f64>() / finite.len() as f64));
         }
@@ -51,61 +79,54 @@ fn training_points(losses: &[f32]) -> Vec<(usize, f64)> {
     points
 }
 
-/// The ranges of the two axes, which both start at 0.
-struct Axes {
+/// Where a panel stands, and the ranges of its two axes.
+struct Panel {
+    top: f64,
     last_step: usize,
-    highest_loss: f64,
+    lowest: f64,
+    highest: f64,
 }
 
-impl Axes {
+impl Panel {
     fn x(&self, step: usize) -> f64 {
         MARGIN + (WIDTH - 2.0 * MARGIN) * step as f64 / self.last_step as f64
     }
 
-    fn y(&self, loss: f64) -> f64 {
-        HEIGHT - MARGIN - (HEIGHT - 2.0 * MARGIN) * loss / self.highest_loss
+    fn y(&self, value: f64) -> f64 {
+        self.top + HEIGHT - MARGIN - (HEIGHT - 2.0 * MARGIN) * (value - self.lowest) / (self.highest - self.lowest)
     }
 
     /// Draws the grid and the labels.
-    fn draw(&self, svg: &mut Svg) {
-        let bottom = HEIGHT - MARGIN;
+    fn draw_axes(&self, svg: &mut Svg) {
+        let bottom = self.top + HEIGHT - MARGIN;
         for division in 0..=DIVISIONS {
-            let loss = self.highest_loss * division as f64 / DIVISIONS as f64;
-            let y = self.y(loss);
+            let value = self.lowest + (self.highest - self.lowest) * division as f64 / DIVISIONS as f64;
+            let y = self.y(value);
             svg.grid_line(MARGIN, WIDTH - MARGIN, y);
-            svg.text(MARGIN - 6.0, format!("{:.1}", y + 4.0), &[("text-anchor", &"end")], format!("{loss:.3}"));
+            svg.text(MARGIN - 6.0, format!("{:.1}", y + 4.0), &[("text-anchor", &"end")], format!("{value:.3}"));
 
             let step = self.last_step / DIVISIONS * division;
             svg.text(format!("{:.1}", self.x(step)), bottom + 18.0, &[("text-anchor", &"middle")], step);
         }
         svg.text(WIDTH / 2.0, bottom + 38.0, &[("text-anchor", &"middle")], "step");
     }
-}
 
-struct Curve<'a> {
-    name: &'static str,
-    colour: &'static str,
-    /// Where its name stands above the plot.
-    legend_x: f64,
-    /// Pairs of a step and a loss.
-    points: &'a [(usize, f64)],
-}
-
-impl Curve<'_> {
-    fn draw(&self, svg: &mut Svg, axes: &Axes) {
-        if self.points.is_empty() {
+    /// `place` decides its colour, and where its name stands above the plot.
+    fn draw_curve(&self, svg: &mut Svg, (name, points): &Curve, place: usize) {
+        if points.is_empty() {
             return;
         }
-        let points: Vec<_> = self.points.iter().map(|&(step, loss)| (axes.x(step), axes.y(loss))).collect();
-        svg.polyline(&points, self.colour, &[]);
+        let colour = COLOURS[place];
+        let points: Vec<_> = points.iter().map(|&(step, value)| (self.x(step), self.y(value))).collect();
+        svg.polyline(&points, colour, &[]);
         if points.len() < DOTTED_BELOW_POINTS {
             for (x, y) in points {
                 let x = format!("{x:.1}");
                 let y = format!("{y:.1}");
-                svg.element("circle", &[("cx", &x), ("cy", &y), ("r", &2.5), ("fill", &self.colour)]);
+                svg.element("circle", &[("cx", &x), ("cy", &y), ("r", &2.5), ("fill", &colour)]);
             }
         }
-        svg.text(format!("{:.0}", self.legend_x), 32, &[("fill", &self.colour)], self.name);
+        svg.text(format!("{:.0}", MARGIN.max(WIDTH / 3.0 * place as f64)), self.top + 32.0, &[("fill", &colour)], name);
     }
 }
 
@@ -138,5 +159,8 @@ fn a_short_run_is_drawn_without_its_losses_that_are_not_finite() {
 <text x="213" y="32" fill="#d95f02">evaluation loss</text>
 </svg>
 "##;
-    assert_eq!(svg(&[2.0, f32::NAN, 1.25], &[(3, 1.5)]), expected);
+    assert_eq!(
+        svg(&[2.0, f32::NAN, 1.25], &[], &[LoggedEvaluation { step: 3, loss: 1.5, preference_accuracy: None }]),
+        expected
+    );
 }

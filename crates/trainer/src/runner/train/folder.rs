@@ -10,11 +10,12 @@ use tightfit_planner::{Method, Setting};
 use super::{card, curve, metrics_log};
 use crate::options::{TrainOptions, saved};
 use crate::runner::context::Context;
-use crate::runner::destination::OutputFolder;
+use crate::runner::destination::{OutputFolder, check_file_named};
 use crate::runner::evaluate::FIRST_RELEASES_ROWS;
 use crate::runner::inputs::{Inputs, is_same_file};
 use crate::runner::model::ResolvedModel;
 use crate::runner::process_group::ProcessGroup;
+use crate::runner::row_file::RowFormat;
 use crate::{Error, HeldOutRows, SavedRun};
 
 /// A second name for the checkpoint before the latest, until the latest one's weights have given a sound loss.
@@ -74,6 +75,19 @@ pub fn claim(options: &TrainOptions, inputs: &Inputs, group: ProcessGroup<'_>) -
             "{name} holds a whole model, which would be loaded instead of the adapter. Choose another {}",
             Setting::named("out")
         )));
+    }
+    if let Some(predictions) = &options.predictions {
+        RowFormat::of(predictions)?;
+        let own_files =
+            [metrics_log::FILE, HeldOutRows::FILE, saved::FILE, card::FILE, curve::FILE].map(|name| path.join(name));
+        if Inputs::default().with_model(path).with_files(&own_files).protect(predictions).is_err() {
+            return Err(Error::Output(message!(
+                "the run writes {} itself. Choose another {}",
+                predictions.display().to_string(),
+                Setting::named("predictions")
+            )));
+        }
+        check_file_named("predictions", predictions, options.overwrite || options.saving.resume && has_begun, inputs)?;
     }
     Ok(folder)
 }

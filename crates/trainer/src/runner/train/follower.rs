@@ -12,6 +12,7 @@ pub fn follow(trainer: &mut Trainer<'_>, context: &Context<'_>) -> Result<(), Er
         match context.group.exchange(PeerMessage::Wait)? {
             PeerMessage::Wait => {}
             PeerMessage::Step => _ = trainer.step()?,
+            PeerMessage::ScoreReference => trainer.extend_reference()?,
             PeerMessage::LossOnFirst => _ = trainer.loss_on_step(1)?,
             PeerMessage::LossOnLast => _ = trainer.loss_on_step(usize::MAX)?,
             PeerMessage::Done => return Ok(()),

@@ -4,15 +4,24 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tightfit_store::Error as FileError;
 
-use crate::Step;
 use crate::runner::Metrics;
+use crate::{Preferences, Step};
 
 pub const FILE: &str = "metrics.jsonl";
 /// A resumed run's usual loss is the mean of this many steps.
 const RECENT_STEPS: usize = 10;
+
+/// What the log has of one evaluation whose loss was finite.
+#[derive(Clone, Copy)]
+pub struct LoggedEvaluation {
+    pub step: usize,
+    pub loss: f64,
+    pub preference_accuracy: Option<f64>,
+}
 
 /// The file, and the totals of what it holds.
 pub struct MetricsLog {
@@ -22,8 +31,9 @@ pub struct MetricsLog {
     pub bytes: u64,
     /// The loss of each step so far.
     pub losses: Vec<f32>,
-    /// Each evaluation's step and loss.
-    pub evaluations: Vec<(usize, f64)>,
+    /// How each step so far ranked its answers, if the rows are ranked.
+    pub preferences: Vec<Preferences>,
+    pub evaluations: Vec<LoggedEvaluation>,
     pub tokens: usize,
     pub skipped_steps: usize,
     /// The steps that it had when it was opened.
@@ -51,6 +61,7 @@ impl MetricsLog {
             file,
             bytes,
             losses: Vec::with_capacity(steps),
+            preferences: Vec::new(),
             evaluations: Vec::new(),
             tokens: 0,
             skipped_steps: 0,
@@ -66,19 +77,36 @@ impl MetricsLog {
     }
 
     pub fn add_step(&mut self, step: &Step) -> Result<(), FileError> {
-        self.write(json!({
+        let entry = json!({
             "step": step.number,
             "loss": step.loss,
             "tokens": step.tokens,
             "gradient_norm": step.gradient_norm,
             "learning_rate": step.learning_rate,
             "skipped": step.skipped,
-        }))
+        });
+        self.write(with_preferences(entry, "", step.preferences))
     }
 
     pub fn add_evaluation(&mut self, metrics: &Metrics) -> Result<(), FileError> {
         let exact_match = metrics.accuracy.as_ref().map(|accuracy| accuracy.exact_match);
-        self.write(json!({"step": metrics.step, "eval_loss": metrics.loss, "exact_match": exact_match}))
+        let entry = json!({"step": metrics.step, "eval_loss": metrics.loss, "exact_match": exact_match});
+        self.write(with_preferences(entry, "eval_", metrics.preferences))
+    }
+
+    /// The mean of each figure over the last few steps, if the rows are ranked.
+    pub fn recent_preferences(&self) -> Option<Preferences> {
+        let recent = self.preferences.rchunks(RECENT_STEPS).next()?;
+        let mean = |figure: fn(&Preferences) -> Option<f64>| {
+            let values = Vec::from_iter(recent.iter().filter_map(figure));
+            (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+        };
+        Some(Preferences {
+            preference_accuracy: mean(|step| step.preference_accuracy),
+            margin: mean(|step| step.margin),
+            chosen_reward: mean(|step| step.chosen_reward),
+            rejected_reward: mean(|step| step.rejected_reward),
+        })
     }
 
     /// The loss of the first step that had a finite one.
@@ -116,14 +144,26 @@ impl MetricsLog {
         if let Some(loss) = entry.get("eval_loss") {
             // A loss that is not finite is written as null.
             if let Some(loss) = loss.as_f64() {
-                self.evaluations.push((number("step"), loss));
+                let preference_accuracy = entry["eval_preference_accuracy"].as_f64();
+                self.evaluations.push(LoggedEvaluation { step: number("step"), loss, preference_accuracy });
             }
             return;
         }
         self.losses.push(entry["loss"].as_f64().unwrap_or(f64::NAN) as f32);
+        if entry.get("margin").is_some() {
+            self.preferences.push(Preferences::deserialize(entry).unwrap_or_default());
+        }
         self.tokens += number("tokens");
         if entry["skipped"] == true {
             self.skipped_steps += 1;
         }
     }
+}
+
+/// `entry` with any of these figures, whose keys get a `prefix`.
+fn with_preferences(mut entry: Value, prefix: &str, preferences: Option<Preferences>) -> Value {
+    for (key, figure) in json!(preferences).as_object().into_iter().flatten() {
+        entry[format!("{prefix}{key}")] = figure.clone();
+    }
+    entry
 }

@@ -6,6 +6,7 @@ mod card;
 mod curve;
 mod divergence;
 mod estimate;
+mod evaluating;
 mod first_release;
 mod folder;
 mod follower;
@@ -70,7 +71,7 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
         resumed.saved.check(&plan.memory.plan.job, &checkpoint, &curriculum)?;
     }
     context.report(Event::Planned(plan.clone().into()));
-    let mut no_accuracy_reason = accuracy.reason.clone();
+    let mut no_accuracy_reason = accuracy.reason.map(|reason| reason.to_string());
     if curriculum.generation().is_some() && plan.memory.plan.generation_shape.is_none() {
         context.warn(format!("accuracy is not measured, as {NO_ROOM_FOR_ANSWERS}"));
         no_accuracy_reason = Some(NO_ROOM_FOR_ANSWERS.into());
@@ -80,6 +81,9 @@ pub fn train(options: &TrainOptions, context: &Context<'_>) -> Result<TrainOutco
     checkpoint.weights_fingerprint_with_progress(progress)?;
     let loading = curriculum.with_loading_progress(progress);
     let mut trainer = Trainer::on(context.take_gpu(), &checkpoint, &plan.memory.plan, loading, folder)?;
+    if !context.group.is_leader() {
+        trainer.forgo_evaluation();
+    }
     // Up to here, a stop leaves an earlier run in the folder as it was.
     context.check_stop()?;
     let state = match resumed {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
-use tightfit_planner::{Method, Precision};
+use tightfit_planner::{Method, Objective, Precision};
 
 use super::planning::TrainingPlan;
 use super::run::Run;
@@ -13,7 +13,7 @@ use crate::runner::Metrics;
 use crate::runner::destination::lossy_path;
 use crate::runner::memory::{ModelPlan, peak_resident_bytes};
 use crate::runner::model::ModelSource;
-use crate::{Accuracy, GpuWork, Settings, Trainer};
+use crate::{Accuracy, GpuWork, Prediction, Preferences, Settings, Trainer};
 
 /// What [`Runner::dry_run`](crate::Runner::dry_run) found.
 #[derive(Clone, Debug, Serialize)]
@@ -80,6 +80,16 @@ pub struct TrainOutcome {
     pub accuracy_before: Option<Accuracy>,
     /// The accuracy of the output.
     pub accuracy_after: Option<Accuracy>,
+    /// The first few evaluation rows that the output answers wrongly.
+    pub wrong_rows: Vec<Prediction>,
+    /// What was minimised.
+    pub objective: Objective,
+    /// How the evaluation rows' answers were ranked before the first step, if the rows rank them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preferences_before: Option<Preferences>,
+    /// How the output ranks them. With no evaluation rows, these are the means over the last ten steps.
+    #[serde(flatten)]
+    pub preferences: Option<Preferences>,
     /// The most memory that the plan allowed for.
     pub planned_peak_bytes: usize,
     /// The most memory that the process has held, where the system tells.
@@ -92,6 +102,8 @@ pub struct TrainOutcome {
     pub gpu_step: Option<GpuWork>,
     /// The time that reading, loading and the first evaluation took.
     pub seconds_before_first_step: Option<f64>,
+    /// The part of that time in which any reference scored the training rows.
+    pub reference_seconds: f64,
     /// The learning rate and the other settings that do not affect the memory.
     pub settings: Settings,
     /// The job, with every choice made, and its memory in detail.
@@ -99,6 +111,12 @@ pub struct TrainOutcome {
     /// Whether the base is a GGUF file, on which llama.cpp can put the adapter once that is exported.
     #[serde(skip)]
     pub fits_gguf_base: bool,
+    /// Whether the rows were conversations, and not plain text.
+    #[serde(skip)]
+    pub is_chat: bool,
+    /// The files that it was evaluated on, unless it held out rows of the training data.
+    #[serde(skip)]
+    pub eval_files: Vec<PathBuf>,
     /// The tokens of this call's steps.
     #[serde(skip)]
     pub tokens_in_call: usize,
@@ -138,15 +156,22 @@ impl TrainOutcome {
             no_accuracy_reason: None,
             accuracy_before: None,
             accuracy_after: None,
+            wrong_rows: Vec::new(),
+            objective: plan.memory.plan.job.objective,
+            preferences_before: None,
+            preferences: None,
             planned_peak_bytes: plan.planned_peak_bytes,
             peak_rss_bytes: peak_resident_bytes(),
             planned_gpu_bytes: plan.memory.plan.gpu.as_ref().map(|_| plan.memory.plan.gpu_bytes),
             peak_gpu_bytes: trainer.peak_gpu_bytes(),
             gpu_step: trainer.gpu_step(),
             seconds_before_first_step: None,
+            reference_seconds: 0.0,
             settings: plan.settings,
             plan: plan.memory,
             fits_gguf_base,
+            is_chat: setup.prepared.data.is_chat(),
+            eval_files: setup.files.evaluation.clone(),
             tokens_in_call: 0,
             seconds_in_steps: 0.0,
         }
@@ -160,13 +185,16 @@ impl TrainOutcome {
         no_accuracy_reason: Option<String>,
         started: Instant,
     ) -> Self {
-        let Run { mut trainer, setup, state, log, throughput, .. } = run;
+        let Run { mut trainer, setup, state, log, throughput, wrong_rows, .. } = run;
         Self {
             resumed_after_step: trainer.steps_done() - throughput.steps,
             best_step: state.best.map(|best| best.step),
             skipped_steps: log.skipped_steps,
             train_tokens: log.tokens,
             tokens_per_second: throughput.tokens_per_second(),
+            wrong_rows: wrong_rows.unwrap_or_default(),
+            preferences_before: state.before.as_ref().and_then(|before| before.preferences),
+            preferences: after.as_ref().map_or(log.recent_preferences(), |after| after.preferences),
             losses: log.losses,
             eval_loss_before: state.before.as_ref().and_then(|before| before.loss),
             eval_loss_after: after.as_ref().and_then(|after| after.loss),
@@ -174,6 +202,7 @@ impl TrainOutcome {
             accuracy_before: state.before.and_then(|before| before.accuracy),
             accuracy_after: after.and_then(|after| after.accuracy),
             seconds_before_first_step: throughput.first_step_at.map(|at| (at - started).as_secs_f64()),
+            reference_seconds: throughput.reference_time.as_secs_f64(),
             tokens_in_call: throughput.tokens,
             seconds_in_steps: throughput.time.as_secs_f64(),
             ..Self::new(setup, plan, &mut trainer)

@@ -8,7 +8,7 @@ use tightfit_planner::{Component, Method, Phase, Plan, Planner, Setting, Verdict
 use super::setup::Setup;
 use crate::runner::disk::Volume;
 use crate::runner::memory::{ModelPlan, require_fit};
-use crate::{Curriculum, Error, Settings};
+use crate::{Curriculum, Error, Preferences, Settings};
 
 /// What a run will do, and the memory that it will take.
 #[derive(Clone, Debug, Serialize)]
@@ -42,7 +42,9 @@ impl Setup<'_> {
         volume: &Volume,
     ) -> Result<TrainingPlan, Error> {
         let Self { job, context, .. } = self;
-        let loss_history_bytes = size_of::<f32>() * curriculum.steps();
+        // A list that grows a step at a time may have room for twice as many.
+        let preference_bytes = if job.objective.is_supervised() { 0 } else { 2 * size_of::<Preferences>() };
+        let loss_history_bytes = (size_of::<f32>() + preference_bytes) * curriculum.steps();
         let planner = Planner::new(architecture, context.memory.ceiling.clone())
             .with_workload(curriculum)
             .with_temporary_files_in_ram(volume.is_ram)

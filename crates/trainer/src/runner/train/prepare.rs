@@ -1,27 +1,31 @@
 //! Turning a run's files into tokens.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tightfit_planner::Setting;
 use tightfit_planner::internal::message;
+use tightfit_planner::{Objective, Setting};
 
 use super::first_release::guess_encoding;
 use super::resuming::Inherited;
 use super::setup::Sources;
 use super::stopping::StopTokens;
-use crate::options::TrainOptions;
+use crate::options::{TrainOptions, saved};
 use crate::runner::context::Context;
 use crate::runner::data_files::{self, read_dataset};
 use crate::runner::evaluate::AccuracyChoice;
 use crate::runner::memory::RowLengths;
 use crate::units::counted;
-use crate::{DataReport, Dataset, Error, Prompting, Reading, Tokenizer, Vocabulary};
+use crate::{DataReport, Dataset, Error, HeldOutRows, NoAccuracy, Prompting, Reading, Tokenizer, Vocabulary};
 
 /// A run's data as tokens, and all else that it needs of the tokenizer.
 pub struct Prepared {
     pub data: Dataset,
+    /// What the options chose, or else what the rows are for.
+    pub objective: Objective,
     pub report: DataReport,
+    /// The share that is held out, if each prompt decides its own side.
+    pub stable_share: Option<f64>,
     pub reading: Reading,
     pub evaluation: Option<EvaluationData>,
     /// The lengths of the training and evaluation rows, unless rows are cut.
@@ -40,7 +44,8 @@ pub struct Prepared {
 impl Prepared {
     /// The length that the job is planned for.
     pub fn seq_len(&self) -> usize {
-        self.whole_rows.as_ref().map_or(self.reading.seq_len, RowLengths::seq_len)
+        let with_answers = self.evaluation.as_ref().map_or(0, |evaluation| evaluation.least_seq_len);
+        self.whole_rows.as_ref().map_or(self.reading.seq_len, |lengths| lengths.seq_len().max(with_answers))
     }
 }
 
@@ -54,7 +59,11 @@ pub struct EvaluationData {
     /// It is kept only if answers will be scored.
     pub vocabulary: Option<Vocabulary>,
     /// Why they will not be, unless the options declined that.
-    pub no_accuracy_reason: Option<String>,
+    pub no_accuracy_reason: Option<NoAccuracy>,
+    /// The length that the answers which the options allow need.
+    least_seq_len: usize,
+    /// How its files were read.
+    pub reading: Reading,
 }
 
 /// The tokenizer is gone when this returns, so that its memory and the weights' do not add up.
@@ -77,7 +86,12 @@ pub fn prepare(
     let record = if sources.model.adapter.is_some() { sources.model.record.as_ref() } else { None };
     let seq_len = options.job.seq_len().or(inherited.seq_len);
     let mut reading = data_files::reading(&options.reading, seq_len, options.reading.fields(record));
+    reading.objective = options.job.loss.objective;
+    let stable_share = stable_share(options, sources, inherited)?;
+    reading.hashes_prompts = stable_share.is_some();
+    reading.fields.yields_to_ranking &= !inherited.is_supervised;
     let (mut data, report) = read(&sources.files.training, &mut reading)?;
+    let objective = reading.objective.unwrap_or(data.usual_objective());
     if data.is_chat() && tokenizer.uses_plain_format() {
         context.note(message!(
             "The model has no chat template, so conversations are written as \"User:\" and \"Assistant:\" turns. {} takes another",
@@ -89,20 +103,22 @@ pub fn prepare(
 
     let mut evaluation = None;
     if let Some(amount) = options.eval_split {
-        let [kept, held_out] = data.split(amount, seed)?;
+        let [kept, held_out] =
+            if stable_share.is_some() { data.stable_split(amount, seed)? } else { data.split(amount, seed)? };
         context.note(format!(
             "Holding out {} for evaluation, and training on {}",
             counted(held_out.rows(), "row"),
             counted(kept.rows(), "row")
         ));
         data = kept;
-        evaluation = Some(EvaluationData::new(held_out));
+        evaluation = Some(EvaluationData::new(held_out, reading.clone()));
     } else if !sources.files.evaluation.is_empty() {
         let mut reading = data_files::reading(&options.reading, seq_len, reading.fields.clone());
         reading.max_rows = options.eval_rows;
+        reading.objective = Some(objective);
         let (rows, report) = read(&sources.files.evaluation, &mut reading)?;
         lengths.add(&report);
-        evaluation = Some(EvaluationData::apart_from(&data, rows, inherited, context)?);
+        evaluation = Some(EvaluationData::apart_from(&data, rows, reading, inherited, context)?);
     }
 
     let vocabulary = tokenizer.vocabulary();
@@ -112,9 +128,12 @@ pub fn prepare(
         stop_tokens = Some(StopTokens::find(&data, &tokenizer, &vocabulary)?);
     }
     if let Some(evaluation) = &mut evaluation {
-        let choice = AccuracyChoice::new(&evaluation.data, None, Some(&vocabulary), options.no_accuracy)?;
+        let choice = AccuracyChoice::new(&evaluation.data, None, Some(&vocabulary), options.judging()?)?;
+        choice.note_how_to_ask(context);
         let is_scored = choice.test.is_some();
+        let least_seq_len = choice.test.map_or(0, |test| test.seq_len(0, sources.model.architecture.max_positions()));
         evaluation.no_accuracy_reason = choice.reason;
+        evaluation.least_seq_len = least_seq_len;
         if is_scored {
             evaluation.vocabulary = Some(vocabulary);
         }
@@ -126,11 +145,25 @@ pub fn prepare(
         template_tokens: if data.is_chat() { tokenizer.template_tokens() } else { Vec::new() },
         whole_rows: reading.keeps_rows_whole.then_some(lengths),
         data,
+        objective,
+        stable_share,
         report,
         reading,
         evaluation,
         stop_tokens,
     })
+}
+
+/// The share of a split in which each prompt decides its own side. A run whose split takes an exact share keeps that, also when it is
+/// trained further or repeated from its settings, as another split would hold out rows that it has seen.
+fn stable_share(options: &TrainOptions, sources: &Sources, inherited: &Inherited) -> Result<Option<f64>, Error> {
+    let Some(share) = options.eval_split.filter(|&amount| amount < 1.0) else { return Ok(None) };
+    if inherited.has_begun {
+        return Ok(inherited.has_stable_split.then_some(share));
+    }
+    let repeated_run = options.config.as_deref().filter(|file| file.ends_with(saved::FILE)).and_then(Path::parent);
+    let earlier = HeldOutRows::read(repeated_run.unwrap_or(sources.model.run_folder()))?;
+    Ok(earlier.is_none_or(|split| split.is_stable()).then_some(share))
 }
 
 fn load_tokenizer(
@@ -158,21 +191,30 @@ fn load_tokenizer(
 }
 
 impl EvaluationData {
-    fn new(data: Dataset) -> Self {
-        Self { data, training_rows: 0, is_training_data: false, vocabulary: None, no_accuracy_reason: None }
+    fn new(data: Dataset, reading: Reading) -> Self {
+        Self {
+            data,
+            training_rows: 0,
+            is_training_data: false,
+            vocabulary: None,
+            no_accuracy_reason: None,
+            least_seq_len: 0,
+            reading,
+        }
     }
 
     /// `rows`, without any that are in `training` too, as they would flatter the result.
     fn apart_from(
         training: &Dataset,
         rows: Dataset,
+        reading: Reading,
         inherited: &Inherited,
         context: &Context<'_>,
     ) -> Result<Self, Error> {
         let unseen = rows.without_rows_of(training)?;
         let training_rows = rows.rows() - unseen.rows();
         let share = format!("{training_rows} of {}", counted(rows.rows(), "evaluation row"));
-        let mut evaluation = Self { training_rows, is_training_data: unseen.rows() == 0, ..Self::new(rows) };
+        let mut evaluation = Self { training_rows, is_training_data: unseen.rows() == 0, ..Self::new(rows, reading) };
         if evaluation.is_training_data {
             context.note("Every evaluation row is a training row too, so the figures are a loss on training rows");
         } else if training_rows > 0 && inherited.evaluates_training_rows {

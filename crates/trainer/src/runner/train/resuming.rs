@@ -5,13 +5,14 @@ use std::path::Path;
 use tightfit_planner::internal::message;
 use tightfit_planner::{Job, Method, Precision, Setting};
 
-use super::run::{RunState, evaluate};
+use super::evaluating::{evaluate, row_progress};
+use super::run::RunState;
 use super::setup::Setup;
 use super::{first_release, folder};
 use crate::options::TrainOptions;
-use crate::runner::Metrics;
 use crate::runner::context::Context;
 use crate::runner::process_group::ProcessGroup;
+use crate::runner::{Activity, Metrics};
 use crate::units::count;
 use crate::{Dataset, Error, Prompting, SavedRun, Trainer};
 
@@ -30,6 +31,10 @@ pub struct Inherited {
     pub trained_tokens: Vec<u32>,
     /// Whether every row has run the prefix that all rows share.
     pub repeats_prefix: bool,
+    /// Whether each prompt decides its own side of any split.
+    pub has_stable_split: bool,
+    /// Whether its objective is the supervised one.
+    pub is_supervised: bool,
     /// The length that rows are cut to, if they are even when the options give none.
     pub seq_len: Option<usize>,
     /// Whether a file that is not UTF-8 is read in an encoding that is guessed, rather than refused.
@@ -63,6 +68,8 @@ impl Resumed {
             micro_batch: saved.job().micro_batch,
             trained_tokens: saved.job().trained_tokens.clone(),
             repeats_prefix: state.repeats_prefix,
+            has_stable_split: state.has_stable_split,
+            is_supervised: saved.job().objective.is_supervised(),
             ..Inherited::default()
         };
         first_release::migrate(&saved, folder, &mut state, &mut inherited);
@@ -112,8 +119,10 @@ impl Resumed {
     /// Reads the checkpoint into `trainer`, which has the weights that the run began with. Returns the rest of its state.
     pub fn restore(mut self, trainer: &mut Trainer<'_>, setup: &Setup<'_>, folder: &Path) -> Result<RunState, Error> {
         let context = setup.context;
+        trainer.restore_reference(&self.saved)?;
         if context.group.is_leader() {
             self.reconcile_evaluations(trainer, setup)?;
+            trainer.prepare_evaluation(&mut row_progress(setup, Activity::ScoringReference))?;
         }
         trainer.resume(&self.saved)?;
         let change = if *self.saved.settings() == setup.settings { "" } else { ", with another rate or length" };
@@ -136,7 +145,7 @@ impl Resumed {
         state.evaluation_data = fingerprint;
 
         // The first release kept no fingerprint of these rows, but their loss at the start tells them from others.
-        let before = evaluate(trainer, setup)?;
+        let before = evaluate(trainer, setup)?.map(|(metrics, _)| metrics);
         let loss = |metrics: &Option<Metrics>| metrics.as_ref().and_then(|metrics| metrics.loss).unwrap_or(f64::NAN);
         if are_rows_unknown && (loss(&before) / loss(&state.before) - 1.0).abs() <= SAME_LOSS {
             return Ok(());

@@ -1,4 +1,4 @@
-//! The leader's loop over the steps, with its evaluations.
+//! The leader's loop over the steps.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use super::setup::Setup;
 use crate::runner::context::Context;
 use crate::runner::process_group::PeerMessage;
 use crate::runner::{Activity, Event, Metrics, StepProgress};
-use crate::{BaseModel, Dataset, Error, HeldOutRows, Record, Step, Trainer};
+use crate::{BaseModel, Dataset, Error, HeldOutRows, Prediction, Record, Step, Trainer};
 
 /// A step reports its own progress from this time on.
 const LONG_STEP: Duration = Duration::from_secs(5);
@@ -38,6 +38,8 @@ pub struct RunState {
     pub has_first_defaults: bool,
     /// Whether the run has had too little memory to share a prefix, which decides its rounding.
     pub repeats_prefix: bool,
+    /// Whether any split is one in which each prompt decides its own side.
+    pub has_stable_split: bool,
 }
 
 impl RunState {
@@ -53,6 +55,8 @@ pub struct Throughput {
     pub steps: usize,
     pub tokens: usize,
     pub time: Duration,
+    /// The time in which the reference scored the training rows.
+    pub reference_time: Duration,
 }
 
 impl Throughput {
@@ -61,7 +65,8 @@ impl Throughput {
     }
 }
 
-/// A run whose weights are loaded. `saving.rs` has what it writes, and `divergence.rs` how it notices ruined weights.
+/// A run whose weights are loaded. `saving.rs` has what it writes, `evaluating.rs` its evaluations, and `divergence.rs` how it
+/// notices ruined weights.
 pub struct Run<'a> {
     pub trainer: Trainer<'a>,
     pub setup: &'a Setup<'a>,
@@ -75,6 +80,8 @@ pub struct Run<'a> {
     /// The text of `train.toml`, until it is written. A resumed run's new settings count only once they have worked.
     pub unsaved_settings: Option<String>,
     pub resumed_losses: Option<ResumedLosses>,
+    /// The output's first wrong answers, if this process has seen it answer.
+    pub wrong_rows: Option<Vec<Prediction>>,
 }
 
 impl<'a> Run<'a> {
@@ -99,18 +106,22 @@ impl<'a> Run<'a> {
             base,
             steps: plan.steps,
             log: MetricsLog::open(folder, state.log_bytes, plan.steps)?,
-            state: RunState { repeats_prefix: plan.memory.plan.tactics.repeats_prefix, ..state },
+            state: RunState {
+                has_stable_split: setup.prepared.stable_share.is_some(),
+                repeats_prefix: plan.memory.plan.tactics.repeats_prefix,
+                ..state
+            },
             throughput: Throughput::default(),
             unsaved_settings,
             resumed_losses: None,
+            wrong_rows: None,
         };
         if !setup.inherited.has_begun {
             run.save_settings()?;
         }
-        if setup.options.eval_split.is_some()
-            && let Some(held_out) = setup.evaluation_data()
-        {
-            HeldOutRows::write(folder, held_out, &setup.files.training, &setup.prepared.reading)?;
+        if let Some(held_out) = setup.evaluation_data().filter(|_| setup.options.eval_split.is_some()) {
+            let stable_split = setup.prepared.stable_share.map(|share| (share, setup.settings.seed));
+            HeldOutRows::write(folder, held_out, &setup.files.training, &setup.prepared.reading, stable_split)?;
         }
         Ok(run)
     }
@@ -125,7 +136,9 @@ impl<'a> Run<'a> {
             self.resumed_losses = self.measure_resumed_losses()?;
         }
         context.report(Event::TrainingStarted);
-        self.take_steps()?;
+        if self.score_reference()? {
+            self.take_steps()?;
+        }
         if self.trainer.steps_done() >= self.steps {
             return self.conclude();
         }
@@ -135,6 +148,40 @@ impl<'a> Run<'a> {
         let _ = context.group.exchange(PeerMessage::Stopped);
         saved?;
         Err(Error::Stopped(self.where_it_stopped()))
+    }
+
+    /// Has any reference score the training rows, with checkpoints along the way. Returns false if it is told to stop.
+    fn score_reference(&mut self) -> Result<bool, Error> {
+        let context = self.setup.context;
+        let (done, updates) = self.trainer.reference_progress();
+        let batch_size = self.setup.job.batch_size();
+        let total = (updates * batch_size).min(self.setup.prepared.data.rows());
+        let report = |done: usize| {
+            context.report(Event::Progress { activity: Activity::ScoringReference, done: done.min(total), total })
+        };
+        let mut saved_at = Instant::now();
+        for update in done..updates {
+            if context.stop.is_stopped() {
+                return Ok(false);
+            }
+            if update == done {
+                report(0);
+            }
+            context.group.exchange(PeerMessage::ScoreReference)?;
+            let started = Instant::now();
+            self.trainer.extend_reference()?;
+            self.throughput.reference_time += started.elapsed();
+            report((update + 1) * batch_size);
+            if self.is_checkpoint_due(saved_at) {
+                self.save_checkpoint()?;
+                saved_at = Instant::now();
+            }
+        }
+        Ok(true)
+    }
+
+    fn is_checkpoint_due(&self, saved_at: Instant) -> bool {
+        saved_at.elapsed().as_secs_f64() >= 60.0 * self.setup.options.saving.save_minutes
     }
 
     /// Returns at the end of the run, or when it is told to stop.
@@ -150,9 +197,8 @@ impl<'a> Run<'a> {
             if is_due(saving.eval_every) {
                 self.evaluate().map_err(|error| self.keep_work_after(error))?;
             }
-            let has_waited = saved_at.elapsed().as_secs_f64() >= 60.0 * saving.save_minutes;
             // Weights that give no finite loss must not replace a good checkpoint.
-            if !step.skipped && (has_waited || is_due(saving.save_every)) {
+            if !step.skipped && (self.is_checkpoint_due(saved_at) || is_due(saving.save_every)) {
                 self.save_checkpoint()?;
                 saved_at = Instant::now();
             }
@@ -199,26 +245,6 @@ impl<'a> Run<'a> {
         }));
     }
 
-    /// Evaluates the weights, and saves the output if it is the best so far and the run keeps the best.
-    fn evaluate(&mut self) -> Result<Option<Metrics>, Error> {
-        let Some(metrics) = evaluate(&mut self.trainer, self.setup)? else { return Ok(None) };
-        let is_on_training_rows = self.setup.is_evaluated_on_training_rows();
-        self.setup.context.report(Event::Evaluated { metrics: metrics.clone(), is_on_training_rows });
-        self.log.add_evaluation(&metrics)?;
-        if self.setup.options.saving.keep_best && self.is_new_best(&metrics) {
-            self.save_output()?;
-            self.state.best = Some(metrics.clone());
-        }
-        Ok(Some(metrics))
-    }
-
-    fn is_new_best(&self, metrics: &Metrics) -> bool {
-        let Some(loss) = metrics.loss else { return false };
-        let best_loss = self.state.best.as_ref().and_then(|best| best.loss).unwrap_or(f64::INFINITY);
-        let loss_before = self.state.before.as_ref().and_then(|before| before.loss);
-        metrics.step > 0 && loss < best_loss && self.is_sound(loss, loss_before)
-    }
-
     fn save_on_stop(&mut self) -> Result<(), Error> {
         self.save_checkpoint()?;
         // Neither the best output nor an earlier run's may give way to weights that have learned nothing.
@@ -247,6 +273,7 @@ impl<'a> Run<'a> {
             self.write_checkpoint()?;
         }
         folder::forget_previous_checkpoint(self.folder);
+        self.warn_of_missing_predictions();
         Ok(self.state.best.clone().or(last))
     }
 }
@@ -264,27 +291,4 @@ pub fn progress_if_long(context: &Context<'_>, activity: Activity) -> impl FnMut
         }
         context.report(Event::Progress { activity, done, total });
     }
-}
-
-/// Evaluates the trainer's weights as they are, if the run has rows to evaluate on.
-///
-/// A stop does not cut it short, so that the log and the best output do not depend on when a stop came.
-pub fn evaluate(trainer: &mut Trainer<'_>, setup: &Setup<'_>) -> Result<Option<Metrics>, Error> {
-    let Some(data) = setup.evaluation_data() else { return Ok(None) };
-    let context = setup.context;
-    let progress = |activity| {
-        context.report(Event::Progress { activity, done: 0, total: data.rows() });
-        move |done| {
-            context.report(Event::Progress { activity, done, total: data.rows() });
-            // If this fails, so will the next step.
-            let _ = context.group.exchange(PeerMessage::Wait);
-        }
-    };
-    let Some(evaluation) = trainer.evaluate(&mut progress(Activity::Evaluating))? else { return Ok(None) };
-    let mut metrics = Metrics { step: trainer.steps_done(), loss: None, accuracy: None };
-    if evaluation.loss.is_finite() {
-        metrics.loss = Some(evaluation.loss);
-        metrics.accuracy = trainer.accuracy(&mut progress(Activity::Answering))?;
-    }
-    Ok(Some(metrics))
 }

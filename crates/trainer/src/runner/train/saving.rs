@@ -28,6 +28,9 @@ pub fn settings_text(
     options.revision = base.revision.clone().or(options.revision);
 
     options.job.method = job.method;
+    if let Some(preference) = setup.settings.preference {
+        options.job.loss.objective = Some(preference.objective);
+    }
     options.job.base.quant.quant = job.quantization.quant;
     options.job.optimizer = Some(job.optimizer());
     options.job.resources.precision = Some(job.precision);
@@ -105,9 +108,9 @@ impl Run<'_> {
     pub fn write_reports(&self, plan: &TrainingPlan, after: Option<&Metrics>) -> Result<(), Error> {
         let mut evaluations = self.log.evaluations.clone();
         if let Some(last_on_other_rows) = self.state.evaluations_after_step {
-            evaluations.retain(|&(step, _)| step > last_on_other_rows);
+            evaluations.retain(|evaluation| evaluation.step > last_on_other_rows);
         }
-        self.write_text(curve::FILE, &curve::svg(&self.log.losses, &evaluations))?;
+        self.write_text(curve::FILE, &curve::svg(&self.log.losses, &self.log.preferences, &evaluations))?;
         if card::may_replace(&self.folder.join(card::FILE)) {
             self.write_text(card::FILE, &card::text(self, &plan.memory.plan, after))?;
         }

@@ -14,6 +14,7 @@ use super::tokens::ready_tables;
 use crate::options::TrainOptions;
 use crate::runner::context::Context;
 use crate::runner::data_files::note_passed_over;
+use crate::runner::data_sources::{self, Wanted};
 use crate::runner::evaluate::AccuracyChoice;
 use crate::runner::inputs::Inputs;
 use crate::runner::model::ResolvedModel;
@@ -57,9 +58,12 @@ fn only_job(options: &TrainOptions) -> Result<Job, Error> {
 
 /// The files to train on and to evaluate on. The options come before what a folder sets aside.
 fn data_files(options: &TrainOptions, context: &Context<'_>) -> Result<DataFiles, Error> {
-    let mut files = DataFiles::find(&options.data)?;
+    data_sources::require_used(&options.reading, &options.data, &options.eval_data)?;
+    let has_own_evaluation = !options.eval_data.is_empty() || options.eval_split.is_some();
+    let wanted = if has_own_evaluation { Wanted::Training } else { Wanted::TrainingAndValidation };
+    let mut files = data_sources::find(&options.data, &options.reading, wanted, context)?;
     if !options.eval_data.is_empty() {
-        let named = DataFiles::find(&options.eval_data)?;
+        let named = data_sources::find(&options.eval_data, &options.reading, Wanted::EvaluationOfTraining, context)?;
         files.evaluation = named.to_evaluate().into();
         note_passed_over(&named, &[&files.training, &files.evaluation], "eval_data", context);
     } else if options.eval_split.is_some() {
@@ -72,11 +76,16 @@ fn data_files(options: &TrainOptions, context: &Context<'_>) -> Result<DataFiles
         if options.eval_rows.is_some() {
             return Err(Error::Usage(message!("{} needs {}", Setting::named("eval_rows"), eval_data)));
         }
-        if options.saving.eval_every.is_some() && options.eval_split.is_none() {
-            let eval_every = Setting::named("eval_every");
+        let needing = [
+            ("eval_every", options.saving.eval_every.is_some()),
+            ("predictions", options.predictions.is_some()),
+            ("answer_pattern", options.answers.answer_pattern.is_some()),
+            ("max_tokens", options.answers.max_tokens.is_some()),
+        ];
+        if let Some((name, _)) = needing.into_iter().find(|&(_, is_set)| is_set && options.eval_split.is_none()) {
             return Err(Error::Usage(message!(
                 "{} needs {} or {}",
-                eval_every,
+                Setting::named(name),
                 eval_data,
                 Setting::named("eval_split")
             )));
@@ -115,7 +124,7 @@ impl<'a> Setup<'a> {
             resumed.keep_precisions(&mut job, options, context);
         }
         follow_leaders_precision(&mut job, context)?;
-        let settings = options.settings.settings(&sources.model.architecture, job.method);
+        let settings = options.settings.settings(&sources.model.architecture, job.method, None);
         ready_tables(&mut sources.model, &job)?;
         context.require_precisions(&job)?;
         settings.validate()?;
@@ -131,6 +140,13 @@ impl<'a> Setup<'a> {
         let inherited = resumed.map(|resumed| resumed.inherited.clone()).unwrap_or_default();
         let prepared = prepare(options, &sources, &inherited, settings.seed, context)?;
         job.seq_len = prepared.seq_len();
+        job.objective = prepared.objective;
+        // The rows may have decided the objective, and with it the default rate.
+        let settings = options.settings.settings(
+            &sources.model.architecture,
+            job.method,
+            options.job.loss.settings(job.objective, None)?,
+        );
         let Sources { model, files, inputs, .. } = sources;
         let mut setup = Self { options, context, model, files, inputs, job, settings, inherited, prepared };
         setup.train_tokens([setup.prepared.new_tokens.as_slice(), &setup.inherited.trained_tokens].concat())?;
@@ -149,9 +165,9 @@ impl<'a> Setup<'a> {
     pub fn accuracy_choice(&self) -> Result<AccuracyChoice<'_>, Error> {
         let Some(evaluation) = &self.prepared.evaluation else { return Ok(AccuracyChoice::default()) };
         let Some(vocabulary) = &evaluation.vocabulary else {
-            return Ok(AccuracyChoice { test: None, reason: evaluation.no_accuracy_reason.clone() });
+            return Ok(AccuracyChoice { test: None, reason: evaluation.no_accuracy_reason });
         };
-        AccuracyChoice::new(&evaluation.data, Some(&self.prepared.data), Some(vocabulary), self.options.no_accuracy)
+        AccuracyChoice::new(&evaluation.data, Some(&self.prepared.data), Some(vocabulary), self.options.judging()?)
     }
 
     pub fn curriculum<'s>(&'s self, accuracy: &'s AccuracyChoice<'s>) -> Result<Curriculum<'s>, Error> {

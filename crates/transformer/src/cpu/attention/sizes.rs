@@ -38,7 +38,7 @@ impl AttentionRoom {
         let longest_band = backward_len(vectors_shape, scores_shape);
         let for_a_thread = CACHED_FOR_A_THREAD.clamp(2 * longest_band, 4 * longest_band);
         let wave = (threads * for_a_thread).min(LARGE_WAVE.max(MOST_LONGEST_BANDS * longest_band));
-        Self { scores: wave.max(forward), key_sums: key_sums::room(sizes, capacity.tokens, threads) }
+        Self { scores: wave.max(forward), key_sums: key_sums::room(sizes, capacity.tokens_with_past(), threads) }
     }
 }
 

@@ -1,6 +1,8 @@
-//! The training loop.
+//! The training loop. An update's passes are in [`supervised`] or in [`ranked`].
 
-use std::ops::ControlFlow;
+mod ranked;
+mod supervised;
+
 use std::path::Path;
 
 use tightfit_lora::Adapter;
@@ -12,15 +14,17 @@ use tightfit_planner::internal::Recipe;
 use tightfit_planner::{Plan, Streaming};
 use tightfit_quant_core::Random;
 use tightfit_transformer::Gradients;
-use tightfit_transformer::internal::{AdapterPart, Batch, NextTokenLoss, Objective, OptimizerSettings, Update};
+use tightfit_transformer::internal::{AdapterPart, Batch, Capacity, OptimizerSettings, Update};
 
-use crate::adapters::starting_adapters;
+use crate::accuracy::Answers;
+use crate::adapters::{adapter_fingerprint, starting_adapters};
 use crate::engine::{self, Access, Engine, Model};
 use crate::gpu::{Gpu, GpuWork};
 use crate::order::Order;
 use crate::parameters::{peft_entries, save_adapters, save_weights};
 use crate::saved_run::{Fingerprints, State};
-use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Peers, Record, SavedRun, StopSignal, evaluation};
+use crate::{Accuracy, BaseModel, Curriculum, Error, Evaluation, Peers, Preferences, Record, SavedRun, evaluation};
+use ranked::Scores;
 
 /// The run ends with an error once this many steps in a row have been skipped.
 const MOST_SKIPS: usize = 3;
@@ -31,7 +35,7 @@ const MOST_SKIPS: usize = 3;
 pub struct Step {
     /// Its number, counted from 1.
     pub number: usize,
-    /// The mean loss over its target tokens, before the update.
+    /// The mean loss over its target tokens or its ranked rows, before the update.
     pub loss: f64,
     /// The number of tokens in all its rows.
     pub tokens: usize,
@@ -41,6 +45,9 @@ pub struct Step {
     pub learning_rate: f64,
     /// Whether it changed nothing, because the loss or the gradient was not finite.
     pub skipped: bool,
+    /// How the model ranked its rows' answers, if they are ranked.
+    #[serde(flatten)]
+    pub preferences: Option<Preferences>,
 }
 
 /// What is known of an update once its gradients are.
@@ -48,29 +55,7 @@ pub struct Step {
 struct Accumulated {
     loss: f64,
     tokens: usize,
-}
-
-/// Those of an update's micro-batches that go through the model together.
-#[derive(Clone, Copy)]
-struct Sweep {
-    /// The number of the first.
-    first: usize,
-    len: usize,
-    /// The number of micro-batches in the update.
-    in_update: usize,
-}
-
-impl Sweep {
-    /// The sweeps of an update, each of `longest` micro-batches at most.
-    fn all(in_update: usize, longest: usize) -> impl Iterator<Item = Self> {
-        (0..in_update).step_by(longest).map(move |first| Self { first, len: longest.min(in_update - first), in_update })
-    }
-
-    /// Tells `progress` how far the update has got, when `done` of this sweep's `total` runs through a layer are.
-    fn report(self, done: usize, total: usize, progress: &mut dyn FnMut(usize, usize)) {
-        let runs_of_a_batch = total / self.len;
-        progress(self.first * runs_of_a_batch + done, self.in_update * runs_of_a_batch);
-    }
+    preferences: Option<Preferences>,
 }
 
 /// A run in progress. It allocates what its plan counted, and a step allocates nothing.
@@ -90,6 +75,9 @@ pub struct Trainer<'a> {
     /// The memory of the micro-batches that go through the model together. It is empty unless the engine has the memory
     /// for training, which is freed for evaluating and saving.
     batches: Vec<Batch>,
+    /// What that memory was allocated for.
+    allocated: Option<Capacity>,
+    scores: Scores,
     steps_done: usize,
     /// The number of steps in a row that have been skipped.
     skips: usize,
@@ -125,11 +113,13 @@ impl<'a> Trainer<'a> {
         let recipe = Recipe::new(plan, architecture)?;
         let settings = curriculum.settings;
         // Hashing holds a quantized tensor, so it comes before the weights are loaded.
-        let fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
+        let mut fingerprints = Fingerprints::of(checkpoint, curriculum.data)?;
         let mut weights =
             Base::load_with_progress(checkpoint, &recipe.storage, recipe.tactics.streamed, folder, curriculum.loading)?;
         let adapters =
             starting_adapters(checkpoint, &recipe, settings.seed, &mut weights, curriculum.starting_adapter, folder)?;
+        let reference = curriculum.starting_adapter.filter(|_| settings.preference.is_some());
+        fingerprints.reference = reference.map(adapter_fingerprint).transpose()?;
         let adapted_modules = peft_entries(architecture, &adapters);
 
         let mut base_fingerprints =
@@ -162,6 +152,8 @@ impl<'a> Trainer<'a> {
             engine: engine::for_model(model, gpu)?,
             adapted_modules,
             batches: Vec::new(),
+            allocated: None,
+            scores: Scores::new(&curriculum),
             steps_done: 0,
             skips: 0,
             gpu_step: None,
@@ -209,7 +201,7 @@ impl<'a> Trainer<'a> {
         if self.is_over() {
             return Ok(None);
         }
-        self.allocate()?;
+        self.prepare_update()?;
         let before = self.engine.gpu_use();
         let Some(accumulated) = self.compute_gradients(progress)? else { return Ok(None) };
         let step = self.apply_gradients(accumulated)?;
@@ -249,7 +241,13 @@ impl<'a> Trainer<'a> {
         if self.is_over() {
             return Ok(None);
         }
-        let accumulated = self.accumulate(progress).and_then(|own| self.sum_over_peers(own));
+        self.prepare_update()?;
+        self.engine.clear_gradients()?;
+        let own = match self.curriculum.settings.preference {
+            Some(preference) => self.accumulate_ranked(preference, progress),
+            None => self.accumulate_supervised(progress),
+        };
+        let accumulated = own.and_then(|own| self.sum_over_peers(own));
         if !matches!(accumulated, Ok(Some(_))) {
             // An unfinished update leaves gradients waiting in the cache, which the next must not find.
             self.release();
@@ -257,57 +255,16 @@ impl<'a> Trainer<'a> {
         accumulated
     }
 
-    /// Runs this process's rows of the next update, a micro-batch at a time. The loss is this process's part, and the
-    /// tokens are those of the whole update. Returns `None` if it is told to stop.
-    fn accumulate(&mut self, progress: &mut dyn FnMut(usize, usize)) -> Result<Option<Accumulated>, Error> {
-        let micro_batch = self.micro_batch();
-        self.allocate()?;
-        let data = self.curriculum.data;
-        let all_rows = self.order.rows(self.steps_done);
-        let mut tokens = 0;
-        let mut targets = 0;
-        for &row in all_rows {
-            let (row_tokens, row_targets) = data.counts(row);
-            tokens += row_tokens;
-            targets += row_targets;
-        }
-        let mut objective = NextTokenLoss::new(targets);
-        let dropout = Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64);
-        let prefix_tokens = self.recipe.training.context();
+    /// Computes all that needs the weights as the run began, and allocates the memory for training.
+    fn prepare_update(&mut self) -> Result<(), Error> {
+        self.prepare_evaluation(&mut |_| {})?;
+        self.complete_reference()?;
+        self.allocate()
+    }
 
-        self.engine.clear_gradients()?;
-        let is_stopped = || self.curriculum.stop.is_some_and(StopSignal::is_stopped);
-        let mut micro_batches = self.curriculum.own(all_rows).chunks(micro_batch).enumerate();
-        let count = micro_batches.len();
-        for sweep in Sweep::all(count, self.batches.len()) {
-            if is_stopped() {
-                return Ok(None);
-            }
-            let batches = &mut self.batches[..sweep.len];
-            for (batch, (number, rows)) in batches.iter_mut().zip(&mut micro_batches) {
-                // The first micro-batch caches the prefix that all rows share, and the last carries the other rows'
-                // gradients back through it. In those two, the first row is run whole.
-                let runs_prefix = number == 0 || number + 1 == count;
-                batch.clear();
-                if runs_prefix {
-                    batch.cache_first(prefix_tokens);
-                }
-                for (index, &row) in rows.iter().enumerate() {
-                    let cached_tokens = if runs_prefix && index == 0 { 0 } else { prefix_tokens };
-                    data.add_to(batch, row, cached_tokens)?;
-                    batch.apply_dropout(dropout.fork(row as u64));
-                }
-            }
-            let mut after_layer = |done, total| {
-                sweep.report(done, total, progress);
-                if is_stopped() && done < total { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            };
-            if !self.engine.accumulate(batches, &mut objective, &mut after_layer)? {
-                return Ok(None);
-            }
-        }
-        self.engine.finish(&mut objective)?;
-        Ok(Some(Accumulated { loss: objective.loss(), tokens }))
+    /// What decides the next update's dropout masks.
+    fn dropout(&self) -> Random {
+        Random::new(self.curriculum.settings.seed).named("dropout").fork(self.steps_done as u64)
     }
 
     /// Adds the other processes' parts of the loss and the gradients. If any has stopped, all return `None`.
@@ -328,13 +285,15 @@ impl<'a> Trainer<'a> {
         sum(&mut [&mut figures])?;
         let [loss, stopped_processes] = figures;
         match own {
-            Some(own) if stopped_processes == 0.0 => Ok(Some(Accumulated { loss: loss.into(), ..own })),
-            _ => Ok(None),
+            Some(_) if stopped_processes > 0.0 => Ok(None),
+            // The loss of ranked rows is that of the whole update already.
+            Some(own) if own.preferences.is_none() => Ok(Some(Accumulated { loss: loss.into(), ..own })),
+            other => Ok(other),
         }
     }
 
     /// Clips the gradients and takes the optimizer's step, unless they or the loss are not finite.
-    fn apply_gradients(&mut self, Accumulated { loss, tokens }: Accumulated) -> Result<Step, Error> {
+    fn apply_gradients(&mut self, Accumulated { loss, tokens, preferences }: Accumulated) -> Result<Step, Error> {
         let settings = self.curriculum.settings;
         let steps = self.curriculum.steps();
         let learning_rate = settings.rate(self.steps_done, steps);
@@ -355,7 +314,7 @@ impl<'a> Trainer<'a> {
         if self.skips >= MOST_SKIPS.min(steps) {
             return Err(Error::Diverged { steps: self.skips });
         }
-        Ok(Step { number: self.steps_done, loss, tokens, gradient_norm, learning_rate, skipped })
+        Ok(Step { number: self.steps_done, loss, tokens, gradient_norm, learning_rate, skipped, preferences })
     }
 
     /// The mean loss that the weights now give on the rows of update `number`, counted from 1, or of the last if
@@ -375,29 +334,13 @@ impl<'a> Trainer<'a> {
         number: usize,
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<f64, Error> {
-        let micro_batch = self.micro_batch();
+        let step = number.clamp(1, self.curriculum.steps()) - 1;
+        self.complete_reference()?;
         self.allocate()?;
-        let data = self.curriculum.data;
-        let all_rows = self.order.rows(number.clamp(1, self.curriculum.steps()) - 1);
-        let targets: usize = all_rows.iter().map(|&row| data.counts(row).1).sum();
-        let mut cross_entropy = 0.0;
-        let mut micro_batches = self.curriculum.own(all_rows).chunks(micro_batch);
-        for sweep in Sweep::all(micro_batches.len(), self.batches.len()) {
-            let batches = &mut self.batches[..sweep.len];
-            for (batch, rows) in batches.iter_mut().zip(&mut micro_batches) {
-                batch.clear();
-                for &row in rows {
-                    data.add_to(batch, row, 0)?;
-                }
-            }
-            cross_entropy +=
-                self.engine.cross_entropy(batches, &mut |done, total| sweep.report(done, total, progress))?;
+        match self.curriculum.settings.preference {
+            Some(preference) => self.ranked_loss(preference, step, progress),
+            None => self.supervised_loss(step, progress),
         }
-        let mut loss = [(cross_entropy / targets as f64) as f32];
-        if let Some(peers) = self.curriculum.peers {
-            peers.sum(&mut [&mut loss]).map_err(Error::Peers)?;
-        }
-        Ok(loss[0].into())
     }
 
     /// The number of updates made so far, by this trainer and by any run that it resumed.
@@ -411,7 +354,7 @@ impl<'a> Trainer<'a> {
     /// If the file cannot be written, or a trained value is not finite.
     pub fn save_run(&mut self, folder: &Path, notes: serde_json::Value) -> Result<(), Error> {
         self.release();
-        SavedRun::write(folder, &self.state(notes), &mut *self.engine)
+        SavedRun::write(folder, &self.state(notes), &self.scores.reference, &mut *self.engine)
     }
 
     fn state(&self, notes: serde_json::Value) -> State {
@@ -439,6 +382,11 @@ impl<'a> Trainer<'a> {
     /// further use.
     pub fn resume(&mut self, saved: &SavedRun) -> Result<(), Error> {
         saved.check(&self.recipe.job, self.checkpoint, &self.curriculum)?;
+        self.restore_reference(saved)?;
+        self.fingerprints.reference = saved.state.fingerprints.reference;
+        if saved.steps_done() > 0 {
+            self.prepare_evaluation(&mut |_| {})?;
+        }
         self.release();
         saved.read_into(&mut *self.engine)?;
         self.steps_done = saved.state.steps_done;
@@ -454,7 +402,15 @@ impl<'a> Trainer<'a> {
         let Some(data) = self.curriculum.evaluation else { return Ok(None) };
         let Some(capacity) = self.recipe.evaluation else { return Ok(None) };
         self.release();
-        evaluation::mean_loss(&mut *self.engine, capacity, data, &mut never_stopping(progress)).map(Some)
+        match self.curriculum.settings.preference {
+            Some(preference) => self.evaluate_ranked(preference, data, capacity, progress).map(Some),
+            None => evaluation::mean_loss(&mut *self.engine, capacity, data, &mut never_stopping(progress)).map(Some),
+        }
+    }
+
+    /// Leaves the evaluation to another process.
+    pub(crate) fn forgo_evaluation(&mut self) {
+        self.curriculum.evaluation = None;
     }
 
     /// Scores the model's answers in the curriculum's accuracy test, if it has one. `progress` is told how many rows
@@ -463,11 +419,16 @@ impl<'a> Trainer<'a> {
     /// # Errors
     /// If the data or streamed weights cannot be read, or the logits are not finite.
     pub fn accuracy(&mut self, progress: &mut dyn FnMut(usize)) -> Result<Option<Accuracy>, Error> {
+        self.answers(progress)?.map(|answers| answers.accuracy()).transpose()
+    }
+
+    /// The answers that [`accuracy`](Self::accuracy) scores.
+    pub(crate) fn answers(&mut self, progress: &mut dyn FnMut(usize)) -> Result<Option<Answers<'a>>, Error> {
         let Some(test) = self.curriculum.accuracy_test else { return Ok(None) };
         let Some(capacity) = self.recipe.generation else { return Ok(None) };
         self.release();
         self.engine.cache_dora_lengths()?;
-        evaluation::accuracy(&mut *self.engine, capacity, test, &mut never_stopping(progress)).map(Some)
+        evaluation::answers(&mut *self.engine, capacity, test, &mut never_stopping(progress)).map(Some)
     }
 
     /// Writes the PEFT adapter, or the model if all of it was trained, and a [`Record`]. `base_model` is the hub id or
@@ -484,7 +445,9 @@ impl<'a> Trainer<'a> {
         } else {
             save_adapters(&mut *self.engine, &self.adapted_modules, self.checkpoint, folder, &base)?;
         }
-        Record::new(&base, &self.base_fingerprints, &self.recipe, self.curriculum).write(folder)
+        let mut record = Record::new(&base, &self.base_fingerprints, &self.recipe, self.curriculum);
+        record.starting_fingerprint = self.fingerprints.reference.map(|hash| format!("{hash:016x}"));
+        record.write(folder)
     }
 
     /// The number of rows in a micro-batch.
@@ -494,10 +457,15 @@ impl<'a> Trainer<'a> {
 
     /// Allocates the memory for training, unless that is there.
     fn allocate(&mut self) -> Result<(), Error> {
-        if self.batches.is_empty() {
-            let capacity = self.recipe.training;
+        self.allocate_for(self.recipe.training)
+    }
+
+    fn allocate_for(&mut self, capacity: Capacity) -> Result<(), Error> {
+        if self.allocated != Some(capacity) {
+            self.release();
             self.engine.allocate(capacity)?;
             self.batches = (0..capacity.batches()).map(|_| Batch::with_capacity(capacity.tokens())).collect();
+            self.allocated = Some(capacity);
         }
         Ok(())
     }
@@ -505,6 +473,7 @@ impl<'a> Trainer<'a> {
     /// Frees the memory for training, until the next step.
     fn release(&mut self) {
         self.batches = Vec::new();
+        self.allocated = None;
         self.engine.release();
     }
 }
