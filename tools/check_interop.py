@@ -22,15 +22,15 @@ def main() -> int:
     for program in ("--xtask", "--llama-cpp", "--ollama"):
         parser.add_argument(program, type=Path, required=True)
     parser.add_argument("filter", nargs="?", default="", help="run only the checks whose names contain this")
+    parser.add_argument("--quick", action="store_true", help="leave out the slow checks")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     all_checks = [*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_blocks.CHECKS, *interop_prompts.CHECKS]
-    # These take long, and differ little from the others.
-    if args.filter:
-        all_checks += interop_blocks.CHECKS_ON_REQUEST
+    if not args.quick:
+        all_checks += [*interop_python.SLOW_CHECKS, *interop_blocks.SLOW_CHECKS]
     checks = [check for check in all_checks if args.filter in check.__name__]
     # A filter that matches nothing counts as a failure.
     failures = 0 if checks else 1

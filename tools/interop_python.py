@@ -153,6 +153,6 @@ CHECKS = [
     adapters_go_both_ways_and_merge,
     adapters_of_the_later_families_load_in_peft_and_merge,
     trained_tables_load_in_peft_and_merge,
-    a_base_model_learns_to_end_its_turns_in_chatml,
     loftq_is_near_the_best_correction,
 ]
+SLOW_CHECKS = [a_base_model_learns_to_end_its_turns_in_chatml]

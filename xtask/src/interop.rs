@@ -15,12 +15,16 @@ use crate::peers;
 pub struct Options {
     /// Run only the checks whose names contain this
     filter: Option<String>,
+    /// Leave out the checks that each train a real model for most of a minute
+    #[arg(long)]
+    quick: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
     let mut command = peers::python("check_interop.py")?;
     command.arg("--xtask").arg(std::env::current_exe()?);
     command.arg("--llama-cpp").arg(peers::llama_cpp()?).arg("--ollama").arg(peers::ollama()?).args(&options.filter);
+    command.args(options.quick.then_some("--quick"));
     ensure!(command.status()?.success(), "a check failed");
     Ok(())
 }

@@ -7,6 +7,7 @@ mod gpu;
 mod kernels;
 mod machine;
 mod mixers;
+mod pairs;
 mod pytorch;
 mod rounds;
 mod streaming;
@@ -59,6 +60,8 @@ enum Part {
     Training,
     /// Training on GGUF files against NF4
     Gguf,
+    /// DPO against supervised training and, with --peers, against TRL
+    Pairs,
     /// Each phase's tasks and serial share on 64 threads, and the speed on many threads against one
     Tasks,
     Generation,
@@ -99,6 +102,9 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if is_wanted(Part::Gguf) {
         gguf::run(options, folder.path())?;
+    }
+    if is_wanted(Part::Pairs) {
+        pairs::run(options, folder.path())?;
     }
     if is_wanted(Part::Tasks) {
         tasks::run(options, folder.path())?;

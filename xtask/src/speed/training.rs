@@ -24,7 +24,7 @@ const OTHER_RUNS: [(&str, &str); 5] = [
 const COMMON_FLAGS: &str = "--lr 2e-4 --schedule constant --warmup-steps 0 --no-shuffle --no-checkpoints --overwrite";
 /// The name of each of PEFT's runs, and its method in `tools/finetune.py`.
 pub const PEFT_RUNS: [(&str, &str); 2] = [("PEFT, QLoRA", "qlora"), ("PEFT, LoRA on f32", "lora")];
-const ROWS_PER_STEP: usize = 4;
+pub const ROWS_PER_STEP: usize = 4;
 
 /// QLoRA in each precision that this CPU has, with f32 first: the name and the flags of each.
 fn qlora_runs() -> Vec<(String, String)> {
