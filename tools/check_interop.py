@@ -30,7 +30,7 @@ def main() -> int:
 
     all_checks = [*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_blocks.CHECKS, *interop_prompts.CHECKS]
     if not args.quick:
-        all_checks += [*interop_python.SLOW_CHECKS, *interop_blocks.SLOW_CHECKS]
+        all_checks += [*interop_python.SLOW_CHECKS, *interop_gguf.SLOW_CHECKS, *interop_blocks.SLOW_CHECKS]
     checks = [check for check in all_checks if args.filter in check.__name__]
     # A filter that matches nothing counts as a failure.
     failures = 0 if checks else 1

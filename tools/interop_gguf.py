@@ -208,4 +208,5 @@ def the_example_answers_in_llama_cpp_and_ollama(tools: Tools) -> None:
     print(f"   Ollama: the same tokens, and {len(texts)} equal answers")
 
 
-CHECKS = [every_family_runs_in_llama_cpp, the_example_answers_in_llama_cpp_and_ollama]
+CHECKS = [every_family_runs_in_llama_cpp]
+SLOW_CHECKS = [the_example_answers_in_llama_cpp_and_ollama]

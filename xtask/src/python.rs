@@ -10,6 +10,9 @@ use crate::peers::{self, output, repository};
 /// The tests that run in an environment without PyTorch, which shows that the package does not need it.
 const TESTS_WITHOUT_PYTORCH: [&str; 2] = ["test_package.py", "test_jobs.py"];
 
+/// The tests that each wait for processes of one thread, and so run beside the others.
+const MEMORY_TESTS: &str = "test_memory.py";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Arguments for pytest, in the tests that need PyTorch
@@ -59,7 +62,17 @@ pub fn test(options: &Options) -> Result<()> {
     install(&without_pytorch, &wheel)?;
     pytest(&without_pytorch, &TESTS_WITHOUT_PYTORCH)?;
 
+    let programs = peers::python_stack()?;
     let mut arguments = Vec::from(TESTS_WITHOUT_PYTORCH.map(|file| format!("--ignore={file}")));
-    arguments.extend_from_slice(&options.arguments);
-    pytest(&peers::python_stack()?, &arguments)
+    if !options.arguments.is_empty() {
+        arguments.extend_from_slice(&options.arguments);
+        return pytest(&programs, &arguments);
+    }
+    arguments.push(format!("--ignore={MEMORY_TESTS}"));
+    let (memory, others) = std::thread::scope(|scope| {
+        let memory = scope.spawn(|| pytest(&programs, &[MEMORY_TESTS]));
+        let others = pytest(&programs, &arguments);
+        (memory.join().expect("starting pytest does not panic"), others)
+    });
+    memory.and(others)
 }
