@@ -28,7 +28,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    all_checks = [*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_blocks.CHECKS, *interop_prompts.CHECKS]
+    all_checks = [*interop_python.CHECKS, *interop_gguf.CHECKS, *interop_prompts.CHECKS]
     if not args.quick:
         all_checks += [*interop_python.SLOW_CHECKS, *interop_gguf.SLOW_CHECKS, *interop_blocks.SLOW_CHECKS]
     checks = [check for check in all_checks if args.filter in check.__name__]

@@ -115,5 +115,9 @@ def the_example_trains_on_q8_0(tools: Tools) -> None:
     check_example_on(tools, "Q8_0")
 
 
-CHECKS = [exports_have_llama_cpps_types_and_no_more_error]
-SLOW_CHECKS = [the_example_trains_on_q4_k_m, the_example_trains_on_q4_0, the_example_trains_on_q8_0]
+SLOW_CHECKS = [
+    exports_have_llama_cpps_types_and_no_more_error,
+    the_example_trains_on_q4_k_m,
+    the_example_trains_on_q4_0,
+    the_example_trains_on_q8_0,
+]

@@ -15,7 +15,7 @@ use crate::peers;
 pub struct Options {
     /// Run only the checks whose names contain this
     filter: Option<String>,
-    /// Leave out the checks that each train a real model for most of a minute
+    /// Leave out the slow checks, which train or quantize a real model
     #[arg(long)]
     quick: bool,
 }
